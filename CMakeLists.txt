@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.28)
+project(meshplan VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+# Abseil's shared libraries are built with NDEBUG, and their ABI depends on it. Use CHECK.
+add_compile_definitions(NDEBUG)
+# Without fused multiply-adds, every processor computes the same costs and so the same plan.
+add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers
+                    -ffp-contract=off)
+include_directories(${PROJECT_SOURCE_DIR})
+
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(gRPC CONFIG REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+add_custom_target(programs ALL) # What users run.
+add_custom_target(benchmarks ALL)
+
+add_subdirectory(proto)
+add_subdirectory(core)
+add_subdirectory(server)
+add_subdirectory(client)
+
+include(CTest)
+if(BUILD_TESTING)
+  add_subdirectory(tests)
+endif()

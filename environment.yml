@@ -1,0 +1,42 @@
+name: meshplan
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # The fake device uses LibTorch internals, so its version is exact.
+  - python=3.11
+  - pytorch=2.13.0=cpu*
+  - libtorch=2.13.0=cpu*
+  # Server
+  - libgrpc=1.83
+  - libprotobuf=7.35
+  - libabseil
+  - libhwy=1
+  - libsqlite=3
+  - openssl=3
+  # Python client
+  - grpcio=1.83
+  - grpcio-status
+  - googleapis-common-protos
+  - protobuf=7.35
+  - rich
+  # Build
+  - cxx-compiler
+  - cmake>=3.28
+  - ninja
+  - ccache
+  # Tests and benchmarks
+  - gtest
+  - gmock
+  - benchmark
+  - grpcurl
+  - pytest
+  - transformers=5.17
+  - torchvision=*=cpu*
+  # Linters
+  - buf
+  - clang-tools=22.*
+  - clang-22
+  - ruff
+  - mypy
+  - types-protobuf
