@@ -1,0 +1,116 @@
+#include "core/cluster/cluster.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "core/graph/status.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int64_t kGiB = int64_t{1} << 30;
+
+// GPU figures are from NVIDIA's data sheets for the SXM boards, with one InfiniBand adapter of that
+// generation for each GPU. float32 is without TF32, as PyTorch's default is. "cpu" is a nominal
+// process on a workstation: it is there to run plans, not to time them.
+const std::vector<Cluster>& Presets() {
+  constexpr DeviceType kCuda = DeviceType::kCuda;
+  constexpr Link kNvLink3{300e9, 5e-6}, kNvLink4{450e9, 5e-6}, kHdr{25e9, 10e-6}, kNdr{50e9, 10e-6};
+  const auto preset = [](Device device, Link intra_node, Link inter_node) {
+    return Cluster{.device = std::move(device), .intra_node = intra_node, .inter_node = inter_node};
+  };
+  static const auto& presets = *new std::vector{
+      preset({"cpu", DeviceType::kCpu, 16 * kGiB, 20e9, 1e11, 1e11}, {2e9, 50e-6}, {1e9, 100e-6}),
+      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr),
+      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr),
+      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr),
+      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr),
+  };
+  return presets;
+}
+
+absl::StatusOr<Cluster> FindPreset(std::string_view field, std::string_view name) {
+  const std::string wanted = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
+  std::vector<std::string_view> known;
+  for (const Cluster& preset : Presets()) {
+    if (preset.device.name == wanted) return preset;
+    known.push_back(preset.device.name);
+  }
+  return Invalid(field, ": no preset is named ", Quoted(name), "; there are ",
+                 absl::StrJoin(known, ", "));
+}
+
+// The limits keep every product and quotient of the time model finite.
+absl::Status CheckRange(std::string_view field, double value, double low, double high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return Invalid("cluster.", field, " is ", value, ", but must be from ", low, " to ", high);
+}
+
+absl::Status CheckRate(std::string_view field, double value) {
+  return CheckRange(field, value, 1, 1e24);
+}
+
+absl::Status CheckLink(std::string_view field, const Link& link) {
+  RETURN_IF_ERROR(CheckRate(absl::StrCat(field, ".bytes_per_second"), link.bytes_per_second));
+  return CheckRange(absl::StrCat(field, ".latency_seconds"), link.latency_seconds, 0, 60);
+}
+
+}  // namespace
+
+absl::StatusOr<Device> PresetDevice(std::string_view name) {
+  ASSIGN_OR_RETURN(Cluster preset, FindPreset("device", name));
+  return preset.device;
+}
+
+absl::StatusOr<Cluster> ParseCluster(std::string_view text) {
+  const std::pair<std::string_view, std::string_view> parts =
+      absl::StrSplit(text, absl::MaxSplits(':', 1));
+  const std::vector<std::string_view> counts = absl::StrSplit(parts.second, absl::ByAnyChar("xX"));
+  int nodes = 0, devices_per_node = 0;
+  if (counts.size() != 2 || !absl::SimpleAtoi(counts[0], &nodes) ||
+      !absl::SimpleAtoi(counts[1], &devices_per_node)) {
+    return Invalid("cluster: ", Quoted(text),
+                   " is not PRESET:NODESxDEVICES, such as h100-80gb:8x8");
+  }
+  ASSIGN_OR_RETURN(Cluster cluster, FindPreset("cluster", parts.first));
+  cluster.nodes = nodes;
+  cluster.devices_per_node = devices_per_node;
+  RETURN_IF_ERROR(ValidateCluster(cluster));
+  return cluster;
+}
+
+absl::Status ValidateCluster(const Cluster& cluster) {
+  const Device& device = cluster.device;
+  RETURN_IF_ERROR(CheckRange("nodes", cluster.nodes, 1, 1e9));
+  RETURN_IF_ERROR(CheckRange("devices_per_node", cluster.devices_per_node, 1, 1e9));
+  RETURN_IF_ERROR(CheckRate("device.memory_bytes", device.memory_bytes));
+  RETURN_IF_ERROR(CheckRate("device.memory_bytes_per_second", device.memory_bytes_per_second));
+  RETURN_IF_ERROR(CheckRate("device.half_flop_per_second", device.half_flop_per_second));
+  RETURN_IF_ERROR(CheckRate("device.float_flop_per_second", device.float_flop_per_second));
+  RETURN_IF_ERROR(CheckRange("device.matmul_efficiency", device.matmul_efficiency, 0.001, 1));
+  RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
+  if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
+  if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));
+  return absl::OkStatus();
+}
+
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster) {
+  if (mesh.size() > kMaxMeshAxes) {
+    return Invalid("mesh has ", mesh.size(), " axes, but the limit is ", kMaxMeshAxes);
+  }
+  double devices = 1;  // A product of six ints can overflow any integer.
+  for (int size : mesh) {
+    if (size < 1) return Invalid("mesh has an axis of size ", size, ", but sizes must be positive");
+    devices *= size;
+  }
+  if (devices == cluster.devices()) return absl::OkStatus();
+  return Invalid("mesh ", absl::StrJoin(mesh, "x"), " has ", absl::StrFormat("%.0f", devices),
+                 " devices, but the cluster has ", cluster.devices());
+}
+
+}  // namespace meshplan

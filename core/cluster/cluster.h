@@ -1,0 +1,55 @@
+#ifndef MESHPLAN_CORE_CLUSTER_CLUSTER_H_
+#define MESHPLAN_CORE_CLUSTER_CLUSTER_H_
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "core/graph/placement.h"
+#include "core/graph/tensor_type.h"
+
+namespace meshplan {
+
+// Rates are the nominal ones of the data sheet.
+struct Device {
+  std::string name;
+  DeviceType type = DeviceType::kCpu;
+  int64_t memory_bytes = 0;
+  double memory_bytes_per_second = 0;
+  double half_flop_per_second = 0;
+  double float_flop_per_second = 0;
+  double matmul_efficiency = 0.75;  // The share of the peak rate that a large product reaches.
+  int multiprocessors = 1;
+};
+
+struct Link {
+  double bytes_per_second = 0;  // For one device, in one direction.
+  double latency_seconds = 0;   // Of one hop.
+};
+
+// Equal nodes of equal devices. Ranks count through the devices of one node, then the next.
+struct Cluster {
+  Device device;
+  int nodes = 1;
+  int devices_per_node = 1;
+  Link intra_node, inter_node;
+
+  int64_t devices() const { return int64_t{nodes} * devices_per_node; }
+};
+
+// The device of a preset such as "h100-80gb". Errors here and below name the request's field.
+absl::StatusOr<Device> PresetDevice(std::string_view name);
+
+// Reads "PRESET:NODESxDEVICES", such as "h100-80gb:8x8".
+absl::StatusOr<Cluster> ParseCluster(std::string_view text);
+
+// Checks that counts and rates are positive and finite.
+absl::Status ValidateCluster(const Cluster& cluster);
+
+// Checks that the mesh has exactly the cluster's devices.
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_CLUSTER_CLUSTER_H_

@@ -1,0 +1,44 @@
+#include "core/graph/graph.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace meshplan {
+namespace {
+
+// Calls `visit` with a reference, const if `args` is, to the id of each value in `args`.
+template <typename Arguments, typename Visit>
+void VisitValues(Arguments& args, const Visit& visit) {
+  for (auto& arg : args) {
+    if (auto* value = std::get_if<Argument::Value>(&arg.data)) visit(value->id);
+    if (auto* list = std::get_if<Argument::List>(&arg.data)) VisitValues(*list, visit);
+  }
+}
+
+}  // namespace
+
+std::vector<ValueId> Node::Operands() const {
+  std::vector<ValueId> operands;
+  VisitValues(args, [&](ValueId id) { operands.push_back(id); });
+  return operands;
+}
+
+void Node::MapOperands(absl::FunctionRef<ValueId(ValueId)> replace) {
+  VisitValues(args, [&](ValueId& id) { id = replace(id); });
+}
+
+const Argument* Node::Find(std::string_view argument) const {
+  const auto found = std::ranges::find(args, argument, &Argument::name);
+  return found == args.end() ? nullptr : &*found;
+}
+
+Argument* Node::Find(std::string_view argument) {
+  return const_cast<Argument*>(std::as_const(*this).Find(argument));
+}
+
+ValueId Graph::AddValue(std::string name) {
+  value_names.push_back(std::move(name));
+  return static_cast<ValueId>(value_names.size()) - 1;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,108 @@
+#ifndef MESHPLAN_CORE_GRAPH_GRAPH_H_
+#define MESHPLAN_CORE_GRAPH_GRAPH_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "core/graph/placement.h"
+#include "core/graph/tensor_type.h"
+
+namespace meshplan {
+
+using ValueId = int;  // An index into Graph::value_names.
+using NodeId = int;   // An index into Graph::nodes.
+
+// An argument of an operator.
+struct Argument {
+  struct None {
+    bool operator==(const None&) const = default;
+  };
+  struct Value {
+    ValueId id;
+    bool operator==(const Value&) const = default;
+  };
+  struct Device {  // The one that the graph runs on.
+    bool operator==(const Device&) const = default;
+  };
+  struct StridedLayout {
+    bool operator==(const StridedLayout&) const = default;
+  };
+  enum class MemoryFormat { kContiguous, kPreserve, kChannelsLast, kChannelsLast3d };
+  using List = std::vector<Argument>;
+
+  std::variant<None, Value, int64_t, double, bool, std::string, DType, Device, StridedLayout,
+               MemoryFormat, List>
+      data;
+  std::string name;  // Its name in the schema. Empty if it is positional or in a list.
+
+  bool operator==(const Argument&) const = default;
+};
+
+enum class InputKind { kUser, kParameter, kBuffer, kConstant };
+
+struct Input {
+  ValueId value = 0;
+  InputKind kind = InputKind::kUser;
+  TensorType type;
+  bool requires_grad = false;
+  std::vector<std::string> aliases;  // The model's other names for this tensor.
+  std::string argument;              // For a user input, its place in the model's call.
+  std::string data;                  // For a small constant, its elements.
+
+  bool operator==(const Input&) const = default;
+};
+
+// An argument of the model that is no tensor, and whose value is part of the nodes.
+struct FixedArgument {
+  std::string argument;
+  std::string value;
+};
+
+// The op of a node that has a `collective`. Its one argument is the tensor.
+inline constexpr std::string_view kCollectiveOp = "meshplan.collective";
+
+struct Node {
+  std::string name;
+  std::string op;        // "aten.add"
+  std::string overload;  // "Tensor". Empty for the default one.
+  std::vector<Argument> args;
+  std::vector<ValueId> outputs;  // The tensors that it returns, with lists flattened.
+  std::string module_path;
+  bool no_grad = false;
+  std::optional<DType> autocast;
+
+  // Only in programs.
+  std::optional<Collective> collective;
+  std::optional<Axes> seed_axes;  // Set for a random op: the axes along which its numbers differ.
+
+  // The values that it reads, in the order of its arguments and with repeats.
+  std::vector<ValueId> Operands() const;
+
+  // Replaces each operand, in the same order, with what `replace` returns for it.
+  void MapOperands(absl::FunctionRef<ValueId(ValueId)> replace);
+
+  // The argument of this name, or null.
+  const Argument* Find(std::string_view argument) const;
+  Argument* Find(std::string_view argument);
+};
+
+// A forward pass. Every value is defined once, by an input or a node, before any node reads it.
+struct Graph {
+  std::vector<std::string> value_names;
+  std::vector<Input> inputs;
+  std::vector<Node> nodes;
+  std::vector<ValueId> outputs;  // The first is the loss.
+  std::vector<FixedArgument> fixed_arguments;
+
+  // Makes a value, which the caller then defines with an input or a node.
+  ValueId AddValue(std::string name);
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_GRAPH_H_

@@ -1,0 +1,55 @@
+#ifndef MESHPLAN_CORE_GRAPH_META_INFO_H_
+#define MESHPLAN_CORE_GRAPH_META_INFO_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/graph/tensor_type.h"
+
+// The results of analysing a graph. docs/numbers.md defines each field.
+namespace meshplan {
+
+struct MemoryCost {
+  int64_t activation = 0, parameter = 0, temp = 0, buffer = 0;
+};
+
+struct ElementwiseCost {
+  MemoryCost fwd, bwd, total;
+  int64_t fwd_flop = 0, bwd_flop = 0;
+  std::vector<TensorType> fwd_in, fwd_buffer, fwd_out;
+};
+
+struct MetaInfo {
+  std::string name, op, module_path;
+  std::vector<TensorType> inputs, outputs;
+  std::vector<std::string> parameters, buffers;
+  int64_t param_size = 0, buffer_size = 0;
+  std::vector<bool> is_alias;
+  int64_t saved_size = 0, output_size = 0, temp_size = 0, accumulate_size = 0, backward_size = 0;
+  int64_t fwd_flop = 0, bwd_flop = 0;
+  double fwd_time = 0, bwd_time = 0;
+  int context_end = 0;
+  std::optional<ElementwiseCost> elementwise_cost;
+};
+
+struct SavedStorage {
+  std::string value;
+  int64_t bytes = 0;
+};
+
+struct Totals {
+  int64_t parameter_bytes = 0, buffer_bytes = 0, saved_bytes = 0, peak_bytes = 0;
+  int64_t fwd_flop = 0, bwd_flop = 0, fwd_matmul_flop = 0, bwd_matmul_flop = 0;
+};
+
+struct Analysis {
+  std::vector<MetaInfo> nodes;
+  std::vector<SavedStorage> context;
+  Totals totals;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_META_INFO_H_

@@ -1,0 +1,49 @@
+#include "core/graph/placement.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace meshplan {
+
+int64_t GroupSize(const Mesh& mesh, const Axes& axes) {
+  int64_t size = 1;
+  for (int axis : axes) size *= mesh[axis];
+  return size;
+}
+
+Axes AxesOf(const Placement& placement, AxisPlacement::Kind kind) {
+  Axes axes;
+  for (int axis = 0; axis < placement.size(); ++axis) {
+    if (placement[axis].kind == kind) axes.push_back(axis);
+  }
+  return axes;
+}
+
+TensorType LocalType(const TensorType& global, const Placement& placement, const Mesh& mesh) {
+  TensorType local = global;
+  for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
+    const int dim = placement[axis].split.dim;
+    local.shape[dim] /= mesh[axis];
+    if (global.strides.empty() || global.strides[dim] == 0) continue;
+    for (int outer = 0; outer < global.rank(); ++outer) {
+      if (outer != dim && global.strides[outer] >= global.strides[dim] * global.shape[dim]) {
+        local.strides[outer] /= mesh[axis];
+      }
+    }
+  }
+  return local;
+}
+
+std::string ShardingSpec(const Placement& placement, int rank) {
+  std::string spec;
+  for (int dim = 0; dim < rank; ++dim) {
+    Axes axes = AxesOf(placement, AxisPlacement::kShard);
+    absl::erase_if(axes, [&](int axis) { return placement[axis].split.dim != dim; });
+    absl::StrAppend(&spec, axes.empty() ? "R" : "S", absl::StrJoin(axes, ""));
+  }
+  const Axes partial = AxesOf(placement, AxisPlacement::kPartial);
+  if (!partial.empty()) absl::StrAppend(&spec, "+P", absl::StrJoin(partial, ""));
+  return spec;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,94 @@
+#ifndef MESHPLAN_CORE_GRAPH_PLACEMENT_H_
+#define MESHPLAN_CORE_GRAPH_PLACEMENT_H_
+
+#include <cstdint>
+#include <string>
+
+#include "absl/container/inlined_vector.h"
+#include "core/graph/tensor_type.h"
+
+namespace meshplan {
+
+inline constexpr int kMaxMeshAxes = 6;
+
+// The sizes of a grid of devices, outermost axis first. Ranks count through it in row-major order.
+using Mesh = absl::InlinedVector<int, kMaxMeshAxes>;
+
+// Indices of mesh axes, ascending.
+using Axes = absl::InlinedVector<int, kMaxMeshAxes>;
+
+// The number of devices that differ only along `axes`.
+int64_t GroupSize(const Mesh& mesh, const Axes& axes);
+
+// A split of a dimension over n devices. The dimension is viewed as (blocks, n, rest), and device
+// i holds index i of the middle. Twelve rows on two devices:
+//
+//   blocks = 1:  0 0 0 0 0 0 1 1 1 1 1 1
+//   blocks = 3:  0 0 1 1 0 0 1 1 0 0 1 1
+//
+// So a split of `s` survives a view as `(b s)`: it has b blocks there. Two axes on one dimension
+// are two digits of its index, and each can be described and changed without the other.
+struct Split {
+  int dim = 0;
+  int64_t blocks = 1;
+
+  auto operator<=>(const Split&) const = default;
+};
+
+// What the devices along one mesh axis hold of a value and of its gradient.
+struct AxisPlacement {
+  enum Kind : uint8_t {
+    kReplicate,  // Each holds the whole value, and the whole gradient.
+    kBroadcast,  // Each holds the whole value, and a term of the gradient.
+    kPartial,    // Each holds a term of the value, and the whole gradient.
+    kShard,      // Each holds its part of the value, and of the gradient.
+  };
+
+  Kind kind = kReplicate;
+  Split split;  // Only for kShard. Its blocks count in the global tensor.
+
+  auto operator<=>(const AxisPlacement&) const = default;
+};
+
+// One entry for each mesh axis.
+using Placement = absl::InlinedVector<AxisPlacement, 3>;
+
+// The axes on which `placement` is of this kind.
+Axes AxesOf(const Placement& placement, AxisPlacement::Kind kind);
+
+// What one device holds of a tensor. Its dimensions lie in memory in the order of the global ones.
+TensorType LocalType(const TensorType& global, const Placement& placement, const Mesh& mesh);
+
+// A letter for each dimension: "R", or "S" and its axes. Axes of partial sums follow "+P".
+// For example "S0RS1" and "S0R+P1".
+std::string ShardingSpec(const Placement& placement, int rank);
+
+enum class CollectiveKind {
+  kIdentity,
+  kSlice,  // Whole to split.
+  kPad,    // Split to partial: the part among zeros.
+  kMask,   // Whole to partial: zeros on all but the first device.
+  kAllGather,
+  kReduceScatter,
+  kAllReduce,
+  kAllToAll,
+};
+
+inline bool Communicates(CollectiveKind kind) { return kind >= CollectiveKind::kAllGather; }
+
+// A change of placement on one mesh axis, and the change that the gradient goes through.
+struct Collective {
+  int axis = 0;
+  int size = 1;  // Of the axis.
+  CollectiveKind forward = CollectiveKind::kIdentity;
+  CollectiveKind backward = CollectiveKind::kIdentity;  // With `source` and `target` swapped.
+  // How input and output are split, where they are. Blocks count in the smallest local tensor
+  // involved: the one that lacks both splits.
+  Split source, target;
+
+  bool operator==(const Collective&) const = default;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_PLACEMENT_H_

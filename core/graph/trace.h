@@ -1,0 +1,74 @@
+#ifndef MESHPLAN_CORE_GRAPH_TRACE_H_
+#define MESHPLAN_CORE_GRAPH_TRACE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+// One kernel that LibTorch dispatched. Views and bare allocations are none.
+struct Kernel {
+  enum Kind {
+    kOther,      // Bound by memory bandwidth.
+    kMatmul,     // A matrix product or a convolution.
+    kAttention,  // A fused attention.
+  };
+
+  Kind kind = kOther;
+  DType dtype;
+  int64_t flop = 0;   // With no discount for a causal mask.
+  int64_t bytes = 0;  // Read and written.
+  // For kMatmul, the length of the sums. For kAttention, the number of keys.
+  int64_t depth = 0;
+  int64_t outputs = 0;  // For kMatmul, the elements of the result.
+  bool causal = false;
+};
+
+// One collective that communicated.
+struct Transfer {
+  CollectiveKind kind = CollectiveKind::kAllReduce;
+  int axis = 0;
+  int64_t bytes = 0;  // Of the larger of its input and output.
+};
+
+// What takes time.
+struct Work {
+  std::vector<Kernel> kernels;
+  std::vector<Transfer> transfers;
+};
+
+using StorageId = int;  // An index into Trace::storage_bytes.
+
+struct ValueTrace {
+  TensorType type;  // Always with strides.
+  bool requires_grad = false;
+  StorageId storage = 0;  // Views and in-place results have that of their operand.
+};
+
+struct NodeTrace {
+  // Every argument of the schema, in its order, with its name, and with defaults filled in.
+  // A lone integer that stands for a list of fixed length is that list.
+  std::vector<Argument> args;
+  std::vector<StorageId> saved;    // Kept for backward, parameters' too, each once.
+  std::vector<StorageId> written;  // Of the operands that the schema says it writes.
+  bool is_pointwise = false;       // By PyTorch's tags.
+  bool is_random = false;          // It ran a kernel that draws random numbers.
+  Work forward, backward;
+  // The most bytes that its backward needs at once: incoming gradients, and all that it allocates.
+  int64_t backward_bytes = 0;
+};
+
+// What happened in one forward and backward pass of a graph. Backward starts from every output
+// that requires a gradient.
+struct Trace {
+  std::vector<ValueTrace> values;  // By ValueId.
+  std::vector<NodeTrace> nodes;    // By NodeId.
+  std::vector<int64_t> storage_bytes;
+  int64_t peak_bytes = 0;  // With the inputs, and with gradients that start as none.
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_TRACE_H_

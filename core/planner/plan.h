@@ -1,0 +1,87 @@
+#ifndef MESHPLAN_CORE_PLANNER_PLAN_H_
+#define MESHPLAN_CORE_PLANNER_PLAN_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "core/cluster/cluster.h"
+#include "core/graph/program.h"
+#include "core/graph/runner.h"
+
+// What the planner is asked, and what it answers. The API's messages describe the fields.
+namespace meshplan {
+
+// What a segment keeps for backward, from most to least.
+enum class KeepMode { kAll, kMatmul, kAttention, kInput };
+
+struct Pin {
+  std::string pattern;
+  std::string placement;        // Empty if it is left to the search.
+  std::optional<bool> sharded;  // How the parameters are stored.
+  std::optional<KeepMode> keep;
+};
+
+struct PlanOptions {
+  Cluster cluster;
+  Mesh mesh;  // Empty: searched.
+  std::optional<int64_t> memory_budget;
+  Optimizer optimizer = Optimizer::kAdamW;
+  std::vector<Pin> pins;
+  absl::Duration time_limit = absl::InfiniteDuration();
+};
+
+struct TimeByKind {
+  double compute_seconds = 0;
+  double recompute_seconds = 0;
+  double collective_seconds = 0;
+  double parameter_traffic_seconds = 0;
+  double optimizer_seconds = 0;
+
+  double total() const {
+    return compute_seconds + recompute_seconds + collective_seconds + parameter_traffic_seconds +
+           optimizer_seconds;
+  }
+};
+
+struct ParameterLayout {
+  std::vector<std::string> names;
+  std::string sharding_spec;
+  Storage storage;
+
+  bool operator==(const ParameterLayout&) const = default;
+};
+
+struct CollectiveCount {
+  CollectiveKind kind = CollectiveKind::kAllReduce;
+  int axis = 0;
+  int count = 0;
+
+  bool operator==(const CollectiveCount&) const = default;
+};
+
+struct Block {
+  std::string name;
+  int count = 1;
+  KeepMode keep = KeepMode::kAll;
+  std::string input_spec;
+  std::vector<ParameterLayout> parameters;
+  std::vector<CollectiveCount> collectives;
+};
+
+struct Plan {
+  int64_t memory_budget = 0;
+  MemoryByKind peak;
+  TimeByKind step;
+  double gap = 0;
+  bool cut_short = false;  // By the time limit, so another run may give another plan.
+  std::vector<std::string> warnings;
+  std::vector<Block> blocks;
+  Program program;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_PLAN_H_

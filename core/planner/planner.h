@@ -1,0 +1,30 @@
+#ifndef MESHPLAN_CORE_PLANNER_PLANNER_H_
+#define MESHPLAN_CORE_PLANNER_PLANNER_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "core/graph/graph.h"
+#include "core/graph/runner.h"
+#include "core/planner/plan.h"
+
+namespace meshplan {
+
+// Checks what can be checked without the graph.
+absl::Status ValidateOptions(const PlanOptions& options);
+
+// Finds the fastest plan whose replayed peak is within the budget. `graph` is valid, and `runner`
+// stands for the cluster's device. Unless the time limit cuts it short, the result is
+// deterministic.
+//
+// If no plan fits, the status is FAILED_PRECONDITION, and `MinMemoryBudget` reads it. If the time
+// limit passes before a plan is found, it is DEADLINE_EXCEEDED.
+absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner);
+
+// The budget with which a request that failed for lack of memory succeeds.
+std::optional<int64_t> MinMemoryBudget(const absl::Status& status);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_PLANNER_H_
