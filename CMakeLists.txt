@@ -11,7 +11,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_definitions(NDEBUG)
 # Without fused multiply-adds, every processor computes the same costs and so the same plan.
 add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializers
-                    -ffp-contract=off)
+                    -Wno-dangling-else -ffp-contract=off)
 include_directories(${PROJECT_SOURCE_DIR})
 
 find_package(absl CONFIG REQUIRED)

@@ -14,6 +14,7 @@ dependencies:
   - libhwy=1
   - libsqlite=3
   - openssl=3
+  - zlib
   # Python client
   - grpcio=1.83
   - grpcio-status
