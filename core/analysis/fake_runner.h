@@ -1,0 +1,20 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_FAKE_RUNNER_H_
+#define MESHPLAN_CORE_ANALYSIS_FAKE_RUNNER_H_
+
+#include <memory>
+
+#include "core/graph/runner.h"
+#include "core/graph/tensor_type.h"
+
+namespace meshplan {
+
+// A runner on a fake device: tensors have no data, but PyTorch takes them for tensors of this
+// device, and so picks its kernels and saves what it would save there. CUDA is Ampere or later.
+//
+// The first call changes LibTorch for the whole process. Runners are cheap, and different ones may
+// be used on different threads.
+std::unique_ptr<Runner> MakeFakeRunner(DeviceType device);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_FAKE_RUNNER_H_
