@@ -1,0 +1,35 @@
+"""Plans how to train a PyTorch model on a cluster, and runs the plan."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from meshplan._apply import apply
+    from meshplan._capture import capture
+    from meshplan._client import Client
+    from meshplan._errors import Infeasible, InvalidRequest
+    from meshplan._graph import Graph
+    from meshplan._plan import Plan
+
+__all__ = ["Client", "Graph", "Infeasible", "InvalidRequest", "Plan", "apply", "capture"]
+
+# Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
+_MODULES = {
+    "Client": "_client",
+    "Graph": "_graph",
+    "Infeasible": "_errors",
+    "InvalidRequest": "_errors",
+    "Plan": "_plan",
+    "apply": "_apply",
+    "capture": "_capture",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

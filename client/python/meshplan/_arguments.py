@@ -1,0 +1,65 @@
+"""Names the leaves of a model's arguments, the same way at capture and in each step."""
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+from meshplan._errors import InvalidRequest
+
+# Their `repr` says all about them, so that a step can compare it with the captured one.
+_FIXED_TYPES = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+Visit = Callable[[str, Any], Any]
+
+
+def leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors and plain values of a call by their place in it, such as "0" or "batch.x"."""
+    found: dict[str, Any] = {}
+
+    def visit(place: str, leaf: Any) -> Any:
+        if place in found:
+            raise InvalidRequest(f"two arguments are both named {place!r}: rename a key")
+        return found.setdefault(place, leaf)
+
+    map_leaves(visit, args, kwargs)
+    return found
+
+
+def map_leaves(
+    visit: Visit, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """A copy of a call in which each leaf is replaced with `visit(place, leaf)`."""
+    return (
+        [_map(visit, str(position), value) for position, value in enumerate(args)],
+        {keyword: _map(visit, keyword, value) for keyword, value in kwargs.items()},
+    )
+
+
+def _map(visit: Visit, place: str, value: Any) -> Any:
+    # Not torch's pytree, which knows neither a tokenizer's BatchEncoding nor plain dataclasses.
+    def inner(key: Any, item: Any) -> Any:
+        return _map(visit, f"{place}.{key}", item)
+
+    if isinstance(value, (torch.Tensor, *_FIXED_TYPES)):
+        return visit(place, value)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapping[key] = inner(key, item)
+        return mapping
+    if isinstance(value, list | tuple):
+        items = [inner(index, item) for index, item in enumerate(value)]
+        return getattr(value, "_make", type(value))(items)  # A named tuple has `_make`.
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, inner(field.name, getattr(value, field.name)))
+        return record
+    raise InvalidRequest(
+        f"argument {place!r} is a {type(value).__name__}: pass tensors, numbers, strings and None, "
+        "alone or in lists, tuples, mappings and dataclasses"
+    )

@@ -1,0 +1,222 @@
+"""Writes an exported program as a flat `meshplan.v1.Graph`."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from meshplan._capture import diagnose
+from meshplan._capture.export import PREFIX, Exported
+from meshplan._files import FORMAT_VERSION
+from meshplan._tensor_types import name_of, type_of
+from meshplan.v1 import graph_pb2
+
+_MAX_CONSTANT_BYTES = 1 << 20
+
+
+def convert(exported: Exported) -> graph_pb2.Graph:
+    writer, device_type = _Writer(exported.device_type), exported.device_type
+    # Export does not record the caller's own autocast.
+    enabled = torch.is_autocast_enabled(device_type)
+    mode = _Mode(autocast=name_of(torch.get_autocast_dtype(device_type)) if enabled else "")
+    *_, loss = writer.inline(exported.program.graph_module, writer.add_inputs(exported), mode)
+    writer.graph.outputs.append(loss.name)
+    return writer.graph
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A tensor of the graph."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class _Number:
+    """A Python value that `node` takes from a tensor. Only assertions may read it."""
+
+    node: fx.Node
+
+
+@dataclass(frozen=True)
+class _Mode:
+    no_grad: bool = False
+    autocast: str = ""
+
+
+class _Writer:
+    def __init__(self, device_type: str) -> None:
+        self.graph = graph_pb2.Graph(format_version=FORMAT_VERSION, torch_version=torch.__version__)
+        self._device_type = device_type
+        self._names: set[str] = set()
+        self._suffixes = Counter[str]()
+
+    def add_inputs(self, exported: Exported) -> list[_Value]:
+        """Returns a value for each placeholder of the program."""
+        program = exported.program
+        specs = program.graph_signature.input_specs
+        targets = {spec.target for spec in specs}
+        # Reserved first, since `apply` finds the model's tensors by these names.
+        self._names.update(name for held in exported.state for name in held.names)
+
+        state: dict[str | None, _Value] = {}
+        for held in exported.state:
+            names = [PREFIX + name for name in held.names]
+            if held.kind != graph_pb2.INPUT_KIND_CONSTANT or not targets.isdisjoint(names):
+                value = self._add_input(
+                    held.names[0], held.kind, held.tensor, aliases=held.names[1:]
+                )
+                state |= dict.fromkeys(names, value)
+
+        batch = []
+        for place, leaf in exported.arguments.items():
+            if isinstance(leaf, Tensor):
+                name = self._unique(f"arg{place}" if place[:1].isdigit() else place)
+                batch.append(self._add_input(name, graph_pb2.INPUT_KIND_USER, leaf, argument=place))
+            else:
+                self.graph.fixed_arguments.add(argument=place, value=repr(leaf))
+
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, node in zip(specs, placeholders, strict=True):
+            if spec.target is not None and spec.target not in state:
+                state[spec.target] = self._add_constant(program.constants[spec.target], node)
+        given = iter(batch)
+        return [next(given) if spec.target is None else state[spec.target] for spec in specs]
+
+    def _add_input(
+        self, name: str, kind: graph_pb2.InputKind, tensor: Tensor, **fields: Any
+    ) -> _Value:
+        added = self.graph.inputs.add(name=name, kind=kind, type=type_of(tensor), **fields)
+        if kind == graph_pb2.INPUT_KIND_PARAMETER or tensor.requires_grad:
+            added.requires_grad = tensor.requires_grad
+        return _Value(name)
+
+    def _add_constant(self, tensor: Any, node: fx.Node) -> _Value:
+        """Adds a tensor that is no attribute of a module, such as a literal, with its elements."""
+        if (
+            type(tensor) is not Tensor
+            or tensor.is_meta
+            or tensor.requires_grad
+            or tensor.nbytes > _MAX_CONSTANT_BYTES
+        ):
+            raise diagnose.refusal(
+                "it reads a tensor that is neither an argument nor a small constant. Register it "
+                "as a parameter or buffer, and read it as an attribute of its module",
+                next(iter(node.users), node),
+            )
+        tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
+        data = bytes(tensor.view(-1).view(torch.uint8).tolist())
+        return self._add_input(
+            self._unique("constant"), graph_pb2.INPUT_KIND_CONSTANT, tensor, data=data
+        )
+
+    def inline(self, module: fx.GraphModule, inputs: Sequence[Any], mode: _Mode) -> Any:
+        """Adds the nodes of `module`, and returns its results."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                return args[0]
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op != "placeholder":
+                values[node] = self._call(node, args, kwargs, mode)
+        raise AssertionError("an fx graph ends in its output")
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, mode: _Mode) -> Any:
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            enabled, body, *inputs = args
+            return self.inline(body, inputs, replace(mode, no_grad=not enabled))
+        if node.target is torch.ops.higher_order.wrap_with_autocast:
+            device_type, dtype, enabled, _, body, *inputs = args
+            if device_type == self._device_type:
+                dtype = dtype or torch.get_autocast_dtype(device_type)
+                mode = replace(mode, autocast=name_of(dtype) if enabled else "")
+            return self.inline(body, inputs, mode)
+
+        result = node.meta.get("val")
+        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        is_op = isinstance(node.target, torch._ops.OpOverload)
+        if not tensors and not (is_op and node.target._schema.is_mutable):
+            # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.
+            return next((arg for arg in args if isinstance(arg, _Number)), _Number(node))
+        if not tensors or not is_op:
+            raise diagnose.refusal(
+                f"{node.target} is not supported. Use operators that return tensors, and "
+                "torch.where in place of control flow",
+                node,
+            )
+        if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
+        return self._add_node(node, args, kwargs, mode)
+
+    def _add_node(self, node: fx.Node, args: Any, kwargs: Any, mode: _Mode) -> Any:
+        schema = node.target._schema
+        op = schema.name.replace("::", ".")
+        path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+        added = self.graph.nodes.add(
+            name=self._unique(op.partition(".")[2]),
+            op=op,
+            overload=schema.overload_name,
+            module_path=path[len(PREFIX) :],
+            no_grad=mode.no_grad,
+            autocast=mode.autocast,
+        )
+        for name, value in (*(("", arg) for arg in args), *kwargs.items()):
+            _write_argument(added.args.add(name=name), value, node)
+        if isinstance(node.meta["val"], Tensor):
+            return _Value(added.name)
+
+        def add_output(_: Tensor) -> _Value:
+            added.outputs.append(self._unique(f"{added.name}.{len(added.outputs)}"))
+            return _Value(added.outputs[-1])
+
+        return pytree.tree_map_only(Tensor, add_output, node.meta["val"])
+
+    def _unique(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._names.add(name)
+        return name
+
+
+def _write_argument(argument: graph_pb2.Argument, value: Any, node: fx.Node) -> None:
+    match value:
+        case None:
+            pass
+        case _Value():
+            argument.value = value.name
+        case bool():
+            argument.boolean = value
+        case int():
+            argument.integer = value
+        case float():
+            argument.real = value
+        case str():
+            argument.text = value
+        case torch.dtype():
+            argument.dtype = name_of(value)
+        case torch.device():
+            argument.device = value.type
+        case torch.layout():
+            argument.layout = name_of(value)
+        case torch.memory_format():
+            argument.memory_format = name_of(value)
+        case list() | tuple():
+            argument.list.SetInParent()
+            for item in value:
+                _write_argument(argument.list.items.add(), item, node)
+        case _Number():
+            raise diagnose.refusal(diagnose.VALUE_DEPENDENT, value.node)
+        case _:
+            reason = f"{node.target} is given a {type(value).__name__}. Pass a tensor, or nothing"
+            raise diagnose.refusal(reason, node)

@@ -1,0 +1,85 @@
+"""Tells users why a model cannot be captured, where, and what to change."""
+
+import contextlib
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor, fake_tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from meshplan._errors import InvalidRequest
+
+VALUE_DEPENDENT = (
+    "Python code depends on a tensor's values, which a graph does not have. Keep the value in a "
+    "tensor, and compute both sides of a branch and choose with torch.where"
+)
+SHAPE_DEPENDENT = (
+    "a shape depends on a tensor's values, so its memory cannot be planned. Keep the shape fixed, "
+    "and mask with torch.where or ignore_index"
+)
+
+_VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(.*)')
+
+
+def check_plain(name: str, tensor: Tensor) -> None:
+    """Refuses a tensor that a shape, strides and a dtype do not describe."""
+    if nn.parameter.is_lazy(tensor):
+        raise InvalidRequest(f"{name!r} has no shape yet: run the model once before capture")
+    if type(tensor) not in (Tensor, nn.Parameter, FakeTensor):
+        kind = type(tensor).__name__
+        raise InvalidRequest(f"{name!r} is a {kind}: capture the model before wrapping its tensors")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise InvalidRequest(f"{name!r} is sparse or nested: only dense tensors can be captured")
+
+
+@contextlib.contextmanager
+def explaining_errors() -> Iterator[None]:
+    """Turns what fails while a model is traced into an InvalidRequest with the user's line."""
+    try:
+        yield
+    except InvalidRequest:
+        raise
+    except Exception as error:
+        if isinstance(error, _VALUE_ERRORS):
+            reason = VALUE_DEPENDENT
+        elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+            reason = SHAPE_DEPENDENT
+        else:
+            reason = f"{type(error).__name__}: {error}"
+        raise _refusal(reason, "".join(traceback.format_tb(error.__traceback__))) from error
+
+
+def refusal(reason: str, node: fx.Node) -> InvalidRequest:
+    """The error for a node that a graph cannot hold."""
+    return _refusal(reason, node.meta.get("stack_trace") or "")
+
+
+def _refusal(reason: str, stack: str) -> InvalidRequest:
+    for file, line, code in reversed(_FRAME.findall(stack)):
+        if Path(file) != Path(contextlib.__file__) and not any(
+            map(Path(file).is_relative_to, _LIBRARIES)
+        ):
+            source = f"\n{code}" if code.startswith("    ") else ""
+            return InvalidRequest(f"cannot capture {file}, line {line}: {reason}{source}")
+    return InvalidRequest(f"cannot capture the model: {reason}")
+
+
+def warn_of_custom_gradients(loss: Tensor) -> None:
+    """Export records the forward of an `autograd.Function`, and silently drops its backward."""
+    seen, pending = set(), [loss.grad_fn]
+    while pending:
+        if (function := pending.pop()) is not None and function not in seen:
+            seen.add(function)
+            pending += [following for following, _ in function.next_functions]
+    for name in sorted({f._forward_cls.__name__ for f in seen if hasattr(f, "_forward_cls")}):
+        warnings.warn(
+            f"the backward of {name} is not captured: a plan differentiates its forward instead",
+            stacklevel=1,
+        )

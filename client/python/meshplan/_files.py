@@ -1,0 +1,94 @@
+"""Graphs and plans as files: JSON if the name ends in ".json", and binary protobuf otherwise."""
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import TypeVar
+
+from google.protobuf import json_format, unknown_fields
+from google.protobuf.message import DecodeError
+
+from meshplan._errors import InvalidRequest
+from meshplan.v1 import graph_pb2, plan_pb2
+
+FORMAT_VERSION = 1
+_VERSION_KEYS = ("format_version", "formatVersion")
+
+StrPath = str | os.PathLike[str]
+Stored = TypeVar("Stored", graph_pb2.Graph, plan_pb2.Plan)
+
+
+def check_version(version: int, what: str) -> None:
+    """Refuses a format that is newer than this package."""
+    if version > FORMAT_VERSION:
+        raise InvalidRequest(
+            f"{what} has format_version {version}, and this meshplan reads up to "
+            f"{FORMAT_VERSION}: upgrade meshplan"
+        )
+
+
+def read(path: StrPath, kind: type[Stored]) -> Stored:
+    """Reads a `kind`. Raises InvalidRequest if the file holds anything else, or OSError."""
+    path = Path(path)
+    data, message = path.read_bytes(), kind()
+    problem = _parse(data, _is_json(path), message)
+    check_version(message.format_version, str(path))
+    if problem is None:
+        return message
+    for other in (graph_pb2.Graph(), plan_pb2.Plan()):
+        if _parse(data, _is_json(path), other) is None:
+            raise InvalidRequest(f"{path} holds a {_noun(other)}, not a {_noun(message)}")
+    raise InvalidRequest(f"{path} is not a {_noun(message)}: {problem}")
+
+
+def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
+    """Replaces the file in one step, so that no reader sees a part of it."""
+    path = Path(path)
+    if _is_json(path):
+        data = f"{json_format.MessageToJson(message, preserving_proto_field_name=True)}\n".encode()
+    else:
+        data = message.SerializeToString(deterministic=True)
+    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _noun(message: graph_pb2.Graph | plan_pb2.Plan) -> str:
+    return type(message).__name__.lower()
+
+
+def _parse(data: bytes, as_json: bool, message: graph_pb2.Graph | plan_pb2.Plan) -> str | None:
+    """Fills `message`, and returns what is wrong with the data, if anything is."""
+    if not data.strip():
+        return "it is empty"
+    if as_json:
+        try:
+            fields = json.loads(data)  # It detects UTF-16 and byte-order marks.
+            if not isinstance(fields, dict):
+                return "it is not a JSON object"
+            # The version goes first, so that it is known when a newer field fails.
+            first = {key: fields[key] for key in _VERSION_KEYS if key in fields}
+            json_format.ParseDict(first | fields, message)
+        except (ValueError, RecursionError, json_format.ParseError) as error:
+            return str(error).splitlines()[0]
+        return None
+    try:
+        message.ParseFromString(data)
+    except DecodeError:
+        message.Clear()
+        return 'it is damaged, or not binary protobuf (a JSON file\'s name must end in ".json")'
+    return "it has unknown fields" if len(unknown_fields.UnknownFieldSet(message)) else None

@@ -1,0 +1,50 @@
+"""Finds the tensors that a model holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshplan.v1 import graph_pb2
+
+
+@dataclass
+class Held:
+    """One tensor of a model, with every name that it has there."""
+
+    tensor: Tensor
+    kind: graph_pb2.InputKind
+    names: list[str] = field(default_factory=list)  # The first is PyTorch's own choice.
+    slots: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+
+    def replace(self, tensor: Tensor) -> None:
+        """Puts `tensor` in its place under every name, so that ties hold."""
+        self.tensor = tensor
+        for table, key in self.slots:
+            table[key] = tensor
+
+
+def held_tensors(model: nn.Module) -> list[Held]:
+    """Parameters, then buffers, then the plain tensor attributes, which are constants."""
+    found: dict[int, Held] = {}
+    for kind, name, table, key in _slots(model):
+        held = found.setdefault(id(table[key]), Held(table[key], kind))
+        held.slots.append((table, key))
+        if kind == held.kind:
+            held.names.append(name)
+    return list(found.values())
+
+
+def _slots(model: nn.Module) -> Iterator[tuple[graph_pb2.InputKind, str, dict[str, Any], str]]:
+    modules = list(model.named_modules(remove_duplicate=False))
+    for kind, attribute in (
+        (graph_pb2.INPUT_KIND_PARAMETER, "_parameters"),
+        (graph_pb2.INPUT_KIND_BUFFER, "_buffers"),
+        (graph_pb2.INPUT_KIND_CONSTANT, "__dict__"),
+    ):
+        for path, module in modules:
+            table = getattr(module, attribute)
+            for key, value in table.items():
+                if isinstance(value, Tensor):
+                    yield kind, f"{path}.{key}" if path else key, table, key
