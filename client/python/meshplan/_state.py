@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,27 +15,28 @@ class Held:
     tensor: Tensor
     kind: graph_pb2.InputKind
     names: list[str] = field(default_factory=list)  # The first is PyTorch's own choice.
-    slots: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
 
     def replace(self, tensor: Tensor) -> None:
         """Puts `tensor` in its place under every name, so that ties hold."""
         self.tensor = tensor
-        for table, key in self.slots:
-            table[key] = tensor
+        for module, key in self.slots:
+            setattr(module, key, tensor)
 
 
 def held_tensors(model: nn.Module) -> list[Held]:
     """Parameters, then buffers, then the plain tensor attributes, which are constants."""
     found: dict[int, Held] = {}
-    for kind, name, table, key in _slots(model):
-        held = found.setdefault(id(table[key]), Held(table[key], kind))
-        held.slots.append((table, key))
+    for kind, name, module, key in _slots(model):
+        tensor = getattr(module, key)
+        held = found.setdefault(id(tensor), Held(tensor, kind))
+        held.slots.append((module, key))
         if kind == held.kind:
             held.names.append(name)
     return list(found.values())
 
 
-def _slots(model: nn.Module) -> Iterator[tuple[graph_pb2.InputKind, str, dict[str, Any], str]]:
+def _slots(model: nn.Module) -> Iterator[tuple[graph_pb2.InputKind, str, nn.Module, str]]:
     modules = list(model.named_modules(remove_duplicate=False))
     for kind, attribute in (
         (graph_pb2.INPUT_KIND_PARAMETER, "_parameters"),
@@ -44,7 +44,6 @@ def _slots(model: nn.Module) -> Iterator[tuple[graph_pb2.InputKind, str, dict[st
         (graph_pb2.INPUT_KIND_CONSTANT, "__dict__"),
     ):
         for path, module in modules:
-            table = getattr(module, attribute)
-            for key, value in table.items():
+            for key, value in getattr(module, attribute).items():
                 if isinstance(value, Tensor):
-                    yield kind, f"{path}.{key}" if path else key, table, key
+                    yield kind, f"{path}.{key}" if path else key, module, key

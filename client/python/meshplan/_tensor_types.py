@@ -1,14 +1,35 @@
 """Tensor types, between PyTorch and the API."""
 
+from typing import TypeVar
+
 import torch
 
+from meshplan._errors import InvalidRequest
 from meshplan.v1 import graph_pb2
+
+Named = TypeVar("Named", torch.dtype, torch.layout, torch.memory_format)
 
 
 def name_of(value: torch.dtype | torch.layout | torch.memory_format) -> str:
     return str(value).removeprefix("torch.")
 
 
+def named(kind: type[Named], name: str) -> Named:
+    """The inverse of `name_of`."""
+    value = vars(torch).get(name)  # `getattr` would import a submodule of that name.
+    if not isinstance(value, kind):
+        raise InvalidRequest(f"{name!r} is not a {kind.__name__}")
+    return value
+
+
 def type_of(tensor: torch.Tensor) -> graph_pb2.TensorType:
     strides = () if tensor.is_contiguous() else tensor.stride()
     return graph_pb2.TensorType(dtype=name_of(tensor.dtype), shape=tensor.shape, strides=strides)
+
+
+def check_type(what: str, tensor: torch.Tensor, planned: graph_pb2.TensorType) -> None:
+    """Refuses a tensor of another dtype or shape."""
+    found = f"{name_of(tensor.dtype)}{list(tensor.shape)}"
+    expected = f"{planned.dtype}{list(planned.shape)}"
+    if found != expected:
+        raise InvalidRequest(f"{what} is {found}, but the plan is for {expected}")

@@ -143,11 +143,11 @@ class _Writer:
 
         result = node.meta.get("val")
         tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        is_op = isinstance(node.target, torch._ops.OpOverload)
-        if not tensors and not (is_op and node.target._schema.is_mutable):
+        schema = node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
+        if not tensors and not (schema and schema.is_mutable):
             # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.
             return next((arg for arg in args if isinstance(arg, _Number)), _Number(node))
-        if not tensors or not is_op:
+        if not tensors or not schema:
             raise diagnose.refusal(
                 f"{node.target} is not supported. Use operators that return tensors, and "
                 "torch.where in place of control flow",
@@ -155,10 +155,11 @@ class _Writer:
             )
         if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
             raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
-        return self._add_node(node, args, kwargs, mode)
+        return self._add_node(node, schema, args, kwargs, mode)
 
-    def _add_node(self, node: fx.Node, args: Any, kwargs: Any, mode: _Mode) -> Any:
-        schema = node.target._schema
+    def _add_node(
+        self, node: fx.Node, schema: torch.FunctionSchema, args: Any, kwargs: Any, mode: _Mode
+    ) -> Any:
         op = schema.name.replace("::", ".")
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
         added = self.graph.nodes.add(

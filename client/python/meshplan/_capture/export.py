@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -65,8 +66,8 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         super().__init__()
         self.model = model
-        # In a closure, where export does not take the example's tensors for constants.
-        self.map_leaves = lambda visit: _arguments.map_leaves(visit, args, kwargs)
+        # In a partial, where export does not take the example's tensors for constants.
+        self.map_leaves = functools.partial(_arguments.map_leaves, args=args, kwargs=kwargs)
 
     def forward(self, *tensors: Tensor) -> Tensor:
         given = iter(tensors)

@@ -1,0 +1,44 @@
+"""Runs a plan on `torch.distributed`.
+
+A plan is untrusted. `validate` checks its structure, `operators` decides what it may call, and
+`graphs` lets none of its text become an identifier in generated code.
+"""
+
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from meshplan._apply import validate
+from meshplan._apply.batch import BatchReader
+from meshplan._apply.mesh import Mesh, choose_device
+from meshplan._apply.planned import PlannedModel
+from meshplan._apply.root import Root
+from meshplan._apply.segments import build_segments
+from meshplan._apply.weights import Weights
+from meshplan._errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from meshplan._plan import Plan
+
+__all__ = ["apply"]
+
+
+def apply(model: nn.Module, plan: "Plan", *, seed: int = 0) -> PlannedModel:
+    """Makes `model` ready to train with `plan`. Every rank calls it, after `init_process_group`.
+
+    It takes over the weights: each rank keeps only its part of rank 0's, so make the optimizer
+    afterwards. On a mesh, `seed` seeds random operators. Raises InvalidRequest for a plan that is
+    malformed, or is for another model or world size, and then leaves the model as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    message = validate.message_of(plan)
+    validate.check_ranks_agree(message, seed)
+    validate.check_plan(message)
+    program = message.program
+    weights = Weights(model, program)
+    mesh = Mesh(program.mesh, choose_device(model, message.cluster.device.type))
+    segments = build_segments(program, mesh)
+    batch = BatchReader(model, program, mesh.device)
+    weights.take_over(mesh)
+    return PlannedModel(model, batch, Root(program, segments, weights, mesh), seed)

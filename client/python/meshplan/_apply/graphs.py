@@ -1,0 +1,121 @@
+"""Builds a segment's graph as an `fx.GraphModule`.
+
+fx generates Python source, in which a placeholder's or keyword's name is code. So a plan's names
+are only ever keys of a dictionary here, and its other text reaches the source through `repr`.
+"""
+
+import contextlib
+import keyword
+import operator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from meshplan._apply import operators, validate
+from meshplan._apply.collectives import build_collective
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.randomness import Randomness
+from meshplan._tensor_types import named
+from meshplan.v1 import graph_pb2
+
+COLLECTIVE_OP = "meshplan.collective"
+
+
+@dataclass
+class Call:
+    """The state of one call of a graph, which its recomputation shares."""
+
+    randomness: Randomness
+    in_kept_node: bool = False
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        self.in_kept_node = True
+        try:
+            yield
+        finally:
+            self.in_kept_node = False
+
+
+_Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]
+
+
+def build_graph(message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh) -> fx.GraphModule:
+    """A module from a `Call` and the graph's inputs to a tuple of its outputs."""
+    graph = fx.Graph()
+    call = graph.placeholder("call")
+    values: dict[str, fx.Node] = {}
+
+    def define(name: str, value: fx.Node) -> None:
+        validate.require(name not in values, f"{name!r} is defined twice")
+        values[name] = value
+
+    for index, value in enumerate(message.inputs):
+        define(value.name, graph.placeholder(f"input_{index}"))
+    for index, node in enumerate(message.nodes):
+        with validate.within(f"node {node.name!r}"):
+            target, args, kwargs = _operation(node, values, mesh)
+            scopes = _scopes(node, index, target, index in keep, mesh)
+            returns_one = not isinstance(target, OpOverload) or _returns_one_tensor(target)
+            # `torch.ops.aten.random_.from` would be a syntax error.
+            if scopes or not returns_one or keyword.iskeyword(node.overload):
+                target, args = _scoped(target, scopes, flatten=not returns_one), (call, *args)
+            result = graph.call_function(target, args, kwargs)
+            names = node.outputs or [node.name]
+            validate.require(len(names) == 1 or not returns_one, "it has one output")
+            for position, name in enumerate(names):
+                item = operator.getitem, (result, position)
+                define(name, result if returns_one else graph.call_function(*item))
+    with validate.within("outputs"):
+        graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
+    return fx.GraphModule(torch.nn.Module(), graph)
+
+
+def _operation(
+    node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    if node.op == COLLECTIVE_OP:
+        validate.require(len(node.args) == 1, "a collective has one argument")
+        operand = operators.look_up(values, node.args[0].value)
+        return build_collective(node.collective, mesh), (operand,), {}
+    op = operators.resolve(node)
+    return op, *operators.bind(op, node, values, mesh.device)
+
+
+def _returns_one_tensor(op: OpOverload) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
+def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mesh) -> list[_Scope]:
+    """What must surround the call of a node."""
+    scopes: list[_Scope] = [Call.keeping] if kept else []
+    if node.no_grad:
+        scopes.append(lambda _: torch.no_grad())
+    if node.autocast:
+        dtype = named(torch.dtype, node.autocast)
+        scopes.append(lambda _: torch.autocast(mesh.device.type, dtype, cache_enabled=False))
+    # A mesh needs the plan's axes. On one device, PyTorch's own tag is enough.
+    tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    if node.HasField("seeding") or (tagged and not mesh.axes):
+        axes = tuple(node.seeding.axes)
+        validate.check_axes(axes, mesh.sizes)
+        scopes.append(lambda call: call.randomness.drawing(index, axes))
+    return scopes
+
+
+def _scoped(target: Callable[..., Any], scopes: list[_Scope], flatten: bool) -> Callable[..., Any]:
+    def scoped(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(scope(call))
+            result = target(*args, **kwargs)
+        if flatten:
+            return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        return result
+
+    return scoped

@@ -1,0 +1,69 @@
+"""Plans written by hand, to test `apply` apart from the planner."""
+
+import types
+
+import meshplan
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
+
+
+def empty_plan(*mesh, optimizer="none"):
+    """A plan with an empty prologue and a stage with no segments."""
+    plan = plan_pb2.Plan(format_version=1, optimizer=optimizer)
+    plan.cluster.device.type = "cpu"
+    for axis, size in enumerate(mesh):
+        plan.program.mesh.axes.add(name=f"axis{axis}", size=size)
+    plan.program.schedule.kind = program_pb2.SCHEDULE_KIND_SEQUENTIAL
+    plan.program.graphs.add()
+    plan.program.stages.add()
+    return types.SimpleNamespace(proto=plan)
+
+
+def one_segment(build, keep=None):
+    """A one-device plan that runs the captured graph as it is.
+
+    With `keep`, a collection of ops, the graph is a checkpoint region that keeps those.
+    """
+    graph, plan = meshplan.capture(*build()).proto, empty_plan(1)
+    program = plan.proto.program
+    program.fixed_arguments.extend(graph.fixed_arguments)
+    for value in graph.inputs:
+        if value.kind == graph_pb2.INPUT_KIND_PARAMETER:
+            program.parameters.add(input=value, placement=[{}], gradient_placement=[{}])
+        else:
+            program.inputs.append(value)
+    program.graphs.append(graph)
+    program.loss = "the loss"
+    stage = program.stages[0]
+    stage.segments.add(graph=1, inputs=[x.name for x in graph.inputs], outputs=[program.loss])
+    if keep is not None:
+        kept = [{"node": index} for index, node in enumerate(graph.nodes) if node.op in keep]
+        stage.regions.add(begin=0, end=1, keep=kept)
+    return plan
+
+
+def collective(axis, size, forward, backward, source=None, target=None):
+    """`source` and `target` are (dim, blocks)."""
+    return placement_pb2.Collective(
+        axes=[axis],
+        size=size,
+        forward=f"COLLECTIVE_KIND_{forward.upper()}",
+        backward=f"COLLECTIVE_KIND_{backward.upper()}",
+        source=split(source),
+        target=split(target),
+    )
+
+
+def split(pair):
+    return pair and placement_pb2.Split(dim=pair[0], blocks=pair[1])
+
+
+def add_node(graph, op, *operands, **fields):
+    """Adds a node that reads `operands`, and returns its name. `op` may end in its overload."""
+    namespace, name, *overload = op.split(".")
+    return graph.nodes.add(
+        name=f"{name}_{len(graph.nodes)}",
+        op=f"{namespace}.{name}",
+        overload="".join(overload),
+        args=[{"value": operand} for operand in operands],
+        **fields,
+    ).name

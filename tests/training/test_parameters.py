@@ -1,0 +1,143 @@
+"""Every way to place and store a parameter on a mesh, with programs written by hand."""
+
+import functools
+import gc
+import itertools
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import meshplan
+from meshplan.v1 import graph_pb2, program_pb2
+from tests.training import harness, programs, ranks
+
+# What a mesh axis does with a parameter. A pair is a split, as (dim, blocks).
+ROLES = ["whole", "shard", "replicate", (0, 1), (0, 3), (1, 1), (1, 3)]
+
+
+def layouts(axes):
+    for roles in itertools.product(ROLES, repeat=axes):
+        dims = [role[0] for role in roles if isinstance(role, tuple)]
+        if len(set(dims)) == len(dims) and not ("shard" in roles and (0, 3) in roles):
+            yield roles
+
+
+class Products(nn.Module):
+    def __init__(self, count, rows):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(rows, 18) for _ in range(count))
+
+    def forward(self, x):
+        return sum((weight * x).sin().mean() for weight in self.weights)
+
+
+def build(count, rows):
+    torch.manual_seed(0)
+    return Products(count, rows), (torch.randn(rows, 18) / 4,), {}
+
+
+def products_plan(mesh, all_roles, rows, optimizer):
+    """A segment for each weight, which adds its term to the loss."""
+    plan = programs.empty_plan(*mesh, optimizer=optimizer)
+    program, tensor_type = plan.proto.program, {"dtype": "float32", "shape": [rows, 18]}
+    program.inputs.add(name="x", type=tensor_type, argument="0")
+    for index, roles in enumerate(all_roles):
+        name, graph = f"weights.{index}", program.graphs.add()
+        inputs = ["x", name, *([program.loss] if index else [])]
+        graph.inputs.extend(graph_pb2.Input(name=each) for each in inputs)
+        parameter = program.parameters.add(
+            input={"name": name, "kind": "INPUT_KIND_PARAMETER", "type": tensor_type}
+        )
+
+        def change(value, axis, *how, graph=graph, **splits):
+            message = programs.collective(axis, mesh[axis], *how, **splits)
+            return programs.add_node(graph, "meshplan.collective", value, collective=message)
+
+        x = "x"
+        for axis, role in enumerate(roles):
+            split = programs.split(role) if isinstance(role, tuple) else None
+            parameter.placement.add(split=split)
+            parameter.gradient_placement.add(split=split)
+            if split:
+                x = change(x, axis, "slice", "all_gather", target=role)
+            elif role != "whole":
+                parameter.gradient_placement[axis].partial = True
+                x = change(x, axis, "mask", "identity")  # The others add sin(0).
+        term = programs.add_node(graph, "aten.mul.Tensor", name, x)
+        term = programs.add_node(graph, "aten.sum", programs.add_node(graph, "aten.sin", term))
+        term = programs.add_node(graph, "aten.div.Scalar", term)
+        graph.nodes[-1].args.add(integer=rows * 18)
+        for axis, role in enumerate(roles):
+            term = term if role == "whole" else change(term, axis, "all_reduce", "identity")
+        if index:
+            term = programs.add_node(graph, "aten.add.Tensor", term, program.loss)
+        graph.outputs.append(term)
+        program.loss = f"loss {index}"
+        segment = program.stages[0].segments.add(graph=index + 1, inputs=inputs)
+        segment.outputs.append(program.loss)
+        if "shard" in roles or "replicate" in roles:
+            segment.groups.append(len(program.groups))
+            program.groups.add(
+                parameters=[index],
+                shard_axes=[axis for axis, role in enumerate(roles) if role == "shard"],
+                replicate_axes=[axis for axis, role in enumerate(roles) if role == "replicate"],
+                gather=(program_pb2.GATHER_PER_PASS, program_pb2.GATHER_PER_MICRO_BATCH)[index % 2],
+            )
+        if index % 3 == 0:
+            program.stages[0].regions.add(begin=index, end=index + 1)
+    return plan
+
+
+def check_layouts(mesh, all_roles, rows, optimizer):
+    plan = products_plan(mesh, all_roles, rows, optimizer)
+    harness.check_numbers(functools.partial(build, len(all_roles), rows), plan, steps=2)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "none"])
+def test_every_layout_on_two_axes_trains(optimizer):
+    # 18 rows divide unevenly over four devices, and so does half of them over two.
+    check_layouts((2, 2), list(layouts(2)), 18, optimizer)
+
+
+def test_a_shard_may_be_empty():
+    all_roles = [("shard", "shard"), ("shard", (0, 1)), ((0, 1), "shard"), ("shard", (1, 3))]
+    check_layouts((2, 2), all_roles, 2, "adamw")
+
+
+def test_an_axis_of_size_1_is_left_out():
+    check_layouts((1, 3), [("whole", role) for role in ROLES], 9, "adamw")
+
+
+@pytest.mark.full
+def test_every_layout_on_three_axes_trains():
+    check_layouts((2, 2, 2), list(layouts(3)), 18, "adamw")
+
+
+def take_over(plan, count):
+    model, _, _ = build(count, 18)
+    model.register_buffer("offset", torch.full((2,), dist.get_rank()))
+    with torch.no_grad():
+        for weight in model.weights:
+            weight += dist.get_rank()
+    storages = [weakref.ref(weight.untyped_storage()) for weight in model.weights]
+    del weight
+    planned = meshplan.apply(model, plan)
+    gc.collect()
+    assert all(isinstance(parameter, DTensor) for parameter in planned.parameters())
+    return [storage() is not None for storage in storages], planned.full_state_dict()
+
+
+def test_ranks_keep_only_their_part_of_rank_0s_weights():
+    all_roles = list(layouts(2))
+    plan = products_plan((2, 2), all_roles, 18, "none")
+    plan.proto.program.inputs.add(
+        name="offset", kind="INPUT_KIND_BUFFER", type={"dtype": "int64", "shape": [2]}
+    )
+    expected = {"offset": torch.tensor([0, 0])} | build(len(all_roles), 18)[0].state_dict()
+    for alive, state in ranks.on_gloo(4, take_over, plan, len(all_roles)):
+        assert list(itertools.compress(all_roles, alive)) == [("whole", "whole")]
+        torch.testing.assert_close(state, expected, atol=0, rtol=0)
