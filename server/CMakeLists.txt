@@ -1,0 +1,48 @@
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(SQLite3 REQUIRED)
+
+# The protos that are no part of the API. Google's come with googleapis-common-protos.
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
+set(stems google/rpc/error_details google/rpc/status server/rpc/health server/worker/worker)
+list(TRANSFORM stems APPEND .proto OUTPUT_VARIABLE protos)
+list(TRANSFORM stems APPEND .pb.cc OUTPUT_VARIABLE sources)
+list(APPEND sources server/worker/worker.grpc.pb.cc)
+list(TRANSFORM sources PREPEND ${generated}/)
+set(protoc protobuf::protoc -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/proto -I${Python_SITELIB})
+file(MAKE_DIRECTORY ${generated})
+add_custom_command(
+  OUTPUT ${sources}
+  COMMAND ${protoc} --cpp_out=${generated} ${protos}
+  COMMAND ${protoc} --plugin=protoc-gen-cc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>
+          --cc_out=${generated} server/worker/worker.proto
+  DEPENDS rpc/health.proto worker/worker.proto
+  COMMENT "Generating the server's own protos")
+add_custom_target(server_protos DEPENDS ${sources})
+add_dependencies(protos server_protos)
+
+add_library(meshplan_server_proto ${sources})
+add_dependencies(meshplan_server_proto protos)
+target_include_directories(meshplan_server_proto SYSTEM PUBLIC ${generated})
+target_compile_options(meshplan_server_proto PRIVATE -w -O0) # These only wrap the API's messages.
+target_link_libraries(meshplan_server_proto PUBLIC meshplan_proto)
+
+add_library(meshplan_convert convert/analysis.cc convert/graph.cc convert/options.cc convert/plan.cc)
+target_link_libraries(meshplan_convert PUBLIC meshplan_planner meshplan_proto)
+
+add_library(meshplan_rpc rpc/listener.cc rpc/status.cc)
+target_link_libraries(meshplan_rpc PUBLIC meshplan_graph meshplan_server_proto OpenSSL::Crypto
+                      absl::flags_parse absl::log absl::log_initialize utf8_range::utf8_validity)
+
+add_executable(meshplan-server front/main.cc front/request.cc front/results.cc front/service.cc
+               front/sqlite_store.cc front/worker_pool.cc front/worker_process.cc)
+target_compile_definitions(meshplan-server PRIVATE MESHPLAN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(meshplan-server PRIVATE meshplan_convert meshplan_rpc SQLite3::SQLite3
+                      gRPC::grpc++_reflection)
+
+add_dependencies(programs meshplan-server)
+
+if(TARGET meshplan_analysis)
+  add_executable(meshplan-worker worker/main.cc)
+  target_link_libraries(meshplan-worker PRIVATE meshplan_analysis meshplan_convert meshplan_rpc)
+  add_dependencies(programs meshplan-worker)
+endif()

@@ -1,0 +1,48 @@
+#ifndef MESHPLAN_SERVER_CONVERT_CONVERT_H_
+#define MESHPLAN_SERVER_CONVERT_CONVERT_H_
+
+#include "absl/status/statusor.h"
+#include "core/graph/graph.h"
+#include "core/graph/meta_info.h"
+#include "core/graph/program.h"
+#include "core/graph/validate.h"
+#include "core/planner/plan.h"
+#include "meshplan/v1/planner.pb.h"
+
+// Between the API's messages and the core's structs. `FromProto` validates, and its errors name the
+// field or node. Messages that mean the same become equal by a trip through both directions.
+namespace meshplan {
+
+// Of graphs, programs and plans.
+inline constexpr int kFormatVersion = 1;
+
+// A request's graph, so without collectives and seeding.
+absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limits);
+v1::Graph ToProto(const Graph& graph);
+
+// All of a request but its graph and view. No time limit is an infinite one.
+absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto);
+v1::PlanRequest ToProto(const PlanOptions& options);
+
+v1::Analysis ToProto(const Analysis& analysis);
+v1::Program ToProto(const Program& program);
+// Without the id and the graph's fingerprint.
+v1::Plan ToProto(const Plan& plan, const PlanOptions& options);
+
+// The parts that several messages have.
+v1::TensorType ToProto(const TensorType& type);
+v1::Input ToProto(const Input& input, const std::string& name);
+v1::FixedArgument ToProto(const FixedArgument& argument);
+v1::Split ToProto(const Split& split);
+v1::CollectiveKind ToProto(CollectiveKind kind);
+v1::KeepMode ToProto(KeepMode keep);
+
+// Copies numbers or strings into a repeated field.
+template <typename Range, typename Field>
+void Assign(const Range& range, Field* field) {
+  field->Assign(range.begin(), range.end());
+}
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_SERVER_CONVERT_CONVERT_H_

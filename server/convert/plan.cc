@@ -1,0 +1,139 @@
+#include "absl/strings/str_cat.h"
+#include "server/convert/convert.h"
+
+namespace meshplan {
+namespace {
+
+v1::Gather GatherOf(const Storage& storage) {
+  return storage.hold ? v1::GATHER_PER_MICRO_BATCH : v1::GATHER_PER_PASS;
+}
+
+void WriteParameter(const Parameter& parameter, v1::Parameter& proto) {
+  *proto.mutable_input() = ToProto(parameter.input, parameter.name);
+  for (const AxisPlacement& axis : parameter.placement) {
+    v1::AxisPlacement& value = *proto.add_placement();
+    v1::AxisPlacement& gradient = *proto.add_gradient_placement();
+    if (axis.kind == AxisPlacement::kShard) {
+      *value.mutable_split() = *gradient.mutable_split() = ToProto(axis.split);
+    } else if (axis.kind == AxisPlacement::kBroadcast) {
+      gradient.set_partial(true);
+    }
+  }
+}
+
+void WriteGroup(const ParameterGroup& group, v1::ParameterGroup& proto) {
+  Assign(group.parameters, proto.mutable_parameters());
+  Assign(group.storage.shard_axes, proto.mutable_shard_axes());
+  Assign(group.storage.replicate_axes, proto.mutable_replicate_axes());
+  proto.set_gather(GatherOf(group.storage));
+}
+
+void WriteSegment(const Segment& segment, v1::Segment& proto) {
+  proto.set_graph(segment.graph);
+  Assign(segment.inputs, proto.mutable_inputs());
+  Assign(segment.outputs, proto.mutable_outputs());
+  Assign(segment.groups, proto.mutable_groups());
+}
+
+void WriteStage(const Program& program, v1::Stage& proto) {
+  Assign(program.shared_groups, proto.mutable_groups());
+  for (int index = 0; index < program.segments.size(); ++index) {
+    const Segment& segment = program.segments[index];
+    WriteSegment(segment, *proto.add_segments());
+    if (!segment.checkpoint) continue;
+    v1::Region& region = *proto.add_regions();
+    region.set_begin(index);
+    region.set_end(index + 1);
+    for (NodeId node : segment.checkpoint->keep) {
+      v1::NodeIndex& kept = *region.add_keep();
+      kept.set_segment(index);
+      kept.set_node(node);
+    }
+  }
+}
+
+void WriteBlock(const Block& block, v1::Block& proto) {
+  proto.set_name(block.name);
+  proto.set_count(block.count);
+  proto.set_keep(ToProto(block.keep));
+  proto.set_input_spec(block.input_spec);
+  for (const ParameterLayout& layout : block.parameters) {
+    v1::ParameterLayout& entry = *proto.add_parameters();
+    Assign(layout.names, entry.mutable_names());
+    entry.set_sharding_spec(layout.sharding_spec);
+    Assign(layout.storage.shard_axes, entry.mutable_shard_axes());
+    Assign(layout.storage.replicate_axes, entry.mutable_replicate_axes());
+    if (!layout.storage.shard_axes.empty()) entry.set_gather(GatherOf(layout.storage));
+  }
+  for (const CollectiveCount& collective : block.collectives) {
+    v1::CollectiveCount& entry = *proto.add_collectives();
+    entry.set_kind(ToProto(collective.kind));
+    entry.set_axis(collective.axis);
+    entry.set_count(collective.count);
+  }
+}
+
+void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
+  proto.set_parameter_bytes(memory.parameter_bytes);
+  proto.set_gradient_bytes(memory.gradient_bytes);
+  proto.set_optimizer_bytes(memory.optimizer_bytes);
+  proto.set_input_bytes(memory.input_bytes);
+  proto.set_activation_bytes(memory.activation_bytes);
+  proto.set_gathered_bytes(memory.gathered_bytes);
+}
+
+void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
+  proto.set_compute_seconds(time.compute_seconds);
+  proto.set_recompute_seconds(time.recompute_seconds);
+  proto.set_collective_seconds(time.collective_seconds);
+  proto.set_parameter_traffic_seconds(time.parameter_traffic_seconds);
+  proto.set_optimizer_seconds(time.optimizer_seconds);
+}
+
+}  // namespace
+
+v1::Program ToProto(const Program& program) {
+  v1::Program proto;
+  proto.set_format_version(kFormatVersion);
+  for (int index = 0; index < program.mesh.size(); ++index) {
+    v1::MeshAxis& axis = *proto.mutable_mesh()->add_axes();
+    axis.set_name(absl::StrCat("axis", index));
+    axis.set_size(program.mesh[index]);
+  }
+  for (const auto& [name, input] : program.inputs) *proto.add_inputs() = ToProto(input, name);
+  for (const FixedArgument& fixed : program.fixed_arguments) {
+    *proto.add_fixed_arguments() = ToProto(fixed);
+  }
+  for (const Parameter& each : program.parameters) WriteParameter(each, *proto.add_parameters());
+  for (const ParameterGroup& group : program.groups) WriteGroup(group, *proto.add_groups());
+  for (const Graph& graph : program.graphs) *proto.add_graphs() = ToProto(graph);
+  WriteSegment(program.prologue, *proto.mutable_prologue());
+  WriteStage(program, *proto.add_stages());
+  v1::Schedule& schedule = *proto.mutable_schedule();
+  schedule.set_kind(v1::SCHEDULE_KIND_SEQUENTIAL);
+  schedule.set_micro_batches(1);
+  schedule.set_meshes(1);
+  proto.set_loss(program.loss);
+  return proto;
+}
+
+v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
+  const v1::PlanRequest request = ToProto(options);
+  v1::Plan proto;
+  proto.set_format_version(kFormatVersion);
+  *proto.mutable_program() = ToProto(plan.program);
+  *proto.mutable_cluster() = request.custom_cluster();
+  *proto.mutable_mesh() = proto.program().mesh();
+  proto.set_optimizer(request.optimizer());
+  proto.set_memory_budget(plan.memory_budget);
+  proto.set_peak_bytes(plan.peak.total());
+  WriteMemory(plan.peak, *proto.mutable_peak_by_kind());
+  proto.set_step_seconds(plan.step.total());
+  WriteTime(plan.step, *proto.mutable_step_by_kind());
+  proto.set_gap(plan.gap);
+  Assign(plan.warnings, proto.mutable_warnings());
+  for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());
+  return proto;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,165 @@
+#include "server/front/worker_process.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "absl/time/clock.h"
+#include "core/graph/status.h"
+#include "grpcpp/create_channel.h"
+#include "server/rpc/status.h"
+#include "server/worker/exit_status.h"
+#include "server/worker/worker.grpc.pb.h"
+
+namespace meshplan {
+namespace {
+
+// LibTorch is some hundred megabytes, which may be on a cold network disk.
+constexpr absl::Duration kStartTimeout = absl::Minutes(2);
+constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
+
+// With mode 0700, and short enough for the address of a socket.
+absl::StatusOr<std::string> MakeSocketFolder() {
+  const char* preferred = std::getenv("TMPDIR");
+  for (const char* parent : {preferred, "/tmp"}) {
+    if (parent == nullptr || parent[0] != '/' || std::strlen(parent) > 70) continue;
+    std::string folder = absl::StrCat(parent, "/meshplan-XXXXXX");
+    if (mkdtemp(folder.data()) != nullptr) return folder;
+  }
+  return absl::ErrnoToStatus(errno, "cannot make a folder for its socket");
+}
+
+std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  for (int i = 0; i < strings.size(); ++i) pointers[i] = strings[i].data();
+  return pointers;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(const WorkerOptions& options) {
+  std::unique_ptr<WorkerProcess> process(new WorkerProcess(options));
+  absl::Status status = process->Spawn();
+  if (status.ok()) status = process->Connect();
+  if (status.ok()) return process;
+  return absl::UnavailableError(absl::StrCat(
+      "cannot start the worker ", Quoted(options.program.native()), ": ", status.message()));
+}
+
+WorkerProcess::~WorkerProcess() {
+  Kill();
+  std::error_code ignored;
+  if (!folder_.empty()) std::filesystem::remove_all(folder_, ignored);
+}
+
+absl::Status WorkerProcess::Spawn() {
+  ASSIGN_OR_RETURN(folder_, MakeSocketFolder());
+  std::vector<std::string> arguments = {
+      options_.program, absl::StrCat("--listen=unix:", folder_.native(), "/socket"),
+      absl::StrCat("--owner=", getpid()), absl::StrCat("--memory_bytes=", options_.memory_bytes)};
+  // Fake tensors need no threads, whose stacks would count against the memory limit.
+  std::vector<std::string> environment = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"};
+
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
+  // In a session of its own, Ctrl-C reaches only the front end, which lets jobs finish.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+  pid_t pid = 0;
+  const int error =
+      posix_spawn(&pid, options_.program.c_str(), &files, &attributes,
+                  NullTerminated(arguments).data(), NullTerminated(environment).data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) return absl::ErrnoToStatus(error, "exec");
+  pid_ = pid;
+  return absl::OkStatus();
+}
+
+absl::Status WorkerProcess::Connect() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(-1);
+  const absl::Time deadline = absl::Now() + kStartTimeout;
+  while (IsAlive() && absl::Now() < deadline) {
+    // A new channel each time, as one that failed to connect waits a second before it tries again.
+    channel_ = grpc::CreateCustomChannel(absl::StrCat("unix:", folder_.native(), "/socket"),
+                                         grpc::InsecureChannelCredentials(), arguments);
+    grpc::ClientContext context;
+    context.set_deadline(absl::ToChronoTime(deadline));
+    const absl::Status status =
+        FromGrpc(worker::Worker::Stub(channel_).Describe(&context, {}, &build_));
+    if (!absl::IsUnavailable(status)) return status;
+    channel_.reset();
+    absl::SleepFor(kPollInterval);
+  }
+  return ExplainDeath();
+}
+
+bool WorkerProcess::IsAlive() {
+  if (pid_ != 0 && waitpid(pid_, &wait_status_, WNOHANG) != 0) pid_ = 0;
+  return pid_ != 0;
+}
+
+void WorkerProcess::Kill() {
+  if (!IsAlive()) return;
+  kill(pid_, SIGKILL);
+  waitpid(std::exchange(pid_, 0), &wait_status_, 0);
+}
+
+absl::Status WorkerProcess::ExplainDeath() {
+  // A dying process closes its socket a moment before it can be reaped.
+  const absl::Time deadline = absl::Now() + absl::Seconds(2);
+  while (IsAlive() && absl::Now() < deadline) absl::SleepFor(kPollInterval);
+  if (IsAlive()) {
+    Kill();
+    return absl::AbortedError("it stopped answering");
+  }
+  if (WIFSIGNALED(wait_status_)) {
+    const int signal = WTERMSIG(wait_status_);
+    return absl::AbortedError(absl::StrCat("it died of signal ", signal, " (SIG",
+                                           absl::NullSafeStringView(sigabbrev_np(signal)), ")"));
+  }
+  if (WEXITSTATUS(wait_status_) == kOutOfMemoryExitStatus) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the worker reached its memory limit of ", options_.memory_bytes, " bytes"));
+  }
+  return absl::AbortedError(absl::StrCat("it exited with status ", WEXITSTATUS(wait_status_)));
+}
+
+absl::StatusOr<worker::Result> WorkerProcess::Run(const worker::Job& job, absl::Duration timeout,
+                                                  const absl::Notification& cancelled) {
+  worker::Worker::Stub stub(channel_);
+  grpc::ClientContext context;
+  worker::Result result;
+  absl::Status status;
+  absl::Notification answered;
+  stub.async()->Run(&context, &job, &result, [&](const grpc::Status& answer) {
+    status = FromGrpc(answer);
+    answered.Notify();
+  });
+  const absl::Time deadline = absl::Now() + timeout;
+  while (!answered.WaitForNotificationWithTimeout(kPollInterval)) {
+    if (!cancelled.HasBeenNotified() && absl::Now() < deadline) continue;
+    Kill();
+    answered.WaitForNotification();
+    if (cancelled.HasBeenNotified()) return absl::CancelledError("the call was cancelled");
+    return absl::DeadlineExceededError(
+        absl::StrCat("the worker was stopped after ", absl::FormatDuration(timeout)));
+  }
+  if (absl::IsUnavailable(status)) return ExplainDeath();
+  RETURN_IF_ERROR(status);
+  return result;
+}
+
+}  // namespace meshplan
