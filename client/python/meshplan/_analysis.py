@@ -1,0 +1,52 @@
+"""What one training step of a graph computes and keeps on one device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from meshplan.v1 import analysis_pb2
+
+
+@dataclass(frozen=True, repr=False)
+class MetaInfo:
+    """The facts about one node. It has the fields of `proto`, a `meshplan.v1.MetaInfo`."""
+
+    proto: analysis_pb2.MetaInfo
+
+    @property
+    def elementwise_cost(self) -> analysis_pb2.ElementwiseCost | None:
+        """None unless the node's operator is elementwise."""
+        return self.proto.elementwise_cost if self.proto.HasField("elementwise_cost") else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in analysis_pb2.MetaInfo.DESCRIPTOR.fields_by_name:
+            raise AttributeError(f"MetaInfo has no field {name!r}")
+        return getattr(self.proto, name)
+
+    def __repr__(self) -> str:
+        return f"<MetaInfo of {self.name!r}, {self.op}>"
+
+
+@dataclass(frozen=True, repr=False)
+class Analysis:
+    """The result of `Client.analyze`. `proto` is the `meshplan.v1.Analysis` message."""
+
+    proto: analysis_pb2.Analysis
+
+    @cached_property
+    def nodes(self) -> Sequence[MetaInfo]:
+        """One for each node of the graph, in its order."""
+        return [MetaInfo(node) for node in self.proto.nodes]
+
+    @property
+    def context(self) -> Sequence[analysis_pb2.SavedStorage]:
+        """What is saved for backward. A node's current context is its first `context_end`."""
+        return self.proto.context
+
+    @property
+    def totals(self) -> analysis_pb2.Totals:
+        return self.proto.totals
+
+    def __repr__(self) -> str:
+        return f"<Analysis of {len(self.proto.nodes)} nodes on {self.proto.device}>"

@@ -1,0 +1,132 @@
+"""Runs a command, and turns its errors into a line and an exit status."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+from rich.console import Console, RenderableType
+
+from meshplan._cli.models import load_graph
+from meshplan._cli.parser import make_parser
+from meshplan._client import Client
+from meshplan._errors import Infeasible, InvalidRequest
+from meshplan._render.analysis import render_analysis
+from meshplan._render.plan import render_plan
+from meshplan._render.text import WIDTH, counted, plain, printable
+
+_FAILED, _BAD_INPUT, _INFEASIBLE, _INTERRUPTED = 1, 2, 3, 130
+_BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        _check_output(getattr(options, "output", None))
+        {"capture": _capture, "analyze": _analyze, "plan": _plan}[options.command](options)
+        sys.stdout.flush()
+    except InvalidRequest as error:
+        return _fail(error, _BAD_INPUT)
+    except Infeasible as error:
+        if options.json:
+            print(json.dumps({"min_memory_budget": error.min_memory_budget}))
+        return _fail(error, _INFEASIBLE)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
+    except OSError as error:
+        if error.filename is None:
+            return _fail(error, _FAILED)
+        status = _BAD_INPUT if isinstance(error, _BAD_PATH) else _FAILED
+        return _fail(f"{error.filename}: {error.strerror}", status)
+    except RuntimeError as error:
+        return _fail(error, _FAILED)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _capture(options: argparse.Namespace) -> None:
+    if options.output is None and not options.json:
+        raise InvalidRequest("capture needs --output FILE, or --json to print the graph")
+    graph = load_graph(options)
+    if options.output is not None:
+        graph.save(options.output)
+    if options.json:
+        _print_json(graph.proto, with_defaults=False)
+    else:
+        inputs, nodes = len(graph.proto.inputs), len(graph.proto.nodes)
+        print(printable(f"{options.output}: {counted(inputs, 'input')}, {counted(nodes, 'node')}"))
+
+
+def _analyze(options: argparse.Namespace) -> None:
+    graph = load_graph(options)
+    with Client(options.server) as client:
+        analysis = client.analyze(graph, options.device)
+    if options.json:
+        _print_json(analysis.proto)
+    else:
+        _show(render_analysis(analysis.proto))
+
+
+def _plan(options: argparse.Namespace) -> None:
+    pins: dict[str, dict[str, str]] = {}
+    for pattern, choices in options.pin:
+        pins[pattern] = pins.pop(pattern, {}) | choices  # Later pins win, so it moves to the end.
+    graph = load_graph(options)
+    with Client(options.server) as client:
+        plan = client.plan(
+            graph,
+            options.cluster,
+            mesh=options.mesh,
+            memory_budget=options.memory_budget,
+            optimizer=options.optimizer,
+            micro_batches=options.micro_batches,
+            pins=pins,
+            time_limit=options.time_limit,
+        )
+    if options.output is not None:
+        plan.save(options.output)
+    if options.json:
+        plan.proto.ClearField("program")
+        _print_json(plan.proto)
+    else:
+        _show(render_plan(plan.proto))
+
+
+def _check_output(output: str | None) -> None:
+    """Fails before the work, not after it."""
+    if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
+        raise InvalidRequest(f"--output {output} is not a file in an existing folder")
+
+
+def _print_json(message: Any, with_defaults: bool = True) -> None:
+    print(
+        json_format.MessageToJson(
+            message,
+            preserving_proto_field_name=True,
+            always_print_fields_with_no_presence=with_defaults,
+            unquote_int64_if_possible=True,  # type: ignore[call-arg]  # The stubs lag behind.
+        )
+    )
+
+
+def _show(renderable: RenderableType) -> None:
+    if sys.stdout.isatty():
+        console = Console(highlight=False)
+        console.print(renderable, width=min(console.width, WIDTH))
+    else:
+        print(plain(renderable))
+
+
+def _fail(message: object, status: int) -> int:
+    lines = "\n".join(printable(line) for line in str(message).split("\n"))
+    print(f"meshplan: {lines}", file=sys.stderr)
+    return status

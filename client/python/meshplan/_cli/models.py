@@ -1,0 +1,102 @@
+"""The three ways to name a model on the command line."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any
+
+import meshplan
+from meshplan._errors import InvalidRequest
+from meshplan._graph import Graph
+
+Example = tuple[Any, Any, Any]  # The arguments of `capture`.
+
+
+def load_graph(options: argparse.Namespace) -> Graph:
+    if (options.model is None) == (options.hf_config is None):
+        raise InvalidRequest("name one model: a graph file, a module:function, or --hf-config")
+    if options.hf_config is None:
+        if options.batch or options.seq:
+            raise InvalidRequest("--batch and --seq go only with --hf-config")
+        if ":" not in options.model or os.path.exists(options.model):
+            return Graph.load(options.model)
+    elif not (options.batch and options.seq):
+        raise InvalidRequest("--hf-config needs --batch and --seq")
+    with contextlib.redirect_stdout(sys.stderr):  # What a model prints is no part of the result.
+        if options.hf_config is None:
+            example = _from_function(options.model)
+        else:
+            example = _from_hf_config(Path(options.hf_config), options.batch, options.seq)
+        return meshplan.capture(*example)
+
+
+def _from_function(spec: str) -> Example:
+    module, _, function = spec.rpartition(":")
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    sys.path.insert(0, str(folder))
+    try:
+        example = getattr(importlib.import_module(module), function)()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        source = getattr(sys.modules.get(module), "__file__", None) or f"{folder / module}.py"
+        lines = [f" ({source}, line {each.lineno})" for each in frames if each.filename == source]
+        raise InvalidRequest(f"{spec}: {_describe(error)}{''.join(lines[-1:])}") from None
+    if not isinstance(example, tuple | list) or len(example) != 3:
+        raise InvalidRequest(f"{spec} must return (model, args, kwargs)")
+    return example[0], example[1], example[2]
+
+
+def _from_hf_config(path: Path, batch: int, seq: int) -> Example:
+    path = path / "config.json" if path.is_dir() else path
+    fields = _read_config(path)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
+    import torch
+
+    try:
+        import transformers as hf
+    except ImportError:
+        raise RuntimeError("--hf-config needs the package transformers") from None
+
+    if fields["model_type"] not in hf.CONFIG_MAPPING:
+        raise InvalidRequest(
+            f"{path}: transformers {hf.__version__} has no model_type {fields['model_type']!r}"
+        )
+    try:
+        with tempfile.TemporaryDirectory() as folder:  # transformers reads only plain UTF-8.
+            Path(folder, "config.json").write_text(json.dumps(fields))
+            config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config.use_cache = False
+        kind: Any = hf.AutoModelForCausalLM
+        if config.is_encoder_decoder:
+            kind = hf.AutoModelForSeq2SeqLM
+        elif any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
+            kind = hf.AutoModelForMaskedLM
+        with torch.device("meta"):
+            model = kind.from_config(config, trust_remote_code=False).train()
+            tokens = {n: torch.zeros(batch, seq, dtype=torch.long) for n in ("input_ids", "labels")}
+    except Exception as error:
+        raise InvalidRequest(f"{path} gives no language model: {_describe(error)}") from None
+    return model, (), tokens
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        fields = json.loads(path.read_bytes())  # It detects UTF-16 and byte-order marks.
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{path} is not JSON: {error}") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
+        raise InvalidRequest(f"{path} is no Hugging Face configuration: it has no model_type")
+    return fields
+
+
+def _describe(error: Exception) -> str:
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message[:300]}{'...' if len(message) > 300 else ''}"

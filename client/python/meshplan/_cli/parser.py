@@ -1,0 +1,100 @@
+"""The command line's syntax."""
+
+import argparse
+import re
+
+_PLAN_EXAMPLES = """examples:
+  meshplan plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
+  meshplan plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
+  meshplan plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'"""
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="meshplan",
+        description="Plans how to train a PyTorch model on a cluster.",
+        epilog="Exit status: 0 done, 2 bad input, 3 no plan fits, 1 anything else.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, examples: str | None = None) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # A later option would change what an abbreviation means.
+        )
+        _add_shared(subparser)
+        return subparser
+
+    capture = command("capture", "record a model as a graph, without its weights")
+    capture.add_argument("-o", "--output", metavar="FILE", help="JSON if it ends in .json")
+
+    analyze = command("analyze", "show what each node computes and keeps on one device")
+    analyze.add_argument("--device", default="cpu", help="cpu (default), or e.g. h100-80gb")
+
+    plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
+    add = plan.add_argument
+    add("--cluster", required=True, help="PRESET:NODESxDEVICES, such as h100-80gb:8x8")
+    add("--mesh", type=_mesh, help="axis sizes, outermost first, such as 8x8 (default: searched)")
+    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
+    add("--optimizer", default="adamw", help="adamw (default), sgd or none")
+    add("--micro-batches", type=int, metavar="N", help="only 1 is supported")
+    add(
+        "--pin",
+        type=_pin,
+        action="append",
+        default=[],
+        metavar="PATTERN:KEY=VALUE",
+        help="fix a choice: placement=S1R, storage=sharded|replicated or "
+        "keep=all|matmul|attention|input; may be repeated",
+    )
+    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
+    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
+    return parser
+
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the model, as MODEL or --hf-config").add_argument
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a graph file, or a module:function that returns (model, args, kwargs)",
+    )
+    add("--hf-config", metavar="PATH", help="a Hugging Face config.json, or its folder")
+    add("--batch", type=_positive, metavar="N", help="sequences in the global batch")
+    add("--seq", type=_positive, metavar="N", help="tokens in each sequence")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument(
+        "--server", metavar="HOST:PORT", help="default: MESHPLAN_SERVER, or a private server"
+    )
+
+
+def _positive(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _mesh(text: str) -> list[int]:
+    return [
+        _positive(size) for size in re.split("[xX,\N{MULTIPLICATION SIGN}]", text.strip("()[], "))
+    ]
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text.removesuffix("s"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds") from None
+
+
+def _pin(text: str) -> tuple[str, dict[str, str]]:
+    pattern, _, choices = text.rpartition(":")
+    pairs = [choice.partition("=") for choice in choices.split(",")]
+    if not pattern or not all(value for _, _, value in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like '*.mlp:keep=input'")
+    return pattern, {key.strip(): value.strip() for key, _, value in pairs}

@@ -1,0 +1,58 @@
+"""The planner's answer."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from meshplan import _files
+from meshplan.v1 import plan_pb2
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How to train one graph on one cluster. `proto` is the `meshplan.v1.Plan` message."""
+
+    proto: plan_pb2.Plan
+
+    @property
+    def id(self) -> str:
+        """The name under which the server stores it."""
+        return self.proto.id
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most live tensor bytes on any device in a steady step."""
+        return self.proto.peak_bytes
+
+    @property
+    def step_seconds(self) -> float:
+        """The predicted time of a step."""
+        return self.proto.step_seconds
+
+    @property
+    def gap(self) -> float:
+        """The search's cost over its lower bound, less 1. It is no error of `step_seconds`."""
+        return self.proto.gap
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.proto.warnings)
+
+    def save(self, path: _files.StrPath) -> None:
+        """Writes it as JSON if the name ends in ".json", and as binary protobuf otherwise."""
+        _files.write(path, self.proto)
+
+    @classmethod
+    def load(cls, path: _files.StrPath) -> Self:
+        """Reads what `save` wrote."""
+        return cls(_files.read(path, plan_pb2.Plan))
+
+    def __str__(self) -> str:
+        # A rank that only trains does not need rich.
+        from meshplan._render.plan import render_plan
+        from meshplan._render.text import plain
+
+        return plain(render_plan(self.proto))
+
+    def __repr__(self) -> str:
+        mesh = "x".join(str(axis.size) for axis in self.proto.mesh.axes)
+        return f"<Plan on a {mesh} mesh: {self.peak_bytes} bytes, {self.step_seconds:.3g} s a step>"

@@ -1,0 +1,183 @@
+"""A plan in one screen."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+
+from meshplan._render.text import counted, duration, listed, literal, size
+from meshplan.v1 import placement_pb2, plan_pb2, program_pb2
+
+_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "none": "no optimizer"}
+_RECOMPUTED = {
+    plan_pb2.KEEP_MODE_ALL: "nothing",
+    plan_pb2.KEEP_MODE_MATMUL: "all but matmuls",
+    plan_pb2.KEEP_MODE_ATTENTION: "all but attention",
+    plan_pb2.KEEP_MODE_INPUT: "everything",
+}
+_GATHERED = {
+    program_pb2.GATHER_PER_PASS: "gathered for each pass",
+    program_pb2.GATHER_PER_MICRO_BATCH: "gathered once",
+    program_pb2.GATHER_PER_STEP: "gathered once a step",
+}
+_BAR_WIDTH = 12
+_MAX_NAMES = 6
+
+
+def render_plan(plan: plan_pb2.Plan) -> RenderableType:
+    cluster, optimizer = plan.cluster, _OPTIMIZERS.get(plan.optimizer, plan.optimizer)
+    title = (
+        f"Plan for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
+        f"in {counted(cluster.nodes, 'node')}, with {optimizer}"
+    )
+    warnings = [literal(f"Warning: {warning}", "yellow") for warning in plan.warnings]
+    return Group(
+        literal(title, "bold"),
+        "",
+        _headline(plan),
+        "",
+        _blocks(plan),
+        "",
+        _breakdowns(plan),
+        "",
+        *warnings,
+        literal(f"id {plan.id}", "dim"),
+    )
+
+
+def _headline(plan: plan_pb2.Plan) -> Table:
+    table = Table.grid(Column(), Column(style="bold cyan"), Column(), padding=(0, 2))
+    share = plan.peak_bytes / max(plan.memory_budget, 1)
+    table.add_row("Step time", duration(plan.step_seconds), "predicted")
+    table.add_row(
+        "Peak memory",
+        size(plan.peak_bytes),
+        f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}",
+    )
+    sizes = [axis.size for axis in plan.mesh.axes]
+    table.add_row("Mesh", " x ".join(map(str, sizes)), _links(sizes, plan.cluster.devices_per_node))
+    table.add_row("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh")
+    return table
+
+
+def _links(sizes: Sequence[int], devices_per_node: int) -> str:
+    def crosses_nodes(axis: int) -> bool:
+        span = math.prod(sizes[axis:])  # A group lies in one run of this many ranks.
+        return devices_per_node % span != 0
+
+    return ", ".join(
+        f"axis {axis} {'crosses nodes' if crosses_nodes(axis) else 'stays inside a node'}"
+        for axis, count in enumerate(sizes)
+        if count > 1
+    )
+
+
+def _blocks(plan: plan_pb2.Plan) -> Group:
+    def row(name: str, split: str, recomputed: str, style: str) -> Table:
+        table = Table.grid(Column(ratio=9), Column(ratio=8), Column(width=17), padding=(0, 2))
+        table.expand = True
+        table.add_row(literal(name, style), literal(split), literal(recomputed))
+        return table
+
+    header = row("Block", "Its input is split on", "Recomputes", "")
+    header.rows[0].style = "bold"
+    parts: list[RenderableType] = [header]
+    for block in plan.blocks:
+        name = f"{block.name or '(model)'}{f'  x{block.count}' if block.count > 1 else ''}"
+        split = (_splits(block.input_spec) or "nothing") if block.input_spec else "-"
+        parts.append(row(name, split, _RECOMPUTED.get(block.keep, "?"), "cyan"))
+        parts += [Padding.indent(literal(line), 2) for line in _details(block)]
+    return Group(*parts)
+
+
+def _details(block: plan_pb2.Block) -> Iterator[str]:
+    # Parameters of different ranks have different specs, but may read the same.
+    names: dict[str, list[str]] = {}
+    for layout in block.parameters:
+        names.setdefault(_layout(layout), []).extend(layout.names)
+    for layout_text, some in names.items():
+        yield f"{'parameters' if len(names) == 1 else _names(some)}: {layout_text}"
+    by_axis: dict[int, list[str]] = {}
+    for collective in block.collectives:
+        kind = placement_pb2.CollectiveKind.Name(collective.kind).removeprefix("COLLECTIVE_KIND_")
+        noun = kind.lower().replace("_", "-")
+        by_axis.setdefault(collective.axis, []).append(counted(collective.count, noun))
+    if by_axis:
+        lists = (f"{listed(kinds)} on axis {axis}" for axis, kinds in sorted(by_axis.items()))
+        yield f"activations: {'; '.join(lists)}"
+
+
+def _names(names: Sequence[str]) -> str:
+    short = [name.removesuffix(".weight") for name in names]
+    if len(short) <= _MAX_NAMES:
+        return ", ".join(short)
+    return f"{', '.join(short[: _MAX_NAMES - 1])} and {len(short) - _MAX_NAMES + 1} more"
+
+
+def _layout(layout: plan_pb2.ParameterLayout) -> str:
+    parts = []
+    if splits := _splits(layout.sharding_spec):
+        parts.append(f"split on {splits} (tensor parallel)")
+    if layout.shard_axes:
+        gathered = _GATHERED.get(layout.gather, "gathered")
+        parts.append(f"stored in shards over {_axes(layout.shard_axes)} (FSDP), {gathered}")
+    if layout.replicate_axes:
+        parts.append(f"copied along {_axes(layout.replicate_axes)}")
+    return "; ".join(parts) or "whole on every device"
+
+
+def _splits(spec: str) -> str:
+    """A spec such as "S0RS1+P2" in words. Empty if the tensor is whole."""
+    dims, _, partial = spec.partition("+P")
+    parts = [
+        f"dim {dim} over {_axes(letters[1:])}"
+        for dim, letters in enumerate(re.findall(r"R|S\d+", dims))
+        if letters != "R"
+    ]
+    return ", ".join(parts + ([f"terms over {_axes(partial)}"] if partial else []))
+
+
+def _axes(axes: Sequence[int] | str) -> str:
+    return f"{'axis' if len(axes) == 1 else 'axes'} {listed([str(axis) for axis in axes])}"
+
+
+def _breakdowns(plan: plan_pb2.Plan) -> Table:
+    memory, time = plan.peak_by_kind, plan.step_by_kind
+    bytes_by_kind = {
+        "parameters": memory.parameter_bytes,
+        "gradients": memory.gradient_bytes,
+        "optimizer": memory.optimizer_bytes,
+        "activations": memory.activation_bytes,
+        "gathered copies": memory.gathered_bytes,
+        "batch and buffers": memory.input_bytes,
+        "left in budget": plan.memory_budget - plan.peak_bytes,
+    }
+    seconds_by_kind = {
+        "computation": time.compute_seconds,
+        "recomputation": time.recompute_seconds,
+        "activation traffic": time.collective_seconds,
+        "parameter traffic": time.parameter_traffic_seconds,
+        "optimizer": time.optimizer_seconds,
+    }
+    table = Table.grid(padding=(0, 4))
+    table.add_row(
+        _bars("Memory at the peak", bytes_by_kind, size),
+        _bars("Time of a step", seconds_by_kind, duration),
+    )
+    return table
+
+
+def _bars(title: str, parts: Mapping[str, float], unit: Callable[[Any], str]) -> Group:
+    table = Table.grid(
+        Column(), Column(justify="right"), Column(justify="right", style="dim"), padding=(0, 1)
+    )
+    table.add_column(width=_BAR_WIDTH, style="cyan")
+    total = sum(parts.values()) or 1
+    for name, value in parts.items():
+        cells, half = divmod(round(value / total * _BAR_WIDTH * 2), 2)
+        table.add_row(name, unit(value), f"{value / total:.0%}", "━" * cells + "╸" * half)
+    return Group(literal(title, "bold"), table)

@@ -1,0 +1,112 @@
+"""Python's arguments as the API's requests. The server checks all that a request can carry."""
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from meshplan._errors import InvalidRequest
+from meshplan._graph import Graph
+from meshplan.v1 import cluster_pb2, plan_pb2, planner_pb2
+
+Pins = Mapping[str, Mapping[str, str]]
+
+_STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
+_KEEP_MODES = {
+    "all": plan_pb2.KEEP_MODE_ALL,
+    "matmul": plan_pb2.KEEP_MODE_MATMUL,
+    "attention": plan_pb2.KEEP_MODE_ATTENTION,
+    "input": plan_pb2.KEEP_MODE_INPUT,
+}
+
+
+def analyze_request(graph: Graph, device: str) -> planner_pb2.AnalyzeRequest:
+    _check_graph(graph)
+    return planner_pb2.AnalyzeRequest(graph=graph.proto, device=text("device", device))
+
+
+def plan_request(
+    graph: Graph,
+    cluster: str | cluster_pb2.Cluster,
+    mesh: Iterable[int] | None,
+    memory_budget: float | str | None,
+    optimizer: str,
+    micro_batches: int | None,
+    pins: Pins | None,
+    time_limit: float | None,
+) -> planner_pb2.PlanRequest:
+    _check_graph(graph)
+    request = planner_pb2.PlanRequest(
+        graph=graph.proto, optimizer=text("optimizer", optimizer), view=planner_pb2.PLAN_VIEW_FULL
+    )
+    if isinstance(cluster, cluster_pb2.Cluster):
+        request.custom_cluster.CopyFrom(cluster)
+    else:
+        request.cluster = text("cluster", cluster)
+    if mesh is not None:
+        if isinstance(mesh, str | bytes) or not isinstance(mesh, Iterable):
+            raise InvalidRequest(f"mesh must be the sizes of its axes, as in (2, 4), not {mesh!r}")
+        request.mesh.extend([_count("each size in mesh", size) for size in mesh])
+    if isinstance(memory_budget, str):
+        request.memory_budget = text("memory_budget", memory_budget)
+    elif memory_budget is not None:
+        request.memory_budget_bytes = int(_number("memory_budget", memory_budget, 1, 2**63))
+    if micro_batches is not None:
+        request.micro_batches = _count("micro_batches", micro_batches)
+    if pins is not None:
+        request.pins.extend([_pin(*pin) for pin in _mapping("pins", pins).items()])
+    if time_limit is not None:
+        request.time_limit = _number("time_limit", time_limit, 1e-9, 1e18)
+    return request
+
+
+def text(field: str, value: object) -> str:
+    # Bytes of a command line that are not UTF-8 arrive as surrogates, which protobuf refuses.
+    if not isinstance(value, str) or any("\ud800" <= each <= "\udfff" for each in value):
+        raise InvalidRequest(f"{field} must be a string of valid Unicode, not {value!r}")
+    return value
+
+
+def _check_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise InvalidRequest(
+            f"graph must come from meshplan.capture or Graph.load, but is a {type(graph).__name__}"
+        )
+
+
+def _number(field: str, value: Any, low: float, end: float) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and value > 0):
+        raise InvalidRequest(f"{field} must be a positive number, not {value!r}")
+    if not low <= value < end:
+        raise InvalidRequest(f"{field} is {value}, but must be from {low:g} to below {end:.4g}")
+    return value
+
+
+def _count(field: str, value: Any) -> int:
+    if _number(field, value, 1, 2**31) != int(value):
+        raise InvalidRequest(f"{field} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _mapping(field: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(
+            f'{field} must be a mapping, as in pins={{"*.mlp": {{"keep": "input"}}}}, not {value!r}'
+        )
+    return value
+
+
+def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
+    pin = planner_pb2.Pin(pattern=text("a pin's pattern", pattern))
+    for key, value in _mapping(f"pin {pattern!r}", choices).items():
+        field = f"pin {pattern!r}: {key}"
+        if key == "placement":
+            pin.placement = text(field, value)
+        elif key in ("storage", "keep"):
+            known: Mapping[str, int] = _STORAGES if key == "storage" else _KEEP_MODES
+            if text(field, value).lower() not in known:
+                raise InvalidRequest(f"{field} is {value!r}, but must be one of {', '.join(known)}")
+            setattr(pin, key, known[value.lower()])
+        else:
+            raise InvalidRequest(f"{field} is unknown; a pin has placement, storage and keep")
+    return pin

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+import meshplan
+from tests.servers import Server
+
+# Tests talk only to servers that they start.
+os.environ.pop("MESHPLAN_SERVER", None)
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One server for all tests that leave it as they found it."""
+    with Server() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with meshplan.Client(server.address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def start_server():
+    """Starts a server with the given flags, which ends with the test."""
+    servers = []
+
+    def start(*flags, **options):
+        servers.append(Server(*flags, **options))
+        return servers[-1]
+
+    yield start
+    for running in servers:
+        running.stop()
