@@ -1,7 +1,5 @@
 """Plans written by hand, to test `apply` apart from the planner."""
 
-import types
-
 import meshplan
 from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
 
@@ -15,7 +13,7 @@ def empty_plan(*mesh, optimizer="none"):
     plan.program.schedule.kind = program_pb2.SCHEDULE_KIND_SEQUENTIAL
     plan.program.graphs.add()
     plan.program.stages.add()
-    return types.SimpleNamespace(proto=plan)
+    return meshplan.Plan(plan)
 
 
 def one_segment(build, keep=None):

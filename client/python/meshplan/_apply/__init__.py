@@ -4,8 +4,6 @@ A plan is untrusted. `validate` checks its structure, `operators` decides what i
 `graphs` lets none of its text become an identifier in generated code.
 """
 
-from typing import TYPE_CHECKING
-
 from torch import nn
 
 from meshplan._apply import validate
@@ -16,14 +14,12 @@ from meshplan._apply.root import Root
 from meshplan._apply.segments import build_segments
 from meshplan._apply.weights import Weights
 from meshplan._errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from meshplan._plan import Plan
+from meshplan._plan import Plan
 
 __all__ = ["apply"]
 
 
-def apply(model: nn.Module, plan: "Plan", *, seed: int = 0) -> PlannedModel:
+def apply(model: nn.Module, plan: Plan, *, seed: int = 0) -> PlannedModel:
     """Makes `model` ready to train with `plan`. Every rank calls it, after `init_process_group`.
 
     It takes over the weights: each rank keeps only its part of rank 0's, so make the optimizer
@@ -32,12 +28,13 @@ def apply(model: nn.Module, plan: "Plan", *, seed: int = 0) -> PlannedModel:
     """
     if not isinstance(model, nn.Module):
         raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    message = validate.message_of(plan)
-    validate.check_ranks_agree(message, seed)
-    validate.check_plan(message)
-    program = message.program
+    if not isinstance(plan, Plan):
+        raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
+    validate.check_ranks_agree(plan.proto, seed)
+    validate.check_plan(plan.proto)
+    program = plan.proto.program
     weights = Weights(model, program)
-    mesh = Mesh(program.mesh, choose_device(model, message.cluster.device.type))
+    mesh = Mesh(program.mesh, choose_device(model, plan.proto.cluster.device.type))
     segments = build_segments(program, mesh)
     batch = BatchReader(model, program, mesh.device)
     weights.take_over(mesh)

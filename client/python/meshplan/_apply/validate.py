@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,13 +25,6 @@ def within(field: str) -> Iterator[None]:
         yield
     except InvalidRequest as error:
         raise InvalidRequest(f"{field}: {error}") from None
-
-
-def message_of(plan: Any) -> plan_pb2.Plan:
-    message = getattr(plan, "proto", None)
-    if not isinstance(message, plan_pb2.Plan):
-        raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
-    return message
 
 
 def check_ranks_agree(plan: plan_pb2.Plan, seed: int) -> None:

@@ -2,8 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,12 +19,13 @@ _MAX_CONSTANT_BYTES = 1 << 20
 
 
 def convert(exported: Exported) -> graph_pb2.Graph:
-    writer, device_type = _Writer(exported.device_type), exported.device_type
-    # Export does not record the caller's own autocast.
-    enabled = torch.is_autocast_enabled(device_type)
-    mode = _Mode(autocast=name_of(torch.get_autocast_dtype(device_type)) if enabled else "")
-    *_, loss = writer.inline(exported.program.graph_module, writer.add_inputs(exported), mode)
-    writer.graph.outputs.append(loss.name)
+    writer, graph = _Writer(exported.device_type), exported.program.graph
+    values = dict(zip(graph.find_nodes(op="placeholder"), writer.add_inputs(exported), strict=True))
+    for node in graph.nodes:
+        if node.op == "call_function":
+            values[node] = writer.call(node, *fx.node.map_arg((node.args, node.kwargs), values.get))
+    ((*_, loss),) = graph.output_node().args
+    writer.graph.outputs.append(values[loss].name)
     return writer.graph
 
 
@@ -43,18 +43,15 @@ class _Number:
     node: fx.Node
 
 
-@dataclass(frozen=True)
-class _Mode:
-    no_grad: bool = False
-    autocast: str = ""
-
-
 class _Writer:
     def __init__(self, device_type: str) -> None:
         self.graph = graph_pb2.Graph(format_version=FORMAT_VERSION, torch_version=torch.__version__)
         self._device_type = device_type
         self._names: set[str] = set()
         self._suffixes = Counter[str]()
+        self._no_grad = False
+        # One for each open `autocast`. The first is the caller's, which export does not record.
+        self._autocasts = [self._autocast(None, torch.is_autocast_enabled(device_type))]
 
     def add_inputs(self, exported: Exported) -> list[_Value]:
         """Returns a value for each placeholder of the program."""
@@ -115,32 +112,28 @@ class _Writer:
             self._unique("constant"), graph_pb2.INPUT_KIND_CONSTANT, tensor, data=data
         )
 
-    def inline(self, module: fx.GraphModule, inputs: Sequence[Any], mode: _Mode) -> Any:
-        """Adds the nodes of `module`, and returns its results."""
-        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for node in module.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if node.op == "output":
-                return args[0]
-            if node.op == "get_attr":
-                values[node] = operator.attrgetter(node.target)(module)
-            elif node.op != "placeholder":
-                values[node] = self._call(node, args, kwargs, mode)
-        raise AssertionError("an fx graph ends in its output")
-
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, mode: _Mode) -> Any:
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Adds a node if it computes tensors, and returns what stands for its result."""
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            enabled, body, *inputs = args
-            return self.inline(body, inputs, replace(mode, no_grad=not enabled))
-        if node.target is torch.ops.higher_order.wrap_with_autocast:
-            device_type, dtype, enabled, _, body, *inputs = args
-            if device_type == self._device_type:
-                dtype = dtype or torch.get_autocast_dtype(device_type)
-                mode = replace(mode, autocast=name_of(dtype) if enabled else "")
-            return self.inline(body, inputs, mode)
+        if node.target is torch._C._set_grad_enabled:
+            self._no_grad = not args[0]
+        elif node.target is torch.amp.autocast_mode._enter_autocast:
+            device_type, dtype, enabled, *_ = args
+            applies = device_type == self._device_type
+            self._autocasts.append(
+                self._autocast(dtype, enabled) if applies else self._autocasts[-1]
+            )
+        elif node.target is torch.amp.autocast_mode._exit_autocast:
+            self._autocasts.pop()
+        else:
+            return self._call_operator(node, args, kwargs)
+        return None
 
+    def _autocast(self, dtype: torch.dtype | None, enabled: bool) -> str:
+        return name_of(dtype or torch.get_autocast_dtype(self._device_type)) if enabled else ""
+
+    def _call_operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         result = node.meta.get("val")
         tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         schema = node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
@@ -155,11 +148,9 @@ class _Writer:
             )
         if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
             raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
-        return self._add_node(node, schema, args, kwargs, mode)
+        return self._add_node(node, schema, args, kwargs)
 
-    def _add_node(
-        self, node: fx.Node, schema: torch.FunctionSchema, args: Any, kwargs: Any, mode: _Mode
-    ) -> Any:
+    def _add_node(self, node: fx.Node, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> Any:
         op = schema.name.replace("::", ".")
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
         added = self.graph.nodes.add(
@@ -167,8 +158,8 @@ class _Writer:
             op=op,
             overload=schema.overload_name,
             module_path=path[len(PREFIX) :],
-            no_grad=mode.no_grad,
-            autocast=mode.autocast,
+            no_grad=self._no_grad,
+            autocast=self._autocasts[-1],
         )
         for name, value in (*(("", arg) for arg in args), *kwargs.items()):
             _write_argument(added.args.add(name=name), value, node)

@@ -1,11 +1,12 @@
 """Tells users why a model cannot be captured, where, and what to change."""
 
 import contextlib
-import re
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -24,8 +25,12 @@ SHAPE_DEPENDENT = (
 )
 
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
-_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(.*)')
+# The starts of the names of files that are not the user's.
+_NOT_USERS = (
+    *(f"{folder}{os.sep}" for folder in (*torch.__path__, Path(__file__).parents[1])),
+    contextlib.__file__,
+    "<eval_with_key>",
+)
 
 
 def check_plain(name: str, tensor: Tensor) -> None:
@@ -43,7 +48,11 @@ def check_plain(name: str, tensor: Tensor) -> None:
 def explaining_errors() -> Iterator[None]:
     """Turns what fails while a model is traced into an InvalidRequest with the user's line."""
     try:
-        yield
+        # A node would keep only the frames of functions named `forward`.
+        with mock.patch.object(
+            fx.proxy.TracerBase, "_filter_traceback_frames", staticmethod(_users_frame)
+        ):
+            yield
     except InvalidRequest:
         raise
     except Exception as error:
@@ -53,7 +62,8 @@ def explaining_errors() -> Iterator[None]:
             reason = SHAPE_DEPENDENT
         else:
             reason = f"{type(error).__name__}: {error}"
-        raise _refusal(reason, "".join(traceback.format_tb(error.__traceback__))) from error
+        frame = _users_frame(traceback.extract_tb(error.__traceback__))
+        raise _refusal(reason, "".join(frame.format())) from error
 
 
 def refusal(reason: str, node: fx.Node) -> InvalidRequest:
@@ -61,14 +71,15 @@ def refusal(reason: str, node: fx.Node) -> InvalidRequest:
     return _refusal(reason, node.meta.get("stack_trace") or "")
 
 
-def _refusal(reason: str, stack: str) -> InvalidRequest:
-    for file, line, code in reversed(_FRAME.findall(stack)):
-        if Path(file) != Path(contextlib.__file__) and not any(
-            map(Path(file).is_relative_to, _LIBRARIES)
-        ):
-            source = f"\n{code}" if code.startswith("    ") else ""
-            return InvalidRequest(f"cannot capture {file}, line {line}: {reason}{source}")
-    return InvalidRequest(f"cannot capture the model: {reason}")
+def _refusal(reason: str, frame: str) -> InvalidRequest:
+    where = "\n  ".join(line.strip() for line in frame.strip().splitlines()[:2])
+    return InvalidRequest(f"cannot capture the model: {reason}\n{where}".strip())
+
+
+def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """The innermost frame of the user's own code, if there is one."""
+    frames = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS)]
+    return traceback.StackSummary.from_list(frames[-1:])
 
 
 def warn_of_custom_gradients(loss: Tensor) -> None:

@@ -51,7 +51,7 @@ def export(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
         fake = FakeTensor(mode, like, device).requires_grad_(tensor.requires_grad)
         return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
-    with _restoring(model), _training_defaults(device), diagnose.explaining_errors():
+    with _restoring(model), _training_defaults(device), _flat(), diagnose.explaining_errors():
         for held in state:
             held.replace(stand_in(held.tensor))
         # One stand-in for each place, or export would merge inputs that are one object.
@@ -121,6 +121,18 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for container, contents in saved:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+@contextlib.contextmanager
+def _flat() -> Iterator[None]:
+    """Keeps changes of grad mode and autocast as nodes.
+
+    Export's passes would turn them into subgraphs, and lose a `no_grad` inside an `autocast`.
+    """
+    with contextlib.ExitStack() as stack:
+        for name in ("replace_set_grad_with_hop_pass", "replace_autocast_with_hop_pass"):
+            stack.enter_context(mock.patch(f"torch._export.passes.{name}.{name}", lambda *x: x))
+        yield
 
 
 @contextlib.contextmanager
