@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import grpc
+import pytest
 
 from meshplan.v1 import planner_pb2_grpc
 
@@ -66,3 +67,10 @@ def wait_for(condition):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def failure(call, *arguments, **options):
+    """The gRPC error of a call that must fail."""
+    with pytest.raises(grpc.RpcError) as caught:
+        call(*arguments, **options)
+    return caught.value

@@ -35,7 +35,7 @@ def flop(count: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s")) if seconds else "0 s"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,162 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import meshplan
+from meshplan._cli.main import main
+from meshplan.v1 import graph_pb2
+from tests.examples import EXAMPLES, HIDDEN, WIDTH, plan_request
+
+MODULE = """
+import torch
+
+def example():
+    print("building")
+    return torch.nn.MSELoss(), (torch.ones(4, requires_grad=True), torch.ones(4)), {}
+
+def broken():
+    return 1 / 0
+
+def short():
+    return torch.nn.ReLU()
+"""
+TINY_LLAMA = json.loads((EXAMPLES / "llama3-8b.json").read_text()) | {"num_hidden_layers": 1}
+
+
+@pytest.fixture
+def run(server, tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, which has already paid for importing torch."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MESHPLAN_SERVER", server.address)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "my_model", raising=False)
+    meshplan.Graph(plan_request().graph).save("mlp.json")
+    (tmp_path / "my_model.py").write_text(MODULE)
+
+    def command(line):
+        try:
+            status = main(line.split())
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_the_launcher_plans_with_a_private_server(tmp_path):
+    meshplan.Graph(plan_request().graph).save(tmp_path / "mlp.pb")
+    command = ["meshplan", "plan", "mlp.pb", "--cluster", "h100-80gb:2x2", "-o", "plan.pb"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == f"{meshplan.Plan.load(tmp_path / 'plan.pb')}\n"
+
+
+def test_analyze(run):
+    status, out, _ = run("analyze mlp.json --device h100-80gb --json")
+    assert status == 0
+    assert json.loads(out)["totals"]["parameter_bytes"] == 2 * 4 * WIDTH * HIDDEN
+    rows = [line.split() for line in run("analyze mlp.json")[1].splitlines()]
+    assert ["Parameters", "32.0", "MiB"] in rows
+    assert ["hidden", "linear", "16.0", "MiB"] in [row[:4] for row in rows]
+
+
+def test_plan_passes_its_options_on(run, client):
+    status, out, _ = run(
+        "plan mlp.json --cluster cpu:1x4 --mesh 2x2 --memory-budget 1GiB --optimizer sgd --json "
+        "--time-limit 30 --pin up.weight:placement=S1R --pin up.weight:storage=sharded"
+    )
+    plan = client.plan(
+        meshplan.Graph.load("mlp.json"),
+        "cpu:1x4",
+        mesh=(2, 2),
+        memory_budget=2**30,
+        optimizer="sgd",
+        pins={"up.weight": {"placement": "S1R", "storage": "sharded"}},
+    )
+    printed = json.loads(out)
+    assert (status, printed["id"], printed["peak_bytes"]) == (0, plan.id, plan.peak_bytes)
+    assert "program" not in printed
+
+
+def test_an_impossible_budget_exits_with_3(run):
+    status, out, err = run("plan mlp.json --cluster cpu:1x2 --memory-budget 1kB --json")
+    budget = json.loads(out)["min_memory_budget"]
+    assert status == 3
+    assert str(budget) in err
+    assert run(f"plan mlp.json --cluster cpu:1x2 --memory-budget {budget}")[0] == 0
+
+
+@pytest.mark.parametrize("model", ["my_model:example", "./my_model.py:example"])
+def test_capture_from_a_function(run, model):
+    status, out, err = run(f"capture {model} --json -o graph.pb")
+    assert (status, err) == (0, "building\n")
+    ops = [node.op for node in meshplan.Graph.load("graph.pb").proto.nodes]
+    assert [node["op"] for node in json.loads(out)["nodes"]] == ops
+    assert "aten.mse_loss" in ops
+
+
+@pytest.mark.parametrize(
+    ("fields", "encoding", "dtype"),
+    [
+        (TINY_LLAMA, "utf-16", "bfloat16"),
+        ({"model_type": "gpt2", "n_layer": 1, "torch_dtype": "float16"}, "utf-8-sig", "float16"),
+    ],
+)
+def test_capture_from_a_hugging_face_config(run, tmp_path, fields, encoding, dtype):
+    (tmp_path / "config.json").write_text(json.dumps(fields), encoding)
+    assert run("capture --hf-config . --batch 3 --seq 16 -o graph.pb")[0] == 0
+    inputs = meshplan.Graph.load("graph.pb").proto.inputs
+    batch = {i.argument: i.type.shape for i in inputs if i.kind == graph_pb2.INPUT_KIND_USER}
+    assert batch == {"input_ids": [3, 16], "labels": [3, 16]}
+    assert {i.type.dtype for i in inputs if i.kind == graph_pb2.INPUT_KIND_PARAMETER} == {dtype}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"model_type": "llama",}', "line 1"),
+        ("[]", "model_type"),
+        ('{"model_type": "lama"}', "'lama'"),
+        ('{"model_type": "resnet"}', "no language model"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+    ],
+)
+def test_a_bad_config_is_named(run, tmp_path, text, words):
+    (tmp_path / "bad.json").write_text(text)
+    status, _, err = run("analyze --hf-config bad.json --batch 1 --seq 8")
+    assert status == 2
+    assert "bad.json" in err
+    assert words in err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("analyze", "name one model"),
+        ("analyze missing.pb", "missing.pb: No such file"),
+        ("analyze .", "Is a directory"),
+        ("analyze my_model.py", "not a graph"),
+        ("analyze mlp.json --device h100", "h100-80gb"),
+        ("analyze mlp.json --batch 2", "only with --hf-config"),
+        ("analyze --hf-config config.json", "--batch and --seq"),
+        ("analyze --hf-config config.json --batch 0 --seq 8", "--batch"),
+        ("analyze no_such_module:example", "no_such_module"),
+        ("analyze my_model:missing", "missing"),
+        ("analyze my_model:broken", "my_model.py, line 9"),
+        ("analyze my_model:short", "(model, args, kwargs)"),
+        ("capture mlp.json", "--output"),
+        ("capture mlp.json -o missing/graph.pb", "missing/graph.pb"),
+        ("plan mlp.json", "--cluster"),
+        ("plan mlp.json --cluster cpu:1x2 --mesh 2x2", "4 devices"),
+        ("plan mlp.json --cluster cpu:1x2 --mesh two", "--mesh"),
+        ("plan mlp.json --cluster cpu:1x2 --pin up", "--pin"),
+        ("plan mlp.json --cluster cpu:1x2 --memory-budget 3G", "GiB"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_a_message(run, line, words):
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert words in err

@@ -1,0 +1,27 @@
+"""The requests in docs/examples, as messages that a test may change."""
+
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from meshplan.v1 import planner_pb2
+
+ROOT = Path(__file__).parent.parent
+EXAMPLES = ROOT / "docs/examples"
+
+# The graph is a two-layer MLP, with nodes "hidden", "active", "logits" and "loss".
+ROWS, WIDTH, HIDDEN = 8192, 1024, 4096
+
+
+def analyze_request(**fields):
+    return _read("analyze.json", planner_pb2.AnalyzeRequest, fields)
+
+
+def plan_request(**fields):
+    return _read("plan.json", planner_pb2.PlanRequest, fields)
+
+
+def _read(name, kind, fields):
+    request = json_format.Parse((EXAMPLES / name).read_text(), kind())
+    request.MergeFrom(kind(**fields))
+    return request

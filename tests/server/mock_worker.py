@@ -1,0 +1,55 @@
+"""Stands in for meshplan-worker, to time its faults. Files beside it tell it what to do:
+
+crash      die of SIGSEGV on each job
+hold       wait with each job until the file is gone
+cut_short  say that the time limit ended the search
+build      its text is the planner's build
+
+For each job it adds its process id to the file `jobs`.
+"""
+
+import os
+import resource
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import worker_pb2
+
+FOLDER = Path(sys.argv[0]).parent
+FLAGS = dict(flag.removeprefix("--").split("=", 1) for flag in sys.argv[1:])
+
+
+def describe(_request, _context):
+    return worker_pb2.Build(planner=(FOLDER / "build").read_text()).SerializeToString()
+
+
+def run(request, _context):
+    with (FOLDER / "jobs").open("a") as jobs:
+        print(os.getpid(), file=jobs)
+    if (FOLDER / "crash").exists():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.raise_signal(signal.SIGSEGV)
+    while (FOLDER / "hold").exists():
+        time.sleep(0.01)
+    result = worker_pb2.Result(cut_short=(FOLDER / "cut_short").exists())
+    result.plan.step_seconds = worker_pb2.Job.FromString(request).plan.time_limit
+    result.plan.program.loss = "loss"
+    return result.SerializeToString()
+
+
+handlers = {
+    "Describe": grpc.unary_unary_rpc_method_handler(describe),
+    "Run": grpc.unary_unary_rpc_method_handler(run),
+}
+server = grpc.server(
+    ThreadPoolExecutor(), [grpc.method_handlers_generic_handler("meshplan.worker.Worker", handlers)]
+)
+server.add_insecure_port(FLAGS["listen"])
+server.start()
+while os.getppid() == int(FLAGS["owner"]):
+    time.sleep(0.1)
+os._exit(0)

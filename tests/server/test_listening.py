@@ -1,0 +1,84 @@
+"""Addresses, and the server as grpcurl sees it."""
+
+import json
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from tests.examples import HIDDEN, ROOT, ROWS, WIDTH, analyze_request
+
+
+def grpcurl(server, *arguments):
+    command = ["grpcurl", "-plaintext", *arguments[:-1], server.address, arguments[-1]]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def refusal(*flags):
+    done = subprocess.run(["meshplan-server", *flags], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (1, "")
+    return done.stderr
+
+
+def test_the_readmes_grpcurl_calls(start_server, tmp_path):
+    section = (ROOT / "README.md").read_text().split("## With grpcurl")[1].split("\n## ")[0]
+    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)).replace("\\\n", "")
+    start, *calls = (line.removeprefix("./dev run ") for line in script.splitlines())
+    program, *flags = shlex.split(start)
+    address = flags[flags.index("--listen") + 1]
+    # The README's port may be taken.
+    flags[flags.index(address)] = "127.0.0.1:0"
+    server = start_server(*flags, program=program, cwd=tmp_path)
+    assert all(address in call for call in calls)
+    analyzed, planned = (
+        json.loads(
+            subprocess.check_output(call.replace(address, server.address), shell=True, cwd=ROOT)
+        )
+        for call in calls
+    )
+    hidden, active, _, _ = analyzed["analysis"]["nodes"]
+    assert int(hidden["fwd_flop"]) == 2 * ROWS * WIDTH * HIDDEN
+    assert int(active["saved_size"]) == 4 * ROWS * HIDDEN
+    assert "elementwise_cost" in active
+    assert 0 < int(planned["plan"]["peak_bytes"]) <= 2**30
+    assert planned["plan"]["blocks"]
+
+
+def test_health_and_reflection(server):
+    assert {"meshplan.v1.Planner", "grpc.health.v1.Health"} < set(grpcurl(server, "list").split())
+    for service in ("", "meshplan.v1.Planner"):
+        answer = grpcurl(
+            server, "-d", json.dumps({"service": service}), "grpc.health.v1.Health/Check"
+        )
+        assert json.loads(answer) == {"status": "SERVING"}
+
+
+def test_grpcurl_shows_the_smallest_budget(server):
+    request = json.loads((ROOT / "docs/examples/plan.json").read_text()) | {"memory_budget": "1kB"}
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        grpcurl(server, "-d", json.dumps(request), "meshplan.v1.Planner/Plan")
+    assert re.search(r'"min_?[mM]emory_?[bB]udget": "\d+"', caught.value.stderr)
+
+
+def test_two_servers_share_no_address(server, start_server, tmp_path_factory):
+    local = start_server(f"--listen=unix:{tmp_path_factory.mktemp('s')}/socket")
+    assert "in use" in refusal("--listen", server.address)
+    assert "in use" in refusal("--listen", server.address.replace("127.0.0.1", "localhost"))
+    assert "another server" in refusal("--listen", local.address)
+    assert local.stub.Analyze(analyze_request()).analysis.nodes
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--listen=0.0.0.0:0"], "--insecure"),
+        (["--listen=[::]:0"], "--insecure"),
+        (["--listen=127.0.0.1"], "HOST:PORT"),
+        (["--listen=127.0.0.1:0", "--workers=0"], "--workers"),
+        (["--listen=127.0.0.1:0", "--worker_memory=lots"], "lots"),
+        (["--listen=127.0.0.1:0", "plans.db"], "plans.db"),
+    ],
+)
+def test_bad_flags_are_refused(flags, words):
+    assert words in refusal(*flags)

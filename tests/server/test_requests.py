@@ -1,0 +1,127 @@
+"""Bad requests get an error that names the cause, and the server keeps serving."""
+
+import random
+
+import grpc
+import pytest
+from grpc_status import rpc_status
+
+from meshplan.v1 import graph_pb2, planner_pb2
+from tests.examples import analyze_request, plan_request
+from tests.servers import failure
+
+INVALID = grpc.StatusCode.INVALID_ARGUMENT
+
+
+def add_ones(graph, size):
+    sizes = {"list": {"items": [{"integer": size}]}}
+    graph.nodes.insert(0, graph_pb2.Node(name="filler", op="aten.ones", args=[sizes]))
+
+
+# What is wrong, how to make it so, and what the message must say.
+GRAPH_FAULTS = {
+    "cycle": (lambda g: setattr(g.nodes[0].args[0], "value", "logits"), '"hidden"', "cycle"),
+    "dangling": (lambda g: setattr(g.nodes[1].args[0], "value", "nil"), '"active"', '"nil"'),
+    "order": (lambda g: g.nodes.reverse(), '"loss"', "comes later"),
+    "unknown op": (lambda g: setattr(g.nodes[1], "op", "aten.nil"), '"active"', "aten.nil"),
+    "negative input": (lambda g: g.inputs[0].type.shape.append(-3), '"x"', "-3"),
+    "negative argument": (lambda g: add_ones(g, -3), '"filler"', "-3"),
+    "overflow": (lambda g: g.inputs[0].type.shape.append(2**62), '"x"', "overflow"),
+    "mismatch": (lambda g: g.inputs[0].type.shape.append(3), '"hidden"'),
+    "dtype": (lambda g: setattr(g.inputs[0].type, "dtype", "fp32"), '"x"', '"fp32"'),
+    "kind": (lambda g: setattr(g.inputs[0], "kind", 9), '"x"', "kind"),
+    "autocast": (lambda g: setattr(g.nodes[1], "autocast", "on"), '"active"', "autocast"),
+    "layout": (lambda g: g.nodes[1].args.add(layout="sparse_coo"), '"active"', "sparse_coo"),
+    "format": (lambda g: g.nodes[1].args.add(memory_format="c"), '"active"', "memory_format"),
+    "collective": (lambda g: g.nodes[1].collective.SetInParent(), '"active"', "collective"),
+    "seeding": (lambda g: g.nodes[1].seeding.SetInParent(), '"active"', "seeding"),
+    "version": (lambda g: setattr(g, "format_version", 2), "format_version is 2"),
+    "long name": (lambda g: setattr(g.nodes[3], "name", "é" * 9999), "19998", "1024"),
+}
+
+
+@pytest.mark.parametrize("fault", GRAPH_FAULTS)
+def test_a_bad_graph_is_refused_by_name(server, fault):
+    spoil, *words = GRAPH_FAULTS[fault]
+    workers = server.workers()
+    for call, request in (
+        (server.stub.Analyze, analyze_request()),
+        (server.stub.Plan, plan_request()),
+    ):
+        spoil(request.graph)
+        error = failure(call, request)
+        assert error.code() == INVALID
+        assert all(word in error.details() for word in words), error.details()
+    fresh = analyze_request()
+    fresh.graph.nodes[0].module_path = fault
+    assert not server.stub.Analyze(fresh).from_store
+    assert server.workers() == workers
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"cluster": "h100:1x4"}, ["cluster", "h100-80gb"]),
+        ({"cluster": "cpu:2048x1024"}, ["2097152", "1048576"]),
+        ({"custom_cluster": {"device": {"type": "tpu"}}}, ["cluster.device.type", "tpu"]),
+        ({"cluster": "cpu:1x2", "mesh": [2, 2]}, ["mesh", "4", "2"]),
+        ({"cluster": "cpu:1x16", "mesh": [2, 2, 2, 2]}, ["mesh", "4", "3"]),
+        ({"memory_budget": "plenty"}, ["memory_budget", "plenty"]),
+        ({"memory_budget_bytes": -1}, ["memory_budget"]),
+        ({"optimizer": "lion"}, ["optimizer", "lion", "adamw"]),
+        ({"micro_batches": 2}, ["micro_batches is 2"]),
+        ({"time_limit": float("nan")}, ["time_limit"]),
+        ({"time_limit": 3601}, ["time_limit", "3600"]),
+        ({"pins": [{"pattern": "*", "keep": 9}]}, ["keep"]),
+        ({"pins": [{"pattern": "nil", "storage": "STORAGE_SHARDED"}]}, ["nil"]),
+        ({"view": 9}, ["view"]),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(server, fields, words):
+    error = failure(server.stub.Plan, plan_request(**fields))
+    assert error.code() == INVALID
+    assert all(word in error.details() for word in words), error.details()
+
+
+def test_missing_fields_are_named(server):
+    assert "graph is missing" in failure(server.stub.Plan, planner_pb2.PlanRequest()).details()
+    request = planner_pb2.PlanRequest(graph=plan_request().graph)
+    assert "cluster is missing" in failure(server.stub.Plan, request).details()
+    assert "id is missing" in failure(server.stub.GetPlan, planner_pb2.GetPlanRequest()).details()
+
+
+def test_damaged_bytes_get_an_answer_or_a_refusal(server):
+    call = server.channel.unary_unary("/meshplan.v1.Planner/Analyze")
+    generator, whole = random.Random(0), analyze_request().SerializeToString()
+    codes = set()
+    for _ in range(300):
+        data = bytearray(whole)
+        data[generator.randrange(len(data))] = generator.randrange(256)
+        codes.add(call.future(bytes(data[: generator.choice([None, None, 99])])).code())
+    assert codes == {grpc.StatusCode.OK, INVALID}
+
+
+def test_an_impossible_budget_gets_the_smallest_that_fits(server):
+    def smallest(budget):
+        error = failure(server.stub.Plan, plan_request(memory_budget_bytes=budget))
+        assert error.code() == grpc.StatusCode.FAILED_PRECONDITION
+        [packed], detail = rpc_status.from_call(error).details, planner_pb2.Infeasible()
+        assert packed.Unpack(detail)
+        assert str(detail.min_memory_budget) in error.details()
+        return detail.min_memory_budget
+
+    budget = smallest(1000)
+    assert smallest(budget - 1) == budget
+    assert server.stub.Plan(plan_request(memory_budget_bytes=budget)).plan.peak_bytes <= budget
+
+
+def test_limits_are_flags(start_server):
+    server = start_server("--max_nodes=4", "--max_request_size=4kB", "--max_response_size=100")
+    request = analyze_request()
+    too_large = grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert failure(server.stub.Analyze, request).code() == too_large
+    request.graph.nodes.add()
+    error = failure(server.stub.Analyze, request)
+    assert error.details() == "the size of graph.nodes is 5, but the limit is 4"
+    request.graph.torch_version = "2" * 4000
+    assert failure(server.stub.Analyze, request).code() == too_large
