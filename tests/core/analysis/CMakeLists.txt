@@ -1,0 +1,1 @@
+meshplan_test(analysis_test SOURCES analyze_test.cc trace_test.cc LIBRARIES meshplan_analysis)

@@ -1,0 +1,29 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_CHECKED_H_
+#define MESHPLAN_CORE_ANALYSIS_CHECKED_H_
+
+#include <cstdint>
+#include <stdexcept>
+
+// Arithmetic on sizes that throws on overflow, as LibTorch's does. It runs inside LibTorch's calls,
+// which have no other way to fail.
+namespace meshplan {
+
+template <typename... Terms>
+int64_t CheckedSum(int64_t sum, Terms... terms) {
+  if ((__builtin_add_overflow(sum, terms, &sum) || ...)) {
+    throw std::overflow_error("a size overflows 64 bits");
+  }
+  return sum;
+}
+
+template <typename... Factors>
+int64_t CheckedProduct(int64_t product, Factors... factors) {
+  if ((__builtin_mul_overflow(product, factors, &product) || ...)) {
+    throw std::overflow_error("a size overflows 64 bits");
+  }
+  return product;
+}
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_CHECKED_H_

@@ -1,0 +1,88 @@
+#include "core/analysis/elementwise.h"
+
+#include <algorithm>
+#include <string_view>
+#include <vector>
+
+#include "absl/strings/strip.h"
+#include "core/analysis/checked.h"
+
+namespace meshplan {
+namespace {
+
+struct Row {
+  std::string_view op;  // It stands for the in-place form too.
+  int temp_scale = 0;   // Backward's temporary, in multiples of the input.
+  int mask_bytes = 0;   // Kept from forward to backward, for each element.
+};
+
+// An operator that PyTorch tags as pointwise needs a row only if its numbers are not 0.
+constexpr Row kRegistry[] = {
+    {"aten.softmax", 1},
+    {"aten._softmax", 1},
+    {"aten._safe_softmax", 1},
+    {"aten.log_softmax", 1},
+    {"aten._log_softmax", 1},
+    {"aten.dropout", 0, 1},
+    {"aten.native_dropout", 0, 1},
+    {"aten.__and__"},
+    {"aten.__or__"},
+    {"aten.__xor__"},
+    {"aten.divide"},
+    {"aten.floor_divide"},
+    {"aten.gelu"},
+    {"aten.hardswish"},
+    {"aten.log_sigmoid"},
+    {"aten.masked_fill"},
+    {"aten.mish"},
+    {"aten.multiply"},
+    {"aten.negative"},
+    {"aten.prelu"},
+    {"aten.relu6"},
+    {"aten.rsub"},
+    {"aten.subtract"},
+    {"aten.threshold"},
+    {"aten.true_divide"},
+    {"aten.where"},
+};
+
+std::optional<Row> RowFor(std::string_view op, bool is_pointwise) {
+  for (const Row& row : kRegistry) {
+    if (row.op == op || row.op == absl::StripSuffix(op, "_")) return row;
+  }
+  return is_pointwise ? std::optional(Row{op}) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<ElementwiseCost> ElementwiseCostOf(const Graph& graph, const Trace& trace,
+                                                 NodeId id) {
+  const Node& node = graph.nodes[id];
+  const std::optional<Row> row = RowFor(node.op, trace.nodes[id].is_pointwise);
+  if (!row) return std::nullopt;
+  const std::vector<ValueId> operands = node.Operands();
+  if (operands.empty() || node.outputs.empty()) return std::nullopt;
+
+  // Of several operands, the largest is the input: the others are broadcast to it.
+  const auto bytes_of = [&](ValueId value) { return trace.values[value].type.bytes(); };
+  const TensorType& input = trace.values[std::ranges::max(operands, {}, bytes_of)].type;
+  const TensorType& output = trace.values[node.outputs[0]].type;
+  const int64_t size = input.bytes();
+  const int64_t buffer = input.elements() * row->mask_bytes;
+  const bool in_place = !trace.nodes[id].written.empty();
+
+  const MemoryCost fwd = {.activation = CheckedProduct(size, in_place ? 1 : 2), .buffer = buffer};
+  const MemoryCost bwd = {.activation = size - buffer,
+                          .temp = CheckedSum(CheckedProduct(size, row->temp_scale), buffer)};
+  return ElementwiseCost{.fwd = fwd,
+                         .bwd = bwd,
+                         .total = {.activation = CheckedSum(fwd.activation, bwd.activation),
+                                   .temp = bwd.temp,
+                                   .buffer = fwd.buffer},
+                         .fwd_flop = input.elements(),
+                         .bwd_flop = output.elements(),
+                         .fwd_buffer = {output},
+                         .fwd_out = {output}};
+}
+
+}  // namespace meshplan

@@ -1,0 +1,238 @@
+#include "core/analysis/fake_device.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/strides.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/base/call_once.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_split.h"
+#include "core/analysis/kernels/cost.h"
+#include "core/analysis/kernels/meta.h"
+#include "core/analysis/torch_types.h"
+
+namespace meshplan {
+namespace {
+
+using Key = c10::DispatchKey;
+
+constexpr char kNeedsValues[] =
+    "its result depends on the values in a tensor, which a graph does not have";
+
+thread_local FakeDevice* current_device = nullptr;
+
+void DeleteBlock(void* block) { delete static_cast<Memory::Block*>(block); }
+
+at::DataPtr Own(Memory::Block block) {
+  return {nullptr, new Memory::Block(std::move(block)), DeleteBlock, at::kMeta};
+}
+
+// Null for a storage that this file did not allocate.
+Memory::Block* BlockOf(const at::Tensor& tensor) {
+  return tensor.storage().data_ptr().cast_context<Memory::Block>(DeleteBlock);
+}
+
+class MetaAllocator : public c10::Allocator {
+ public:
+  at::DataPtr allocate(size_t bytes) override {
+    if (current_device == nullptr) return {nullptr, at::kMeta};
+    return Own(current_device->memory().Allocate(static_cast<int64_t>(bytes)));
+  }
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
+};
+
+class BoxedMetaKernel : public c10::OperatorKernel {
+ public:
+  explicit BoxedMetaKernel(Results (*run)(const Call&)) : run_(run) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
+    const size_t count = op.schema().arguments().size();
+    const DeviceType device = current_device != nullptr ? current_device->type() : DeviceType::kCpu;
+    const Results results = run_(Call(op, torch::jit::last(*stack, count), device));
+    torch::jit::drop(*stack, count);
+    stack->insert(stack->end(), results.begin(), results.end());
+  }
+
+ private:
+  Results (*run_)(const Call&);
+};
+
+// LibTorch's warnings would go to the standard error of a server.
+c10::WarningHandler* SilentHandler() {
+  static struct : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  } handler;
+  return &handler;
+}
+
+// Registrations last as long as their handles.
+void KeepForever(c10::RegistrationHandleRAII handle) {
+  static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
+  handles.push_back(std::move(handle));
+}
+
+void Register(const MetaKernel& kernel, Key key) {
+  const std::pair<std::string, std::string> name = absl::StrSplit(kernel.op, '.');
+  KeepForever(c10::Dispatcher::singleton().registerImpl(
+      {name.first, name.second}, key,
+      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BoxedMetaKernel>(kernel.run)),
+      std::nullopt, nullptr, "meshplan"));
+}
+
+// What a LibTorch without CUDA lacks for fake CUDA tensors.
+void InstallCuda() {
+  static const c10::impl::NoOpDeviceGuardImpl<at::kCUDA> guard;
+  static const c10::impl::DeviceGuardImplRegistrar registrar(at::kCUDA, &guard);
+  InstallCudaAttentionChoice();
+  // An operator without a kernel for the device is decomposed. This one is never called.
+  Register({"aten::_fused_rms_norm", nullptr}, Key::CUDA);
+}
+
+// Views of this many pieces would exhaust the real memory, and no node can name them all.
+void CheckPieces(const Call& call) {
+  constexpr int64_t kMaxPieces = 65536;
+  const std::string& name = call.schema().name();
+  const bool splits = name == "aten::split" || name == "aten::unsafe_split";
+  if (!splits && name != "aten::unbind") return;
+  const int64_t piece = splits ? std::max<int64_t>(call.Int("split_size"), 1) : 1;
+  TORCH_CHECK(call.Tensor("self").size(call.Int("dim")) / piece <= kMaxPieces,
+              "it returns more than ", kMaxPieces, " tensors");
+}
+
+void SetBackend(c10::ArrayRef<c10::IValue> values, at::Device device) {
+  ForEachTensor(values, [&](const at::Tensor& tensor) {
+    if (FakeDevice::Holds(tensor)) {
+      tensor.unsafeGetTensorImpl()->_change_backend_component_keys(device);
+    }
+  });
+}
+
+}  // namespace
+
+FakeDevice::FakeDevice(DeviceType type) : type_(type), drop_warnings_(SilentHandler()) {
+  static absl::once_flag once;
+  absl::call_once(once, Install);
+  CHECK(current_device == nullptr);
+  current_device = this;
+}
+
+FakeDevice::~FakeDevice() { current_device = nullptr; }
+
+void FakeDevice::Install() {
+  c10::SetAllocator(at::kMeta, new MetaAllocator, /*priority=*/1);
+  KeepForever(c10::Dispatcher::singleton().registerFallback(
+      Key::Fake, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(), "meshplan"));
+  for (const auto& family : {AttentionKernels, ConvolutionKernels, IndexingKernels,
+                             NormalizationKernels, PointwiseKernels, ReductionKernels}) {
+    for (const MetaKernel& kernel : family()) Register(kernel, Key::Meta);
+  }
+  if (!c10::impl::hasDeviceGuardImpl(at::kCUDA)) InstallCuda();
+}
+
+at::Device FakeDevice::device() const {
+  return type_ == DeviceType::kCuda ? at::Device(at::kCUDA, 0) : at::Device(at::kCPU);
+}
+
+at::Tensor FakeDevice::Empty(const TensorType& type, Memory::Kind kind) {
+  const at::Tensor tensor = Uncounted(type);
+  *BlockOf(tensor) = memory_.Allocate(static_cast<int64_t>(tensor.storage().nbytes()), kind);
+  return tensor;
+}
+
+at::Tensor FakeDevice::Uncounted(const TensorType& type) {
+  const at::IntArrayRef shape(type.shape.data(), type.shape.size());
+  const at::DimVector strides = type.strides.empty()
+                                    ? c10::contiguous_strides(shape)
+                                    : at::DimVector(type.strides.begin(), type.strides.end());
+  const caffe2::TypeMeta dtype = c10::scalarTypeToTypeMeta(ToTorch(type.dtype));
+  const size_t bytes = at::detail::computeStorageNbytes(shape, strides, dtype.itemsize());
+  const at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::Storage::use_byte_size_t(), bytes, Own({}), c10::GetAllocator(at::kMeta),
+                   /*resizable=*/true),
+      c10::DispatchKeySet(Key::Meta), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, at::IntArrayRef(strides));
+  tensor.unsafeGetTensorImpl()->set_fake_device(device());
+  return tensor;
+}
+
+void FakeDevice::Relabel(const at::Tensor& tensor, Memory::Kind kind) {
+  if (Memory::Block* block = BlockOf(tensor)) block->Relabel(kind);
+}
+
+bool FakeDevice::Holds(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_fake(); }
+
+void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  FakeDevice& self = *current_device;
+  // With the key excluded, fake tensors report the meta device.
+  const c10::impl::ExcludeDispatchKeyGuard exclude_fake(Key::Fake);
+  const c10::ArrayRef<c10::IValue> top = torch::jit::last(*stack, op.schema().arguments().size());
+  bool is_fake = std::ranges::any_of(top, [&](const c10::IValue& arg) {
+    return arg.isDevice() && arg.toDevice().type() == self.device().type();
+  });
+  ForEachTensor(top, [&](const at::Tensor& tensor) { is_fake |= Holds(tensor); });
+  if (!is_fake) {  // LibTorch computes with small real tensors, such as wrapped numbers.
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, Key::Fake),
+                       stack);
+    return;
+  }
+
+  const Stack args = torch::jit::pop(*stack, top.size());
+  Stack results = args;
+  const auto run = [&] { self.RunKernel(op, args, results); };
+  if (self.interceptor_ && KindOf(Call(op, args, self.type_)) != Kernel::kOther) {
+    self.interceptor_(results, run);
+  } else {
+    run();
+  }
+  std::ranges::move(results, std::back_inserter(*stack));
+}
+
+void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Stack& stack) {
+  const Call call(op, args, type_);
+  TORCH_CHECK(!op.hasTag(at::Tag::data_dependent_output), kNeedsValues);
+  CheckPieces(call);
+  for (c10::IValue& arg : stack) {
+    if (arg.isDevice()) arg = at::Device(at::kMeta);
+  }
+  try {
+    SetBackend(args, at::kMeta);
+    const absl::Cleanup restore = [&] { SetBackend(args, device()); };
+    op.redispatchBoxed(c10::DispatchKeySet(Key::Meta), &stack);
+  } catch (const c10::NotImplementedError& error) {
+    TORCH_CHECK(!op.hasTag(at::Tag::dynamic_output_shape), kNeedsValues);
+    const std::string_view message = error.what_without_backtrace();
+    const size_t end = message.find(": attempted to run this operator with Meta tensors");
+    if (end == message.npos) throw;
+    TORCH_CHECK(false, "the fake device has no kernel for ", message.substr(0, end));
+  }
+  ForEachTensor(stack, [&](const at::Tensor& result) { Adopt(result); });
+
+  random_kernels_ += DrawsRandomNumbers(call);
+  if (work_ == nullptr) return;
+  if (const std::optional<Kernel> kernel = CostOf(call, stack)) work_->kernels.push_back(*kernel);
+}
+
+void FakeDevice::Adopt(const at::Tensor& tensor) {
+  if (!tensor.is_meta()) return;
+  TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested(),
+              "only strided tensors are supported");
+  const size_t bytes = tensor.storage().nbytes();
+  // Meta kernels leave this to the real ones.
+  TORCH_CHECK(at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                               tensor.storage_offset()) <= bytes,
+              "a view reaches beyond its storage");
+  // A meta storage grows without its allocator.
+  if (Memory::Block* block = BlockOf(tensor);
+      block != nullptr && *block && block->bytes() < bytes) {
+    *block = memory_.Allocate(static_cast<int64_t>(bytes));
+  }
+  tensor.unsafeGetTensorImpl()->set_fake_device(device());
+}
+
+}  // namespace meshplan

@@ -1,0 +1,82 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_FAKE_DEVICE_H_
+#define MESHPLAN_CORE_ANALYSIS_FAKE_DEVICE_H_
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <functional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "core/analysis/memory.h"
+#include "core/graph/tensor_type.h"
+#include "core/graph/trace.h"
+
+namespace c10 {
+class OperatorHandle;
+}
+
+namespace meshplan {
+
+// A device whose tensors have no data. They report themselves as CPU or CUDA tensors, so PyTorch's
+// composite operators, autocast and autograd do what they would do there; only the kernels at the
+// bottom are replaced, by Meta kernels.
+//
+// While it exists, this thread's tensors on that device are fake. It must outlive them, and a
+// thread has at most one.
+class FakeDevice {
+ public:
+  using Stack = std::vector<c10::IValue>;
+
+  // Called in place of each matmul, convolution and attention kernel. It must turn the arguments on
+  // the stack into results, for which it may call `run`.
+  using Interceptor = std::function<void(Stack& stack, absl::FunctionRef<void()> run)>;
+
+  explicit FakeDevice(DeviceType type);
+  FakeDevice(const FakeDevice&) = delete;
+  FakeDevice& operator=(const FakeDevice&) = delete;
+  ~FakeDevice();
+
+  DeviceType type() const { return type_; }
+  at::Device device() const;
+  Memory& memory() { return memory_; }
+
+  // Its storage is just large enough for its strides.
+  at::Tensor Empty(const TensorType& type, Memory::Kind kind);
+
+  // A tensor whose bytes the caller accounts for.
+  at::Tensor Uncounted(const TensorType& type);
+
+  // Counts the tensor's storage as of this kind from now on.
+  static void Relabel(const at::Tensor& tensor, Memory::Kind kind);
+
+  static bool Holds(const at::Tensor& tensor);
+
+  // Where kernels are recorded. Null drops them.
+  Work* work() const { return work_; }
+  void set_work(Work* work) { work_ = work; }
+
+  // How many kernels so far have drawn random numbers.
+  int64_t random_kernels() const { return random_kernels_; }
+
+  void set_interceptor(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
+
+ private:
+  static void Install();
+  static void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
+
+  void RunKernel(const c10::OperatorHandle& op, const Stack& args, Stack& stack);
+  void Adopt(const at::Tensor& tensor);
+
+  const DeviceType type_;
+  Memory memory_;
+  Work* work_ = nullptr;
+  int64_t random_kernels_ = 0;
+  Interceptor interceptor_;
+  c10::impl::IncludeDispatchKeyGuard include_fake_{c10::DispatchKey::Fake};
+  c10::WarningUtils::WarningHandlerGuard drop_warnings_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_FAKE_DEVICE_H_

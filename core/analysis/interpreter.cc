@@ -1,0 +1,98 @@
+#include "core/analysis/interpreter.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/core/GradMode.h>
+
+#include <utility>
+
+#include "core/analysis/torch_types.h"
+#include "core/graph/status.h"
+
+namespace meshplan {
+namespace {
+
+// `torch.autocast` around one node.
+class Autocast {
+ public:
+  Autocast(at::DeviceType device, DType dtype) : device_(device) {
+    at::autocast::set_autocast_dtype(device, ToTorch(dtype));
+    at::autocast::set_autocast_enabled(device, true);
+  }
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast() {
+    at::autocast::set_autocast_enabled(device_, false);
+    at::autocast::clear_cache();
+  }
+
+ private:
+  at::DeviceType device_;
+};
+
+}  // namespace
+
+absl::Status NodeError(const Node& node, std::string_view message) {
+  const std::string op = absl::StrCat(node.op, node.overload.empty() ? "" : ".", node.overload);
+  return Invalid("node ", Quoted(node.name), " (", Quoted(op), "): ", message);
+}
+
+absl::StatusOr<Interpreter> Interpreter::Create(const Graph& graph, at::Device device) {
+  constexpr NodeId kNever = -1;
+  Interpreter interpreter(graph, device);
+  interpreter.steps_.resize(graph.nodes.size());
+  std::vector<NodeId> last_use(graph.value_names.size(), kNever);
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph.nodes[id];
+    for (ValueId value : node.Operands()) last_use[value] = id;
+    for (ValueId value : node.outputs) last_use[value] = id;
+    if (node.collective) continue;
+    absl::StatusOr<Operator> op = Operator::Bind(node);
+    if (!op.ok()) return NodeError(node, op.status().message());
+    interpreter.steps_[id].op = *std::move(op);
+  }
+  for (ValueId value : graph.outputs) last_use[value] = kNever;
+  for (ValueId value = 0; value < last_use.size(); ++value) {
+    if (last_use[value] != kNever) interpreter.steps_[last_use[value]].dropped.push_back(value);
+  }
+  return interpreter;
+}
+
+absl::StatusOr<std::vector<at::Tensor>> Interpreter::Run(absl::Span<const at::Tensor> inputs,
+                                                         const Hooks& hooks) const {
+  std::vector<at::Tensor> values(graph_->value_names.size());
+  for (size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].value] = inputs[i];
+  for (NodeId id = 0; id < steps_.size(); ++id) {
+    const absl::Status status = Catch([&] { RunNode(id, hooks, values); });
+    if (!status.ok()) return NodeError(graph_->nodes[id], status.message());
+    for (ValueId value : steps_[id].dropped) values[value].reset();
+  }
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(graph_->outputs.size());
+  for (ValueId value : graph_->outputs) outputs.push_back(values[value]);
+  return outputs;
+}
+
+void Interpreter::RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>& values) const {
+  const Node& node = graph_->nodes[id];
+  const c10::AutoGradMode grad_mode(!node.no_grad);
+  std::optional<Autocast> autocast;
+  if (node.autocast) autocast.emplace(device_.type(), *node.autocast);
+
+  if (hooks.before) hooks.before(id);
+  std::vector<at::Tensor> outputs;
+  if (node.collective) {
+    TORCH_CHECK(hooks.run_collective, "only a program may have collectives");
+    outputs = {hooks.run_collective(*node.collective, values[node.Operands().at(0)])};
+  } else {
+    outputs = op(id).Call(values, device_);
+  }
+  TORCH_CHECK(outputs.size() == node.outputs.size(), "it returns ", outputs.size(),
+              " tensors, but the node names ", node.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    TORCH_CHECK(outputs[i].defined(), "its output ", i, " is None");
+    values[node.outputs[i]] = outputs[i];
+  }
+  if (hooks.after) hooks.after(id, outputs);
+}
+
+}  // namespace meshplan

@@ -1,0 +1,58 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_INTERPRETER_H_
+#define MESHPLAN_CORE_ANALYSIS_INTERPRETER_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "core/analysis/operator.h"
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+// Runs a graph's forward pass through LibTorch's dispatcher on any device, fake or real. Like the
+// code that fx generates, it drops each value after its last reader.
+class Interpreter {
+ public:
+  // Each may be left out. What they throw counts as the node's failure.
+  struct Hooks {
+    std::function<void(NodeId)> before;
+    std::function<void(NodeId, absl::Span<const at::Tensor> outputs)> after;
+    std::function<at::Tensor(const Collective&, const at::Tensor&)> run_collective;
+  };
+
+  // The graph must be valid, and outlive the interpreter.
+  static absl::StatusOr<Interpreter> Create(const Graph& graph, at::Device device);
+
+  // Not for a collective.
+  const Operator& op(NodeId node) const { return *steps_[node].op; }
+
+  // From the graph's inputs to its outputs.
+  absl::StatusOr<std::vector<at::Tensor>> Run(absl::Span<const at::Tensor> inputs,
+                                              const Hooks& hooks) const;
+
+ private:
+  struct Step {
+    std::optional<Operator> op;
+    std::vector<ValueId> dropped;
+  };
+
+  Interpreter(const Graph& graph, at::Device device) : graph_(&graph), device_(device) {}
+
+  void RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>& values) const;
+
+  const Graph* graph_;
+  at::Device device_;
+  std::vector<Step> steps_;  // By NodeId.
+};
+
+// An INVALID_ARGUMENT that names the node and its operator.
+absl::Status NodeError(const Node& node, std::string_view message);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_INTERPRETER_H_

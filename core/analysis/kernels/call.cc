@@ -1,0 +1,34 @@
+#include "core/analysis/kernels/call.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+namespace meshplan {
+
+const c10::FunctionSchema& Call::schema() const { return op_.schema(); }
+
+bool Call::Has(std::string_view name) const {
+  return schema().argumentIndexWithName(name).has_value();
+}
+
+const c10::IValue& Call::operator[](std::string_view name) const {
+  return args_[schema().argumentIndexWithName(name).value()];
+}
+
+at::Tensor Call::Tensor(std::string_view name) const {
+  const c10::IValue& value = (*this)[name];
+  return value.isNone() ? at::Tensor() : value.toTensor();
+}
+
+bool Call::Wants(int result, std::string_view mask) const {
+  return (*this)[mask].toListRef().at(result).toBool();
+}
+
+void ForEachTensor(c10::ArrayRef<c10::IValue> values,
+                   absl::FunctionRef<void(const at::Tensor&)> visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+    if (value.isList()) ForEachTensor(value.toListRef(), visit);
+  }
+}
+
+}  // namespace meshplan

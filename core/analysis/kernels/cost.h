@@ -1,0 +1,20 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_KERNELS_COST_H_
+#define MESHPLAN_CORE_ANALYSIS_KERNELS_COST_H_
+
+#include <optional>
+
+#include "core/analysis/kernels/call.h"
+#include "core/graph/trace.h"
+
+namespace meshplan {
+
+Kernel::Kind KindOf(const Call& call);
+
+// What a call computed and moved. A view or a bare allocation runs no kernel.
+std::optional<Kernel> CostOf(const Call& call, c10::ArrayRef<c10::IValue> results);
+
+bool DrawsRandomNumbers(const Call& call);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_KERNELS_COST_H_

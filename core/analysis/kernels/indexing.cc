@@ -1,0 +1,87 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/empty_like.h>
+
+#include "core/analysis/kernels/meta.h"
+
+namespace meshplan {
+namespace {
+
+void CheckIndices(const at::Tensor& indices) {
+  TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt,
+              "indices must be int64 or int32");
+}
+
+Results IndexSelect(const Call& call) {
+  const at::Tensor input = call.Tensor("self"), index = call.Tensor("index");
+  CheckIndices(index);
+  TORCH_CHECK(index.dim() <= 1, "index must be a vector");
+  const int64_t dim = at::maybe_wrap_dim(call.Int("dim"), input.dim());
+  at::DimVector shape(input.sizes());
+  if (!shape.empty()) shape[dim] = index.numel();
+  return {input.new_empty(shape)};
+}
+
+Results EmbeddingBackward(const Call& call) {
+  CheckIndices(call.Tensor("indices"));
+  const at::Tensor gradient = call.Tensor("grad_output").contiguous();
+  return {gradient.new_empty({call.Int("num_weights"), gradient.size(-1)})};
+}
+
+Results IndexPut(const Call& call) {
+  const at::Tensor self = call.Tensor("self");
+  TORCH_CHECK(std::ssize(call["indices"].toListRef()) <= self.dim(), "too many indices");
+  TORCH_CHECK(call.Tensor("values").dtype() == self.dtype(), "values must have the dtype of self");
+  return {self};
+}
+
+Results IndexFill(const Call& call) {
+  const at::Tensor self = call.Tensor("self");
+  CheckIndices(call.Tensor("index"));
+  at::maybe_wrap_dim(call.Int("dim"), self.dim());
+  return {self};
+}
+
+Results MaskedScatter(const Call& call) {
+  const at::Tensor self = call.Tensor("self"), mask = call.Tensor("mask");
+  TORCH_CHECK(mask.scalar_type() == at::kBool && at::is_expandable_to(mask.sizes(), self.sizes()),
+              "mask must be boolean, and broadcast to ", self.sizes());
+  return {self};
+}
+
+Results Flip(const Call& call) {
+  const at::Tensor input = call.Tensor("self");
+  at::dim_list_to_bitset(call.Ints("dims"), input.dim());
+  return {at::empty_like(input)};
+}
+
+Results Roll(const Call& call) {
+  const at::Tensor input = call.Tensor("self");
+  const at::DimVector dims = call.Ints("dims");
+  TORCH_CHECK(call.Ints("shifts").size() == std::max<size_t>(dims.size(), 1),
+              "it needs one shift for each dimension");
+  for (int64_t dim : dims) at::maybe_wrap_dim(dim, input.dim());
+  return {input.new_empty(input.sizes())};
+}
+
+Results UnfoldBackward(const Call& call) {
+  return {call.Tensor("grad_in").new_empty(call.Ints("input_sizes"))};
+}
+
+}  // namespace
+
+std::vector<MetaKernel> IndexingKernels() {
+  return {
+      {"aten::index_select", IndexSelect},
+      {"aten::embedding_dense_backward", EmbeddingBackward},
+      {"aten::_index_put_impl_", IndexPut},
+      {"aten::index_fill_.int_Scalar", IndexFill},
+      {"aten::index_fill_.int_Tensor", IndexFill},
+      {"aten::masked_scatter_", MaskedScatter},
+      {"aten::flip", Flip},
+      {"aten::roll", Roll},
+      {"aten::unfold_backward", UnfoldBackward},
+  };
+}
+
+}  // namespace meshplan

@@ -1,0 +1,113 @@
+#include <ATen/OpMathType.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "core/analysis/checked.h"
+#include "core/analysis/kernels/meta.h"
+
+namespace meshplan {
+namespace {
+
+at::Tensor InSuggestedFormat(const at::Tensor& like) {
+  return at::empty(like.sizes(), like.options(), like.suggest_memory_format());
+}
+
+// A result of a backward operator: contiguous, and undefined unless it is wanted.
+at::Tensor Gradient(const Call& call, int result, const at::Tensor& like) {
+  return call.Wants(result) && like.defined() ? like.new_empty(like.sizes()) : at::Tensor();
+}
+
+void CheckParameters(const Call& call, at::IntArrayRef shape) {
+  TORCH_CHECK(call.Tensor("input").is_floating_point(), "input must be floating-point");
+  for (const char* name : {"weight", "bias", "running_mean", "running_var"}) {
+    if (!call.Has(name) || !call.Tensor(name).defined()) continue;
+    TORCH_CHECK(call.Tensor(name).sizes() == shape, name, " must have the shape ", shape);
+  }
+}
+
+// The CPU keeps means and deviations in half precision, unless the weight is wider.
+at::ScalarType StatisticsType(const Call& call) {
+  const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
+  const bool widens = call.on_cuda() || (weight.defined() && weight.dtype() != input.dtype());
+  return widens ? at::toOpMathType(input.scalar_type()) : input.scalar_type();
+}
+
+// One number for each slice that is normalized.
+at::Tensor LayerStatistic(const Call& call) {
+  const at::Tensor input = call.Tensor("input");
+  const at::DimVector normalized = call.Ints("normalized_shape");
+  const int64_t outer = input.dim() - std::ssize(normalized);
+  TORCH_CHECK(!normalized.empty() && outer >= 0 && input.sizes().slice(outer).equals(normalized),
+              "input ", input.sizes(), " does not end in ", at::IntArrayRef(normalized));
+  CheckParameters(call, normalized);
+  at::DimVector shape(input.sizes());
+  std::fill(shape.begin() + outer, shape.end(), 1);
+  return input.new_empty(shape, StatisticsType(call));
+}
+
+Results LayerNorm(const Call& call) {
+  const at::Tensor input = call.Tensor("input").contiguous();
+  return {input.new_empty(input.sizes()), LayerStatistic(call), LayerStatistic(call)};
+}
+
+Results LayerNormBackward(const Call& call) {
+  return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight")),
+          Gradient(call, 2, call.Tensor("bias"))};
+}
+
+Results RmsNorm(const Call& call) {
+  const at::Tensor input = call.Tensor("input").contiguous();
+  return {input.new_empty(input.sizes()), LayerStatistic(call)};
+}
+
+Results RmsNormBackward(const Call& call) {
+  return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight"))};
+}
+
+Results BatchNorm(const Call& call) {
+  const at::Tensor input = call.Tensor("input");
+  CheckParameters(call, {input.size(1)});
+  const int64_t size = call.Bool("training") || call.on_cuda() ? input.size(1) : 0;
+  const at::ScalarType dtype = StatisticsType(call);
+  return {InSuggestedFormat(input), input.new_empty({size}, dtype), input.new_empty({size}, dtype)};
+}
+
+Results GroupNorm(const Call& call) {
+  const at::Tensor input = call.Tensor("input");
+  const int64_t batch = call.Int("N"), channels = call.Int("C"), groups = call.Int("group");
+  TORCH_CHECK(groups > 0 && channels % groups == 0 &&
+                  input.numel() == CheckedProduct(batch, channels, call.Int("HxW")),
+              "input ", input.sizes(), " does not divide into ", groups, " groups");
+  CheckParameters(call, {channels});
+  const at::ScalarType dtype = call.on_cuda() ? input.scalar_type() : StatisticsType(call);
+  return {InSuggestedFormat(input), input.new_empty({batch, groups}, dtype),
+          input.new_empty({batch, groups}, dtype)};
+}
+
+// Of batch norm and group norm, whose weight and bias have one element for each channel.
+Results ChannelNormBackward(const Call& call) {
+  const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
+  const auto per_channel = [&](int result) {
+    if (!call.Wants(result)) return at::Tensor();
+    return (weight.defined() ? weight : input).new_empty({input.size(1)});
+  };
+  return {call.Wants(0) ? InSuggestedFormat(input) : at::Tensor(), per_channel(1), per_channel(2)};
+}
+
+}  // namespace
+
+std::vector<MetaKernel> NormalizationKernels() {
+  return {
+      {"aten::native_layer_norm", LayerNorm},
+      {"aten::native_layer_norm_backward", LayerNormBackward},
+      {"aten::_fused_rms_norm", RmsNorm},
+      {"aten::_fused_rms_norm_backward", RmsNormBackward},
+      {"aten::native_batch_norm", BatchNorm},
+      {"aten::native_batch_norm_backward", ChannelNormBackward},
+      {"aten::native_group_norm", GroupNorm},
+      {"aten::native_group_norm_backward", ChannelNormBackward},
+  };
+}
+
+}  // namespace meshplan

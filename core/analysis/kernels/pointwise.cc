@@ -1,0 +1,131 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/TensorIterator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/ones.h>
+
+#include "core/analysis/kernels/meta.h"
+
+namespace meshplan {
+namespace {
+
+// Runs the real kernel on single elements, which checks the dtypes and tells the results'.
+Results RunOnOneElement(const Call& call) {
+  Results stack(call.args().begin(), call.args().end());
+  for (c10::IValue& arg : stack) {
+    if (!arg.isTensor() || !arg.toTensor().defined() || !arg.toTensor().is_meta()) continue;
+    // Type promotion gives less weight to a tensor without dimensions.
+    const at::DimVector shape(arg.toTensor().dim(), 1);
+    arg = at::ones(shape, arg.toTensor().scalar_type());
+  }
+  call.op().callBoxed(stack);
+  return stack;
+}
+
+at::Tensor Broadcast(c10::ArrayRef<at::Tensor> operands, at::ScalarType dtype) {
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false)
+      .check_all_same_device(false)
+      .declare_static_dtype_and_device(dtype, at::kMeta)
+      .add_owned_output(at::Tensor());
+  for (const at::Tensor& operand : operands) config.add_const_input(operand);
+  return config.build().output();
+}
+
+// Any pointwise operator: functional, in place, or with `out`.
+Results Pointwise(const Call& call) {
+  std::vector<at::Tensor> read, written;
+  for (size_t i = 0; i < call.args().size(); ++i) {
+    const c10::Argument& formal = call.schema().arguments()[i];
+    ForEachTensor(call.args().slice(i, 1), [&](const at::Tensor& tensor) {
+      if (!formal.is_out()) read.push_back(tensor);
+      if (formal.alias_info() != nullptr) written.push_back(tensor);
+    });
+  }
+  Results results = RunOnOneElement(call);
+  if (written.empty()) {
+    for (c10::IValue& result : results) result = Broadcast(read, result.toTensor().scalar_type());
+    return results;
+  }
+  at::DimVector shape;
+  for (const at::Tensor& operand : read) shape = at::infer_size_dimvector(shape, operand.sizes());
+  for (const at::Tensor& result : written) {
+    if (result.numel() == 0) result.resize_(shape);
+    TORCH_CHECK(result.sizes().equals(shape), "a result of shape ", at::IntArrayRef(shape),
+                " cannot be written to ", result.sizes());
+  }
+  return {written.begin(), written.end()};
+}
+
+Results Dropout(const Call& call) {
+  const at::Tensor input = call.Tensor("input");
+  const double p = call["p"].toDouble();
+  TORCH_CHECK(p >= 0 && p <= 1, "p must be between 0 and 1");
+  return {at::empty_like(input), at::empty_like(input, at::kBool)};
+}
+
+// Only the CPU fills the buffer.
+Results LogSigmoid(const Call& call) {
+  const at::Tensor input = call.Tensor("self");
+  return {input.new_empty(input.sizes()),
+          call.on_cuda() ? input.new_empty({0}) : input.new_empty(input.sizes())};
+}
+
+Results LikeSelf(const Call& call) { return {at::empty_like(call.Tensor("self"))}; }
+
+// Running these for real would advance the process's random numbers.
+Results RandomFill(const Call& call) { return {call.Tensor("self")}; }
+
+bool HasMetaKernel(const c10::OperatorHandle& op) {
+  using Key = c10::DispatchKey;
+  return std::ranges::any_of(
+      std::array{Key::Meta, Key::CompositeImplicitAutograd, Key::CompositeExplicitAutograd,
+                 Key::CompositeExplicitAutogradNonFunctional},
+      [&](Key key) { return op.hasKernelForDispatchKey(key); });
+}
+
+}  // namespace
+
+std::vector<MetaKernel> PointwiseKernels() {
+  std::vector<MetaKernel> kernels = {
+      // These resize an empty result, which would lose the operand's strides.
+      {"aten::abs", Pointwise},
+      {"aten::logical_and", Pointwise},
+      {"aten::logical_not", Pointwise},
+      {"aten::logical_or", Pointwise},
+      {"aten::logical_xor", Pointwise},
+      // These lack PyTorch's tag.
+      {"aten::_prelu_kernel", Pointwise},
+      {"aten::_prelu_kernel_backward", Pointwise},
+      {"aten::complex.out", Pointwise},
+      {"aten::floor_divide", Pointwise},
+      {"aten::floor_divide_.Tensor", Pointwise},
+      {"aten::hardswish", Pointwise},
+      {"aten::hardswish_", Pointwise},
+      {"aten::hardswish_backward", Pointwise},
+      {"aten::hardtanh_backward", Pointwise},
+      {"aten::masked_fill_.Scalar", Pointwise},
+      {"aten::masked_fill_.Tensor", Pointwise},
+      {"aten::polar.out", Pointwise},
+      {"aten::rsub.Tensor", Pointwise},
+      {"aten::where.self_out", Pointwise},
+
+      {"aten::log_sigmoid_forward", LogSigmoid},
+      {"aten::log_sigmoid_backward", LikeSelf},
+      {"aten::native_dropout", Dropout},
+      {"aten::bernoulli_.float", RandomFill},
+      {"aten::bernoulli_.Tensor", RandomFill},
+      {"aten::exponential_", RandomFill},
+  };
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (op && op->hasTag(at::Tag::pointwise) && !op->hasTag(at::Tag::data_dependent_output) &&
+        !HasMetaKernel(*op)) {
+      kernels.push_back({c10::toString(name), Pointwise});
+    }
+  }
+  return kernels;
+}
+
+}  // namespace meshplan

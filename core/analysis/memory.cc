@@ -1,0 +1,58 @@
+#include "core/analysis/memory.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/analysis/checked.h"
+
+namespace meshplan {
+
+Memory::Block::Block(Block&& other) noexcept { *this = std::move(other); }
+
+Memory::Block& Memory::Block::operator=(Block&& other) noexcept {
+  if (this == &other) return *this;
+  if (memory_ != nullptr) memory_->Free(*this);
+  memory_ = std::exchange(other.memory_, nullptr);
+  bytes_ = std::exchange(other.bytes_, 0);
+  kind_ = other.kind_;
+  window_ = other.window_;
+  return *this;
+}
+
+Memory::Block::~Block() {
+  if (memory_ != nullptr) memory_->Free(*this);
+}
+
+void Memory::Block::Relabel(Kind kind) {
+  if (memory_ == nullptr) return;
+  memory_->live_.*kind_ -= bytes_;
+  memory_->live_.*kind += bytes_;
+  kind_ = kind;
+}
+
+Memory::Block Memory::Allocate(int64_t bytes, Kind kind) {
+  const int64_t total = CheckedSum(live_.total(), bytes);
+  live_.*kind += bytes;
+  if (total > peak_.total()) peak_ = live_;
+  window_live_bytes_ += bytes;
+  window_peak_bytes_ = std::max(window_peak_bytes_, window_live_bytes_);
+
+  Block block;
+  block.memory_ = this;
+  block.kind_ = kind;
+  block.bytes_ = bytes;
+  block.window_ = window_;
+  return block;
+}
+
+void Memory::StartWindow() {
+  ++window_;
+  window_live_bytes_ = window_peak_bytes_ = 0;
+}
+
+void Memory::Free(const Block& block) {
+  live_.*block.kind_ -= block.bytes_;
+  if (block.window_ == window_) window_live_bytes_ -= block.bytes_;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,59 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_MEMORY_H_
+#define MESHPLAN_CORE_ANALYSIS_MEMORY_H_
+
+#include <cstdint>
+
+#include "core/graph/runner.h"
+
+namespace meshplan {
+
+// The account of one device's live bytes. It must outlive its blocks.
+class Memory {
+ public:
+  using Kind = int64_t MemoryByKind::*;
+
+  // Bytes that are live as long as this object. A default or moved-from one has none.
+  class Block {
+   public:
+    Block() = default;
+    Block(Block&& other) noexcept;
+    Block& operator=(Block&& other) noexcept;
+    ~Block();
+
+    explicit operator bool() const { return memory_ != nullptr; }
+    int64_t bytes() const { return bytes_; }
+    void Relabel(Kind kind);
+
+   private:
+    friend class Memory;
+
+    Memory* memory_ = nullptr;
+    Kind kind_ = nullptr;
+    int64_t bytes_ = 0;
+    int64_t window_ = 0;
+  };
+
+  Memory() = default;
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  // Throws if the live bytes overflow.
+  Block Allocate(int64_t bytes, Kind kind = &MemoryByKind::activation_bytes);
+
+  // What was live when the total was largest.
+  const MemoryByKind& peak() const { return peak_; }
+
+  // The most bytes that were live at once among those allocated since the last `StartWindow`.
+  int64_t window_peak_bytes() const { return window_peak_bytes_; }
+  void StartWindow();
+
+ private:
+  void Free(const Block& block);
+
+  MemoryByKind live_, peak_;
+  int64_t window_ = 0, window_live_bytes_ = 0, window_peak_bytes_ = 0;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_MEMORY_H_

@@ -1,0 +1,24 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_TORCH_TYPES_H_
+#define MESHPLAN_CORE_ANALYSIS_TORCH_TYPES_H_
+
+#include <ATen/core/TensorBase.h>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "core/graph/tensor_type.h"
+
+// Between LibTorch's types and ours.
+namespace meshplan {
+
+at::ScalarType ToTorch(DType dtype);
+
+// These throw for an element type that graphs do not have.
+DType DTypeOf(at::ScalarType type);
+TensorType TypeOf(const at::TensorBase& tensor);
+
+// Runs `body`. What it throws becomes an INVALID_ARGUMENT of one line.
+absl::Status Catch(absl::FunctionRef<void()> body);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_TORCH_TYPES_H_

@@ -1,0 +1,157 @@
+#include "core/analysis/tracer.h"
+
+#include <ATen/ops/empty_like.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/analysis/autograd.h"
+#include "core/analysis/checked.h"
+#include "core/analysis/fake_device.h"
+#include "core/analysis/interpreter.h"
+#include "core/analysis/torch_types.h"
+#include "core/graph/status.h"
+
+namespace meshplan {
+namespace {
+
+void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
+  if (std::ranges::find(storages, storage) == storages.end()) storages.push_back(storage);
+}
+
+class Tracer {
+ public:
+  Tracer(const Graph& graph, DeviceType device) : graph_(graph), device_(device) {
+    trace_.values.resize(graph.value_names.size());
+    trace_.nodes.resize(graph.nodes.size());
+  }
+
+  absl::StatusOr<Trace> Run() && {
+    ASSIGN_OR_RETURN(const Interpreter interpreter, Interpreter::Create(graph_, device_.device()));
+    ASSIGN_OR_RETURN(const std::vector<at::Tensor> inputs, MakeInputs());
+    ASSIGN_OR_RETURN(const std::vector<at::Tensor> outputs, Forward(interpreter, inputs));
+    RETURN_IF_ERROR(Backward(outputs));
+    trace_.peak_bytes = device_.memory().peak().total();
+    return std::move(trace_);
+  }
+
+ private:
+  absl::StatusOr<std::vector<at::Tensor>> MakeInputs() {
+    std::vector<at::Tensor> inputs;
+    for (const Input& input : graph_.inputs) {
+      const absl::Status status = Catch([&] {
+        inputs.push_back(device_.Empty(input.type, &MemoryByKind::input_bytes));
+        inputs.back().set_requires_grad(input.requires_grad);
+        RecordValue(input.value, inputs.back());
+      });
+      if (!status.ok()) {
+        return Invalid("input ", Quoted(graph_.value_names[input.value]), ": ", status.message());
+      }
+    }
+    return inputs;
+  }
+
+  absl::StatusOr<std::vector<at::Tensor>> Forward(const Interpreter& interpreter,
+                                                  absl::Span<const at::Tensor> inputs) {
+    NodeTrace* current = nullptr;
+    int64_t random_kernels = 0;
+    const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+      if (FakeDevice::Holds(tensor)) AddOnce(current->saved, StorageOf(tensor));
+      return SavedTensorHooks::Keep(tensor);
+    });
+    const auto before = [&](NodeId id) {
+      current = &trace_.nodes[id];
+      device_.set_work(&current->forward);
+      first_functions_.push_back(NextSequenceNumber());
+      random_kernels = device_.random_kernels();
+    };
+    const auto after = [&](NodeId id, absl::Span<const at::Tensor> outputs) {
+      const Operator& op = interpreter.op(id);
+      current->args = op.args();
+      current->is_pointwise = op.is_pointwise();
+      current->is_random = device_.random_kernels() > random_kernels;
+      for (ValueId value : op.WrittenOperands()) {
+        AddOnce(current->written, trace_.values[value].storage);
+      }
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        TORCH_CHECK(FakeDevice::Holds(outputs[i]), "it returns a tensor on the host");
+        RecordValue(graph_.nodes[id].outputs[i], outputs[i]);
+      }
+    };
+    return interpreter.Run(inputs, {.before = before, .after = after});
+  }
+
+  absl::Status Backward(absl::Span<const at::Tensor> outputs) {
+    std::vector<at::Tensor> roots, gradients;
+    device_.set_work(nullptr);
+    RETURN_IF_ERROR(Catch([&] {
+      for (const at::Tensor& output : outputs) {
+        if (!output.requires_grad()) continue;
+        roots.push_back(output);
+        gradients.push_back(at::empty_like(output));
+      }
+    }));
+
+    std::optional<NodeId> current;
+    const auto finish_node = [&] {
+      if (current) trace_.nodes[*current].backward_bytes = BackwardBytes(graph_.nodes[*current]);
+    };
+    absl::Status status = RunBackward(roots, gradients, [&](std::optional<uint64_t> function) {
+      std::optional<NodeId> next;
+      if (function) {
+        next = std::ranges::upper_bound(first_functions_, *function) - first_functions_.begin() - 1;
+      }
+      device_.set_work(next ? &trace_.nodes[*next].backward : nullptr);
+      if (!next || next == current) return;
+      finish_node();
+      current = next;
+      device_.memory().StartWindow();
+    });
+    if (status.ok()) status = Catch(finish_node);
+    if (status.ok() || !current) return status;
+    return NodeError(graph_.nodes[*current], absl::StrCat("in backward: ", status.message()));
+  }
+
+  int64_t BackwardBytes(const Node& node) {
+    int64_t bytes = device_.memory().window_peak_bytes();
+    for (ValueId id : node.outputs) {
+      const ValueTrace& output = trace_.values[id];
+      if (output.requires_grad) bytes = CheckedSum(bytes, output.type.bytes());
+    }
+    return bytes;
+  }
+
+  void RecordValue(ValueId id, const at::Tensor& tensor) {
+    trace_.values[id] = {TypeOf(tensor), tensor.requires_grad(), StorageOf(tensor)};
+  }
+
+  StorageId StorageOf(const at::Tensor& tensor) {
+    const c10::Storage& storage = tensor.storage();
+    const auto [entry, is_new] =
+        storage_ids_.try_emplace(storage.unsafeGetStorageImpl(), trace_.storage_bytes.size());
+    if (is_new) {
+      trace_.storage_bytes.push_back(static_cast<int64_t>(storage.nbytes()));
+      pinned_.push_back(storage.getWeakStorageImpl());
+    }
+    return entry->second;
+  }
+
+  const Graph& graph_;
+  FakeDevice device_;
+  Trace trace_;
+  std::vector<uint64_t> first_functions_;  // By NodeId: the sequence number when the node began.
+  absl::flat_hash_map<const c10::StorageImpl*, StorageId> storage_ids_;
+  // Weak references let a storage's bytes be freed, but keep its address from being reused.
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> pinned_;
+};
+
+}  // namespace
+
+absl::StatusOr<Trace> TraceOnFakeDevice(const Graph& graph, DeviceType device) {
+  return Tracer(graph, device).Run();
+}
+
+}  // namespace meshplan
