@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers as hf
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import meshplan
 from meshplan.v1 import graph_pb2
@@ -49,7 +50,7 @@ def operands(arguments):
 def assert_well_formed(graph):
     defined = [value.name for value in graph.inputs]
     for node in graph.nodes:
-        assert node.op.startswith("aten.") and "assert" not in node.op
+        assert node.op.startswith(("aten.", "transformers.")) and "assert" not in node.op
         assert set(operands(node.args)) <= set(defined)
         defined += [node.name, *node.outputs]
     assert len(set(defined)) == len(defined)
@@ -191,7 +192,7 @@ def test_the_callers_autocast_is_recorded_on_meta_too():
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.device("meta")]
+    "mode", [torch.no_grad, torch.inference_mode, FakeTensorMode, lambda: torch.device("meta")]
 )
 def test_the_callers_other_modes_do_not_matter(mode):
     model = Function(lambda m, x: nested_modes(m, m.linear(x) + torch.tensor([1.0] * 8)))

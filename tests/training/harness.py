@@ -14,6 +14,7 @@ import json
 import math
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -41,21 +42,18 @@ def without_dropout(name):
 
 
 def make_plan(client, build, mesh, budget=None, optimizer="none", **options):
-    """`budget` is a share of the one-device peak, "min" for the smallest that fits, or None."""
+    """`budget` is bytes, a float's share of the one-device peak, or "min": the smallest one."""
     graph = meshplan.capture(*build())
     cluster = f"cpu:1x{math.prod(mesh)}"
     plan = functools.partial(client.plan, graph, cluster, mesh=mesh, optimizer=optimizer, **options)
-    if budget is None:
-        return plan()
     if budget == "min":
-        try:
+        with pytest.raises(meshplan.Infeasible) as raised:
             plan(memory_budget=1)
-        except meshplan.Infeasible as error:
-            limit = error.min_memory_budget
-    else:
-        limit = int(budget * client.analyze(graph, device="cpu").totals.peak_bytes)
-    result = plan(memory_budget=limit)
-    assert result.peak_bytes <= limit
+        budget = raised.value.min_memory_budget
+    elif isinstance(budget, float):
+        budget = int(budget * client.analyze(graph, device="cpu").totals.peak_bytes)
+    result = plan(memory_budget=budget)
+    assert budget is None or result.peak_bytes <= budget
     return result
 
 

@@ -49,7 +49,7 @@ def test_a_graph_trains_as_its_model_does(keep):
 
 @pytest.mark.full
 @pytest.mark.parametrize("keep", ["plain", "checkpoint"])
-@pytest.mark.parametrize("name", zoo.RUNNABLE)
+@pytest.mark.parametrize("name", sorted(zoo.RUNNABLE.keys() - {"mixtral"}))  # It has a custom op.
 def test_the_zoo_trains_as_in_eager(name, keep):
     build = functools.partial(zoo.build, name)
     harness.check_numbers(build, programs.one_segment(build, KEEPS[keep]))

@@ -16,6 +16,9 @@ from meshplan.v1 import graph_pb2
 _aten = torch.ops.aten
 # The kernels whose results a kept node keeps.
 _KEPT_KERNELS = {
+    _aten.dot,
+    _aten.mv,
+    _aten.addmv,
     _aten.mm,
     _aten.addmm,
     _aten.bmm,
