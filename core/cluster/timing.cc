@@ -1,0 +1,96 @@
+#include "core/cluster/timing.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+
+namespace meshplan {
+namespace {
+
+// Starting values from published training runs. docs/search.md says what they leave out.
+constexpr double kLaunchSeconds = 4e-6;
+constexpr double kMemoryEfficiency = 0.73;
+constexpr double kLinkEfficiency = 0.69;
+constexpr double kAttentionEfficiency = 0.7;  // Relative to a large matrix product.
+// At these sizes a kernel reaches half of its efficiency.
+constexpr double kHalfDepth = 296, kHalfKeys = 1340, kHalfWaves = 0.5;
+constexpr double kTileElements = 128 * 128;
+
+double Saturation(double size, double half) { return size / (size + half); }
+
+double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
+  if (kernel.kind == Kernel::kOther || kernel.flop == 0) return 0;
+  const double peak =
+      kernel.dtype.bytes() <= 2 ? device.half_flop_per_second : device.float_flop_per_second;
+  const double seconds = kernel.flop / (peak * device.matmul_efficiency);
+  const double depth = std::max<int64_t>(kernel.depth, 1);
+  if (kernel.kind == Kernel::kAttention) {
+    return seconds * (kernel.causal ? 0.5 : 1) / kAttentionEfficiency / Saturation(depth, kHalfKeys);
+  }
+  const double waves =
+      std::max<int64_t>(kernel.outputs, 1) / kTileElements / device.multiprocessors;
+  return seconds / Saturation(depth, kHalfDepth) / Saturation(waves, kHalfWaves);
+}
+
+// How many devices of a group share a node.
+int64_t DevicesInNode(const Mesh& mesh, const Axes& axes, int devices_per_node) {
+  int64_t count = 1, stride = 1;
+  for (int axis = static_cast<int>(mesh.size()) - 1; axis >= 0; stride *= mesh[axis--]) {
+    if (absl::c_linear_search(axes, axis) && devices_per_node % stride == 0) {
+      count *= std::gcd(devices_per_node / stride, mesh[axis]);
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+double Timing::MemorySeconds(double bytes) const {
+  return bytes / (device().memory_bytes_per_second * kMemoryEfficiency);
+}
+
+double Timing::Seconds(const Kernel& kernel) const {
+  return kLaunchSeconds + std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
+}
+
+double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
+                       double latency_share) const {
+  const double devices = GroupSize(mesh_, axes);
+  if (!Communicates(kind) || devices == 1) return 0;
+  const double local = DevicesInNode(mesh_, axes, cluster_.devices_per_node);
+  const double nodes = devices / local;
+  const Link &intra = cluster_.intra_node, &inter = cluster_.inter_node;
+  const auto through = [&](const Link& link, double share) {
+    return bytes * share / (link.bytes_per_second * kLinkEfficiency);
+  };
+
+  if (kind == CollectiveKind::kAllToAll) {  // Each part goes straight to its peer.
+    return std::max(local > 1 ? through(intra, (local - 1) / devices) : 0,
+                    nodes > 1 ? through(inter, 1 - 1 / nodes) : 0) +
+           latency_share * (nodes > 1 ? inter : intra).latency_seconds;
+  }
+  // Rings. They leave a node through the adapters of all the group's devices in it.
+  const double share = 1 - 1 / devices;
+  const double sending =
+      std::max(local > 1 ? through(intra, share) : 0, nodes > 1 ? through(inter, share / local) : 0);
+  const double hops = (local > 1 ? (devices - nodes) * intra.latency_seconds : 0) +
+                      (nodes > 1 ? (nodes - 1) * inter.latency_seconds : 0);
+  return (kind == CollectiveKind::kAllReduce ? 2 : 1) * (sending + latency_share * hops);
+}
+
+double Timing::KernelSeconds(const Work& work) const {
+  double seconds = 0;
+  for (const Kernel& kernel : work.kernels) seconds += Seconds(kernel);
+  return seconds;
+}
+
+double Timing::TransferSeconds(const Work& work) const {
+  double seconds = 0;
+  for (const Transfer& transfer : work.transfers) {
+    seconds += Seconds(transfer.kind, {transfer.axis}, transfer.bytes);
+  }
+  return seconds;
+}
+
+}  // namespace meshplan

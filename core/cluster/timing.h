@@ -1,0 +1,45 @@
+#ifndef MESHPLAN_CORE_CLUSTER_TIMING_H_
+#define MESHPLAN_CORE_CLUSTER_TIMING_H_
+
+#include <utility>
+
+#include "core/cluster/cluster.h"
+#include "core/graph/placement.h"
+#include "core/graph/trace.h"
+
+namespace meshplan {
+
+// When traffic overlaps with computation, this share of the shorter of the two still shows.
+inline constexpr double kOverlapLoss = 0.36;
+
+// How long work takes on a cluster that is arranged as a mesh.
+class Timing {
+ public:
+  Timing(Cluster cluster, Mesh mesh) : cluster_(std::move(cluster)), mesh_(std::move(mesh)) {}
+
+  const Mesh& mesh() const { return mesh_; }
+  const Device& device() const { return cluster_.device; }
+
+  // A roofline: the longer of arithmetic and memory traffic, and a launch.
+  double Seconds(const Kernel& kernel) const;
+
+  // Of kernels that only read and write these bytes, without their launches.
+  double MemorySeconds(double bytes) const;
+
+  // A collective among the devices that differ along `axes`. `bytes` is the larger of its input and
+  // its output. It pays the latency of each hop times `latency_share`, which is below 1 for a part
+  // of a message.
+  double Seconds(CollectiveKind kind, const Axes& axes, double bytes,
+                 double latency_share = 1) const;
+
+  double KernelSeconds(const Work& work) const;
+  double TransferSeconds(const Work& work) const;
+
+ private:
+  Cluster cluster_;
+  Mesh mesh_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_CLUSTER_TIMING_H_

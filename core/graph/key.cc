@@ -1,0 +1,64 @@
+#include "core/graph/key.h"
+
+#include <bit>
+#include <variant>
+
+#include "absl/functional/overload.h"
+
+namespace meshplan {
+
+Key& Key::Add(int64_t number) {
+  bytes_.append(reinterpret_cast<const char*>(&number), sizeof(number));
+  return *this;
+}
+
+Key& Key::Add(std::string_view text) {
+  Add(text.size()).bytes_.append(text);
+  return *this;
+}
+
+Key& Key::Add(absl::Span<const int64_t> numbers) {
+  Add(numbers.size());
+  for (int64_t number : numbers) Add(number);
+  return *this;
+}
+
+Key& Key::Add(const TensorType& type) {
+  return Add(type.dtype.name()).Add(type.shape).Add(type.strides);
+}
+
+Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
+  Add(node.op).Add(node.overload).Add(node.outputs.size()).Add(node.args.size());
+  for (const Argument& argument : node.args) Add(argument, number);
+  Add(node.no_grad).Add(node.autocast ? node.autocast->name() : "");
+  Add(node.collective.has_value()).Add(node.seed_axes ? node.seed_axes->size() : -1);
+  if (const auto& c = node.collective) {
+    Add({c->axis, static_cast<int>(c->forward), static_cast<int>(c->backward), c->source.dim,
+         c->source.blocks, c->target.dim, c->target.blocks});
+  }
+  for (int axis : node.seed_axes.value_or(Axes())) Add(axis);
+  return *this;
+}
+
+void Key::Add(const Argument& argument, absl::FunctionRef<int64_t(ValueId)> number) {
+  Add(argument.name).Add(argument.data.index());
+  std::visit(absl::Overload{
+                 [&](Argument::Value value) { Add(number(value.id)); },
+                 [&](int64_t integer) { Add(integer); },
+                 [&](double real) { Add(std::bit_cast<int64_t>(real)); },
+                 [&](bool boolean) { Add(boolean); },
+                 [&](const std::string& text) { Add(std::string_view(text)); },
+                 [&](DType dtype) { Add(dtype.name()); },
+                 [&](Argument::MemoryFormat format) { Add(static_cast<int>(format)); },
+                 [&](const Argument::List& list) {
+                   Add(list.size());
+                   for (const Argument& item : list) Add(item, number);
+                 },
+                 [](Argument::None) {},
+                 [](Argument::Device) {},
+                 [](Argument::StridedLayout) {},
+             },
+             argument.data);
+}
+
+}  // namespace meshplan

@@ -1,0 +1,53 @@
+#ifndef MESHPLAN_CORE_SHARDING_LOCAL_GRAPH_H_
+#define MESHPLAN_CORE_SHARDING_LOCAL_GRAPH_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/types/span.h"
+#include "core/graph/graph.h"
+#include "core/sharding/model.h"
+#include "core/sharding/strategy.h"
+
+namespace meshplan {
+
+// Hands out each name once, with a number after it if it is asked for again.
+class Namer {
+ public:
+  std::string Unique(std::string_view wanted);
+
+ private:
+  absl::flat_hash_set<std::string> taken_;
+};
+
+// Builds what one device runs for some of a model's nodes. Values named `global` are the model's,
+// and those named `local` are of the graph that is built.
+class LocalGraph {
+ public:
+  LocalGraph(const Model& model, const Mesh& mesh) : model_(model), mesh_(mesh) {}
+
+  // An input for this device's part of a value, with the strides of the model's.
+  ValueId AddInput(ValueId global, const Placement& placement);
+
+  // Runs a node on `operands`, which are placed as the strategy says, and returns its outputs.
+  std::vector<ValueId> AddNode(NodeId id, const Strategy& strategy,
+                               absl::Span<const ValueId> operands);
+
+  ValueId Convert(ValueId local, ValueId global, const Placement& from, const Placement& to);
+
+  Graph& graph() { return graph_; }
+
+ private:
+  ValueId Append(Node node, std::string_view name);
+
+  const Model& model_;
+  const Mesh& mesh_;
+  Graph graph_;
+  Namer namer_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_LOCAL_GRAPH_H_

@@ -1,0 +1,187 @@
+#include "core/sharding/lowering.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/graph/key.h"
+#include "core/sharding/local_graph.h"
+#include "core/sharding/prologue.h"
+
+namespace meshplan {
+namespace {
+
+Key KeyOf(const Graph& graph) {
+  Key key;
+  key.Add(graph.inputs.size()).Add(graph.nodes.size());
+  for (const Input& input : graph.inputs) {
+    key.Add(input.value).Add(input.type).Add(input.requires_grad);
+  }
+  for (const Node& node : graph.nodes) key.Add(node, std::identity());
+  for (ValueId output : graph.outputs) key.Add(output);
+  return key;
+}
+
+class Lowering {
+ public:
+  Lowering(const Model& model, const Layout& layout) : model_(model), layout_(layout) {}
+
+  Program Run() && {
+    program_.mesh = layout_.mesh;
+    program_.fixed_arguments = model_.graph.fixed_arguments;
+    AddInputs();
+    for (size_t i = 0; i < model_.partition.segments.size(); ++i) {
+      AddSegment(model_.partition.segments[i], layout_.checkpoints[i]);
+    }
+    program_.loss = program_.segments.back().outputs.front();
+
+    std::vector<ValueId> tied;
+    for (const Input& input : model_.graph.inputs) {
+      if (model_.partition.tied[input.value]) tied.push_back(input.value);
+    }
+    program_.shared_groups = AddGroups(tied);
+
+    Prologue prologue = LowerPrologue(model_, layout_.mesh, demands_);
+    for (ValueId input : prologue.inputs) program_.prologue.inputs.push_back(names_.at(input));
+    program_.prologue.graph = AddGraph(std::move(prologue.graph));
+    return std::move(program_);
+  }
+
+ private:
+  // A local value, and the placement that it is in.
+  using Held = std::pair<ValueId, Placement>;
+
+  void AddInputs() {
+    for (const Input& input : model_.graph.inputs) {
+      const std::string& name = names_[input.value] =
+          namer_.Unique(model_.graph.value_names[input.value]);
+      if (input.kind != InputKind::kParameter) {
+        program_.inputs.push_back({name, input});
+        continue;
+      }
+      const auto shared = layout_.shared.find(input.value);
+      parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
+      program_.parameters.push_back(
+          {name, input, shared == layout_.shared.end() ? whole_ : shared->second});
+    }
+  }
+
+  // The name under which segments get a side value.
+  const std::string& SideName(const Demand& demand) {
+    if (model_.input(demand.value) && demand.placement == whole_) return names_.at(demand.value);
+    const auto [found, is_new] = side_names_.try_emplace(demand);
+    if (is_new) {
+      found->second = namer_.Unique(model_.graph.value_names[demand.value]);
+      demands_.push_back(demand);
+      program_.prologue.outputs.push_back(found->second);
+    }
+    return found->second;
+  }
+
+  void AddSegment(const Partition::Segment& nodes, const std::optional<Checkpoint>& checkpoint) {
+    Segment segment;
+    if (checkpoint) segment.checkpoint.emplace();
+    LocalGraph local(model_, layout_.mesh);
+    absl::flat_hash_map<ValueId, Held> held;
+    std::map<Demand, ValueId> sides;
+    const auto take = [&](ValueId value) {
+      const Placement& placement = layout_.shared.at(value);
+      held[value] = {local.AddInput(value, placement), placement};
+      segment.inputs.push_back(names_.at(value));
+    };
+    const auto read = [&](ValueId value, const Placement& placement) {
+      if (model_.partition.searched[value]) {
+        const auto& [source, from] = held.at(value);
+        return local.Convert(source, value, from, placement);
+      }
+      const auto [side, is_new] = sides.try_emplace({value, placement});
+      if (is_new) {
+        side->second = local.AddInput(value, placement);
+        segment.inputs.push_back(SideName(side->first));
+      }
+      return side->second;
+    };
+
+    if (nodes.input) take(*nodes.input);
+    absl::c_for_each(nodes.parameters, take);
+    for (NodeId id : nodes.nodes) {
+      const Node& node = model_.graph.nodes[id];
+      const Strategy& strategy = *layout_.strategies[id];
+      std::vector<ValueId> operands = node.Operands();
+      for (size_t i = 0; i < operands.size(); ++i) {
+        operands[i] = read(operands[i], strategy.operands[i]);
+      }
+      if (checkpoint && absl::c_linear_search(checkpoint->keep, id)) {
+        segment.checkpoint->keep.push_back(static_cast<NodeId>(local.graph().nodes.size()));
+      }
+      const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        const ValueId value = node.outputs[i];
+        const auto shared = layout_.shared.find(value);
+        const Placement& to = shared == layout_.shared.end() ? strategy.outputs[i] : shared->second;
+        held[value] = {local.Convert(outputs[i], value, strategy.outputs[i], to), to};
+      }
+    }
+    local.graph().outputs = {held.at(nodes.output).first};
+    segment.outputs = {names_[nodes.output] = namer_.Unique(model_.graph.value_names[nodes.output])};
+    segment.graph = AddGraph(std::move(local.graph()));
+
+    std::vector<ValueId> own = nodes.parameters;
+    std::erase_if(own, [&](ValueId parameter) { return model_.partition.tied[parameter]; });
+    segment.groups = AddGroups(own);
+    program_.segments.push_back(std::move(segment));
+  }
+
+  int AddGraph(Graph graph) {
+    // A value's strides depend on the conversions before it, so the program promises none.
+    for (Input& input : graph.inputs) input.type.strides.clear();
+    const auto [found, is_new] =
+        graph_index_.try_emplace(KeyOf(graph).bytes(), program_.graphs.size());
+    if (is_new) program_.graphs.push_back(std::move(graph));
+    return found->second;
+  }
+
+  // Groups the parameters that are stored alike. The largest group is the outermost, since that is
+  // the one which FSDP2 prefetches in backward.
+  std::vector<int> AddGroups(const std::vector<ValueId>& parameters) {
+    std::map<std::pair<Storage, std::string_view>, int> index;
+    std::map<int, int64_t> bytes;
+    std::vector<int> groups;
+    for (ValueId parameter : parameters) {
+      const Storage& storage = layout_.storage.at(parameter);
+      if (storage.shard_axes.empty() && storage.replicate_axes.empty()) continue;
+      const TensorType type =
+          LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
+      const auto [group, is_new] =
+          index.try_emplace({storage, type.dtype.name()}, program_.groups.size());
+      if (is_new) {
+        program_.groups.push_back({.storage = storage});
+        groups.push_back(group->second);
+      }
+      program_.groups[group->second].parameters.push_back(parameter_index_.at(parameter));
+      bytes[group->second] += type.bytes();
+    }
+    std::ranges::stable_sort(groups, std::greater(), [&](int group) { return bytes.at(group); });
+    return groups;
+  }
+
+  const Model& model_;
+  const Layout& layout_;
+  const Placement whole_ = Placement(layout_.mesh.size());
+  Program program_;
+  Namer namer_;
+  std::map<ValueId, std::string> names_;  // Of inputs, and of the outputs of segments.
+  std::map<Demand, std::string> side_names_;
+  std::vector<Demand> demands_;  // In the order of the prologue's outputs.
+  absl::flat_hash_map<ValueId, int> parameter_index_;
+  absl::flat_hash_map<std::string, int> graph_index_;
+};
+
+}  // namespace
+
+Program Lower(const Model& model, const Layout& layout) { return Lowering(model, layout).Run(); }
+
+}  // namespace meshplan

@@ -1,0 +1,32 @@
+#ifndef MESHPLAN_CORE_SHARDING_LOWERING_H_
+#define MESHPLAN_CORE_SHARDING_LOWERING_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/graph/program.h"
+#include "core/sharding/model.h"
+#include "core/sharding/strategy.h"
+
+namespace meshplan {
+
+// Every choice that makes a program of a model.
+struct Layout {
+  Mesh mesh;
+  // By NodeId, for the searched nodes. They must outlive the layout.
+  std::vector<const Strategy*> strategies;
+  // The placement that a value's producer converts to, once, and that its readers convert from.
+  // Parameters and the outputs of segments have one. Others need none: they stay as they are made.
+  absl::flat_hash_map<ValueId, Placement> shared;
+  // For each parameter that is read. Its axes are those on which the parameter is kBroadcast.
+  absl::flat_hash_map<ValueId, Storage> storage;
+  // By segment: whether it is a checkpoint region, with `keep` as NodeIds of the model.
+  std::vector<std::optional<Checkpoint>> checkpoints;
+};
+
+Program Lower(const Model& model, const Layout& layout);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_LOWERING_H_

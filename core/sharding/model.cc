@@ -1,0 +1,126 @@
+#include "core/sharding/model.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/graph/status.h"
+#include "core/sharding/normalize.h"
+#include "core/sharding/rules/rules.h"
+
+namespace meshplan {
+namespace {
+
+bool Insert(BlockCounts& counts, int64_t count) {
+  const auto position = std::ranges::lower_bound(counts, count);
+  if (position != counts.end() && *position == count) return false;
+  counts.insert(position, count);
+  return true;
+}
+
+// Passes block counts both ways between a node's factors and its searched tensors. Returns whether
+// any of them is new.
+bool ExchangeBlocks(Model& model, NodeId id) {
+  const Rule& rule = model.rules[id];
+  bool changed = false;
+  const auto exchange = [&](ValueId value, const Rule::Tensor& tensor) {
+    if (!model.partition.searched[value]) return;
+    for (size_t dim = 0; dim < tensor.size(); ++dim) {
+      BlockCounts& of_dim = model.value_blocks[value][dim];
+      int64_t before = 1;
+      for (int factor : tensor[dim]) {
+        const auto [size, whole] = rule.factors[factor];
+        if (!whole) {
+          BlockCounts& of_factor = model.factor_blocks[id][factor];
+          for (int64_t count : of_dim) {
+            const int64_t inside = count % before == 0 ? count / before : size;
+            if (inside < size && size % inside == 0) changed |= Insert(of_factor, inside);
+          }
+          for (int64_t count : of_factor) changed |= Insert(of_dim, before * count);
+        }
+        before *= size;
+      }
+    }
+  };
+  const Node& node = model.graph.nodes[id];
+  const std::vector<ValueId> operands = node.Operands();
+  for (size_t i = 0; i < operands.size(); ++i) exchange(operands[i], rule.operands[i]);
+  for (size_t i = 0; i < node.outputs.size(); ++i) exchange(node.outputs[i], rule.outputs[i]);
+  return changed;
+}
+
+// A view or a split shows the parts of a dimension. Every op that shares the dimension learns
+// them, so that a fused weight can be split by head, and flattened tokens by position.
+void PropagateBlocks(Model& model) {
+  for (const ValueTrace& value : model.trace.values) {
+    model.value_blocks.emplace_back(value.type.rank(), BlockCounts{1});
+  }
+  for (const Rule& rule : model.rules) {
+    model.factor_blocks.emplace_back(rule.factors.size(), BlockCounts{1});
+  }
+  const auto ids = std::views::iota(0, static_cast<NodeId>(model.rules.size()));
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (NodeId id : ids) changed |= ExchangeBlocks(model, id);
+    for (NodeId id : std::views::reverse(ids)) changed |= ExchangeBlocks(model, id);
+  }
+}
+
+void AddNodeFacts(Model& model, NodeId id) {
+  Node& node = model.graph.nodes[id];
+  node.args = model.trace.nodes[id].args;
+  Call call{node};
+  bool reads_batch = false;
+  for (ValueId operand : node.Operands()) {
+    call.operands.push_back(model.type(operand).shape);
+    model.readers[operand].push_back(id);
+    reads_batch |= model.reads_batch[operand];
+  }
+  for (ValueId output : node.outputs) {
+    call.outputs.push_back(model.type(output).shape);
+    model.reads_batch[output] = reads_batch;
+  }
+  // Only side values are still written, and those are computed whole.
+  const NodeTrace& facts = model.trace.nodes[id];
+  std::optional<Rule> rule =
+      facts.written.empty() ? FindRule(call, facts.is_pointwise) : WholeRule(call);
+  model.has_rule.push_back(rule.has_value());
+  model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
+}
+
+}  // namespace
+
+absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner) {
+  Model model;
+  ASSIGN_OR_RETURN(const Trace original, runner.TraceGraph(graph));
+  ASSIGN_OR_RETURN(model.graph, Normalize(graph, original));
+  ASSIGN_OR_RETURN(model.trace, runner.TraceGraph(model.graph));
+  model.readers.resize(model.graph.value_names.size());
+  model.reads_batch.resize(model.graph.value_names.size());
+  for (const Input& input : model.graph.inputs) {
+    model.reads_batch[input.value] = input.kind == InputKind::kUser;
+  }
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) AddNodeFacts(model, id);
+  model.partition = PartitionGraph(model.graph, model.trace);
+  PropagateBlocks(model);
+  return model;
+}
+
+std::vector<std::string> MissingRuleWarnings(const Model& model) {
+  std::map<std::string_view, std::vector<NodeId>> nodes;
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
+    if (!model.has_rule[id]) nodes[model.graph.nodes[id].op].push_back(id);
+  }
+  std::vector<std::string> warnings;
+  warnings.reserve(nodes.size());
+  for (const auto& [op, ids] : nodes) {
+    warnings.push_back(absl::StrCat(
+        op, " has no sharding rule, so every device runs all of it: node ",
+        Quoted(model.graph.nodes[ids.front()].name),
+        ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : ""));
+  }
+  return warnings;
+}
+
+}  // namespace meshplan

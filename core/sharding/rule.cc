@@ -1,0 +1,146 @@
+#include "core/sharding/rule.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+namespace meshplan {
+namespace {
+
+template <typename T>
+const T* FindAs(const Node& node, std::string_view name) {
+  const Argument* argument = node.Find(name);
+  return argument ? std::get_if<T>(&argument->data) : nullptr;
+}
+
+// The labels of a tensor of this rank under one term of a pattern.
+Labels TermLabels(std::string_view term, int rank) {
+  constexpr int kFirstBroadcastLabel = 256;  // Beyond the letters.
+  const std::vector<std::string_view> words = absl::StrSplit(term, ' ', absl::SkipEmpty());
+  Labels labels;
+  for (std::string_view word : words) {
+    if (word != "...") {
+      labels.push_back(word == "_" ? kWhole : word.front());
+      continue;
+    }
+    for (int from_end = rank - static_cast<int>(words.size()); from_end >= 0; --from_end) {
+      labels.push_back(kFirstBroadcastLabel + from_end);
+    }
+  }
+  return labels;
+}
+
+}  // namespace
+
+bool Call::Has(std::string_view name) const {
+  return node.Find(name) && !FindAs<Argument::None>(node, name);
+}
+
+int64_t Call::Int(std::string_view name) const {
+  const auto* value = FindAs<int64_t>(node, name);
+  return value ? *value : 0;
+}
+
+bool Call::Bool(std::string_view name) const {
+  const auto* value = FindAs<bool>(node, name);
+  return value && *value;
+}
+
+Shape Call::Ints(std::string_view name) const {
+  Shape values;
+  if (const auto* value = FindAs<int64_t>(node, name)) values.push_back(*value);
+  if (const auto* list = FindAs<Argument::List>(node, name)) {
+    for (const Argument& item : *list) {
+      if (const auto* value = std::get_if<int64_t>(&item.data)) values.push_back(*value);
+    }
+  }
+  return values;
+}
+
+int Call::Dim(std::string_view name) const {
+  const int64_t dim = Int(name);
+  return static_cast<int>(dim < 0 ? dim + std::max(rank(), 1) : dim);
+}
+
+Rule::Dimension Rule::AddFactor(int64_t size, bool whole) {
+  if (size == 1) return {};
+  factors.push_back({size, whole || size == 0});
+  return {static_cast<int>(factors.size()) - 1};
+}
+
+std::string Rule::ToString() const {
+  absl::flat_hash_map<int, int> order;  // Letters go by first appearance.
+  const auto factor = [&](std::string* out, int index) {
+    const int letter = order.try_emplace(index, order.size()).first->second;
+    out->push_back(static_cast<char>((factors[index].whole ? 'A' : 'a') + letter % 26));
+  };
+  const auto dimension = [&](std::string* out, const Dimension& dim) {
+    const std::string letters = dim.empty() ? "1" : absl::StrJoin(dim, " ", factor);
+    absl::StrAppend(out, dim.size() > 1 ? absl::StrCat("(", letters, ")") : letters);
+  };
+  const auto tensor = [&](std::string* out, const Tensor& dims) {
+    absl::StrAppend(out, dims.empty() ? "()" : absl::StrJoin(dims, " ", dimension));
+  };
+  const std::string left = absl::StrJoin(operands, ", ", tensor);
+  return absl::StrCat(left, " -> ", absl::StrJoin(outputs, ", ", tensor));
+}
+
+Rule WholeRule(const Call& call) {
+  std::vector<Labels> labels;
+  for (const Shape& shape : call.operands) labels.emplace_back(shape.size(), kWhole);
+  for (const Shape& shape : call.outputs) labels.emplace_back(shape.size(), kWhole);
+  return *LabeledRule(call, labels);
+}
+
+std::optional<Rule> LabeledRule(const Call& call, const std::vector<Labels>& labels) {
+  const size_t operands = call.operands.size();
+  if (labels.size() != operands + call.outputs.size()) return std::nullopt;
+  Rule rule;
+  absl::flat_hash_map<int, Rule::Dimension> known;
+  for (size_t t = 0; t < labels.size(); ++t) {
+    const Shape& shape = t < operands ? call.operands[t] : call.outputs[t - operands];
+    if (labels[t].size() != shape.size()) return std::nullopt;
+    Rule::Tensor& tensor = (t < operands ? rule.operands : rule.outputs).emplace_back();
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      if (labels[t][dim] == kWhole || shape[dim] == 1) {
+        tensor.push_back(rule.AddFactor(shape[dim], /*whole=*/true));
+        continue;
+      }
+      Rule::Dimension& factor = known[labels[t][dim]];
+      if (factor.empty()) factor = rule.AddFactor(shape[dim]);
+      if (rule.factors[factor.front()].size != shape[dim]) return std::nullopt;
+      tensor.push_back(factor);
+    }
+  }
+  return rule;
+}
+
+std::optional<Rule> Einsum(const Call& call, std::string_view pattern) {
+  const std::pair<std::string_view, std::string_view> sides = absl::StrSplit(pattern, "->");
+  std::vector<Labels> labels;
+  for (auto [side, shapes] :
+       {std::pair{sides.first, &call.operands}, std::pair{sides.second, &call.outputs}}) {
+    const std::vector<std::string_view> terms = absl::StrSplit(side, ',');
+    for (size_t t = 0; t < std::min(terms.size(), shapes->size()); ++t) {
+      labels.push_back(TermLabels(terms[t], static_cast<int>((*shapes)[t].size())));
+    }
+  }
+  return LabeledRule(call, labels);
+}
+
+RuleMaker Einsum(std::string_view pattern) {
+  return [pattern = std::string(pattern)](const Call& call) { return Einsum(call, pattern); };
+}
+
+Argument IntList(std::string name, const Shape& values) {
+  Argument::List items;
+  for (int64_t value : values) items.push_back({value});
+  return {std::move(items), std::move(name)};
+}
+
+}  // namespace meshplan

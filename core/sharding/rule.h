@@ -1,0 +1,87 @@
+#ifndef MESHPLAN_CORE_SHARDING_RULE_H_
+#define MESHPLAN_CORE_SHARDING_RULE_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+// A node with bound arguments, and the shapes of its tensors.
+struct Call {
+  const Node& node;
+  std::vector<Shape> operands;  // In the order of Node::Operands.
+  std::vector<Shape> outputs;
+
+  int rank() const { return static_cast<int>(operands.front().size()); }  // Of the first operand.
+
+  // Arguments by name. None and missing ones are 0, false or empty.
+  bool Has(std::string_view name) const;
+  int64_t Int(std::string_view name) const;
+  bool Bool(std::string_view name) const;
+  Shape Ints(std::string_view name) const;
+  int Dim(std::string_view name) const;  // A dimension of the first operand, never negative.
+};
+
+// An op as a nest of loops. Each loop is a factor, and each tensor dimension is a product of
+// factors, major first. Giving a mesh axis to a factor splits every dimension that has it. An
+// operand without it is needed whole, and an output without it is a partial sum.
+//
+//   matmul:   a b, b c -> a c
+//   reshape:  (a b) c -> a (b c)
+//   softmax:  a B -> a B             A capital is a factor that stays whole.
+struct Rule {
+  struct Factor {
+    int64_t size = 1;
+    bool whole = false;
+  };
+  using Dimension = absl::InlinedVector<int, 2>;  // Indices into `factors`. None for size 1.
+  using Tensor = std::vector<Dimension>;
+
+  std::vector<Factor> factors;
+  std::vector<Tensor> operands, outputs;
+
+  // The operand that is added to the sum, as a bias is. Only one device of a sum adds it.
+  std::optional<int> addend;
+  // The op takes the mean, not the sum, over the factors that its outputs lack.
+  bool averages = false;
+  // Rewrites a node whose arguments state sizes, given the local shape of its first output.
+  std::function<void(Node&, const Shape&)> localize;
+
+  // A dimension that is one new factor.
+  Dimension AddFactor(int64_t size, bool whole = false);
+
+  std::string ToString() const;
+};
+
+// A rule in which nothing splits. It is right for every op.
+Rule WholeRule(const Call& call);
+
+// Makes a rule from a label for each dimension: a list for each operand, then for each output.
+// Dimensions with one label are one factor, or have size 1 and are broadcast. kWhole stays whole.
+// Returns nothing if the labels do not fit the shapes.
+inline constexpr int kWhole = -1;
+using Labels = absl::InlinedVector<int, 6>;
+std::optional<Rule> LabeledRule(const Call& call, const std::vector<Labels>& labels);
+
+// Finds a node's rule, or nothing if it has none for these arguments.
+using RuleMaker = std::function<std::optional<Rule>(const Call&)>;
+
+// A rule written as "... m k, k n -> ... m n". A letter is a factor, "_" a dimension that stays
+// whole, and "..." any number of broadcast dimensions. Operands may be missing from the end.
+RuleMaker Einsum(std::string_view pattern);
+
+// The same for a pattern that depends on the arguments.
+std::optional<Rule> Einsum(const Call& call, std::string_view pattern);
+
+Argument IntList(std::string name, const Shape& values);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_RULE_H_

@@ -1,0 +1,153 @@
+#include <numeric>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/sharding/rules/rules.h"
+
+namespace meshplan {
+namespace {
+
+// Walks through a shape from its major end, and deals its dimensions out to factors.
+class Cursor {
+ public:
+  Cursor(const Shape& shape, Rule::Tensor& tensor) : left_(shape), tensor_(tensor) {
+    tensor.resize(shape.size());
+    SkipFinished();
+  }
+
+  bool done() const { return dim_ == left_.size(); }
+  int64_t left() const { return left_[dim_]; }
+
+  void Take(const Rule::Dimension& factor, int64_t size) {
+    tensor_[dim_].push_back(factor.front());
+    left_[dim_] /= size;
+    SkipFinished();
+  }
+
+ private:
+  void SkipFinished() {
+    while (!done() && left() == 1) ++dim_;
+  }
+
+  Shape left_;
+  Rule::Tensor& tensor_;
+  size_t dim_ = 0;
+};
+
+// Any op that keeps the elements in their order. It runs as `reshape`, since a local tensor may
+// have other strides than the global one, and a dimension of size 1 that the global one lacks.
+std::optional<Rule> Reshape(const Call& call) {
+  if (call.Has("dtype")) return std::nullopt;
+  if (absl::c_linear_search(call.operands.front(), 0)) return WholeRule(call);
+  Rule rule{.operands = {{}}, .outputs = {{}}};
+  Cursor from(call.operands.front(), rule.operands.front());
+  Cursor to(call.outputs.front(), rule.outputs.front());
+  while (!from.done()) {
+    if (const int64_t size = std::gcd(from.left(), to.left()); size > 1) {
+      const Rule::Dimension factor = rule.AddFactor(size);
+      from.Take(factor, size);
+      to.Take(factor, size);
+      continue;
+    }
+    // As in (3, 8) to (4, 6), rows do not line up. Nothing splits until they do again.
+    int64_t taken_from = 1, taken_to = 1;
+    do {
+      const bool from_is_behind = taken_from <= taken_to;
+      Cursor& cursor = from_is_behind ? from : to;
+      (from_is_behind ? taken_from : taken_to) *= cursor.left();
+      cursor.Take(rule.AddFactor(cursor.left(), /*whole=*/true), cursor.left());
+    } while (taken_from != taken_to);
+  }
+  rule.localize = [](Node& node, const Shape& shape) {
+    node.op = "aten.reshape";
+    node.overload.clear();
+    node.args = {node.args.front(), IntList("shape", shape)};
+  };
+  return rule;
+}
+
+std::optional<Rule> Expand(const Call& call) {
+  std::optional<Rule> rule = Pointwise(call);
+  if (!rule) return std::nullopt;
+  rule->localize = SetSize;
+  return rule;
+}
+
+std::optional<Rule> Permuted(const Call& call, const Shape& dims) {
+  Labels output;
+  for (int64_t dim : dims) output.push_back(static_cast<int>(dim < 0 ? dim + call.rank() : dim));
+  return LabeledRule(call, {Iota(call.rank()), output});
+}
+
+std::optional<Rule> Swapped(const Call& call, int a, int b) {
+  Labels output = Iota(call.rank());
+  if (call.rank() >= 2) std::swap(output[a], output[b]);
+  return LabeledRule(call, {Iota(call.rank()), output});
+}
+
+// Equal parts, as of a fused projection, can each be split. They then run as `chunk`.
+std::optional<Rule> Parts(const Call& call) {
+  const int dim = call.Dim("dim");
+  const auto parts = static_cast<int64_t>(call.outputs.size());
+  std::optional<Rule> rule = WholeAlong(call, dim, dim + 1);
+  if (!rule || parts == 0 || call.outputs.front()[dim] == 0 ||
+      absl::c_count(call.outputs, call.outputs.front()) != parts) {
+    return rule;
+  }
+  Rule::Dimension joined = rule->AddFactor(parts, /*whole=*/true);
+  const Rule::Dimension part = rule->AddFactor(call.outputs.front()[dim]);
+  joined.insert(joined.end(), part.begin(), part.end());
+  rule->operands.front()[dim] = joined;
+  for (Rule::Tensor& output : rule->outputs) output[dim] = part;
+  rule->localize = [=](Node& node, const Shape&) {
+    node.op = "aten.chunk";
+    node.overload.clear();
+    node.args = {node.args.front(), {parts, "chunks"}, {int64_t{dim}, "dim"}};
+  };
+  return rule;
+}
+
+// Each output lacks dimension `dim` of the operand.
+std::optional<Rule> Select(const Call& call) {
+  Labels operand = Iota(call.rank()), output = operand;
+  operand[call.Dim("dim")] = kWhole;
+  output.erase(output.begin() + call.Dim("dim"));
+  std::vector<Labels> labels(1 + call.outputs.size(), output);
+  labels.front() = operand;
+  return LabeledRule(call, labels);
+}
+
+std::optional<Rule> Slice(const Call& call) {
+  if (call.operands.size() != 1) return std::nullopt;
+  if (call.operands.front() == call.outputs.front()) return Reshape(call);
+  return WholeAlong(call, call.Dim("dim"), call.Dim("dim") + 1);
+}
+
+}  // namespace
+
+RuleTable ViewRules() {
+  return {
+      {"aten._unsafe_view", Reshape},
+      {"aten.flatten", Reshape},
+      {"aten.reshape", Reshape},
+      {"aten.squeeze", Reshape},
+      {"aten.unflatten", Reshape},
+      {"aten.unsqueeze", Reshape},
+      {"aten.view", Reshape},
+      {"aten.expand", Expand},
+      {"aten.permute", [](const Call& c) { return Permuted(c, c.Ints("dims")); }},
+      {"aten.transpose", [](const Call& c) { return Swapped(c, c.Dim("dim0"), c.Dim("dim1")); }},
+      {"aten.t", [](const Call& c) { return Swapped(c, 0, 1); }},
+      {"aten.mT", Einsum("... a b -> ... b a")},
+      {"aten.numpy_T", Einsum("a b -> b a")},
+      {"aten.chunk", Parts},
+      {"aten.split", Parts},
+      {"aten.split_with_sizes", Parts},
+      {"aten.select", Select},
+      {"aten.unbind", Select},
+      {"aten.narrow", Slice},
+      {"aten.slice", Slice},
+  };
+}
+
+}  // namespace meshplan

@@ -1,0 +1,128 @@
+#include "core/sharding/strategy.h"
+
+#include <optional>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+
+namespace meshplan {
+namespace {
+
+// A strategy is a placement of the rule's loop nest, seen as a tensor with a dimension per factor.
+
+// The dimension that has `factor`, with as many blocks as the factors before it make.
+std::optional<Split> Locate(const Rule& rule, const Rule::Tensor& tensor, int factor) {
+  for (int dim = 0; dim < tensor.size(); ++dim) {
+    int64_t blocks = 1;
+    for (int candidate : tensor[dim]) {
+      if (candidate == factor) return Split{dim, blocks};
+      blocks *= rule.factors[candidate].size;
+    }
+  }
+  return std::nullopt;
+}
+
+Strategy FromLoops(const Rule& rule, const Placement& loops) {
+  const auto place = [&](const Rule::Tensor& tensor, auto kind_without_factor) {
+    Placement placement = loops;
+    for (AxisPlacement& axis : placement) {
+      if (axis.kind != AxisPlacement::kShard) continue;
+      if (const std::optional<Split> found = Locate(rule, tensor, axis.split.dim)) {
+        axis.split = {found->dim, found->blocks * axis.split.blocks};
+      } else {
+        axis = {kind_without_factor(axis.split.dim)};
+      }
+    }
+    return placement;
+  };
+  Strategy strategy{.split_axes = AxesOf(loops, AxisPlacement::kShard)};
+  for (int i = 0; i < rule.operands.size(); ++i) {
+    strategy.operands.push_back(place(rule.operands[i], [&](int factor) {
+      const bool added_once = rule.addend == i && !Locate(rule, rule.outputs.front(), factor);
+      return added_once ? AxisPlacement::kPartial : AxisPlacement::kBroadcast;
+    }));
+  }
+  for (const Rule::Tensor& output : rule.outputs) {
+    strategy.outputs.push_back(place(output, [](int) { return AxisPlacement::kPartial; }));
+  }
+  return strategy;
+}
+
+// The split of the next axis at `wanted`, or just inside the earlier axes that are already there.
+std::optional<Split> Fit(Split wanted, int64_t size, const Placement& earlier, const Mesh& mesh) {
+  const int devices = mesh[earlier.size()];
+  const Axes axes = AxesOf(earlier, AxisPlacement::kShard);
+  for (int axis : axes) {
+    if (earlier[axis].split == wanted) wanted.blocks *= mesh[axis];
+  }
+  const bool disjoint = absl::c_all_of(
+      axes, [&](int axis) { return AreDisjoint(earlier[axis].split, mesh[axis], wanted, devices); });
+  if (!disjoint || size == 0 || size % wanted.blocks != 0 || size / wanted.blocks % devices != 0) {
+    return std::nullopt;
+  }
+  return wanted;
+}
+
+std::vector<Placement> Enumerate(const Shape& sizes, const std::vector<BlockCounts>& blocks,
+                                 const Mesh& mesh, bool with_broadcast) {
+  std::vector<Placement> placements = {{}};
+  for (int devices : mesh) {
+    std::vector<Placement> longer;
+    for (const Placement& earlier : placements) {
+      std::vector<AxisPlacement> options = {{}};
+      if (with_broadcast && devices > 1) options.push_back({AxisPlacement::kBroadcast});
+      for (int dim = 0; dim < sizes.size() && devices > 1; ++dim) {
+        for (int64_t count : blocks[dim]) {
+          const std::optional<Split> split = Fit({dim, count}, sizes[dim], earlier, mesh);
+          if (split && !absl::c_linear_search(options, AxisPlacement{AxisPlacement::kShard, *split})) {
+            options.push_back({AxisPlacement::kShard, *split});
+          }
+        }
+      }
+      for (const AxisPlacement& option : options) longer.emplace_back(earlier).push_back(option);
+    }
+    placements = std::move(longer);
+  }
+  return placements;
+}
+
+}  // namespace
+
+bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size) {
+  return a.dim != b.dim || b.blocks % (a.blocks * a_size) == 0 ||
+         a.blocks % (b.blocks * b_size) == 0;
+}
+
+std::vector<Strategy> Strategies(const Rule& rule, const std::vector<BlockCounts>& blocks,
+                                 const Mesh& mesh, bool pass_partial_gradients) {
+  Shape sizes;
+  for (const Rule::Factor& factor : rule.factors) sizes.push_back(factor.whole ? 1 : factor.size);
+  std::vector<Strategy> strategies;
+  for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
+    strategies.push_back(FromLoops(rule, loops));
+  }
+  return strategies;
+}
+
+Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh) {
+  Placement loops(mesh.size());
+  for (int axis : AxesOf(wanted, AxisPlacement::kShard)) {
+    const Split& split = wanted[axis].split;
+    int64_t before = 1;
+    for (int factor : rule.outputs[output][split.dim]) {
+      const auto [size, whole] = rule.factors[factor];
+      if (!whole && split.blocks % before == 0 && size % (split.blocks / before * mesh[axis]) == 0) {
+        loops[axis] = {AxisPlacement::kShard, {factor, split.blocks / before}};
+      }
+      before *= size;
+    }
+  }
+  return FromLoops(rule, loops);
+}
+
+std::vector<Placement> Placements(const Shape& shape, const std::vector<BlockCounts>& blocks,
+                                  const Mesh& mesh) {
+  return Enumerate(shape, blocks, mesh, /*with_broadcast=*/true);
+}
+
+}  // namespace meshplan

@@ -1,0 +1,44 @@
+#ifndef MESHPLAN_CORE_SHARDING_STRATEGY_H_
+#define MESHPLAN_CORE_SHARDING_STRATEGY_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "core/graph/placement.h"
+#include "core/sharding/rule.h"
+
+namespace meshplan {
+
+// The block counts with which a dimension or a factor is worth splitting, ascending from 1. Rows
+// that were viewed from (4, 128) as 512 have {1, 4}: the batch or the sequence.
+using BlockCounts = absl::InlinedVector<int64_t, 3>;
+
+// One way to run a node on a mesh: each axis splits one factor of its rule, or none.
+struct Strategy {
+  absl::InlinedVector<Placement, 3> operands, outputs;
+  Axes split_axes;
+
+  bool operator==(const Strategy&) const = default;
+};
+
+// All strategies in which sizes divide evenly. The first splits nothing. `blocks` has an entry for
+// each factor. With `pass_partial_gradients`, an axis that splits nothing may also leave the
+// gradient unsummed, so that work on a parameter alone adds no reduction to that of its group.
+std::vector<Strategy> Strategies(const Rule& rule, const std::vector<BlockCounts>& blocks,
+                                 const Mesh& mesh, bool pass_partial_gradients);
+
+// The strategy that makes one output with as many of the splits of `wanted` as the rule allows.
+Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh);
+
+// All placements of a tensor but partial ones. The first is replicated. `blocks` has an entry for
+// each dimension.
+std::vector<Placement> Placements(const Shape& shape, const std::vector<BlockCounts>& blocks,
+                                  const Mesh& mesh);
+
+// Whether two splits, over `a_size` and `b_size` devices, can hold at once.
+bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_STRATEGY_H_

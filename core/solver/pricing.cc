@@ -1,0 +1,139 @@
+#include "core/solver/pricing.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <tuple>
+#include <utility>
+
+namespace meshplan {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+std::vector<Table> PricedTables(const CostGraph& graph, const std::vector<Term>& terms,
+                                const Cost& weights) {
+  std::vector<Table> tables;
+  tables.reserve(graph.scopes.size() + graph.domains.size());  // Elimination appends its own.
+  for (const Scope& scope : graph.scopes) tables.emplace_back(graph.TableSize(scope));
+  for (const Term& term : terms) {
+    const auto weight = static_cast<float>(term.unit.Dot(weights));
+    if (weight == 0) continue;
+    Table& sum = tables[term.scope];
+    std::ranges::transform(sum, *term.table, sum.begin(),
+                           [weight](float total, float entry) { return total + weight * entry; });
+  }
+  return tables;
+}
+
+void KeepLeast(Table& least, const Table& other) {
+  if (least.empty()) least = other;
+  std::ranges::transform(least, other, least.begin(), std::ranges::min);
+}
+
+}  // namespace
+
+PricedProblem::PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
+                             double traffic_weight, Moment moment, double price)
+    : problem_(problem), price_(price), best_({}, traffic_weight) {
+  SolveKinds(eliminations, traffic_weight, moment);
+  to_end_ = CostsToEnd(&Kind::costs);
+  bound_ = CostsToEnd(&Kind::bounds)[0][0];
+  best_ = Solution(BestChoices(), traffic_weight);
+}
+
+const Subproblem& PricedProblem::SubproblemOf(int stage) const {
+  return problem_.subproblems[problem_.stages[stage]];
+}
+
+void PricedProblem::SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
+                               Moment moment) {
+  const int stages = static_cast<int>(problem_.stages.size());
+  std::map<std::tuple<int, double, double>, int> known;
+  for (int stage = 0; stage < stages; ++stage) {
+    Cost weights{.seconds = 1, .traffic_seconds = traffic_weight};
+    weights.Add(LiveAt(moment, stage, stages), price_);
+    const int index = problem_.stages[stage];
+    const auto [found, is_new] =
+        known.try_emplace({index, weights.kept, weights.working}, kinds_.size());
+    kind_of_.push_back(found->second);
+    if (!is_new) continue;
+    Kind& kind = kinds_.emplace_back();
+    const Subproblem& subproblem = SubproblemOf(stage);
+    for (const std::vector<Term>& terms : subproblem.variants) {
+      const Elimination::Result& result = kind.variants.emplace_back(
+          eliminations[index].Solve(PricedTables(subproblem.graph, terms, weights)));
+      KeepLeast(kind.costs, result.costs());
+      KeepLeast(kind.bounds, result.bounds());
+    }
+  }
+}
+
+std::vector<std::vector<double>> PricedProblem::CostsToEnd(Table Kind::* matrix) const {
+  std::vector<std::vector<double>> to_end(kind_of_.size() + 1, {0.0});
+  for (int stage = static_cast<int>(kind_of_.size()) - 1; stage >= 0; --stage) {
+    const Table& costs = kinds_[kind_of_[stage]].*matrix;
+    const std::vector<double>& next = to_end[stage + 1];
+    to_end[stage].assign(costs.size() / next.size(), kInfinity);
+    auto cost = costs.begin();
+    for (double& least : to_end[stage]) {
+      for (double rest : next) least = std::min(least, *cost++ + rest);
+    }
+  }
+  return to_end;
+}
+
+std::vector<Choice> PricedProblem::BestChoices() const {
+  std::vector<Choice> choices;
+  std::map<std::tuple<int, int, int>, int> first_stage_with;
+  for (int stage = 0, input = 0; stage < kind_of_.size(); ++stage) {
+    const Kind& kind = kinds_[kind_of_[stage]];
+    const std::vector<double>& next = to_end_[stage + 1];
+    const size_t row = input * next.size();
+    int output = 0, variant = 0;
+    while (kind.costs[row + output] + next[output] > to_end_[stage][input]) ++output;
+    while (kind.variants[variant].costs()[row + output] > kind.costs[row + output]) ++variant;
+    const auto [first, is_new] =
+        first_stage_with.try_emplace({kind_of_[stage], input, output}, stage);
+    choices.push_back(is_new ? Best(stage, variant, input, output) : choices[first->second]);
+    input = output;
+  }
+  return choices;
+}
+
+Choice PricedProblem::Best(int stage, int variant, int input, int output) const {
+  return MakeChoice(SubproblemOf(stage), variant,
+                    kinds_[kind_of_[stage]].variants[variant].Best(input, output));
+}
+
+bool PricedProblem::Enumerate(int stage, double slack,
+                              absl::FunctionRef<bool(Choice)> visit) const {
+  std::vector<double> from_start = {0.0};
+  for (int before = 0; before < stage; ++before) {
+    std::vector<double> next(to_end_[before + 1].size(), kInfinity);
+    auto cost = kinds_[kind_of_[before]].costs.begin();
+    for (double so_far : from_start) {
+      for (double& least : next) least = std::min(least, so_far + *cost++);
+    }
+    from_start = std::move(next);
+  }
+  const double limit = to_end_[0][0] + slack;
+  const std::vector<Elimination::Result>& variants = kinds_[kind_of_[stage]].variants;
+  for (int variant = 0; variant < variants.size(); ++variant) {
+    const auto visit_values = [&](const Assignment& values) {
+      return visit(MakeChoice(SubproblemOf(stage), variant, values));
+    };
+    auto cost = variants[variant].costs().begin();
+    for (int input = 0; input < from_start.size(); ++input) {
+      for (int output = 0; output < to_end_[stage + 1].size(); ++output) {
+        const double left = limit - from_start[input] - *cost++ - to_end_[stage + 1][output];
+        if (left >= 0 && !variants[variant].Enumerate(input, output, left, visit_values)) {
+          return false;
+        }
+      }
+    }
+  }
+  return true;
+}
+
+}  // namespace meshplan

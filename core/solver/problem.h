@@ -1,0 +1,82 @@
+#ifndef MESHPLAN_CORE_SOLVER_PROBLEM_H_
+#define MESHPLAN_CORE_SOLVER_PROBLEM_H_
+
+#include <memory>
+#include <vector>
+
+#include "core/solver/elimination.h"
+
+namespace meshplan {
+
+// What a stage costs in time, and in memory by when it is live:
+//
+//                   forward        its backward       rest of backward      update
+//     resident   ==============================================================
+//     kept             ========================
+//     working                      ============
+//     gradient                                 ================================
+//     update                                                                ===
+struct Cost {
+  double seconds = 0;
+  double traffic_seconds = 0;  // Of communication that may overlap with `seconds`.
+  double resident = 0, kept = 0, working = 0, gradient = 0, update = 0;
+
+  static constexpr double Cost::* kFields[] = {
+      &Cost::seconds, &Cost::traffic_seconds, &Cost::resident, &Cost::kept,
+      &Cost::working, &Cost::gradient,        &Cost::update};
+
+  void Add(const Cost& unit, double amount = 1);
+  double Dot(const Cost& weights) const;
+};
+
+// A part of a cost: `unit` times the entry of a table. Many terms can share one table.
+struct Term {
+  int scope = 0;  // An index into CostGraph::scopes.
+  std::shared_ptr<const Table> table;
+  Cost unit;
+};
+
+// The choices inside one kind of stage: a variant, and a value for each variable.
+struct Subproblem {
+  CostGraph graph;
+  std::vector<std::vector<Term>> variants;
+};
+
+// Stages that run forward in order, then backward, then an update. Each stage's kOutput variable
+// is the next one's kInput. The first kInput and the last kOutput have a single value.
+struct Problem {
+  std::vector<Subproblem> subproblems;
+  std::vector<int> stages;  // Indices into `subproblems`.
+};
+
+// What one stage does.
+struct Choice {
+  int variant = 0;
+  Assignment values;
+  Cost cost;
+};
+
+Choice MakeChoice(const Subproblem& subproblem, int variant, Assignment values);
+
+// A time at which memory may peak: i for the backward of stage i, and the number of stages for the
+// update. Forward never holds more than backward.
+using Moment = int;
+
+// The weights that pick the bytes of `stage` that are live at `moment`.
+Cost LiveAt(Moment moment, int stage, int stages);
+
+// A choice for each stage.
+struct Solution {
+  Solution(std::vector<Choice> choices, double traffic_weight);
+
+  double BytesAt(Moment moment) const;
+
+  std::vector<Choice> choices;
+  double seconds = 0;  // With traffic at its weight.
+  double peak_bytes = 0;
+  Moment peak_moment = 0;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SOLVER_PROBLEM_H_

@@ -1,0 +1,60 @@
+#ifndef MESHPLAN_CORE_SOLVER_SEARCH_H_
+#define MESHPLAN_CORE_SOLVER_SEARCH_H_
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/solver/elimination.h"
+#include "core/solver/mixing.h"
+#include "core/solver/pricing.h"
+#include "core/solver/problem.h"
+
+namespace meshplan {
+
+// Finds the fastest solution of a problem whose peak is within a budget.
+//
+// It puts a price on the bytes live at the peak, and moves it to where the best solution that is
+// too large and the best that fits cost the same. That price gives the lower bound. The choices met
+// on the way are then mixed against the exact peak. In a small problem, all choices that the bound
+// leaves open are mixed too, which proves the result optimal.
+//
+// Calls build on what earlier ones found. The same calls give the same results.
+class Search {
+ public:
+  struct Result {
+    std::optional<Solution> solution;
+    double bound = 0;  // No solution within the budget takes fewer seconds.
+  };
+
+  // It refers to `problem`. A second of traffic counts as `traffic_weight` seconds.
+  Search(const Problem& problem, double traffic_weight);
+  Search(const Search&) = delete;
+  Search& operator=(const Search&) = delete;
+
+  Result Fastest(double budget);
+
+  // The solution with the least peak that it can find.
+  Solution Smallest();
+
+ private:
+  PricedProblem SolveAt(Moment moment, double price);
+  const Solution& LeastAt(Moment moment);
+  std::optional<PricedProblem> BalancePrice(Moment moment, double budget, Moment& next);
+  void AddCrossings(const PricedProblem& priced);
+  void Prove(const PricedProblem& priced, double budget, Result& result);
+
+  const Problem& problem_;
+  double traffic_weight_;
+  std::vector<Elimination> eliminations_;
+  Mixer mixer_;
+  std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
+  PricedProblem free_;                           // With no price on memory.
+  std::map<Moment, Solution> least_;
+  std::optional<Solution> smallest_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SOLVER_SEARCH_H_
