@@ -26,7 +26,8 @@ double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
   const double seconds = kernel.flop / (peak * device.matmul_efficiency);
   const double depth = std::max<int64_t>(kernel.depth, 1);
   if (kernel.kind == Kernel::kAttention) {
-    return seconds * (kernel.causal ? 0.5 : 1) / kAttentionEfficiency / Saturation(depth, kHalfKeys);
+    return seconds * (kernel.causal ? 0.5 : 1) / kAttentionEfficiency /
+           Saturation(depth, kHalfKeys);
   }
   const double waves =
       std::max<int64_t>(kernel.outputs, 1) / kTileElements / device.multiprocessors;
@@ -51,7 +52,8 @@ double Timing::MemorySeconds(double bytes) const {
 }
 
 double Timing::Seconds(const Kernel& kernel) const {
-  return kLaunchSeconds + std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
+  return kLaunchSeconds +
+         std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
 }
 
 double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
@@ -72,8 +74,8 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   }
   // Rings. They leave a node through the adapters of all the group's devices in it.
   const double share = 1 - 1 / devices;
-  const double sending =
-      std::max(local > 1 ? through(intra, share) : 0, nodes > 1 ? through(inter, share / local) : 0);
+  const double sending = std::max(local > 1 ? through(intra, share) : 0,
+                                  nodes > 1 ? through(inter, share / local) : 0);
   const double hops = (local > 1 ? (devices - nodes) * intra.latency_seconds : 0) +
                       (nodes > 1 ? (nodes - 1) * inter.latency_seconds : 0);
   return (kind == CollectiveKind::kAllReduce ? 2 : 1) * (sending + latency_share * hops);
