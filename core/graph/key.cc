@@ -1,6 +1,7 @@
 #include "core/graph/key.h"
 
 #include <bit>
+#include <functional>
 #include <variant>
 
 #include "absl/functional/overload.h"
@@ -37,6 +38,22 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
          c->source.blocks, c->target.dim, c->target.blocks});
   }
   for (int axis : node.seed_axes.value_or(Axes())) Add(axis);
+  return *this;
+}
+
+Key& Key::Add(const Graph& graph) {
+  Add(graph.inputs.size()).Add(graph.nodes.size()).Add(graph.outputs.size());
+  for (const Input& input : graph.inputs) Add(input.value).Add(input.type).Add(input.requires_grad);
+  for (const Node& node : graph.nodes) Add(node, std::identity());
+  for (ValueId output : graph.outputs) Add(output);
+  return *this;
+}
+
+Key& Key::Add(absl::Span<const Placement> placements) {
+  Add(placements.size());
+  for (const Placement& placement : placements) {
+    for (const auto& [kind, split] : placement) Add(split.dim * 4 + kind).Add(split.blocks);
+  }
   return *this;
 }
 

@@ -18,6 +18,8 @@ class Key {
   Key& Add(std::string_view text);
   Key& Add(absl::Span<const int64_t> numbers);
   Key& Add(const TensorType& type);
+  Key& Add(absl::Span<const Placement> placements);  // Of one mesh.
+  Key& Add(const Graph& graph);                      // What it computes, without any names.
 
   // What the node computes, without its name and module. `number` stands in for each operand.
   Key& Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number);

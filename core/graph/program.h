@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/graph/graph.h"
@@ -23,7 +24,13 @@ struct Storage {
   Axes replicate_axes;  // Devices along these store equal copies.
   bool hold = false;    // Gathered parameters stay from forward to backward.
 
-  auto operator<=>(const Storage&) const = default;
+  bool needs_group() const { return !shard_axes.empty() || !replicate_axes.empty(); }
+
+  bool operator==(const Storage&) const = default;
+  bool operator<(const Storage& other) const {
+    return std::tie(shard_axes, replicate_axes, hold) <
+           std::tie(other.shard_axes, other.replicate_axes, other.hold);
+  }
 };
 
 // One unit of FSDP2. Its parameters have one dtype, and at least one dimension.

@@ -14,17 +14,6 @@
 namespace meshplan {
 namespace {
 
-Key KeyOf(const Graph& graph) {
-  Key key;
-  key.Add(graph.inputs.size()).Add(graph.nodes.size());
-  for (const Input& input : graph.inputs) {
-    key.Add(input.value).Add(input.type).Add(input.requires_grad);
-  }
-  for (const Node& node : graph.nodes) key.Add(node, std::identity());
-  for (ValueId output : graph.outputs) key.Add(output);
-  return key;
-}
-
 class Lowering {
  public:
   Lowering(const Model& model, const Layout& layout) : model_(model), layout_(layout) {}
@@ -126,7 +115,8 @@ class Lowering {
       }
     }
     local.graph().outputs = {held.at(nodes.output).first};
-    segment.outputs = {names_[nodes.output] = namer_.Unique(model_.graph.value_names[nodes.output])};
+    segment.outputs = {names_[nodes.output] =
+                           namer_.Unique(model_.graph.value_names[nodes.output])};
     segment.graph = AddGraph(std::move(local.graph()));
 
     std::vector<ValueId> own = nodes.parameters;
@@ -139,7 +129,7 @@ class Lowering {
     // A value's strides depend on the conversions before it, so the program promises none.
     for (Input& input : graph.inputs) input.type.strides.clear();
     const auto [found, is_new] =
-        graph_index_.try_emplace(KeyOf(graph).bytes(), program_.graphs.size());
+        graph_index_.try_emplace(Key().Add(graph).bytes(), program_.graphs.size());
     if (is_new) program_.graphs.push_back(std::move(graph));
     return found->second;
   }
@@ -152,7 +142,7 @@ class Lowering {
     std::vector<int> groups;
     for (ValueId parameter : parameters) {
       const Storage& storage = layout_.storage.at(parameter);
-      if (storage.shard_axes.empty() && storage.replicate_axes.empty()) continue;
+      if (!storage.needs_group()) continue;
       const TensorType type =
           LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
       const auto [group, is_new] =

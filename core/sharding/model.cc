@@ -115,10 +115,10 @@ std::vector<std::string> MissingRuleWarnings(const Model& model) {
   std::vector<std::string> warnings;
   warnings.reserve(nodes.size());
   for (const auto& [op, ids] : nodes) {
-    warnings.push_back(absl::StrCat(
-        op, " has no sharding rule, so every device runs all of it: node ",
-        Quoted(model.graph.nodes[ids.front()].name),
-        ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : ""));
+    warnings.push_back(
+        absl::StrCat(op, " has no sharding rule, so every device runs all of it: node ",
+                     Quoted(model.graph.nodes[ids.front()].name),
+                     ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : ""));
   }
   return warnings;
 }

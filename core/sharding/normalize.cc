@@ -32,7 +32,8 @@ absl::Status CheckLoss(const Graph& graph, const Trace& trace) {
   }
   for (const Node& node : graph.nodes) {
     const bool reads = absl::c_any_of(node.Operands(), [&](ValueId v) { return trained[v]; });
-    for (ValueId output : node.outputs) trained[output] = reads && trace.values[output].requires_grad;
+    for (ValueId output : node.outputs)
+      trained[output] = reads && trace.values[output].requires_grad;
   }
   if (trained[loss]) return absl::OkStatus();
   return Invalid(name, ", must be a loss, but has no gradient for any parameter");
@@ -76,8 +77,9 @@ absl::StatusOr<std::vector<bool>> RemoveWrites(Graph& graph, const Trace& trace)
       if (needed_until[target] <= id && HasOutOfPlaceForm(node, trace.nodes[id], trace)) {
         node.op.pop_back();
       } else if (is_searched(node) || read_by_searched[target]) {
-        return Invalid("node ", Quoted(node.name), " (", node.op, ") writes in place into a tensor ",
-                       "that takes part in training, which cannot be planned; write it out of place");
+        return Invalid(
+            "node ", Quoted(node.name), " (", node.op, ") writes in place into a tensor ",
+            "that takes part in training, which cannot be planned; write it out of place");
       } else {
         written[target] = true;
       }
@@ -160,7 +162,8 @@ Graph Pruned(const Graph& graph, std::vector<Node> nodes, std::vector<bool> requ
   std::vector<bool> needed(graph.value_names.size());
   needed[graph.outputs.front()] = true;
   for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
-    required[id] = required[id] || absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
+    required[id] =
+        required[id] || absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
     if (!required[id]) continue;
     for (ValueId operand : nodes[id].Operands()) needed[operand] = true;
   }
@@ -202,12 +205,13 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     Node& node = graph.nodes[id];
     node.MapOperands([&](ValueId operand) { return same_as[operand]; });
-    const bool has_effect =
-        absl::c_any_of(trace.nodes[id].written, [&](StorageId storage) { return written[storage]; });
+    const bool has_effect = absl::c_any_of(trace.nodes[id].written,
+                                           [&](StorageId storage) { return written[storage]; });
     const bool is_pure = !trace.nodes[id].is_random && absl::c_none_of(node.outputs, is_written) &&
                          absl::c_none_of(node.Operands(), is_written);
     if (is_pure && !node.outputs.empty() && !searched[node.outputs.front()]) {
-      const auto first = side_values.try_emplace(Key().Add(node, std::identity()).bytes(), node.outputs).first;
+      const auto first =
+          side_values.try_emplace(Key().Add(node, std::identity()).bytes(), node.outputs).first;
       for (size_t i = 0; i < node.outputs.size(); ++i) same_as[node.outputs[i]] = first->second[i];
     }
     if (IsMeanOverValidLabels(node, trace)) {

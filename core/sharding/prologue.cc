@@ -13,7 +13,10 @@ namespace {
 class PrologueBuilder {
  public:
   PrologueBuilder(const Model& model, const Mesh& mesh)
-      : model_(model), mesh_(mesh), local_(model, mesh), written_(model.trace.storage_bytes.size()) {
+      : model_(model),
+        mesh_(mesh),
+        local_(model, mesh),
+        written_(model.trace.storage_bytes.size()) {
     for (NodeId id : model.partition.side_nodes) {
       for (StorageId storage : model.trace.nodes[id].written) written_[storage] = true;
     }

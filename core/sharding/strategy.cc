@@ -55,8 +55,9 @@ std::optional<Split> Fit(Split wanted, int64_t size, const Placement& earlier, c
   for (int axis : axes) {
     if (earlier[axis].split == wanted) wanted.blocks *= mesh[axis];
   }
-  const bool disjoint = absl::c_all_of(
-      axes, [&](int axis) { return AreDisjoint(earlier[axis].split, mesh[axis], wanted, devices); });
+  const bool disjoint = absl::c_all_of(axes, [&](int axis) {
+    return AreDisjoint(earlier[axis].split, mesh[axis], wanted, devices);
+  });
   if (!disjoint || size == 0 || size % wanted.blocks != 0 || size / wanted.blocks % devices != 0) {
     return std::nullopt;
   }
@@ -74,7 +75,8 @@ std::vector<Placement> Enumerate(const Shape& sizes, const std::vector<BlockCoun
       for (int dim = 0; dim < sizes.size() && devices > 1; ++dim) {
         for (int64_t count : blocks[dim]) {
           const std::optional<Split> split = Fit({dim, count}, sizes[dim], earlier, mesh);
-          if (split && !absl::c_linear_search(options, AxisPlacement{AxisPlacement::kShard, *split})) {
+          if (split &&
+              !absl::c_linear_search(options, AxisPlacement{AxisPlacement::kShard, *split})) {
             options.push_back({AxisPlacement::kShard, *split});
           }
         }
@@ -111,7 +113,8 @@ Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, cons
     int64_t before = 1;
     for (int factor : rule.outputs[output][split.dim]) {
       const auto [size, whole] = rule.factors[factor];
-      if (!whole && split.blocks % before == 0 && size % (split.blocks / before * mesh[axis]) == 0) {
+      if (!whole && split.blocks % before == 0 &&
+          size % (split.blocks / before * mesh[axis]) == 0) {
         loops[axis] = {AxisPlacement::kShard, {factor, split.blocks / before}};
       }
       before *= size;

@@ -30,8 +30,8 @@ std::optional<Rule> Matmul(const Call& call) {
 RuleMaker Convolution(const std::string& window) {
   return [window](const Call& call) {
     const std::string in = call.Int("groups") == 1 ? "c" : "_", out = in == "c" ? "o" : "_";
-    const std::string pattern = absl::StrCat("n ", in, window, ", ", out, " ", in, window, ", ", out,
-                                             " -> n ", out, window);
+    const std::string pattern = absl::StrCat("n ", in, window, ", ", out, " ", in, window, ", ",
+                                             out, " -> n ", out, window);
     return WithAddend(Einsum(call, pattern), 2);
   };
 }

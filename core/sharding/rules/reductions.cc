@@ -54,9 +54,9 @@ std::optional<Rule> ClassLoss(const Call& call) {
   const bool mean = call.Int("reduction") == kMeanReduction;
   // Parts have unequal counts of valid indices. `Normalize` turns most such means into sums.
   if (call.rank() < 2 || (indexed && mean)) return WholeRule(call);
-  std::optional<Rule> rule = Einsum(
-      call, absl::StrCat("n _ ..., ", indexed ? "n ..." : "n _ ...", ", _ ->",
-                         call.Int("reduction") == kNoReduction ? " n ..." : ""));
+  std::optional<Rule> rule =
+      Einsum(call, absl::StrCat("n _ ..., ", indexed ? "n ..." : "n _ ...", ", _ ->",
+                                call.Int("reduction") == kNoReduction ? " n ..." : ""));
   if (rule) rule->averages = mean;
   return rule;
 }

@@ -28,8 +28,8 @@ std::optional<Rule> WholeAlong(const Call& call, int begin, int end) {
     for (const Shape& shape : *shapes) {
       Labels& tensor = labels.emplace_back();
       for (int from_end = static_cast<int>(shape.size()); from_end > 0; --from_end) {
-        const bool whole = begin < end && call.rank() - from_end >= begin &&
-                           call.rank() - from_end < end;
+        const bool whole =
+            begin < end && call.rank() - from_end >= begin && call.rank() - from_end < end;
         tensor.push_back(whole ? kWhole : from_end);
       }
     }
