@@ -69,6 +69,8 @@ struct Block {
   std::string input_spec;
   std::vector<ParameterLayout> parameters;
   std::vector<CollectiveCount> collectives;
+
+  bool operator==(const Block&) const = default;
 };
 
 struct Plan {

@@ -1,18 +1,150 @@
 #include "core/planner/planner.h"
 
+#include <deque>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "core/graph/status.h"
+#include "core/planner/mesh_planner.h"
+#include "core/planner/pins.h"
 
 namespace meshplan {
+namespace {
+
+using Candidate = MeshPlanner::Candidate;
+
+// The rest of a device's memory is headroom for the allocator, kernels and communication.
+constexpr double kDefaultBudgetShare = 0.9;
+constexpr int kMaxDescents = 16;
+constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
+
+// One axis, then each way to put a second one inside the nodes.
+std::vector<Mesh> Meshes(const PlanOptions& options) {
+  if (!options.mesh.empty()) return {options.mesh};
+  const auto devices = static_cast<int>(options.cluster.devices());
+  std::vector<Mesh> meshes = {{devices}};
+  for (int inner = options.cluster.devices_per_node; inner > 1; --inner) {
+    if (options.cluster.devices_per_node % inner == 0 && inner < devices) {
+      meshes.push_back({devices / inner, inner});
+    }
+  }
+  return meshes;
+}
+
+absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest) {
+  std::string message =
+      absl::StrFormat("no plan fits in %d bytes; the smallest memory_budget that fits is %d bytes",
+                      budget, smallest);
+  if (!options.pins.empty()) {
+    absl::StrAppend(&message, ", with the pins ",
+                    absl::StrJoin(options.pins, ", ", [](std::string* out, const Pin& pin) {
+                      out->append(Quoted(pin.pattern));
+                    }));
+  }
+  absl::Status status = absl::FailedPreconditionError(message);
+  status.SetPayload(kMinBudgetPayload, absl::Cord(absl::StrCat(smallest)));
+  return status;
+}
+
+// The search over meshes.
+class Planner {
+ public:
+  Planner(const Model& model, const Pins& pins, const PlanOptions& options, Runner& runner,
+          Deadline& deadline)
+      : model_(model), pins_(pins), options_(options), runner_(runner), deadline_(deadline) {}
+
+  absl::StatusOr<std::optional<Candidate>> Fastest(int64_t budget) {
+    std::optional<Candidate> best;
+    for (size_t i = 0; i < meshes_.size() && !deadline_.Check(); ++i) {
+      if (i == planners_.size()) {
+        const Timing timing(options_.cluster, meshes_[i]);
+        ASSIGN_OR_RETURN(Space space,
+                         MakeSpace(model_, pins_, options_.optimizer, timing, runner_));
+        planners_.emplace_back(model_, std::move(space), options_.optimizer, timing, runner_);
+      }
+      RETURN_IF_ERROR(planners_[i].Improve(budget, deadline_, best));
+    }
+    return best;
+  }
+
+  // The same for every budget, and so small that `Fastest` finds nothing for one byte less.
+  absl::StatusOr<Candidate> Smallest() {
+    std::optional<Candidate> smallest;
+    for (MeshPlanner& planner : planners_) {
+      ASSIGN_OR_RETURN(Candidate candidate, planner.Smallest());
+      if (!smallest || candidate.peak.total() < smallest->peak.total()) smallest = candidate;
+    }
+    for (int descent = 0; descent < kMaxDescents; ++descent) {
+      ASSIGN_OR_RETURN(std::optional<Candidate> smaller, Fastest(smallest->peak.total() - 1));
+      if (!smaller) break;
+      smallest = std::move(smaller);
+    }
+    return *std::move(smallest);
+  }
+
+ private:
+  const Model& model_;
+  const Pins& pins_;
+  const PlanOptions& options_;
+  Runner& runner_;
+  Deadline& deadline_;
+  const std::vector<Mesh> meshes_ = Meshes(options_);
+  std::deque<MeshPlanner> planners_;  // Candidates point to them.
+};
+
+}  // namespace
 
 absl::Status ValidateOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(ValidateCluster(options.cluster));
-  return options.mesh.empty() ? absl::OkStatus() : ValidateMesh(options.mesh, options.cluster);
+  if (!options.mesh.empty()) RETURN_IF_ERROR(ValidateMesh(options.mesh, options.cluster));
+  if (options.memory_budget.value_or(1) < 1) {
+    return Invalid("memory_budget is ", *options.memory_budget, " bytes, but must be positive");
+  }
+  return ValidatePins(options);
 }
 
-absl::StatusOr<Plan> MakePlan(const Graph&, const PlanOptions&, Runner&) {
-  return absl::UnimplementedError("the search is not written yet");
+absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner) {
+  Deadline deadline(options.time_limit);
+  RETURN_IF_ERROR(ValidateOptions(options));
+  ASSIGN_OR_RETURN(const Model model, BuildModel(graph, runner));
+  ASSIGN_OR_RETURN(const Pins pins, ResolvePins(options, model));
+  const int64_t memory = options.cluster.device.memory_bytes;
+  const int64_t budget =
+      options.memory_budget.value_or(static_cast<int64_t>(memory * kDefaultBudgetShare));
+
+  Planner planner(model, pins, options, runner, deadline);
+  ASSIGN_OR_RETURN(std::optional<Candidate> best, planner.Fastest(budget));
+  if (!best && !deadline.passed()) {
+    ASSIGN_OR_RETURN(best, planner.Smallest());
+  }
+  if (!best || best->peak.total() > budget) {
+    if (!deadline.passed()) return Infeasible(options, budget, best->peak.total());
+    return absl::DeadlineExceededError(
+        "time_limit passed before the search found a plan that fits");
+  }
+
+  Plan plan = best->planner->MakePlan(*best);
+  plan.memory_budget = budget;
+  plan.cut_short = deadline.passed();
+  if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
+  if (plan.peak.total() > memory) {
+    plan.warnings.emplace_back(
+        "the peak is within the given budget, but above the device's memory");
+  }
+  return plan;
 }
 
-std::optional<int64_t> MinMemoryBudget(const absl::Status&) { return std::nullopt; }
+std::optional<int64_t> MinMemoryBudget(const absl::Status& status) {
+  const std::optional<absl::Cord> payload = status.GetPayload(kMinBudgetPayload);
+  int64_t budget = 0;
+  if (payload && absl::SimpleAtoi(std::string(*payload), &budget)) return budget;
+  return std::nullopt;
+}
 
 }  // namespace meshplan

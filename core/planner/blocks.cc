@@ -1,0 +1,150 @@
+#include "core/planner/blocks.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+
+namespace meshplan {
+namespace {
+
+using Path = std::vector<std::string>;
+
+Path PathOf(std::string_view name) { return absl::StrSplit(name, '.', absl::SkipEmpty()); }
+
+size_t CommonLength(const Path& a, const Path& b) {
+  return std::ranges::mismatch(a, b).in1 - a.begin();
+}
+
+// The name under which the segment's own nodes know a parameter. A tied one has several.
+Path NameIn(const Model& model, const Partition::Segment& segment, ValueId parameter) {
+  const auto reader = std::ranges::lower_bound(model.readers[parameter], segment.nodes.front());
+  const Path module = PathOf(model.graph.nodes[*reader].module_path);
+  std::vector<Path> names = {PathOf(model.graph.value_names[parameter])};
+  for (const std::string& alias : model.input(parameter)->aliases) names.push_back(PathOf(alias));
+  return std::ranges::max(names, {}, [&](const Path& name) { return CommonLength(name, module); });
+}
+
+// The innermost module around the segment's weights, which are its parameters of the highest rank.
+Path ModuleOf(const Model& model, const Partition::Segment& segment) {
+  int rank = 0;
+  for (ValueId parameter : segment.parameters) rank = std::max(rank, model.type(parameter).rank());
+  std::optional<Path> module;
+  for (ValueId parameter : segment.parameters) {
+    if (model.type(parameter).rank() < std::min(rank, 2)) continue;
+    const Path name = NameIn(model, segment, parameter);
+    if (!module) module = Path(name.begin(), name.end() - (name.size() > 1));
+    module->resize(CommonLength(*module, name));
+  }
+  return module.value_or(Path());
+}
+
+std::vector<ParameterLayout> Parameters(const Model& model, const Layout& layout,
+                                        const Partition::Segment& segment, const Path& module) {
+  std::vector<ParameterLayout> layouts;
+  for (ValueId parameter : segment.parameters) {
+    ParameterLayout layout_of{
+        .sharding_spec = ShardingSpec(layout.shared.at(parameter), model.type(parameter).rank()),
+        .storage = layout.storage.at(parameter)};
+    auto alike = absl::c_find_if(layouts, [&](const ParameterLayout& other) {
+      return other.sharding_spec == layout_of.sharding_spec && other.storage == layout_of.storage;
+    });
+    if (alike == layouts.end()) alike = layouts.insert(alike, std::move(layout_of));
+    const Path name = NameIn(model, segment, parameter);
+    const size_t outside =
+        std::min(CommonLength(name, module), std::max<size_t>(name.size(), 1) - 1);
+    alike->names.push_back(absl::StrJoin(name.begin() + outside, name.end(), "."));
+  }
+  return layouts;
+}
+
+std::vector<CollectiveCount> Collectives(const Graph& graph) {
+  std::map<std::pair<int, CollectiveKind>, int> counts;
+  for (const Node& node : graph.nodes) {
+    if (!node.collective) continue;
+    for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
+      if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
+    }
+  }
+  std::vector<CollectiveCount> collectives;
+  collectives.reserve(counts.size());
+  for (const auto& [key, count] : counts) collectives.push_back({key.second, key.first, count});
+  return collectives;
+}
+
+// "3" for one number, and "{0-2,5}" for more.
+std::string Ranges(const std::vector<int>& numbers) {
+  if (numbers.size() == 1) return absl::StrCat(numbers.front());
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
+    ranges.push_back(first == last ? absl::StrCat(numbers[first])
+                                   : absl::StrCat(numbers[first], "-", numbers[last]));
+  }
+  return absl::StrCat("{", absl::StrJoin(ranges, ","), "}");
+}
+
+// A block before its name is made.
+struct Fold {
+  Block block;
+  Path module;              // With an empty part in place of the layer's number.
+  std::vector<int> layers;  // Those numbers.
+};
+
+Fold FoldOf(Block block, Path module) {
+  Fold fold{std::move(block), std::move(module)};
+  for (auto part = fold.module.rbegin(); part != fold.module.rend() && fold.layers.empty();
+       ++part) {
+    if (int layer = 0; absl::SimpleAtoi(*part, &layer) && layer >= 0) {
+      fold.layers = {layer};
+      part->clear();
+    }
+  }
+  return fold;
+}
+
+}  // namespace
+
+std::vector<Block> Blocks(const Model& model, const Layout& layout, absl::Span<const KeepMode> keep,
+                          const Program& program) {
+  std::vector<Fold> folds;
+  for (size_t i = 0; i < keep.size(); ++i) {
+    const Partition::Segment& segment = model.partition.segments[i];
+    const Path module = ModuleOf(model, segment);
+    Block block{.keep = keep[i],
+                .parameters = Parameters(model, layout, segment, module),
+                .collectives = Collectives(program.graphs[program.segments[i].graph])};
+    if (const auto& input = segment.input) {
+      block.input_spec = ShardingSpec(layout.shared.at(*input), model.type(*input).rank());
+    }
+    Fold fold = FoldOf(std::move(block), module);
+    const auto alike = absl::c_find_if(folds, [&](const Fold& other) {
+      return !fold.layers.empty() && other.module == fold.module && other.block == fold.block;
+    });
+    if (alike == folds.end()) {
+      folds.push_back(std::move(fold));
+    } else {
+      alike->layers.push_back(fold.layers.front());
+    }
+  }
+  std::vector<Block> blocks;
+  for (auto& [block, module, layers] : folds) {
+    if (!layers.empty()) {
+      block.count = static_cast<int>(layers.size());
+      *absl::c_find(module, "") = Ranges(layers);
+    }
+    block.name = module.empty() ? "(model)" : absl::StrJoin(module, ".");
+    blocks.push_back(std::move(block));
+  }
+  return blocks;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,109 @@
+#include "core/planner/mesh_planner.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/graph/status.h"
+#include "core/planner/blocks.h"
+#include "core/planner/step_time.h"
+#include "core/sharding/lowering.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kMaxRounds = 6;
+
+// A later candidate must be faster by this share, so that rounding does not favour a more complex
+// mesh, and so that no more time goes into a gain which the time model cannot see.
+constexpr double kSignificant = 1e-3;
+
+bool CanBeat(double seconds, const std::optional<MeshPlanner::Candidate>& best) {
+  return !best || seconds < best->step.total() * (1 - kSignificant);
+}
+
+}  // namespace
+
+MeshPlanner::MeshPlanner(const Model& model, Space space, Optimizer optimizer, Timing timing,
+                         Runner& runner)
+    : model_(model),
+      space_(std::move(space)),
+      optimizer_(optimizer),
+      timing_(std::move(timing)),
+      runner_(runner) {}
+
+absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Evaluate(Solution solution) {
+  std::vector<int> key;
+  for (const Choice& choice : solution.choices) {
+    key.push_back(choice.variant);
+    key.insert(key.end(), choice.values.begin(), choice.values.end());
+  }
+  auto found = replayed_.find(key);
+  if (found == replayed_.end()) {
+    const Program program = Lower(model_, LayoutOf(space_, solution, model_));
+    ASSIGN_OR_RETURN(const Replay replay, runner_.ReplayProgram(program, optimizer_));
+    const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
+    found = replayed_.try_emplace(std::move(key), replay.peak, step).first;
+  }
+  return Candidate{this, std::move(solution), found->second.first, found->second.second};
+}
+
+absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Smallest() {
+  return Evaluate(Search(space_.problem, 1).Smallest());
+}
+
+// Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden
+// and as if none were.
+absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline,
+                                  std::optional<Candidate>& best) {
+  if (OverlapsTraffic(timing_.device())) RETURN_IF_ERROR(Fit(kOverlapLoss, budget, deadline, best));
+  return Fit(1, budget, deadline, best);
+}
+
+// The search's estimate of a peak is off by an amount that is much the same for similar solutions.
+// So each round moves the search's budget by the last replay's difference, down or up.
+absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
+                              std::optional<Candidate>& best) {
+  if (deadline.Check()) return absl::OkStatus();
+  Search search(space_.problem, traffic_weight);
+  double allowed = budget - space_.fixed_bytes;
+  Search::Result result = search.Fastest(allowed);
+  const double bound = result.bound;
+  double fits = -1, fails = std::numeric_limits<double>::infinity();  // Estimated peaks.
+  for (int round = 1;; ++round) {
+    Solution solution = result.solution ? *std::move(result.solution) : search.Smallest();
+    const double estimate = solution.peak_bytes;
+    ASSIGN_OR_RETURN(Candidate candidate, Evaluate(std::move(solution)));
+    const double room = budget - candidate.peak.total();
+    if (room >= 0) {
+      fits = std::max(fits, estimate);
+      candidate.gap = bound > 0 ? std::max(candidate.solution.seconds / bound - 1, 0.0) : 0;
+      if (CanBeat(candidate.step.total(), best)) best = std::move(candidate);
+    } else {
+      fails = std::min(fails, estimate);
+    }
+    const bool exhausted = room >= 0 ? estimate + room <= allowed : !result.solution;
+    allowed = estimate + room;
+    if (allowed <= fits || allowed >= fails) allowed = (fits + fails) / 2;
+    if (exhausted || fits >= fails || round == kMaxRounds || deadline.Check()) break;
+    result = search.Fastest(allowed);
+  }
+  return absl::OkStatus();
+}
+
+Plan MeshPlanner::MakePlan(const Candidate& candidate) const {
+  const Layout layout = LayoutOf(space_, candidate.solution, model_);
+  Plan plan{.peak = candidate.peak,
+            .step = candidate.step,
+            .gap = candidate.gap,
+            .warnings = MissingRuleWarnings(model_),
+            .program = Lower(model_, layout)};
+  std::vector<KeepMode> keep;
+  for (size_t stage = 0; stage < space_.problem.stages.size(); ++stage) {
+    const SegmentSpace& segment = space_.segments[space_.problem.stages[stage]];
+    keep.push_back(segment.keepings[candidate.solution.choices[stage].variant].mode);
+  }
+  plan.blocks = Blocks(model_, layout, keep, plan.program);
+  return plan;
+}
+
+}  // namespace meshplan

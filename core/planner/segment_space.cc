@@ -1,0 +1,115 @@
+#include "core/planner/segment_space.h"
+
+#include <utility>
+
+#include "core/graph/status.h"
+
+namespace meshplan {
+namespace {
+
+Variable AddVariable(SegmentSpace& space, size_t domain) {
+  space.domains.push_back(static_cast<int>(domain));
+  return static_cast<Variable>(space.domains.size()) - 1;
+}
+
+std::vector<Placement> PlacementsOf(const Model& model, ValueId value, const Mesh& mesh) {
+  if (value == model.graph.outputs.front()) return {Placement(mesh.size())};
+  return Placements(model.type(value).shape, model.value_blocks[value], mesh);
+}
+
+// A pinned placement binds the parameter's readers too. Otherwise they could gather it and run as
+// if it were not pinned.
+const ParameterPin* BrokenPin(const SpaceContext& context, const std::vector<ValueId>& operands,
+                              const Strategy& strategy) {
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!context.model.input(operands[i])) continue;
+    const ParameterPin& pin = context.pins.parameters[operands[i]];
+    if (!pin.Allows(strategy.operands[i])) return &pin;
+  }
+  return nullptr;
+}
+
+absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context, NodeId id) {
+  const Model& model = context.model;
+  const Node& node = model.graph.nodes[id];
+  const std::vector<ValueId> operands = node.Operands();
+  const bool on_parameters_alone = !model.reads_batch[node.outputs.front()];
+  SegmentSpace::NodeChoice choice;
+  const ParameterPin* broken = nullptr;
+  for (Strategy& strategy : Strategies(model.rules[id], model.factor_blocks[id],
+                                       context.timing.mesh(), on_parameters_alone)) {
+    if (const ParameterPin* pin = BrokenPin(context, operands, strategy)) {
+      broken = pin;
+    } else if (const std::optional<NodeCost> cost = context.profiler.OfNode(id, strategy)) {
+      choice.strategies.push_back(std::move(strategy));
+      choice.costs.push_back(*cost);
+    }
+  }
+  if (!choice.strategies.empty()) return choice;
+  return Invalid("node ", Quoted(node.name), " (", node.op, ") cannot run ",
+                 broken ? absl::StrCat("with the placement of ", broken->source) : "on its own");
+}
+
+}  // namespace
+
+bool Owns(const Model& model, int segment, ValueId parameter) {
+  return model.readers[parameter].front() >= model.partition.segments[segment].nodes.front();
+}
+
+absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int index) {
+  const Model& model = context.model;
+  const Mesh& mesh = context.timing.mesh();
+  const Partition::Segment& segment = model.partition.segments[index];
+  SegmentSpace space;
+  ASSIGN_OR_RETURN(space.keepings, KeepOptions(model, segment, context.pins.keep[index]));
+  if (segment.input) space.input = PlacementsOf(model, *segment.input, mesh);
+  space.domains = {segment.input ? static_cast<int>(space.input.size()) : 1, 1};
+
+  for (ValueId parameter : segment.parameters) {
+    ASSIGN_OR_RETURN(std::vector<ParameterOption> options,
+                     ParameterOptions(model, parameter, context.pins.parameters[parameter], mesh));
+    if (!Owns(model, index, parameter)) options.resize(1);
+    space.parameters.push_back({AddVariable(space, options.size()), std::move(options)});
+  }
+  for (NodeId id : segment.nodes) {
+    ASSIGN_OR_RETURN(SegmentSpace::NodeChoice choice, ChooseNode(context, id));
+    choice.variable = AddVariable(space, choice.strategies.size());
+    for (ValueId output : model.graph.nodes[id].outputs) {
+      auto& shared = choice.shared.emplace_back();
+      if (output != segment.output && model.readers[output].size() <= 1) continue;
+      std::vector<Placement> placements = PlacementsOf(model, output, mesh);
+      const Variable variable = output == segment.output ? kOutput : AddVariable(space, 0);
+      space.domains[variable] = static_cast<int>(placements.size());
+      shared = {variable, std::move(placements)};
+    }
+    space.nodes.push_back(std::move(choice));
+  }
+  return space;
+}
+
+void ApplyChoice(const SegmentSpace& space, const Choice& choice, const Model& model, int index,
+                 Layout& layout) {
+  const Partition::Segment& segment = model.partition.segments[index];
+  for (size_t i = 0; i < segment.parameters.size(); ++i) {
+    if (!Owns(model, index, segment.parameters[i])) continue;
+    const auto& [variable, options] = space.parameters[i];
+    layout.shared[segment.parameters[i]] = options[choice.values[variable]].placement;
+    layout.storage[segment.parameters[i]] = options[choice.values[variable]].storage;
+  }
+  for (size_t position = 0; position < segment.nodes.size(); ++position) {
+    const SegmentSpace::NodeChoice& node = space.nodes[position];
+    const NodeId id = segment.nodes[position];
+    layout.strategies[id] = &node.strategies[choice.values[node.variable]];
+    for (size_t i = 0; i < node.shared.size(); ++i) {
+      if (!node.shared[i]) continue;
+      const auto& [variable, placements] = *node.shared[i];
+      layout.shared[model.graph.nodes[id].outputs[i]] = placements[choice.values[variable]];
+    }
+  }
+  const Keeping& keeping = space.keepings[choice.variant];
+  if (keeping.mode == KeepMode::kAll) return;
+  Checkpoint& checkpoint = layout.checkpoints[index].emplace();
+  for (int position : keeping.kept) checkpoint.keep.push_back(segment.nodes[position]);
+}
+
+}  // namespace meshplan

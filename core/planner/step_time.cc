@@ -1,0 +1,88 @@
+#include "core/planner/step_time.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "core/planner/storage.h"
+
+namespace meshplan {
+namespace {
+
+// Adds up the parameters of some groups. Each group pays the latency of its messages once.
+ParameterTime TimeGroups(const Program& program, const std::vector<int>& groups,
+                         const Timing& timing) {
+  ParameterTime sum;
+  for (int index : groups) {
+    const ParameterGroup& group = program.groups[index];
+    for (int member : group.parameters) {
+      const Parameter& parameter = program.parameters[member];
+      const ParameterTime time =
+          TimeParameter(parameter.input, {parameter.placement, group.storage},
+                        1.0 / group.parameters.size(), timing);
+      sum.forward_traffic += time.forward_traffic;
+      sum.backward_traffic += time.backward_traffic;
+      sum.reduce_traffic += time.reduce_traffic;
+      sum.copies += time.copies;
+    }
+  }
+  return sum;
+}
+
+double OptimizerTime(const Program& program, Optimizer optimizer, const Timing& timing) {
+  std::vector<Storage> storages(program.parameters.size());
+  for (const ParameterGroup& group : program.groups) {
+    for (int member : group.parameters) storages[member] = group.storage;
+  }
+  double seconds = 0;
+  for (size_t i = 0; i < storages.size(); ++i) {
+    const Parameter& parameter = program.parameters[i];
+    seconds +=
+        UpdateSeconds(parameter.input, {parameter.placement, storages[i]}, optimizer, timing);
+  }
+  return seconds;
+}
+
+}  // namespace
+
+TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
+                    const Timing& timing) {
+  TimeByKind step{.compute_seconds = timing.KernelSeconds(replay.prologue),
+                  .optimizer_seconds = OptimizerTime(program, optimizer, timing)};
+  const auto send_beside = [&](double traffic, double busy) {
+    const double hidden = OverlapsTraffic(timing.device()) ? std::min(traffic, busy) : 0;
+    step.parameter_traffic_seconds += traffic - (1 - kOverlapLoss) * hidden;
+  };
+  const ParameterTime shared = TimeGroups(program, program.shared_groups, timing);
+  send_beside(
+      shared.forward_traffic + shared.backward_traffic + shared.reduce_traffic + shared.copies, 0);
+
+  // A segment's forward runs beside the next one's gather. Its backward runs beside the gather of
+  // the one before and the reduction of the one after. Nothing runs beyond either end.
+  const size_t count = program.segments.size();
+  std::vector<ParameterTime> groups(count + 2);
+  std::vector<double> forward(count + 2), backward(count + 2);
+  for (size_t i = 1; i <= count; ++i) {
+    const SegmentWork& work = replay.segments[i - 1];
+    const auto run = [&](const Work& part, double& kernels, double& transfers) {
+      const double in_kernels = timing.KernelSeconds(part),
+                   in_transfers = timing.TransferSeconds(part);
+      kernels += in_kernels;
+      transfers += in_transfers;
+      return in_kernels + in_transfers;
+    };
+    forward[i] = run(work.forward, step.compute_seconds, step.collective_seconds);
+    backward[i] = run(work.backward, step.compute_seconds, step.collective_seconds) +
+                  run(work.recompute, step.recompute_seconds, step.recompute_seconds);
+    groups[i] = TimeGroups(program, program.segments[i - 1].groups, timing);
+    step.parameter_traffic_seconds += groups[i].copies;
+  }
+  for (size_t i = 0; i <= count + 1; ++i) {
+    const ParameterTime before = i > 0 ? groups[i - 1] : ParameterTime();
+    const ParameterTime after = i <= count ? groups[i + 1] : ParameterTime();
+    send_beside(after.forward_traffic, forward[i]);
+    send_beside(before.backward_traffic + after.reduce_traffic, backward[i]);
+  }
+  return step;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,20 @@
+#ifndef MESHPLAN_CORE_PLANNER_STEP_TIME_H_
+#define MESHPLAN_CORE_PLANNER_STEP_TIME_H_
+
+#include "core/cluster/timing.h"
+#include "core/graph/program.h"
+#include "core/graph/runner.h"
+#include "core/planner/plan.h"
+
+namespace meshplan {
+
+// Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
+inline bool OverlapsTraffic(const Device& device) { return device.type == DeviceType::kCuda; }
+
+// The time of a step, from the kernels and collectives of its replay.
+TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
+                    const Timing& timing);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_STEP_TIME_H_
