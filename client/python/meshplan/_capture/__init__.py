@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from meshplan._capture.convert import convert
 from meshplan._capture.export import export
@@ -29,4 +30,5 @@ def capture(
         raise InvalidRequest(f"args must be a tuple such as (x,), not a {type(args).__name__}")
     if not isinstance(kwargs, Mapping):
         raise InvalidRequest(f"kwargs must be a mapping, not a {type(kwargs).__name__}")
-    return Graph(convert(export(model, args, kwargs)))
+    with unset_fake_temporarily():
+        return Graph(convert(export(model, args, kwargs)))

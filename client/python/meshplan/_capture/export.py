@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from meshplan import _arguments
@@ -137,11 +137,10 @@ def _flat() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _training_defaults(device: torch.device) -> Iterator[None]:
-    """Sets aside the caller's `no_grad`, `inference_mode`, fake mode and meta device."""
+    """Sets aside the caller's `no_grad`, `inference_mode` and `torch.device("meta")`."""
     on_meta = torch.get_default_device().type == "meta"
     with (
         device if on_meta else contextlib.nullcontext(),
-        fake_tensor.unset_fake_temporarily(),
         torch.inference_mode(False),
         torch.enable_grad(),
     ):
