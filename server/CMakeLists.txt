@@ -39,10 +39,7 @@ target_compile_definitions(meshplan-server PRIVATE MESHPLAN_VERSION="${PROJECT_V
 target_link_libraries(meshplan-server PRIVATE meshplan_convert meshplan_rpc SQLite3::SQLite3
                       gRPC::grpc++_reflection)
 
-add_dependencies(programs meshplan-server)
+add_executable(meshplan-worker worker/main.cc)
+target_link_libraries(meshplan-worker PRIVATE meshplan_analysis meshplan_convert meshplan_rpc)
 
-if(TARGET meshplan_analysis)
-  add_executable(meshplan-worker worker/main.cc)
-  target_link_libraries(meshplan-worker PRIVATE meshplan_analysis meshplan_convert meshplan_rpc)
-  add_dependencies(programs meshplan-worker)
-endif()
+add_dependencies(programs meshplan-server meshplan-worker)

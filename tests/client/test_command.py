@@ -117,9 +117,10 @@ def test_capture_from_a_hugging_face_config(run, tmp_path, fields, encoding, dty
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ('{"model_type": "llama",}', "line 1"),
+        ('{"model_type": "llama",\n}', "line 2, column 1, '}': a comma"),
+        ("// Llama\n{}", "invalid JSON at line 1, column 1, '// Llama'"),
         ("[]", "model_type"),
-        ('{"model_type": "lama"}', "'lama'"),
+        ('{"model_type": "lama"}', "'lama'; the closest is 'llama'"),
         ('{"model_type": "resnet"}', "no language model"),
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
     ],

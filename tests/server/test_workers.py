@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -57,14 +58,19 @@ def test_workers_end_with_a_killed_server(start_server):
 
 
 def test_a_job_past_the_memory_limit_fails_alone(start_server):
-    server = start_server("--worker_memory=200MiB")
+    server = start_server()
+    server.stub.Analyze(analyze_request())
+    # What an idle worker needs depends on the machine, so the limit is set from that.
+    [worker] = server.workers()
+    used = int(re.search(r"VmData:\s+(\d+) kB", Path(f"/proc/{worker}/status").read_text())[1])
+    resource.prlimit(worker, resource.RLIMIT_DATA, [(used << 10) + (64 << 20)] * 2)
     request = analyze_request()
-    request.graph.inputs.add(name="rows", type={"dtype": "float32", "shape": [10**9]})
-    request.graph.nodes.add(name="each", op="aten.unbind", overload="int", args=[{"value": "rows"}])
+    for index in range(100_000):
+        request.graph.nodes.add(name=f"n{index}", op="aten.relu", args=[{"value": "hidden"}])
     error = failure(server.stub.Analyze, request)
     assert error.code() == StatusCode.RESOURCE_EXHAUSTED
     assert "memory limit" in error.details()
-    assert server.stub.Analyze(analyze_request()).analysis.nodes
+    assert server.stub.Analyze(analyze_request(device="cpu")).analysis.nodes
 
 
 def test_a_job_survives_one_killed_worker(start_server, mock):

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf import json_format, unknown_fields
 from google.protobuf.message import DecodeError
@@ -63,6 +63,20 @@ def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
         draft.unlink(missing_ok=True)
 
 
+def parse_json(data: bytes) -> Any:
+    """Reads UTF-8, -16 or -32, with or without a byte-order mark. A ValueError shows the fault."""
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        place, rest = f"line {error.lineno}, column {error.colno}", error.doc[error.pos :]
+        found = repr(rest.splitlines()[0][:20]) if rest else "the file ends"
+        trailing = error.doc[: error.pos].rstrip().endswith(",") and rest.startswith(("}", "]"))
+        cause = "a comma comes before it" if trailing else error.msg
+        raise ValueError(f"invalid JSON at {place}, {found}: {cause}") from None
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not {error.encoding}: save it as UTF-8") from None
+
+
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
@@ -77,7 +91,7 @@ def _parse(data: bytes, as_json: bool, message: graph_pb2.Graph | plan_pb2.Plan)
         return "it is empty"
     if as_json:
         try:
-            fields = json.loads(data)  # It detects UTF-16 and byte-order marks.
+            fields = parse_json(data)
             if not isinstance(fields, dict):
                 return "it is not a JSON object"
             # The version goes first, so that it is known when a newer field fails.

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import difflib
 import importlib
 import json
 import os
@@ -13,6 +14,7 @@ from typing import Any
 
 import meshplan
 from meshplan._errors import InvalidRequest
+from meshplan._files import parse_json
 from meshplan._graph import Graph
 
 Example = tuple[Any, Any, Any]  # The arguments of `capture`.
@@ -65,9 +67,11 @@ def _from_hf_config(path: Path, batch: int, seq: int) -> Example:
     except ImportError:
         raise RuntimeError("--hf-config needs the package transformers") from None
 
-    if fields["model_type"] not in hf.CONFIG_MAPPING:
+    if (model_type := fields["model_type"]) not in hf.CONFIG_MAPPING:
+        close = difflib.get_close_matches(model_type.lower(), hf.CONFIG_MAPPING.keys(), n=1)
         raise InvalidRequest(
-            f"{path}: transformers {hf.__version__} has no model_type {fields['model_type']!r}"
+            f"{path}: transformers {hf.__version__} has no model_type {model_type!r}"
+            + (f"; the closest is {close[0]!r}" if close else "")
         )
     try:
         with tempfile.TemporaryDirectory() as folder:  # transformers reads only plain UTF-8.
@@ -83,15 +87,19 @@ def _from_hf_config(path: Path, batch: int, seq: int) -> Example:
             model = kind.from_config(config, trust_remote_code=False).train()
             tokens = {n: torch.zeros(batch, seq, dtype=torch.long) for n in ("input_ids", "labels")}
     except Exception as error:
-        raise InvalidRequest(f"{path} gives no language model: {_describe(error)}") from None
+        # transformers checks only some fields. For the others, the place hints at which is bad.
+        place = traceback.extract_tb(error.__traceback__)[-1].name
+        raise InvalidRequest(
+            f"{path} gives no language model: {_describe(error)} (in {place})"
+        ) from None
     return model, (), tokens
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())  # It detects UTF-16 and byte-order marks.
+        fields = parse_json(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{path} is not JSON: {error}") from None
+        raise InvalidRequest(f"{path}: {error}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise InvalidRequest(f"{path} is no Hugging Face configuration: it has no model_type")
     return fields
