@@ -26,6 +26,11 @@ add_library(
   kernels/reduction.cc
   memory.cc
   operator.cc
+  replay/checkpoint.cc
+  replay/collective.cc
+  replay/fsdp.cc
+  replay/optimizer.cc
+  replay/replay.cc
   torch_types.cc
   tracer.cc)
 target_link_libraries(meshplan_analysis PUBLIC meshplan_graph PRIVATE meshplan_libtorch)

@@ -181,11 +181,15 @@ absl::Status RunBackward(absl::Span<const at::Tensor> outputs,
   });
 }
 
-void RecordFunction(absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
-                    std::function<Tensors(Tensors)> backward) {
+Tensors RecordFunction(absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
+                       std::function<Tensors(Tensors)> backward) {
   const auto function =
       c10::make_intrusive<CustomFunction>(GradientEdges(inputs), std::move(backward));
-  for (at::Tensor output : outputs) autograd::create_gradient_edge(output, function);
+  Tensors results;
+  for (const at::Tensor& output : outputs) {
+    autograd::create_gradient_edge(results.emplace_back(output.detach()), function);
+  }
+  return results;
 }
 
 void BeforeBackwardOf(const at::Tensor& tensor, std::function<void()> hook) {

@@ -26,10 +26,11 @@ absl::Status RunBackward(absl::Span<const at::Tensor> outputs,
                          absl::Span<const at::Tensor> gradients,
                          absl::FunctionRef<void(std::optional<uint64_t>)> before);
 
-// Makes `outputs`, which have no history, the results of a custom autograd function of `inputs`.
+// Returns the data of `outputs` as the results of a custom autograd function of `inputs`.
 // `backward` turns the outputs' gradients into the inputs'.
-void RecordFunction(absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
-                    std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)> backward);
+std::vector<at::Tensor> RecordFunction(
+    absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
+    std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)> backward);
 
 // Calls `hook` when the gradient of `tensor` is complete, before it is used.
 void BeforeBackwardOf(const at::Tensor& tensor, std::function<void()> hook);

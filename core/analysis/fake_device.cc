@@ -105,11 +105,10 @@ void CheckPieces(const Call& call) {
               "it returns more than ", kMaxPieces, " tensors");
 }
 
-void SetBackend(c10::ArrayRef<c10::IValue> values, at::Device device) {
+void ForEachFake(c10::ArrayRef<c10::IValue> values,
+                 absl::FunctionRef<void(c10::TensorImpl&)> visit) {
   ForEachTensor(values, [&](const at::Tensor& tensor) {
-    if (FakeDevice::Holds(tensor)) {
-      tensor.unsafeGetTensorImpl()->_change_backend_component_keys(device);
-    }
+    if (FakeDevice::Holds(tensor)) visit(*tensor.unsafeGetTensorImpl());
   });
 }
 
@@ -172,8 +171,10 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
   // With the key excluded, fake tensors report the meta device.
   const c10::impl::ExcludeDispatchKeyGuard exclude_fake(Key::Fake);
   const c10::ArrayRef<c10::IValue> top = torch::jit::last(*stack, op.schema().arguments().size());
+  // Autograd's copy of a saved tensor reports the meta device too, and backward may pass that on.
   bool is_fake = std::ranges::any_of(top, [&](const c10::IValue& arg) {
-    return arg.isDevice() && arg.toDevice().type() == self.device().type();
+    return arg.isDevice() &&
+           (arg.toDevice().type() == self.device().type() || arg.toDevice().is_meta());
   });
   ForEachTensor(top, [&](const at::Tensor& tensor) { is_fake |= Holds(tensor); });
   if (!is_fake) {  // LibTorch computes with small real tensors, such as wrapped numbers.
@@ -190,6 +191,7 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
   } else {
     run();
   }
+  ForEachTensor(results, [&](const at::Tensor& result) { self.Adopt(result); });
   std::ranges::move(results, std::back_inserter(*stack));
 }
 
@@ -201,8 +203,10 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
     if (arg.isDevice()) arg = at::Device(at::kMeta);
   }
   try {
-    SetBackend(args, at::kMeta);
-    const absl::Cleanup restore = [&] { SetBackend(args, device()); };
+    ForEachFake(args, [](c10::TensorImpl& arg) { arg._change_backend_component_keys(at::kMeta); });
+    const absl::Cleanup restore = [&] {
+      ForEachFake(args, [&](c10::TensorImpl& arg) { arg.set_fake_device(device()); });
+    };
     op.redispatchBoxed(c10::DispatchKeySet(Key::Meta), &stack);
   } catch (const c10::NotImplementedError& error) {
     TORCH_CHECK(!op.hasTag(at::Tag::dynamic_output_shape), kNeedsValues);
@@ -211,7 +215,6 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
     if (end == message.npos) throw;
     TORCH_CHECK(false, "the fake device has no kernel for ", message.substr(0, end));
   }
-  ForEachTensor(stack, [&](const at::Tensor& result) { Adopt(result); });
 
   random_kernels_ += DrawsRandomNumbers(call);
   if (work_ == nullptr) return;

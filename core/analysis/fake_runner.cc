@@ -1,5 +1,6 @@
 #include "core/analysis/fake_runner.h"
 
+#include "core/analysis/replay/replay.h"
 #include "core/analysis/tracer.h"
 
 namespace meshplan {
@@ -13,8 +14,8 @@ class FakeRunner : public Runner {
     return TraceOnFakeDevice(graph, device_);
   }
 
-  absl::StatusOr<Replay> ReplayProgram(const Program&, Optimizer) override {
-    return absl::UnimplementedError("replay");
+  absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
+    return ReplayOnFakeDevice(program, optimizer, device_);
   }
 
  private:

@@ -28,8 +28,8 @@ class Interpreter {
   // The graph must be valid, and outlive the interpreter.
   static absl::StatusOr<Interpreter> Create(const Graph& graph, at::Device device);
 
-  // Not for a collective.
-  const Operator& op(NodeId node) const { return *steps_[node].op; }
+  const Graph& graph() const { return *graph_; }
+  const Operator& op(NodeId node) const { return *steps_[node].op; }  // Not for a collective.
 
   // From the graph's inputs to its outputs.
   absl::StatusOr<std::vector<at::Tensor>> Run(absl::Span<const at::Tensor> inputs,

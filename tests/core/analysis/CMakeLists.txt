@@ -1,1 +1,2 @@
-meshplan_test(analysis_test SOURCES analyze_test.cc trace_test.cc LIBRARIES meshplan_analysis)
+meshplan_test(analysis_test SOURCES analyze_test.cc replay_test.cc trace_test.cc
+              LIBRARIES meshplan_analysis)
