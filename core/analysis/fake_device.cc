@@ -49,18 +49,18 @@ class MetaAllocator : public c10::Allocator {
 
 class BoxedMetaKernel : public c10::OperatorKernel {
  public:
-  explicit BoxedMetaKernel(Results (*run)(const Call&)) : run_(run) {}
+  explicit BoxedMetaKernel(Results (*run)(const KernelCall&)) : run_(run) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const DeviceType device = current_device != nullptr ? current_device->type() : DeviceType::kCpu;
-    const Results results = run_(Call(op, torch::jit::last(*stack, count), device));
+    const Results results = run_(KernelCall(op, torch::jit::last(*stack, count), device));
     torch::jit::drop(*stack, count);
     stack->insert(stack->end(), results.begin(), results.end());
   }
 
  private:
-  Results (*run_)(const Call&);
+  Results (*run_)(const KernelCall&);
 };
 
 // LibTorch's warnings would go to the standard error of a server.
@@ -95,7 +95,7 @@ void InstallCuda() {
 }
 
 // Views of this many pieces would exhaust the real memory, and no node can name them all.
-void CheckPieces(const Call& call) {
+void CheckPieces(const KernelCall& call) {
   constexpr int64_t kMaxPieces = 65536;
   const std::string& name = call.schema().name();
   const bool splits = name == "aten::split" || name == "aten::unsafe_split";
@@ -186,7 +186,7 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
   const Stack args = torch::jit::pop(*stack, top.size());
   Stack results = args;
   const auto run = [&] { self.RunKernel(op, args, results); };
-  if (self.interceptor_ && KindOf(Call(op, args, self.type_)) != Kernel::kOther) {
+  if (self.interceptor_ && KindOf(KernelCall(op, args, self.type_)) != Kernel::kOther) {
     self.interceptor_(results, run);
   } else {
     run();
@@ -196,7 +196,7 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
 }
 
 void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Stack& stack) {
-  const Call call(op, args, type_);
+  const KernelCall call(op, args, type_);
   TORCH_CHECK(!op.hasTag(at::Tag::data_dependent_output), kNeedsValues);
   CheckPieces(call);
   for (c10::IValue& arg : stack) {

@@ -20,7 +20,7 @@ struct Operands {
   bool AreGrouped() const { return query.size(1) != key.size(1); }
 };
 
-Operands CheckedOperands(const Call& call) {
+Operands CheckedOperands(const KernelCall& call) {
   Operands in = {call.Tensor("query"), call.Tensor("key"), call.Tensor("value")};
   TORCH_CHECK(in.AreDense(), "query ", in.query.sizes(), ", key ", in.key.sizes(), " and value ",
               in.value.sizes(), " do not match");
@@ -39,7 +39,7 @@ at::Tensor SequenceMajor(const at::Tensor& like) { return SequenceMajor(like, li
 
 int64_t RoundUp(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
-Results CpuFlash(const Call& call) {
+Results CpuFlash(const KernelCall& call) {
   const at::Tensor query = CheckedOperands(call).query;
   const at::ScalarType dtype = at::toOpMathType(query.scalar_type());
   const at::Tensor logsumexp =
@@ -47,12 +47,12 @@ Results CpuFlash(const Call& call) {
   return {at::empty_like(query), logsumexp.transpose(1, 2)};
 }
 
-Results CpuFlashBackward(const Call& call) {
+Results CpuFlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {SequenceMajor(query), SequenceMajor(key), SequenceMajor(value)};
 }
 
-Results Flash(const Call& call) {
+Results Flash(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {at::empty_like(query),
           query.new_empty(query.sizes().slice(0, 3), at::kFloat),
@@ -65,12 +65,12 @@ Results Flash(const Call& call) {
           query.new_empty({0})};
 }
 
-Results FlashBackward(const Call& call) {
+Results FlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {at::empty_like(query), at::empty_like(key), at::empty_like(value)};
 }
 
-Results Efficient(const Call& call) {
+Results Efficient(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   const int64_t rows = call.Bool("compute_log_sumexp") ? RoundUp(query.size(2), 32) : 0;
   return {SequenceMajor(query, value.size(3)),
@@ -78,7 +78,7 @@ Results Efficient(const Call& call) {
           query.new_empty({}, at::kLong), query.new_empty({}, at::kLong)};
 }
 
-Results EfficientBackward(const Call& call) {
+Results EfficientBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   at::Tensor bias_gradient;
   if (const at::Tensor bias = call.Tensor("attn_bias");

@@ -4,22 +4,22 @@
 
 namespace meshplan {
 
-const c10::FunctionSchema& Call::schema() const { return op_.schema(); }
+const c10::FunctionSchema& KernelCall::schema() const { return op_.schema(); }
 
-bool Call::Has(std::string_view name) const {
+bool KernelCall::Has(std::string_view name) const {
   return schema().argumentIndexWithName(name).has_value();
 }
 
-const c10::IValue& Call::operator[](std::string_view name) const {
+const c10::IValue& KernelCall::operator[](std::string_view name) const {
   return args_[schema().argumentIndexWithName(name).value()];
 }
 
-at::Tensor Call::Tensor(std::string_view name) const {
+at::Tensor KernelCall::Tensor(std::string_view name) const {
   const c10::IValue& value = (*this)[name];
   return value.isNone() ? at::Tensor() : value.toTensor();
 }
 
-bool Call::Wants(int result, std::string_view mask) const {
+bool KernelCall::Wants(int result, std::string_view mask) const {
   return (*this)[mask].toListRef().at(result).toBool();
 }
 

@@ -19,9 +19,9 @@ namespace meshplan {
 
 // An operator and its arguments, as the dispatcher hands them to a kernel. Arguments are read by
 // their names in the schema.
-class Call {
+class KernelCall {
  public:
-  Call(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args, DeviceType device)
+  KernelCall(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> args, DeviceType device)
       : op_(op), args_(args), device_(device) {}
 
   const c10::OperatorHandle& op() const { return op_; }

@@ -11,14 +11,14 @@ at::Tensor EmptyInFormat(at::IntArrayRef shape, const at::Tensor& like, at::Memo
 }
 
 // Channels come last if they do in the input or in the weight.
-at::MemoryFormat ConvolutionFormat(const Call& call) {
+at::MemoryFormat ConvolutionFormat(const KernelCall& call) {
   const at::MemoryFormat format = call.Tensor("input").suggest_memory_format();
   return format != at::MemoryFormat::Contiguous ? format
                                                 : call.Tensor("weight").suggest_memory_format();
 }
 
 // One entry for each spatial dimension, from a list that may have one for all.
-at::DimVector PerDimension(const Call& call, std::string_view name, int64_t least) {
+at::DimVector PerDimension(const KernelCall& call, std::string_view name, int64_t least) {
   const size_t dims = call.Tensor("weight").dim() - 2;
   at::DimVector values = call.Ints(name);
   if (values.size() == 1) values = at::DimVector(dims, values[0]);
@@ -27,7 +27,7 @@ at::DimVector PerDimension(const Call& call, std::string_view name, int64_t leas
   return values;
 }
 
-at::DimVector ConvolutionShape(const Call& call) {
+at::DimVector ConvolutionShape(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const int64_t groups = call.Int("groups");
   const bool transposed = call.Bool("transposed");
@@ -59,7 +59,7 @@ at::DimVector ConvolutionShape(const Call& call) {
   return shape;
 }
 
-Results Convolution(const Call& call) {
+Results Convolution(const KernelCall& call) {
   const at::DimVector shape = ConvolutionShape(call);
   const at::Tensor bias = call.Tensor("bias");
   TORCH_CHECK(!bias.defined() || bias.sizes().equals({shape[1]}), "bias must have the shape [",
@@ -67,7 +67,7 @@ Results Convolution(const Call& call) {
   return {EmptyInFormat(shape, call.Tensor("input"), ConvolutionFormat(call))};
 }
 
-Results ConvolutionBackward(const Call& call) {
+Results ConvolutionBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const at::DimVector shape = ConvolutionShape(call);
   TORCH_CHECK(call.Tensor("grad_output").sizes().equals(shape), "grad_output has another shape");
@@ -77,7 +77,7 @@ Results ConvolutionBackward(const Call& call) {
           call.Wants(2) ? weight.new_empty({shape[1]}) : at::Tensor()};
 }
 
-Results AdaptivePool(const Call& call) {
+Results AdaptivePool(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   const at::DimVector size = call.Ints("output_size");
   TORCH_CHECK(size.size() == 2 && (input.dim() == 3 || input.dim() == 4),
@@ -87,7 +87,7 @@ Results AdaptivePool(const Call& call) {
   return {EmptyInFormat(shape, input, input.suggest_memory_format())};
 }
 
-Results AdaptivePoolBackward(const Call& call) {
+Results AdaptivePoolBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {EmptyInFormat(input.sizes(), input, input.suggest_memory_format())};
 }

@@ -33,31 +33,32 @@ struct Footprint {
 
 // Corrects a kernel that is first taken to read all its arguments, to write all its results, and to
 // compute nothing.
-using Correction = void (*)(const Call& call, const Footprint& read, const Footprint& written,
+using Correction = void (*)(const KernelCall& call, const Footprint& read, const Footprint& written,
                             Kernel& kernel);
 
-void Arithmetic(const Call&, const Footprint& read, const Footprint& written, Kernel& kernel) {
+void Arithmetic(const KernelCall&, const Footprint& read, const Footprint& written,
+                Kernel& kernel) {
   kernel.flop = std::max(read.elements(), written.elements());
 }
 
-void Copy(const Call&, const Footprint&, const Footprint&, Kernel&) {}
+void Copy(const KernelCall&, const Footprint&, const Footprint&, Kernel&) {}
 
 // It reads no more than it writes.
-void Select(const Call&, const Footprint& read, const Footprint& written, Kernel& kernel) {
+void Select(const KernelCall&, const Footprint& read, const Footprint& written, Kernel& kernel) {
   kernel.bytes = std::min(read.bytes, written.bytes) + written.bytes;
 }
 
-void Fill(const Call&, const Footprint&, const Footprint& written, Kernel& kernel) {
+void Fill(const KernelCall&, const Footprint&, const Footprint& written, Kernel& kernel) {
   kernel.bytes = written.bytes;
 }
 
 // It reads its source, and overwrites `self`.
-void Overwrite(const Call&, const Footprint& read, const Footprint&, Kernel& kernel) {
+void Overwrite(const KernelCall&, const Footprint& read, const Footprint&, Kernel& kernel) {
   kernel.bytes = read.bytes;
 }
 
 // It reads one element for each target.
-void NllLoss(const Call& call, const Footprint&, const Footprint&, Kernel& kernel) {
+void NllLoss(const KernelCall& call, const Footprint&, const Footprint&, Kernel& kernel) {
   const at::Tensor target = call.Tensor("target");
   kernel.flop = target.numel();
   kernel.bytes = target.numel() * (target.element_size() + call.Tensor("self").element_size());
@@ -65,7 +66,7 @@ void NllLoss(const Call& call, const Footprint&, const Footprint&, Kernel& kerne
 
 // Of the product of the arguments at this position and the next.
 template <int kLeft>
-void Matmul(const Call& call, const Footprint&, const Footprint& written, Kernel& kernel) {
+void Matmul(const KernelCall& call, const Footprint&, const Footprint& written, Kernel& kernel) {
   const c10::ArrayRef<c10::IValue> args = call.args();
   const at::Tensor& left = args[kLeft].toTensor();
   kernel.dtype = DTypeOf(left.scalar_type());
@@ -74,7 +75,7 @@ void Matmul(const Call& call, const Footprint&, const Footprint& written, Kernel
   kernel.flop = CheckedProduct(2, kernel.outputs, kernel.depth);
 }
 
-void GroupedMatmul(const Call& call, const Footprint& read, const Footprint& written,
+void GroupedMatmul(const KernelCall& call, const Footprint& read, const Footprint& written,
                    Kernel& kernel) {
   Matmul<0>(call, read, written, kernel);
   if (call.Tensor("self").dim() == 2 && call.Tensor("mat2").dim() == 2) {
@@ -86,7 +87,8 @@ void GroupedMatmul(const Call& call, const Footprint& read, const Footprint& wri
 }
 
 // Each element of the strided side meets one slice of the weight.
-void CountConvolution(const Call& call, const at::Tensor& output, int passes, Kernel& kernel) {
+void CountConvolution(const KernelCall& call, const at::Tensor& output, int passes,
+                      Kernel& kernel) {
   const at::Tensor weight = call.Tensor("weight");
   const at::Tensor strided = call.Bool("transposed") ? call.Tensor("input") : output;
   kernel.depth = weight.numel() / weight.size(0);
@@ -94,17 +96,19 @@ void CountConvolution(const Call& call, const at::Tensor& output, int passes, Ke
   kernel.flop = CheckedProduct(2, kernel.outputs, kernel.depth, passes);
 }
 
-void Convolution(const Call& call, const Footprint&, const Footprint& written, Kernel& kernel) {
+void Convolution(const KernelCall& call, const Footprint&, const Footprint& written,
+                 Kernel& kernel) {
   CountConvolution(call, written.largest, 1, kernel);
 }
 
-void ConvolutionBackward(const Call& call, const Footprint&, const Footprint&, Kernel& kernel) {
+void ConvolutionBackward(const KernelCall& call, const Footprint&, const Footprint&,
+                         Kernel& kernel) {
   CountConvolution(call, call.Tensor("grad_output"), call.Wants(0) + call.Wants(1), kernel);
 }
 
 // Forward has two products. Backward has four, and computes the scores again.
 template <int kProducts>
-void Attention(const Call& call, const Footprint&, const Footprint&, Kernel& kernel) {
+void Attention(const KernelCall& call, const Footprint&, const Footprint&, Kernel& kernel) {
   const at::Tensor query = call.Tensor("query"), value = call.Tensor("value");
   kernel.dtype = DTypeOf(query.scalar_type());
   kernel.depth = value.size(2);
@@ -118,7 +122,7 @@ struct Rule {
   Kernel::Kind kind = Kernel::kOther;
 };
 
-Rule RuleFor(const Call& call) {
+Rule RuleFor(const KernelCall& call) {
   static const auto& rules = *new absl::flat_hash_map<std::string_view, Rule>{
       {"aten::mm", {Matmul<0>, Kernel::kMatmul}},
       {"aten::bmm", {Matmul<0>, Kernel::kMatmul}},
@@ -198,7 +202,7 @@ Rule RuleFor(const Call& call) {
 }
 
 // By storages, since schemas do not mark all views: `_unsafe_view`'s does not.
-bool ReturnsOnlyViews(const Call& call, c10::ArrayRef<c10::IValue> results) {
+bool ReturnsOnlyViews(const KernelCall& call, c10::ArrayRef<c10::IValue> results) {
   if (call.schema().is_mutable()) return call.op().hasTag(at::Tag::inplace_view);
   bool all = true;
   ForEachTensor(results, [&](const at::Tensor& result) {
@@ -213,9 +217,9 @@ bool ReturnsOnlyViews(const Call& call, c10::ArrayRef<c10::IValue> results) {
 
 }  // namespace
 
-Kernel::Kind KindOf(const Call& call) { return RuleFor(call).kind; }
+Kernel::Kind KindOf(const KernelCall& call) { return RuleFor(call).kind; }
 
-std::optional<Kernel> CostOf(const Call& call, c10::ArrayRef<c10::IValue> results) {
+std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> results) {
   const Rule rule = RuleFor(call);
   if (rule.correct == nullptr || ReturnsOnlyViews(call, results)) return std::nullopt;
   const Footprint read(call.args()), written(results);
@@ -227,7 +231,7 @@ std::optional<Kernel> CostOf(const Call& call, c10::ArrayRef<c10::IValue> result
   return kernel;
 }
 
-bool DrawsRandomNumbers(const Call& call) {
+bool DrawsRandomNumbers(const KernelCall& call) {
   return call.op().hasTag(at::Tag::nondeterministic_seeded) &&
          (!call.Has("dropout_p") || call["dropout_p"].toDouble() > 0);
 }

@@ -8,12 +8,12 @@
 
 namespace meshplan {
 
-Kernel::Kind KindOf(const Call& call);
+Kernel::Kind KindOf(const KernelCall& call);
 
 // What a call computed and moved. A view or a bare allocation runs no kernel.
-std::optional<Kernel> CostOf(const Call& call, c10::ArrayRef<c10::IValue> results);
+std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> results);
 
-bool DrawsRandomNumbers(const Call& call);
+bool DrawsRandomNumbers(const KernelCall& call);
 
 }  // namespace meshplan
 

@@ -14,7 +14,7 @@ using Results = std::vector<c10::IValue>;
 
 struct MetaKernel {
   std::string op;  // "aten::var.correction"
-  Results (*run)(const Call&);
+  Results (*run)(const KernelCall&);
 };
 
 std::vector<MetaKernel> AttentionKernels();

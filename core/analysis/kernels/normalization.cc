@@ -14,11 +14,11 @@ at::Tensor InSuggestedFormat(const at::Tensor& like) {
 }
 
 // A result of a backward operator: contiguous, and undefined unless it is wanted.
-at::Tensor Gradient(const Call& call, int result, const at::Tensor& like) {
+at::Tensor Gradient(const KernelCall& call, int result, const at::Tensor& like) {
   return call.Wants(result) && like.defined() ? like.new_empty(like.sizes()) : at::Tensor();
 }
 
-void CheckParameters(const Call& call, at::IntArrayRef shape) {
+void CheckParameters(const KernelCall& call, at::IntArrayRef shape) {
   TORCH_CHECK(call.Tensor("input").is_floating_point(), "input must be floating-point");
   for (const char* name : {"weight", "bias", "running_mean", "running_var"}) {
     if (!call.Has(name) || !call.Tensor(name).defined()) continue;
@@ -27,14 +27,14 @@ void CheckParameters(const Call& call, at::IntArrayRef shape) {
 }
 
 // The CPU keeps means and deviations in half precision, unless the weight is wider.
-at::ScalarType StatisticsType(const Call& call) {
+at::ScalarType StatisticsType(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const bool widens = call.on_cuda() || (weight.defined() && weight.dtype() != input.dtype());
   return widens ? at::toOpMathType(input.scalar_type()) : input.scalar_type();
 }
 
 // One number for each slice that is normalized.
-at::Tensor LayerStatistic(const Call& call) {
+at::Tensor LayerStatistic(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   const at::DimVector normalized = call.Ints("normalized_shape");
   const int64_t outer = input.dim() - std::ssize(normalized);
@@ -46,26 +46,26 @@ at::Tensor LayerStatistic(const Call& call) {
   return input.new_empty(shape, StatisticsType(call));
 }
 
-Results LayerNorm(const Call& call) {
+Results LayerNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input").contiguous();
   return {input.new_empty(input.sizes()), LayerStatistic(call), LayerStatistic(call)};
 }
 
-Results LayerNormBackward(const Call& call) {
+Results LayerNormBackward(const KernelCall& call) {
   return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight")),
           Gradient(call, 2, call.Tensor("bias"))};
 }
 
-Results RmsNorm(const Call& call) {
+Results RmsNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input").contiguous();
   return {input.new_empty(input.sizes()), LayerStatistic(call)};
 }
 
-Results RmsNormBackward(const Call& call) {
+Results RmsNormBackward(const KernelCall& call) {
   return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight"))};
 }
 
-Results BatchNorm(const Call& call) {
+Results BatchNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   CheckParameters(call, {input.size(1)});
   const int64_t size = call.Bool("training") || call.on_cuda() ? input.size(1) : 0;
@@ -73,7 +73,7 @@ Results BatchNorm(const Call& call) {
   return {InSuggestedFormat(input), input.new_empty({size}, dtype), input.new_empty({size}, dtype)};
 }
 
-Results GroupNorm(const Call& call) {
+Results GroupNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   const int64_t batch = call.Int("N"), channels = call.Int("C"), groups = call.Int("group");
   TORCH_CHECK(groups > 0 && channels % groups == 0 &&
@@ -86,7 +86,7 @@ Results GroupNorm(const Call& call) {
 }
 
 // Of batch norm and group norm, whose weight and bias have one element for each channel.
-Results ChannelNormBackward(const Call& call) {
+Results ChannelNormBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const auto per_channel = [&](int result) {
     if (!call.Wants(result)) return at::Tensor();

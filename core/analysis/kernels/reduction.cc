@@ -6,35 +6,35 @@
 namespace meshplan {
 namespace {
 
-Results Extreme(const Call& call) {
+Results Extreme(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   TORCH_CHECK(input.numel() > 0, "the input is empty");
   return {input.new_empty({})};
 }
 
 // `mean` checks the same arguments, and has the same shape.
-Results Spread(const Call& call) {
+Results Spread(const KernelCall& call) {
   const std::vector<int64_t> dims =
       call["dim"].isNone() ? std::vector<int64_t>() : call["dim"].toIntVector();
   return {call.Tensor("self").mean(dims, call.Bool("keepdim"))};
 }
 
-Results SpreadAndMean(const Call& call) { return {Spread(call)[0], Spread(call)[0]}; }
+Results SpreadAndMean(const KernelCall& call) { return {Spread(call)[0], Spread(call)[0]}; }
 
-Results Dot(const Call& call) {
+Results Dot(const KernelCall& call) {
   const at::Tensor a = call.Tensor("self"), b = call.Tensor("tensor");
   TORCH_CHECK(a.dim() == 1 && a.sizes() == b.sizes() && a.dtype() == b.dtype(),
               "it needs two vectors of one size and dtype");
   return {a.new_empty({})};
 }
 
-Results Histogram(const Call& call) {
+Results Histogram(const KernelCall& call) {
   TORCH_CHECK(call.Int("bins") > 0, "bins must be positive");
   return {call.Tensor("self").new_empty({call.Int("bins")})};
 }
 
 // An operand of three dimensions has a matrix for each group; `offs` cuts up one of two.
-Results GroupedMatmul(const Call& call) {
+Results GroupedMatmul(const KernelCall& call) {
   const at::Tensor a = call.Tensor("self"), b = call.Tensor("mat2"), offsets = call.Tensor("offs");
   const auto is_operand = [](const at::Tensor& x) { return x.dim() == 2 || x.dim() == 3; };
   TORCH_CHECK(is_operand(a) && is_operand(b) && a.size(-1) == b.size(-2) && a.dtype() == b.dtype(),
@@ -50,16 +50,16 @@ Results GroupedMatmul(const Call& call) {
       a.new_empty(shape, call["out_dtype"].toOptional<at::ScalarType>().value_or(a.scalar_type()))};
 }
 
-at::Tensor Loss(const Call& call, at::IntArrayRef terms) {
+at::Tensor Loss(const KernelCall& call, at::IntArrayRef terms) {
   const bool reduces = call.Int("reduction") != at::Reduction::None;
   return call.Tensor("self").new_empty(reduces ? at::IntArrayRef() : terms);
 }
 
-Results ElementwiseLoss(const Call& call) {
+Results ElementwiseLoss(const KernelCall& call) {
   return {Loss(call, at::infer_size(call.Tensor("self").sizes(), call.Tensor("target").sizes()))};
 }
 
-Results SpatialNllLoss(const Call& call) {
+Results SpatialNllLoss(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self"), target = call.Tensor("target");
   TORCH_CHECK(input.dim() == 4 && target.sizes() == input.select(1, 0).sizes(), "input ",
               input.sizes(), " and target ", target.sizes(), " do not match");
@@ -67,7 +67,7 @@ Results SpatialNllLoss(const Call& call) {
   return {Loss(call, target.sizes()), input.new_empty({})};
 }
 
-Results LossBackward(const Call& call) {
+Results LossBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {input.new_empty(input.sizes())};
 }
