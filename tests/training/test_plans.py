@@ -1,0 +1,209 @@
+"""Plans from a real server, held against plain PyTorch and against the allocator."""
+
+import functools
+import random
+
+import pytest
+import torch
+import transformers as hf
+from torch import nn
+
+import meshplan
+from tests import zoo
+from tests.training import harness
+
+llama = functools.partial(harness.without_dropout, "llama")
+gpt2 = functools.partial(harness.without_dropout, "gpt2")
+
+
+def tensor_parallel(columns, rows, out_first=True):
+    """Megatron's layout on axis 1. GPT-2 stores its weights transposed."""
+    specs = ("S1R", "RS1") if out_first else ("RS1", "S1R")
+    return {
+        f"*.{name}.weight": {"placement": spec}
+        for names, spec in zip((columns, rows), specs, strict=True)
+        for name in names.split()
+    }
+
+
+TENSOR_PARALLEL = {
+    llama: tensor_parallel("q_proj k_proj v_proj gate_proj up_proj", "o_proj down_proj"),
+    gpt2: tensor_parallel("c_attn c_fc", "c_proj", out_first=False),
+}
+decoders = pytest.mark.parametrize("build", [llama, gpt2], ids=["llama", "gpt2"])
+
+
+def tiny(kind="llama", batch=4, seq=32, **changes):
+    """A small Hugging Face model without dropout, whose rows have ever more labels of -100."""
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(
+        kind,
+        **{
+            "hidden_size": 96,
+            "intermediate_size": 192,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 12,
+            "num_key_value_heads": 4 if kind not in ("gpt_neox", "opt", "bert", "gpt2") else 12,
+            "vocab_size": 384,
+            "max_position_embeddings": seq,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+            "pad_token_id": 0,
+        }
+        | changes,
+    )
+    config.update({key: 0.0 for key in config.to_dict() if "dropout" in key or "pdrop" in key})
+    family = hf.AutoModelForMaskedLM if kind == "bert" else hf.AutoModelForCausalLM
+    model = zoo.HfLoss(family.from_config(config), use_cache=False)
+    for module in model.modules():
+        if hasattr(module, "layerdrop"):  # OPT branches on a random number even at 0.
+            module.training = False
+    tokens, labels = torch.randint(3, config.vocab_size, (2, batch, seq))
+    ignored = torch.arange(seq) >= torch.linspace(seq, 0, batch)[:, None]
+    return model, (), {"input_ids": tokens.clone(), "labels": labels.masked_fill(ignored, -100)}
+
+
+def check(client, build, mesh, budget=None, steps=1, **options):
+    plan = harness.make_plan(client, build, mesh, budget, **options)
+    assert plan.warnings == []
+    harness.check(build, plan, steps)
+    return plan.proto
+
+
+def placement(plan, suffix):
+    return next(p.placement for p in plan.program.parameters if p.input.name.endswith(suffix))
+
+
+@decoders
+@pytest.mark.parametrize("budget", [0.6, "min"])
+def test_a_decoder_trains_on_2x2_within_a_budget(client, build, budget):
+    check(client, build, (2, 2), budget)
+
+
+def test_llama_trains_with_tensor_parallelism(client):
+    plan = check(client, llama, (2, 2), pins=TENSOR_PARALLEL[llama])
+    assert [p.WhichOneof("kind") for p in placement(plan, "q_proj.weight")] == [None, "split"]
+    assert placement(plan, "o_proj.weight")[1].split.dim == 1
+
+
+def test_gpt2_trains_with_tensor_parallelism(client):
+    plan = check(client, gpt2, (2, 2), pins=TENSOR_PARALLEL[gpt2])
+    fused = placement(plan, "c_attn.weight")[1].split
+    assert (fused.dim, fused.blocks) == (1, 3)
+
+
+@pytest.mark.parametrize("keep", ["all", "matmul", "attention", "input"])
+def test_each_keep_mode_trains(client, keep):
+    plan = check(client, tiny, (2, 2), pins=TENSOR_PARALLEL[llama] | {"*": {"keep": keep}})
+    regions = plan.program.stages[0].regions
+    assert bool(regions) == (keep != "all")
+    assert any(region.keep for region in regions) == (keep in ("matmul", "attention"))
+
+
+@pytest.mark.parametrize("storage", ["replicated", "sharded"])
+def test_each_storage_trains(client, storage):
+    build = functools.partial(tiny, batch=16, vocab_size=257, tie_word_embeddings=True)
+    pins = {"*": {"storage": storage}, "*_proj.weight": {"placement": "RR"}}
+    plan = check(client, build, (2, 2), steps=2, pins=pins)
+    assert {bool(group.shard_axes) for group in plan.program.groups} == {storage == "sharded"}
+
+
+@pytest.mark.parametrize("budget", [1.0, 0.8, "min"])
+def test_one_device_trains_within_a_budget_with_eagers_dropout(client, budget):
+    check(client, functools.partial(zoo.build, "gpt2"), (1,), budget)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mesh", "optimizer"),
+    [
+        ("llama", (2, 2), "adamw"),
+        ("gpt2", (2, 2), "adamw"),
+        ("gpt2", (1,), "adamw"),
+        ("llama", (3,), "sgd"),
+    ],
+)
+def test_several_steps_follow_plain_pytorch(client, kind, mesh, optimizer):
+    check(client, functools.partial(tiny, kind, batch=12), mesh, "min", 3, optimizer=optimizer)
+
+
+def partly_frozen():
+    model, args, kwargs = tiny(batch=8)
+    model.unused = nn.Linear(256, 256)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(any(part in name for part in ("1.self_attn.v", "up_", "unused")))
+    return model, args, kwargs
+
+
+@pytest.mark.parametrize("storage", ["replicated", "sharded"])
+def test_frozen_and_unused_parameters_get_no_gradient_or_state(client, storage):
+    pins = {"*.layers.*": {"storage": storage}}
+    check(client, partly_frozen, (2, 2), steps=2, optimizer="adamw", pins=pins)
+
+
+class Renorm(nn.Module):
+    def forward(self, x):
+        return x.renorm(2, 0, 1.0)
+
+
+def without_a_rule():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(256, 512), nn.LayerNorm(512), Renorm(), nn.Linear(512, 256))
+    return zoo.CrossEntropy(model), (torch.randn(128, 256), torch.randint(256, (128,))), {}
+
+
+def test_an_operator_without_a_rule_is_named_and_trains(client):
+    plan = harness.make_plan(client, without_a_rule, (2, 2), "min")
+    assert any("aten.renorm" in warning for warning in plan.warnings)
+    harness.check(without_a_rule, plan)
+
+
+FAMILIES = {
+    "llama": {},
+    "gpt2": {"vocab_size": 383},
+    "qwen2": {},
+    "mistral": {"sliding_window": 16},
+    "gemma": {"head_dim": 16},
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 192, "word_embed_proj_dim": 96},
+    "phi": {},
+    "bert": {},
+}
+
+
+def random_pins(generator, model, mesh):
+    """Each rule holds for a module of every layer. Some cannot be met."""
+    names = sorted({name.split(".")[-2] for name, p in model.named_parameters() if p.ndim == 2})
+    axes = [axis for axis, size in enumerate(mesh) if size > 1]
+    pins = {}
+    for name in generator.sample(names, generator.randrange(4)):
+        split = f"S{generator.choice(axes)}"
+        pins[f"*.{name}.weight"] = {"placement": generator.choice([f"{split}R", f"R{split}", "RR"])}
+    choices = {
+        "keep": ["all", "matmul", "attention", "input"],
+        "storage": ["replicated", "sharded"],
+    }
+    everywhere = {k: generator.choice(v) for k, v in choices.items() if generator.random() < 0.5}
+    return pins | ({"*": everywhere} if everywhere else {})
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("mesh", [(4,), (2, 2), (1, 4), (3,)], ids=str)
+@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("seed", range(2))
+def test_random_requests_train(client, kind, mesh, seed):
+    generator = random.Random(f"{kind} {mesh} {seed}")
+    batch, seq = generator.choice([(2, 96), (12, 24), (24, 48)])
+    build = functools.partial(tiny, kind, batch, seq, **FAMILIES[kind])
+    options = {
+        "optimizer": generator.choice(["none", "sgd", "adamw"]),
+        "pins": random_pins(generator, build()[0], mesh),
+    }
+    print(batch, seq, options)
+    try:
+        smallest = harness.make_plan(client, build, mesh, "min", **options)
+    except meshplan.InvalidRequest as error:
+        assert "pin" in str(error)
+        options["pins"] = {k: v for k, v in options["pins"].items() if "placement" not in v}
+        smallest = harness.make_plan(client, build, mesh, "min", **options)
+    budget = int(smallest.peak_bytes * generator.choice([1, 1.1, 1.4, 2, 10]))
+    harness.check(build, harness.make_plan(client, build, mesh, budget, **options), steps=2)
