@@ -58,9 +58,9 @@ def test_it_says_what_the_plan_holds():
         "layers.{0-31}.attention x32 dim 0 over axis 0, dim 1 over axis 1 all but attention",
         "norm: copied along axes 0 and 1",
         "q, k: split on dim 0 over axis 1",
-        "in shards over axis 0",
+        "sharded over axis 0, gathered twice",
         "2 all-gathers on axis 1",
-        "activations 27.0 GiB",
+        "activations 27.0 GiB 75%",
         "recomputation 500 ms 20%",
         "aten.odd has no rule",
     ):

@@ -18,7 +18,7 @@ from meshplan._client import Client
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._render.analysis import render_analysis
 from meshplan._render.plan import render_plan
-from meshplan._render.text import WIDTH, counted, plain, printable
+from meshplan._render.text import WIDTH, counted, plain, printable, size
 
 _FAILED, _BAD_INPUT, _INFEASIBLE, _INTERRUPTED = 1, 2, 3, 130
 _BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Infeasible as error:
         if options.json:
             print(json.dumps({"min_memory_budget": error.min_memory_budget}))
-        return _fail(error, _INFEASIBLE)
+        return _fail(f"{error} ({size(error.min_memory_budget)})", _INFEASIBLE)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _FAILED

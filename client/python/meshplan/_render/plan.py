@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
+from rich.text import Text
 
 from meshplan._render.text import counted, duration, listed, literal, size
 from meshplan.v1 import placement_pb2, plan_pb2, program_pb2
@@ -20,10 +21,13 @@ _RECOMPUTED = {
     plan_pb2.KEEP_MODE_INPUT: "everything",
 }
 _GATHERED = {
-    program_pb2.GATHER_PER_PASS: "gathered for each pass",
+    program_pb2.GATHER_PER_PASS: "gathered twice",
     program_pb2.GATHER_PER_MICRO_BATCH: "gathered once",
-    program_pb2.GATHER_PER_STEP: "gathered once a step",
 }
+_LEGEND = (
+    "Split: devices work on parts of the batch (usually dim 0) or of a weight (tensor parallel).\n"
+    "Sharded: devices store parts, and gather them once a step, or twice to save memory (FSDP)."
+)
 _BAR_WIDTH = 12
 _MAX_NAMES = 6
 
@@ -77,38 +81,44 @@ def _links(sizes: Sequence[int], devices_per_node: int) -> str:
 
 
 def _blocks(plan: plan_pb2.Plan) -> Group:
-    def row(name: str, split: str, recomputed: str, style: str) -> Table:
-        table = Table.grid(Column(ratio=9), Column(ratio=8), Column(width=17), padding=(0, 2))
+    def heading(name: Text, split: Text, recomputed: Text) -> Table:
+        table = Table.grid(Column(ratio=1), Column(ratio=1), Column(width=17), padding=(0, 2))
         table.expand = True
-        table.add_row(literal(name, style), literal(split), literal(recomputed))
+        table.add_row(name, split, recomputed)
         return table
 
-    header = row("Block", "Its input is split on", "Recomputes", "")
-    header.rows[0].style = "bold"
-    parts: list[RenderableType] = [header]
+    titles = ("Block", "Its input is split on", "Recomputes")
+    parts: list[RenderableType] = [heading(*(literal(title, "bold") for title in titles))]
     for block in plan.blocks:
         name = f"{block.name or '(model)'}{f'  x{block.count}' if block.count > 1 else ''}"
         split = (_splits(block.input_spec) or "nothing") if block.input_spec else "-"
-        parts.append(row(name, split, _RECOMPUTED.get(block.keep, "?"), "cyan"))
-        parts += [Padding.indent(literal(line), 2) for line in _details(block)]
+        recomputed = _RECOMPUTED.get(block.keep, "?")
+        parts.append(heading(literal(name, "cyan"), literal(split), literal(recomputed)))
+        details = Table.grid(Column(width=11, style="dim"), Column(), padding=(0, 2))
+        for label, lines in ("parameters", _parameters(block)), ("collectives", _traffic(block)):
+            if lines:
+                details.add_row(label, Group(*map(literal, lines)))
+        parts.append(Padding.indent(details, 2))
+    if any(axis.size > 1 for axis in plan.mesh.axes):
+        parts += ["", Text(_LEGEND, "dim")]
     return Group(*parts)
 
 
-def _details(block: plan_pb2.Block) -> Iterator[str]:
+def _parameters(block: plan_pb2.Block) -> list[str]:
     # Parameters of different ranks have different specs, but may read the same.
     names: dict[str, list[str]] = {}
     for layout in block.parameters:
         names.setdefault(_layout(layout), []).extend(layout.names)
-    for layout_text, some in names.items():
-        yield f"{'parameters' if len(names) == 1 else _names(some)}: {layout_text}"
+    return [f"{_names(some)}: {text}" if len(names) > 1 else text for text, some in names.items()]
+
+
+def _traffic(block: plan_pb2.Block) -> list[str]:
     by_axis: dict[int, list[str]] = {}
     for collective in block.collectives:
         kind = placement_pb2.CollectiveKind.Name(collective.kind).removeprefix("COLLECTIVE_KIND_")
         noun = kind.lower().replace("_", "-")
         by_axis.setdefault(collective.axis, []).append(counted(collective.count, noun))
-    if by_axis:
-        lists = (f"{listed(kinds)} on axis {axis}" for axis, kinds in sorted(by_axis.items()))
-        yield f"activations: {'; '.join(lists)}"
+    return [f"{listed(kinds)} on axis {axis}" for axis, kinds in sorted(by_axis.items())]
 
 
 def _names(names: Sequence[str]) -> str:
@@ -121,10 +131,10 @@ def _names(names: Sequence[str]) -> str:
 def _layout(layout: plan_pb2.ParameterLayout) -> str:
     parts = []
     if splits := _splits(layout.sharding_spec):
-        parts.append(f"split on {splits} (tensor parallel)")
+        parts.append(f"split on {splits}")
     if layout.shard_axes:
         gathered = _GATHERED.get(layout.gather, "gathered")
-        parts.append(f"stored in shards over {_axes(layout.shard_axes)} (FSDP), {gathered}")
+        parts.append(f"sharded over {_axes(layout.shard_axes)}, {gathered}")
     if layout.replicate_axes:
         parts.append(f"copied along {_axes(layout.replicate_axes)}")
     return "; ".join(parts) or "whole on every device"
@@ -154,7 +164,6 @@ def _breakdowns(plan: plan_pb2.Plan) -> Table:
         "activations": memory.activation_bytes,
         "gathered copies": memory.gathered_bytes,
         "batch and buffers": memory.input_bytes,
-        "left in budget": plan.memory_budget - plan.peak_bytes,
     }
     seconds_by_kind = {
         "computation": time.compute_seconds,
@@ -165,15 +174,19 @@ def _breakdowns(plan: plan_pb2.Plan) -> Table:
     }
     table = Table.grid(padding=(0, 4))
     table.add_row(
-        _bars("Memory at the peak", bytes_by_kind, size),
-        _bars("Time of a step", seconds_by_kind, duration),
+        _bars(
+            f"Memory at the peak, {size(plan.peak_bytes)} of {size(plan.memory_budget)}",
+            bytes_by_kind,
+            size,
+        ),
+        _bars(f"Time of a step, {duration(plan.step_seconds)}", seconds_by_kind, duration),
     )
     return table
 
 
 def _bars(title: str, parts: Mapping[str, float], unit: Callable[[Any], str]) -> Group:
     table = Table.grid(
-        Column(), Column(justify="right"), Column(justify="right", style="dim"), padding=(0, 1)
+        Column(), Column(justify="right"), Column(justify="right", style="dim"), padding=(0, 2)
     )
     table.add_column(width=_BAR_WIDTH, style="cyan")
     total = sum(parts.values()) or 1
