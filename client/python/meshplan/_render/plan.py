@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rich.columns import Columns
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
@@ -155,7 +156,7 @@ def _axes(axes: Sequence[int] | str) -> str:
     return f"{'axis' if len(axes) == 1 else 'axes'} {listed([str(axis) for axis in axes])}"
 
 
-def _breakdowns(plan: plan_pb2.Plan) -> Table:
+def _breakdowns(plan: plan_pb2.Plan) -> Columns:
     memory, time = plan.peak_by_kind, plan.step_by_kind
     bytes_by_kind = {
         "parameters": memory.parameter_bytes,
@@ -172,16 +173,13 @@ def _breakdowns(plan: plan_pb2.Plan) -> Table:
         "parameter traffic": time.parameter_traffic_seconds,
         "optimizer": time.optimizer_seconds,
     }
-    table = Table.grid(padding=(0, 4))
-    table.add_row(
-        _bars(
-            f"Memory at the peak, {size(plan.peak_bytes)} of {size(plan.memory_budget)}",
-            bytes_by_kind,
-            size,
-        ),
-        _bars(f"Time of a step, {duration(plan.step_seconds)}", seconds_by_kind, duration),
+    memory_title = f"Memory at the peak, {size(plan.peak_bytes)} of {size(plan.memory_budget)}"
+    time_title = f"Time of a step, {duration(plan.step_seconds)}"
+    # Side by side, or one below the other in a narrow terminal.
+    return Columns(
+        [_bars(memory_title, bytes_by_kind, size), _bars(time_title, seconds_by_kind, duration)],
+        padding=(1, 3),
     )
-    return table
 
 
 def _bars(title: str, parts: Mapping[str, float], unit: Callable[[Any], str]) -> Group:
