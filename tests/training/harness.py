@@ -23,9 +23,10 @@ import meshplan
 from tests import zoo
 from tests.training import ranks
 
-# SGD's rate is large, so that a wrong update shows in the next loss.
+# SGD's rate is large, so that a wrong update shows in the next loss. With its default `eps`, AdamW
+# would turn rounding in a gradient that is 0, such as a key bias's, into a full step.
 _OPTIMIZERS = {
-    "adamw": torch.optim.AdamW,
+    "adamw": functools.partial(torch.optim.AdamW, eps=1e-5),
     "sgd": functools.partial(torch.optim.SGD, lr=0.1),
 }
 

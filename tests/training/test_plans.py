@@ -205,5 +205,5 @@ def test_random_requests_train(client, kind, mesh, seed):
         assert "pin" in str(error)
         options["pins"] = {k: v for k, v in options["pins"].items() if "placement" not in v}
         smallest = harness.make_plan(client, build, mesh, "min", **options)
-    budget = int(smallest.peak_bytes * generator.choice([1, 1.1, 1.4, 2, 10]))
+    budget = int(smallest.proto.memory_budget * generator.choice([1, 1.1, 1.4, 2, 10]))
     harness.check(build, harness.make_plan(client, build, mesh, budget, **options), steps=2)

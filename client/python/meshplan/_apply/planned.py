@@ -35,7 +35,7 @@ class PlannedModel:
                 self._root.abandon_step()
                 raise
         self._steps += 1
-        return loss.detach()
+        return loss.detach().clone()  # Some losses are a view of all their terms.
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters with their global shapes: DTensors, or plain tensors on one device."""
