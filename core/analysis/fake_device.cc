@@ -38,6 +38,18 @@ Memory::Block* BlockOf(const at::Tensor& tensor) {
   return tensor.storage().data_ptr().cast_context<Memory::Block>(DeleteBlock);
 }
 
+// A Python number reaches a kernel as a real tensor on the host, which autograd may save.
+void CountWrappedNumber(const at::Tensor& tensor, Memory& memory) {
+  using Counted = std::pair<at::DataPtr, Memory::Block>;
+  static constexpr c10::DeleterFnPtr kDelete = [](void* p) { delete static_cast<Counted*>(p); };
+  if (!tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+  at::DataPtr& data = tensor.storage().mutable_data_ptr();
+  if (data.get_deleter() == kDelete) return;
+  Memory::Block block = memory.Allocate(tensor.element_size());
+  void* const address = data.get();
+  data = {address, new Counted(std::move(data), std::move(block)), kDelete, at::kCPU};
+}
+
 class MetaAllocator : public c10::Allocator {
  public:
   at::DataPtr allocate(size_t bytes) override {
@@ -49,18 +61,18 @@ class MetaAllocator : public c10::Allocator {
 
 class BoxedMetaKernel : public c10::OperatorKernel {
  public:
-  explicit BoxedMetaKernel(Results (*run)(const KernelCall&)) : run_(run) {}
+  explicit BoxedMetaKernel(Returned (*run)(const KernelCall&)) : run_(run) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, c10::Stack* stack) {
     const size_t count = op.schema().arguments().size();
     const DeviceType device = current_device != nullptr ? current_device->type() : DeviceType::kCpu;
-    const Results results = run_(KernelCall(op, torch::jit::last(*stack, count), device));
+    const Returned results = run_(KernelCall(op, torch::jit::last(*stack, count), device));
     torch::jit::drop(*stack, count);
     stack->insert(stack->end(), results.begin(), results.end());
   }
 
  private:
-  Results (*run_)(const KernelCall&);
+  Returned (*run_)(const KernelCall&);
 };
 
 // LibTorch's warnings would go to the standard error of a server.
@@ -199,6 +211,10 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
   const KernelCall call(op, args, type_);
   TORCH_CHECK(!op.hasTag(at::Tag::data_dependent_output), kNeedsValues);
   CheckPieces(call);
+  if (type_ == DeviceType::kCpu) {
+    ForEachTensor(args, [&](const at::Tensor& arg) { CountWrappedNumber(arg, memory_); });
+  }
+  const Memory::Block scratch = memory_.Allocate(ScratchBytes(call));
   for (c10::IValue& arg : stack) {
     if (arg.isDevice()) arg = at::Device(at::kMeta);
   }

@@ -39,7 +39,7 @@ at::Tensor SequenceMajor(const at::Tensor& like) { return SequenceMajor(like, li
 
 int64_t RoundUp(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
-Results CpuFlash(const KernelCall& call) {
+Returned CpuFlash(const KernelCall& call) {
   const at::Tensor query = CheckedOperands(call).query;
   const at::ScalarType dtype = at::toOpMathType(query.scalar_type());
   const at::Tensor logsumexp =
@@ -47,12 +47,12 @@ Results CpuFlash(const KernelCall& call) {
   return {at::empty_like(query), logsumexp.transpose(1, 2)};
 }
 
-Results CpuFlashBackward(const KernelCall& call) {
+Returned CpuFlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {SequenceMajor(query), SequenceMajor(key), SequenceMajor(value)};
 }
 
-Results Flash(const KernelCall& call) {
+Returned Flash(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {at::empty_like(query),
           query.new_empty(query.sizes().slice(0, 3), at::kFloat),
@@ -65,12 +65,12 @@ Results Flash(const KernelCall& call) {
           query.new_empty({0})};
 }
 
-Results FlashBackward(const KernelCall& call) {
+Returned FlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {at::empty_like(query), at::empty_like(key), at::empty_like(value)};
 }
 
-Results Efficient(const KernelCall& call) {
+Returned Efficient(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   const int64_t rows = call.Bool("compute_log_sumexp") ? RoundUp(query.size(2), 32) : 0;
   return {SequenceMajor(query, value.size(3)),
@@ -78,7 +78,7 @@ Results Efficient(const KernelCall& call) {
           query.new_empty({}, at::kLong), query.new_empty({}, at::kLong)};
 }
 
-Results EfficientBackward(const KernelCall& call) {
+Returned EfficientBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   at::Tensor bias_gradient;
   if (const at::Tensor bias = call.Tensor("attn_bias");

@@ -59,7 +59,7 @@ at::DimVector ConvolutionShape(const KernelCall& call) {
   return shape;
 }
 
-Results Convolution(const KernelCall& call) {
+Returned Convolution(const KernelCall& call) {
   const at::DimVector shape = ConvolutionShape(call);
   const at::Tensor bias = call.Tensor("bias");
   TORCH_CHECK(!bias.defined() || bias.sizes().equals({shape[1]}), "bias must have the shape [",
@@ -67,7 +67,7 @@ Results Convolution(const KernelCall& call) {
   return {EmptyInFormat(shape, call.Tensor("input"), ConvolutionFormat(call))};
 }
 
-Results ConvolutionBackward(const KernelCall& call) {
+Returned ConvolutionBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const at::DimVector shape = ConvolutionShape(call);
   TORCH_CHECK(call.Tensor("grad_output").sizes().equals(shape), "grad_output has another shape");
@@ -77,7 +77,7 @@ Results ConvolutionBackward(const KernelCall& call) {
           call.Wants(2) ? weight.new_empty({shape[1]}) : at::Tensor()};
 }
 
-Results AdaptivePool(const KernelCall& call) {
+Returned AdaptivePool(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   const at::DimVector size = call.Ints("output_size");
   TORCH_CHECK(size.size() == 2 && (input.dim() == 3 || input.dim() == 4),
@@ -87,7 +87,7 @@ Results AdaptivePool(const KernelCall& call) {
   return {EmptyInFormat(shape, input, input.suggest_memory_format())};
 }
 
-Results AdaptivePoolBackward(const KernelCall& call) {
+Returned AdaptivePoolBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {EmptyInFormat(input.sizes(), input, input.suggest_memory_format())};
 }

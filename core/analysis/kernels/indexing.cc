@@ -12,7 +12,7 @@ void CheckIndices(const at::Tensor& indices) {
               "indices must be int64 or int32");
 }
 
-Results IndexSelect(const KernelCall& call) {
+Returned IndexSelect(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self"), index = call.Tensor("index");
   CheckIndices(index);
   TORCH_CHECK(index.dim() <= 1, "index must be a vector");
@@ -22,49 +22,52 @@ Results IndexSelect(const KernelCall& call) {
   return {input.new_empty(shape)};
 }
 
-Results EmbeddingBackward(const KernelCall& call) {
+Returned EmbeddingBackward(const KernelCall& call) {
   CheckIndices(call.Tensor("indices"));
   const at::Tensor gradient = call.Tensor("grad_output").contiguous();
   return {gradient.new_empty({call.Int("num_weights"), gradient.size(-1)})};
 }
 
-Results IndexPut(const KernelCall& call) {
+Returned IndexPut(const KernelCall& call) {
   const at::Tensor self = call.Tensor("self");
   TORCH_CHECK(std::ssize(call["indices"].toListRef()) <= self.dim(), "too many indices");
   TORCH_CHECK(call.Tensor("values").dtype() == self.dtype(), "values must have the dtype of self");
   return {self};
 }
 
-Results IndexFill(const KernelCall& call) {
+Returned IndexFill(const KernelCall& call) {
   const at::Tensor self = call.Tensor("self");
   CheckIndices(call.Tensor("index"));
   at::maybe_wrap_dim(call.Int("dim"), self.dim());
   return {self};
 }
 
-Results MaskedScatter(const KernelCall& call) {
+Returned MaskedScatter(const KernelCall& call) {
   const at::Tensor self = call.Tensor("self"), mask = call.Tensor("mask");
   TORCH_CHECK(mask.scalar_type() == at::kBool && at::is_expandable_to(mask.sizes(), self.sizes()),
               "mask must be boolean, and broadcast to ", self.sizes());
   return {self};
 }
 
-Results Flip(const KernelCall& call) {
+Returned Flip(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   at::dim_list_to_bitset(call.Ints("dims"), input.dim());
   return {at::empty_like(input)};
 }
 
-Results Roll(const KernelCall& call) {
+Returned Roll(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   const at::DimVector dims = call.Ints("dims");
   TORCH_CHECK(call.Ints("shifts").size() == std::max<size_t>(dims.size(), 1),
               "it needs one shift for each dimension");
   for (int64_t dim : dims) at::maybe_wrap_dim(dim, input.dim());
-  return {input.new_empty(input.sizes())};
+  // The CPU concatenates two slices, which keeps channels last.
+  const bool is_contiguous = call.on_cuda() || dims.empty();
+  return {at::empty_like(
+      input, is_contiguous ? at::MemoryFormat::Contiguous : input.suggest_memory_format())};
 }
 
-Results UnfoldBackward(const KernelCall& call) {
+Returned UnfoldBackward(const KernelCall& call) {
   return {call.Tensor("grad_in").new_empty(call.Ints("input_sizes"))};
 }
 

@@ -10,11 +10,11 @@
 // without data that have the shapes, strides and dtypes of the device's real kernel.
 namespace meshplan {
 
-using Results = std::vector<c10::IValue>;
+using Returned = std::vector<c10::IValue>;
 
 struct MetaKernel {
   std::string op;  // "aten::var.correction"
-  Results (*run)(const KernelCall&);
+  Returned (*run)(const KernelCall&);
 };
 
 std::vector<MetaKernel> AttentionKernels();

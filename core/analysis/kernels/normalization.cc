@@ -46,26 +46,26 @@ at::Tensor LayerStatistic(const KernelCall& call) {
   return input.new_empty(shape, StatisticsType(call));
 }
 
-Results LayerNorm(const KernelCall& call) {
+Returned LayerNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input").contiguous();
   return {input.new_empty(input.sizes()), LayerStatistic(call), LayerStatistic(call)};
 }
 
-Results LayerNormBackward(const KernelCall& call) {
+Returned LayerNormBackward(const KernelCall& call) {
   return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight")),
           Gradient(call, 2, call.Tensor("bias"))};
 }
 
-Results RmsNorm(const KernelCall& call) {
+Returned RmsNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input").contiguous();
   return {input.new_empty(input.sizes()), LayerStatistic(call)};
 }
 
-Results RmsNormBackward(const KernelCall& call) {
+Returned RmsNormBackward(const KernelCall& call) {
   return {Gradient(call, 0, call.Tensor("input")), Gradient(call, 1, call.Tensor("weight"))};
 }
 
-Results BatchNorm(const KernelCall& call) {
+Returned BatchNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   CheckParameters(call, {input.size(1)});
   const int64_t size = call.Bool("training") || call.on_cuda() ? input.size(1) : 0;
@@ -73,7 +73,7 @@ Results BatchNorm(const KernelCall& call) {
   return {InSuggestedFormat(input), input.new_empty({size}, dtype), input.new_empty({size}, dtype)};
 }
 
-Results GroupNorm(const KernelCall& call) {
+Returned GroupNorm(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   const int64_t batch = call.Int("N"), channels = call.Int("C"), groups = call.Int("group");
   TORCH_CHECK(groups > 0 && channels % groups == 0 &&
@@ -86,7 +86,7 @@ Results GroupNorm(const KernelCall& call) {
 }
 
 // Of batch norm and group norm, whose weight and bias have one element for each channel.
-Results ChannelNormBackward(const KernelCall& call) {
+Returned ChannelNormBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input"), weight = call.Tensor("weight");
   const auto per_channel = [&](int result) {
     if (!call.Wants(result)) return at::Tensor();

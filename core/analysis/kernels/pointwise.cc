@@ -10,8 +10,8 @@ namespace meshplan {
 namespace {
 
 // Runs the real kernel on single elements, which checks the dtypes and tells the results'.
-Results RunOnOneElement(const KernelCall& call) {
-  Results stack(call.args().begin(), call.args().end());
+Returned RunOnOneElement(const KernelCall& call) {
+  Returned stack(call.args().begin(), call.args().end());
   for (c10::IValue& arg : stack) {
     if (!arg.isTensor() || !arg.toTensor().defined() || !arg.toTensor().is_meta()) continue;
     // Type promotion gives less weight to a tensor without dimensions.
@@ -33,7 +33,7 @@ at::Tensor Broadcast(c10::ArrayRef<at::Tensor> operands, at::ScalarType dtype) {
 }
 
 // Any pointwise operator: functional, in place, or with `out`.
-Results Pointwise(const KernelCall& call) {
+Returned Pointwise(const KernelCall& call) {
   std::vector<at::Tensor> read, written;
   for (size_t i = 0; i < call.args().size(); ++i) {
     const c10::Argument& formal = call.schema().arguments()[i];
@@ -42,7 +42,7 @@ Results Pointwise(const KernelCall& call) {
       if (formal.alias_info() != nullptr) written.push_back(tensor);
     });
   }
-  Results results = RunOnOneElement(call);
+  Returned results = RunOnOneElement(call);
   if (written.empty()) {
     for (c10::IValue& result : results) result = Broadcast(read, result.toTensor().scalar_type());
     return results;
@@ -57,7 +57,7 @@ Results Pointwise(const KernelCall& call) {
   return {written.begin(), written.end()};
 }
 
-Results Dropout(const KernelCall& call) {
+Returned Dropout(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   const double p = call["p"].toDouble();
   TORCH_CHECK(p >= 0 && p <= 1, "p must be between 0 and 1");
@@ -65,16 +65,16 @@ Results Dropout(const KernelCall& call) {
 }
 
 // Only the CPU fills the buffer.
-Results LogSigmoid(const KernelCall& call) {
+Returned LogSigmoid(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {input.new_empty(input.sizes()),
           call.on_cuda() ? input.new_empty({0}) : input.new_empty(input.sizes())};
 }
 
-Results LikeSelf(const KernelCall& call) { return {at::empty_like(call.Tensor("self"))}; }
+Returned LikeSelf(const KernelCall& call) { return {at::empty_like(call.Tensor("self"))}; }
 
 // Running these for real would advance the process's random numbers.
-Results RandomFill(const KernelCall& call) { return {call.Tensor("self")}; }
+Returned RandomFill(const KernelCall& call) { return {call.Tensor("self")}; }
 
 bool HasMetaKernel(const c10::OperatorHandle& op) {
   using Key = c10::DispatchKey;

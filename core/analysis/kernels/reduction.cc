@@ -6,35 +6,35 @@
 namespace meshplan {
 namespace {
 
-Results Extreme(const KernelCall& call) {
+Returned Extreme(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   TORCH_CHECK(input.numel() > 0, "the input is empty");
   return {input.new_empty({})};
 }
 
 // `mean` checks the same arguments, and has the same shape.
-Results Spread(const KernelCall& call) {
+Returned Spread(const KernelCall& call) {
   const std::vector<int64_t> dims =
       call["dim"].isNone() ? std::vector<int64_t>() : call["dim"].toIntVector();
   return {call.Tensor("self").mean(dims, call.Bool("keepdim"))};
 }
 
-Results SpreadAndMean(const KernelCall& call) { return {Spread(call)[0], Spread(call)[0]}; }
+Returned SpreadAndMean(const KernelCall& call) { return {Spread(call)[0], Spread(call)[0]}; }
 
-Results Dot(const KernelCall& call) {
+Returned Dot(const KernelCall& call) {
   const at::Tensor a = call.Tensor("self"), b = call.Tensor("tensor");
   TORCH_CHECK(a.dim() == 1 && a.sizes() == b.sizes() && a.dtype() == b.dtype(),
               "it needs two vectors of one size and dtype");
   return {a.new_empty({})};
 }
 
-Results Histogram(const KernelCall& call) {
+Returned Histogram(const KernelCall& call) {
   TORCH_CHECK(call.Int("bins") > 0, "bins must be positive");
   return {call.Tensor("self").new_empty({call.Int("bins")})};
 }
 
 // An operand of three dimensions has a matrix for each group; `offs` cuts up one of two.
-Results GroupedMatmul(const KernelCall& call) {
+Returned GroupedMatmul(const KernelCall& call) {
   const at::Tensor a = call.Tensor("self"), b = call.Tensor("mat2"), offsets = call.Tensor("offs");
   const auto is_operand = [](const at::Tensor& x) { return x.dim() == 2 || x.dim() == 3; };
   TORCH_CHECK(is_operand(a) && is_operand(b) && a.size(-1) == b.size(-2) && a.dtype() == b.dtype(),
@@ -55,11 +55,11 @@ at::Tensor Loss(const KernelCall& call, at::IntArrayRef terms) {
   return call.Tensor("self").new_empty(reduces ? at::IntArrayRef() : terms);
 }
 
-Results ElementwiseLoss(const KernelCall& call) {
+Returned ElementwiseLoss(const KernelCall& call) {
   return {Loss(call, at::infer_size(call.Tensor("self").sizes(), call.Tensor("target").sizes()))};
 }
 
-Results SpatialNllLoss(const KernelCall& call) {
+Returned SpatialNllLoss(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self"), target = call.Tensor("target");
   TORCH_CHECK(input.dim() == 4 && target.sizes() == input.select(1, 0).sizes(), "input ",
               input.sizes(), " and target ", target.sizes(), " do not match");
@@ -67,7 +67,7 @@ Results SpatialNllLoss(const KernelCall& call) {
   return {Loss(call, target.sizes()), input.new_empty({})};
 }
 
-Results LossBackward(const KernelCall& call) {
+Returned LossBackward(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {input.new_empty(input.sizes())};
 }

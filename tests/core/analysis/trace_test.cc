@@ -121,7 +121,7 @@ TEST(TraceTest, ViewsAndNoOpsShareTheStorageAndRunNoKernel) {
 TEST(TraceTest, ValuesAreFreedAfterTheirLastReader) {
   Sketch s;
   Value x = s.Data({256});
-  for (int i = 0; i < 10; ++i) x = s.Op("add.Tensor", {x, 1});
+  for (int i = 0; i < 10; ++i) x = s.Op("neg", {x});
   EXPECT_EQ(TraceOf(s).peak_bytes, 3 * 1024);
 }
 
@@ -129,7 +129,8 @@ TEST(TraceTest, FactoriesAllocateNothingReal) {
   for (DeviceType device : {kCpu, kCuda}) {
     Sketch s;
     s.Op("mul.Tensor", {s.Op("arange", {int64_t{1} << 40}), 0.5});
-    EXPECT_EQ(TraceOf(s, device).peak_bytes, int64_t{8 + 4} << 40);
+    const int64_t number = device == kCpu ? 8 : 0;  // The factor is a tensor on the host.
+    EXPECT_EQ(TraceOf(s, device).peak_bytes, (int64_t{8 + 4} << 40) + number);
   }
 }
 
