@@ -68,23 +68,25 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
   double allowed = budget - space_.fixed_bytes;
   Search::Result result = search.Fastest(allowed);
   const double bound = result.bound;
-  double fits = -1, fails = std::numeric_limits<double>::infinity();  // Estimated peaks.
+  // The most that the search was allowed with success, and the least estimate that failed.
+  double fits = 0, fails = std::numeric_limits<double>::infinity();
   for (int round = 1;; ++round) {
     Solution solution = result.solution ? *std::move(result.solution) : search.Smallest();
     const double estimate = solution.peak_bytes;
     ASSIGN_OR_RETURN(Candidate candidate, Evaluate(std::move(solution)));
     const double room = budget - candidate.peak.total();
     if (room >= 0) {
-      fits = std::max(fits, estimate);
+      fits = std::max({fits, estimate, allowed});
       candidate.gap = bound > 0 ? std::max(candidate.solution.seconds / bound - 1, 0.0) : 0;
       if (CanBeat(candidate.step.total(), best)) best = std::move(candidate);
     } else {
       fails = std::min(fails, estimate);
     }
-    const bool exhausted = room >= 0 ? estimate + room <= allowed : !result.solution;
+    const bool done = room >= 0 ? estimate + room <= fits * (1 + kSignificant) : !result.solution;
+    if (done || fails <= fits * (1 + kSignificant) || round == kMaxRounds || deadline.Check())
+      break;
     allowed = estimate + room;
     if (allowed <= fits || allowed >= fails) allowed = (fits + fails) / 2;
-    if (exhausted || fits >= fails || round == kMaxRounds || deadline.Check()) break;
     result = search.Fastest(allowed);
   }
   return absl::OkStatus();

@@ -1,5 +1,6 @@
 #include "core/planner/planner.h"
 
+#include <algorithm>
 #include <deque>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
+#include "core/graph/validate.h"
 #include "core/planner/mesh_planner.h"
 #include "core/planner/pins.h"
 
@@ -21,6 +23,7 @@ using Candidate = MeshPlanner::Candidate;
 
 // The rest of a device's memory is headroom for the allocator, kernels and communication.
 constexpr double kDefaultBudgetShare = 0.9;
+constexpr int kMaxSearchedAxes = 3;  // The search's work grows exponentially with them.
 constexpr int kMaxDescents = 16;
 constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
 
@@ -80,10 +83,19 @@ class Planner {
       ASSIGN_OR_RETURN(Candidate candidate, planner.Smallest());
       if (!smallest || candidate.peak.total() < smallest->peak.total()) smallest = candidate;
     }
+    // A solution with a larger estimate may have a smaller replay. `Fastest` uses up its budget, so
+    // the steps down start long, and shorten when they fail.
+    double share = 0.02;
     for (int descent = 0; descent < kMaxDescents; ++descent) {
-      ASSIGN_OR_RETURN(std::optional<Candidate> smaller, Fastest(smallest->peak.total() - 1));
-      if (!smaller) break;
-      smallest = std::move(smaller);
+      const int64_t peak = smallest->peak.total();
+      ASSIGN_OR_RETURN(std::optional<Candidate> smaller, Fastest(peak - 1 - peak * share));
+      if (smaller) {
+        smallest = std::move(smaller);
+      } else if (share == 0) {
+        break;
+      } else {
+        share = share > 0.01 ? 0.002 : 0;
+      }
     }
     return *std::move(smallest);
   }
@@ -103,6 +115,9 @@ class Planner {
 absl::Status ValidateOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(ValidateCluster(options.cluster));
   if (!options.mesh.empty()) RETURN_IF_ERROR(ValidateMesh(options.mesh, options.cluster));
+  RETURN_IF_ERROR(CheckLimit("the number of mesh axes larger than 1",
+                             std::ranges::count_if(options.mesh, [](int size) { return size > 1; }),
+                             kMaxSearchedAxes));
   if (options.memory_budget.value_or(1) < 1) {
     return Invalid("memory_budget is ", *options.memory_budget, " bytes, but must be positive");
   }

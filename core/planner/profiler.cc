@@ -54,12 +54,14 @@ NodeCost Profiler::Summarize(NodeId id, const Graph& graph, const Trace& trace) 
       cost.internal_bytes += trace.storage_bytes[storage];
     }
   }
-  cost.backward_bytes = node.backward_bytes;
+  int64_t forward_bytes = 0, backward_bytes = node.backward_bytes;
+  for (ValueId output : graph.outputs) forward_bytes += trace.values[output].type.bytes();
   const std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (!model_.input(operands[i]) || !graph.inputs[i].requires_grad) continue;
-    cost.backward_bytes = std::max(cost.backward_bytes - graph.inputs[i].type.bytes(), 0.0);
+    const Input& input = graph.inputs[i];
+    if (model_.input(operands[i]) && input.requires_grad) backward_bytes -= input.type.bytes();
   }
+  cost.temporary_bytes = std::max(forward_bytes, backward_bytes);
   return cost;
 }
 
@@ -71,7 +73,7 @@ const ConversionCosts& Profiler::OfConversions(ValueId value, absl::Span<const P
       conversions_.try_emplace(Key().Add(bytes).Add(has_gradient).Add(from).Add(to).bytes());
   if (!is_new) return found->second;
 
-  Table forward(from.size() * to.size()), backward(forward.size()), copy(forward.size());
+  Table forward(from.size() * to.size()), backward = forward, copy = forward, temporary = forward;
   size_t entry = 0;
   for (const Placement& source : from) {
     for (const Placement& target : to) {
@@ -85,12 +87,14 @@ const ConversionCosts& Profiler::OfConversions(ValueId value, absl::Span<const P
         forward[entry] += seconds(step.collective.forward);
         backward[entry] += seconds(step.collective.backward);
         if (step.collective.forward != CollectiveKind::kIdentity) copy[entry] = out;
+        if (forward[entry] + backward[entry] > 0)
+          temporary[entry] = std::max<float>(temporary[entry], in + out);
       }
       ++entry;
     }
   }
   const auto share = [](Table& table) { return std::make_shared<const Table>(std::move(table)); };
-  return found->second = {share(forward), share(backward), share(copy)};
+  return found->second = {share(forward), share(backward), share(copy), share(temporary)};
 }
 
 }  // namespace meshplan

@@ -22,14 +22,15 @@ struct NodeCost {
   double forward_seconds = 0, backward_seconds = 0;
   // Of the matmul and attention kernels in forward: their time, and the size of their results.
   double keepable_seconds = 0, keepable_bytes = 0;
-  double internal_bytes = 0;  // Saved for backward, and neither an operand nor an output.
-  double backward_bytes = 0;  // Needed at once in backward, without the gradients of parameters.
+  double internal_bytes = 0;   // Saved for backward, and neither an operand nor an output.
+  double temporary_bytes = 0;  // Needed at once in forward or backward, parameters apart.
 };
 
 // What one device spends to convert a value, for each pair of placements.
 struct ConversionCosts {
   SharedTable forward_seconds, backward_seconds;
-  SharedTable copy_bytes;  // The size of the result if it is a new tensor, and otherwise 0.
+  SharedTable copy_bytes;       // The size of the result if it is a new tensor, and otherwise 0.
+  SharedTable temporary_bytes;  // The most that one step needs at once.
 };
 
 // Finds the costs of a model's nodes and conversions on one mesh, each distinct one once. It refers

@@ -53,12 +53,14 @@ class Coster {
   Subproblem Run() && {
     result_.graph.domains = space_.domains;
     AddPorts();
+    ChargeParameters();
+    ChargeTemporaries();
+    const std::vector<Term> common = terms_;
     for (const Keeping& keeping : space_.keepings) {
-      result_.variants.emplace_back();
-      ChargeParameters();
       ChargeNodes(keeping);
       ChargeConversions(keeping);
       ChargeSaved(keeping);
+      result_.variants.push_back(std::exchange(terms_, common));
     }
     return std::move(result_);
   }
@@ -117,7 +119,7 @@ class Coster {
   void Charge(const Scope& scope, SharedTable table, const Cost& unit) {
     const auto [found, is_new] = scopes_.try_emplace(scope, scopes_.size());
     if (is_new) result_.graph.scopes.push_back(scope);
-    result_.variants.back().push_back({found->second, std::move(table), unit});
+    terms_.push_back({found->second, std::move(table), unit});
   }
 
   void Charge(Variable variable, const std::vector<double>& amounts, const Cost& unit) {
@@ -160,12 +162,6 @@ class Coster {
   }
 
   void ChargeNodes(const Keeping& keeping) {
-    // Temporaries of different nodes are not live together, so only the largest node's count.
-    const auto hungriest = std::ranges::max_element(
-        space_.nodes, {}, [](const auto& node) { return node.costs.front().backward_bytes; });
-    Charge(hungriest->variable, Map(hungriest->costs, &NodeCost::backward_bytes), {.working = 1});
-    ChargePart(ports_[output_port_], model_.type(segment_.output).bytes(), {.working = 1});
-
     for (int position = 0; position < space_.nodes.size(); ++position) {
       const SegmentSpace::NodeChoice& node = space_.nodes[position];
       const bool is_kept = absl::c_linear_search(keeping.kept, position);
@@ -190,6 +186,33 @@ class Coster {
   }
 
   Scope EdgeTo(const Port& port) const { return {ports_[port.parent].variable, port.variable}; }
+
+  // Temporaries are not live together, so their cost is a maximum, which no sum of terms can state.
+  // The least that this maximum can be is charged once, and each temporary pays for its excess.
+  // That is close for layouts that split their work, and steers away from the others.
+  void ChargeTemporaries() {
+    double least = 0;
+    for (const SegmentSpace::NodeChoice& node : space_.nodes) {
+      least = std::max(least, std::ranges::min(Map(node.costs, &NodeCost::temporary_bytes)));
+    }
+    const auto excess = [least](double bytes) {
+      return static_cast<float>(std::max(bytes - least, 0.0));
+    };
+    Charge(kOutput, std::vector(space_.domains[kOutput], least), {.working = 1});
+    ChargePart(ports_[output_port_], model_.type(segment_.output).bytes(), {.working = 1});
+    for (const SegmentSpace::NodeChoice& node : space_.nodes) {
+      Charge(
+          {node.variable},
+          std::make_shared<const Table>(Map(Map(node.costs, &NodeCost::temporary_bytes), excess)),
+          {.working = 1});
+    }
+    for (const Port& port : ports_) {
+      if (!port.is_converted) continue;
+      Charge(EdgeTo(port),
+             std::make_shared<const Table>(Map(*ConversionsTo(port).temporary_bytes, excess)),
+             {.working = 1});
+    }
+  }
 
   void ChargeConversions(const Keeping& keeping) {
     for (const Port& port : ports_) {
@@ -242,6 +265,7 @@ class Coster {
   int output_port_ = 0;
   absl::flat_hash_map<const Port*, const ConversionCosts*> conversions_;
   absl::flat_hash_map<Scope, int> scopes_;
+  std::vector<Term> terms_;  // Of the variant at hand.
   Subproblem result_;
 };
 

@@ -9,6 +9,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "core/graph/key.h"
 #include "core/graph/partition.h"
 #include "core/graph/status.h"
@@ -96,7 +97,7 @@ absl::StatusOr<std::vector<bool>> RemoveWrites(Graph& graph, const Trace& trace)
 
 // Replaces operands that lend only their dtype or shape, which would have to be gathered.
 void StateMetadata(Node& node, const Trace& trace) {
-  if (!node.Find("other")) return;
+  if (node.outputs.empty()) return;
   const TensorType& result = trace.values[node.outputs.front()].type;
   const auto become = [&](std::string op, std::string overload, Argument argument) {
     node.op = std::move(op);
@@ -111,6 +112,12 @@ void StateMetadata(Node& node, const Trace& trace) {
     become("aten.view", "", IntList("size", result.shape));
   } else if (node.op == "aten.reshape_as") {
     become("aten.reshape", "", IntList("shape", result.shape));
+  } else if (node.op == "aten.new_zeros" || node.op == "aten.new_ones" ||
+             node.op == "aten.new_full") {
+    node.op = absl::StrReplaceAll(node.op, {{"new_", ""}});
+    node.args.erase(node.args.begin());
+    node.Find("dtype")->data = result.dtype;
+    node.Find("device")->data = Argument::Device();
   }
 }
 

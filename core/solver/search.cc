@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <iterator>
 #include <limits>
+#include <ranges>
 #include <tuple>
 #include <utility>
 
@@ -12,6 +15,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 constexpr int kMaxMoments = 4;
+constexpr int kMaxSmallestMoments = 8;
 constexpr int kMaxPrices = 16;
 constexpr int kWidth = 128;
 
@@ -85,22 +89,40 @@ void Search::AddCrossings(const PricedProblem& priced) {
   }
 }
 
-// The solution with the fewest bytes at `moment`.
-const Solution& Search::LeastAt(Moment moment) {
+// The problem at a price that leaves the fewest bytes at `moment`.
+const PricedProblem& Search::LeastAt(Moment moment) {
   if (!least_.contains(moment)) {
     // High enough that memory decides, and low enough that floats still tell times apart.
     const Solution& fastest = free_.best();
     const double price = 1e4 * std::max(fastest.seconds, 1e-9) / std::max(fastest.peak_bytes, 1.0);
-    least_.emplace(moment, SolveAt(moment, price).best());
+    least_.emplace(moment, SolveAt(moment, price));
   }
   return least_.at(moment);
+}
+
+// Gives the mixer the smallest choices of each subproblem for the update, and for the backward of
+// the stages that are most likely to hold the peak.
+void Search::AddSmallestChoices() {
+  const std::vector<Choice>& choices = free_.best().choices;
+  const int stages = static_cast<int>(choices.size());
+  std::map<int, Moment> last_stage;  // By subproblem.
+  for (int stage = 0; stage < stages; ++stage) last_stage[problem_.stages[stage]] = stage;
+  std::vector<Moment> moments;
+  std::ranges::copy(std::views::values(last_stage), std::back_inserter(moments));
+  std::ranges::stable_sort(moments, std::greater(), [&](Moment moment) {
+    return choices[moment].cost.kept + choices[moment].cost.working;
+  });
+  moments.resize(std::min<size_t>(moments.size(), kMaxSmallestMoments));
+  moments.insert(moments.end(), {stages - 1, stages});
+  for (Moment moment : moments) LeastAt(moment);
+  for (const PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
 }
 
 // Returns the problem at the price that gives the best bound for the bytes at `moment`, or nothing
 // if these are no constraint or cannot be met. If the side that meets it is too large at another
 // moment, `next` becomes that moment.
 std::optional<PricedProblem> Search::BalancePrice(Moment moment, double budget, Moment& next) {
-  Solution large = free_.best(), small = LeastAt(moment);
+  Solution large = free_.best(), small = LeastAt(moment).best();
   const auto point_on = [&] { next = small.peak_bytes > budget ? small.peak_moment : moment; };
   point_on();
   if (large.BytesAt(moment) <= budget || small.BytesAt(moment) > budget) return std::nullopt;
@@ -155,6 +177,7 @@ Search::Result Search::Fastest(double budget) {
       result.bound = priced->Bound(budget);
       tightest.emplace(*std::move(priced));
     }
+    if (seen.size() > 1) AddSmallestChoices();
     result.solution = mixer_.Fastest(budget, kWidth).solution;
     if (!result.solution && Smallest().peak_bytes <= budget) {
       result.solution = Smallest();
@@ -170,17 +193,14 @@ Search::Result Search::Fastest(double budget) {
 
 Solution Search::Smallest() {
   if (smallest_) return *smallest_;
+  AddSmallestChoices();
   Solution best = free_.best();
-  std::set<Moment> seen;
-  while (seen.size() < 2 * kMaxMoments && seen.insert(best.peak_moment).second) {
-    double too_small = LeastAt(best.peak_moment).BytesAt(best.peak_moment) * 0.999;
-    while (best.peak_bytes - too_small > std::max(0.5, best.peak_bytes * kRounding)) {
-      const double budget = (too_small + best.peak_bytes) / 2;
-      if (std::optional<Solution> found = mixer_.Fastest(budget, kWidth / 4).solution) {
-        best = *std::move(found);
-      } else {
-        too_small = budget;
-      }
+  for (double too_small = 0; best.peak_bytes - too_small > std::max(0.5, too_small * kRounding);) {
+    const double budget = (too_small + best.peak_bytes) / 2;
+    if (std::optional<Solution> found = mixer_.Fastest(budget, kWidth / 4).solution) {
+      best = *std::move(found);
+    } else {
+      too_small = budget;
     }
   }
   return smallest_.emplace(std::move(best));

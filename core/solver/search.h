@@ -40,7 +40,8 @@ class Search {
 
  private:
   PricedProblem SolveAt(Moment moment, double price);
-  const Solution& LeastAt(Moment moment);
+  const PricedProblem& LeastAt(Moment moment);
+  void AddSmallestChoices();
   std::optional<PricedProblem> BalancePrice(Moment moment, double budget, Moment& next);
   void AddCrossings(const PricedProblem& priced);
   void Prove(const PricedProblem& priced, double budget, Result& result);
@@ -51,7 +52,7 @@ class Search {
   Mixer mixer_;
   std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
   PricedProblem free_;                           // With no price on memory.
-  std::map<Moment, Solution> least_;
+  std::map<Moment, PricedProblem> least_;
   std::optional<Solution> smallest_;
 };
 

@@ -12,9 +12,6 @@
 namespace meshplan {
 namespace {
 
-// The work of the search grows exponentially with them.
-constexpr int kMaxSearchedAxes = 3;
-
 // In the order of their enums.
 constexpr std::array<std::string_view, 3> kOptimizers = {"adamw", "sgd", "none"};
 constexpr std::array<std::string_view, 2> kDeviceTypes = {"cpu", "cuda"};
@@ -120,9 +117,6 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
     return Invalid("time_limit is ", proto.time_limit(), ", but must be a positive number");
   }
   RETURN_IF_ERROR(ValidateOptions(options));
-  RETURN_IF_ERROR(CheckLimit("the number of mesh axes larger than 1",
-                             std::ranges::count_if(options.mesh, [](int size) { return size > 1; }),
-                             kMaxSearchedAxes));
   return options;
 }
 

@@ -5,7 +5,7 @@
 namespace meshplan {
 namespace {
 
-// An op that fills a tensor of a given size, and reads at most the dtype of an operand.
+// An op that fills a tensor of a given size.
 std::optional<Rule> Fill(const Call& call) {
   Rule rule = WholeRule(call);
   for (const Rule::Dimension& dim : rule.outputs.front()) {
@@ -62,9 +62,6 @@ RuleTable PointwiseRules() {
       {"aten.zeros_like", Pointwise},
 
       {"aten.full", Fill},
-      {"aten.new_full", Fill},
-      {"aten.new_ones", Fill},
-      {"aten.new_zeros", Fill},
       {"aten.ones", Fill},
       {"aten.zeros", Fill},
 

@@ -1,0 +1,125 @@
+#include "core/solver/search.h"
+
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "tests/core/solver/brute_force.h"
+
+namespace meshplan {
+namespace {
+
+// A chain of `inner` variables between input and output, with an edge that closes it.
+Subproblem RandomSubproblem(int inputs, int outputs, int inner, std::mt19937& random) {
+  Subproblem subproblem{.graph = {.domains = {inputs, outputs}, .scopes = {{kInput, kOutput}}}};
+  CostGraph& graph = subproblem.graph;
+  Variable last = kInput;
+  for (Variable next = 2; next < 2 + inner; last = next++) {
+    graph.domains.push_back(2);
+    graph.scopes.push_back({last, next});
+  }
+  graph.scopes.push_back({last, kOutput});
+  for (int variant = 0; variant < 2; ++variant) {
+    std::vector<Term>& terms = subproblem.variants.emplace_back();
+    for (int scope = 0; scope < graph.scopes.size(); ++scope) {
+      for (auto field : Cost::kFields) {
+        Table table(graph.TableSize(graph.scopes[scope]));
+        for (float& entry : table) entry = random() % 30;
+        terms.push_back({scope, std::make_shared<Table>(table)});
+        terms.back().unit.*field = 1;
+      }
+    }
+  }
+  return subproblem;
+}
+
+Problem RandomProblem(int seed, int layers, int inner) {
+  std::mt19937 random(seed);
+  Problem problem{{RandomSubproblem(1, 2, inner, random), RandomSubproblem(2, 2, inner, random),
+                   RandomSubproblem(2, 1, inner, random)},
+                  std::vector<int>(layers + 2, 1)};
+  problem.stages.front() = 0;
+  problem.stages.back() = 2;
+  return problem;
+}
+
+// Checks that the solution is one, and that it says the truth about itself.
+void CheckSolution(const Solution& solution, double traffic_weight) {
+  std::vector<Cost> costs;
+  int input = 0;
+  for (const Choice& choice : solution.choices) {
+    EXPECT_EQ(choice.values[kInput], input);
+    input = choice.values[kOutput];
+    costs.push_back(choice.cost);
+  }
+  EXPECT_EQ(solution.seconds, Simulate(costs, traffic_weight).seconds);
+  EXPECT_EQ(solution.peak_bytes, Simulate(costs, traffic_weight).peak_bytes);
+}
+
+TEST(Search, EqualsBruteForceAtEveryBudget) {
+  for (int seed = 0; seed < 60; ++seed) {
+    const Problem problem = RandomProblem(seed, seed % 3, 1 + seed % 2);
+    const std::vector<Outcome> front = BruteForce(problem, 0.5);
+    EXPECT_FALSE(Search(problem, 0.5).Fastest(front.front().peak_bytes - 1).solution) << seed;
+    for (const auto& [seconds, budget] : front) {
+      const auto [solution, bound] = Search(problem, 0.5).Fastest(budget);
+      ASSERT_TRUE(solution) << seed;
+      CheckSolution(*solution, 0.5);
+      EXPECT_LE(solution->peak_bytes, budget) << seed;
+      EXPECT_EQ(solution->seconds, seconds) << seed;
+      EXPECT_EQ(bound, seconds) << seed;
+    }
+  }
+}
+
+TEST(Search, ThePricedBoundIsNeverAboveTheOptimum) {
+  for (int seed = 0; seed < 20; ++seed) {
+    const Problem problem = RandomProblem(seed, 2, 1);
+    std::vector<Elimination> eliminations;
+    eliminations.reserve(problem.subproblems.size());
+    for (const Subproblem& each : problem.subproblems) eliminations.emplace_back(each.graph);
+    for (const auto& [seconds, budget] : BruteForce(problem, 1)) {
+      for (Moment moment = 0; moment <= problem.stages.size(); ++moment) {
+        for (double price : {0.0, 0.25, 4.0}) {
+          EXPECT_LE(PricedProblem(problem, eliminations, 1, moment, price).Bound(budget), seconds);
+        }
+      }
+    }
+  }
+}
+
+// A price alone gives all 200 equal layers the same variant.
+TEST(Search, MixesEqualStages) {
+  const auto one = std::make_shared<Table>(Table{1});
+  const Subproblem layer{{.domains = {1, 1}, .scopes = {{kInput}}},
+                         {{{0, one, {.seconds = 3, .kept = 10}}},
+                          {{0, one, {.seconds = 4, .kept = 1, .working = 9}}}}};
+  const Problem problem{{layer}, std::vector<int>(200, 0)};
+  for (int recomputed : {0, 1, 77, 199}) {
+    const auto [solution, bound] = Search(problem, 1).Fastest(2000 - 9 * recomputed);
+    ASSERT_TRUE(solution);
+    EXPECT_EQ(solution->seconds, 600 + recomputed);
+    for (int stage = 0; stage < 200; ++stage) {
+      EXPECT_EQ(solution->choices[stage].variant, stage < recomputed) << stage;
+    }
+  }
+  EXPECT_EQ(Search(problem, 1).Smallest().peak_bytes, 209);
+}
+
+TEST(Search, FitsEveryBudgetFromTheSmallestUpInLongChains) {
+  for (int seed = 0; seed < 5; ++seed) {
+    const Problem problem = RandomProblem(seed, 40, 3);
+    const double smallest = Search(problem, 1).Smallest().peak_bytes;
+    for (double factor : {1.0, 1.02, 1.1, 1.3}) {
+      const auto [solution, bound] = Search(problem, 1).Fastest(smallest * factor);
+      ASSERT_TRUE(solution) << seed;
+      CheckSolution(*solution, 1);
+      EXPECT_LE(solution->peak_bytes, smallest * factor);
+      EXPECT_LE(bound, solution->seconds);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace meshplan
