@@ -17,7 +17,8 @@ void ExpectBruteForcesOptimum(const Sketch& s, std::string_view cluster, const M
   const auto runner = MakeFakeRunner(options.cluster.device.type);
   const Model model = *BuildModel(s.graph, *runner);
   const Problem problem = MakeSpace(model, *ResolvePins(options, model), options.optimizer,
-                                    Timing(options.cluster, mesh), *runner)->problem;
+                                    Timing(options.cluster, mesh), *runner)
+                              ->problem;
   for (double traffic_weight : {kOverlapLoss, 1.0}) {
     const std::vector<Outcome> front = BruteForce(problem, traffic_weight);
     EXPECT_GT(front.size(), 1) << "memory must be worth time, or the budget is no test";
@@ -48,7 +49,9 @@ TEST(Optimum, OfMlpsOnOneAxis) {
   ExpectBruteForcesOptimum(Mlp(512, 256, 3), "cpu:1x2", {2});
 }
 
-TEST(Optimum, OfAnMlpOnTwoAxes) { ExpectBruteForcesOptimum(Mlp(8192, 2048, 2), "h100-80gb:2x2", {2, 2}); }
+TEST(Optimum, OfAnMlpOnTwoAxes) {
+  ExpectBruteForcesOptimum(Mlp(8192, 2048, 2), "h100-80gb:2x2", {2, 2});
+}
 
 TEST(Optimum, OfAResidualBlockWithATiedHead) {
   Sketch s;

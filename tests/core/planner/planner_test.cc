@@ -36,15 +36,17 @@ Graph Residual(int layers, int64_t rows = 1024, int64_t width = 96) {
   return s.graph;
 }
 
-absl::StatusOr<Plan> PlanOn(const Graph& graph, std::string_view cluster, PlanOptions options = {}) {
+absl::StatusOr<Plan> PlanOn(const Graph& graph, std::string_view cluster,
+                            PlanOptions options = {}) {
   options.cluster = *ParseCluster(cluster);
   return MakePlan(graph, options, *MakeFakeRunner(options.cluster.device.type));
 }
 
 std::string PinError(Pin pin, Mesh mesh = {2, 2}) {
-  return std::string(PlanOn(Residual(2), "cpu:1x4", {.mesh = std::move(mesh), .pins = {std::move(pin)}})
-                         .status()
-                         .message());
+  return std::string(
+      PlanOn(Residual(2), "cpu:1x4", {.mesh = std::move(mesh), .pins = {std::move(pin)}})
+          .status()
+          .message());
 }
 
 TEST(Planner, KeepsEveryBudgetFromTheSmallestUp) {
@@ -53,7 +55,8 @@ TEST(Planner, KeepsEveryBudgetFromTheSmallestUp) {
     const int64_t most = PlanOn(graph, cluster)->peak.total();
     const int64_t least = *MinMemoryBudget(PlanOn(graph, cluster, {.memory_budget = 1}).status());
     EXPECT_LT(least, most);
-    EXPECT_EQ(MinMemoryBudget(PlanOn(graph, cluster, {.memory_budget = least - 1}).status()), least);
+    EXPECT_EQ(MinMemoryBudget(PlanOn(graph, cluster, {.memory_budget = least - 1}).status()),
+              least);
     double seconds = 1e9;
     for (int step = 0; step <= 6; ++step) {
       const int64_t budget = least + (most - least) * step / 6;
@@ -66,8 +69,22 @@ TEST(Planner, KeepsEveryBudgetFromTheSmallestUp) {
   }
 }
 
+// Logits that are not saved cost nothing in a sum of saved bytes, even if every device has them
+// all.
+TEST(Planner, TheSmallestBudgetIsNoLargerThanThatOfAnExpertsLayout) {
+  Sketch s;
+  const Value x = s.Op("embedding", {s.Weight({32000, 512}), s.Data({65536}, DType::kInt64)});
+  const Value h = s.Op("linear", {s.Op("gelu", {x}), s.Weight({512, 512})});
+  const Value logits = s.Op("mul.Scalar", {s.Op("linear", {h, s.Weight({32000, 512})}), 2});
+  s.Op("cross_entropy_loss", {logits, s.Data({65536}, DType::kInt64)});
+  const PlanOptions fsdp{.mesh = {16}, .pins = {{"*", "RR", /*sharded=*/true, KeepMode::kInput}}};
+  EXPECT_LE(*MinMemoryBudget(PlanOn(s.graph, "h100-80gb:2x8", {.memory_budget = 1}).status()),
+            PlanOn(s.graph, "h100-80gb:2x8", fsdp)->peak.total());
+}
+
 TEST(Planner, FoldsEqualLayersAndSharesTheirGraph) {
-  const Plan plan = *PlanOn(Residual(12), "cpu:1x1", {.pins = {{"layers.1*", "", {}, KeepMode::kInput}}});
+  const Plan plan =
+      *PlanOn(Residual(12), "cpu:1x1", {.pins = {{"layers.1*", "", {}, KeepMode::kInput}}});
   EXPECT_THAT(plan.blocks,
               ElementsAre(Field(&Block::name, "stem"),
                           AllOf(Field(&Block::name, "layers.{0,2-9}"), Field(&Block::count, 9)),
@@ -94,7 +111,8 @@ TEST(Planner, PinnedTensorParallelismReducesOnceInEachDirection) {
 TEST(Planner, LeavesAxesOfOneDeviceAlone) {
   const Plan plan = *PlanOn(Residual(2), "cpu:1x8", {.mesh = {1, 8}});
   for (const Graph& graph : plan.program.graphs) {
-    for (const Node& node : graph.nodes) EXPECT_TRUE(!node.collective || node.collective->axis == 1);
+    for (const Node& node : graph.nodes)
+      EXPECT_TRUE(!node.collective || node.collective->axis == 1);
   }
   EXPECT_TRUE(PlanOn(Residual(2), "cpu:1x1", {.mesh = {1, 1}})->program.groups.empty());
 }

@@ -40,7 +40,8 @@ TEST(Model, IsCutWhereOneValueCrossesAfterAWeight) {
   ASSERT_EQ(segments.size(), 3);
   EXPECT_THAT(Ops(model, segments[0].nodes), ElementsAre("embedding"));
   EXPECT_THAT(Ops(model, segments[1].nodes), ElementsAre("mul", "linear", "add"));
-  EXPECT_THAT(Ops(model, segments[2].nodes), ElementsAre("relu", "linear", "cross_entropy_loss", "div"));
+  EXPECT_THAT(Ops(model, segments[2].nodes),
+              ElementsAre("relu", "linear", "cross_entropy_loss", "div"));
   EXPECT_THAT(Ops(model, model.partition.side_nodes), ElementsAre("ne", "sum"));
   EXPECT_TRUE(model.partition.tied[0]);
   EXPECT_FALSE(model.partition.tied[2]);
@@ -101,7 +102,8 @@ TEST(Prologue, NeverBuildsTheWholeOfASplitMask) {
   s.Op("sum", {s.Op("mul.Tensor", {mask, s.Weight({64})})});
   const Model model = *Build(s);
   const Placement split = {{AxisPlacement::kShard, {0}}, {AxisPlacement::kShard, {1}}};
-  const Prologue prologue = LowerPrologue(model, {4, 2}, {{model.graph.nodes[2].outputs[0], split}});
+  const Prologue prologue =
+      LowerPrologue(model, {4, 2}, {{model.graph.nodes[2].outputs[0], split}});
   const Program program{.mesh = {4, 2},
                         .inputs = {{"ids", model.graph.inputs[0]}},
                         .graphs = {prologue.graph},

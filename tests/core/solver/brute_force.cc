@@ -46,7 +46,8 @@ void ForEachAssignment(const std::vector<int>& domains,
   Assignment values(domains.size());
   for (size_t carry = 0; carry < values.size();) {
     visit(values);
-    for (carry = 0; carry < values.size() && ++values[carry] == domains[carry];) values[carry++] = 0;
+    for (carry = 0; carry < values.size() && ++values[carry] == domains[carry];)
+      values[carry++] = 0;
   }
 }
 

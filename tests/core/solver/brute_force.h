@@ -19,8 +19,8 @@ struct Outcome {
 // Steps through forward, backward and the update, allocating and freeing as `Cost` describes.
 Outcome Simulate(const std::vector<Cost>& stages, double traffic_weight);
 
-// The outcomes that no other beats in both time and peak, smallest peak first, found by trying every
-// value of every variable. It shares no code with the solver.
+// The outcomes that no other beats in both time and peak, smallest peak first, found by trying
+// every value of every variable. It shares no code with the solver.
 std::vector<Outcome> BruteForce(const Problem& problem, double traffic_weight);
 
 }  // namespace meshplan

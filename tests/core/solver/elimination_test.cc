@@ -35,7 +35,8 @@ struct RandomProblem {
 
   float Cost(const Assignment& values) const {
     float sum = 0;
-    for (size_t t = 0; t < tables.size(); ++t) sum += tables[t][graph.Index(graph.scopes[t], values)];
+    for (size_t t = 0; t < tables.size(); ++t)
+      sum += tables[t][graph.Index(graph.scopes[t], values)];
     return sum;
   }
 
