@@ -34,7 +34,7 @@ def load_graph(options: argparse.Namespace) -> Graph:
         if options.hf_config is None:
             example = _from_function(options.model)
         else:
-            example = _from_hf_config(Path(options.hf_config), options.batch, options.seq)
+            example = from_hf_config(Path(options.hf_config), options.batch, options.seq)
         return meshplan.capture(*example)
 
 
@@ -56,7 +56,7 @@ def _from_function(spec: str) -> Example:
     return example[0], example[1], example[2]
 
 
-def _from_hf_config(path: Path, batch: int, seq: int) -> Example:
+def from_hf_config(path: Path, batch: int, seq: int) -> Example:
     path = path / "config.json" if path.is_dir() else path
     fields = _read_config(path)
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
