@@ -3,23 +3,9 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "core/graph/status.h"
 
 namespace meshplan {
 namespace {
-
-// An op that nobody has described may update a buffer, as batch norm does, and must not run twice.
-const Node* NodeThatMustRunOnce(const Model& model, const Partition::Segment& segment) {
-  for (NodeId id : segment.nodes) {
-    const Node& node = model.graph.nodes[id];
-    if (!model.has_rule[id] && absl::c_any_of(node.Operands(), [&](ValueId operand) {
-          return model.input(operand) && model.input(operand)->kind == InputKind::kBuffer;
-        })) {
-      return &node;
-    }
-  }
-  return nullptr;
-}
 
 int RerunEnd(const Model& model, const Partition::Segment& segment) {
   for (int end = static_cast<int>(segment.nodes.size()); end > 0; --end) {
@@ -50,15 +36,9 @@ Keeping Apply(KeepMode mode, const Model& model, const Partition::Segment& segme
 
 }  // namespace
 
-absl::StatusOr<std::vector<Keeping>> KeepOptions(const Model& model,
-                                                 const Partition::Segment& segment,
-                                                 std::optional<KeepMode> pinned) {
-  if (const Node* node = NodeThatMustRunOnce(model, segment)) {
-    if (pinned.value_or(KeepMode::kAll) == KeepMode::kAll) return std::vector{Keeping()};
-    return Invalid("pins: node ", Quoted(node->name), " (", node->op,
-                   ") cannot be recomputed, because it may update a buffer");
-  }
-  if (pinned) return std::vector{Apply(*pinned, model, segment)};
+std::vector<Keeping> KeepOptions(const Model& model, const Partition::Segment& segment,
+                                 std::optional<KeepMode> pinned) {
+  if (pinned) return {Apply(*pinned, model, segment)};
   std::vector<Keeping> options = {Keeping()};
   for (KeepMode mode : {KeepMode::kMatmul, KeepMode::kAttention, KeepMode::kInput}) {
     Keeping keeping = Apply(mode, model, segment);

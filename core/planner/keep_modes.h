@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "absl/status/statusor.h"
 #include "core/planner/plan.h"
 #include "core/sharding/model.h"
 
@@ -19,9 +18,8 @@ struct Keeping {
 };
 
 // The modes that differ for this segment, or only the pinned one.
-absl::StatusOr<std::vector<Keeping>> KeepOptions(const Model& model,
-                                                 const Partition::Segment& segment,
-                                                 std::optional<KeepMode> pinned);
+std::vector<Keeping> KeepOptions(const Model& model, const Partition::Segment& segment,
+                                 std::optional<KeepMode> pinned);
 
 }  // namespace meshplan
 

@@ -48,7 +48,14 @@ absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Evaluate(Solution solution) 
 }
 
 absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Smallest() {
-  return Evaluate(Search(space_.problem, 1).Smallest());
+  Search search(space_.problem, 1);
+  ASSIGN_OR_RETURN(Candidate smallest, Evaluate(search.Smallest()));
+  const double estimate = smallest.solution.peak_bytes;
+  for (double factor : {1.01, 1.03, 1.08, 1.2}) {  // Estimates can be off by this much.
+    ASSIGN_OR_RETURN(Candidate other, Evaluate(*search.Fastest(estimate * factor).solution));
+    if (other.peak.total() <= smallest.peak.total()) smallest = std::move(other);
+  }
+  return smallest;
 }
 
 // Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden

@@ -51,7 +51,7 @@ class MeshPlanner {
   // depend on earlier calls.
   absl::Status Improve(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
 
-  // The candidate that the search takes to need the least memory.
+  // The smallest in replay of some solutions that have about the least estimated peak.
   absl::StatusOr<Candidate> Smallest();
 
   Plan MakePlan(const Candidate& candidate) const;

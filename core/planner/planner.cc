@@ -24,7 +24,7 @@ using Candidate = MeshPlanner::Candidate;
 // The rest of a device's memory is headroom for the allocator, kernels and communication.
 constexpr double kDefaultBudgetShare = 0.9;
 constexpr int kMaxSearchedAxes = 3;  // The search's work grows exponentially with them.
-constexpr int kMaxDescents = 16;
+constexpr int kMaxDescents = 32;
 constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
 
 // One axis, then each way to put a second one inside the nodes.
@@ -83,18 +83,17 @@ class Planner {
       ASSIGN_OR_RETURN(Candidate candidate, planner.Smallest());
       if (!smallest || candidate.peak.total() < smallest->peak.total()) smallest = candidate;
     }
-    // A solution with a larger estimate may have a smaller replay. `Fastest` uses up its budget, so
-    // the steps down start long, and shorten when they fail.
-    double share = 0.02;
-    for (int descent = 0; descent < kMaxDescents; ++descent) {
+    // `Fastest` uses up its budget, so the steps down start long. It is not quite monotonic, so
+    // the last step asks for the peak itself.
+    for (int descent = 0, step = 0; descent < kMaxDescents && step < 4; ++descent) {
       const int64_t peak = smallest->peak.total();
-      ASSIGN_OR_RETURN(std::optional<Candidate> smaller, Fastest(peak - 1 - peak * share));
-      if (smaller) {
-        smallest = std::move(smaller);
-      } else if (share == 0) {
-        break;
+      const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
+      ASSIGN_OR_RETURN(std::optional<Candidate> other, Fastest(peak - steps[step]));
+      if (other && other->peak.total() < peak) {
+        smallest = std::move(other);
+        step = std::min(step, 2);
       } else {
-        share = share > 0.01 ? 0.002 : 0;
+        ++step;
       }
     }
     return *std::move(smallest);

@@ -61,7 +61,7 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
   const Mesh& mesh = context.timing.mesh();
   const Partition::Segment& segment = model.partition.segments[index];
   SegmentSpace space;
-  ASSIGN_OR_RETURN(space.keepings, KeepOptions(model, segment, context.pins.keep[index]));
+  space.keepings = KeepOptions(model, segment, context.pins.keep[index]);
   if (segment.input) space.input = PlacementsOf(model, *segment.input, mesh);
   space.domains = {segment.input ? static_cast<int>(space.input.size()) : 1, 1};
 

@@ -23,20 +23,19 @@ std::vector<Storage> Storages(const Axes& axes) {
   return storages;
 }
 
+// DTensor can describe neither two axes of one dimension in any order, nor FSDP2's shards of split
+// rows together with a split in blocks.
 bool CanRun(const Input& input, const ParameterOption& option) {
   const auto& [placement, storage] = option;
   std::vector<bool> is_split(input.type.rank());
+  bool has_blocks = false;
   for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
     const Split& split = placement[axis].split;
-    // DTensor can describe neither two axes of a dimension in any order, nor FSDP2's shards of one
-    // that is split in blocks.
-    if (is_split[split.dim] ||
-        (split.dim == 0 && split.blocks > 1 && !storage.shard_axes.empty())) {
-      return false;
-    }
+    if (is_split[split.dim]) return false;
     is_split[split.dim] = true;
+    has_blocks |= split.blocks > 1;
   }
-  return true;
+  return !has_blocks || !is_split[0] || storage.shard_axes.empty();
 }
 
 // The axes of more than one device along which a parameter has neither a split nor a group.

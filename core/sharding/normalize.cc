@@ -121,6 +121,22 @@ void StateMetadata(Node& node, const Trace& trace) {
   }
 }
 
+// `cat` ignores a tensor of shape [0] whatever the others' rank. An empty key cache is one.
+void DropEmptyParts(Node& node, const Trace& trace) {
+  if (node.op != "aten.cat") return;
+  const TensorType& result = trace.values[node.outputs.front()].type;
+  auto& parts = std::get<Argument::List>(node.args.front().data);
+  Argument::List rest = parts;
+  const auto type = [&](const Argument& part) {
+    return trace.values[std::get<Argument::Value>(part.data).id].type;
+  };
+  std::erase_if(rest, [&](const Argument& part) { return type(part).shape == Shape{0}; });
+  if (absl::c_any_of(rest,
+                     [&](const Argument& part) { return type(part).dtype == result.dtype; })) {
+    parts = std::move(rest);
+  }
+}
+
 bool IsMeanOverValidLabels(const Node& node, const Trace& trace) {
   if (node.op != "aten.cross_entropy_loss" && node.op != "aten.nll_loss_nd") return false;
   const Call call{node};
@@ -200,6 +216,7 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     graph.nodes[id].args = trace.nodes[id].args;
     StateMetadata(graph.nodes[id], trace);
+    DropEmptyParts(graph.nodes[id], trace);
   }
   ASSIGN_OR_RETURN(const std::vector<bool> written, RemoveWrites(graph, trace));
   const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };

@@ -78,6 +78,19 @@ TEST(Model, WritesGoOutOfPlaceAndRepeatsAndDeadNodesGo) {
   EXPECT_THAT(Ops(model, model.partition.side_nodes), ElementsAre("sin"));
 }
 
+TEST(Model, TensorsThatLendNoElementsAreNoOperands) {
+  Sketch s;
+  const Value h = s.Op("linear", {s.Data({4, 8}), s.Weight({8, 8})});
+  const Value mask = s.Op("new_zeros", {h, List({4, 8})});
+  s.Op("fill_.Scalar", {s.Op("select.int", {mask, 0, 0}), 1});
+  const Value joined = s.Op("cat", {List({s.Data({0}), h}), -2});
+  s.Op("sum", {s.Op("mul.Tensor", {joined, s.Op("type_as", {mask, h})})});
+  const Model model = *Build(s);
+  EXPECT_THAT(MissingRuleWarnings(model), ElementsAre());
+  EXPECT_THAT(Ops(model, model.partition.side_nodes),
+              ElementsAre("zeros", "select", "fill_", "to"));
+}
+
 TEST(Model, AWriteThatAnotherNameSeesIsRefusedByNode) {
   Sketch s;
   const Value h = s.Op("linear", {s.Data({4, 8}), s.Weight({8, 8})});

@@ -1,0 +1,2 @@
+add_executable(random_plan random_plan.cc)
+target_link_libraries(random_plan PRIVATE meshplan_analysis meshplan_convert)

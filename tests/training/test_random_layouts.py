@@ -1,0 +1,48 @@
+"""Layouts that no search would choose must train correctly, and keep their promise, too."""
+
+import functools
+import math
+import subprocess
+
+import pytest
+
+import meshplan
+from meshplan.v1 import plan_pb2, planner_pb2
+from tests.training import harness, test_odd_models, test_plans
+
+
+def check(build, mesh, seed):
+    request = planner_pb2.PlanRequest(
+        graph=meshplan.capture(*build()).proto,
+        cluster=f"cpu:1x{math.prod(mesh)}",
+        mesh=mesh,
+        optimizer="sgd",
+    )
+    command = ["random_plan", str(seed)]
+    output = subprocess.check_output(command, input=request.SerializeToString())
+    harness.check(build, meshplan.Plan(plan_pb2.Plan.FromString(output)), steps=2)
+
+
+def decoder(kind):
+    return functools.partial(test_plans.tiny, kind, 12, 24, **test_plans.FAMILIES[kind])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_random_layout_trains(kind):
+    check(decoder(kind), (2, 2), seed=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", test_plans.FAMILIES)
+@pytest.mark.parametrize(
+    ("mesh", "seed"), [((3,), 1), ((2, 2), 2), ((2, 3), 3), ((2, 2, 2), 4)], ids=str
+)
+def test_random_layouts_of_transformers_train(kind, mesh, seed):
+    check(decoder(kind), mesh, seed)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("function", test_odd_models.FUNCTIONS)
+@pytest.mark.parametrize("seed", range(2))
+def test_random_layouts_of_odd_models_train(function, seed):
+    check(functools.partial(test_odd_models.build, function), (2, 2), seed)
