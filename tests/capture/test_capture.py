@@ -167,6 +167,8 @@ def nested_modes(_, x):
         x = x.abs()
     with torch.no_grad(), torch.autocast("cpu", torch.float16):
         x = x.neg()
+    with torch.inference_mode():
+        x = x.sqrt()
     return x.sum()
 
 
@@ -179,6 +181,7 @@ def test_nodes_carry_no_grad_and_autocast():
         ("aten.log", False, "bfloat16"),
         ("aten.abs", False, "bfloat16"),
         ("aten.neg", True, "float16"),
+        ("aten.sqrt", True, ""),
         ("aten.sum", False, ""),
     ]
 
@@ -275,6 +278,10 @@ def reads_a_large_global(_, x, large=torch.ones(1 << 20)):  # noqa: B008
     return x.sum() * large  # Here.
 
 
+def reads_data(model, x):
+    return x * model.linear.bias.data  # Here.
+
+
 def multiplies_wrongly(model, x):
     return model.linear(x.T)  # Here.
 
@@ -290,6 +297,7 @@ def uses_cond(_, x):
         (scales_by_item, "Keep the value in a tensor"),
         (selects, "Keep the shape fixed"),
         (reads_a_large_global, "Register it as a parameter or buffer"),
+        (reads_data, "in place of .data"),
         (multiplies_wrongly, "RuntimeError"),
     ],
 )

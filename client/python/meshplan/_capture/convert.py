@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from meshplan._capture import diagnose
@@ -95,16 +96,16 @@ class _Writer:
 
     def _add_constant(self, tensor: Any, node: fx.Node) -> _Value:
         """Adds a tensor that is no attribute of a module, such as a literal, with its elements."""
-        if (
-            type(tensor) is not Tensor
-            or tensor.is_meta
-            or tensor.requires_grad
-            or tensor.nbytes > _MAX_CONSTANT_BYTES
-        ):
+        reader = next(iter(node.users), node)
+        if isinstance(tensor, FakeTensor):
+            reason = "it reads a tensor that export lost track of. Use .detach() in place of .data"
+            raise diagnose.refusal(reason, reader)
+        is_plain = type(tensor) is Tensor and not (tensor.is_meta or tensor.requires_grad)
+        if not is_plain or tensor.nbytes > _MAX_CONSTANT_BYTES:
             raise diagnose.refusal(
                 "it reads a tensor that is neither an argument nor a small constant. Register it "
                 "as a parameter or buffer, and read it as an attribute of its module",
-                next(iter(node.users), node),
+                reader,
             )
         tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
         data = bytes(tensor.view(-1).view(torch.uint8).tolist())
@@ -153,12 +154,14 @@ class _Writer:
     def _add_node(self, node: fx.Node, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> Any:
         op = schema.name.replace("::", ".")
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+        # Export does not record `inference_mode`, but the results show it.
+        inferred = pytree.tree_any_only(Tensor, Tensor.is_inference, node.meta["val"])
         added = self.graph.nodes.add(
             name=self._unique(op.partition(".")[2]),
             op=op,
             overload=schema.overload_name,
             module_path=path[len(PREFIX) :],
-            no_grad=self._no_grad,
+            no_grad=self._no_grad or inferred,
             autocast=self._autocasts[-1],
         )
         for name, value in (*(("", arg) for arg in args), *kwargs.items()):
