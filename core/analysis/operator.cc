@@ -21,10 +21,14 @@ using Names = std::initializer_list<std::string_view>;
 constexpr Names kAssertions = {"aten::_assert_async", "aten::_assert_scalar",
                                "aten::_assert_tensor_metadata"};
 
-// These return tensors, but from a file or by changing which storage a tensor has.
-constexpr Names kForbidden = {
-    "aten::from_file",       "aten::set_",    "aten::set",       "aten::_resize_output",
-    "aten::_resize_output_", "aten::resize_", "aten::resize_as_"};
+// The beginnings of names. The first read a file or change which storage a tensor has. The others
+// are LibTorch's internals, which crash on arguments that they do not expect.
+constexpr Names kForbidden = {"aten::from_file",  "aten::set",
+                              "aten::resize_",    "aten::_resize_output",
+                              "aten::_foreach_",  "aten::_new_zeros_with",
+                              "aten::_nnpack_",   "aten::_remove_batch_dim",
+                              "aten::_saturate_", "aten::_stack",
+                              "aten::fbgemm_",    "aten::quantized_"};
 
 // Python lets a number stand for a tensor in these.
 constexpr Names kTakeNumbers = {
@@ -67,7 +71,9 @@ absl::Status CheckAllowed(const c10::OperatorHandle& op) {
     const bool is_list = type.kind() == c10::TypeKind::ListType;
     return (is_list ? *type.containedType(0) : type).kind() == c10::TypeKind::TensorType;
   };
-  if (IsAmong(schema, kForbidden) || std::ranges::none_of(schema.returns(), holds_tensors)) {
+  const auto begins_name = [&](std::string_view start) { return schema.name().starts_with(start); };
+  if (std::ranges::any_of(kForbidden, begins_name) || schema.name().ends_with("_backward") ||
+      std::ranges::none_of(schema.returns(), holds_tensors)) {
     return Invalid("this operator is not allowed in a graph");
   }
   return absl::OkStatus();
@@ -260,8 +266,8 @@ std::vector<at::Tensor> Operator::Call(absl::Span<const at::Tensor> values,
   handle_->callBoxed(stack);
 
   std::vector<at::Tensor> outputs;
-  for (c10::IValue& result : stack) {
-    if (result.isTensor()) outputs.push_back(std::move(result).toTensor());
+  for (const c10::IValue& result : stack) {
+    if (result.isTensor()) outputs.push_back(result.toTensor());
     if (!result.isTensorList()) continue;
     for (const c10::IValue& item : result.toListRef()) outputs.push_back(item.toTensor());
   }

@@ -52,6 +52,8 @@ FUNCTIONS = {
     "binary_cross_entropy": lambda x: F.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)),
     "spatial_loss": spatial_loss,
     "adaptive_pool": lambda x: F.adaptive_avg_pool2d(x, (3, 2)),
+    "reflect": lambda x: F.pad(x, (1, 2, 3, 0), "reflect"),
+    "replicate": lambda x: F.pad(x.contiguous(), (1, 2, 3, 0), "replicate"),
     "attention": attention,
 }
 MODULES = {

@@ -77,6 +77,16 @@ class Loss(nn.Module):
         return self.function(self, *inputs).sum()
 
 
+def test_autocast(client):
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            hidden = m.norm(F.gelu(m.first(x)))
+            return F.mse_loss(m.second(hidden), x)
+
+    layers = {"first": nn.Linear(64, 256), "norm": nn.LayerNorm(256), "second": nn.Linear(256, 64)}
+    assert_equals_eager(client, Loss(forward, **layers), (torch.randn(512, 64),))
+
+
 def test_a_tied_weight_and_a_buffer_with_two_names_count_once(client):
     scale = nn.Buffer(torch.ones(64))
     model = Loss(

@@ -83,9 +83,10 @@ Returned EfficientBackward(const KernelCall& call) {
   at::Tensor bias_gradient;
   if (const at::Tensor bias = call.Tensor("attn_bias");
       bias.defined() && call.Wants(3, "grad_input_mask")) {
+    const int64_t keys = bias.size(-1);
     at::DimVector padded(bias.sizes());
-    padded.back() = RoundUp(bias.size(-1), 16);
-    bias_gradient = bias.new_empty(padded).narrow(-1, 0, bias.size(-1));
+    padded.back() = RoundUp(keys, 16);
+    bias_gradient = bias.new_empty(padded).narrow(-1, 0, keys);
   }
   return {SequenceMajor(query), SequenceMajor(key), SequenceMajor(value), bias_gradient};
 }

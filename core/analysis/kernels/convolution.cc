@@ -87,7 +87,22 @@ Returned AdaptivePool(const KernelCall& call) {
   return {EmptyInFormat(shape, input, input.suggest_memory_format())};
 }
 
-Returned AdaptivePoolBackward(const KernelCall& call) {
+Returned ReflectionPad(const KernelCall& call) {
+  const at::Tensor input = call.Tensor("self");
+  const at::DimVector padding = call.Ints("padding");
+  TORCH_CHECK(padding.size() == 4 && (input.dim() == 3 || input.dim() == 4),
+              "it needs an input of 3 or 4 dimensions, and 4 paddings");
+  at::DimVector shape(input.sizes());
+  for (size_t i = 0; i < padding.size(); ++i) {
+    const size_t dim = shape.size() - 1 - i / 2;
+    TORCH_CHECK(padding[i] < input.size(dim), "the padding must be smaller than the input");
+    shape[dim] = CheckedSum(shape[dim], padding[i]);
+  }
+  return {EmptyInFormat(
+      shape, input, call.on_cuda() ? at::MemoryFormat::Contiguous : input.suggest_memory_format())};
+}
+
+Returned LikeSelf(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   return {EmptyInFormat(input.sizes(), input, input.suggest_memory_format())};
 }
@@ -99,7 +114,10 @@ std::vector<MetaKernel> ConvolutionKernels() {
       {"aten::convolution", Convolution},
       {"aten::convolution_backward", ConvolutionBackward},
       {"aten::_adaptive_avg_pool2d", AdaptivePool},
-      {"aten::_adaptive_avg_pool2d_backward", AdaptivePoolBackward},
+      {"aten::_adaptive_avg_pool2d_backward", LikeSelf},
+      {"aten::reflection_pad2d", ReflectionPad},
+      {"aten::reflection_pad2d_backward", LikeSelf},
+      {"aten::replication_pad2d_backward", LikeSelf},
   };
 }
 

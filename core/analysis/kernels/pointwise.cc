@@ -99,6 +99,7 @@ std::vector<MetaKernel> PointwiseKernels() {
       {"aten::_prelu_kernel_backward", Pointwise},
       {"aten::complex.out", Pointwise},
       {"aten::floor_divide", Pointwise},
+      {"aten::floor_divide.out", Pointwise},
       {"aten::floor_divide_.Tensor", Pointwise},
       {"aten::hardswish", Pointwise},
       {"aten::hardswish_", Pointwise},

@@ -18,18 +18,19 @@ using Tensors = std::vector<at::Tensor>;
 // Ends a recomputation from inside LibTorch. It is no std::exception, so it passes for no error.
 struct StopRecomputation {};
 
-// Whether a node changes this value in place. Normalizations' schemas do not say that they do.
-bool IsWritten(const Interpreter& interpreter, ValueId value) {
+// By ValueId, whether a node changes it in place. Normalizations' schemas do not say that they do.
+std::vector<bool> WrittenValues(const Interpreter& interpreter) {
   const Graph& graph = interpreter.graph();
+  std::vector<bool> written(graph.value_names.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     if (graph.nodes[id].collective) continue;
-    if (std::ranges::count(interpreter.op(id).WrittenOperands(), value) > 0) return true;
-    for (const char* name : {"running_mean", "running_var"}) {
-      const Argument* arg = graph.nodes[id].Find(name);
-      if (arg != nullptr && *arg == Argument{Argument::Value{value}, name}) return true;
+    for (ValueId value : interpreter.op(id).WrittenOperands()) written[value] = true;
+    for (const Argument& arg : interpreter.op(id).args()) {
+      const auto* value = std::get_if<Argument::Value>(&arg.data);
+      if (value != nullptr && arg.name.starts_with("running_")) written[value->id] = true;
     }
   }
-  return false;
+  return written;
 }
 
 // One call of a region. The tensors that it stands in for share it, so it and its saved inputs go
@@ -46,10 +47,10 @@ class Frame : public std::enable_shared_from_this<Frame> {
 
   absl::StatusOr<Tensors> Forward(absl::Span<const at::Tensor> inputs) {
     // State must advance only once, so the recomputation gets copies of it.
+    const std::vector<bool> written = WrittenValues(interpreter_);
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const bool is_state = !inputs[i].requires_grad() &&
-                            IsWritten(interpreter_, interpreter_.graph().inputs[i].value);
-      inputs_.push_back(is_state ? inputs[i].clone() : inputs[i]);
+      inputs_.push_back(written[interpreter_.graph().inputs[i].value] ? inputs[i].clone()
+                                                                      : inputs[i]);
     }
     const SavedTensorHooks leave_slots([&](const at::Tensor&) {
       const auto slot = std::make_shared<at::Tensor>();
@@ -89,7 +90,7 @@ class Frame : public std::enable_shared_from_this<Frame> {
   void Recompute() {
     size_t next = 0;
     const SavedTensorHooks fill_slots([&](const at::Tensor& tensor) {
-      const at::Tensor data = tensor.tensor_data();
+      at::Tensor data = tensor.tensor_data();
       if (const auto slot = slots_[next++].lock()) *slot = data;
       if (next == slots_.size()) throw StopRecomputation();
       return [data] { return data; };

@@ -96,7 +96,7 @@ struct Change {
 at::Tensor RunCollective(const Collective& collective, const at::Tensor& input,
                          FakeDevice& device) {
   const auto& [axis, size, forward_kind, backward_kind, source, target] = collective;
-  const at::Tensor output = Change{forward_kind, axis, size, source, target}.Run(input, device);
+  at::Tensor output = Change{forward_kind, axis, size, source, target}.Run(input, device);
   if (!input.requires_grad() || !c10::GradMode::is_enabled()) return output;
   const Change backward = {backward_kind, axis, size, target, source};
   return RecordFunction({input}, {output}, [backward, &device](std::vector<at::Tensor> gradients) {

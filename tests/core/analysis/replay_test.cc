@@ -19,7 +19,7 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using enum CollectiveKind;
 
-constexpr int kLayers = 4;
+constexpr int64_t kLayers = 4;
 constexpr int64_t kWidth = 64;
 constexpr int64_t kWeightBytes = kWidth * kWidth * 4;
 
@@ -92,7 +92,7 @@ TEST(ReplayTest, ACheckpointTradesMemoryForRecomputation) {
   const Replay selective = ReplayOf(Chain(kRows, Checkpoint{.keep = {0}}));
   const Replay full = ReplayOf(Chain(kRows, Checkpoint{}));
   // An earlier layer holds its output, and what it has saved or kept inside.
-  EXPECT_EQ((plain.peak.total() - full.peak.total()) / kBytes, (kLayers - 1) * 2);
+  EXPECT_EQ((plain.peak.total() - full.peak.total()) / kBytes, 2 * (kLayers - 1));
   EXPECT_EQ((selective.peak.total() - full.peak.total()) / kBytes, kLayers - 1);
   // Recomputation stops before the sine, whose input is the last tensor saved.
   EXPECT_EQ(full.segments[1].recompute.kernels.size(), 2);
@@ -113,7 +113,7 @@ TEST(ReplayTest, OnlyParametersWithGradientsHaveOptimizerState) {
   EXPECT_EQ(loop.gradient_bytes, 3 * kWeightBytes);
   EXPECT_EQ(loop.optimizer_bytes, 3 * (2 * kWeightBytes + 4) + 3 * kWeightBytes);
   EXPECT_EQ(ReplayOf(Chain(1), Optimizer::kAdamW, DeviceType::kCuda).peak.optimizer_bytes,
-            3 * kLayers * kWeightBytes);
+            3 * kWeightBytes * kLayers);
   EXPECT_EQ(ReplayOf(program, Optimizer::kSgd).peak.optimizer_bytes, 0);
 }
 
@@ -132,7 +132,7 @@ TEST(ReplayTest, GroupsHoldWhatFsdpDoes) {
   EXPECT_EQ(replicated.parameter_bytes, kLayers * kWeightBytes);
 
   const MemoryByKind uneven = ReplayOf(GroupedChain(5, {.shard_axes = {0}})).peak;
-  EXPECT_EQ(uneven.parameter_bytes, kLayers * 13 * kWidth * 4);
+  EXPECT_EQ(uneven.parameter_bytes, kWidth * 4 * 13 * kLayers);
 }
 
 TEST(ReplayTest, CollectivesSendInEachPass) {

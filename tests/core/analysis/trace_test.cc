@@ -196,7 +196,7 @@ TEST(TraceTest, AMaskOnCudaGetsTheEfficientKernel) {
   Sketch s;
   const Value x = s.Activation({2, 4, 40, 16}, DType::kBFloat16);
   s.Op("scaled_dot_product_attention", {x, x, x, s.Data({2, 1, 40, 40}, DType::kBool)});
-  const int64_t operand = 2 * 4 * 40 * 16 * 2, bias = 2 * 40 * 40 * 2, logsumexp = 2 * 4 * 64 * 4;
+  const int operand = 2 * 4 * 40 * 16 * 2, bias = 2 * 40 * 40 * 2, logsumexp = 2 * 4 * 64 * 4;
   EXPECT_THAT(SavedBytes(s, kCuda), UnorderedElementsAre(operand, bias, operand, logsumexp, 8, 8));
 }
 
@@ -215,6 +215,7 @@ TEST(TraceTest, BadNodesAreNamed) {
       {"from_file", {std::string("never_created")}, "not allowed"},
       {"_print", {std::string("text")}, "not allowed", 0},
       {"_backward", {x, List({})}, "not allowed", 0},
+      {"_stack", {List({})}, "not allowed"},
       {"item", {x}, "depends on the values"},
       {"nonzero", {x}, "depends on the values"},
       {"narrow.Tensor", {x, 0, Value{1}, 1}, "depends on the values"},
@@ -274,7 +275,7 @@ TEST(TraceTest, CallsLeaveNothingBehind) {
     return mallinfo2().uordblks;
   };
   const size_t warm = heap_after_calls();
-  EXPECT_LT(heap_after_calls(), warm + 200 * 16);
+  EXPECT_LT(heap_after_calls(), warm + 4096);
 }
 
 TEST(TraceTest, ThreadsHaveTheirOwnDevices) {

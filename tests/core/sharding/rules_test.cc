@@ -59,6 +59,7 @@ TEST(Rules, Matmuls) {
   EXPECT_EQ(RuleFor("aten.linear", {{2, 4, 8}, {6, 8}}, {{2, 4, 6}}), "a b c, d c -> a b d");
   EXPECT_EQ(RuleFor("aten.addmm", {{6}, {4, 8}, {8, 6}}, {{4, 6}}), "a, b c, c a -> b a");
   EXPECT_EQ(RuleFor("aten.matmul", {{2, 4, 8}, {8, 6}}, {{2, 4, 6}}), "a b c, c d -> a b d");
+  EXPECT_EQ(RuleFor("aten.outer", {{4}, {8}}, {{4, 8}}), "a, b -> a b");
   EXPECT_EQ(RuleFor("aten.conv1d", {{2, 4, 9}, {6, 4, 3}}, {{2, 6, 7}}, {Int("groups", 1)}),
             "a b C, d b E -> a d F");
   const std::string attention = "aten.scaled_dot_product_attention";
