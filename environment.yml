@@ -34,6 +34,7 @@ dependencies:
   - pytest
   - transformers=5.17
   - torchvision=*=cpu*
+  - timm
   # Linters
   - buf
   - clang-tools=22.*

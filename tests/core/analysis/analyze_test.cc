@@ -5,7 +5,7 @@
 
 #include "absl/log/check.h"
 #include "core/analysis/fake_runner.h"
-#include "tests/core/analysis/sketch.h"
+#include "tests/core/sketch.h"
 
 namespace meshplan {
 namespace {

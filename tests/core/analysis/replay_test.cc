@@ -8,7 +8,7 @@
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
 #include "core/analysis/fake_runner.h"
-#include "tests/core/analysis/sketch.h"
+#include "tests/core/sketch.h"
 
 namespace meshplan {
 namespace {

@@ -5,7 +5,7 @@
 #include "core/planner/space.h"
 #include "core/solver/search.h"
 #include "gtest/gtest.h"
-#include "tests/core/analysis/sketch.h"
+#include "tests/core/sketch.h"
 #include "tests/core/solver/brute_force.h"
 
 namespace meshplan {

@@ -7,7 +7,7 @@
 #include "core/sharding/prologue.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "tests/core/analysis/sketch.h"
+#include "tests/core/sketch.h"
 
 namespace meshplan {
 namespace {

@@ -1,5 +1,5 @@
-#ifndef MESHPLAN_TESTS_CORE_ANALYSIS_SKETCH_H_
-#define MESHPLAN_TESTS_CORE_ANALYSIS_SKETCH_H_
+#ifndef MESHPLAN_TESTS_CORE_SKETCH_H_
+#define MESHPLAN_TESTS_CORE_SKETCH_H_
 
 #include <string>
 #include <utility>
@@ -67,4 +67,4 @@ struct Sketch {
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_TESTS_CORE_ANALYSIS_SKETCH_H_
+#endif  // MESHPLAN_TESTS_CORE_SKETCH_H_
