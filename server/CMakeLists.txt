@@ -26,20 +26,27 @@ target_include_directories(meshplan_server_proto SYSTEM PUBLIC ${generated})
 target_compile_options(meshplan_server_proto PRIVATE -w -O0) # These only wrap the API's messages.
 target_link_libraries(meshplan_server_proto PUBLIC meshplan_proto)
 
-add_library(meshplan_convert convert/analysis.cc convert/graph.cc convert/options.cc convert/plan.cc)
-target_link_libraries(meshplan_convert PUBLIC meshplan_planner meshplan_proto)
+add_library(meshplan_convert convert/analysis.cc convert/graph.cc convert/measurement.cc
+            convert/options.cc convert/plan.cc)
+target_link_libraries(meshplan_convert PUBLIC meshplan_planner meshplan_server_proto)
 
-add_library(meshplan_rpc rpc/listener.cc rpc/status.cc)
+add_library(meshplan_rpc rpc/listener.cc rpc/security.cc rpc/status.cc)
 target_link_libraries(meshplan_rpc PUBLIC meshplan_graph meshplan_server_proto OpenSSL::Crypto
                       absl::flags_parse absl::log absl::log_initialize utf8_range::utf8_validity)
 
-add_executable(meshplan-server front/main.cc front/request.cc front/results.cc front/service.cc
-               front/sqlite_store.cc front/worker_pool.cc front/worker_process.cc)
+add_executable(meshplan-server
+  front/computation.cc front/fleet.cc front/main.cc front/measurements.cc front/remote_worker.cc
+  front/request.cc front/results.cc front/service.cc front/sqlite_store.cc front/worker.cc
+  front/worker_pool.cc front/worker_process.cc)
 target_compile_definitions(meshplan-server PRIVATE MESHPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(meshplan-server PRIVATE meshplan_convert meshplan_rpc SQLite3::SQLite3
                       gRPC::grpc++_reflection)
 
 add_executable(meshplan-worker worker/main.cc)
 target_link_libraries(meshplan-worker PRIVATE meshplan_analysis meshplan_convert meshplan_rpc)
+get_target_property(abilities meshplan_analysis INTERFACE_COMPILE_DEFINITIONS)
+if(MESHPLAN_FAKE_DEVICE IN_LIST abilities)
+  target_sources(meshplan-worker PRIVATE worker/simulate.cc)
+endif()
 
 add_dependencies(programs meshplan-server meshplan-worker)

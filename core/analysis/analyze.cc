@@ -35,7 +35,10 @@ class Analyzer {
       Storage& storage = StorageOf(input.value);
       storage.first_value = input.value;
       // The fake device has held all inputs at once, so these sums fit.
-      if (input.kind == InputKind::kParameter) analysis_.totals.parameter_bytes += Bytes(input);
+      if (input.kind == InputKind::kParameter) {
+        analysis_.totals.parameter_bytes += Bytes(input);
+        analysis_.parameter_sizes.emplace_back(graph.value_names[input.value], Bytes(input));
+      }
       if (input.kind == InputKind::kBuffer) analysis_.totals.buffer_bytes += Bytes(input);
       if (input.kind == InputKind::kParameter || input.kind == InputKind::kBuffer) {
         storage.state = &input;
@@ -50,6 +53,7 @@ class Analyzer {
       }
     }
     analysis_.totals.peak_bytes = trace.peak_bytes;
+    analysis_.unmeasured = trace.unmeasured;
     analysis_.nodes.reserve(graph.nodes.size());
   }
 
@@ -67,6 +71,14 @@ class Analyzer {
     CountFlop(trace_.nodes[id].backward, info.bwd_flop, totals.bwd_flop, totals.bwd_matmul_flop);
     info.fwd_time = static_cast<double>(info.fwd_flop) / kFlopPerSecond;
     info.bwd_time = static_cast<double>(info.bwd_flop) / kFlopPerSecond;
+    if (node.is_custom()) info.origin = Origin::kRule;
+    if (const Measurement* measured = trace_.nodes[id].measurement) {
+      info.origin = Origin::kMeasured;
+      info.fwd_time = measured->forward.seconds;
+      info.bwd_time = measured->backward.seconds;
+      info.fwd_workspace = measured->forward.workspace_bytes;
+      info.bwd_workspace = measured->backward.workspace_bytes;
+    }
     info.elementwise_cost = ElementwiseCostOf(graph_, trace_, id);
   }
 

@@ -183,8 +183,10 @@ absl::Status RunBackward(absl::Span<const at::Tensor> outputs,
 
 Tensors RecordFunction(absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
                        std::function<Tensors(Tensors)> backward) {
-  const auto function =
-      c10::make_intrusive<CustomFunction>(GradientEdges(inputs), std::move(backward));
+  // An edge's pointer is of another type in older versions of LibTorch.
+  using Pointer = decltype(autograd::Edge::function);
+  auto owned = std::make_unique<CustomFunction>(GradientEdges(inputs), std::move(backward));
+  const Pointer function(std::unique_ptr<autograd::Node>(std::move(owned)));
   Tensors results;
   for (const at::Tensor& output : outputs) {
     autograd::create_gradient_edge(results.emplace_back(output.detach()), function);
@@ -208,6 +210,10 @@ SavedTensorHooks::SavedTensorHooks(Pack pack)
 }
 
 SavedTensorHooks::~SavedTensorHooks() { current_pack = outer_; }
+
+SavedTensorHooks::Unpack SavedTensorHooks::Save(const at::Tensor& tensor) {
+  return current_pack == nullptr ? Keep(tensor) : (*current_pack)(tensor);
+}
 
 SavedTensorHooks::Unpack SavedTensorHooks::Keep(const at::Tensor& tensor) {
   // The tensor itself may own the function that saves it, which would be a cycle.

@@ -50,6 +50,9 @@ class SavedTensorHooks {
   SavedTensorHooks& operator=(const SavedTensorHooks&) = delete;
   ~SavedTensorHooks();
 
+  // Saves a tensor as an operator does: through the current hooks, if there are any.
+  static Unpack Save(const at::Tensor& tensor);
+
   // What autograd does without hooks: it keeps the data, and fails if that is then written.
   static Unpack Keep(const at::Tensor& tensor);
 

@@ -53,6 +53,27 @@ std::optional<Row> RowFor(std::string_view op, bool is_pointwise) {
   return is_pointwise ? std::optional(Row{op}) : std::nullopt;
 }
 
+struct Costs {
+  MemoryCost fwd, bwd;
+};
+
+Costs ClosedForm(const Row& row, const TensorType& input, bool in_place) {
+  const int64_t size = input.bytes(), buffer = input.elements() * row.mask_bytes;
+  return {{.activation = CheckedProduct(size, in_place ? 1 : 2), .buffer = buffer},
+          {.activation = size - buffer,
+           .temp = CheckedSum(CheckedProduct(size, row.temp_scale), buffer)}};
+}
+
+// As in the closed form, backward frees the buffer, which so moves from its activation to its temp.
+Costs Measured(const Measurement& measured, const TensorType& input) {
+  const int64_t buffer = measured.internal_bytes;
+  return {{.activation = CheckedSum(input.bytes(), measured.forward.made_bytes, -buffer),
+           .temp = measured.forward.workspace_bytes,
+           .buffer = buffer},
+          {.activation = measured.backward.made_bytes - buffer,
+           .temp = CheckedSum(measured.backward.workspace_bytes, buffer)}};
+}
+
 }  // namespace
 
 std::optional<ElementwiseCost> ElementwiseCostOf(const Graph& graph, const Trace& trace,
@@ -67,17 +88,14 @@ std::optional<ElementwiseCost> ElementwiseCostOf(const Graph& graph, const Trace
   const auto bytes_of = [&](ValueId value) { return trace.values[value].type.bytes(); };
   const TensorType& input = trace.values[std::ranges::max(operands, {}, bytes_of)].type;
   const TensorType& output = trace.values[node.outputs[0]].type;
-  const int64_t size = input.bytes();
-  const int64_t buffer = input.elements() * row->mask_bytes;
-  const bool in_place = !trace.nodes[id].written.empty();
-
-  const MemoryCost fwd = {.activation = CheckedProduct(size, in_place ? 1 : 2), .buffer = buffer};
-  const MemoryCost bwd = {.activation = size - buffer,
-                          .temp = CheckedSum(CheckedProduct(size, row->temp_scale), buffer)};
+  const NodeTrace& facts = trace.nodes[id];
+  const auto [fwd, bwd] = facts.measurement != nullptr
+                              ? Measured(*facts.measurement, input)
+                              : ClosedForm(*row, input, /*in_place=*/!facts.written.empty());
   return ElementwiseCost{.fwd = fwd,
                          .bwd = bwd,
                          .total = {.activation = CheckedSum(fwd.activation, bwd.activation),
-                                   .temp = bwd.temp,
+                                   .temp = CheckedSum(fwd.temp, bwd.temp),
                                    .buffer = fwd.buffer},
                          .fwd_flop = input.elements(),
                          .bwd_flop = output.elements(),

@@ -9,7 +9,8 @@
 
 namespace meshplan {
 
-// The closed-form memory cost of a node, if it is elementwise. Throws if a size overflows.
+// The memory cost of a node, if it is elementwise: in closed form, unless it was measured. Throws
+// if a size overflows.
 std::optional<ElementwiseCost> ElementwiseCostOf(const Graph& graph, const Trace& trace, NodeId id);
 
 }  // namespace meshplan

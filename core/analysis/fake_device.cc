@@ -75,14 +75,6 @@ class BoxedMetaKernel : public c10::OperatorKernel {
   Returned (*run_)(const KernelCall&);
 };
 
-// LibTorch's warnings would go to the standard error of a server.
-c10::WarningHandler* SilentHandler() {
-  static struct : c10::WarningHandler {
-    void process(const c10::Warning& /*warning*/) override {}
-  } handler;
-  return &handler;
-}
-
 // Registrations last as long as their handles.
 void KeepForever(c10::RegistrationHandleRAII handle) {
   static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
@@ -153,6 +145,7 @@ at::Device FakeDevice::device() const {
 at::Tensor FakeDevice::Empty(const TensorType& type, Memory::Kind kind) {
   const at::Tensor tensor = Uncounted(type);
   *BlockOf(tensor) = memory_.Allocate(static_cast<int64_t>(tensor.storage().nbytes()), kind);
+  memory_.Settle();
   return tensor;
 }
 
@@ -204,6 +197,7 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
     run();
   }
   ForEachTensor(results, [&](const at::Tensor& result) { self.Adopt(result); });
+  self.memory_.Settle();
   std::ranges::move(results, std::back_inserter(*stack));
 }
 
@@ -214,11 +208,12 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
   if (type_ == DeviceType::kCpu) {
     ForEachTensor(args, [&](const at::Tensor& arg) { CountWrappedNumber(arg, memory_); });
   }
-  const Memory::Block scratch = memory_.Allocate(ScratchBytes(call));
+  const int64_t earlier_bytes = memory_.live_bytes();
   for (c10::IValue& arg : stack) {
     if (arg.isDevice()) arg = at::Device(at::kMeta);
   }
   try {
+    const Memory::Block scratch = memory_.Allocate(ScratchBytes(call));
     ForEachFake(args, [](c10::TensorImpl& arg) { arg._change_backend_component_keys(at::kMeta); });
     const absl::Cleanup restore = [&] {
       ForEachFake(args, [&](c10::TensorImpl& arg) { arg.set_fake_device(device()); });
@@ -233,8 +228,19 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
   }
 
   random_kernels_ += DrawsRandomNumbers(call);
-  if (work_ == nullptr) return;
-  if (const std::optional<Kernel> kernel = CostOf(call, stack)) work_->kernels.push_back(*kernel);
+  if (const std::optional<Kernel> kernel = CostOf(call, stack)) Record(*kernel, earlier_bytes);
+}
+
+void FakeDevice::Record(Kernel kernel, int64_t earlier_bytes) {
+  kernel.pace = correction_.pace;
+  if (work_ != nullptr) work_->kernels.push_back(kernel);
+  const PassMeasurement* pass = std::exchange(correction_.unreached, nullptr);
+  if (pass == nullptr || pass->workspace_bytes == 0) return;
+  const int64_t made_bytes = memory_.live_bytes() - earlier_bytes;
+  const Memory::Block rest = memory_.Allocate(std::max<int64_t>(pass->made_bytes - made_bytes, 0));
+  const Memory::Block workspace =
+      memory_.Allocate(pass->workspace_bytes, &MemoryByKind::workspace_bytes);
+  memory_.Settle();
 }
 
 void FakeDevice::Adopt(const at::Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -32,6 +33,13 @@ class FakeDevice {
   // the stack into results, for which it may call `run`.
   using Interceptor = std::function<void(Stack& stack, absl::FunctionRef<void()> run)>;
 
+  // What a real device has shown about the forward or backward of the node that is running.
+  struct Correction {
+    Pace pace;
+    // Its peak is reached once, with its first kernel: in backward, a recomputation may come first.
+    const PassMeasurement* unreached = nullptr;
+  };
+
   explicit FakeDevice(DeviceType type);
   FakeDevice(const FakeDevice&) = delete;
   FakeDevice& operator=(const FakeDevice&) = delete;
@@ -56,6 +64,12 @@ class FakeDevice {
   Work* work() const { return work_; }
   void set_work(Work* work) { work_ = work; }
 
+  // Counts a kernel that has run, before which this many bytes were live.
+  void Record(Kernel kernel, int64_t earlier_bytes);
+
+  // Returns the one before.
+  Correction SwapCorrection(Correction next) { return std::exchange(correction_, next); }
+
   // How many kernels so far have drawn random numbers.
   int64_t random_kernels() const { return random_kernels_; }
 
@@ -71,6 +85,7 @@ class FakeDevice {
   const DeviceType type_;
   Memory memory_;
   Work* work_ = nullptr;
+  Correction correction_;
   int64_t random_kernels_ = 0;
   Interceptor interceptor_;
   c10::impl::IncludeDispatchKeyGuard include_fake_{c10::DispatchKey::Fake};

@@ -12,8 +12,8 @@ namespace meshplan {
 // device, and so picks its kernels and saves what it would save there. CUDA is Ampere or later.
 //
 // The first call changes LibTorch for the whole process. Runners are cheap, and different ones may
-// be used on different threads.
-std::unique_ptr<Runner> MakeFakeRunner(DeviceType device);
+// be used on different threads. A calibration must outlive the runner and its traces.
+std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration = nullptr);
 
 }  // namespace meshplan
 

@@ -5,6 +5,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
@@ -20,10 +21,7 @@ class Autocast {
   }
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
-  ~Autocast() {
-    at::autocast::set_autocast_enabled(device_, false);
-    at::autocast::clear_cache();
-  }
+  ~Autocast() { at::autocast::set_autocast_enabled(device_, false); }
 
  private:
   at::DeviceType device_;
@@ -59,6 +57,7 @@ absl::StatusOr<Interpreter> Interpreter::Create(const Graph& graph, at::Device d
 
 absl::StatusOr<std::vector<at::Tensor>> Interpreter::Run(absl::Span<const at::Tensor> inputs,
                                                          const Hooks& hooks) const {
+  const absl::Cleanup forget_casts = [] { at::autocast::clear_cache(); };
   std::vector<at::Tensor> values(graph_->value_names.size());
   for (size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].value] = inputs[i];
   for (NodeId id = 0; id < steps_.size(); ++id) {
@@ -83,9 +82,13 @@ void Interpreter::RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>
   if (node.collective) {
     TORCH_CHECK(hooks.run_collective, "only a program may have collectives");
     outputs = {hooks.run_collective(*node.collective, values[node.Operands().at(0)])};
+  } else if (hooks.call) {
+    outputs = hooks.call(node, op(id), values);
   } else {
+    TORCH_CHECK(!node.is_custom(), "only a simulation can follow a rule");
     outputs = op(id).Call(values, device_);
   }
+  if (node.autocast && !hooks.shares_casts) at::autocast::clear_cache();
   TORCH_CHECK(outputs.size() == node.outputs.size(), "it returns ", outputs.size(),
               " tensors, but the node names ", node.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {

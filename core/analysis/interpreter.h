@@ -22,7 +22,13 @@ class Interpreter {
   struct Hooks {
     std::function<void(NodeId)> before;
     std::function<void(NodeId, absl::Span<const at::Tensor> outputs)> after;
+    // In place of `Operator::Call`.
+    std::function<std::vector<at::Tensor>(const Node&, const Operator&,
+                                          absl::Span<const at::Tensor> values)>
+        call;
     std::function<at::Tensor(const Collective&, const at::Tensor&)> run_collective;
+    // Autocast casts a weight once for all nodes, as in a model. In a program each node casts anew.
+    bool shares_casts = false;
   };
 
   // The graph must be valid, and outlive the interpreter.

@@ -1,6 +1,7 @@
 #ifndef MESHPLAN_CORE_ANALYSIS_MEMORY_H_
 #define MESHPLAN_CORE_ANALYSIS_MEMORY_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/graph/runner.h"
@@ -40,8 +41,14 @@ class Memory {
   // Throws if the live bytes overflow.
   Block Allocate(int64_t bytes, Kind kind = &MemoryByKind::activation_bytes);
 
+  int64_t live_bytes() const { return live_.total(); }
+
   // What was live when the total was largest.
   const MemoryByKind& peak() const { return peak_; }
+
+  // The largest total at any call of `Settle`, which leaves out what lived only between two.
+  int64_t settled_peak_bytes() const { return settled_peak_bytes_; }
+  void Settle() { settled_peak_bytes_ = std::max(settled_peak_bytes_, live_bytes()); }
 
   // The most bytes that were live at once among those allocated since the last `StartWindow`.
   int64_t window_peak_bytes() const { return window_peak_bytes_; }
@@ -51,6 +58,7 @@ class Memory {
   void Free(const Block& block);
 
   MemoryByKind live_, peak_;
+  int64_t settled_peak_bytes_ = 0;
   int64_t window_ = 0, window_live_bytes_ = 0, window_peak_bytes_ = 0;
 };
 

@@ -16,6 +16,8 @@
 namespace meshplan {
 namespace {
 
+constexpr std::string_view kPrefix = "aten.";
+
 using Names = std::initializer_list<std::string_view>;
 
 constexpr Names kAssertions = {"aten::_assert_async", "aten::_assert_scalar",
@@ -201,8 +203,16 @@ struct Boxer {
 }  // namespace
 
 absl::StatusOr<Operator> Operator::Bind(const Node& node) {
-  constexpr std::string_view kPrefix = "aten.";
-  if (!absl::StartsWith(node.op, kPrefix)) return Invalid("only aten operators are allowed");
+  if (absl::StartsWith(node.op, kPrefix)) return BindBuiltIn(node);
+  if (!node.is_custom()) {
+    return Invalid("only aten operators are built in; give the node a rule with its outputs");
+  }
+  Operator op;
+  op.args_ = node.args;
+  return op;
+}
+
+absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
   const std::optional<c10::OperatorHandle> handle = c10::Dispatcher::singleton().findSchema(
       {absl::StrCat("aten::", node.op.substr(kPrefix.size())),
        node.overload == "default" ? "" : node.overload});
@@ -213,6 +223,9 @@ absl::StatusOr<Operator> Operator::Bind(const Node& node) {
   RETURN_IF_ERROR(CheckAllowed(*handle));
 
   const c10::FunctionSchema& schema = handle->schema();
+  if (node.is_custom() && schema.hasAnyAliasInfo()) {
+    return Invalid("it may return or write an operand, which a rule with outputs cannot describe");
+  }
   ASSIGN_OR_RETURN(const std::vector<const Argument*> given, Match(node, schema));
   const bool has_operands = !node.Operands().empty();
   Operator op;
@@ -242,9 +255,10 @@ absl::StatusOr<Operator> Operator::Bind(const Node& node) {
   return op;
 }
 
-bool Operator::is_pointwise() const { return handle_->hasTag(at::Tag::pointwise); }
+bool Operator::is_pointwise() const { return handle_ && handle_->hasTag(at::Tag::pointwise); }
 
 std::vector<ValueId> Operator::WrittenOperands() const {
+  if (!handle_) return {};
   Node written;
   for (size_t i = 0; i < args_.size(); ++i) {
     if (IsWritten(handle_->schema().arguments()[i])) written.args.push_back(args_[i]);

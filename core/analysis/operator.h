@@ -19,7 +19,8 @@ namespace meshplan {
 // A node's operator in LibTorch's dispatcher, with the node's arguments matched to its schema.
 //
 // Graphs are untrusted, so only ATen operators that compute tensors without reading files or
-// needing values are allowed. Assertions are allowed too, and do nothing.
+// needing values are allowed. Assertions are allowed too, and do nothing. A custom node may have
+// any other operator, since that is never called.
 class Operator {
  public:
   static absl::StatusOr<Operator> Bind(const Node& node);
@@ -36,7 +37,10 @@ class Operator {
  private:
   Operator() = default;
 
-  std::shared_ptr<const c10::OperatorHandle> handle_;  // A pointer, to keep its header out of this.
+  static absl::StatusOr<Operator> BindBuiltIn(const Node& node);
+
+  // Null for an operator that is not built in. A pointer, to keep its header out of this.
+  std::shared_ptr<const c10::OperatorHandle> handle_;
   std::vector<Argument> args_;
 };
 

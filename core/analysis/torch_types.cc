@@ -68,4 +68,11 @@ absl::Status Catch(absl::FunctionRef<void()> body) {
   }
 }
 
+c10::WarningHandler* SilentHandler() {
+  static struct : c10::WarningHandler {
+    void process(const c10::Warning& /*warning*/) override {}
+  } handler;
+  return &handler;
+}
+
 }  // namespace meshplan

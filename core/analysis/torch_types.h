@@ -19,6 +19,9 @@ TensorType TypeOf(const at::TensorBase& tensor);
 // Runs `body`. What it throws becomes an INVALID_ARGUMENT of one line.
 absl::Status Catch(absl::FunctionRef<void()> body);
 
+// Without it, LibTorch's warnings would go to the standard error of a server.
+c10::WarningHandler* SilentHandler();
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_ANALYSIS_TORCH_TYPES_H_

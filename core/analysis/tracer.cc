@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/interpreter.h"
+#include "core/analysis/simulator.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
@@ -24,7 +26,8 @@ void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
 
 class Tracer {
  public:
-  Tracer(const Graph& graph, DeviceType device) : graph_(graph), device_(device) {
+  Tracer(const Graph& graph, DeviceType device, const Calibration* calibration)
+      : graph_(graph), device_(device), simulator_(device_, calibration) {
     trace_.values.resize(graph.value_names.size());
     trace_.nodes.resize(graph.nodes.size());
   }
@@ -34,7 +37,8 @@ class Tracer {
     ASSIGN_OR_RETURN(const std::vector<at::Tensor> inputs, MakeInputs());
     ASSIGN_OR_RETURN(const std::vector<at::Tensor> outputs, Forward(interpreter, inputs));
     RETURN_IF_ERROR(Backward(outputs));
-    trace_.peak_bytes = device_.memory().peak().total();
+    trace_.peak_bytes = device_.memory().settled_peak_bytes();
+    trace_.unmeasured = simulator_.TakeUnmeasured();
     return std::move(trace_);
   }
 
@@ -80,8 +84,35 @@ class Tracer {
         TORCH_CHECK(FakeDevice::Holds(outputs[i]), "it returns a tensor on the host");
         RecordValue(graph_.nodes[id].outputs[i], outputs[i]);
       }
+      current->measurement = simulator_.measurement();
+      FinishSaved(id);
     };
-    return interpreter.Run(inputs, {.before = before, .after = after});
+    return interpreter.Run(inputs, {.before = before,
+                                    .after = after,
+                                    .call = std::bind_front(&Simulator::Call, &simulator_),
+                                    .shares_casts = true});
+  }
+
+  // Tells a node's own saved storages from those of values. A measurement overrules both.
+  void FinishSaved(NodeId id) {
+    NodeTrace& node = trace_.nodes[id];
+    if (node.saved.empty() && node.measurement == nullptr) return;
+    std::vector<StorageId> held;  // By the ValueId in the node's call.
+    for (ValueId value : Node{.args = node.args}.Operands())
+      held.push_back(trace_.values[value].storage);
+    for (ValueId value : graph_.nodes[id].outputs) held.push_back(trace_.values[value].storage);
+    if (node.measurement != nullptr) {
+      node.saved.clear();
+      for (ValueId value : node.measurement->saved) AddOnce(node.saved, held[value]);
+      if (node.measurement->internal_bytes > 0) {
+        node.saved.push_back(static_cast<StorageId>(trace_.storage_bytes.size()));
+        trace_.storage_bytes.push_back(node.measurement->internal_bytes);
+      }
+    }
+    for (StorageId storage : node.saved) {
+      if (std::ranges::count(held, storage) == 0)
+        node.internal_bytes += trace_.storage_bytes[storage];
+    }
   }
 
   absl::Status Backward(absl::Span<const at::Tensor> outputs) {
@@ -100,6 +131,7 @@ class Tracer {
       if (current) trace_.nodes[*current].backward_bytes = BackwardBytes(graph_.nodes[*current]);
     };
     absl::Status status = RunBackward(roots, gradients, [&](std::optional<uint64_t> function) {
+      simulator_.BeforeFunction(function);
       std::optional<NodeId> next;
       if (function) {
         next = std::ranges::upper_bound(first_functions_, *function) - first_functions_.begin() - 1;
@@ -141,6 +173,7 @@ class Tracer {
 
   const Graph& graph_;
   FakeDevice device_;
+  Simulator simulator_;
   Trace trace_;
   std::vector<uint64_t> first_functions_;  // By NodeId: the sequence number when the node began.
   absl::flat_hash_map<const c10::StorageImpl*, StorageId> storage_ids_;
@@ -150,8 +183,9 @@ class Tracer {
 
 }  // namespace
 
-absl::StatusOr<Trace> TraceOnFakeDevice(const Graph& graph, DeviceType device) {
-  return Tracer(graph, device).Run();
+absl::StatusOr<Trace> TraceOnFakeDevice(const Graph& graph, DeviceType device,
+                                        const Calibration* calibration) {
+  return Tracer(graph, device, calibration).Run();
 }
 
 }  // namespace meshplan

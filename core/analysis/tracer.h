@@ -8,7 +8,8 @@
 namespace meshplan {
 
 // Runner::TraceGraph on a fake device of this type.
-absl::StatusOr<Trace> TraceOnFakeDevice(const Graph& graph, DeviceType device);
+absl::StatusOr<Trace> TraceOnFakeDevice(const Graph& graph, DeviceType device,
+                                        const Calibration* calibration);
 
 }  // namespace meshplan
 

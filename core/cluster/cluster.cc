@@ -1,5 +1,7 @@
 #include "core/cluster/cluster.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -65,6 +67,20 @@ absl::Status CheckLink(std::string_view field, const Link& link) {
 absl::StatusOr<Device> PresetDevice(std::string_view name) {
   ASSIGN_OR_RETURN(Cluster preset, FindPreset("device", name));
   return preset.device;
+}
+
+std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_bytes) {
+  const std::vector<std::string> words =
+      absl::StrSplit(absl::AsciiStrToLower(hardware), absl::ByAnyChar(" -"));
+  for (const Cluster& preset : Presets()) {
+    const Device& device = preset.device;
+    // A driver keeps a little of the memory, and a slice of a GPU has much less.
+    if (std::ranges::count(words, device.name.substr(0, device.name.find('-'))) > 0 &&
+        std::abs(memory_bytes - device.memory_bytes) < device.memory_bytes / 10) {
+      return device.name;
+    }
+  }
+  return std::nullopt;
 }
 
 absl::StatusOr<Cluster> ParseCluster(std::string_view text) {

@@ -2,6 +2,7 @@
 #define MESHPLAN_CORE_CLUSTER_CLUSTER_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -40,6 +41,9 @@ struct Cluster {
 
 // The device of a preset such as "h100-80gb". Errors here and below name the request's field.
 absl::StatusOr<Device> PresetDevice(std::string_view name);
+
+// The preset for a GPU that its driver calls `hardware`, such as "NVIDIA H100 80GB HBM3".
+std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_bytes);
 
 // Reads "PRESET:NODESxDEVICES", such as "h100-80gb:8x8".
 absl::StatusOr<Cluster> ParseCluster(std::string_view text);

@@ -24,7 +24,8 @@ double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
   const double peak =
       kernel.dtype.bytes() <= 2 ? device.half_flop_per_second : device.float_flop_per_second;
   const double seconds = kernel.flop / (peak * device.matmul_efficiency);
-  const double depth = std::max<int64_t>(kernel.depth, 1);
+  if (kernel.depth == 0) return seconds;
+  const double depth = kernel.depth;
   if (kernel.kind == Kernel::kAttention) {
     return seconds * (kernel.causal ? 0.5 : 1) / kAttentionEfficiency /
            Saturation(depth, kHalfKeys);
@@ -52,8 +53,8 @@ double Timing::MemorySeconds(double bytes) const {
 }
 
 double Timing::Seconds(const Kernel& kernel) const {
-  return kLaunchSeconds +
-         std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
+  const double busy = std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
+  return kernel.pace.scale * (kLaunchSeconds + busy);
 }
 
 double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,

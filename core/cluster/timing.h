@@ -20,7 +20,7 @@ class Timing {
   const Mesh& mesh() const { return mesh_; }
   const Device& device() const { return cluster_.device; }
 
-  // A roofline: the longer of arithmetic and memory traffic, and a launch.
+  // A roofline: the longer of arithmetic and memory traffic, and a launch; all at its pace.
   double Seconds(const Kernel& kernel) const;
 
   // Of kernels that only read and write these bytes, without their launches.

@@ -5,20 +5,6 @@
 #include "core/graph/status.h"
 
 namespace meshplan {
-namespace {
-
-// `type` has not been validated yet.
-bool HasContiguousStrides(const TensorType& type) {
-  if (type.strides.size() != type.shape.size()) return false;
-  int64_t stride = 1;
-  for (int dim = type.rank() - 1; dim >= 0; --dim) {
-    if (type.strides[dim] != stride) return false;
-    if (__builtin_mul_overflow(stride, type.shape[dim], &stride)) return false;
-  }
-  return stride > 0;
-}
-
-}  // namespace
 
 ValueId GraphBuilder::Value(std::string_view name) {
   const auto [entry, is_new] = values_.try_emplace(name);
@@ -27,12 +13,15 @@ ValueId GraphBuilder::Value(std::string_view name) {
 }
 
 void GraphBuilder::AddInput(Input input) {
-  if (HasContiguousStrides(input.type)) input.type.strides.clear();
+  input.type.DropContiguousStrides();
   graph_.inputs.push_back(std::move(input));
 }
 
 void GraphBuilder::AddNode(Node node) {
   if (node.outputs.empty()) node.outputs = {Value(node.name)};
+  if (node.rule) {
+    for (TensorType& type : node.rule->outputs) type.DropContiguousStrides();
+  }
   graph_.nodes.push_back(std::move(node));
 }
 

@@ -24,7 +24,6 @@ class GraphBuilder {
   ValueId Value(std::string_view name);
   Argument Operand(std::string_view name) { return {Argument::Value{Value(name)}}; }
 
-  // Strides that are the contiguous ones are dropped, so that equal types compare equal.
   void AddInput(Input input);
   // A node without outputs gets one, which has its name.
   void AddNode(Node node);

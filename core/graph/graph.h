@@ -63,6 +63,17 @@ struct FixedArgument {
   std::string value;
 };
 
+// What the caller says about a node, in place of what LibTorch would do. The API's message of this
+// name describes the fields.
+struct OpRule {
+  std::vector<TensorType> outputs;
+  std::vector<int> saved_operands, saved_outputs;
+  int64_t saved_bytes = 0;
+  int64_t fwd_flop = 0, bwd_flop = 0;
+  bool is_matmul = false;
+  std::string sharding;
+};
+
 // The op of a node that has a `collective`. Its one argument is the tensor.
 inline constexpr std::string_view kCollectiveOp = "meshplan.collective";
 
@@ -75,10 +86,14 @@ struct Node {
   std::string module_path;
   bool no_grad = false;
   std::optional<DType> autocast;
+  std::optional<OpRule> rule;
 
   // Only in programs.
   std::optional<Collective> collective;
   std::optional<Axes> seed_axes;  // Set for a random op: the axes along which its numbers differ.
+
+  // Whether its rule stands in for the operator, which then never runs.
+  bool is_custom() const { return rule && !rule->outputs.empty(); }
 
   // The values that it reads, in the order of its arguments and with repeats.
   std::vector<ValueId> Operands() const;

@@ -38,7 +38,17 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
          c->source.blocks, c->target.dim, c->target.blocks});
   }
   for (int axis : node.seed_axes.value_or(Axes())) Add(axis);
+  Add(node.rule.has_value());
+  if (node.rule) Add(*node.rule);
   return *this;
+}
+
+void Key::Add(const OpRule& rule) {
+  Add(rule.outputs.size()).Add(rule.saved_operands.size()).Add(rule.saved_outputs.size());
+  for (const TensorType& type : rule.outputs) Add(type);
+  for (int operand : rule.saved_operands) Add(operand);
+  for (int output : rule.saved_outputs) Add(output);
+  Add({rule.saved_bytes, rule.fwd_flop, rule.bwd_flop, rule.is_matmul}).Add(rule.sharding);
 }
 
 Key& Key::Add(const Graph& graph) {

@@ -27,6 +27,7 @@ class Key {
   const std::string& bytes() const { return bytes_; }
 
  private:
+  void Add(const OpRule& rule);
   void Add(const Argument& argument, absl::FunctionRef<int64_t(ValueId)> number);
 
   std::string bytes_;

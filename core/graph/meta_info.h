@@ -4,9 +4,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "core/graph/tensor_type.h"
+#include "core/graph/graph.h"
 
 // The results of analysing a graph. docs/numbers.md defines each field.
 namespace meshplan {
@@ -21,8 +22,11 @@ struct ElementwiseCost {
   std::vector<TensorType> fwd_in, fwd_buffer, fwd_out;
 };
 
+enum class Origin { kSimulated, kRule, kMeasured };
+
 struct MetaInfo {
   std::string name, op, module_path;
+  Origin origin = Origin::kSimulated;
   std::vector<TensorType> inputs, outputs;
   std::vector<std::string> parameters, buffers;
   int64_t param_size = 0, buffer_size = 0;
@@ -30,6 +34,7 @@ struct MetaInfo {
   int64_t saved_size = 0, output_size = 0, temp_size = 0, accumulate_size = 0, backward_size = 0;
   int64_t fwd_flop = 0, bwd_flop = 0;
   double fwd_time = 0, bwd_time = 0;
+  int64_t fwd_workspace = 0, bwd_workspace = 0;
   int context_end = 0;
   std::optional<ElementwiseCost> elementwise_cost;
 };
@@ -48,6 +53,8 @@ struct Analysis {
   std::vector<MetaInfo> nodes;
   std::vector<SavedStorage> context;
   Totals totals;
+  std::vector<std::pair<std::string, int64_t>> parameter_sizes;
+  std::vector<Graph> unmeasured;  // As in a trace.
 };
 
 }  // namespace meshplan

@@ -22,10 +22,11 @@ struct MemoryByKind {
   int64_t input_bytes = 0;
   int64_t activation_bytes = 0;
   int64_t gathered_bytes = 0;
+  int64_t workspace_bytes = 0;
 
   int64_t total() const {
     return parameter_bytes + gradient_bytes + optimizer_bytes + input_bytes + activation_bytes +
-           gathered_bytes;
+           gathered_bytes + workspace_bytes;
   }
 };
 
@@ -39,6 +40,7 @@ struct Replay {
   MemoryByKind peak;
   Work prologue;
   std::vector<SegmentWork> segments;
+  std::vector<Graph> unmeasured;  // As in a trace.
 };
 
 // Runs graphs and programs for one type of device. The planner knows LibTorch only through this.

@@ -51,4 +51,13 @@ int64_t TensorType::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }
 
+void TensorType::DropContiguousStrides() {
+  if (strides.size() != shape.size()) return;
+  int64_t stride = 1;
+  for (int dim = rank() - 1; dim >= 0; --dim) {
+    if (strides[dim] != stride || __builtin_mul_overflow(stride, shape[dim], &stride)) return;
+  }
+  if (stride > 0) strides.clear();
+}
+
 }  // namespace meshplan

@@ -43,6 +43,9 @@ struct TensorType {
   int64_t elements() const;
   int64_t bytes() const { return elements() * dtype.bytes(); }
 
+  // So that equal types compare equal. The type need not be valid.
+  void DropContiguousStrides();
+
   bool operator==(const TensorType&) const = default;
 };
 

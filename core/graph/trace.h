@@ -5,8 +5,21 @@
 #include <vector>
 
 #include "core/graph/graph.h"
+#include "core/graph/measurement.h"
 
 namespace meshplan {
+
+// What a real device has shown about the estimated times of a node's kernels.
+struct Pace {
+  enum Source {
+    kEstimated,  // Nothing.
+    kScaled,     // It has run a similar node.
+    kMeasured,   // It has run this node.
+  };
+
+  Source source = kEstimated;
+  double scale = 1;  // By which the estimates are multiplied.
+};
 
 // One kernel that LibTorch dispatched. Views and bare allocations are none.
 struct Kernel {
@@ -20,10 +33,12 @@ struct Kernel {
   DType dtype;
   int64_t flop = 0;   // With no discount for a causal mask.
   int64_t bytes = 0;  // Read and written.
-  // For kMatmul, the length of the sums. For kAttention, the number of keys.
+  // For kMatmul, the length of the sums, or 0 if that is unknown. For kAttention, the number of
+  // keys.
   int64_t depth = 0;
   int64_t outputs = 0;  // For kMatmul, the elements of the result.
   bool causal = false;
+  Pace pace;
 };
 
 // One collective that communicated.
@@ -52,12 +67,15 @@ struct NodeTrace {
   // A lone integer that stands for a list of fixed length is that list.
   std::vector<Argument> args;
   std::vector<StorageId> saved;    // Kept for backward, parameters' too, each once.
+  int64_t internal_bytes = 0;      // Of those among them that hold no operand and no output.
   std::vector<StorageId> written;  // Of the operands that the schema says it writes.
   bool is_pointwise = false;       // By PyTorch's tags.
   bool is_random = false;          // It ran a kernel that draws random numbers.
   Work forward, backward;
   // The most bytes that its backward needs at once: incoming gradients, and all that it allocates.
   int64_t backward_bytes = 0;
+  // If set, it is in the runner's calibration, and `saved` comes from it.
+  const Measurement* measurement = nullptr;
 };
 
 // What happened in one forward and backward pass of a graph. Backward starts from every output
@@ -66,7 +84,10 @@ struct Trace {
   std::vector<ValueTrace> values;  // By ValueId.
   std::vector<NodeTrace> nodes;    // By NodeId.
   std::vector<int64_t> storage_bytes;
-  int64_t peak_bytes = 0;  // With the inputs, and with gradients that start as none.
+  // With the inputs, and with gradients that start as none. Of what is live only inside a kernel,
+  // it has just what was measured.
+  int64_t peak_bytes = 0;
+  std::vector<Graph> unmeasured;  // The distinct calls that the runner's calibration lacks.
 };
 
 }  // namespace meshplan

@@ -38,6 +38,15 @@ absl::Status CheckType(const TensorType& type, const GraphLimits& limits) {
   return absl::OkStatus();
 }
 
+absl::Status CheckIndices(std::string_view field, const std::vector<int>& indices, size_t count) {
+  RETURN_IF_ERROR(CheckLimit(absl::StrCat("the size of ", field), indices.size(), count));
+  for (int index : indices) {
+    if (index >= 0 && index < count) continue;
+    return Invalid(field, " has ", index, ", but must count from 0 to ", count - 1);
+  }
+  return absl::OkStatus();
+}
+
 class Validator {
  public:
   Validator(const Graph& graph, const GraphLimits& limits)
@@ -111,6 +120,31 @@ class Validator {
     }
     RETURN_IF_ERROR(CheckLimit("the size of outputs", node.outputs.size(), limits_.list_length));
     for (ValueId value : node.outputs) RETURN_IF_ERROR(Define("an output's name", value));
+    if (node.rule) RETURN_IF_ERROR(CheckRule(node)).SetPrepend() << "in its rule, ";
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckRule(const Node& node) const {
+    const OpRule& rule = *node.rule;
+    RETURN_IF_ERROR(CheckLength("sharding", rule.sharding));
+    if (!node.is_custom()) {
+      const bool says_more = !rule.saved_operands.empty() || !rule.saved_outputs.empty() ||
+                             rule.saved_bytes != 0 || rule.fwd_flop != 0 || rule.bwd_flop != 0;
+      return says_more ? Invalid("outputs is empty, so only sharding may be set")
+                       : absl::OkStatus();
+    }
+    if (rule.outputs.size() != node.outputs.size()) {
+      return Invalid("outputs has ", rule.outputs.size(), " types, but the node names ",
+                     node.outputs.size(), " outputs");
+    }
+    for (const TensorType& type : rule.outputs) RETURN_IF_ERROR(CheckType(type, limits_));
+    RETURN_IF_ERROR(CheckIndices("saved_operands", rule.saved_operands, node.Operands().size()));
+    RETURN_IF_ERROR(CheckIndices("saved_outputs", rule.saved_outputs, node.outputs.size()));
+    for (const auto& [field, value] :
+         {std::pair{"saved_bytes", rule.saved_bytes}, std::pair{"fwd_flop", rule.fwd_flop},
+          std::pair{"bwd_flop", rule.bwd_flop}}) {
+      if (value < 0) return Invalid(field, " is negative, ", value);
+    }
     return absl::OkStatus();
   }
 

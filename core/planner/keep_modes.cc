@@ -27,7 +27,10 @@ Keeping Apply(KeepMode mode, const Model& model, const Partition::Segment& segme
            (mode != KeepMode::kInput && kernel.kind == Kernel::kAttention);
   };
   for (int position = 0; position < keeping.rerun_end; ++position) {
-    if (absl::c_any_of(model.trace.nodes[segment.nodes[position]].forward.kernels, is_kept)) {
+    const NodeId id = segment.nodes[position];
+    // Only PyTorch's own kernels can keep their results.
+    if (model.graph.nodes[id].is_custom()) continue;
+    if (absl::c_any_of(model.trace.nodes[id].forward.kernels, is_kept)) {
       keeping.kept.push_back(position);
     }
   }

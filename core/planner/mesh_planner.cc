@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "core/graph/status.h"
 #include "core/planner/blocks.h"
@@ -40,11 +41,12 @@ absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Evaluate(Solution solution) 
   auto found = replayed_.find(key);
   if (found == replayed_.end()) {
     const Program program = Lower(model_, LayoutOf(space_, solution, model_));
-    ASSIGN_OR_RETURN(const Replay replay, runner_.ReplayProgram(program, optimizer_));
-    const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
-    found = replayed_.try_emplace(std::move(key), replay.peak, step).first;
+    ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
+    Outcome outcome{replay.peak, StepTime(program, replay, optimizer_, timing_),
+                    StepOrigins(replay, timing_), std::move(replay.unmeasured)};
+    found = replayed_.try_emplace(std::move(key), std::move(outcome)).first;
   }
-  return Candidate{this, std::move(solution), found->second.first, found->second.second};
+  return Candidate{found->second, this, std::move(solution)};
 }
 
 absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Smallest() {
@@ -103,9 +105,11 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate) const {
   const Layout layout = LayoutOf(space_, candidate.solution, model_);
   Plan plan{.peak = candidate.peak,
             .step = candidate.step,
+            .step_by_origin = candidate.step_by_origin,
             .gap = candidate.gap,
             .warnings = MissingRuleWarnings(model_),
-            .program = Lower(model_, layout)};
+            .program = Lower(model_, layout),
+            .unmeasured = candidate.unmeasured};
   std::vector<KeepMode> keep;
   for (size_t stage = 0; stage < space_.problem.stages.size(); ++stage) {
     const SegmentSpace& segment = space_.segments[space_.problem.stages[stage]];

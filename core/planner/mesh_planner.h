@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -35,12 +34,17 @@ class Deadline {
 // and replayed. Only the replay says whether one fits and how long it takes.
 class MeshPlanner {
  public:
-  // A solution that has been replayed.
-  struct Candidate {
-    const MeshPlanner* planner = nullptr;
-    Solution solution;
+  // What the replay of a solution showed.
+  struct Outcome {
     MemoryByKind peak;
     TimeByKind step;
+    TimeByOrigin step_by_origin;
+    std::vector<Graph> unmeasured;
+  };
+
+  struct Candidate : Outcome {
+    const MeshPlanner* planner = nullptr;
+    Solution solution;
     double gap = 0;
   };
 
@@ -66,7 +70,7 @@ class MeshPlanner {
   Optimizer optimizer_;
   Timing timing_;
   Runner& runner_;
-  std::map<std::vector<int>, std::pair<MemoryByKind, TimeByKind>> replayed_;  // By all choices.
+  std::map<std::vector<int>, Outcome> replayed_;  // By all choices.
 };
 
 }  // namespace meshplan

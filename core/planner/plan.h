@@ -46,6 +46,12 @@ struct TimeByKind {
   }
 };
 
+// The rest of a step is estimated.
+struct TimeByOrigin {
+  double measured_seconds = 0;
+  double scaled_seconds = 0;
+};
+
 struct ParameterLayout {
   std::vector<std::string> names;
   std::string sharding_spec;
@@ -77,11 +83,13 @@ struct Plan {
   int64_t memory_budget = 0;
   MemoryByKind peak;
   TimeByKind step;
+  TimeByOrigin step_by_origin;
   double gap = 0;
   bool cut_short = false;  // By the time limit, so another run may give another plan.
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
   Program program;
+  std::vector<Graph> unmeasured;  // Of the program, as in its replay.
 };
 
 }  // namespace meshplan

@@ -4,7 +4,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/algorithm/container.h"
 #include "core/graph/key.h"
 #include "core/sharding/conversion.h"
 #include "core/sharding/local_graph.h"
@@ -49,13 +48,10 @@ NodeCost Profiler::Summarize(NodeId id, const Graph& graph, const Trace& trace) 
                                ? kernel.outputs * kernel.dtype.bytes()
                                : trace.values[graph.outputs.front()].type.bytes();
   }
-  for (StorageId storage : node.saved) {
-    if (absl::c_none_of(trace.values, [&](const ValueTrace& v) { return v.storage == storage; })) {
-      cost.internal_bytes += trace.storage_bytes[storage];
-    }
-  }
+  cost.internal_bytes = node.internal_bytes;
   int64_t forward_bytes = 0, backward_bytes = node.backward_bytes;
   for (ValueId output : graph.outputs) forward_bytes += trace.values[output].type.bytes();
+  if (node.measurement != nullptr) forward_bytes += node.measurement->forward.workspace_bytes;
   const std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
   for (size_t i = 0; i < operands.size(); ++i) {
     const Input& input = graph.inputs[i];

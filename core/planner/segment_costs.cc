@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -110,8 +111,8 @@ class Coster {
         if (saved != holder.end()) ++ports_[saved->second].savers;
       }
     }
-    for (auto port = ports_.rbegin(); port != ports_.rend(); ++port) {
-      if (port->parent >= 0) ports_[port->parent].savers += port->savers;
+    for (const Port& port : std::views::reverse(ports_)) {
+      if (port.parent >= 0) ports_[port.parent].savers += port.savers;
     }
     output_port_ = source.at(segment_.output);
   }

@@ -85,4 +85,19 @@ TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer opti
   return step;
 }
 
+TimeByOrigin StepOrigins(const Replay& replay, const Timing& timing) {
+  TimeByOrigin origins;
+  const auto add = [&](const Work& work) {
+    for (const Kernel& kernel : work.kernels) {
+      if (kernel.pace.source == Pace::kMeasured) origins.measured_seconds += timing.Seconds(kernel);
+      if (kernel.pace.source == Pace::kScaled) origins.scaled_seconds += timing.Seconds(kernel);
+    }
+  };
+  add(replay.prologue);
+  for (const SegmentWork& segment : replay.segments) {
+    for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward}) add(*work);
+  }
+  return origins;
+}
+
 }  // namespace meshplan

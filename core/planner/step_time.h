@@ -15,6 +15,9 @@ inline bool OverlapsTraffic(const Device& device) { return device.type == Device
 TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
                     const Timing& timing);
 
+// The parts of that time that rest on measurements.
+TimeByOrigin StepOrigins(const Replay& replay, const Timing& timing);
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_PLANNER_STEP_TIME_H_

@@ -6,6 +6,19 @@
 #include "core/sharding/conversion.h"
 
 namespace meshplan {
+namespace {
+
+// Each device does an equal share of the work, and saves an equal share.
+void Localize(OpRule& rule, const Strategy& strategy, const Mesh& mesh) {
+  const int64_t parts = GroupSize(mesh, strategy.split_axes);
+  if (parts == 1) return;
+  for (size_t i = 0; i < rule.outputs.size(); ++i) {
+    rule.outputs[i] = LocalType(rule.outputs[i], strategy.outputs[i], mesh);
+  }
+  for (int64_t* amount : {&rule.saved_bytes, &rule.fwd_flop, &rule.bwd_flop}) *amount /= parts;
+}
+
+}  // namespace
 
 std::string Namer::Unique(std::string_view wanted) {
   std::string name(wanted);
@@ -38,6 +51,7 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   if (rule.localize) {
     rule.localize(node, LocalType(model_.type(node.outputs[0]), strategy.outputs[0], mesh_).shape);
   }
+  if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
   if (model_.trace.nodes[id].is_random) node.seed_axes = strategy.split_axes;
   node.name = namer_.Unique(node.name);
   for (ValueId& output : node.outputs) {

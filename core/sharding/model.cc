@@ -67,7 +67,7 @@ void PropagateBlocks(Model& model) {
   }
 }
 
-void AddNodeFacts(Model& model, NodeId id) {
+absl::Status AddNodeFacts(Model& model, NodeId id) {
   Node& node = model.graph.nodes[id];
   node.args = model.trace.nodes[id].args;
   Call call{node};
@@ -81,12 +81,20 @@ void AddNodeFacts(Model& model, NodeId id) {
     call.outputs.push_back(model.type(output).shape);
     model.reads_batch[output] = reads_batch;
   }
-  // Only side values are still written, and those are computed whole.
   const NodeTrace& facts = model.trace.nodes[id];
-  std::optional<Rule> rule =
-      facts.written.empty() ? FindRule(call, facts.is_pointwise) : WholeRule(call);
+  std::optional<Rule> rule;
+  if (!facts.written.empty()) {
+    rule = WholeRule(call);  // Only side values are still written, and those are computed whole.
+  } else if (node.rule && !node.rule->sharding.empty()) {
+    ASSIGN_OR_RETURN(rule, CheckedEinsum(call, node.rule->sharding),
+                     _.SetPrepend() << "node " << Quoted(node.name) << ": its rule's sharding "
+                                    << Quoted(node.rule->sharding) << " ");
+  } else {
+    rule = FindRule(call, facts.is_pointwise);
+  }
   model.has_rule.push_back(rule.has_value());
   model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -101,7 +109,7 @@ absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner) {
   for (const Input& input : model.graph.inputs) {
     model.reads_batch[input.value] = input.kind == InputKind::kUser;
   }
-  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) AddNodeFacts(model, id);
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) RETURN_IF_ERROR(AddNodeFacts(model, id));
   model.partition = PartitionGraph(model.graph, model.trace);
   PropagateBlocks(model);
   return model;

@@ -165,6 +165,7 @@ struct Rewriter {
       node.op = std::move(op);
       node.overload = std::move(overload);
       node.args = std::move(args);
+      node.rule.reset();
       node.outputs = {graph.AddValue(node.name)};
       Append(node);
       return Argument::Value{node.outputs.front()};
@@ -175,6 +176,7 @@ struct Rewriter {
     const auto count = step("count", "aten.sum", "", {{valid, "self"}});
     const auto sum = step("sum", loss.op, loss.overload, loss.args);
     nodes.back().Find("reduction")->data = kSumReduction;
+    nodes.back().rule = loss.rule;
     step("mean", "aten.div", "Tensor", {{sum, "self"}, {count, "other"}});
     nodes.back().outputs = loss.outputs;
   }
@@ -215,6 +217,7 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   RETURN_IF_ERROR(CheckLoss(graph, trace));
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     graph.nodes[id].args = trace.nodes[id].args;
+    if (graph.nodes[id].rule) continue;  // It counts on the operands as they are.
     StateMetadata(graph.nodes[id], trace);
     DropEmptyParts(graph.nodes[id], trace);
   }

@@ -5,9 +5,10 @@
 #include <variant>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "core/graph/status.h"
 
 namespace meshplan {
 namespace {
@@ -92,6 +93,7 @@ std::string Rule::ToString() const {
 
 Rule WholeRule(const Call& call) {
   std::vector<Labels> labels;
+  labels.reserve(call.operands.size() + call.outputs.size());
   for (const Shape& shape : call.operands) labels.emplace_back(shape.size(), kWhole);
   for (const Shape& shape : call.outputs) labels.emplace_back(shape.size(), kWhole);
   return *LabeledRule(call, labels);
@@ -131,6 +133,37 @@ std::optional<Rule> Einsum(const Call& call, std::string_view pattern) {
     }
   }
   return LabeledRule(call, labels);
+}
+
+absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern) {
+  const std::vector<std::string_view> sides = absl::StrSplit(pattern, "->");
+  if (sides.size() != 2) return Invalid(R"(must have one "->", as in "... k, n k -> ... n")");
+  for (std::string_view side : sides) {
+    for (std::string_view word : absl::StrSplit(side, absl::ByAnyChar(" ,"), absl::SkipEmpty())) {
+      if (word == "..." || word == "_" || (word.size() == 1 && absl::ascii_isalpha(word[0]))) {
+        continue;
+      }
+      return Invalid("has ", Quoted(word), R"(, but a dimension is one letter, "_" or "...")");
+    }
+  }
+  std::optional<Rule> rule = Einsum(call, pattern);
+  if (!rule) {
+    const auto shapes = [](const std::vector<Shape>& all) {
+      return absl::StrJoin(all, ", ", [](std::string* out, const Shape& shape) {
+        absl::StrAppend(out, "[", absl::StrJoin(shape, ", "), "]");
+      });
+    };
+    return Invalid("does not fit the shapes ", shapes(call.operands), " -> ", shapes(call.outputs));
+  }
+  // The operator learns of a split only from its operands.
+  std::vector<bool> is_read(rule->factors.size());
+  for (const Rule::Tensor& operand : rule->operands) {
+    for (const Rule::Dimension& dimension : operand) {
+      for (int factor : dimension) is_read[factor] = true;
+    }
+  }
+  for (size_t i = 0; i < is_read.size(); ++i) rule->factors[i].whole |= !is_read[i];
+  return *std::move(rule);
 }
 
 RuleMaker Einsum(std::string_view pattern) {

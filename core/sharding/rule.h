@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
 #include "core/graph/graph.h"
 
 namespace meshplan {
@@ -79,6 +80,9 @@ RuleMaker Einsum(std::string_view pattern);
 
 // The same for a pattern that depends on the arguments.
 std::optional<Rule> Einsum(const Call& call, std::string_view pattern);
+
+// The same for a user's pattern, with the reason if it is malformed or does not fit.
+absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern);
 
 Argument IntList(std::string name, const Shape& values);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -257,8 +258,8 @@ Assignment Elimination::Result::Best(int input, int output) const {
   Assignment assignment = start_;
   assignment[kInput] = input;
   assignment[kOutput] = output;
-  for (auto step = elimination_->steps_.rbegin(); step != elimination_->steps_.rend(); ++step) {
-    assignment[step->variable] = ArgMin(Options(*step, assignment));
+  for (const auto& step : std::views::reverse(elimination_->steps_)) {
+    assignment[step.variable] = ArgMin(Options(step, assignment));
   }
   return assignment;
 }

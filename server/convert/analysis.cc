@@ -5,6 +5,9 @@
 namespace meshplan {
 namespace {
 
+// The API's enum is the core's, after an unspecified value.
+static_assert(static_cast<int>(Origin::kMeasured) + 1 == v1::Origin_MAX);
+
 void WriteTypes(const std::vector<TensorType>& types,
                 google::protobuf::RepeatedPtrField<v1::TensorType>& protos) {
   for (const TensorType& type : types) protos.Add(ToProto(type));
@@ -32,6 +35,7 @@ void WriteMetaInfo(const MetaInfo& info, v1::MetaInfo& proto) {
   proto.set_name(info.name);
   proto.set_op(info.op);
   proto.set_module_path(info.module_path);
+  proto.set_origin(static_cast<v1::Origin>(static_cast<int>(info.origin) + 1));
   WriteTypes(info.inputs, *proto.mutable_inputs());
   WriteTypes(info.outputs, *proto.mutable_outputs());
   Assign(info.parameters, proto.mutable_parameters());
@@ -48,6 +52,8 @@ void WriteMetaInfo(const MetaInfo& info, v1::MetaInfo& proto) {
   proto.set_bwd_flop(info.bwd_flop);
   proto.set_fwd_time(info.fwd_time);
   proto.set_bwd_time(info.bwd_time);
+  proto.set_fwd_workspace(info.fwd_workspace);
+  proto.set_bwd_workspace(info.bwd_workspace);
   proto.set_context_end(info.context_end);
   if (info.elementwise_cost) {
     WriteElementwiseCost(*info.elementwise_cost, *proto.mutable_elementwise_cost());
@@ -75,6 +81,8 @@ v1::Analysis ToProto(const Analysis& analysis) {
     saved.set_value(storage.value);
     saved.set_bytes(storage.bytes);
   }
+  proto.mutable_parameter_sizes()->insert(analysis.parameter_sizes.begin(),
+                                          analysis.parameter_sizes.end());
   WriteTotals(analysis.totals, *proto.mutable_totals());
   return proto;
 }

@@ -3,11 +3,13 @@
 
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
+#include "core/graph/measurement.h"
 #include "core/graph/meta_info.h"
 #include "core/graph/program.h"
 #include "core/graph/validate.h"
 #include "core/planner/plan.h"
 #include "meshplan/v1/planner.pb.h"
+#include "server/worker/worker.pb.h"
 
 // Between the API's messages and the core's structs. `FromProto` validates, and its errors name the
 // field or node. Messages that mean the same become equal by a trip through both directions.
@@ -20,7 +22,7 @@ inline constexpr int kFormatVersion = 1;
 absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limits);
 v1::Graph ToProto(const Graph& graph);
 
-// All of a request but its graph and view. No time limit is an infinite one.
+// All of a request but its graph, view and `measure`. No time limit is an infinite one.
 absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto);
 v1::PlanRequest ToProto(const PlanOptions& options);
 
@@ -28,6 +30,11 @@ v1::Analysis ToProto(const Analysis& analysis);
 v1::Program ToProto(const Program& program);
 // Without the id and the graph's fingerprint.
 v1::Plan ToProto(const Plan& plan, const PlanOptions& options);
+
+// A graph of one node that has no rule.
+absl::StatusOr<Graph> ReadCall(const v1::Graph& proto);
+absl::StatusOr<Measurement> FromProto(const worker::Measurement& proto);
+worker::Measurement ToProto(const Measurement& measurement);  // Without its call.
 
 // The parts that several messages have.
 v1::TensorType ToProto(const TensorType& type);

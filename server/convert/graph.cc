@@ -25,19 +25,23 @@ absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name) {
   return Invalid(field, " is ", Quoted(name), ", which is no dtype such as float32 or int64");
 }
 
+absl::StatusOr<TensorType> ReadType(std::string_view field, const v1::TensorType& proto) {
+  ASSIGN_OR_RETURN(const DType dtype, ReadDType(absl::StrCat(field, ".dtype"), proto.dtype()));
+  return TensorType{dtype, Shape(proto.shape().begin(), proto.shape().end()),
+                    Shape(proto.strides().begin(), proto.strides().end())};
+}
+
 absl::StatusOr<Input> ReadInput(const v1::Input& proto, GraphBuilder& builder) {
   if (!v1::InputKind_IsValid(proto.kind())) return Invalid("kind ", proto.kind(), " is unknown");
-  const v1::TensorType& type = proto.type();
-  ASSIGN_OR_RETURN(const DType dtype, ReadDType("type.dtype", type.dtype()));
+  ASSIGN_OR_RETURN(const TensorType type, ReadType("type", proto.type()));
   const auto kind = static_cast<InputKind>(std::max(proto.kind(), v1::INPUT_KIND_USER) - 1);
   return Input{
       .value = builder.Value(proto.name()),
       .kind = kind,
-      .type = {dtype, Shape(type.shape().begin(), type.shape().end()),
-               Shape(type.strides().begin(), type.strides().end())},
+      .type = type,
       .requires_grad = proto.has_requires_grad()
                            ? proto.requires_grad()
-                           : kind == InputKind::kParameter && dtype.is_differentiable(),
+                           : kind == InputKind::kParameter && type.dtype.is_differentiable(),
       .aliases = {proto.aliases().begin(), proto.aliases().end()},
       .argument = proto.argument(),
       .data = proto.data(),
@@ -97,6 +101,20 @@ absl::StatusOr<Argument::List> ReadArguments(
   return args;
 }
 
+absl::StatusOr<OpRule> ReadRule(const v1::OpRule& proto) {
+  OpRule rule{.saved_operands = {proto.saved_operands().begin(), proto.saved_operands().end()},
+              .saved_outputs = {proto.saved_outputs().begin(), proto.saved_outputs().end()},
+              .saved_bytes = proto.saved_bytes(),
+              .fwd_flop = proto.fwd_flop(),
+              .bwd_flop = proto.bwd_flop(),
+              .is_matmul = proto.is_matmul(),
+              .sharding = proto.sharding()};
+  for (const v1::TensorType& type : proto.outputs()) {
+    ASSIGN_OR_RETURN(rule.outputs.emplace_back(), ReadType("rule.outputs", type));
+  }
+  return rule;
+}
+
 absl::StatusOr<Node> ReadNode(const v1::Node& proto, GraphBuilder& builder) {
   if (proto.has_collective() || proto.op() == kCollectiveOp) {
     return Invalid("a collective belongs in a plan's program, not in a request's graph");
@@ -113,6 +131,9 @@ absl::StatusOr<Node> ReadNode(const v1::Node& proto, GraphBuilder& builder) {
   for (const std::string& name : proto.outputs()) node.outputs.push_back(builder.Value(name));
   if (!proto.autocast().empty()) {
     ASSIGN_OR_RETURN(node.autocast, ReadDType("autocast", proto.autocast()));
+  }
+  if (proto.has_rule()) {
+    ASSIGN_OR_RETURN(node.rule, ReadRule(proto.rule()));
   }
   return node;
 }
@@ -162,6 +183,17 @@ v1::Collective ToProto(const Collective& collective) {
   return proto;
 }
 
+void WriteRule(const OpRule& rule, v1::OpRule& proto) {
+  for (const TensorType& type : rule.outputs) *proto.add_outputs() = meshplan::ToProto(type);
+  Assign(rule.saved_operands, proto.mutable_saved_operands());
+  Assign(rule.saved_outputs, proto.mutable_saved_outputs());
+  proto.set_saved_bytes(rule.saved_bytes);
+  proto.set_fwd_flop(rule.fwd_flop);
+  proto.set_bwd_flop(rule.bwd_flop);
+  proto.set_is_matmul(rule.is_matmul);
+  proto.set_sharding(rule.sharding);
+}
+
 void WriteNode(const Node& node, const Graph& graph, v1::Node& proto) {
   proto.set_name(node.name);
   proto.set_op(node.op);
@@ -171,6 +203,7 @@ void WriteNode(const Node& node, const Graph& graph, v1::Node& proto) {
   proto.set_module_path(node.module_path);
   proto.set_no_grad(node.no_grad);
   if (node.autocast) proto.set_autocast(node.autocast->name());
+  if (node.rule) WriteRule(*node.rule, *proto.mutable_rule());
   if (node.collective) *proto.mutable_collective() = ToProto(*node.collective);
   if (node.seed_axes) Assign(*node.seed_axes, proto.mutable_seeding()->mutable_axes());
 }

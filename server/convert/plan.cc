@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "server/convert/convert.h"
 
@@ -80,6 +82,7 @@ void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
   proto.set_input_bytes(memory.input_bytes);
   proto.set_activation_bytes(memory.activation_bytes);
   proto.set_gathered_bytes(memory.gathered_bytes);
+  proto.set_workspace_bytes(memory.workspace_bytes);
 }
 
 void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
@@ -88,6 +91,13 @@ void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
   proto.set_collective_seconds(time.collective_seconds);
   proto.set_parameter_traffic_seconds(time.parameter_traffic_seconds);
   proto.set_optimizer_seconds(time.optimizer_seconds);
+}
+
+void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrigin& proto) {
+  proto.set_measured_seconds(time.measured_seconds);
+  proto.set_scaled_seconds(time.scaled_seconds);
+  proto.set_estimated_seconds(
+      std::max(total_seconds - time.measured_seconds - time.scaled_seconds, 0.0));
 }
 
 }  // namespace
@@ -130,6 +140,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   WriteMemory(plan.peak, *proto.mutable_peak_by_kind());
   proto.set_step_seconds(plan.step.total());
   WriteTime(plan.step, *proto.mutable_step_by_kind());
+  WriteOrigins(plan.step_by_origin, plan.step.total(), *proto.mutable_step_by_origin());
   proto.set_gap(plan.gap);
   Assign(plan.warnings, proto.mutable_warnings());
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());

@@ -45,31 +45,40 @@ std::string AbslUnparseFlag(Size size) {
 }
 
 constexpr RequestLimits kLimits;
-const PoolOptions kPool;
+const FleetOptions kFleet;
 
 }  // namespace
 }  // namespace meshplan
 
-using meshplan::kLimits, meshplan::kPool, meshplan::Size;
+using meshplan::kFleet, meshplan::kLimits, meshplan::Size;
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "HOST:PORT or unix:PATH. Port 0 is a free one.");
-ABSL_FLAG(bool, insecure, false, "Allow an address other than loopback, without authentication.");
+ABSL_FLAG(bool, insecure, false, "Allow addresses other than loopback, without authentication.");
 ABSL_FLAG(std::string, store, "", "The SQLite file of results. Left out, they stay in memory.");
 ABSL_FLAG(int, owner, 0, "For a private server: the parent's process id. It exits with it.");
 ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(25), "How long jobs get after SIGTERM.");
 
-ABSL_FLAG(int, workers, kPool.workers, "The number of worker processes.");
-ABSL_FLAG(Size, worker_memory, {kPool.worker.memory_bytes}, "The memory limit of each worker.");
-ABSL_FLAG(absl::Duration, worker_overrun, kPool.overrun,
+ABSL_FLAG(int, workers, kFleet.processes, "The number of worker processes.");
+ABSL_FLAG(Size, worker_memory, {kFleet.process.memory_bytes}, "The memory limit of each worker.");
+ABSL_FLAG(absl::Duration, worker_overrun, kFleet.queue.overrun,
           "How long a job may run past its time limit before its worker is killed.");
+ABSL_FLAG(std::string, device, kFleet.process.device,
+          "Where the worker processes measure: cpu, cuda:N, or auto for a GPU if any.");
+ABSL_FLAG(std::vector<std::string>, remote_workers, {},
+          "More workers to measure on, as HOST:PORT,...");
+ABSL_FLAG(std::string, worker_tls_cert, "",
+          "For mutual TLS with them: this server's certificate, in PEM.");
+ABSL_FLAG(std::string, worker_tls_key, "", "Its private key.");
+ABSL_FLAG(std::string, worker_tls_ca, "",
+          "The authority that has signed the workers' certificates.");
 ABSL_FLAG(absl::Duration, time_limit, kLimits.default_time_limit, "For requests that give none.");
 
 ABSL_FLAG(absl::Duration, max_time_limit, kLimits.max_time_limit, "The longest time limit.");
 ABSL_FLAG(Size, max_request_size, {64 << 20}, "The largest request.");
 ABSL_FLAG(Size, max_response_size, {256 << 20}, "The largest response.");
 ABSL_FLAG(Size, max_store_size, {int64_t{10} << 30}, "Past it, new results are not stored.");
-ABSL_FLAG(int, max_queue_jobs, kPool.queue_jobs, "The most jobs that wait for a worker.");
-ABSL_FLAG(Size, max_queue_size, {kPool.queue_bytes}, "The most memory that waiting jobs hold.");
+ABSL_FLAG(int, max_queue_jobs, kFleet.queue.jobs, "The most jobs that wait for a worker.");
+ABSL_FLAG(Size, max_queue_size, {kFleet.queue.bytes}, "The most memory that waiting jobs hold.");
 ABSL_FLAG(int64_t, max_devices, kLimits.devices, "The most devices in a cluster.");
 ABSL_FLAG(int, max_nodes, kLimits.graph.nodes, "The most nodes in a graph.");
 ABSL_FLAG(int, max_inputs, kLimits.graph.inputs, "The most inputs of a graph.");
@@ -99,23 +108,27 @@ absl::Status Serve() {
       .default_time_limit = GetFlag(FLAGS_time_limit),
       .max_time_limit = GetFlag(FLAGS_max_time_limit),
   };
-  const PoolOptions pool_options{
-      .worker = {.program = std::filesystem::read_symlink("/proc/self/exe")
-                                .replace_filename("meshplan-worker"),
-                 .memory_bytes = GetFlag(FLAGS_worker_memory).bytes},
-      .workers = GetFlag(FLAGS_workers),
-      .queue_jobs = GetFlag(FLAGS_max_queue_jobs),
-      .queue_bytes = GetFlag(FLAGS_max_queue_size).bytes,
-      .overrun = GetFlag(FLAGS_worker_overrun),
+  const FleetOptions fleet_options{
+      .process = {.program = std::filesystem::read_symlink("/proc/self/exe")
+                                 .replace_filename("meshplan-worker"),
+                  .memory_bytes = GetFlag(FLAGS_worker_memory).bytes,
+                  .device = GetFlag(FLAGS_device)},
+      .processes = GetFlag(FLAGS_workers),
+      .remote_addresses = GetFlag(FLAGS_remote_workers),
+      .remote_security = {GetFlag(FLAGS_worker_tls_cert), GetFlag(FLAGS_worker_tls_key),
+                          GetFlag(FLAGS_worker_tls_ca), GetFlag(FLAGS_insecure)},
+      .queue = {.jobs = GetFlag(FLAGS_max_queue_jobs),
+                .bytes = GetFlag(FLAGS_max_queue_size).bytes,
+                .overrun = GetFlag(FLAGS_worker_overrun)},
   };
   const ListenOptions listen_options{
       .address = GetFlag(FLAGS_listen),
-      .insecure = GetFlag(FLAGS_insecure),
+      .security = {.insecure = GetFlag(FLAGS_insecure)},
       .max_request_bytes = MessageBytes(GetFlag(FLAGS_max_request_size)),
       .max_response_bytes = MessageBytes(GetFlag(FLAGS_max_response_size)),
       .owner = GetFlag(FLAGS_owner),
   };
-  if (pool_options.workers < 1) return Invalid("--workers must be at least 1");
+  if (fleet_options.processes < 1) return Invalid("--workers must be at least 1");
   if (limits.default_time_limit <= absl::ZeroDuration() ||
       limits.default_time_limit > limits.max_time_limit) {
     return Invalid("--time_limit must be positive, and at most --max_time_limit");
@@ -123,15 +136,16 @@ absl::Status Serve() {
 
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store,
                    OpenSqliteStore(GetFlag(FLAGS_store), GetFlag(FLAGS_max_store_size).bytes));
-  ASSIGN_OR_RETURN(const std::unique_ptr<WorkerPool> pool, WorkerPool::Start(pool_options));
-  Results results(*store, pool->build());
-  PlannerService service(limits, results, *pool);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Fleet> fleet, Fleet::Start(fleet_options));
+  Results results(*store, fleet->build());
+  Measurements measurements(*store);
+  PlannerService service(limits, {results, measurements, *fleet});
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
   ASSIGN_OR_RETURN(const std::unique_ptr<Listener> listener,
                    Listener::Start(listen_options, service, v1::Planner::service_full_name()));
   const bool callers_remain = listener->WaitForStop();
-  pool->Stop(callers_remain ? GetFlag(FLAGS_shutdown_grace) : absl::ZeroDuration());
+  fleet->Stop(callers_remain ? GetFlag(FLAGS_shutdown_grace) : absl::ZeroDuration());
   return absl::OkStatus();
 }
 

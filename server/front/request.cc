@@ -64,8 +64,10 @@ absl::StatusOr<Request> ReadAnalyzeRequest(std::string_view bytes, const Request
   ASSIGN_OR_RETURN(const auto given, ParseWithGraph<v1::AnalyzeRequest>(bytes, limits.graph));
   ASSIGN_OR_RETURN(const Device device,
                    PresetDevice(given.device().empty() ? "cpu" : given.device()));
-  Request request{.time_limit = limits.default_time_limit};
+  Request request{
+      .time_limit = limits.default_time_limit, .device = device.name, .measure = given.measure()};
   request.job.mutable_analyze()->set_device(device.name);
+  request.job.mutable_analyze()->set_measure(request.measure);
   RETURN_IF_ERROR(AddGraph(given.graph(), limits.graph, request));
   return request;
 }
@@ -80,7 +82,7 @@ absl::StatusOr<Request> ReadPlanRequest(std::string_view bytes, const RequestLim
   ASSIGN_OR_RETURN(const PlanOptions options, FromProto(given));
   RETURN_IF_ERROR(
       CheckLimit("the number of devices in cluster", options.cluster.devices(), limits.devices));
-  Request request;
+  Request request{.device = options.cluster.device.name, .measure = given.measure()};
   request.time_limit = given.time_limit() == 0 ? limits.default_time_limit : options.time_limit;
   if (request.time_limit > limits.max_time_limit) {
     return Invalid("time_limit is ", given.time_limit(), ", but the limit is ",
@@ -90,6 +92,7 @@ absl::StatusOr<Request> ReadPlanRequest(std::string_view bytes, const RequestLim
   v1::PlanRequest& canonical = *request.job.mutable_plan();
   canonical = ToProto(options);
   canonical.clear_time_limit();
+  canonical.set_measure(request.measure);
   RETURN_IF_ERROR(AddGraph(given.graph(), limits.graph, request));
   canonical.set_time_limit(absl::ToDoubleSeconds(request.time_limit));
   return request;

@@ -23,10 +23,15 @@ struct RequestLimits {
 struct Request {
   worker::Job job;
   std::string graph_fingerprint;
-  // The SHA-256 of `job` without its time limit, which matters only to a plan that it cuts short.
+  // The SHA-256 of `job` without its measurements, and without its time limit, which matters only
+  // to a plan that it cuts short.
   std::string digest;
   absl::Duration time_limit;
   bool with_program = false;
+  std::string device;
+  bool measure = false;
+  // Stands for the measurements in `job`, and for whatever kept others out of it.
+  std::string calibration;
 };
 
 // Each reads the bytes of a message as they came from the caller.

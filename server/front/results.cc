@@ -18,7 +18,7 @@ Results::Results(Store& store, const worker::Build& build)
     : store_(store), build_(absl::StrCat(build.planner(), " ", build.libtorch())) {}
 
 std::string Results::Key(const Request& request, bool cut_short) const {
-  return Sha256(absl::StrCat(request.digest, " ", build_, " ",
+  return Sha256(absl::StrCat(request.digest, " ", build_, " ", request.calibration, " ",
                              cut_short ? absl::FormatDuration(request.time_limit) : ""));
 }
 

@@ -1,6 +1,5 @@
 #include "server/front/service.h"
 
-#include <optional>
 #include <string>
 #include <utility>
 
@@ -52,28 +51,23 @@ grpc::ServerUnaryReactor* FinishNow(grpc::CallbackServerContext& context,
   return reactor;
 }
 
-// A call that waits for a worker. gRPC also cancels it when its deadline passes.
-class QueuedCall final : public grpc::ServerUnaryReactor, public Task {
+// A call that may wait for workers. gRPC also cancels it when its deadline passes.
+class PendingCall final : public grpc::ServerUnaryReactor, public Computation {
  public:
-  QueuedCall(Request request, grpc::ByteBuffer& response, Results& results, WorkerPool& pool)
-      : request_(std::move(request)), response_(response), results_(results), pool_(pool) {}
+  PendingCall(Request request, const Backend& backend, grpc::ByteBuffer& response)
+      : Computation(std::move(request), backend), response_(response) {}
 
-  const Request& request() const override { return request_; }
-
-  void Complete(absl::StatusOr<worker::Result> result) override {
-    const grpc::Status status = ToGrpc(result.status());
-    if (result.ok()) response_ = Response(results_.Keep(request_, *std::move(result)), false);
-    Finish(status);
-  }
-
-  void OnCancel() override { pool_.Cancel(*this); }
+  void OnCancel() override { Cancel(); }
   void OnDone() override { delete this; }
 
  private:
-  const Request request_;
+  void Answer(absl::StatusOr<worker::Result> result, bool from_store) override {
+    const grpc::Status status = ToGrpc(result.status());
+    if (result.ok()) response_ = Response(*std::move(result), from_store);
+    Finish(status);
+  }
+
   grpc::ByteBuffer& response_;
-  Results& results_;
-  WorkerPool& pool_;
 };
 
 }  // namespace
@@ -93,19 +87,15 @@ grpc::ServerUnaryReactor* PlannerService::Plan(grpc::CallbackServerContext* cont
 grpc::ServerUnaryReactor* PlannerService::GetPlan(grpc::CallbackServerContext* context,
                                                   const grpc::ByteBuffer* request,
                                                   grpc::ByteBuffer* response) {
-  return FinishNow(*context, ReadStoredPlan(Bytes(*request), results_, *response));
+  return FinishNow(*context, ReadStoredPlan(Bytes(*request), backend_.results, *response));
 }
 
 grpc::ServerUnaryReactor* PlannerService::Answer(grpc::CallbackServerContext& context,
                                                  absl::StatusOr<Request> request,
                                                  grpc::ByteBuffer& response) {
   if (!request.ok()) return FinishNow(context, request.status());
-  if (std::optional<worker::Result> stored = results_.Find(*request)) {
-    response = Response(*std::move(stored), true);
-    return FinishNow(context, absl::OkStatus());
-  }
-  auto* call = new QueuedCall(*std::move(request), response, results_, pool_);
-  pool_.Submit(*call);
+  auto* call = new PendingCall(*std::move(request), backend_, response);
+  call->Start();
   return call;
 }
 

@@ -2,9 +2,8 @@
 #define MESHPLAN_SERVER_FRONT_SERVICE_H_
 
 #include "meshplan/v1/planner.grpc.pb.h"
+#include "server/front/computation.h"
 #include "server/front/request.h"
-#include "server/front/results.h"
-#include "server/front/worker_pool.h"
 
 namespace meshplan {
 
@@ -13,8 +12,8 @@ class PlannerService final
     : public v1::Planner::WithRawCallbackMethod_Analyze<v1::Planner::WithRawCallbackMethod_Plan<
           v1::Planner::WithRawCallbackMethod_GetPlan<v1::Planner::Service>>> {
  public:
-  PlannerService(const RequestLimits& limits, Results& results, WorkerPool& pool)
-      : limits_(limits), results_(results), pool_(pool) {}
+  PlannerService(const RequestLimits& limits, const Backend& backend)
+      : limits_(limits), backend_(backend) {}
 
   grpc::ServerUnaryReactor* Analyze(grpc::CallbackServerContext* context,
                                     const grpc::ByteBuffer* request,
@@ -27,13 +26,11 @@ class PlannerService final
                                     grpc::ByteBuffer* response) override;
 
  private:
-  // From the store if it can, else from a worker.
   grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext& context,
                                    absl::StatusOr<Request> request, grpc::ByteBuffer& response);
 
   const RequestLimits limits_;
-  Results& results_;
-  WorkerPool& pool_;
+  const Backend backend_;
 };
 
 }  // namespace meshplan

@@ -63,6 +63,20 @@ class SqliteStore final : public Store {
     return absl::NotFoundError("the record was corrupt");
   }
 
+  absl::StatusOr<std::vector<std::string>> List(std::string_view kind, std::string_view prefix,
+                                                int limit) override {
+    const absl::MutexLock lock(mutex_);
+    ASSIGN_OR_RETURN(
+        Row keys,
+        Execute(
+            absl::StrCat(
+                "SELECT key FROM results WHERE kind = ?1 AND key >= ?2 AND key < ?2 || char(127)",
+                " ORDER BY rowid DESC LIMIT ", limit),
+            {kind, prefix}));
+    std::ranges::reverse(keys);
+    return keys;
+  }
+
   absl::Status Put(std::string_view kind, std::string_view key, const Record& record) override {
     const std::string summary_sha256 = Sha256(record.summary),
                       detail_sha256 = Sha256(record.detail);
@@ -90,7 +104,7 @@ class SqliteStore final : public Store {
                    ", and this server reads version ", kSchemaVersion);
   }
 
-  // Returns the first row of the result, or an empty one.
+  // Returns the rows of the result, joined into one.
   absl::StatusOr<Row> Execute(std::string_view sql,
                               std::initializer_list<std::string_view> values = {}) {
     sqlite3_stmt* statement = nullptr;
@@ -105,13 +119,12 @@ class SqliteStore final : public Store {
         return Error();
       }
     }
-    const int code = sqlite3_step(statement);
-    if (code != SQLITE_ROW && code != SQLITE_DONE) return Error();
-    Row row(sqlite3_data_count(statement));
-    for (int column = 0; column < row.size(); ++column) {
-      if (const void* bytes = sqlite3_column_blob(statement, column)) {
-        row[column].assign(static_cast<const char*>(bytes),
-                           sqlite3_column_bytes(statement, column));
+    Row row;
+    for (int code = 0; (code = sqlite3_step(statement)) != SQLITE_DONE;) {
+      if (code != SQLITE_ROW) return Error();
+      for (int column = 0; column < sqlite3_data_count(statement); ++column) {
+        const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement, column));
+        row.emplace_back(bytes != nullptr ? bytes : "", sqlite3_column_bytes(statement, column));
       }
     }
     return row;

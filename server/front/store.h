@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -24,6 +25,10 @@ class Store {
   // NOT_FOUND if there is none. A corrupt record is dropped, and so is not found either.
   virtual absl::StatusOr<Record> Get(std::string_view kind, std::string_view key,
                                      bool with_detail) = 0;
+
+  // The keys that start with `prefix`: the newest `limit` of them, oldest first. Keys are ASCII.
+  virtual absl::StatusOr<std::vector<std::string>> List(std::string_view kind,
+                                                        std::string_view prefix, int limit) = 0;
 
   // The first record for a key stays: a later one is ALREADY_EXISTS.
   virtual absl::Status Put(std::string_view kind, std::string_view key, const Record& record) = 0;

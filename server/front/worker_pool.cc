@@ -15,22 +15,35 @@ constexpr absl::Duration kIdleCheckInterval = absl::Seconds(1);
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
-}  // namespace
-
-absl::StatusOr<std::unique_ptr<WorkerPool>> WorkerPool::Start(const PoolOptions& options) {
-  ASSIGN_OR_RETURN(std::unique_ptr<WorkerProcess> first, WorkerProcess::Start(options.worker));
-  std::unique_ptr<WorkerPool> pool(new WorkerPool(options, first->build()));
-  for (int i = 0; i < options.workers; ++i) {
-    pool->threads_.emplace_back(&WorkerPool::Feed, pool.get(), std::exchange(first, nullptr));
-  }
-  return pool;
+absl::StatusOr<worker::Description> DescriptionOf(
+    const absl::StatusOr<std::unique_ptr<Worker>>& worker) {
+  RETURN_IF_ERROR(worker.status());
+  return (*worker)->description();
 }
 
-WorkerPool::WorkerPool(PoolOptions options, worker::Build build)
-    : options_(std::move(options)), build_(std::move(build)) {}
+}  // namespace
+
+WorkerPool::WorkerPool(Source source, absl::StatusOr<std::unique_ptr<Worker>> first,
+                       QueueOptions options)
+    : source_(std::move(source)), options_(options), description_(DescriptionOf(first)) {
+  std::unique_ptr<Worker> worker = std::move(first).value_or(nullptr);
+  for (int i = 0; i < source_.workers; ++i) {
+    threads_.emplace_back(&WorkerPool::Feed, this, std::exchange(worker, nullptr));
+  }
+}
+
+absl::StatusOr<worker::Description> WorkerPool::description() const {
+  const absl::MutexLock lock(mutex_);
+  return description_;
+}
+
+int WorkerPool::load() const {
+  const absl::MutexLock lock(mutex_);
+  return static_cast<int>(queue_.size() + running_.size());
+}
 
 void WorkerPool::Submit(Task& task) {
-  task.bytes_ = static_cast<int64_t>(task.request().job.SpaceUsedLong());
+  task.bytes_ = static_cast<int64_t>(task.job().SpaceUsedLong());
   if (absl::Status status = Enqueue(task); !status.ok()) task.Complete(std::move(status));
 }
 
@@ -39,7 +52,7 @@ absl::Status WorkerPool::Enqueue(Task& task) {
   if (stopping_) return ShuttingDown();
   // An empty queue takes a job of any size, or that job could never run.
   if (!queue_.empty() &&
-      (queue_.size() >= options_.queue_jobs || queue_bytes_ + task.bytes_ > options_.queue_bytes)) {
+      (queue_.size() >= options_.jobs || queue_bytes_ + task.bytes_ > options_.bytes)) {
     google::rpc::RetryInfo retry;
     retry.mutable_retry_delay()->set_seconds(1);
     return WithDetail(absl::ResourceExhaustedError(
@@ -55,32 +68,35 @@ absl::Status WorkerPool::Enqueue(Task& task) {
 void WorkerPool::Cancel(Task& task) {
   {
     const absl::MutexLock lock(mutex_);
-    if (!task.cancelled_.HasBeenNotified()) task.cancelled_.Notify();
+    task.cancelled_ = true;
     if (std::erase(queue_, &task) == 0) return;
     queue_bytes_ -= task.bytes_;
   }
   task.Complete(absl::CancelledError("the call was cancelled"));
 }
 
-void WorkerPool::Stop(absl::Duration grace) {
+void WorkerPool::Close() {
+  const absl::MutexLock lock(mutex_);
+  stopping_ = true;
+}
+
+void WorkerPool::Stop(absl::Time deadline) {
+  Close();
   std::deque<Task*> waiting;
   {
     const absl::MutexLock lock(mutex_);
-    stopping_ = true;
     const auto idle = [this] { return queue_.empty() && running_.empty(); };
-    mutex_.AwaitWithTimeout(absl::Condition(&idle), grace);
+    mutex_.AwaitWithDeadline(absl::Condition(&idle), deadline);
     waiting.swap(queue_);
     queue_bytes_ = 0;
-    for (Task* task : running_) {
-      if (!task->cancelled_.HasBeenNotified()) task->cancelled_.Notify();
-    }
+    for (Task* task : running_) task->cancelled_ = true;
   }
   for (Task* task : waiting) task->Complete(ShuttingDown());
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 }
 
-void WorkerPool::Feed(std::unique_ptr<WorkerProcess> worker) {
+void WorkerPool::Feed(std::unique_ptr<Worker> worker) {
   const auto woken = [this] { return stopping_ || !queue_.empty(); };
   // A worker that cannot start is tried again for each task, which then reports why.
   Revive(worker).IgnoreError();
@@ -90,7 +106,7 @@ void WorkerPool::Feed(std::unique_ptr<WorkerProcess> worker) {
     if (queue_.empty()) {
       if (stopping_) return;
       lock.Release();
-      if (worker != nullptr) Revive(worker).IgnoreError();
+      if (worker != nullptr || source_.keeps_trying) Revive(worker).IgnoreError();
       continue;
     }
     Task& task = *queue_.front();
@@ -109,25 +125,23 @@ void WorkerPool::Feed(std::unique_ptr<WorkerProcess> worker) {
   }
 }
 
-absl::Status WorkerPool::Revive(std::unique_ptr<WorkerProcess>& worker) const {
-  if (worker != nullptr && worker->IsAlive()) return absl::OkStatus();
-  worker.reset();
-  ASSIGN_OR_RETURN(std::unique_ptr<WorkerProcess> fresh, WorkerProcess::Start(options_.worker));
-  if (fresh->build().SerializeAsString() != build_.SerializeAsString()) {
-    return absl::UnavailableError("the worker's program has changed on disk; restart the server");
-  }
-  worker = std::move(fresh);
+absl::Status WorkerPool::Revive(std::unique_ptr<Worker>& worker) {
+  if (worker != nullptr && !worker->IsAlive()) worker.reset();
+  absl::StatusOr<std::unique_ptr<Worker>> alive =
+      worker != nullptr ? std::move(worker) : source_.open();
+  const absl::MutexLock lock(mutex_);
+  description_ = DescriptionOf(alive);
+  ASSIGN_OR_RETURN(worker, std::move(alive));
   return absl::OkStatus();
 }
 
-absl::StatusOr<worker::Result> WorkerPool::Run(Task& task,
-                                               std::unique_ptr<WorkerProcess>& worker) const {
+absl::StatusOr<worker::Result> WorkerPool::Run(Task& task, std::unique_ptr<Worker>& worker) {
   const Request& request = task.request();
   for (bool is_retry = false;; is_retry = true) {
     RETURN_IF_ERROR(Revive(worker));
-    if (task.cancelled_.HasBeenNotified()) return absl::CancelledError("the call was cancelled");
+    if (task.cancelled_) return absl::CancelledError("the call was cancelled");
     absl::StatusOr<worker::Result> result =
-        worker->Run(request.job, request.time_limit + options_.overrun, task.cancelled_);
+        worker->Run(task.job(), request.time_limit + options_.overrun, task.cancelled_);
     if (!absl::IsAborted(result.status())) return result;
     LOG(WARNING) << "lost a worker on graph " << request.graph_fingerprint << ": "
                  << result.status().message();

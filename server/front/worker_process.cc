@@ -9,21 +9,19 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"
 #include "core/graph/status.h"
 #include "grpcpp/create_channel.h"
-#include "server/rpc/status.h"
 #include "server/worker/exit_status.h"
-#include "server/worker/worker.grpc.pb.h"
 
 namespace meshplan {
 namespace {
 
 // LibTorch is some hundred megabytes, which may be on a cold network disk.
 constexpr absl::Duration kStartTimeout = absl::Minutes(2);
-constexpr absl::Duration kPollInterval = absl::Milliseconds(20);
 
 // With mode 0700, and short enough for the address of a socket.
 absl::StatusOr<std::string> MakeSocketFolder() {
@@ -42,19 +40,27 @@ std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
   return pointers;
 }
 
-}  // namespace
+class WorkerProcess final : public Worker {
+ public:
+  explicit WorkerProcess(ProcessOptions options) : options_(std::move(options)) {}
+  ~WorkerProcess() override;
 
-absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Start(const WorkerOptions& options) {
-  std::unique_ptr<WorkerProcess> process(new WorkerProcess(options));
-  absl::Status status = process->Spawn();
-  if (status.ok()) status = process->Connect();
-  if (status.ok()) return process;
-  return absl::UnavailableError(absl::StrCat(
-      "cannot start the worker ", Quoted(options.program.native()), ": ", status.message()));
-}
+  absl::Status Spawn();
+  absl::Status AwaitReady();
+  bool IsAlive() override;
+
+ private:
+  void Abandon() override;
+  absl::Status ExplainLoss() override;
+
+  const ProcessOptions options_;
+  std::filesystem::path folder_;  // Holds the socket.
+  pid_t pid_ = 0;                 // 0 unless there is a process to reap.
+  int wait_status_ = 0;
+};
 
 WorkerProcess::~WorkerProcess() {
-  Kill();
+  Abandon();
   std::error_code ignored;
   if (!folder_.empty()) std::filesystem::remove_all(folder_, ignored);
 }
@@ -63,9 +69,14 @@ absl::Status WorkerProcess::Spawn() {
   ASSIGN_OR_RETURN(folder_, MakeSocketFolder());
   std::vector<std::string> arguments = {
       options_.program, absl::StrCat("--listen=unix:", folder_.native(), "/socket"),
-      absl::StrCat("--owner=", getpid()), absl::StrCat("--memory_bytes=", options_.memory_bytes)};
+      absl::StrCat("--owner=", getpid()), absl::StrCat("--memory_bytes=", options_.memory_bytes),
+      absl::StrCat("--device=", options_.device)};
   // Fake tensors need no threads, whose stacks would count against the memory limit.
   std::vector<std::string> environment = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"};
+  // A scheduler's share of the machine's GPUs holds for the workers too.
+  if (const char* gpus = std::getenv("CUDA_VISIBLE_DEVICES")) {
+    environment.push_back(absl::StrCat("CUDA_VISIBLE_DEVICES=", gpus));
+  }
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
@@ -87,23 +98,20 @@ absl::Status WorkerProcess::Spawn() {
   return absl::OkStatus();
 }
 
-absl::Status WorkerProcess::Connect() {
+absl::Status WorkerProcess::AwaitReady() {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);
   const absl::Time deadline = absl::Now() + kStartTimeout;
   while (IsAlive() && absl::Now() < deadline) {
     // A new channel each time, as one that failed to connect waits a second before it tries again.
-    channel_ = grpc::CreateCustomChannel(absl::StrCat("unix:", folder_.native(), "/socket"),
-                                         grpc::InsecureChannelCredentials(), arguments);
-    grpc::ClientContext context;
-    context.set_deadline(absl::ToChronoTime(deadline));
     const absl::Status status =
-        FromGrpc(worker::Worker::Stub(channel_).Describe(&context, {}, &build_));
+        Connect(grpc::CreateCustomChannel(absl::StrCat("unix:", folder_.native(), "/socket"),
+                                          grpc::InsecureChannelCredentials(), arguments),
+                deadline);
     if (!absl::IsUnavailable(status)) return status;
-    channel_.reset();
     absl::SleepFor(kPollInterval);
   }
-  return ExplainDeath();
+  return ExplainLoss();
 }
 
 bool WorkerProcess::IsAlive() {
@@ -111,18 +119,18 @@ bool WorkerProcess::IsAlive() {
   return pid_ != 0;
 }
 
-void WorkerProcess::Kill() {
+void WorkerProcess::Abandon() {
   if (!IsAlive()) return;
   kill(pid_, SIGKILL);
   waitpid(std::exchange(pid_, 0), &wait_status_, 0);
 }
 
-absl::Status WorkerProcess::ExplainDeath() {
+absl::Status WorkerProcess::ExplainLoss() {
   // A dying process closes its socket a moment before it can be reaped.
   const absl::Time deadline = absl::Now() + absl::Seconds(2);
   while (IsAlive() && absl::Now() < deadline) absl::SleepFor(kPollInterval);
   if (IsAlive()) {
-    Kill();
+    Abandon();
     return absl::AbortedError("it stopped answering");
   }
   if (WIFSIGNALED(wait_status_)) {
@@ -137,29 +145,15 @@ absl::Status WorkerProcess::ExplainDeath() {
   return absl::AbortedError(absl::StrCat("it exited with status ", WEXITSTATUS(wait_status_)));
 }
 
-absl::StatusOr<worker::Result> WorkerProcess::Run(const worker::Job& job, absl::Duration timeout,
-                                                  const absl::Notification& cancelled) {
-  worker::Worker::Stub stub(channel_);
-  grpc::ClientContext context;
-  worker::Result result;
-  absl::Status status;
-  absl::Notification answered;
-  stub.async()->Run(&context, &job, &result, [&](const grpc::Status& answer) {
-    status = FromGrpc(answer);
-    answered.Notify();
-  });
-  const absl::Time deadline = absl::Now() + timeout;
-  while (!answered.WaitForNotificationWithTimeout(kPollInterval)) {
-    if (!cancelled.HasBeenNotified() && absl::Now() < deadline) continue;
-    Kill();
-    answered.WaitForNotification();
-    if (cancelled.HasBeenNotified()) return absl::CancelledError("the call was cancelled");
-    return absl::DeadlineExceededError(
-        absl::StrCat("the worker was stopped after ", absl::FormatDuration(timeout)));
-  }
-  if (absl::IsUnavailable(status)) return ExplainDeath();
-  RETURN_IF_ERROR(status);
-  return result;
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Worker>> SpawnWorker(const ProcessOptions& options) {
+  auto process = std::make_unique<WorkerProcess>(options);
+  absl::Status status = process->Spawn();
+  if (status.ok()) status = process->AwaitReady();
+  if (status.ok()) return process;
+  return absl::UnavailableError(absl::StrCat(
+      "cannot start the worker ", Quoted(options.program.native()), ": ", status.message()));
 }
 
 }  // namespace meshplan

@@ -1,6 +1,5 @@
 #include "server/rpc/listener.h"
 
-#include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -16,7 +15,6 @@
 #include "absl/strings/strip.h"
 #include "core/graph/status.h"
 #include "grpcpp/health_check_service_interface.h"
-#include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
 
@@ -49,12 +47,6 @@ absl::Status CheckSocketIsFree(const std::string& path) {
   return in_use ? absl::UnavailableError("another server is listening there") : absl::OkStatus();
 }
 
-bool IsLoopback(const std::string& host) {
-  in_addr address{};
-  return host == "[::1]" || (inet_pton(AF_INET, host.c_str(), &address) == 1 &&
-                             ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
-}
-
 absl::StatusOr<std::pair<std::string, int>> HostAndPort(const ListenOptions& options) {
   const size_t colon = options.address.rfind(':');
   int port = 0;
@@ -65,10 +57,6 @@ absl::StatusOr<std::pair<std::string, int>> HostAndPort(const ListenOptions& opt
   std::string host = options.address.substr(0, colon);
   // gRPC is content with one of a name's addresses, so two servers could share this one.
   if (host == "localhost") host = "127.0.0.1";
-  if (!options.insecure && !IsLoopback(host)) {
-    return Invalid("it is not loopback, and calls are neither encrypted nor authenticated; ",
-                   "pass --insecure to allow that");
-  }
   return std::pair(host, port);
 }
 
@@ -93,17 +81,21 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& o
     ASSIGN_OR_RETURN(std::tie(host, port), HostAndPort(options), _.SetPrepend() << context);
   }
   const auto address = [&] { return path ? options.address : absl::StrCat(host, ":", port); };
+  ASSIGN_OR_RETURN(const auto credentials, CredentialsToListen(address(), options.security),
+                   _.SetPrepend() << context);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
-  builder.AddListeningPort(address(), grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address(), credentials, &port);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   builder.SetMaxSendMessageSize(options.max_response_bytes);
   builder.RegisterService(&service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) {
-    return absl::UnavailableError(context + "it is in use, or cannot be bound");
+    return absl::UnavailableError(absl::StrCat(
+        context, "it is in use, or cannot be bound",
+        options.security.key.empty() ? "" : ", or the TLS key is not the certificate's"));
   }
   server->GetHealthCheckService()->SetServingStatus(service_name, true);
   std::cout << "listening on " << address() << '\n' << std::flush;

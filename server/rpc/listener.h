@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/rpc/security.h"
 
 namespace grpc {
 class Server;
@@ -16,8 +17,8 @@ class Service;
 namespace meshplan {
 
 struct ListenOptions {
-  std::string address;         // "HOST:PORT", where port 0 is any free one, or "unix:PATH".
-  bool insecure = false;       // Allows an address that other machines can reach.
+  std::string address;  // "HOST:PORT", where port 0 is any free one, or "unix:PATH".
+  Security security;
   int max_request_bytes = -1;  // -1: no limit.
   int max_response_bytes = -1;
   // If not 0, the parent process, which this one must not outlive. It has made a folder for the

@@ -1,4 +1,4 @@
-// meshplan-worker: runs untrusted graphs in LibTorch for a front end, which spawns it.
+// meshplan-worker: runs untrusted graphs in LibTorch for a front end, which spawns or calls it.
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -10,76 +10,111 @@
 #include <new>
 #include <sstream>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
 #include "absl/log/initialize.h"
+#include "absl/strings/ascii.h"
 #include "absl/synchronization/mutex.h"
-#include "core/analysis/analyze.h"
-#include "core/analysis/fake_runner.h"
+#include "absl/time/clock.h"
+#include "core/analysis/measure/measure.h"
 #include "core/graph/status.h"
-#include "core/planner/planner.h"
 #include "server/convert/convert.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/sha256.h"
 #include "server/rpc/status.h"
 #include "server/worker/exit_status.h"
+#include "server/worker/simulate.h"
 #include "server/worker/worker.grpc.pb.h"
 #include "torch/headeronly/version.h"
 
-ABSL_FLAG(std::string, listen, "", "The socket, as unix:PATH.");
-ABSL_FLAG(int, owner, 0, "The process id of the front end.");
+ABSL_FLAG(std::string, listen, "127.0.0.1:50052", "HOST:PORT or unix:PATH. Port 0 is a free one.");
+ABSL_FLAG(std::string, device, "auto", "Where it measures: cpu, cuda:N, or auto for a GPU if any.");
+ABSL_FLAG(std::string, name, "", "The device's name in requests. Left out, its preset's.");
+ABSL_FLAG(std::string, tls_cert, "", "For mutual TLS: this worker's certificate, in PEM.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key.");
+ABSL_FLAG(std::string, tls_ca, "", "The authority that has signed the front ends' certificates.");
+ABSL_FLAG(bool, insecure, false, "Allow an address other than loopback, without TLS.");
+ABSL_FLAG(int, owner, 0, "For a spawned worker: the process id of the front end.");
 ABSL_FLAG(uint64_t, memory_bytes, RLIM_INFINITY, "The limit on this process's data.");
 
 namespace meshplan {
 namespace {
 
-absl::Status RunAnalyze(const v1::AnalyzeRequest& request, worker::Result& result) {
-  ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
-  ASSIGN_OR_RETURN(const Device device, PresetDevice(request.device()));
-  ASSIGN_OR_RETURN(const Analysis analysis, Analyze(graph, *MakeFakeRunner(device.type)));
-  *result.mutable_analysis() = ToProto(analysis);
-  result.mutable_analysis()->set_device(device.name);
-  return absl::OkStatus();
-}
+using absl::GetFlag;
 
-absl::Status RunPlan(const v1::PlanRequest& request, worker::Result& result) {
-  ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
-  ASSIGN_OR_RETURN(const PlanOptions options, FromProto(request));
-  const absl::StatusOr<Plan> plan =
-      MakePlan(graph, options, *MakeFakeRunner(options.cluster.device.type));
-  if (const std::optional<int64_t> budget = MinMemoryBudget(plan.status())) {
-    v1::Infeasible detail;
-    detail.set_min_memory_budget(*budget);
-    return WithDetail(absl::FailedPreconditionError(plan.status().message()), detail);
+#ifdef MESHPLAN_FAKE_DEVICE
+constexpr bool kSimulates = true;
+#else
+constexpr bool kSimulates = false;
+#endif
+
+// Then the front end stores what there is, and other callers get their turn.
+constexpr absl::Duration kMeasuringTurn = absl::Seconds(5);
+
+absl::StatusOr<worker::Description> DescriptionOf(const Hardware& hardware) {
+  std::ostringstream executable;
+  if (!(executable << std::ifstream("/proc/self/exe", std::ios::binary).rdbuf())) {
+    return absl::InternalError("the worker cannot read its own executable");
   }
-  RETURN_IF_ERROR(plan.status());
-  *result.mutable_plan() = ToProto(*plan, options);
-  result.set_cut_short(plan->cut_short);
-  return absl::OkStatus();
+  std::string name = absl::AsciiStrToLower(GetFlag(FLAGS_name));
+  if (name.empty() && hardware.device == "cpu") name = "cpu";
+  if (name.empty()) name = PresetFor(hardware.name, hardware.memory_bytes).value_or(hardware.name);
+  worker::Description description;
+  description.mutable_build()->set_planner(Sha256(executable.view()));
+  description.mutable_build()->set_libtorch(TORCH_VERSION);
+  description.set_device(name);
+  description.set_hardware(hardware.name);
+  description.set_simulates(kSimulates);
+  return description;
 }
 
 class WorkerService final : public worker::Worker::Service {
  public:
+  WorkerService(Hardware hardware, worker::Description description)
+      : hardware_(std::move(hardware)), description_(std::move(description)) {}
+
   grpc::Status Describe(grpc::ServerContext*, const worker::DescribeRequest*,
-                        worker::Build* build) override {
-    std::ostringstream executable;
-    if (!(executable << std::ifstream("/proc/self/exe", std::ios::binary).rdbuf())) {
-      return ToGrpc(absl::InternalError("the worker cannot read its own executable"));
-    }
-    build->set_planner(Sha256(executable.view()));
-    build->set_libtorch(TORCH_VERSION);
+                        worker::Description* description) override {
+    *description = description_;
     return grpc::Status::OK;
   }
 
   grpc::Status Run(grpc::ServerContext*, const worker::Job* job, worker::Result* result) override {
     const absl::MutexLock lock(mutex_);
-    return ToGrpc(job->has_plan() ? RunPlan(job->plan(), *result)
-                                  : RunAnalyze(job->analyze(), *result));
+    if (job->has_measure()) return ToGrpc(MeasureSome(job->measure(), *result->mutable_attempts()));
+    if constexpr (kSimulates) return ToGrpc(Simulate(*job, *result));
+    return ToGrpc(absl::FailedPreconditionError("with this LibTorch, a worker only measures"));
   }
 
  private:
-  absl::Mutex mutex_;  // The fake device is global.
+  absl::Status MeasureSome(const worker::Calls& calls, worker::Attempts& attempts) const {
+    const absl::Time end = absl::Now() + kMeasuringTurn;
+    for (const v1::Graph& proto : calls.calls()) {
+      ASSIGN_OR_RETURN(const Graph call, ReadCall(proto));
+      worker::Attempt& attempt = *attempts.add_attempts();
+      if (const absl::StatusOr<Measurement> measured = Measure(call, hardware_); measured.ok()) {
+        *attempt.mutable_measurement() = ToProto(*measured);
+        attempt.mutable_measurement()->set_measured_on(hardware_.name +
+                                                       ", LibTorch " TORCH_VERSION);
+      } else if (IsUsable(hardware_)) {
+        attempt.set_failure(measured.status().message());
+      } else {
+        std::cerr << "meshplan-worker: lost the device: " << measured.status().message() << '\n';
+        std::_Exit(EXIT_FAILURE);
+      }
+      if (absl::Now() > end) break;
+    }
+    return absl::OkStatus();
+  }
+
+  const Hardware hardware_;
+  const worker::Description description_;
+  absl::Mutex mutex_;  // The fake device is global, and jobs would disturb each other's times.
 };
 
 void LowerLimit(int resource, rlim_t value) {
@@ -91,14 +126,21 @@ void LowerLimit(int resource, rlim_t value) {
 
 absl::Status Serve() {
   LowerLimit(RLIMIT_CORE, 0);
-  LowerLimit(RLIMIT_DATA, absl::GetFlag(FLAGS_memory_bytes));
+  LowerLimit(RLIMIT_DATA, GetFlag(FLAGS_memory_bytes));
   std::set_new_handler([] { std::_Exit(kOutOfMemoryExitStatus); });
 
-  WorkerService service;
-  ASSIGN_OR_RETURN(
-      const std::unique_ptr<Listener> listener,
-      Listener::Start({.address = absl::GetFlag(FLAGS_listen), .owner = absl::GetFlag(FLAGS_owner)},
-                      service, worker::Worker::service_full_name()));
+  ASSIGN_OR_RETURN(const Hardware hardware, FindHardware(GetFlag(FLAGS_device)));
+  ASSIGN_OR_RETURN(const worker::Description description, DescriptionOf(hardware));
+  WorkerService service(hardware, description);
+  const ListenOptions options{.address = GetFlag(FLAGS_listen),
+                              .security = {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key),
+                                           GetFlag(FLAGS_tls_ca), GetFlag(FLAGS_insecure)},
+                              .owner = GetFlag(FLAGS_owner)};
+  ASSIGN_OR_RETURN(const std::unique_ptr<Listener> listener,
+                   Listener::Start(options, service, worker::Worker::service_full_name()));
+  std::cout << "measures " << Quoted(description.device()) << " on " << hardware.device << ", "
+            << hardware.name << (kSimulates ? "; analyses and plans" : "; only measures") << '\n'
+            << std::flush;
   listener->WaitForStop();
   // A clean shutdown would wait for the running job, and a worker has nothing to save.
   listener->RemoveSocket();
@@ -110,9 +152,15 @@ absl::Status Serve() {
 
 int main(int argc, char** argv) {
   meshplan::Listener::HoldSignals();
-  absl::ParseCommandLine(argc, argv);
+  absl::SetProgramUsageMessage("Runs graphs in LibTorch for meshplan-server.");
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags = [](std::string_view file) { return file.ends_with("worker/main.cc"); },
+  });
+  const std::vector<char*> rest = absl::ParseCommandLine(argc, argv);
   absl::InitializeLog();
-  const absl::Status status = meshplan::Serve();
+  const absl::Status status =
+      rest.size() > 1 ? meshplan::Invalid("unexpected argument ", meshplan::Quoted(rest[1]))
+                      : meshplan::Serve();
   std::cerr << "meshplan-worker: " << status.message() << '\n';
   return EXIT_FAILURE;
 }

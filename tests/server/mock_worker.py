@@ -24,7 +24,8 @@ FLAGS = dict(flag.removeprefix("--").split("=", 1) for flag in sys.argv[1:])
 
 
 def describe(_request, _context):
-    return worker_pb2.Build(planner=(FOLDER / "build").read_text()).SerializeToString()
+    build = worker_pb2.Build(planner=(FOLDER / "build").read_text())
+    return worker_pb2.Description(build=build, simulates=True).SerializeToString()
 
 
 def run(request, _context):

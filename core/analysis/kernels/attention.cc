@@ -49,6 +49,7 @@ Returned CpuFlash(const KernelCall& call) {
 
 Returned CpuFlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
+  const at::Tensor kernels_copy = call.Tensor("grad_out").transpose(1, 2).contiguous();
   return {SequenceMajor(query), SequenceMajor(key), SequenceMajor(value)};
 }
 

@@ -1,6 +1,7 @@
 #include "core/analysis/replay/replay.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <ranges>
 #include <string_view>
@@ -17,6 +18,7 @@
 #include "core/analysis/replay/collective.h"
 #include "core/analysis/replay/fsdp.h"
 #include "core/analysis/replay/optimizer.h"
+#include "core/analysis/simulator.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
@@ -28,8 +30,10 @@ using Tensors = std::vector<at::Tensor>;
 // One step of a program. Its methods also throw what LibTorch throws.
 class Replayer {
  public:
-  Replayer(const Program& program, DeviceType device) : program_(program), device_(device) {
+  Replayer(const Program& program, DeviceType device, const Calibration* calibration)
+      : program_(program), device_(device), simulator_(device_, calibration) {
     replay_.segments.resize(program.segments.size());
+    hooks_.call = std::bind_front(&Simulator::Call, &simulator_);
     hooks_.run_collective = [this](const Collective& collective, const at::Tensor& input) {
       return RunCollective(collective, input, device_);
     };
@@ -50,6 +54,7 @@ class Replayer {
     ASSIGN_OR_RETURN(const at::Tensor loss, Forward());
     RETURN_IF_ERROR(Backward(loss));
     Step(optimizer);
+    replay_.unmeasured = simulator_.TakeUnmeasured();
     return std::move(replay_);
   }
 
@@ -137,6 +142,7 @@ class Replayer {
   absl::Status Backward(const at::Tensor& loss) {
     if (!loss.requires_grad()) return absl::OkStatus();
     const auto before = [&](std::optional<uint64_t> function) {
+      simulator_.BeforeFunction(function);
       if (!function) return;  // Storing a gradient is work of the segment that computed it.
       const auto later = std::ranges::upper_bound(first_functions_, *function);
       const auto index = later - first_functions_.begin() - 1;
@@ -174,6 +180,7 @@ class Replayer {
 
   const Program& program_;
   FakeDevice device_;
+  Simulator simulator_;
   Replay replay_;
   Interpreter::Hooks hooks_;
   std::vector<Interpreter> interpreters_;  // By graph.
@@ -194,9 +201,9 @@ class Replayer {
 }  // namespace
 
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
-                                          DeviceType device) {
+                                          DeviceType device, const Calibration* calibration) {
   absl::StatusOr<Replay> replay;
-  RETURN_IF_ERROR(Catch([&] { replay = Replayer(program, device).Run(optimizer); }));
+  RETURN_IF_ERROR(Catch([&] { replay = Replayer(program, device, calibration).Run(optimizer); }));
   return replay;
 }
 

@@ -11,7 +11,7 @@ namespace meshplan {
 // `_apply` package, and must allocate and free in the same order. It stands for the first rank,
 // whose shards are the largest.
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
-                                          DeviceType device);
+                                          DeviceType device, const Calibration* calibration);
 
 }  // namespace meshplan
 

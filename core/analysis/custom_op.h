@@ -1,0 +1,21 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_CUSTOM_OP_H_
+#define MESHPLAN_CORE_ANALYSIS_CUSTOM_OP_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "absl/types/span.h"
+#include "core/analysis/fake_device.h"
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+// Does what a rule says, as one kernel in forward and one in backward. It throws as LibTorch does.
+// `rule` must last until backward has ended.
+std::vector<at::Tensor> RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands,
+                                    FakeDevice& device);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_CUSTOM_OP_H_

@@ -1,0 +1,18 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_MEASURE_MEASURE_H_
+#define MESHPLAN_CORE_ANALYSIS_MEASURE_MEASURE_H_
+
+#include "absl/status/statusor.h"
+#include "core/analysis/measure/hardware.h"
+#include "core/graph/graph.h"
+#include "core/graph/measurement.h"
+
+namespace meshplan {
+
+// Runs a call's forward and backward on real tensors with made-up values. `call` is valid, and from
+// `CallOf`. A call that cannot run, or does not fit, is INVALID_ARGUMENT. A process measures one
+// call at a time.
+absl::StatusOr<Measurement> Measure(const Graph& call, const Hardware& hardware);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_MEASURE_MEASURE_H_

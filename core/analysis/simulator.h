@@ -1,0 +1,61 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_SIMULATOR_H_
+#define MESHPLAN_CORE_ANALYSIS_SIMULATOR_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/types/span.h"
+#include "core/analysis/fake_device.h"
+#include "core/analysis/operator.h"
+#include "core/graph/measurement.h"
+
+namespace meshplan {
+
+// Runs nodes on a fake device, corrected by what callers' rules and a real device say about them.
+class Simulator {
+ public:
+  // It refers to both. The calibration may be null.
+  Simulator(FakeDevice& device, const Calibration* calibration)
+      : device_(device), calibration_(calibration) {}
+
+  // For `Interpreter::Hooks::call`.
+  std::vector<at::Tensor> Call(const Node& node, const Operator& op,
+                               absl::Span<const at::Tensor> values);
+
+  // For `RunBackward`.
+  void BeforeFunction(std::optional<uint64_t> function);
+
+  // That of the node of the last `Call`, or null.
+  const Measurement* measurement() const { return measurement_; }
+
+  // The distinct calls so far that the calibration lacks. None if there is no calibration.
+  std::vector<Graph> TakeUnmeasured() { return std::move(unmeasured_); }
+
+ private:
+  // The autograd functions that one node recorded, by their sequence numbers.
+  struct Functions {
+    uint64_t begin = 0, end = 0;
+    FakeDevice::Correction correction;
+  };
+
+  // The entry that corrects a call, if there is one, and how.
+  std::pair<const Calibration::Entry*, Pace::Source> LookUp(Graph call);
+
+  FakeDevice& device_;
+  const Calibration* calibration_;
+  const Measurement* measurement_ = nullptr;
+  std::vector<Functions> functions_;  // In order.
+  std::optional<uint64_t> running_;   // The `begin` of those that backward is in.
+  std::vector<Graph> unmeasured_;
+  absl::flat_hash_set<std::string> unmeasured_keys_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_SIMULATOR_H_

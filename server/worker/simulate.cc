@@ -1,0 +1,84 @@
+#include "server/worker/simulate.h"
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/analysis/analyze.h"
+#include "core/analysis/fake_runner.h"
+#include "core/graph/status.h"
+#include "core/planner/calibrate.h"
+#include "core/planner/planner.h"
+#include "server/convert/convert.h"
+#include "server/rpc/status.h"
+
+namespace meshplan {
+namespace {
+
+// Nothing if there are no measurements and none are wanted, which saves looking up each node.
+absl::StatusOr<std::unique_ptr<Calibration>> ReadCalibration(const worker::Job& job, bool measure,
+                                                             const Device& device) {
+  if (!measure && job.measurements().empty()) return nullptr;
+  std::vector<Measurement> measurements;
+  for (const worker::Measurement& proto : job.measurements()) {
+    ASSIGN_OR_RETURN(measurements.emplace_back(), FromProto(proto));
+  }
+  return std::make_unique<Calibration>(
+      Calibrate(std::move(measurements), device, *MakeFakeRunner(device.type)));
+}
+
+std::set<std::string> MeasuredOn(const worker::Job& job) {
+  std::set<std::string> all;
+  for (const worker::Measurement& each : job.measurements()) all.insert(each.measured_on());
+  return all;
+}
+
+void AskToMeasure(const std::vector<Graph>& calls, worker::Result& result) {
+  for (const Graph& call : calls) *result.mutable_unmeasured()->add_calls() = ToProto(call);
+}
+
+absl::Status RunAnalyze(const worker::Job& job, worker::Result& result) {
+  const v1::AnalyzeRequest& request = job.analyze();
+  ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
+  ASSIGN_OR_RETURN(const Device device, PresetDevice(request.device()));
+  ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
+  ASSIGN_OR_RETURN(const Analysis analysis,
+                   Analyze(graph, *MakeFakeRunner(device.type, calibration.get())));
+  v1::Analysis& proto = *result.mutable_analysis() = ToProto(analysis);
+  proto.set_device(device.name);
+  Assign(MeasuredOn(job), proto.mutable_measured_on());
+  if (request.measure()) AskToMeasure(analysis.unmeasured, result);
+  return absl::OkStatus();
+}
+
+absl::Status RunPlan(const worker::Job& job, worker::Result& result) {
+  const v1::PlanRequest& request = job.plan();
+  ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
+  ASSIGN_OR_RETURN(const PlanOptions options, FromProto(request));
+  const Device& device = options.cluster.device;
+  ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
+  const absl::StatusOr<Plan> plan =
+      MakePlan(graph, options, *MakeFakeRunner(device.type, calibration.get()));
+  if (const std::optional<int64_t> budget = MinMemoryBudget(plan.status())) {
+    v1::Infeasible detail;
+    detail.set_min_memory_budget(*budget);
+    return WithDetail(absl::FailedPreconditionError(plan.status().message()), detail);
+  }
+  RETURN_IF_ERROR(plan.status());
+  v1::Plan& proto = *result.mutable_plan() = ToProto(*plan, options);
+  Assign(MeasuredOn(job), proto.mutable_measured_on());
+  result.set_cut_short(plan->cut_short);
+  if (request.measure()) AskToMeasure(plan->unmeasured, result);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Simulate(const worker::Job& job, worker::Result& result) {
+  return job.has_plan() ? RunPlan(job, result) : RunAnalyze(job, result);
+}
+
+}  // namespace meshplan
