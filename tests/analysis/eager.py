@@ -1,12 +1,12 @@
 """Measures a real eager training step on the CPU."""
 
 import gc
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.distributed._tools.mem_tracker import MemTracker
 from torch.utils import flop_counter
 
 aten = torch.ops.aten
@@ -18,7 +18,7 @@ class Step:
     parameter_bytes: int
     buffer_bytes: int
     saved_bytes: int
-    peak_bytes: int  # The allocator's, so with the scratch memory inside kernels.
+    peak_bytes: int  # Between kernels, so without the scratch memory inside them.
     fwd_matmul_flop: int
     bwd_matmul_flop: int
 
@@ -26,16 +26,17 @@ class Step:
 def measure(model: nn.Module, args=(), kwargs=None) -> Step:
     kwargs = kwargs or {}
     parameters, buffers = _storages(model.parameters()), _storages(model.buffers())
-    given = parameters | buffers | _storages([*args, *kwargs.values()])
 
     def forward() -> Tensor:
-        return model(*args, **kwargs)
+        torch.manual_seed(0)
+        result = model(*args, **kwargs)
+        return getattr(result, "loss", result)
 
     saved = _saved_storages(forward)
     saved_bytes = sum(size for key, size in saved.items() if key not in parameters | buffers)
     flops = _matmul_flops(forward)
     model.zero_grad()
-    peak_bytes = sum(given.values()) + _allocator_peak(forward)
+    peak_bytes = _peak(forward, model, [*args, *kwargs.values()])
     return Step(sum(parameters.values()), sum(buffers.values()), saved_bytes, peak_bytes, *flops)
 
 
@@ -68,11 +69,24 @@ def _convolution_backward(gradient, x, weight, *args, **_kwargs) -> int:
     return flop_counter.conv_flop_count(x, weight, gradient, transposed) * sum(wanted[:2])
 
 
-# FlopCounterMode counts nothing for the CPU's attention, and ignores groups in a weight's gradient.
+def _grouped_product(left, right, *_args, **_kwargs) -> int:
+    """Each row, column or term belongs to one group, unless both operands have one for each."""
+    groups = left[0] if len(left) == len(right) == 3 else 1
+    return 2 * groups * left[-2] * left[-1] * right[-1]
+
+
+def _lstm_layer(x, input_weight, hidden_weight, *_args, **_kwargs) -> int:
+    return 2 * x[0] * x[1] * (input_weight.numel() + hidden_weight.numel())
+
+
+# FlopCounterMode ignores groups in a convolution's backward, and counts nothing for the others.
 _CORRECTIONS = {
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     aten.convolution_backward: _convolution_backward,
+    aten._grouped_mm: _grouped_product,
+    aten.mkldnn_rnn_layer: _lstm_layer,
+    aten.mkldnn_rnn_layer_backward: lambda *args, **_kwargs: 2 * _lstm_layer(*args),
 }
 
 
@@ -84,10 +98,16 @@ def _matmul_flops(forward: Forward) -> tuple[int, int]:
     return first, counter.get_total_flops() - first
 
 
-def _allocator_peak(forward: Forward) -> int:
-    """The most bytes above those live at the start."""
+class _Tracker(MemTracker):
+    def _track_module_params_and_buffers(self, module, install_grad_hooks=True):
+        """The hooks only set labels, and raise on frozen parameters."""
+        return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
+
+
+def _peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
     gc.collect()
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    tracker = _Tracker()
+    tracker.track_external(model, *inputs)
+    with tracker:
         forward().backward()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+    return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]

@@ -58,7 +58,7 @@ def test_analyze(run):
     status, out, _ = run("analyze mlp.json --device h100-80gb --json")
     assert status == 0
     assert json.loads(out)["totals"]["parameter_bytes"] == 2 * 4 * WIDTH * HIDDEN
-    rows = [line.split() for line in run("analyze mlp.json")[1].splitlines()]
+    rows = [line.split() for line in run("analyze mlp.json --nodes")[1].splitlines()]
     assert ["Parameters", "32.0", "MiB"] in rows
     assert ["hidden", "linear", "16.0", "MiB"] in [row[:4] for row in rows]
 

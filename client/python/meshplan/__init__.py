@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from meshplan._errors import Infeasible, InvalidRequest
     from meshplan._graph import Graph
     from meshplan._plan import Plan
+    from meshplan._rule import OpRule
 
-__all__ = ["Client", "Graph", "Infeasible", "InvalidRequest", "Plan", "apply", "capture"]
+__all__ = ["Client", "Graph", "Infeasible", "InvalidRequest", "OpRule", "Plan", "apply", "capture"]
 
 # Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "Graph": "_graph",
     "Infeasible": "_errors",
     "InvalidRequest": "_errors",
+    "OpRule": "_rule",
     "Plan": "_plan",
     "apply": "_apply",
     "capture": "_capture",

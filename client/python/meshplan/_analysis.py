@@ -24,6 +24,11 @@ class MetaInfo:
             raise AttributeError(f"MetaInfo has no field {name!r}")
         return getattr(self.proto, name)
 
+    def __str__(self) -> str:
+        from meshplan._render.analysis import describe_node  # A scheduler may not have rich.
+
+        return describe_node(self.proto)
+
     def __repr__(self) -> str:
         return f"<MetaInfo of {self.name!r}, {self.op}>"
 
@@ -47,6 +52,16 @@ class Analysis:
     @property
     def totals(self) -> analysis_pb2.Totals:
         return self.proto.totals
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.proto.warnings)
+
+    def __str__(self) -> str:
+        from meshplan._render.analysis import render_analysis
+        from meshplan._render.text import plain
+
+        return plain(render_analysis(self.proto))
 
     def __repr__(self) -> str:
         return f"<Analysis of {len(self.proto.nodes)} nodes on {self.proto.device}>"

@@ -52,9 +52,14 @@ class Client:
         self._channel = grpc.insecure_channel(self._address, list(options.items()))
         self._stub = planner_pb2_grpc.PlannerStub(self._channel)  # type: ignore[no-untyped-call]
 
-    def analyze(self, graph: Graph, device: str = "cpu") -> Analysis:
-        """Each node's MetaInfo, and totals, on "cpu" or a preset such as "h100-80gb"."""
+    def analyze(self, graph: Graph, device: str = "cpu", measure: bool = False) -> Analysis:
+        """Each node's MetaInfo, and totals, on "cpu" or a preset such as "h100-80gb".
+
+        With `measure`, the nodes run on a worker that has this device. It raises RuntimeError if
+        the server has none.
+        """
         request = _requests.analyze_request(graph, device)
+        request.measure = bool(measure)
         return Analysis(self._call(self._stub.Analyze, request).analysis)
 
     def plan(
@@ -68,6 +73,7 @@ class Client:
         micro_batches: int | None = None,
         pins: _requests.Pins | None = None,
         time_limit: float | None = None,
+        measure: bool = False,
     ) -> Plan:
         """The fastest plan within the budget. Raises Infeasible if there is none.
 
@@ -82,10 +88,13 @@ class Client:
             pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},
                 "*.mlp": {"keep": "input"}, "*": {"storage": "sharded"}}`.
             time_limit: Seconds after which the best plan so far is returned.
+            measure: First measure the plan's nodes, on a worker that has the cluster's device.
+                Measurements that the server has stored are used either way.
         """
         request = _requests.plan_request(
             graph, cluster, mesh, memory_budget, optimizer, micro_batches, pins, time_limit
         )
+        request.measure = bool(measure)
         return _checked_plan(self._call(self._stub.Plan, request))
 
     def get_plan(self, id: str) -> Plan:

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.utils import checkpoint as torch_checkpoint
 
 from meshplan._apply import operators
-from meshplan._apply.graphs import COLLECTIVE_OP, Call
+from meshplan._apply.graphs import Call
 from meshplan.v1 import graph_pb2
 
 _aten = torch.ops.aten
@@ -69,9 +69,9 @@ def _written_inputs(graph: graph_pb2.Graph) -> set[int]:
     bases = defaultdict(set, {value.name: {index} for index, value in enumerate(graph.inputs)})
     written: set[int] = set()
     for node in graph.nodes:
-        if node.op == COLLECTIVE_OP:
+        if not node.op.startswith("aten."):  # Collectives and custom operators write nothing.
             continue
-        op = operators.resolve(node)
+        op = operators.resolve(node, custom_ops=())
         given = operators.arguments_by_name(op, node)
         for formal in op._schema.arguments:
             read = bases[given[formal.name].value] if formal.name in given else set()

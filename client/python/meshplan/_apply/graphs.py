@@ -23,7 +23,7 @@ from meshplan._apply.randomness import Randomness
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
-COLLECTIVE_OP = "meshplan.collective"
+_COLLECTIVE_OP = "meshplan.collective"
 
 
 @dataclass
@@ -45,7 +45,9 @@ class Call:
 _Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]
 
 
-def build_graph(message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh) -> fx.GraphModule:
+def build_graph(
+    message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh, custom_ops: Collection[str]
+) -> fx.GraphModule:
     """A module from a `Call` and the graph's inputs to a tuple of its outputs."""
     graph = fx.Graph()
     call = graph.placeholder("call")
@@ -59,11 +61,15 @@ def build_graph(message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh) -> 
         define(value.name, graph.placeholder(f"input_{index}"))
     for index, node in enumerate(message.nodes):
         with validate.within(f"node {node.name!r}"):
-            target, args, kwargs = _operation(node, values, mesh)
+            target, args, kwargs = _operation(node, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
             returns_one = not isinstance(target, OpOverload) or _returns_one_tensor(target)
             # `torch.ops.aten.random_.from` would be a syntax error.
-            if scopes or not returns_one or keyword.iskeyword(node.overload):
+            if (
+                scopes
+                or not returns_one
+                or any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
+            ):
                 target, args = _scoped(target, scopes, flatten=not returns_one), (call, *args)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
@@ -77,13 +83,13 @@ def build_graph(message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh) -> 
 
 
 def _operation(
-    node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh
+    node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh, custom_ops: Collection[str]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    if node.op == COLLECTIVE_OP:
+    if node.op == _COLLECTIVE_OP:
         validate.require(len(node.args) == 1, "a collective has one argument")
         operand = operators.look_up(values, node.args[0].value)
         return build_collective(node.collective, mesh), (operand,), {}
-    op = operators.resolve(node)
+    op = operators.resolve(node, custom_ops)
     return op, *operators.bind(op, node, values, mesh.device)
 
 

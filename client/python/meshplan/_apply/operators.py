@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -39,13 +39,19 @@ def _allowed() -> frozenset[str]:
     )
 
 
-def resolve(node: graph_pb2.Node) -> OpOverload:
+def resolve(node: graph_pb2.Node, custom_ops: Collection[str]) -> OpOverload:
+    """`custom_ops` are the names of those outside ATen that the caller of `apply` trusts."""
     namespace, _, name = node.op.partition(".")
     overload = "" if node.overload == "default" else node.overload
     suffix = f".{overload}" if overload else ""
-    allowed = "." not in name and f"{namespace}::{name}{suffix}" in _allowed()
-    require(allowed, f"{node.op + suffix!r} is not among the operators that a plan may call")
-    op: OpOverload = getattr(getattr(torch.ops.aten, name), overload or "default")
+    full = f"{namespace}::{name}{suffix}"
+    refusal = f"{node.op + suffix!r} is not among the operators that a plan may call"
+    if namespace == "aten":
+        require("." not in name and full in _allowed(), refusal)
+    else:
+        require(node.op in custom_ops, f"{refusal}. If it is your own, list it in custom_ops")
+        require(full in torch._C._dispatch_get_all_op_names(), f"{full!r} is not registered")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     returns = op._schema.returns
     require(
         returns and all("Tensor" in str(result.type) for result in returns),

@@ -1,7 +1,7 @@
 """A program's segments, ready to call."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,7 +24,9 @@ class Segment:
     dropped: Sequence[str]  # The values that no later segment reads.
 
 
-def build_segments(program: program_pb2.Program, mesh: Mesh) -> list[Segment]:
+def build_segments(
+    program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str]
+) -> list[Segment]:
     """The prologue, and then the stage's segments."""
     (stage,) = program.stages
 
@@ -32,7 +34,7 @@ def build_segments(program: program_pb2.Program, mesh: Mesh) -> list[Segment]:
     def code(index: int, keep: frozenset[int] | None) -> Code:
         graph = program.graphs[index]
         with validate.within(f"program.graphs[{index}]"):
-            module = build_graph(graph, keep or (), mesh)
+            module = build_graph(graph, keep or (), mesh, custom_ops)
         return module if keep is None else Checkpoint(module, graph, selective=bool(keep))
 
     keeps = {1 + r.begin: frozenset(kept.node for kept in r.keep) for r in stage.regions}

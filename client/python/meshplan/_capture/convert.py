@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from meshplan._capture import diagnose
 from meshplan._capture.export import PREFIX, Exported
+from meshplan._capture.rules import Rules
 from meshplan._files import FORMAT_VERSION
 from meshplan._tensor_types import name_of, type_of
 from meshplan.v1 import graph_pb2
@@ -19,14 +20,15 @@ from meshplan.v1 import graph_pb2
 _MAX_CONSTANT_BYTES = 1 << 20
 
 
-def convert(exported: Exported) -> graph_pb2.Graph:
-    writer, graph = _Writer(exported.device_type), exported.program.graph
+def convert(exported: Exported, rules: Rules) -> graph_pb2.Graph:
+    writer, graph = _Writer(exported.device_type, rules), exported.program.graph
     values = dict(zip(graph.find_nodes(op="placeholder"), writer.add_inputs(exported), strict=True))
     for node in graph.nodes:
         if node.op == "call_function":
             values[node] = writer.call(node, *fx.node.map_arg((node.args, node.kwargs), values.get))
     ((*_, loss),) = graph.output_node().args
     writer.graph.outputs.append(values[loss].name)
+    rules.check_all_used()
     return writer.graph
 
 
@@ -45,9 +47,9 @@ class _Number:
 
 
 class _Writer:
-    def __init__(self, device_type: str) -> None:
+    def __init__(self, device_type: str, rules: Rules) -> None:
         self.graph = graph_pb2.Graph(format_version=FORMAT_VERSION, torch_version=torch.__version__)
-        self._device_type = device_type
+        self._device_type, self._rules = device_type, rules
         self._names: set[str] = set()
         self._suffixes = Counter[str]()
         self._no_grad = False
@@ -149,9 +151,10 @@ class _Writer:
             )
         if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
             raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
-        return self._add_node(node, schema, args, kwargs)
+        return self._add_node(node, node.target, args, kwargs)
 
-    def _add_node(self, node: fx.Node, schema: torch.FunctionSchema, args: Any, kwargs: Any) -> Any:
+    def _add_node(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
+        schema = target._schema
         op = schema.name.replace("::", ".")
         path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
         # Export does not record `inference_mode`, but the results show it.
@@ -166,6 +169,7 @@ class _Writer:
         )
         for name, value in (*(("", arg) for arg in args), *kwargs.items()):
             _write_argument(added.args.add(name=name), value, node)
+        self._rules.write(node, target, added)
         if isinstance(node.meta["val"], Tensor):
             return _Value(added.name)
 

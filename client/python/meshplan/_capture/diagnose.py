@@ -24,6 +24,11 @@ SHAPE_DEPENDENT = (
     "and mask with torch.where or ignore_index"
 )
 
+CHANCE_DEPENDENT = (
+    "Python code depends on a random number, so steps differ in what they run. Set the model's "
+    "layer drop to 0, or scale by a random mask as dropout does"
+)
+
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
 # The starts of the names of files that are not the user's.
 _NOT_USERS = (
@@ -31,6 +36,10 @@ _NOT_USERS = (
     contextlib.__file__,
     "<eval_with_key>",
 )
+
+
+class Uncapturable(Exception):
+    """Raised inside a traced model, with a reason that still lacks the user's line."""
 
 
 def check_plain(name: str, tensor: Tensor) -> None:
@@ -56,7 +65,9 @@ def explaining_errors() -> Iterator[None]:
     except InvalidRequest:
         raise
     except Exception as error:
-        if isinstance(error, _VALUE_ERRORS):
+        if isinstance(error, Uncapturable):
+            reason = str(error)
+        elif isinstance(error, _VALUE_ERRORS):
             reason = VALUE_DEPENDENT
         elif isinstance(error, fake_tensor.DynamicOutputShapeException):
             reason = SHAPE_DEPENDENT

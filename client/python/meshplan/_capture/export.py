@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from meshplan import _arguments
-from meshplan._capture import diagnose
+from meshplan._capture import diagnose, folding, libraries
 from meshplan._errors import InvalidRequest
 from meshplan._state import Held, held_tensors
 
@@ -74,7 +74,11 @@ class _Loss(nn.Module):
         args, kwargs = self.map_leaves(
             lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf
         )
-        with _assignments_in_place(self.model):
+        with (
+            _assignments_in_place(self.model),
+            libraries.as_in_training(self.model),
+            folding.Folding(),
+        ):
             loss = _find_loss(self.model(*args, **kwargs))
         diagnose.warn_of_custom_gradients(loss)
         return loss

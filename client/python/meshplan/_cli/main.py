@@ -69,11 +69,11 @@ def _capture(options: argparse.Namespace) -> None:
 def _analyze(options: argparse.Namespace) -> None:
     graph = load_graph(options)
     with Client(options.server) as client:
-        analysis = client.analyze(graph, options.device)
+        analysis = client.analyze(graph, options.device, options.measure)
     if options.json:
         _print_json(analysis.proto)
     else:
-        _show(render_analysis(analysis.proto))
+        _show(render_analysis(analysis.proto, options.depth, options.nodes))
 
 
 def _plan(options: argparse.Namespace) -> None:
@@ -91,6 +91,7 @@ def _plan(options: argparse.Namespace) -> None:
             micro_batches=options.micro_batches,
             pins=pins,
             time_limit=options.time_limit,
+            measure=options.measure,
         )
     if options.output is not None:
         plan.save(options.output)

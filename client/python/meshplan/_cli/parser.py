@@ -3,6 +3,8 @@
 import argparse
 import re
 
+from meshplan._render.analysis import DEFAULT_DEPTH
+
 _PLAN_EXAMPLES = """examples:
   meshplan plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
   meshplan plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
@@ -32,8 +34,18 @@ def make_parser() -> argparse.ArgumentParser:
     capture = command("capture", "record a model as a graph, without its weights")
     capture.add_argument("-o", "--output", metavar="FILE", help="JSON if it ends in .json")
 
-    analyze = command("analyze", "show what each node computes and keeps on one device")
-    analyze.add_argument("--device", default="cpu", help="cpu (default), or e.g. h100-80gb")
+    analyze = command("analyze", "show what each module computes and keeps on one device")
+    add = analyze.add_argument
+    add("--device", default="cpu", help="cpu (default), or e.g. h100-80gb")
+    add(
+        "--depth",
+        type=_depth,
+        default=DEFAULT_DEPTH,
+        metavar="N",
+        help="levels of modules (default: %(default)s)",
+    )
+    add("--nodes", action="store_true", help="also list every node")
+    add("--measure", action="store_true", help="run the nodes on a worker that has the device")
 
     plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
     add = plan.add_argument
@@ -52,6 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         "keep=all|matmul|attention|input; may be repeated",
     )
     add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
+    add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
     add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
     return parser
 
@@ -76,6 +89,12 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 def _positive(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
+    return int(text)
+
+
+def _depth(text: str) -> int:
+    if not re.fullmatch(r"0*[0-9]{1,2}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 99")
     return int(text)
 
 

@@ -1,37 +1,111 @@
-"""An analysis as totals and a table of nodes."""
+"""An analysis as tables and totals."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
-from meshplan._render.text import counted, flop, literal, size
+from meshplan._render.modules import sum_by_module
+from meshplan._render.text import counted, duration, flop, listed, literal, printable, size
 from meshplan.v1 import analysis_pb2
 
+DEFAULT_DEPTH = 3
 
-def render_analysis(analysis: analysis_pb2.Analysis) -> RenderableType:
+_ORIGINS = {
+    analysis_pb2.ORIGIN_MEASURED: "measured",
+    analysis_pb2.ORIGIN_RULE: "from a rule",
+    analysis_pb2.ORIGIN_SIMULATED: "simulated",
+}
+_NODE_FIELDS: dict[str, Callable[[Any], str]] = {
+    "param_size": size,
+    "buffer_size": size,
+    "saved_size": size,
+    "output_size": size,
+    "temp_size": size,
+    "accumulate_size": size,
+    "backward_size": size,
+    "fwd_workspace": size,
+    "bwd_workspace": size,
+    "fwd_flop": flop,
+    "bwd_flop": flop,
+    "fwd_comm": size,
+    "bwd_comm": size,
+    "activation_checkpoint": lambda regions: str(list(regions)),
+    "to_offload": str,
+    "sharding_spec": " ".join,
+}
+
+
+def describe_node(node: analysis_pb2.MetaInfo) -> str:
+    """Its name, and those of its sizes, FLOPs, communication and plan fields that are set."""
+    values = ((name, unit, getattr(node, name)) for name, unit in _NODE_FIELDS.items())
+    fields = ", ".join(f"{name}={unit(value)}" for name, unit, value in values if value)
+    return printable(f"{node.name}: {fields}" if fields else node.name)
+
+
+def render_analysis(
+    analysis: analysis_pb2.Analysis, depth: int = DEFAULT_DEPTH, with_nodes: bool = False
+) -> RenderableType:
     # The totals come last, where they stay in sight after a long table.
     title = f"One step of {counted(len(analysis.nodes), 'node')} on {analysis.device}"
-    return Group(_nodes(analysis), "", literal(title, "bold"), _totals(analysis.totals))
+    return Group(
+        *((_nodes(analysis), "") if with_nodes else ()),
+        _modules(analysis, depth),
+        "",
+        literal(title, "bold"),
+        _totals(analysis.totals),
+        literal(_origins(analysis), "dim"),
+        *(literal(f"Warning: {warning}", "yellow") for warning in analysis.warnings),
+    )
 
 
-def _nodes(analysis: analysis_pb2.Analysis) -> Table:
-    numbers = ("Parameters", "Saved", "Temporary", "Forward", "Backward")
-    table = Table(
-        "Node",
-        "Op",
+def _table(names: Sequence[str], numbers: Sequence[str]) -> Table:
+    return Table(
+        *names,
         *(Column(title, justify="right", no_wrap=True) for title in numbers),
         box=box.SIMPLE_HEAD,
         padding=(0, 1, 0, 0),
         pad_edge=False,
         show_edge=False,
     )
-    for node in analysis.nodes:
+
+
+def _cells(unit: Callable[[Any], str], *values: float) -> list[str]:
+    return [unit(value) if value else "" for value in values]
+
+
+def _modules(analysis: analysis_pb2.Analysis, depth: int) -> Table:
+    timed = ["Time"] if analysis.measured_on else []
+    table = _table(["Module"], ["Nodes", "Parameters", "Saved", "Forward", "Backward", *timed])
+    for level, module in sum_by_module(analysis, depth).walk():
+        name = f"{module.name or '(model)'}{f', each of {module.count}' * (module.count > 1)}"
         table.add_row(
-            literal(node.name),
-            literal(node.op.removeprefix("aten.")),
-            *(size(n) if n else "" for n in (node.param_size, node.saved_size, node.temp_size)),
-            *(flop(n) if n else "" for n in (node.fwd_flop, node.bwd_flop)),
+            literal("  " * level + name),
+            f"{module.nodes:,}",
+            *_cells(size, module.parameter_bytes, module.saved_bytes),
+            *_cells(flop, module.fwd_flop, module.bwd_flop),
+            *(_cells(duration, module.seconds) if timed else ()),
         )
+    return table
+
+
+def _nodes(analysis: analysis_pb2.Analysis) -> Table:
+    measured = bool(analysis.measured_on)
+    last = ["Workspace", "Time"] if measured else ["Forward", "Backward"]
+    table = _table(["Node", "Op"], ["Parameters", "Saved", "Temporary", *last])
+    for node in analysis.nodes:
+        cells = _cells(size, node.param_size, node.saved_size, node.temp_size)
+        if not measured:
+            cells += _cells(flop, node.fwd_flop, node.bwd_flop)
+        elif node.origin == analysis_pb2.ORIGIN_MEASURED:
+            cells += _cells(size, max(node.fwd_workspace, node.bwd_workspace))
+            cells += _cells(duration, node.fwd_time + node.bwd_time)
+        else:
+            cells += ["", _ORIGINS.get(node.origin, "")]
+        table.add_row(literal(node.name), literal(node.op.removeprefix("aten.")), *cells)
     return table
 
 
@@ -47,3 +121,10 @@ def _totals(totals: analysis_pb2.Totals) -> Table:
     ):
         table.add_row(title, flop(total), f"{flop(matmul)} in matmuls, convolutions and attention")
     return table
+
+
+def _origins(analysis: analysis_pb2.Analysis) -> str:
+    counts = Counter(node.origin for node in analysis.nodes)
+    parts = [f"{counts[key]:,} {word}" for key, word in _ORIGINS.items() if counts[key]]
+    where = f". Measured on {'; '.join(analysis.measured_on)}" if analysis.measured_on else ""
+    return f"Nodes: {listed(parts) or 'none'}{where}"

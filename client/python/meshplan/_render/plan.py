@@ -50,6 +50,7 @@ def render_plan(plan: plan_pb2.Plan) -> RenderableType:
         _breakdowns(plan),
         "",
         *warnings,
+        *(literal(f"Measured on {hardware}", "dim") for hardware in plan.measured_on),
         literal(f"id {plan.id}", "dim"),
     )
 
@@ -57,7 +58,7 @@ def render_plan(plan: plan_pb2.Plan) -> RenderableType:
 def _headline(plan: plan_pb2.Plan) -> Table:
     table = Table.grid(Column(), Column(style="bold cyan"), Column(), padding=(0, 2))
     share = plan.peak_bytes / max(plan.memory_budget, 1)
-    table.add_row("Step time", duration(plan.step_seconds), "predicted")
+    table.add_row("Step time", duration(plan.step_seconds), literal(_origins(plan)))
     table.add_row(
         "Peak memory",
         size(plan.peak_bytes),
@@ -67,6 +68,19 @@ def _headline(plan: plan_pb2.Plan) -> Table:
     table.add_row("Mesh", " x ".join(map(str, sizes)), _links(sizes, plan.cluster.devices_per_node))
     table.add_row("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh")
     return table
+
+
+def _origins(plan: plan_pb2.Plan) -> str:
+    time = plan.step_by_origin
+    if not (time.measured_seconds or time.scaled_seconds):
+        return "estimated, with no measurements"
+    parts = {
+        "measured": time.measured_seconds,
+        "scaled from measurements": time.scaled_seconds,
+        "estimated": time.estimated_seconds,
+    }
+    total = sum(parts.values())
+    return ", ".join(f"{value / total:.0%} {word}" for word, value in parts.items() if value)
 
 
 def _links(sizes: Sequence[int], devices_per_node: int) -> str:
@@ -166,6 +180,8 @@ def _breakdowns(plan: plan_pb2.Plan) -> Columns:
         "gathered copies": memory.gathered_bytes,
         "batch and buffers": memory.input_bytes,
     }
+    if memory.workspace_bytes:
+        bytes_by_kind["kernel workspace"] = memory.workspace_bytes
     seconds_by_kind = {
         "computation": time.compute_seconds,
         "recomputation": time.recompute_seconds,

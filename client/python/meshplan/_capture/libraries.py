@@ -1,0 +1,51 @@
+"""Makes libraries take the branches under capture that they take in eager training."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_impls
+
+from meshplan._capture import folding
+
+
+@contextlib.contextmanager
+def as_in_training(model: nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+
+        def replace(module: str, name: str, value: Any) -> None:
+            if hasattr(sys.modules.get(module), name):
+                stack.enter_context(mock.patch.object(sys.modules[module], name, value))
+
+        # When traced, transformers builds a dense attention mask even if it is only causal. That
+        # rules out flash attention, and repeats grouped keys and values.
+        replace("transformers.masking_utils", "is_tracing", _is_unknown)
+        # It also runs experts that are not in bfloat16 as an opaque loop, since PyTorch's check
+        # of a fake grouped product is stricter than its kernels are.
+        replace("transformers.integrations.moe", "is_torchdynamo_compiling", lambda: False)
+        grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
+        stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
+
+        # A cache of keys and values serves only generation.
+        for config in (vars(module).get("config") for module in model.modules()):
+            if getattr(config, "use_cache", None) is True:
+                stack.enter_context(mock.patch.object(config, "use_cache", False))
+        yield
+
+
+def _is_unknown(tensor: Tensor | None = None) -> bool:
+    return tensor is not None and not folding.is_known(tensor)
+
+
+def _fake_grouped_mm(
+    mode: Any, op: Any, left: Tensor, right: Tensor, *rest: Any, **named: Any
+) -> Any:
+    with mode:
+        if left.dtype == right.dtype == torch.bfloat16:
+            return NotImplemented
+        result = op(left.to(torch.bfloat16), right.to(torch.bfloat16), *rest, **named)
+        return result.to(left.dtype)

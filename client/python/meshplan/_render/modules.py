@@ -1,0 +1,86 @@
+"""An analysis summed by module, with equal layers folded."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from meshplan.v1 import analysis_pb2
+
+Nodes = Sequence[analysis_pb2.MetaInfo]
+
+
+@dataclass(frozen=True)
+class Module:
+    """Sums over a module and all that is inside it, or over each of `count` equal modules."""
+
+    name: str
+    nodes: int
+    parameter_bytes: int
+    saved_bytes: int
+    fwd_flop: int
+    bwd_flop: int
+    seconds: float
+    children: tuple["Module", ...] = ()
+    count: int = 1
+
+    def walk(self, level: int = 0) -> Iterator[tuple[int, "Module"]]:
+        yield level, self
+        for child in self.children:
+            yield from child.walk(level + 1)
+
+
+def sum_by_module(analysis: analysis_pb2.Analysis, depth: int) -> Module:
+    """The model, with `depth` levels below it. A module with one child shares its level."""
+    return _Summer(analysis.parameter_sizes).module("", analysis.nodes, 0, depth)
+
+
+@dataclass(frozen=True)
+class _Summer:
+    parameter_sizes: Mapping[str, int]
+
+    def module(self, name: str, nodes: Nodes, known: int, depth: int) -> Module:
+        """The first `known` characters of the nodes' paths lead to this module."""
+        groups = _by_child(nodes, known)
+        while len(groups) == 1 and "" not in groups:
+            (only,) = groups
+            name, known = f"{name}.{only}".lstrip("."), known + len(only) + 1
+            groups = _by_child(nodes, known)
+        children = [
+            self.module(child, members, known + len(child) + 1, depth - 1)
+            for child, members in groups.items()
+            if child and depth > 0
+        ]
+        return replace(self.sums(name, nodes), children=tuple(_fold(children)))
+
+    def sums(self, name: str, nodes: Nodes) -> Module:
+        parameters = {parameter for node in nodes for parameter in node.parameters}
+        return Module(
+            name,
+            len(nodes),
+            sum(self.parameter_sizes.get(parameter, 0) for parameter in parameters),
+            sum(node.saved_size for node in nodes),
+            sum(node.fwd_flop for node in nodes),
+            sum(node.bwd_flop for node in nodes),
+            sum(node.fwd_time + node.bwd_time for node in nodes),
+        )
+
+
+def _by_child(nodes: Nodes, known: int) -> Mapping[str, Nodes]:
+    """The module's own nodes are under ""."""
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[node.module_path[known:].partition(".")[0]].append(node)
+    return groups
+
+
+def _fold(modules: Sequence[Module]) -> Iterator[Module]:
+    def likeness(entry: tuple[int, Module]) -> object:
+        position, module = entry
+        is_layer = module.name.isdecimal() and len(module.name) < 10
+        return (int(module.name) - position, replace(module, name="")) if is_layer else position
+
+    for _, entries in itertools.groupby(enumerate(modules), likeness):
+        first, *rest = (module for _, module in entries)
+        name = f"{{{first.name}-{rest[-1].name}}}" if rest else first.name
+        yield replace(first, name=name, count=1 + len(rest))
