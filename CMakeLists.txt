@@ -15,6 +15,15 @@ add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializ
 include_directories(${PROJECT_SOURCE_DIR})
 
 find_package(absl CONFIG REQUIRED)
+
+option(MESHPLAN_GPU_CHECK "Build only meshplan-gpu-check, which needs just Abseil and LibTorch")
+if(MESHPLAN_GPU_CHECK)
+  add_subdirectory(core/graph)
+  add_subdirectory(core/analysis)
+  add_subdirectory(tests/devices)
+  return()
+endif()
+
 find_package(Protobuf CONFIG REQUIRED)
 find_package(gRPC CONFIG REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter)
