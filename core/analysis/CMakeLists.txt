@@ -47,9 +47,13 @@ target_sources(
           kernels/convolution.cc
           kernels/cost.cc
           kernels/indexing.cc
+          kernels/linear_algebra.cc
+          kernels/loss.cc
           kernels/normalization.cc
           kernels/pointwise.cc
+          kernels/recurrent.cc
           kernels/reduction.cc
+          kernels/spatial.cc
           memory.cc
           replay/checkpoint.cc
           replay/collective.cc

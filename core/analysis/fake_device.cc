@@ -131,8 +131,10 @@ void FakeDevice::Install() {
   c10::SetAllocator(at::kMeta, new MetaAllocator, /*priority=*/1);
   KeepForever(c10::Dispatcher::singleton().registerFallback(
       Key::Fake, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(), "meshplan"));
-  for (const auto& family : {AttentionKernels, ConvolutionKernels, IndexingKernels,
-                             NormalizationKernels, PointwiseKernels, ReductionKernels}) {
+  for (const auto& family :
+       {AttentionKernels, ConvolutionKernels, IndexingKernels, LinearAlgebraKernels, LossKernels,
+        NormalizationKernels, PointwiseKernels, RecurrentKernels, ReductionKernels,
+        SpatialKernels}) {
     for (const MetaKernel& kernel : family()) Register(kernel, Key::Meta);
   }
   if (!c10::impl::hasDeviceGuardImpl(at::kCUDA)) InstallCuda();

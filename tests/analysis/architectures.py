@@ -41,8 +41,10 @@ def _images(size=64):
 
 
 def _hf(auto, inputs, kind, **config):
-    """A stock model, with its cache left on."""
-    return auto.from_config(hf.AutoConfig.for_model(kind, **config)), (), inputs()
+    """A stock model. Capture would turn its cache off, but the eager step would not."""
+    config = hf.AutoConfig.for_model(kind, **config)
+    config.use_cache = False
+    return auto.from_config(config), (), inputs()
 
 
 def _text(auto, kind, **config):
@@ -219,3 +221,24 @@ def build(name):
     torch.manual_seed(0)
     model, args, kwargs = BUILDERS[name]()
     return model.train(), args, kwargs
+
+
+class Autocast(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args, **kwargs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.model(*args, **kwargs)
+
+
+def in_precision(example, precision):
+    """A model and its batch in "fp32", in "bf16" or under "autocast"."""
+    model, args, kwargs = example
+    if precision == "bf16":
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor, lambda x: x.bfloat16() if x.is_floating_point() else x, (args, kwargs)
+        )
+        return model.bfloat16(), args, kwargs
+    return Autocast(model) if precision == "autocast" else model, args, kwargs

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import Tensor, nn
 from torch.distributed._tools.mem_tracker import MemTracker
@@ -38,6 +39,13 @@ def measure(model: nn.Module, args=(), kwargs=None) -> Step:
     model.zero_grad()
     peak_bytes = _peak(forward, model, [*args, *kwargs.values()])
     return Step(sum(parameters.values()), sum(buffers.values()), saved_bytes, peak_bytes, *flops)
+
+
+def assert_agrees(totals, step: Step, peak_error: float = 0.02) -> None:
+    """Holds an analysis's totals against a step. Only the peak may differ."""
+    expected = vars(step) | {"peak_bytes": pytest.approx(step.peak_bytes, rel=peak_error)}
+    found = {name: getattr(totals, name) for name in expected}
+    assert found == expected, f"{found} is not {expected}"
 
 
 def _storages(tensors: Iterable[Tensor]) -> dict[int, int]:

@@ -19,6 +19,14 @@ at::Tensor KernelCall::Tensor(std::string_view name) const {
   return value.isNone() ? at::Tensor() : value.toTensor();
 }
 
+at::DimVector KernelCall::PerDimension(std::string_view name, size_t dims, int64_t least) const {
+  at::DimVector values = Ints(name);
+  if (values.size() == 1) values = at::DimVector(dims, values[0]);
+  TORCH_CHECK(values.size() == dims, name, " must have 1 or ", dims, " entries");
+  for (int64_t value : values) TORCH_CHECK(value >= least, name, " must be at least ", least);
+  return values;
+}
+
 bool KernelCall::Wants(int result, std::string_view mask) const {
   return (*this)[mask].toListRef().at(result).toBool();
 }

@@ -36,6 +36,10 @@ class KernelCall {
   bool Bool(std::string_view name) const { return (*this)[name].toBool(); }
   at::DimVector Ints(std::string_view name) const { return (*this)[name].toDimVector(); }
 
+  // An entry of at least `least` for each of `dims` dimensions, from a list that may have one for
+  // all.
+  at::DimVector PerDimension(std::string_view name, size_t dims, int64_t least) const;
+
   // Whether a backward operator's mask asks for this result.
   bool Wants(int result, std::string_view mask = "output_mask") const;
 

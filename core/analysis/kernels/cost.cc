@@ -106,6 +106,17 @@ void ConvolutionBackward(const KernelCall& call, const Footprint&, const Footpri
   CountConvolution(call, call.Tensor("grad_output"), call.Wants(0) + call.Wants(1), kernel);
 }
 
+// Each step of each row meets both weights, which follow the input among the arguments.
+template <int kPasses>
+void LstmLayer(const KernelCall& call, const Footprint&, const Footprint&, Kernel& kernel) {
+  const at::Tensor input = call.Tensor("input");
+  const at::Tensor of_input = call.args()[1].toTensor(), of_state = call.args()[2].toTensor();
+  kernel.dtype = DTypeOf(input.scalar_type());
+  kernel.depth = of_input.size(1) + of_state.size(1);
+  kernel.outputs = CheckedProduct(input.size(1), of_input.size(0));  // The steps run in turn.
+  kernel.flop = CheckedProduct(2, input.size(0), kernel.outputs, kernel.depth, kPasses);
+}
+
 // Forward has two products. Backward has four, and computes the scores again.
 template <int kProducts>
 void Attention(const KernelCall& call, const Footprint&, const Footprint&, Kernel& kernel) {
@@ -137,6 +148,8 @@ Rule RuleFor(const KernelCall& call) {
       {"aten::_grouped_mm", {GroupedMatmul, Kernel::kMatmul}},
       {"aten::convolution", {Convolution, Kernel::kMatmul}},
       {"aten::convolution_backward", {ConvolutionBackward, Kernel::kMatmul}},
+      {"aten::mkldnn_rnn_layer", {LstmLayer<1>, Kernel::kMatmul}},
+      {"aten::mkldnn_rnn_layer_backward", {LstmLayer<2>, Kernel::kMatmul}},
 
       {"aten::_scaled_dot_product_flash_attention_for_cpu", {Attention<2>, Kernel::kAttention}},
       {"aten::_scaled_dot_product_flash_attention", {Attention<2>, Kernel::kAttention}},
@@ -154,6 +167,7 @@ Rule RuleFor(const KernelCall& call) {
       {"aten::cat", {Copy}},
       {"aten::clone", {Copy}},
       {"aten::constant_pad_nd", {Copy}},
+      {"aten::im2col", {Copy}},
       {"aten::flip", {Copy}},
       {"aten::lift_fresh_copy", {Copy}},
       {"aten::repeat", {Copy}},
@@ -172,6 +186,7 @@ Rule RuleFor(const KernelCall& call) {
       {"aten::gather", {Select}},
       {"aten::index", {Select}},
       {"aten::index_select", {Select}},
+      {"aten::take", {Select}},
 
       {"aten::arange", {Fill}},
       {"aten::fill", {Fill}},

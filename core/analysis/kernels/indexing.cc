@@ -28,6 +28,59 @@ Returned EmbeddingBackward(const KernelCall& call) {
   return {gradient.new_empty({call.Int("num_weights"), gradient.size(-1)})};
 }
 
+// The bags, and for backward: each index's bag, each bag's size, and where each maximum was.
+Returned EmbeddingBag(const KernelCall& call) {
+  enum Mode { kSum, kMean, kMax };
+  const at::Tensor weight = call.Tensor("weight"), indices = call.Tensor("indices");
+  const at::Tensor offsets = call.Tensor("offsets");
+  CheckIndices(indices);
+  TORCH_CHECK(weight.dim() == 2 && indices.dim() == 1 && offsets.dim() == 1,
+              "weight must be a matrix, and indices and offsets vectors");
+  const int64_t mode = call.Int("mode"), bags = offsets.size(0) - call.Bool("include_last_offset");
+  const at::DimVector shape = {bags, weight.size(1)};
+  // The CPU sums without looking up bags where it can, and else counts one index more.
+  const bool sums_fast =
+      mode == kSum && weight.scalar_type() != at::kDouble && call.Int("padding_idx") < 0;
+  const at::Tensor bag_of = call.on_cuda() ? Contiguous(indices)
+                            : sums_fast
+                                ? indices.new_empty({0})
+                                : indices.new_empty({indices.size(0) + 1}).resize_(indices.sizes());
+  return {weight.new_empty(shape), bag_of, Contiguous(offsets),
+          indices.new_empty(mode == kMax ? shape : at::DimVector{call.on_cuda() ? 0 : bags})};
+}
+
+Returned EmbeddingBagBackward(const KernelCall& call) {
+  const at::Tensor gradient = call.Tensor("grad");
+  return {gradient.new_empty({call.Int("num_weights"), gradient.size(-1)})};
+}
+
+Returned SampleWeightsBackward(const KernelCall& call) {
+  return {call.Tensor("grad").new_empty(call.Tensor("indices").sizes())};
+}
+
+Returned Take(const KernelCall& call) {
+  CheckIndices(call.Tensor("index"));
+  return {call.Tensor("self").new_empty(call.Tensor("index").sizes())};
+}
+
+// Where each element of `self` belongs in a sorted sequence.
+Returned Positions(const KernelCall& call) {
+  const at::Tensor input = call.Tensor("self");
+  return {input.new_empty(input.sizes(), call.Bool("out_int32") ? at::kInt : at::kLong)};
+}
+
+Returned Multinomial(const KernelCall& call) {
+  const at::Tensor weights = call.Tensor("self");
+  TORCH_CHECK(weights.dim() == 1 || weights.dim() == 2, "the input must have 1 or 2 dimensions");
+  at::DimVector shape(weights.sizes());
+  shape.back() = call.Int("num_samples");
+  return {weights.new_empty(shape, at::kLong)};
+}
+
+Returned Permutation(const KernelCall& call) {
+  return {call.Tensor("out").resize_({call.Int("n")})};
+}
+
 Returned IndexPut(const KernelCall& call) {
   const at::Tensor self = call.Tensor("self");
   TORCH_CHECK(std::ssize(call["indices"].toListRef()) <= self.dim(), "too many indices");
@@ -77,6 +130,15 @@ std::vector<MetaKernel> IndexingKernels() {
   return {
       {"aten::index_select", IndexSelect},
       {"aten::embedding_dense_backward", EmbeddingBackward},
+      {"aten::_embedding_bag", EmbeddingBag},
+      {"aten::_embedding_bag_forward_only", EmbeddingBag},
+      {"aten::_embedding_bag_backward", EmbeddingBagBackward},
+      {"aten::_embedding_bag_per_sample_weights_backward", SampleWeightsBackward},
+      {"aten::take", Take},
+      {"aten::bucketize.Tensor", Positions},
+      {"aten::searchsorted.Tensor", Positions},
+      {"aten::multinomial", Multinomial},
+      {"aten::randperm.generator_out", Permutation},
       {"aten::_index_put_impl_", IndexPut},
       {"aten::index_fill_.int_Scalar", IndexFill},
       {"aten::index_fill_.int_Tensor", IndexFill},

@@ -1,5 +1,4 @@
 #include <ATen/OpMathType.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 
@@ -9,13 +8,9 @@
 namespace meshplan {
 namespace {
 
-at::Tensor InSuggestedFormat(const at::Tensor& like) {
-  return at::empty(like.sizes(), like.options(), like.suggest_memory_format());
-}
-
 // A result of a backward operator: contiguous, and undefined unless it is wanted.
 at::Tensor Gradient(const KernelCall& call, int result, const at::Tensor& like) {
-  return call.Wants(result) && like.defined() ? like.new_empty(like.sizes()) : at::Tensor();
+  return call.Wants(result) && like.defined() ? Contiguous(like) : at::Tensor();
 }
 
 void CheckParameters(const KernelCall& call, at::IntArrayRef shape) {
@@ -95,6 +90,16 @@ Returned ChannelNormBackward(const KernelCall& call) {
   return {call.Wants(0) ? InSuggestedFormat(input) : at::Tensor(), per_channel(1), per_channel(2)};
 }
 
+// The weight, and the norms of `v`.
+Returned WeightNorm(const KernelCall& call) {
+  const at::Tensor g = call.Tensor("g");
+  return {Contiguous(call.Tensor("v")), g.new_empty(g.sizes(), at::toOpMathType(g.scalar_type()))};
+}
+
+Returned WeightNormBackward(const KernelCall& call) {
+  return {Contiguous(call.Tensor("saved_v")), Contiguous(call.Tensor("saved_g"))};
+}
+
 }  // namespace
 
 std::vector<MetaKernel> NormalizationKernels() {
@@ -107,6 +112,8 @@ std::vector<MetaKernel> NormalizationKernels() {
       {"aten::native_batch_norm_backward", ChannelNormBackward},
       {"aten::native_group_norm", GroupNorm},
       {"aten::native_group_norm_backward", ChannelNormBackward},
+      {"aten::_weight_norm_interface", WeightNorm},
+      {"aten::_weight_norm_interface_backward", WeightNormBackward},
   };
 }
 

@@ -73,6 +73,11 @@ Returned LogSigmoid(const KernelCall& call) {
 
 Returned LikeSelf(const KernelCall& call) { return {at::empty_like(call.Tensor("self"))}; }
 
+// It also returns where the gradient passes.
+Returned FakeQuantize(const KernelCall& call) {
+  return {at::empty_like(call.Tensor("self")), at::empty_like(call.Tensor("self"), at::kBool)};
+}
+
 // Running these for real would advance the process's random numbers.
 Returned RandomFill(const KernelCall& call) { return {call.Tensor("self")}; }
 
@@ -113,7 +118,14 @@ std::vector<MetaKernel> PointwiseKernels() {
 
       {"aten::log_sigmoid_forward", LogSigmoid},
       {"aten::log_sigmoid_backward", LikeSelf},
+      {"aten::glu_backward", ContiguousSelf},
+      {"aten::fake_quantize_per_tensor_affine_cachemask", FakeQuantize},
+      {"aten::fake_quantize_per_channel_affine_cachemask", FakeQuantize},
+      {"aten::_fake_quantize_per_tensor_affine_cachemask_tensor_qparams", FakeQuantize},
+      {"aten::_fused_moving_avg_obs_fq_helper", FakeQuantize},
       {"aten::native_dropout", Dropout},
+      {"aten::rrelu_with_noise", ContiguousSelf},
+      {"aten::poisson", ContiguousSelf},
       {"aten::bernoulli_.float", RandomFill},
       {"aten::bernoulli_.Tensor", RandomFill},
       {"aten::exponential_", RandomFill},

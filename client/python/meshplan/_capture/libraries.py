@@ -30,6 +30,12 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
         grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
         stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
 
+        # Some of its models keep a second algorithm for exporters.
+        for module in {type(each).__module__ for each in model.modules()}:
+            if hasattr(sys.modules.get(module), "is_torchdynamo_exporting"):
+                replace(module, "is_torchdynamo_exporting", lambda: False)
+                replace(module, "is_torchdynamo_compiling", lambda: False)
+
         # A cache of keys and values serves only generation.
         for config in (vars(module).get("config") for module in model.modules()):
             if getattr(config, "use_cache", None) is True:
