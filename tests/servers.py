@@ -12,15 +12,18 @@ from meshplan.v1 import planner_pb2_grpc
 
 
 class Server:
-    """A server with one worker on a free loopback port, unless `flags` say otherwise."""
+    """A server with one worker on a free loopback port, unless `flags` say otherwise.
+
+    `program` may also be meshplan-worker.
+    """
 
     def __init__(self, *flags, program="meshplan-server", **options):
-        defaults = ["--listen=127.0.0.1:0", "--workers=1", f"--owner={os.getpid()}"]
+        defaults = ["--listen=127.0.0.1:0", f"--owner={os.getpid()}"]
+        defaults += ["--workers=1"] * (Path(program).name == "meshplan-server")
         self.process = subprocess.Popen(
             [program, *defaults, *map(str, flags)], stdout=subprocess.PIPE, text=True, **options
         )
-        with self.process.stdout as output:
-            line = output.readline()
+        line = self.process.stdout.readline()
         assert line.startswith("listening on "), f"it exited with {self.process.wait()}"
         self.address = line.removeprefix("listening on ").strip()
         self.channel = grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
@@ -33,6 +36,7 @@ class Server:
         """Sends SIGTERM, and returns the exit status."""
         self.channel.close()
         self.process.terminate()
+        self.process.stdout.close()
         return self.process.wait(timeout=60)
 
     def __enter__(self):

@@ -20,6 +20,8 @@
 namespace meshplan {
 namespace {
 
+using Tensors = std::vector<at::Tensor>;
+
 void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
   if (std::ranges::find(storages, storage) == storages.end()) storages.push_back(storage);
 }
@@ -34,8 +36,8 @@ class Tracer {
 
   absl::StatusOr<Trace> Run() && {
     ASSIGN_OR_RETURN(const Interpreter interpreter, Interpreter::Create(graph_, device_.device()));
-    ASSIGN_OR_RETURN(const std::vector<at::Tensor> inputs, MakeInputs());
-    ASSIGN_OR_RETURN(const std::vector<at::Tensor> outputs, Forward(interpreter, inputs));
+    ASSIGN_OR_RETURN(const Tensors inputs, MakeInputs(interpreter));
+    ASSIGN_OR_RETURN(const Tensors outputs, Forward(interpreter, inputs));
     RETURN_IF_ERROR(Backward(outputs));
     trace_.peak_bytes = device_.memory().settled_peak_bytes();
     trace_.unmeasured = simulator_.TakeUnmeasured();
@@ -43,12 +45,23 @@ class Tracer {
   }
 
  private:
-  absl::StatusOr<std::vector<at::Tensor>> MakeInputs() {
-    std::vector<at::Tensor> inputs;
+  absl::StatusOr<Tensors> MakeInputs(const Interpreter& interpreter) {
+    std::vector<bool> is_written(graph_.value_names.size());
+    for (NodeId id = 0; id < graph_.nodes.size(); ++id) {
+      if (graph_.nodes[id].collective) continue;
+      for (ValueId value : interpreter.op(id).WrittenOperands()) is_written[value] = true;
+    }
+    Tensors inputs;
     for (const Input& input : graph_.inputs) {
       const absl::Status status = Catch([&] {
         inputs.push_back(device_.Empty(input.type, &MemoryByKind::input_bytes));
-        inputs.back().set_requires_grad(input.requires_grad);
+        if (input.requires_grad && input.kind == InputKind::kUser && is_written[input.value]) {
+          // No leaf may be written, so this is the result of something before the graph.
+          inputs.back() =
+              RecordFunction({}, {inputs.back()}, [](auto) { return Tensors(); }).front();
+        } else {
+          inputs.back().set_requires_grad(input.requires_grad);
+        }
         RecordValue(input.value, inputs.back());
       });
       if (!status.ok()) {
@@ -58,8 +71,8 @@ class Tracer {
     return inputs;
   }
 
-  absl::StatusOr<std::vector<at::Tensor>> Forward(const Interpreter& interpreter,
-                                                  absl::Span<const at::Tensor> inputs) {
+  absl::StatusOr<Tensors> Forward(const Interpreter& interpreter,
+                                  absl::Span<const at::Tensor> inputs) {
     NodeTrace* current = nullptr;
     int64_t random_kernels = 0;
     const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
@@ -116,7 +129,7 @@ class Tracer {
   }
 
   absl::Status Backward(absl::Span<const at::Tensor> outputs) {
-    std::vector<at::Tensor> roots, gradients;
+    Tensors roots, gradients;
     device_.set_work(nullptr);
     RETURN_IF_ERROR(Catch([&] {
       for (const at::Tensor& output : outputs) {
@@ -133,7 +146,7 @@ class Tracer {
     absl::Status status = RunBackward(roots, gradients, [&](std::optional<uint64_t> function) {
       simulator_.BeforeFunction(function);
       std::optional<NodeId> next;
-      if (function) {
+      if (function && *function >= first_functions_.front()) {
         next = std::ranges::upper_bound(first_functions_, *function) - first_functions_.begin() - 1;
       }
       device_.set_work(next ? &trace_.nodes[*next].backward : nullptr);

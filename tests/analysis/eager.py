@@ -1,6 +1,7 @@
 """Measures a real eager training step on the CPU."""
 
 import gc
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -19,12 +20,17 @@ class Step:
     parameter_bytes: int
     buffer_bytes: int
     saved_bytes: int
-    peak_bytes: int  # Between kernels, so without the scratch memory inside them.
+    peak_bytes: int
     fwd_matmul_flop: int
     bwd_matmul_flop: int
 
 
-def measure(model: nn.Module, args=(), kwargs=None) -> Step:
+def measure(model: nn.Module, args=(), kwargs=None, by_allocator=False) -> Step:
+    """The peak is MemTracker's, or with `by_allocator` the allocator's.
+
+    The first does not see scratch memory inside kernels. The second does not disturb the step:
+    under a dispatch mode such as MemTracker, PyTorch does some work out of place.
+    """
     kwargs = kwargs or {}
     parameters, buffers = _storages(model.parameters()), _storages(model.buffers())
 
@@ -37,13 +43,15 @@ def measure(model: nn.Module, args=(), kwargs=None) -> Step:
     saved_bytes = sum(size for key, size in saved.items() if key not in parameters | buffers)
     flops = _matmul_flops(forward)
     model.zero_grad()
-    peak_bytes = _peak(forward, model, [*args, *kwargs.values()])
+    gc.collect()
+    peak = _allocated_peak if by_allocator else _tracked_peak
+    peak_bytes = peak(forward, model, [*args, *kwargs.values()])
     return Step(sum(parameters.values()), sum(buffers.values()), saved_bytes, peak_bytes, *flops)
 
 
-def assert_agrees(totals, step: Step, peak_error: float = 0.02) -> None:
-    """Holds an analysis's totals against a step. Only the peak may differ."""
-    expected = vars(step) | {"peak_bytes": pytest.approx(step.peak_bytes, rel=peak_error)}
+def assert_agrees(totals, step: Step) -> None:
+    """Holds an analysis's totals against a step. Only the peak may differ, by 2%."""
+    expected = vars(step) | {"peak_bytes": pytest.approx(step.peak_bytes, rel=0.02)}
     found = {name: getattr(totals, name) for name in expected}
     assert found == expected, f"{found} is not {expected}"
 
@@ -112,10 +120,18 @@ class _Tracker(MemTracker):
         return super()._track_module_params_and_buffers(module, install_grad_hooks=False)
 
 
-def _peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
-    gc.collect()
+def _tracked_peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
     tracker = _Tracker()
     tracker.track_external(model, *inputs)
     with tracker:
         forward().backward()
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+
+
+def _allocated_peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        forward().backward()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    held = _storages([*model.parameters(), *model.buffers(), *inputs])
+    return sum(held.values()) + max(itertools.accumulate(changes))

@@ -140,5 +140,6 @@ def test_a_layer_equals_eager(client, build, target):
     torch.manual_seed(0)
     model, args = build(), (target(),) if target else ()
     graph = meshplan.capture(model, args)
-    eager.assert_agrees(client.analyze(graph).totals, eager.measure(model, args))
+    step = eager.measure(model, args, by_allocator=isinstance(model.module, nn.BCEWithLogitsLoss))
+    eager.assert_agrees(client.analyze(graph).totals, step)
     assert client.analyze(graph, "h100-80gb").totals.saved_bytes > 0

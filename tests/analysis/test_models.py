@@ -9,46 +9,59 @@ from torch.nn import functional as F
 
 import meshplan
 from tests import zoo
-from tests.analysis import eager
+from tests.analysis import architectures, eager
 
-# Hugging Face builds another attention mask when it is traced, and may then repeat keys and values.
-# These are held against their exported graph, run for real.
-TRACED_DIFFERENTLY = {"llama", "opt", "t5", "vit"}
-QUICK = ["llama", "gpt2"]
-SLOW = sorted(zoo.RUNNABLE.keys() - {*QUICK, "lstm", "mixtral"})
+# Capture differentiates the forward of Bloom's own GELU, as it does for any autograd.Function.
+SAVES_MORE = {"bloom"}
+# Watching with MemTracker makes autograd add their gradients out of place.
+DISTURBED = {"mamba"}
+QUICK = {"llama", "gpt2", "mixtral", "lstm", "unet", "bart", "fnet", "squeezenet1_1"}
 
 
-def assert_equals_eager(client, model, args=(), kwargs=None, real=None, scratch=0.0):
-    """`scratch` is the share of the real peak that may be scratch memory inside kernels."""
-    totals = client.analyze(meshplan.capture(model, args, kwargs), device="cpu").totals
-    step = eager.measure(real or model, args, kwargs)
-    assert totals.parameter_bytes == step.parameter_bytes
-    assert totals.buffer_bytes == step.buffer_bytes
-    assert totals.saved_bytes == step.saved_bytes
-    assert totals.fwd_matmul_flop == step.fwd_matmul_flop
-    assert totals.bwd_matmul_flop == step.bwd_matmul_flop
-    assert totals.peak_bytes == pytest.approx(step.peak_bytes, rel=max(scratch, 1e-3))
+def cases(names, quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
+
+
+def assert_equals_eager(client, model, args=(), kwargs=None, **options):
+    graph = meshplan.capture(model, args, kwargs)
+    totals = client.analyze(graph, device="cpu").totals
+    eager.assert_agrees(totals, eager.measure(model, args, kwargs, **options))
+    on_gpu = client.analyze(graph, device="h100-80gb").totals
+    assert on_gpu.parameter_bytes == totals.parameter_bytes
+    assert on_gpu.fwd_matmul_flop == totals.fwd_matmul_flop
     return totals
 
 
-@pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.full) for n in SLOW])
-def test_zoo(client, name):
-    model, args, kwargs = zoo.build(name)
-    real = None
-    if name in TRACED_DIFFERENTLY:
-        real = torch.export.export(model, args, kwargs, strict=False).module()
-    assert_equals_eager(client, model, args, kwargs, real, scratch=0 if name in QUICK else 0.02)
+@pytest.mark.parametrize(
+    "name",
+    cases([n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], QUICK),
+)
+def test_a_model_equals_eager(client, name):
+    assert_equals_eager(client, *architectures.build(name), by_allocator=name in DISTURBED)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "autocast"])
+@pytest.mark.parametrize(
+    "name", cases(["llama", "gpt2", "mixtral", "bert", "t5", "vit", "unet", "transformer"], {"vit"})
+)
+def test_half_precision_equals_eager(client, name, precision):
+    assert_equals_eager(client, *architectures.in_precision(zoo.build(name), precision))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "kind", ["qwen2", "qwen3", "mistral", "gemma", "gemma2", "gpt_neox", "phi"]
-)
-def test_other_decoders(client, kind):
-    model, args, kwargs = zoo._causal(kind, **zoo._SMALL, head_dim=32)
-    real = torch.export.export(model, args, kwargs, strict=False).module()
-    assert_equals_eager(client, model, args, kwargs, real)
-    assert client.analyze(meshplan.capture(model, args, kwargs), "h100-80gb").totals.saved_bytes > 0
+@pytest.mark.parametrize("name", zoo.RUNNABLE | zoo.META_ONLY)
+def test_precision_changes_bytes_and_not_products(client, name):
+    def analyze(precision):
+        model, args, kwargs = zoo.build(name, "meta")
+        graph = meshplan.capture(
+            *architectures.in_precision((model.float(), args, kwargs), precision)
+        )
+        return [client.analyze(graph, device).totals for device in ("cpu", "a100-80gb")]
+
+    for full, half, mixed in zip(*map(analyze, ("fp32", "bf16", "autocast")), strict=True):
+        assert full.parameter_bytes == mixed.parameter_bytes == 2 * half.parameter_bytes
+        assert full.fwd_matmul_flop == mixed.fwd_matmul_flop == half.fwd_matmul_flop
+        assert half.saved_bytes < min(full.saved_bytes, mixed.saved_bytes)
 
 
 @pytest.mark.full
@@ -59,8 +72,8 @@ def test_llama3_8b_saves_what_its_layers_add_up_to(client):
     assert totals.fwd_matmul_flop == pytest.approx(
         2 * tokens * (weights + layers * 2 * tokens * width), rel=1e-6
     )
-    # Two norms in float32 and bfloat16, attention's operands and result, the mask, and the MLP.
-    layer = tokens * (2 * 8 * width + 4 * 2 * width + 2 * tokens + 4 * 2 * mlp)
+    # Two norms in float32 and bfloat16, queries and results, keys and values, and the MLP.
+    layer = tokens * (2 * 8 * width + 2 * 2 * width + 2 * 2 * width // 4 + 4 * 2 * mlp)
     assert totals.saved_bytes == pytest.approx(layers * layer + 4 * tokens * vocabulary, rel=0.01)
 
 
@@ -75,6 +88,26 @@ class Loss(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs).sum()
+
+
+def gpt_layer(m, x):
+    """As in Korthikanti et al., "Reducing activation recomputation in large transformer models"."""
+    q, k, v = m.qkv(m.first_norm(x)).unflatten(-1, (m.heads, 3, -1)).permute(3, 0, 2, 1, 4)
+    scores = F.dropout((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1), 0.1)
+    x = x + F.dropout(m.out((scores @ v).transpose(1, 2).flatten(2)), 0.1)
+    return x + F.dropout(m.down(F.gelu(m.up(m.second_norm(x)))), 0.1)
+
+
+@pytest.mark.parametrize(("s", "b", "h", "a"), [(2048, 4, 12288, 96), (256, 8, 1024, 16)])
+def test_a_gpt_layer_saves_what_korthikantis_formula_says(client, s, b, h, a):
+    with torch.device("meta"):
+        norms = {"first_norm": nn.LayerNorm(h), "second_norm": nn.LayerNorm(h)}
+        sizes = {"qkv": (h, 3 * h), "out": (h, h), "up": (h, 4 * h), "down": (4 * h, h)}
+        linears = {name: nn.Linear(*size) for name, size in sizes.items()}
+        model = Loss(gpt_layer, heads=a, **norms, **linears).bfloat16()
+        graph = meshplan.capture(model, (torch.empty(b, s, h, dtype=torch.bfloat16),))
+    saved = client.analyze(graph, "a100-80gb").totals.saved_bytes
+    assert saved == pytest.approx(s * b * h * (34 + 5 * a * s / h), rel=0.002)
 
 
 def test_autocast(client):

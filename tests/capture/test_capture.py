@@ -259,6 +259,30 @@ def test_the_model_is_left_as_it_was(fails):
     assert torch.equal(torch.get_rng_state(), random)
 
 
+def test_python_may_read_what_depends_on_neither_batch_nor_state():
+    def forward(m, x):
+        positions = torch.arange(len(x))
+        positions[1:] += 1
+        if (positions.diff() == 1).all() or torch.rand([]) < 0.0:
+            return x.sum()
+        return (m.linear(x) * positions.tolist()[-1]).sum()
+
+    (product,) = (node for node in capture(forward).nodes if node.op == "aten.mul")
+    assert product.args[1].integer == 4
+
+
+def test_a_stock_decoder_has_no_cache_and_no_dense_mask():
+    config = hf.LlamaConfig(**zoo._SMALL)
+    with torch.device("meta"):
+        model, tokens = hf.LlamaForCausalLM(config), torch.zeros(2, 16, dtype=torch.long)
+    inputs = {"input_ids": tokens, "labels": tokens}
+    nodes = meshplan.capture(model, kwargs=inputs).proto.nodes
+    assert config.use_cache
+    assert nodes == meshplan.capture(model, kwargs=inputs | {"use_cache": False}).proto.nodes
+    attention = next(node for node in nodes if node.op == "aten.scaled_dot_product_attention")
+    assert len(list(operands(attention.args))) == 3
+
+
 def branches(_, x):
     if x.sum() > 0:  # Here.
         return x
@@ -268,6 +292,12 @@ def branches(_, x):
 def scales_by_item(_, x):
     scale = x.max().item()  # Here.
     return x * (scale + 1)
+
+
+def skips_by_chance(_, x):
+    if torch.rand([]) < 0.1:  # Here.
+        return x
+    return -x
 
 
 def selects(_, x):
@@ -295,6 +325,7 @@ def uses_cond(_, x):
     [
         (branches, "torch.where"),
         (scales_by_item, "Keep the value in a tensor"),
+        (skips_by_chance, "layer drop to 0"),
         (selects, "Keep the shape fixed"),
         (reads_a_large_global, "Register it as a parameter or buffer"),
         (reads_data, "in place of .data"),

@@ -7,7 +7,7 @@ import pytest
 import meshplan
 from meshplan._cli.main import main
 from meshplan.v1 import graph_pb2
-from tests.examples import EXAMPLES, HIDDEN, WIDTH, plan_request
+from tests.examples import EXAMPLES, HIDDEN, ROOT, WIDTH, plan_request
 
 MODULE = """
 import torch
@@ -61,6 +61,21 @@ def test_analyze(run):
     rows = [line.split() for line in run("analyze mlp.json --nodes")[1].splitlines()]
     assert ["Parameters", "32.0", "MiB"] in rows
     assert ["hidden", "linear", "16.0", "MiB"] in [row[:4] for row in rows]
+
+
+def test_analyze_measures_on_request(run):
+    status, out, _ = run("analyze my_model:example --measure --depth 0")
+    assert status == 0
+    assert "Measured on" in out
+
+
+@pytest.mark.full
+def test_the_demo_prints_a_plan_that_fits():
+    out = subprocess.run([ROOT / "dev", "demo", "--json"], capture_output=True, check=True).stdout
+    plan = json.loads(out)
+    assert 0 < plan["peak_bytes"] <= plan["memory_budget"] < 80 << 30
+    assert (plan["cluster"]["nodes"], plan["optimizer"]) == (8, "adamw")
+    assert not plan.get("warnings")
 
 
 def test_plan_passes_its_options_on(run, client):

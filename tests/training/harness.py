@@ -73,10 +73,11 @@ class Training:
     state: dict[str, torch.Tensor]  # After it.
 
 
-def check_numbers(build, plan, steps=1):
+def check_numbers(build, plan, steps=1, custom_ops=()):
     """Asserts that every rank gets the losses, gradients and state of plain PyTorch."""
     expected = _train(build, None, plan.proto.optimizer, steps)
-    for found in ranks.on_gloo(_world_size(plan), _train, build, plan, plan.proto.optimizer, steps):
+    arguments = build, plan, plan.proto.optimizer, steps, custom_ops
+    for found in ranks.on_gloo(_world_size(plan), _train, *arguments):
         torch.testing.assert_close(found.losses, expected.losses, atol=1e-4, rtol=0)
         _assert_near(found.gradients, expected.gradients)
         _assert_near(found.state, expected.state)
@@ -97,10 +98,10 @@ def _assert_near(found, expected):
             )
 
 
-def _train(build, plan, optimizer_name, steps):
+def _train(build, plan, optimizer_name, steps, custom_ops=()):
     """Without an optimizer, the steps' gradients add up."""
     model, args, kwargs = build()
-    trained = model if plan is None else meshplan.apply(model, plan)
+    trained = model if plan is None else meshplan.apply(model, plan, custom_ops=custom_ops)
     optimizer = _optimizer(optimizer_name, trained)
     torch.manual_seed(1)
     losses = []

@@ -33,6 +33,15 @@ TEST(ParseCluster, ReadsPresetsAndNamesWhatIsWrong) {
   EXPECT_THAT(ParseCluster("cpu:0x4").status().message(), HasSubstr("cluster.nodes"));
 }
 
+TEST(PresetFor, KnowsGpusByTheirDriversNamesAndTheirMemory) {
+  constexpr int64_t kMiB = 1 << 20;
+  EXPECT_EQ(PresetFor("NVIDIA H100 80GB HBM3", 81559 * kMiB), "h100-80gb");
+  EXPECT_EQ(PresetFor("NVIDIA A100-SXM4-40GB", 40960 * kMiB), "a100-40gb");
+  EXPECT_EQ(PresetFor("NVIDIA A100-SXM4-80GB", 81920 * kMiB), "a100-80gb");
+  EXPECT_EQ(PresetFor("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 9984 * kMiB), std::nullopt);
+  EXPECT_EQ(PresetFor("NVIDIA RTX A1000", 81920 * kMiB), std::nullopt);
+}
+
 TEST(ValidateCluster, RefusesRatesThatAreNotNumbers) {
   Cluster cluster = *ParseCluster("cpu:2x1");
   cluster.inter_node.bytes_per_second = std::nan("");

@@ -100,7 +100,9 @@ def warn_of_custom_gradients(loss: Tensor) -> None:
         if (function := pending.pop()) is not None and function not in seen:
             seen.add(function)
             pending += [following for following, _ in function.next_functions]
-    for name in sorted({f._forward_cls.__name__ for f in seen if hasattr(f, "_forward_cls")}):
+    names = {f._forward_cls.__name__ for f in seen if hasattr(f, "_forward_cls")}
+    # That of a custom operator stays with the operator.
+    for name in sorted(name for name in names if not name.startswith("GeneratedBackwardFor_")):
         warnings.warn(
             f"the backward of {name} is not captured: a plan differentiates its forward instead",
             stacklevel=1,
