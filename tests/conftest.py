@@ -7,6 +7,8 @@ from tests.servers import Server
 
 # Tests talk only to servers that they start.
 os.environ.pop("MESHPLAN_SERVER", None)
+# As in a worker, and in torchrun's ranks. A kernel's scratch memory grows with its threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan._analysis import MetaInfo
+from meshplan._analysis import Analysis, MetaInfo
 from meshplan._render.modules import sum_by_module
 from meshplan.v1 import analysis_pb2
 
@@ -65,5 +65,5 @@ def test_a_node_prints_what_is_not_zero():
 def test_names_stay_text():
     node = analysis_pb2.MetaInfo(name="a\x1b[2J", module_path="[bold]x\x1b[2J")
     assert "\x1b" not in str(MetaInfo(node))
-    text = str(meshplan.Analysis(analysis_pb2.Analysis(nodes=[node])))
+    text = str(Analysis(analysis_pb2.Analysis(nodes=[node])))
     assert "[bold]x" in text and "\x1b" not in text

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -120,7 +121,10 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     inner = [v for table in tables for v in table.values() if type(v) in _CONTAINERS]
     saved: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in (*tables, *inner)]
     try:
-        yield
+        with warnings.catch_warnings():
+            # Export warns of them, as of the list of weights that every recurrent layer keeps.
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+            yield
     finally:
         for container, contents in saved:
             container.clear()
