@@ -56,10 +56,10 @@ class _History:
     """The traced nodes that decide a tensor's values. There are none if it is not known."""
 
     def __init__(self, tensor: Tensor) -> None:
-        mode = proxy_tensor.get_proxy_mode()
+        mode: Any = proxy_tensor.get_proxy_mode()
         self._tracer: Any = mode and mode.tracer
         slot: Any = mode and proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
-        self._last = slot.proxy.node if slot else None
+        self._last: Any = slot.proxy.node if slot else None
         self.steps = self._find_steps(self._last) if self._last else []
 
     def _find_steps(self, last: fx.Node) -> list[fx.Node]:
