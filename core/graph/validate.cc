@@ -59,12 +59,12 @@ class Validator {
       const Input& input = graph_.inputs[i];
       const std::string& name = graph_.value_names[input.value];
       if (name.empty()) return Invalid("graph.inputs[", i, "] has no name");
-      RETURN_IF_ERROR(CheckInput(input)).SetPrepend() << "input " << Quoted(name) << ": ";
+      RETURN_IF_ERROR(CheckInput(input), "input ", Quoted(name), ": ");
     }
     for (NodeId id = 0; id < graph_.nodes.size(); ++id) {
       const std::string& name = graph_.nodes[id].name;
       if (name.empty()) return Invalid("graph.nodes[", id, "] has no name");
-      RETURN_IF_ERROR(CheckNode(id)).SetPrepend() << "node " << Quoted(name) << ": ";
+      RETURN_IF_ERROR(CheckNode(id), "node ", Quoted(name), ": ");
     }
     return CheckResults();
   }
@@ -120,7 +120,7 @@ class Validator {
     }
     RETURN_IF_ERROR(CheckLimit("the size of outputs", node.outputs.size(), limits_.list_length));
     for (ValueId value : node.outputs) RETURN_IF_ERROR(Define("an output's name", value));
-    if (node.rule) RETURN_IF_ERROR(CheckRule(node)).SetPrepend() << "in its rule, ";
+    if (node.rule) RETURN_IF_ERROR(CheckRule(node), "in its rule, ");
     return absl::OkStatus();
   }
 

@@ -86,9 +86,8 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   if (!facts.written.empty()) {
     rule = WholeRule(call);  // Only side values are still written, and those are computed whole.
   } else if (node.rule && !node.rule->sharding.empty()) {
-    ASSIGN_OR_RETURN(rule, CheckedEinsum(call, node.rule->sharding),
-                     _.SetPrepend() << "node " << Quoted(node.name) << ": its rule's sharding "
-                                    << Quoted(node.rule->sharding) << " ");
+    ASSIGN_OR_RETURN(rule, CheckedEinsum(call, node.rule->sharding), "node ", Quoted(node.name),
+                     ": its rule's sharding ", Quoted(node.rule->sharding), " ");
   } else {
     rule = FindRule(call, facts.is_pointwise);
   }

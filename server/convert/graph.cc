@@ -217,13 +217,11 @@ absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limit
   }
   GraphBuilder builder;
   for (const v1::Input& input : proto.inputs()) {
-    ASSIGN_OR_RETURN(Input read, ReadInput(input, builder),
-                     _.SetPrepend() << "input " << Quoted(input.name()) << ": ");
+    ASSIGN_OR_RETURN(Input read, ReadInput(input, builder), "input ", Quoted(input.name()), ": ");
     builder.AddInput(std::move(read));
   }
   for (const v1::Node& node : proto.nodes()) {
-    ASSIGN_OR_RETURN(Node read, ReadNode(node, builder),
-                     _.SetPrepend() << "node " << Quoted(node.name()) << ": ");
+    ASSIGN_OR_RETURN(Node read, ReadNode(node, builder), "node ", Quoted(node.name()), ": ");
     builder.AddNode(std::move(read));
   }
   for (const std::string& name : proto.outputs()) builder.AddOutput(name);

@@ -97,8 +97,7 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   options.mesh.assign(proto.mesh().begin(), proto.mesh().end());
   if (proto.has_memory_budget_bytes()) options.memory_budget = proto.memory_budget_bytes();
   if (proto.has_memory_budget()) {
-    ASSIGN_OR_RETURN(options.memory_budget, ParseBytes(proto.memory_budget()),
-                     _.SetPrepend() << "memory_budget: ");
+    ASSIGN_OR_RETURN(options.memory_budget, ParseBytes(proto.memory_budget()), "memory_budget: ");
   }
   if (!proto.optimizer().empty()) {
     ASSIGN_OR_RETURN(options.optimizer,
@@ -108,8 +107,8 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
     return Invalid("micro_batches is ", proto.micro_batches(), ", but only 1 is supported");
   }
   for (const v1::Pin& pin : proto.pins()) {
-    ASSIGN_OR_RETURN(options.pins.emplace_back(), ReadPin(pin),
-                     _.SetPrepend() << "pin " << Quoted(pin.pattern()) << ": ");
+    ASSIGN_OR_RETURN(options.pins.emplace_back(), ReadPin(pin), "pin ", Quoted(pin.pattern()),
+                     ": ");
   }
   if (proto.time_limit() > 0) {
     options.time_limit = std::max(absl::Seconds(proto.time_limit()), absl::Nanoseconds(1));

@@ -41,7 +41,7 @@ absl::Status Fleet::StartLocal(const FleetOptions& options) {
 
 absl::Status Fleet::StartRemote(const std::string& address, const FleetOptions& options) {
   ASSIGN_OR_RETURN(const auto credentials, CredentialsToCall(address, options.remote_security),
-                   _.SetPrepend() << "cannot use the worker " << Quoted(address) << ": ");
+                   "cannot use the worker ", Quoted(address), ": ");
   const auto call = [address, credentials] { return CallWorker(address, credentials); };
   absl::StatusOr<std::unique_ptr<Worker>> first = call();
   if (!first.ok()) LOG(WARNING) << first.status().message();

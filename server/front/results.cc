@@ -69,7 +69,7 @@ absl::StatusOr<v1::Plan> Results::GetPlan(std::string_view id, bool with_program
   if (absl::IsNotFound(record.status())) {
     return absl::NotFoundError(absl::StrCat("no stored plan has the id ", Quoted(id)));
   }
-  RETURN_IF_ERROR(record.status()).SetPrepend() << "cannot read the store: ";
+  RETURN_IF_ERROR(record.status(), "cannot read the store: ");
   v1::Plan plan;
   if (plan.ParseFromString(record->summary) &&
       (!with_program || plan.mutable_program()->ParseFromString(record->detail))) {

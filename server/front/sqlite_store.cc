@@ -153,8 +153,7 @@ absl::StatusOr<std::unique_ptr<Store>> OpenSqliteStore(const std::string& path, 
   // The message leaves the URL out, as it may hold a password.
   if (absl::StrContains(path, "://")) return Invalid("the store must be a SQLite file, not a URL");
   auto store = std::make_unique<SqliteStore>();
-  RETURN_IF_ERROR(store->Open(path, max_bytes)).SetPrepend()
-      << "cannot open the store " << Quoted(path) << ": ";
+  RETURN_IF_ERROR(store->Open(path, max_bytes), "cannot open the store ", Quoted(path), ": ");
   return store;
 }
 

@@ -76,13 +76,13 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& o
   std::string host;
   int port = 0;
   if (path) {
-    RETURN_IF_ERROR(CheckSocketIsFree(*path)).SetPrepend() << context;
+    RETURN_IF_ERROR(CheckSocketIsFree(*path), context);
   } else {
-    ASSIGN_OR_RETURN(std::tie(host, port), HostAndPort(options), _.SetPrepend() << context);
+    ASSIGN_OR_RETURN(std::tie(host, port), HostAndPort(options), context);
   }
   const auto address = [&] { return path ? options.address : absl::StrCat(host, ":", port); };
   ASSIGN_OR_RETURN(const auto credentials, CredentialsToListen(address(), options.security),
-                   _.SetPrepend() << context);
+                   context);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;

@@ -62,8 +62,8 @@ Hardware Find(std::string_view wanted) {
 
 absl::StatusOr<Hardware> FindHardware(std::string_view device) {
   Hardware hardware;
-  RETURN_IF_ERROR(Catch([&] { hardware = Find(device); })).SetPrepend()
-      << "cannot use the device " << Quoted(device) << ": ";
+  RETURN_IF_ERROR(Catch([&] { hardware = Find(device); }), "cannot use the device ", Quoted(device),
+                  ": ");
   return hardware;
 }
 
