@@ -49,9 +49,12 @@ def measure(model: nn.Module, args=(), kwargs=None, by_allocator=False) -> Step:
     return Step(sum(parameters.values()), sum(buffers.values()), saved_bytes, peak_bytes, *flops)
 
 
-def assert_agrees(totals, step: Step) -> None:
-    """Holds an analysis's totals against a step. Only the peak may differ, by 2%."""
-    expected = vars(step) | {"peak_bytes": pytest.approx(step.peak_bytes, rel=0.02)}
+def assert_agrees(totals, step: Step, saved_error: float = 0) -> None:
+    """Holds an analysis's totals against a step. The peak may differ by 2%."""
+    expected = vars(step) | {
+        "saved_bytes": pytest.approx(step.saved_bytes, rel=saved_error),
+        "peak_bytes": pytest.approx(step.peak_bytes, rel=0.02),
+    }
     found = {name: getattr(totals, name) for name in expected}
     assert found == expected, f"{found} is not {expected}"
 

@@ -15,6 +15,8 @@ from tests.analysis import architectures, eager
 SAVES_MORE = {"bloom"}
 # Watching with MemTracker makes autograd add their gradients out of place.
 DISTURBED = {"mamba"}
+# In eager mode its layers share one table of indices, through a Python cache.
+CACHING = {"beit"}
 QUICK = {"llama", "gpt2", "mixtral", "lstm", "unet", "bart", "fnet", "squeezenet1_1"}
 
 
@@ -22,10 +24,10 @@ def cases(names, quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
 
 
-def assert_equals_eager(client, model, args=(), kwargs=None, **options):
+def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **options):
     graph = meshplan.capture(model, args, kwargs)
     totals = client.analyze(graph, device="cpu").totals
-    eager.assert_agrees(totals, eager.measure(model, args, kwargs, **options))
+    eager.assert_agrees(totals, eager.measure(model, args, kwargs, **options), saved_error)
     on_gpu = client.analyze(graph, device="h100-80gb").totals
     assert on_gpu.parameter_bytes == totals.parameter_bytes
     assert on_gpu.fwd_matmul_flop == totals.fwd_matmul_flop
@@ -37,7 +39,8 @@ def assert_equals_eager(client, model, args=(), kwargs=None, **options):
     cases([n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], QUICK),
 )
 def test_a_model_equals_eager(client, name):
-    assert_equals_eager(client, *architectures.build(name), by_allocator=name in DISTURBED)
+    options = {"by_allocator": name in DISTURBED, "saved_error": 0.01 * (name in CACHING)}
+    assert_equals_eager(client, *architectures.build(name), **options)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
