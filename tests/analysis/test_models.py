@@ -149,6 +149,22 @@ def test_frozen_and_unused_parameters_get_no_gradient(client):
     assert totals.peak_bytes - totals.parameter_bytes < 512 * 512 * 4 / 8
 
 
+def test_a_copy_that_only_another_device_needs_is_kept(client):
+    def attend(m, x):
+        heads = m.linear(x).unflatten(-1, (4, 8)).transpose(1, 2)
+        result = F.scaled_dot_product_attention(heads, heads[:, :2], heads[:, 2:], enable_gqa=True)
+        return result.transpose(1, 2).contiguous().view(x.shape)
+
+    assert_equals_eager(client, Loss(attend, linear=nn.Linear(32, 32)), (torch.randn(2, 64, 32),))
+
+
+def test_numbers_may_stand_for_all_of_an_operators_tensors(client):
+    def forward(m, x):
+        return m.linear(x[: torch.div(129, 2, rounding_mode="trunc")]) * torch.mul(0.5, 3)
+
+    assert_equals_eager(client, Loss(forward, linear=nn.Linear(32, 32)), (torch.randn(128, 32),))
+
+
 def test_huge_tensors_are_not_allocated(client):
     shape = (1, 131072, 28672)
     inputs = tuple(torch.empty(shape, device="meta") for _ in range(2))

@@ -151,7 +151,16 @@ class _Writer:
             )
         if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
             raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
+        if not any(isinstance(leaf, _Value) for leaf in pytree.tree_leaves((args, kwargs))):
+            args = self._with_first_as_tensor(node, args)
         return self._add_node(node, node.target, args, kwargs)
+
+    def _with_first_as_tensor(self, node: fx.Node, args: Any) -> Any:
+        """Python lets numbers stand for all of an operator's tensors, as in `torch.div(7, 2)`."""
+        formals = node.target._schema.arguments  # type: ignore[union-attr]
+        if not args or not isinstance(formals[0].type, torch.TensorType):
+            return args
+        return self._add_constant(torch.tensor(args[0]), node), *args[1:]
 
     def _add_node(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
         schema = target._schema

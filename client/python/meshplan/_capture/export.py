@@ -5,7 +5,7 @@ import copy
 import functools
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from meshplan import _arguments
@@ -78,11 +79,27 @@ class _Loss(nn.Module):
         with (
             _assignments_in_place(self.model),
             libraries.as_in_training(self.model),
+            _KeepingContiguous(),
             folding.Folding(),
         ):
             loss = _find_loss(self.model(*args, **kwargs))
         diagnose.warn_of_custom_gradients(loss)
         return loss
+
+
+class _KeepingContiguous(TorchFunctionMode):
+    """Records `contiguous` even where it does nothing: another device may give other strides."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func is Tensor.contiguous and not args[0].is_leaf:
+            func = torch.ops.aten.contiguous.default
+        return func(*args, **(kwargs or {}))
 
 
 def _find_loss(result: Any) -> Tensor:
