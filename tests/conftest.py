@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 import pytest
@@ -9,6 +10,16 @@ from tests.servers import Server
 os.environ.pop("MESHPLAN_SERVER", None)
 # As in a worker, and in torchrun's ranks. A kernel's scratch memory grows with its threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Imports cost far more than most tests do. Forking from a process that has made them once gives
+# every test fresh ranks, with no state left over from another.
+multiprocessing.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.llama.modeling_llama",
+        "tests.training.harness",
+    ]
+)
 
 
 @pytest.fixture(scope="session")

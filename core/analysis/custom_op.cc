@@ -53,6 +53,7 @@ Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, F
   if (!c10::GradMode::is_enabled() || trained.empty() || differentiable.empty()) return outputs;
 
   std::vector<SavedTensorHooks::Unpack> saved;
+  saved.reserve(rule.saved_operands.size() + rule.saved_outputs.size() + 1);
   for (int i : rule.saved_operands) saved.push_back(SavedTensorHooks::Save(operands[i]));
   for (int i : rule.saved_outputs) saved.push_back(SavedTensorHooks::Save(outputs[i]));
   if (rule.saved_bytes > 0) saved.push_back(SavedTensorHooks::Save(internal));

@@ -16,34 +16,11 @@ struct Row {
   int mask_bytes = 0;   // Kept from forward to backward, for each element.
 };
 
-// An operator that PyTorch tags as pointwise needs a row only if its numbers are not 0.
+// A pointwise operator needs a row only if its numbers are not 0.
 constexpr Row kRegistry[] = {
-    {"aten.softmax", 1},
-    {"aten._softmax", 1},
-    {"aten._safe_softmax", 1},
-    {"aten.log_softmax", 1},
-    {"aten._log_softmax", 1},
-    {"aten.dropout", 0, 1},
-    {"aten.native_dropout", 0, 1},
-    {"aten.__and__"},
-    {"aten.__or__"},
-    {"aten.__xor__"},
-    {"aten.divide"},
-    {"aten.floor_divide"},
-    {"aten.gelu"},
-    {"aten.hardswish"},
-    {"aten.log_sigmoid"},
-    {"aten.masked_fill"},
-    {"aten.mish"},
-    {"aten.multiply"},
-    {"aten.negative"},
-    {"aten.prelu"},
-    {"aten.relu6"},
-    {"aten.rsub"},
-    {"aten.subtract"},
-    {"aten.threshold"},
-    {"aten.true_divide"},
-    {"aten.where"},
+    {"aten.softmax", 1},           {"aten._softmax", 1},     {"aten._safe_softmax", 1},
+    {"aten.log_softmax", 1},       {"aten._log_softmax", 1}, {"aten.dropout", 0, 1},
+    {"aten.native_dropout", 0, 1}, {"aten.prelu"},
 };
 
 std::optional<Row> RowFor(std::string_view op, bool is_pointwise) {

@@ -9,14 +9,14 @@
 #include <string_view>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "core/analysis/own_operators.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
 namespace {
-
-constexpr std::string_view kPrefix = "aten.";
 
 using Names = std::initializer_list<std::string_view>;
 
@@ -39,6 +39,16 @@ constexpr Names kTakeNumbers = {
     "aten::multiply", "aten::multiply_", "aten::div",          "aten::div_",
     "aten::divide",   "aten::divide_",   "aten::true_divide",  "aten::true_divide_",
     "aten::copy",     "aten::copy_",     "aten::floor_divide", "aten::floor_divide_"};
+
+// Pointwise, though they or some of their overloads lack PyTorch's tag. So are their in-place
+// forms. Sorted.
+constexpr Names kUntagged = {
+    "__and__",       "__iand__",   "__ior__",     "__ixor__",    "__or__",      "__xor__",
+    "alpha_dropout", "celu",       "complex",     "divide",      "dropout",     "elu",
+    "floor_divide",  "gelu",       "hardshrink",  "hardsigmoid", "hardswish",   "hardtanh",
+    "isfinite",      "leaky_relu", "log_sigmoid", "masked_fill", "mish",        "multiply",
+    "negative",      "polar",      "relu6",       "rsub",        "selu",        "softplus",
+    "softshrink",    "square",     "subtract",    "threshold",   "true_divide", "where"};
 
 // In the order of Argument::MemoryFormat.
 constexpr at::MemoryFormat kMemoryFormats[] = {
@@ -173,6 +183,9 @@ struct Boxer {
   }
 
   c10::IValue Box(Argument::None, const c10::Type&) const { return {}; }
+  c10::IValue Box(const Argument::Coordinate& device, const c10::Type&) const {
+    return device.parts - 1;
+  }
   c10::IValue Box(Argument::Value value, const c10::Type&) const { return values[value.id]; }
   c10::IValue Box(const std::string& text, const c10::Type&) const { return text; }
   c10::IValue Box(DType dtype, const c10::Type&) const { return ToTorch(dtype); }
@@ -203,7 +216,8 @@ struct Boxer {
 }  // namespace
 
 absl::StatusOr<Operator> Operator::Bind(const Node& node) {
-  if (absl::StartsWith(node.op, kPrefix)) return BindBuiltIn(node);
+  if (node.op.starts_with("meshplan.")) RegisterOwnOperators();
+  if (node.op.starts_with("aten.") || node.op.starts_with("meshplan.")) return BindBuiltIn(node);
   if (!node.is_custom()) {
     return Invalid("only aten operators are built in; give the node a rule with its outputs");
   }
@@ -213,9 +227,9 @@ absl::StatusOr<Operator> Operator::Bind(const Node& node) {
 }
 
 absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
-  const std::optional<c10::OperatorHandle> handle = c10::Dispatcher::singleton().findSchema(
-      {absl::StrCat("aten::", node.op.substr(kPrefix.size())),
-       node.overload == "default" ? "" : node.overload});
+  const std::optional<c10::OperatorHandle> handle =
+      c10::Dispatcher::singleton().findSchema({absl::StrReplaceAll(node.op, {{".", "::"}}),
+                                               node.overload == "default" ? "" : node.overload});
   if (!handle) {
     return Invalid("unknown operator",
                    node.overload.empty() ? ", or it needs an overload" : " or overload");
@@ -238,6 +252,9 @@ absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
       return Invalid("the argument ", Quoted(formal.name()), " is missing");
     }
     Argument arg = given[i] != nullptr ? *given[i] : FromDefault(*formal.default_value(), type);
+    // The last device has the most to do, where devices differ.
+    if (const auto* device = std::get_if<Argument::Coordinate>(&arg.data))
+      arg.data = int64_t{device->parts - 1};
     if (formal.N() && Is<int64_t>(arg)) arg.data = Argument::List(*formal.N(), {arg.data});
     // A graph has one device, so a factory without one must not make its tensor on the host.
     if (!has_operands && Required(type).kind() == c10::TypeKind::DeviceObjType) {
@@ -255,7 +272,12 @@ absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
   return op;
 }
 
-bool Operator::is_pointwise() const { return handle_ && handle_->hasTag(at::Tag::pointwise); }
+bool Operator::is_pointwise() const {
+  if (!handle_) return false;
+  std::string_view name = absl::StripPrefix(handle_->schema().name(), "aten::");
+  if (!name.ends_with("__")) absl::ConsumeSuffix(&name, "_");
+  return handle_->hasTag(at::Tag::pointwise) || std::ranges::binary_search(kUntagged, name);
+}
 
 std::vector<ValueId> Operator::WrittenOperands() const {
   if (!handle_) return {};

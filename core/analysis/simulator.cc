@@ -22,6 +22,17 @@ Graph CallOf(Node node, const Operator& op, absl::Span<const at::Tensor> values)
   return meshplan::CallOf(std::move(node), operands);
 }
 
+// On the CPU, `one_hot` would read its operand's values to check them.
+Tensors Run(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
+            const FakeDevice& device) {
+  const int64_t classes = node.op == "aten.one_hot" ? std::get<int64_t>(op.args()[1].data) : 0;
+  if (classes <= 0) return op.Call(values, device.device());
+  const at::Tensor& indices = values[node.Operands().front()];
+  at::DimVector shape(indices.sizes());
+  shape.push_back(classes);
+  return {indices.new_zeros(shape).scatter_(-1, indices.unsqueeze(-1), 1)};
+}
+
 // Keeps this many more bytes until the backward of the node that returned `outputs`.
 void SaveBytes(int64_t bytes, const Tensors& outputs, FakeDevice& device) {
   const auto output = std::ranges::find_if(outputs, &at::Tensor::requires_grad);
@@ -45,10 +56,10 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
     for (ValueId id : node.Operands()) operands.push_back(values[id]);
     return RunCustomOp(*node.rule, operands, device_);
   }
-  if (calibration_ == nullptr || node.outputs.empty()) return op.Call(values, device_.device());
+  if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
 
   const auto [entry, source] = LookUp(CallOf(node, op, values));
-  if (entry == nullptr) return op.Call(values, device_.device());
+  if (entry == nullptr) return Run(node, op, values, device_);
   if (source == Pace::kMeasured) measurement_ = &entry->measurement;
   // Memory does not carry over to a similar node: a workspace can come and go with one size.
   const auto* forward = measurement_ != nullptr ? &measurement_->forward : nullptr;
@@ -56,7 +67,7 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
 
   const uint64_t begin = NextSequenceNumber();
   device_.SwapCorrection({{source, entry->forward_scale}, forward});
-  Tensors outputs = op.Call(values, device_.device());
+  Tensors outputs = Run(node, op, values, device_);
   functions_.push_back({begin, NextSequenceNumber(), {{source, entry->backward_scale}, backward}});
   if (measurement_ != nullptr) SaveBytes(entry->unseen_bytes, outputs, device_);
   return outputs;

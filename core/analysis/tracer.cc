@@ -13,6 +13,7 @@
 #include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/interpreter.h"
+#include "core/analysis/replay/collective.h"
 #include "core/analysis/simulator.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
@@ -58,7 +59,7 @@ class Tracer {
         if (input.requires_grad && input.kind == InputKind::kUser && is_written[input.value]) {
           // No leaf may be written, so this is the result of something before the graph.
           inputs.back() =
-              RecordFunction({}, {inputs.back()}, [](auto) { return Tensors(); }).front();
+              RecordFunction({}, {inputs.back()}, [](const Tensors&) { return Tensors(); }).front();
         } else {
           inputs.back().set_requires_grad(input.requires_grad);
         }
@@ -86,6 +87,11 @@ class Tracer {
       random_kernels = device_.random_kernels();
     };
     const auto after = [&](NodeId id, absl::Span<const at::Tensor> outputs) {
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        TORCH_CHECK(FakeDevice::Holds(outputs[i]), "it returns a tensor on the host");
+        RecordValue(graph_.nodes[id].outputs[i], outputs[i]);
+      }
+      if (graph_.nodes[id].collective) return;
       const Operator& op = interpreter.op(id);
       current->args = op.args();
       current->is_pointwise = op.is_pointwise();
@@ -93,16 +99,16 @@ class Tracer {
       for (ValueId value : op.WrittenOperands()) {
         AddOnce(current->written, trace_.values[value].storage);
       }
-      for (size_t i = 0; i < outputs.size(); ++i) {
-        TORCH_CHECK(FakeDevice::Holds(outputs[i]), "it returns a tensor on the host");
-        RecordValue(graph_.nodes[id].outputs[i], outputs[i]);
-      }
       current->measurement = simulator_.measurement();
       FinishSaved(id);
+    };
+    const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
+      return RunCollective(collective, input, device_);
     };
     return interpreter.Run(inputs, {.before = before,
                                     .after = after,
                                     .call = std::bind_front(&Simulator::Call, &simulator_),
+                                    .run_collective = run_collective,
                                     .shares_casts = true});
   }
 

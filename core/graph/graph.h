@@ -32,11 +32,17 @@ struct Argument {
   struct StridedLayout {
     bool operator==(const StridedLayout&) const = default;
   };
+  // Only in programs: the device's index among the `parts` that differ along `axes`, row-major.
+  struct Coordinate {
+    Axes axes;
+    int64_t parts = 1;
+    bool operator==(const Coordinate&) const = default;
+  };
   enum class MemoryFormat { kContiguous, kPreserve, kChannelsLast, kChannelsLast3d };
   using List = std::vector<Argument>;
 
   std::variant<None, Value, int64_t, double, bool, std::string, DType, Device, StridedLayout,
-               MemoryFormat, List>
+               MemoryFormat, List, Coordinate>
       data;
   std::string name;  // Its name in the schema. Empty if it is positional or in a list.
 

@@ -81,6 +81,10 @@ void Key::Add(const Argument& argument, absl::FunctionRef<int64_t(ValueId)> numb
                    Add(list.size());
                    for (const Argument& item : list) Add(item, number);
                  },
+                 [&](const Argument::Coordinate& coordinate) {
+                   Add(coordinate.parts).Add(coordinate.axes.size());
+                   for (int axis : coordinate.axes) Add(axis);
+                 },
                  [](Argument::None) {},
                  [](Argument::Device) {},
                  [](Argument::StridedLayout) {},

@@ -63,8 +63,9 @@ Graph CallOf(Node node, absl::Span<const Input> operands) {
 
 void Calibration::Add(Entry entry) {
   const std::string key = Key().Add(entry.measurement.call).bytes();
-  const auto [found, is_new] = entries_.try_emplace(key, std::move(entry));
-  if (is_new) families_[FamilyOf(found->second.measurement.call)].push_back(&found->second);
+  if (entries_.contains(key)) return;
+  const Entry& added = entries_[key] = std::move(entry);
+  families_[FamilyOf(added.measurement.call)].push_back(&added);
 }
 
 const Calibration::Entry* Calibration::Find(const Graph& call) const {

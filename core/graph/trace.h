@@ -69,8 +69,8 @@ struct NodeTrace {
   std::vector<StorageId> saved;    // Kept for backward, parameters' too, each once.
   int64_t internal_bytes = 0;      // Of those among them that hold no operand and no output.
   std::vector<StorageId> written;  // Of the operands that the schema says it writes.
-  bool is_pointwise = false;       // By PyTorch's tags.
-  bool is_random = false;          // It ran a kernel that draws random numbers.
+  bool is_pointwise = false;
+  bool is_random = false;  // It ran a kernel that draws random numbers.
   Work forward, backward;
   // The most bytes that its backward needs at once: incoming gradients, and all that it allocates.
   int64_t backward_bytes = 0;

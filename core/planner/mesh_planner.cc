@@ -6,6 +6,7 @@
 
 #include "core/graph/status.h"
 #include "core/planner/blocks.h"
+#include "core/planner/node_plans.h"
 #include "core/planner/step_time.h"
 #include "core/sharding/lowering.h"
 
@@ -108,6 +109,7 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate) const {
             .step_by_origin = candidate.step_by_origin,
             .gap = candidate.gap,
             .warnings = MissingRuleWarnings(model_),
+            .nodes = NodePlans(model_, layout, runner_),
             .program = Lower(model_, layout),
             .unmeasured = candidate.unmeasured};
   std::vector<KeepMode> keep;

@@ -1,6 +1,7 @@
 #include "core/planner/pins.h"
 
 #include <string_view>
+#include <tuple>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
@@ -32,18 +33,17 @@ std::string Source(const PlanOptions& options, size_t index) {
   return absl::StrCat("pins[", index, "] (", Quoted(options.pins[index].pattern), ")");
 }
 
-struct Spec {
+struct Spec : PlacementPin {
   int rank = 0;
-  Shape split_dims;
 };
 
-absl::StatusOr<Spec> ParseSpec(const PlanOptions& options, size_t index) {
-  const std::string text = absl::AsciiStrToUpper(options.pins[index].placement);
+absl::StatusOr<Spec> ParseSpec(const PlanOptions& options, size_t index, std::string_view given) {
+  const std::string text = absl::AsciiStrToUpper(given);
   const auto invalid = [&](const auto&... why) {
     return Invalid(Source(options, index), ": placement ", Quoted(text), " ", why...);
   };
   if (options.mesh.empty()) return invalid("needs a given mesh, whose axes it names");
-  Spec spec{.split_dims = Shape(options.mesh.size(), ParameterPin::kUnsplit)};
+  Spec spec{{Shape(options.mesh.size(), Spec::kUnsplit), Source(options, index)}};
   for (size_t i = 0; i < text.size(); ++spec.rank) {
     const char letter = text[i++];
     const size_t first_digit = i;
@@ -52,7 +52,7 @@ absl::StatusOr<Spec> ParseSpec(const PlanOptions& options, size_t index) {
       if (axis >= options.mesh.size()) {
         return invalid("names axis ", axis, ", but the mesh has ", options.mesh.size());
       }
-      if (spec.split_dims[axis] != ParameterPin::kUnsplit) return invalid("names an axis twice");
+      if (spec.split_dims[axis] != Spec::kUnsplit) return invalid("names an axis twice");
       if (options.mesh[axis] > 1) spec.split_dims[axis] = spec.rank;
     }
     if (letter != 'R' && i == first_digit) {
@@ -60,6 +60,12 @@ absl::StatusOr<Spec> ParseSpec(const PlanOptions& options, size_t index) {
     }
   }
   return spec;
+}
+
+bool Holds(const Model& model, size_t segment, const Pin& pin) {
+  return absl::c_any_of(model.partition.segments[segment].nodes, [&](NodeId id) {
+    return Matches(pin.pattern, model.graph.nodes[id].module_path);
+  });
 }
 
 // Each returns whether the pin matches anything.
@@ -77,7 +83,7 @@ absl::StatusOr<bool> PinParameters(const PlanOptions& options, size_t index, con
     fixed.source = Source(options, index);
     if (pin.sharded) fixed.sharded = pin.sharded;
     if (pin.placement.empty()) continue;
-    ASSIGN_OR_RETURN(const Spec spec, ParseSpec(options, index));
+    ASSIGN_OR_RETURN(const Spec spec, ParseSpec(options, index, pin.placement));
     if (spec.rank != input.type.rank()) {
       return Invalid(fixed.source, ": placement ", Quoted(pin.placement), " has ", spec.rank,
                      " dimensions, but parameter ", Quoted(name), " has ", input.type.rank());
@@ -87,22 +93,43 @@ absl::StatusOr<bool> PinParameters(const PlanOptions& options, size_t index, con
   return matched;
 }
 
-bool PinSegments(const Pin& pin, const Model& model, Pins& pins) {
+bool PinKeep(const Pin& pin, const Model& model, Pins& pins) {
   bool matched = false;
   for (size_t i = 0; i < pins.keep.size(); ++i) {
-    if (absl::c_any_of(model.partition.segments[i].nodes, [&](NodeId id) {
-          return Matches(pin.pattern, model.graph.nodes[id].module_path);
-        })) {
-      pins.keep[i] = pin.keep;
-      matched = true;
-    }
+    if (!Holds(model, i, pin)) continue;
+    pins.keep[i] = pin.keep;
+    matched = true;
+  }
+  return matched;
+}
+
+bool PinInputs(const Pin& pin, const Spec& spec, const Model& model, Pins& pins) {
+  bool matched = false;
+  for (size_t i = 0; i < model.partition.segments.size(); ++i) {
+    const std::optional<ValueId> input = model.partition.segments[i].input;
+    if (!input || model.type(*input).rank() != spec.rank || !Holds(model, i, pin)) continue;
+    pins.inputs[i] = spec;
+    matched = true;
+  }
+  return matched;
+}
+
+bool PinQueries(const Pin& pin, const Spec& spec, const Model& model, Pins& pins) {
+  bool matched = false;
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
+    const Node& node = model.graph.nodes[id];
+    if (node.op != "aten.scaled_dot_product_attention" || !Matches(pin.pattern, node.module_path) ||
+        model.type(node.outputs.front()).rank() != spec.rank)
+      continue;
+    pins.queries[id] = spec;
+    matched = true;
   }
   return matched;
 }
 
 }  // namespace
 
-bool ParameterPin::Allows(const Placement& placement) const {
+bool PlacementPin::Allows(const Placement& placement) const {
   for (size_t axis = 0; axis < split_dims.size(); ++axis) {
     const bool is_split = placement[axis].kind == AxisPlacement::kShard;
     if (split_dims[axis] != (is_split ? placement[axis].split.dim : kUnsplit)) return false;
@@ -113,11 +140,15 @@ bool ParameterPin::Allows(const Placement& placement) const {
 absl::Status ValidatePins(const PlanOptions& options) {
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
-    if (!pin.placement.empty()) {
-      RETURN_IF_ERROR(ParseSpec(options, index).status());
-    } else if (!pin.sharded && !pin.keep) {
-      return Invalid(Source(options, index), " fixes nothing: set placement, storage or keep");
+    bool fixes = pin.sharded || pin.keep;
+    for (const std::string& spec : {pin.placement, pin.input, pin.queries}) {
+      if (spec.empty()) continue;
+      RETURN_IF_ERROR(ParseSpec(options, index, spec).status());
+      fixes = true;
     }
+    if (!fixes)
+      return Invalid(Source(options, index),
+                     " fixes nothing: set placement, storage, keep, input or queries");
   }
   return absl::OkStatus();
 }
@@ -126,14 +157,23 @@ absl::StatusOr<Pins> ResolvePins(const PlanOptions& options, const Model& model)
   Pins pins;
   pins.parameters.resize(model.graph.inputs.size());
   pins.keep.resize(model.partition.segments.size());
+  pins.inputs.resize(model.partition.segments.size() + 1);
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
     if (!pin.placement.empty() || pin.sharded) {
       ASSIGN_OR_RETURN(const bool matched, PinParameters(options, index, model, pins));
       if (!matched) return Invalid(Source(options, index), " matches no parameter");
     }
-    if (pin.keep && !PinSegments(pin, model, pins)) {
+    if (pin.keep && !PinKeep(pin, model, pins)) {
       return Invalid(Source(options, index), " matches no module that takes part in training");
+    }
+    for (const auto& [text, apply, what] :
+         {std::tuple{pin.input, PinInputs, "block whose input has "},
+          std::tuple{pin.queries, PinQueries, "fused attention whose queries have "}}) {
+      if (text.empty()) continue;
+      ASSIGN_OR_RETURN(const Spec spec, ParseSpec(options, index, text));
+      if (!apply(pin, spec, model, pins))
+        return Invalid(spec.source, " matches no ", what, spec.rank, " dimensions");
     }
   }
   return pins;

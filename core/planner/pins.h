@@ -5,27 +5,33 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "core/planner/plan.h"
 #include "core/sharding/model.h"
 
 namespace meshplan {
 
-// What pins fix of one parameter.
-struct ParameterPin {
+// What pins fix of a tensor's placement.
+struct PlacementPin {
   // For each mesh axis, the dimension that it splits, or kUnsplit. Empty if that is left open.
   static constexpr int kUnsplit = -1;
   Shape split_dims;
-  std::optional<bool> sharded;
   std::string source;  // For messages: the last pin that applies, such as `pins[0] ("*.weight")`.
 
   bool Allows(const Placement& placement) const;
 };
 
+struct ParameterPin : PlacementPin {
+  std::optional<bool> sharded;
+};
+
 // The user's pins, applied to a model.
 struct Pins {
-  std::vector<ParameterPin> parameters;       // By ValueId, for all inputs.
-  std::vector<std::optional<KeepMode>> keep;  // By segment.
+  std::vector<ParameterPin> parameters;               // By ValueId, for all inputs.
+  std::vector<std::optional<KeepMode>> keep;          // By segment.
+  std::vector<PlacementPin> inputs;                   // By segment, with one more for the loss.
+  absl::flat_hash_map<NodeId, PlacementPin> queries;  // Of attention nodes.
 };
 
 // Checks what can be checked without the model.

@@ -19,7 +19,8 @@ enum class KeepMode { kAll, kMatmul, kAttention, kInput };
 
 struct Pin {
   std::string pattern;
-  std::string placement;        // Empty if it is left to the search.
+  // Placements, each empty if it is left to the search.
+  std::string placement, input, queries;
   std::optional<bool> sharded;  // How the parameters are stored.
   std::optional<KeepMode> keep;
 };
@@ -79,6 +80,14 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
+// What a plan does with one node of the graph.
+struct NodePlan {
+  std::string name;
+  std::vector<std::string> sharding_spec;
+  int64_t fwd_comm = 0, bwd_comm = 0;
+  std::vector<int> activation_checkpoint;
+};
+
 struct Plan {
   int64_t memory_budget = 0;
   MemoryByKind peak;
@@ -88,6 +97,7 @@ struct Plan {
   bool cut_short = false;  // By the time limit, so another run may give another plan.
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
+  std::vector<NodePlan> nodes;
   Program program;
   std::vector<Graph> unmeasured;  // Of the program, as in its replay.
 };

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "core/graph/key.h"
 #include "core/sharding/conversion.h"
 #include "core/sharding/local_graph.h"
@@ -15,16 +16,11 @@ std::optional<NodeCost> Profiler::OfNode(NodeId id, const Strategy& strategy) {
   if (global.forward.kernels.empty() && global.backward.kernels.empty() && global.saved.empty()) {
     return NodeCost();  // A view.
   }
-  LocalGraph local(model_, timing_.mesh());
-  std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
   Key key;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    key.Add(model_.input(operands[i]) != nullptr);
-    operands[i] = local.AddInput(operands[i], strategy.operands[i]);
-  }
-  Graph& graph = local.graph();
-  graph.outputs = local.AddNode(id, strategy, operands);
-  graph.nodes.front().seed_axes.reset();
+  for (ValueId operand : model_.graph.nodes[id].Operands())
+    key.Add(model_.input(operand) != nullptr);
+  Graph graph = LocalGraph::OfNode(model_, id, strategy, timing_.mesh());
+  for (Node& node : graph.nodes) node.seed_axes.reset();
 
   const auto [found, is_new] = nodes_.try_emplace(key.Add(graph).bytes());
   if (is_new) {
@@ -34,30 +30,52 @@ std::optional<NodeCost> Profiler::OfNode(NodeId id, const Strategy& strategy) {
   return found->second;
 }
 
+// `graph` is the node with local shapes, or the several nodes that it is lowered to.
 NodeCost Profiler::Summarize(NodeId id, const Graph& graph, const Trace& trace) const {
-  NodeCost cost;
-  for (const NodeTrace& node : trace.nodes) {
-    cost.forward_seconds += timing_.KernelSeconds(node.forward);
-    cost.backward_seconds += timing_.KernelSeconds(node.backward);
-  }
-  const NodeTrace& node = trace.nodes.front();
-  for (const Kernel& kernel : node.forward.kernels) {
-    if (kernel.kind == Kernel::kOther) continue;
-    cost.keepable_seconds += timing_.Seconds(kernel);
-    cost.keepable_bytes += kernel.kind == Kernel::kMatmul
-                               ? kernel.outputs * kernel.dtype.bytes()
-                               : trace.values[graph.outputs.front()].type.bytes();
-  }
-  cost.internal_bytes = node.internal_bytes;
-  int64_t forward_bytes = 0, backward_bytes = node.backward_bytes;
-  for (ValueId output : graph.outputs) forward_bytes += trace.values[output].type.bytes();
-  if (node.measurement != nullptr) forward_bytes += node.measurement->forward.workspace_bytes;
+  // The search charges for the operands and outputs that the model's node saves.
+  absl::flat_hash_set<StorageId> counted;
   const std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
+  const auto note = [&](ValueId global, ValueId local) {
+    if (model_.input(global) ||
+        std::ranges::count(model_.trace.nodes[id].saved, model_.storage(global)) > 0) {
+      counted.insert(trace.values[local].storage);
+    }
+  };
+  int64_t parameter_gradient_bytes = 0;
   for (size_t i = 0; i < operands.size(); ++i) {
     const Input& input = graph.inputs[i];
-    if (model_.input(operands[i]) && input.requires_grad) backward_bytes -= input.type.bytes();
+    note(operands[i], input.value);
+    if (model_.input(operands[i]) && input.requires_grad)
+      parameter_gradient_bytes += input.type.bytes();
   }
-  cost.temporary_bytes = std::max(forward_bytes, backward_bytes);
+  for (size_t i = 0; i < graph.outputs.size(); ++i)
+    note(model_.graph.nodes[id].outputs[i], graph.outputs[i]);
+
+  NodeCost cost;
+  for (NodeId local = 0; local < graph.nodes.size(); ++local) {
+    const NodeTrace& node = trace.nodes[local];
+    cost.forward_seconds +=
+        timing_.KernelSeconds(node.forward) + timing_.TransferSeconds(node.forward);
+    cost.backward_seconds +=
+        timing_.KernelSeconds(node.backward) + timing_.TransferSeconds(node.backward);
+    for (const Kernel& kernel : node.forward.kernels) {
+      if (kernel.kind == Kernel::kOther) continue;
+      cost.keepable_seconds += timing_.Seconds(kernel);
+      cost.keepable_bytes += kernel.kind == Kernel::kMatmul
+                                 ? kernel.outputs * kernel.dtype.bytes()
+                                 : trace.values[graph.outputs.front()].type.bytes();
+    }
+    for (StorageId storage : node.saved) {
+      if (counted.insert(storage).second) cost.internal_bytes += trace.storage_bytes[storage];
+    }
+    int64_t forward_bytes =
+        node.measurement != nullptr ? node.measurement->forward.workspace_bytes : 0;
+    for (ValueId output : graph.nodes[local].outputs)
+      forward_bytes += trace.values[output].type.bytes();
+    cost.temporary_bytes =
+        std::max<double>(cost.temporary_bytes,
+                         std::max(forward_bytes, node.backward_bytes - parameter_gradient_bytes));
+  }
   return cost;
 }
 

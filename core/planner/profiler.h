@@ -22,7 +22,8 @@ struct NodeCost {
   double forward_seconds = 0, backward_seconds = 0;
   // Of the matmul and attention kernels in forward: their time, and the size of their results.
   double keepable_seconds = 0, keepable_bytes = 0;
-  double internal_bytes = 0;   // Saved for backward, and neither an operand nor an output.
+  double internal_bytes =
+      0;  // Saved for backward, besides what the model's node saves of its values.
   double temporary_bytes = 0;  // Needed at once in forward or backward, parameters apart.
 };
 

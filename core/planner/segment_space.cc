@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_join.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
@@ -17,10 +18,27 @@ std::vector<Placement> PlacementsOf(const Model& model, ValueId value, const Mes
   return Placements(model.type(value).shape, model.value_blocks[value], mesh);
 }
 
+// Those of the value that enters a segment, or leaves the last.
+absl::StatusOr<std::vector<Placement>> BoundaryOf(const SpaceContext& context, int segment,
+                                                  ValueId value) {
+  const PlacementPin& pin = context.pins.inputs[segment];
+  std::vector<Placement> placements = PlacementsOf(context.model, value, context.timing.mesh());
+  std::erase_if(placements, [&](const Placement& placement) { return !pin.Allows(placement); });
+  if (!placements.empty()) return placements;
+  return Invalid(pin.source, " cannot hold for the input ",
+                 Quoted(context.model.graph.value_names[value]), " of shape [",
+                 absl::StrJoin(context.model.type(value).shape, ", "),
+                 "]: an axis must divide its dimension");
+}
+
 // A pinned placement binds the parameter's readers too. Otherwise they could gather it and run as
 // if it were not pinned.
-const ParameterPin* BrokenPin(const SpaceContext& context, const std::vector<ValueId>& operands,
-                              const Strategy& strategy) {
+const PlacementPin* BrokenPin(const SpaceContext& context, NodeId id,
+                              const std::vector<ValueId>& operands, const Strategy& strategy) {
+  const auto queries = context.pins.queries.find(id);
+  if (queries != context.pins.queries.end() && !queries->second.Allows(strategy.operands.front())) {
+    return &queries->second;
+  }
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!context.model.input(operands[i])) continue;
     const ParameterPin& pin = context.pins.parameters[operands[i]];
@@ -35,10 +53,10 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   const std::vector<ValueId> operands = node.Operands();
   const bool on_parameters_alone = !model.reads_batch[node.outputs.front()];
   SegmentSpace::NodeChoice choice;
-  const ParameterPin* broken = nullptr;
+  const PlacementPin* broken = nullptr;
   for (Strategy& strategy : Strategies(model.rules[id], model.factor_blocks[id],
                                        context.timing.mesh(), on_parameters_alone)) {
-    if (const ParameterPin* pin = BrokenPin(context, operands, strategy)) {
+    if (const PlacementPin* pin = BrokenPin(context, id, operands, strategy)) {
       broken = pin;
     } else if (const std::optional<NodeCost> cost = context.profiler.OfNode(id, strategy)) {
       choice.strategies.push_back(std::move(strategy));
@@ -62,7 +80,11 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
   const Partition::Segment& segment = model.partition.segments[index];
   SegmentSpace space;
   space.keepings = KeepOptions(model, segment, context.pins.keep[index]);
-  if (segment.input) space.input = PlacementsOf(model, *segment.input, mesh);
+  if (segment.input) {
+    ASSIGN_OR_RETURN(space.input, BoundaryOf(context, index, *segment.input));
+  }
+  ASSIGN_OR_RETURN(const std::vector<Placement> leaving,
+                   BoundaryOf(context, index + 1, segment.output));
   space.domains = {segment.input ? static_cast<int>(space.input.size()) : 1, 1};
 
   for (ValueId parameter : segment.parameters) {
@@ -77,7 +99,8 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
     for (ValueId output : model.graph.nodes[id].outputs) {
       auto& shared = choice.shared.emplace_back();
       if (output != segment.output && model.readers[output].size() <= 1) continue;
-      std::vector<Placement> placements = PlacementsOf(model, output, mesh);
+      std::vector<Placement> placements =
+          output == segment.output ? leaving : PlacementsOf(model, output, mesh);
       const Variable variable = output == segment.output ? kOutput : AddVariable(space, 0);
       space.domains[variable] = static_cast<int>(placements.size());
       shared = {variable, std::move(placements)};

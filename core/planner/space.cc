@@ -17,6 +17,7 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
   Key key;
   key.Add(pins.keep[index] ? static_cast<int>(*pins.keep[index]) : -1);
   key.Add(segment.input.has_value()).Add(segment.output == model.graph.outputs.front());
+  key.Add(pins.inputs[index].split_dims).Add(pins.inputs[index + 1].split_dims);
   absl::flat_hash_map<ValueId, int64_t> numbers;
   const auto number = [&](ValueId value) {
     const auto [found, is_new] = numbers.try_emplace(value, numbers.size());
@@ -37,6 +38,7 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
   if (segment.input) number(*segment.input);
   for (NodeId id : segment.nodes) {
     key.Add(model.graph.nodes[id], number);
+    key.Add(pins.queries.contains(id) ? pins.queries.at(id).split_dims : Shape());
     for (ValueId output : model.graph.nodes[id].outputs) number(output);
   }
   return key.Add(number(segment.output));

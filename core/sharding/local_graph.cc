@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "core/sharding/conversion.h"
+#include "core/sharding/emitter.h"
 
 namespace meshplan {
 namespace {
@@ -28,6 +28,17 @@ std::string Namer::Unique(std::string_view wanted) {
   return name;
 }
 
+Graph LocalGraph::OfNode(const Model& model, NodeId id, const Strategy& strategy,
+                         const Mesh& mesh) {
+  LocalGraph local(model, mesh);
+  std::vector<ValueId> operands = model.graph.nodes[id].Operands();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = local.AddInput(operands[i], strategy.operands[i]);
+  }
+  local.graph_.outputs = local.AddNode(id, strategy, operands);
+  return std::move(local.graph_);
+}
+
 ValueId LocalGraph::AddInput(ValueId global, const Placement& placement) {
   const ValueId local = graph_.AddValue(namer_.Unique(model_.graph.value_names[global]));
   graph_.inputs.push_back({.value = local,
@@ -36,53 +47,62 @@ ValueId LocalGraph::AddInput(ValueId global, const Placement& placement) {
   return local;
 }
 
-// Appends a node with one output, which is named as the node is.
-ValueId LocalGraph::Append(Node node, std::string_view name) {
-  node.name = namer_.Unique(name);
-  node.outputs = {graph_.AddValue(node.name)};
-  return graph_.nodes.emplace_back(std::move(node)).outputs.front();
+void LocalGraph::NameFrom(size_t first) {
+  for (Node& node : absl::MakeSpan(graph_.nodes).subspan(first)) {
+    node.name = namer_.Unique(node.name);
+    for (ValueId output : node.outputs) {
+      std::string& name = graph_.value_names[output];
+      name = node.outputs.size() == 1 ? node.name : namer_.Unique(name);
+    }
+  }
 }
 
 std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
                                          absl::Span<const ValueId> operands) {
   const Rule& rule = model_.rules[id];
+  const size_t first = graph_.nodes.size();
   Node node = model_.graph.nodes[id];
-  node.MapOperands([next = operands.begin()](ValueId) mutable { return *next++; });
-  if (rule.localize) {
-    rule.localize(node, LocalType(model_.type(node.outputs[0]), strategy.outputs[0], mesh_).shape);
+  Emitter emitter(graph_, node);
+  const auto local_shape = [&](ValueId value, const Placement& placement) {
+    return LocalType(model_.type(value), placement, mesh_).shape;
+  };
+  Call call{node};
+  node.MapOperands([&](ValueId global) {
+    const size_t i = call.operands.size();
+    call.operands.push_back(local_shape(global, strategy.operands[i]));
+    return operands[i];
+  });
+  for (ValueId output : node.outputs) {
+    call.outputs.push_back(local_shape(output, strategy.outputs[call.outputs.size()]));
   }
-  if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
-  if (model_.trace.nodes[id].is_random) node.seed_axes = strategy.split_axes;
-  node.name = namer_.Unique(node.name);
-  for (ValueId& output : node.outputs) {
-    output = graph_.AddValue(
-        node.outputs.size() == 1 ? node.name : namer_.Unique(model_.graph.value_names[output]));
+
+  std::vector<ValueId> outputs;
+  if (!strategy.lowered_axes.empty()) {
+    call.dtype = model_.type(node.outputs.front()).dtype;
+    outputs = {rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id};
+  } else {
+    if (rule.localize) rule.localize(node, call.outputs.front());
+    if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
+    for (ValueId& output : node.outputs) output = graph_.AddValue(model_.graph.value_names[output]);
+    outputs = graph_.nodes.emplace_back(std::move(node)).outputs;
   }
-  std::vector<ValueId> outputs = graph_.nodes.emplace_back(std::move(node)).outputs;
+  if (model_.trace.nodes[id].is_random) emitter.last().seed_axes = strategy.split_axes;
 
   // Parts are equal, so the mean of all is the sum of the parts' means over their number.
   const int64_t parts =
       rule.averages ? GroupSize(mesh_, AxesOf(strategy.outputs[0], AxisPlacement::kPartial)) : 1;
-  if (parts > 1) {
-    const Node& mean = graph_.nodes.back();
-    outputs[0] = Append({.op = "aten.div",
-                         .overload = "Scalar",
-                         .args = {{Argument::Value{outputs[0]}, "self"}, {parts, "other"}},
-                         .module_path = mean.module_path,
-                         .no_grad = mean.no_grad},
-                        absl::StrCat(mean.name, ".share"));
-  }
+  if (parts > 1) outputs[0] = emitter.Op("div.Scalar", {Value{outputs[0]}, parts}).id;
+  NameFrom(first);
   return outputs;
 }
 
 ValueId LocalGraph::Convert(ValueId local, ValueId global, const Placement& from,
                             const Placement& to) {
-  for (const ConversionStep& step : Conversion(from, to, mesh_, model_.requires_grad(global))) {
-    local = Append({.op = std::string(kCollectiveOp),
-                    .args = {{Argument::Value{local}, "self"}},
-                    .collective = step.collective},
-                   absl::StrCat(model_.graph.value_names[global], ".axis", step.collective.axis));
-  }
+  if (from == to) return local;
+  const size_t first = graph_.nodes.size();
+  Emitter emitter(graph_, {.name = model_.graph.value_names[global]});
+  local = emitter.Convert({local}, from, to, mesh_, model_.requires_grad(global)).id;
+  NameFrom(first);
   return local;
 }
 

@@ -28,6 +28,9 @@ class LocalGraph {
  public:
   LocalGraph(const Model& model, const Mesh& mesh) : model_(model), mesh_(mesh) {}
 
+  // One node by itself, with an input for each operand.
+  static Graph OfNode(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh);
+
   // An input for this device's part of a value, with the strides of the model's.
   ValueId AddInput(ValueId global, const Placement& placement);
 
@@ -40,7 +43,8 @@ class LocalGraph {
   Graph& graph() { return graph_; }
 
  private:
-  ValueId Append(Node node, std::string_view name);
+  // Makes the names of the nodes from `first` on, and of their outputs, unique.
+  void NameFrom(size_t first);
 
   const Model& model_;
   const Mesh& mesh_;

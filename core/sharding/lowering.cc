@@ -103,10 +103,11 @@ class Lowering {
       for (size_t i = 0; i < operands.size(); ++i) {
         operands[i] = read(operands[i], strategy.operands[i]);
       }
-      if (checkpoint && absl::c_linear_search(checkpoint->keep, id)) {
-        segment.checkpoint->keep.push_back(static_cast<NodeId>(local.graph().nodes.size()));
-      }
+      auto emitted = static_cast<NodeId>(local.graph().nodes.size());
       const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
+      if (checkpoint && absl::c_linear_search(checkpoint->keep, id)) {
+        while (emitted < local.graph().nodes.size()) segment.checkpoint->keep.push_back(emitted++);
+      }
       for (size_t i = 0; i < outputs.size(); ++i) {
         const ValueId value = node.outputs[i];
         const auto shared = layout_.shared.find(value);

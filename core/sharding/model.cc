@@ -9,6 +9,7 @@
 #include "core/graph/status.h"
 #include "core/sharding/normalize.h"
 #include "core/sharding/rules/rules.h"
+#include "core/sharding/writes.h"
 
 namespace meshplan {
 namespace {
@@ -31,8 +32,8 @@ bool ExchangeBlocks(Model& model, NodeId id) {
       BlockCounts& of_dim = model.value_blocks[value][dim];
       int64_t before = 1;
       for (int factor : tensor[dim]) {
-        const auto [size, whole] = rule.factors[factor];
-        if (!whole) {
+        const auto [size, whole, lowered] = rule.factors[factor];
+        if (!whole && !lowered) {
           BlockCounts& of_factor = model.factor_blocks[id][factor];
           for (int64_t count : of_dim) {
             const int64_t inside = count % before == 0 ? count / before : size;
@@ -70,17 +71,13 @@ void PropagateBlocks(Model& model) {
 absl::Status AddNodeFacts(Model& model, NodeId id) {
   Node& node = model.graph.nodes[id];
   node.args = model.trace.nodes[id].args;
-  Call call{node};
+  const Call call = model.CallOf(id);
   bool reads_batch = false;
   for (ValueId operand : node.Operands()) {
-    call.operands.push_back(model.type(operand).shape);
     model.readers[operand].push_back(id);
     reads_batch |= model.reads_batch[operand];
   }
-  for (ValueId output : node.outputs) {
-    call.outputs.push_back(model.type(output).shape);
-    model.reads_batch[output] = reads_batch;
-  }
+  for (ValueId output : node.outputs) model.reads_batch[output] = reads_batch;
   const NodeTrace& facts = model.trace.nodes[id];
   std::optional<Rule> rule;
   if (!facts.written.empty()) {
@@ -98,10 +95,22 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
 
 }  // namespace
 
+Call Model::CallOf(NodeId id) const {
+  Call call{graph.nodes[id]};
+  for (ValueId operand : call.node.Operands()) call.operands.push_back(type(operand).shape);
+  for (ValueId output : call.node.outputs) call.outputs.push_back(type(output).shape);
+  if (!call.outputs.empty()) call.dtype = type(call.node.outputs.front()).dtype;
+  return call;
+}
+
 absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner) {
   Model model;
-  ASSIGN_OR_RETURN(const Trace original, runner.TraceGraph(graph));
-  ASSIGN_OR_RETURN(model.graph, Normalize(graph, original));
+  ASSIGN_OR_RETURN(Trace trace, runner.TraceGraph(graph));
+  std::optional<Graph> functional = RemoveWrites(graph, trace);
+  if (functional) {
+    ASSIGN_OR_RETURN(trace, runner.TraceGraph(*functional));
+  }
+  ASSIGN_OR_RETURN(model.graph, Normalize(std::move(functional).value_or(graph), trace));
   ASSIGN_OR_RETURN(model.trace, runner.TraceGraph(model.graph));
   model.readers.resize(model.graph.value_names.size());
   model.reads_batch.resize(model.graph.value_names.size());

@@ -29,6 +29,7 @@ struct Model {
   const TensorType& type(ValueId value) const { return trace.values[value].type; }
   bool requires_grad(ValueId value) const { return trace.values[value].requires_grad; }
   StorageId storage(ValueId value) const { return trace.values[value].storage; }
+  Call CallOf(NodeId id) const;
 
   // The input that is this value, or null.
   const Input* input(ValueId value) const {

@@ -14,6 +14,7 @@
 #include "core/graph/partition.h"
 #include "core/graph/status.h"
 #include "core/sharding/rules/rules.h"
+#include "core/sharding/writes.h"
 
 namespace meshplan {
 namespace {
@@ -40,61 +41,6 @@ absl::Status CheckLoss(const Graph& graph, const Trace& trace) {
   return Invalid(name, ", must be a loss, but has no gradient for any parameter");
 }
 
-// Whether the op without its underscore gives the same result, if nothing else sees the write.
-bool HasOutOfPlaceForm(const Node& node, const NodeTrace& facts, const Trace& trace) {
-  const bool known = facts.is_pointwise || node.op == "aten.dropout_" || node.op == "aten.selu_" ||
-                     node.op == "aten.detach_" || node.op == "aten.masked_fill_" ||
-                     node.op == "aten.leaky_relu_" || node.op == "aten.hardswish_";
-  if (!known || !node.op.ends_with('_') || node.op.ends_with("__")) return false;
-  const DType dtype = trace.values[node.outputs.front()].type.dtype;
-  return absl::c_all_of(node.Operands(), [&](ValueId operand) {
-    const DType other = trace.values[operand].type.dtype;
-    return other == dtype || (dtype.is_differentiable() && !other.is_differentiable());
-  });
-}
-
-// Makes writes out of place where nothing else sees them. Side values may keep the others, since
-// the prologue runs them in order. Returns, for each storage, whether it is still written.
-absl::StatusOr<std::vector<bool>> RemoveWrites(Graph& graph, const Trace& trace) {
-  const std::vector<bool> searched = SearchedValues(graph);
-  const auto storage = [&](ValueId value) { return trace.values[value].storage; };
-  const auto is_searched = [&](const Node& node) {
-    return absl::c_any_of(node.Operands(), [&](ValueId operand) { return searched[operand]; });
-  };
-  const auto end = static_cast<NodeId>(graph.nodes.size());
-  std::vector<NodeId> last_read(graph.value_names.size(), -1);
-  for (NodeId id = 0; id < end; ++id) {
-    for (ValueId operand : graph.nodes[id].Operands()) last_read[operand] = id;
-  }
-  last_read[graph.outputs.front()] = end;
-
-  // By storage, about the values so far. What an input holds outlives the step.
-  std::vector<NodeId> needed_until(trace.storage_bytes.size(), -1);
-  std::vector<bool> read_by_searched(needed_until.size()), written(needed_until.size());
-  for (const Input& input : graph.inputs) needed_until[storage(input.value)] = end;
-  for (NodeId id = 0; id < end; ++id) {
-    Node& node = graph.nodes[id];
-    for (StorageId target : trace.nodes[id].written) {
-      if (needed_until[target] <= id && HasOutOfPlaceForm(node, trace.nodes[id], trace)) {
-        node.op.pop_back();
-      } else if (is_searched(node) || read_by_searched[target]) {
-        return Invalid(
-            "node ", Quoted(node.name), " (", node.op, ") writes in place into a tensor ",
-            "that takes part in training, which cannot be planned; write it out of place");
-      } else {
-        written[target] = true;
-      }
-    }
-    if (is_searched(node)) {
-      for (ValueId operand : node.Operands()) read_by_searched[storage(operand)] = true;
-    }
-    for (ValueId output : node.outputs) {
-      needed_until[storage(output)] = std::max(needed_until[storage(output)], last_read[output]);
-    }
-  }
-  return written;
-}
-
 // Replaces operands that lend only their dtype or shape, which would have to be gathered.
 void StateMetadata(Node& node, const Trace& trace) {
   if (node.outputs.empty()) return;
@@ -104,16 +50,17 @@ void StateMetadata(Node& node, const Trace& trace) {
     node.overload = std::move(overload);
     node.args = {node.args.front(), std::move(argument)};
   };
-  if (node.op == "aten.type_as") {
+  if (node.op == "aten.type_as" || (node.op == "aten.to" && node.overload == "other")) {
     become("aten.to", "dtype", {result.dtype, "dtype"});
   } else if (node.op == "aten.expand_as") {
-    become("aten.expand", "", IntList("size", result.shape));
+    become("aten.expand", "", Arg("size", result.shape));
   } else if (node.op == "aten.view_as") {
-    become("aten.view", "", IntList("size", result.shape));
+    become("aten.view", "", Arg("size", result.shape));
   } else if (node.op == "aten.reshape_as") {
-    become("aten.reshape", "", IntList("shape", result.shape));
+    become("aten.reshape", "", Arg("shape", result.shape));
   } else if (node.op == "aten.new_zeros" || node.op == "aten.new_ones" ||
-             node.op == "aten.new_full") {
+             node.op == "aten.new_full" || node.op == "aten.new_empty") {
+    if (node.op == "aten.new_empty") node.op = "aten.new_zeros";
     node.op = absl::StrReplaceAll(node.op, {{"new_", ""}});
     node.args.erase(node.args.begin());
     node.Find("dtype")->data = result.dtype;
@@ -141,49 +88,33 @@ bool IsMeanOverValidLabels(const Node& node, const Trace& trace) {
   if (node.op != "aten.cross_entropy_loss" && node.op != "aten.nll_loss_nd") return false;
   const Call call{node};
   // A sum over many tokens would overflow float16.
-  return call.Int("reduction") == kMeanReduction && !call.Has("weight") &&
+  return call.Int("reduction") == kMeanReduction &&
          !trace.values[node.Operands()[1]].type.dtype.is_differentiable() &&
          trace.values[node.outputs.front()].type.dtype != DType::kFloat16;
 }
 
-// A graph's nodes as they are rewritten, with whether each must run whatever reads it.
-struct Rewriter {
-  Graph& graph;
-  std::vector<Node> nodes;
-  std::vector<bool> required;
-
-  void Append(Node node, bool is_required = false) {
-    nodes.push_back(std::move(node));
-    required.push_back(is_required);
+void AppendSumOverCount(const Node& loss, Graph& graph) {
+  const Call call{loss};
+  Emitter emitter(graph, loss);
+  const Value target = call.Tensor("target");
+  Value shares = emitter.Op("ne.Scalar", {target, call.Int("ignore_index")});
+  if (call.Has("weight")) {
+    const Value classes = emitter.Op("mul.Tensor", {target, shares});
+    shares =
+        emitter.Op("mul.Tensor", {emitter.Op("take", {call.Tensor("weight"), classes}), shares});
   }
-
-  void AppendSumOverCount(const Node& loss) {
-    const auto step = [&](std::string_view suffix, std::string op, std::string overload,
-                          std::vector<Argument> args) {
-      Node node = loss;
-      absl::StrAppend(&node.name, ".", suffix);
-      node.op = std::move(op);
-      node.overload = std::move(overload);
-      node.args = std::move(args);
-      node.rule.reset();
-      node.outputs = {graph.AddValue(node.name)};
-      Append(node);
-      return Argument::Value{node.outputs.front()};
-    };
-    const auto valid =
-        step("valid", "aten.ne", "Scalar",
-             {{loss.Find("target")->data, "self"}, {loss.Find("ignore_index")->data, "other"}});
-    const auto count = step("count", "aten.sum", "", {{valid, "self"}});
-    const auto sum = step("sum", loss.op, loss.overload, loss.args);
-    nodes.back().Find("reduction")->data = kSumReduction;
-    nodes.back().rule = loss.rule;
-    step("mean", "aten.div", "Tensor", {{sum, "self"}, {count, "other"}});
-    nodes.back().outputs = loss.outputs;
-  }
-};
+  const Value count = emitter.Op("sum", {shares});
+  const Value sum = {graph.AddValue(absl::StrCat(loss.name, ".terms"))};
+  graph.nodes.push_back(loss);
+  emitter.last().Find("reduction")->data = kSumReduction;
+  emitter.last().outputs = {sum.id};
+  emitter.Op("div.Tensor", {sum, count});
+  emitter.last().outputs = loss.outputs;
+}
 
 // Keeps the required nodes and what they and the loss need, and numbers the values anew.
-Graph Pruned(const Graph& graph, std::vector<Node> nodes, std::vector<bool> required) {
+Graph Pruned(Graph graph, std::vector<bool> required) {
+  std::vector<Node>& nodes = graph.nodes;
   std::vector<bool> needed(graph.value_names.size());
   needed[graph.outputs.front()] = true;
   for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
@@ -221,19 +152,22 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
     StateMetadata(graph.nodes[id], trace);
     DropEmptyParts(graph.nodes[id], trace);
   }
-  ASSIGN_OR_RETURN(const std::vector<bool> written, RemoveWrites(graph, trace));
+  RETURN_IF_ERROR(CheckWrites(graph, trace));
+  std::vector<bool> written(trace.storage_bytes.size());
+  for (const NodeTrace& node : trace.nodes) {
+    for (StorageId storage : node.written) written[storage] = true;
+  }
   const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
 
   const std::vector<bool> searched = SearchedValues(graph);
   std::vector<ValueId> same_as(searched.size());
   std::iota(same_as.begin(), same_as.end(), 0);
   absl::flat_hash_map<std::string, std::vector<ValueId>> side_values;
-  Rewriter rewriter{graph};
-  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    Node& node = graph.nodes[id];
+  std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  std::vector<bool> required;  // By new node: it must run whatever reads it.
+  for (NodeId id = 0; id < nodes.size(); ++id) {
+    Node& node = nodes[id];
     node.MapOperands([&](ValueId operand) { return same_as[operand]; });
-    const bool has_effect = absl::c_any_of(trace.nodes[id].written,
-                                           [&](StorageId storage) { return written[storage]; });
     const bool is_pure = !trace.nodes[id].is_random && absl::c_none_of(node.outputs, is_written) &&
                          absl::c_none_of(node.Operands(), is_written);
     if (is_pure && !node.outputs.empty() && !searched[node.outputs.front()]) {
@@ -242,12 +176,13 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
       for (size_t i = 0; i < node.outputs.size(); ++i) same_as[node.outputs[i]] = first->second[i];
     }
     if (IsMeanOverValidLabels(node, trace)) {
-      rewriter.AppendSumOverCount(node);
+      AppendSumOverCount(node, graph);
     } else {
-      rewriter.Append(std::move(node), has_effect);
+      graph.nodes.push_back(std::move(node));
     }
+    required.resize(graph.nodes.size(), !trace.nodes[id].written.empty());
   }
-  return Pruned(graph, std::move(rewriter.nodes), std::move(rewriter.required));
+  return Pruned(std::move(graph), std::move(required));
 }
 
 }  // namespace meshplan

@@ -11,12 +11,12 @@ namespace meshplan {
 //
 // - Arguments are bound to their names, the loss is the only output, and only parameters get
 //   gradients.
-// - Nothing writes into a searched value, so converting or recomputing one changes no other.
 // - A mean over valid labels is a sum over their count, which is a side value.
 // - No op reads a tensor only for its dtype or shape, where another overload can state these.
 // - Equal side values are one, and nodes that nothing needs are gone, along with their values.
 //
-// The error names the node or output that stands in the way.
+// The graph has been through `RemoveWrites`. The error names the node or output that stands in the
+// way.
 absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace);
 
 }  // namespace meshplan

@@ -52,6 +52,13 @@ bool Call::Bool(std::string_view name) const {
   return value && *value;
 }
 
+double Call::Real(std::string_view name) const {
+  const auto* value = FindAs<double>(node, name);
+  return value ? *value : static_cast<double>(Int(name));
+}
+
+Value Call::Tensor(std::string_view name) const { return *FindAs<Value>(node, name); }
+
 Shape Call::Ints(std::string_view name) const {
   Shape values;
   if (const auto* value = FindAs<int64_t>(node, name)) values.push_back(*value);
@@ -66,6 +73,21 @@ Shape Call::Ints(std::string_view name) const {
 int Call::Dim(std::string_view name) const {
   const int64_t dim = Int(name);
   return static_cast<int>(dim < 0 ? dim + std::max(rank(), 1) : dim);
+}
+
+Placement Parts::Placed(AxisPlacement::Kind kind, int dim) const {
+  Placement placement(mesh.size());
+  int64_t blocks = 1;
+  for (int axis : axes) {
+    placement[axis] = {kind, kind == AxisPlacement::kShard ? Split{dim, blocks} : Split()};
+    blocks *= mesh[axis];
+  }
+  return placement;
+}
+
+void Rule::Lower(const Dimension& dimension, decltype(lower) function) {
+  for (int factor : dimension) factors[factor].lowered = true;
+  lower = function;
 }
 
 Rule::Dimension Rule::AddFactor(int64_t size, bool whole) {
@@ -168,12 +190,6 @@ absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern) {
 
 RuleMaker Einsum(std::string_view pattern) {
   return [pattern = std::string(pattern)](const Call& call) { return Einsum(call, pattern); };
-}
-
-Argument IntList(std::string name, const Shape& values) {
-  Argument::List items;
-  for (int64_t value : values) items.push_back({value});
-  return {std::move(items), std::move(name)};
 }
 
 }  // namespace meshplan

@@ -11,6 +11,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
+#include "core/sharding/emitter.h"
 
 namespace meshplan {
 
@@ -19,6 +20,7 @@ struct Call {
   const Node& node;
   std::vector<Shape> operands;  // In the order of Node::Operands.
   std::vector<Shape> outputs;
+  DType dtype;  // Of the first output.
 
   int rank() const { return static_cast<int>(operands.front().size()); }  // Of the first operand.
 
@@ -26,8 +28,22 @@ struct Call {
   bool Has(std::string_view name) const;
   int64_t Int(std::string_view name) const;
   bool Bool(std::string_view name) const;
+  double Real(std::string_view name) const;
   Shape Ints(std::string_view name) const;
+  Value Tensor(std::string_view name) const;
   int Dim(std::string_view name) const;  // A dimension of the first operand, never negative.
+};
+
+// The devices that share out the lowered factors of a rule.
+struct Parts {
+  const Mesh& mesh;
+  Axes axes;
+
+  int64_t count() const { return GroupSize(mesh, axes); }
+  Argument::Coordinate own() const { return {axes, count()}; }
+
+  // Of this kind along the axes. A split is of `dim`, in the order of the coordinates.
+  Placement Placed(AxisPlacement::Kind kind, int dim = 0) const;
 };
 
 // An op as a nest of loops. Each loop is a factor, and each tensor dimension is a product of
@@ -41,6 +57,7 @@ struct Rule {
   struct Factor {
     int64_t size = 1;
     bool whole = false;
+    bool lowered = false;  // It splits only into runs, and then the op runs as `lower` says.
   };
   using Dimension = absl::InlinedVector<int, 2>;  // Indices into `factors`. None for size 1.
   using Tensor = std::vector<Dimension>;
@@ -54,6 +71,12 @@ struct Rule {
   bool averages = false;
   // Rewrites a node whose arguments state sizes, given the local shape of its first output.
   std::function<void(Node&, const Shape&)> localize;
+  // Emits what one device runs in place of the node, whose one output it returns. The call is
+  // local.
+  Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
+
+  // Marks the factors of a dimension as lowered.
+  void Lower(const Dimension& dimension, decltype(lower) function);
 
   // A dimension that is one new factor.
   Dimension AddFactor(int64_t size, bool whole = false);
@@ -83,8 +106,6 @@ std::optional<Rule> Einsum(const Call& call, std::string_view pattern);
 
 // The same for a user's pattern, with the reason if it is malformed or does not fit.
 absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern);
-
-Argument IntList(std::string name, const Shape& values);
 
 }  // namespace meshplan
 

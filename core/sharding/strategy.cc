@@ -36,6 +36,9 @@ Strategy FromLoops(const Rule& rule, const Placement& loops) {
     return placement;
   };
   Strategy strategy{.split_axes = AxesOf(loops, AxisPlacement::kShard)};
+  for (int axis : strategy.split_axes) {
+    if (rule.factors[loops[axis].split.dim].lowered) strategy.lowered_axes.push_back(axis);
+  }
   for (int i = 0; i < rule.operands.size(); ++i) {
     strategy.operands.push_back(place(rule.operands[i], [&](int factor) {
       const bool added_once = rule.addend == i && !Locate(rule, rule.outputs.front(), factor);
@@ -95,10 +98,13 @@ bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size) {
          a.blocks % (b.blocks * b_size) == 0;
 }
 
-std::vector<Strategy> Strategies(const Rule& rule, const std::vector<BlockCounts>& blocks,
+std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> blocks,
                                  const Mesh& mesh, bool pass_partial_gradients) {
   Shape sizes;
-  for (const Rule::Factor& factor : rule.factors) sizes.push_back(factor.whole ? 1 : factor.size);
+  for (const Rule::Factor& factor : rule.factors) {
+    if (factor.lowered) blocks[sizes.size()] = {1};
+    sizes.push_back(factor.whole ? 1 : factor.size);
+  }
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
     strategies.push_back(FromLoops(rule, loops));
@@ -112,8 +118,8 @@ Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, cons
     const Split& split = wanted[axis].split;
     int64_t before = 1;
     for (int factor : rule.outputs[output][split.dim]) {
-      const auto [size, whole] = rule.factors[factor];
-      if (!whole && split.blocks % before == 0 &&
+      const auto [size, whole, lowered] = rule.factors[factor];
+      if (!whole && !lowered && split.blocks % before == 0 &&
           size % (split.blocks / before * mesh[axis]) == 0) {
         loops[axis] = {AxisPlacement::kShard, {factor, split.blocks / before}};
       }

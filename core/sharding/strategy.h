@@ -18,6 +18,7 @@ using BlockCounts = absl::InlinedVector<int64_t, 3>;
 struct Strategy {
   absl::InlinedVector<Placement, 3> operands, outputs;
   Axes split_axes;
+  Axes lowered_axes;  // Those of them that split a lowered factor.
 
   bool operator==(const Strategy&) const = default;
 };
@@ -25,10 +26,11 @@ struct Strategy {
 // All strategies in which sizes divide evenly. The first splits nothing. `blocks` has an entry for
 // each factor. With `pass_partial_gradients`, an axis that splits nothing may also leave the
 // gradient unsummed, so that work on a parameter alone adds no reduction to that of its group.
-std::vector<Strategy> Strategies(const Rule& rule, const std::vector<BlockCounts>& blocks,
+std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> blocks,
                                  const Mesh& mesh, bool pass_partial_gradients);
 
-// The strategy that makes one output with as many of the splits of `wanted` as the rule allows.
+// The strategy that makes one output with as many of the splits of `wanted` as the rule allows
+// without its lowering.
 Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh);
 
 // All placements of a tensor but partial ones. The first is replicated. `blocks` has an entry for

@@ -86,6 +86,8 @@ absl::StatusOr<Argument> ReadUnnamed(const v1::Argument& proto, GraphBuilder& bu
       ASSIGN_OR_RETURN(Argument::List items, ReadArguments(proto.list().items(), builder));
       return Argument{std::move(items)};
     }
+    case v1::Argument::kCoordinate:
+      return Invalid("a coordinate belongs in a plan's program, not in a request's graph");
   }
   return Argument{};
 }
@@ -156,6 +158,9 @@ void WriteArgument(const Argument& arg, const Graph& graph, v1::Argument& proto)
                  [&](const Argument::List& items) {
                    v1::ArgumentList& list = *proto.mutable_list();
                    for (const Argument& item : items) WriteArgument(item, graph, *list.add_items());
+                 },
+                 [&](const Argument::Coordinate& coordinate) {
+                   Assign(coordinate.axes, proto.mutable_coordinate()->mutable_axes());
                  },
              },
              arg.data);

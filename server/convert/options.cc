@@ -53,7 +53,10 @@ absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
 absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
   if (!v1::Storage_IsValid(proto.storage())) return Invalid("storage is unknown");
   if (!v1::KeepMode_IsValid(proto.keep())) return Invalid("keep is unknown");
-  Pin pin{.pattern = proto.pattern(), .placement = proto.placement()};
+  Pin pin{.pattern = proto.pattern(),
+          .placement = proto.placement(),
+          .input = proto.input(),
+          .queries = proto.queries()};
   if (proto.storage() != v1::STORAGE_UNSPECIFIED) {
     pin.sharded = proto.storage() == v1::STORAGE_SHARDED;
   }
@@ -85,6 +88,8 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
 void WritePin(const Pin& pin, v1::Pin& proto) {
   proto.set_pattern(pin.pattern);
   proto.set_placement(pin.placement);
+  proto.set_input(pin.input);
+  proto.set_queries(pin.queries);
   if (pin.sharded) proto.set_storage(*pin.sharded ? v1::STORAGE_SHARDED : v1::STORAGE_REPLICATED);
   if (pin.keep) proto.set_keep(ToProto(*pin.keep));
 }

@@ -75,6 +75,14 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   }
 }
 
+void WriteNode(const NodePlan& node, v1::MetaInfo& proto) {
+  proto.set_name(node.name);
+  Assign(node.sharding_spec, proto.mutable_sharding_spec());
+  proto.set_fwd_comm(node.fwd_comm);
+  proto.set_bwd_comm(node.bwd_comm);
+  Assign(node.activation_checkpoint, proto.mutable_activation_checkpoint());
+}
+
 void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
   proto.set_parameter_bytes(memory.parameter_bytes);
   proto.set_gradient_bytes(memory.gradient_bytes);
@@ -144,6 +152,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_gap(plan.gap);
   Assign(plan.warnings, proto.mutable_warnings());
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());
+  for (const NodePlan& node : plan.nodes) WriteNode(node, *proto.add_nodes());
   return proto;
 }
 

@@ -22,7 +22,8 @@ std::shared_ptr<const Measurements::Snapshot> SnapshotOf(std::vector<worker::Mea
     all.erase(all.begin(), all.end() - Measurements::kMaxPerDevice);
   }
   std::string digest;
-  for (const worker::Measurement& each : all) digest = Sha256(digest + each.SerializeAsString());
+  for (const worker::Measurement& each : all)
+    digest = Sha256(absl::StrCat(digest, each.SerializeAsString()));
   return std::make_shared<const Measurements::Snapshot>(std::move(all), std::move(digest));
 }
 

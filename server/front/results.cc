@@ -1,6 +1,5 @@
 #include "server/front/results.h"
 
-#include <memory>
 #include <utility>
 
 #include "absl/log/log.h"
@@ -42,14 +41,22 @@ worker::Result Results::Keep(const Request& request, worker::Result result) {
   const std::string key = Key(request, result.cut_short());
   absl::Status stored;
   if (result.has_analysis()) {
+    result.mutable_analysis()->set_graph_fingerprint(request.graph_fingerprint);
     stored = store_.Put(kAnalysis, key, {.detail = result.analysis().SerializeAsString()});
   } else {
     v1::Plan& plan = *result.mutable_plan();
     plan.set_id(key);
     plan.set_graph_fingerprint(request.graph_fingerprint);
-    std::unique_ptr<v1::Program> program(plan.release_program());
-    stored = store_.Put(kPlan, key, {plan.SerializeAsString(), program->SerializeAsString()});
-    if (request.with_program) plan.set_allocated_program(program.release());
+    v1::Plan detail;
+    const auto swap_detail = [&] {
+      detail.mutable_nodes()->Swap(plan.mutable_nodes());
+      v1::Program* const program = detail.release_program();
+      detail.set_allocated_program(plan.release_program());
+      plan.set_allocated_program(program);
+    };
+    swap_detail();
+    stored = store_.Put(kPlan, key, {plan.SerializeAsString(), detail.SerializeAsString()});
+    if (request.with_program) swap_detail();
   }
   if (stored.ok()) return result;
   if (absl::IsAlreadyExists(stored)) {
@@ -72,9 +79,8 @@ absl::StatusOr<v1::Plan> Results::GetPlan(std::string_view id, bool with_program
   RETURN_IF_ERROR(record.status(), "cannot read the store: ");
   v1::Plan plan;
   if (plan.ParseFromString(record->summary) &&
-      (!with_program || plan.mutable_program()->ParseFromString(record->detail))) {
+      (!with_program || plan.MergeFromString(record->detail)))
     return plan;
-  }
   return absl::DataLossError(absl::StrCat("the stored plan ", Quoted(id), " cannot be read"));
 }
 

@@ -7,19 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "core/graph/graph.h"
+#include "core/graph/arg.h"
 
 namespace meshplan {
-
-using Value = Argument::Value;
-
-// An argument, from whatever a test writes for one.
-struct Arg : Argument {
-  template <typename Data>
-  Arg(Data data) : Argument{std::move(data)} {}   // NOLINT(google-explicit-constructor)
-  Arg(int number) : Argument{int64_t{number}} {}  // NOLINT(google-explicit-constructor)
-  Arg(std::string name, Arg arg) : Argument{std::move(arg.data), std::move(name)} {}
-};
 
 inline const Arg kNone = Argument::None{};
 

@@ -1,2 +1,4 @@
-add_executable(random_plan random_plan.cc)
-target_link_libraries(random_plan PRIVATE meshplan_analysis meshplan_convert)
+foreach(tool all_strategies random_plan)
+  add_executable(${tool} ${tool}.cc)
+  target_link_libraries(${tool} PRIVATE meshplan_analysis meshplan_convert)
+endforeach()

@@ -7,7 +7,8 @@ import torch
 
 from meshplan._apply.collectives import build_collective
 from meshplan._apply.mesh import Mesh
-from tests.training import programs, ranks
+from meshplan._verify import ranks
+from tests.training import programs
 
 SHAPE = (3, 72, 24)
 SPLITS = [(1, 1), (1, 6), (2, 1), (2, 2)]  # As (dim, blocks).

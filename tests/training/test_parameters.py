@@ -13,8 +13,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import meshplan
+from meshplan._verify import ranks
 from meshplan.v1 import graph_pb2, program_pb2
-from tests.training import harness, programs, ranks
+from tests.training import harness, programs
 
 # What a mesh axis does with a parameter. A pair is a split, as (dim, blocks).
 ROLES = ["whole", "shard", "replicate", (0, 1), (0, 3), (1, 1), (1, 3)]

@@ -11,25 +11,12 @@ from torch import nn
 import meshplan
 from tests import zoo
 from tests.training import harness
+from tests.training.test_architectures import tensor_parallel
 
 llama = functools.partial(harness.without_dropout, "llama")
 gpt2 = functools.partial(harness.without_dropout, "gpt2")
 
 
-def tensor_parallel(columns, rows, out_first=True):
-    """Megatron's layout on axis 1. GPT-2 stores its weights transposed."""
-    specs = ("S1R", "RS1") if out_first else ("RS1", "S1R")
-    return {
-        f"*.{name}.weight": {"placement": spec}
-        for names, spec in zip((columns, rows), specs, strict=True)
-        for name in names.split()
-    }
-
-
-TENSOR_PARALLEL = {
-    llama: tensor_parallel("q_proj k_proj v_proj gate_proj up_proj", "o_proj down_proj"),
-    gpt2: tensor_parallel("c_attn c_fc", "c_proj", out_first=False),
-}
 decoders = pytest.mark.parametrize("build", [llama, gpt2], ids=["llama", "gpt2"])
 
 
@@ -55,9 +42,6 @@ def tiny(kind="llama", batch=4, seq=32, **changes):
     config.update({key: 0.0 for key in config.to_dict() if "dropout" in key or "pdrop" in key})
     family = hf.AutoModelForMaskedLM if kind == "bert" else hf.AutoModelForCausalLM
     model = zoo.HfLoss(family.from_config(config), use_cache=False)
-    for module in model.modules():
-        if hasattr(module, "layerdrop"):  # OPT branches on a random number even at 0.
-            module.training = False
     tokens, labels = torch.randint(3, config.vocab_size, (2, batch, seq))
     ignored = torch.arange(seq) >= torch.linspace(seq, 0, batch)[:, None]
     return model, (), {"input_ids": tokens.clone(), "labels": labels.masked_fill(ignored, -100)}
@@ -70,31 +54,15 @@ def check(client, build, mesh, budget=None, steps=1, **options):
     return plan.proto
 
 
-def placement(plan, suffix):
-    return next(p.placement for p in plan.program.parameters if p.input.name.endswith(suffix))
-
-
 @decoders
 @pytest.mark.parametrize("budget", [0.6, "min"])
 def test_a_decoder_trains_on_2x2_within_a_budget(client, build, budget):
     check(client, build, (2, 2), budget)
 
 
-def test_llama_trains_with_tensor_parallelism(client):
-    plan = check(client, llama, (2, 2), pins=TENSOR_PARALLEL[llama])
-    assert [p.WhichOneof("kind") for p in placement(plan, "q_proj.weight")] == [None, "split"]
-    assert placement(plan, "o_proj.weight")[1].split.dim == 1
-
-
-def test_gpt2_trains_with_tensor_parallelism(client):
-    plan = check(client, gpt2, (2, 2), pins=TENSOR_PARALLEL[gpt2])
-    fused = placement(plan, "c_attn.weight")[1].split
-    assert (fused.dim, fused.blocks) == (1, 3)
-
-
 @pytest.mark.parametrize("keep", ["all", "matmul", "attention", "input"])
 def test_each_keep_mode_trains(client, keep):
-    plan = check(client, tiny, (2, 2), pins=TENSOR_PARALLEL[llama] | {"*": {"keep": keep}})
+    plan = check(client, tiny, (2, 2), pins=tensor_parallel("llama") | {"*": {"keep": keep}})
     regions = plan.program.stages[0].regions
     assert bool(regions) == (keep != "all")
     assert any(region.keep for region in regions) == (keep in ("matmul", "attention"))

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 import meshplan
+from meshplan._verify import ranks, runs
 from tests import zoo
-from tests.training import harness, ranks, test_plans
+from tests.training import harness, test_plans
 
 
 class Masks(nn.Module):
@@ -62,7 +63,7 @@ def gradients(plans):
         planned = meshplan.apply(model, plan)
         torch.manual_seed(dist.get_rank() + 10 * len(found))
         loss = planned.step(*args, **kwargs)
-        found.append([loss, *(harness.whole(p.grad) for p in planned.parameters())])
+        found.append([loss, *(runs.whole(p.grad) for p in planned.parameters())])
     return found
 
 

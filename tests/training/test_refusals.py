@@ -12,8 +12,9 @@ from google.protobuf.message import DecodeError
 from torch import nn
 
 import meshplan
+from meshplan._verify import ranks
 from meshplan.v1 import program_pb2
-from tests.training import programs, ranks, test_parameters
+from tests.training import programs, test_parameters
 
 X = torch.ones(2, 4)
 

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from meshplan._errors import InvalidRequest
+from meshplan._plan import Plan
 from meshplan.v1 import analysis_pb2
+
+_BYTES_PER_SECOND = 1.2e9  # For MetaInfo's times, which know no cluster.
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,3 +69,24 @@ class Analysis:
 
     def __repr__(self) -> str:
         return f"<Analysis of {len(self.proto.nodes)} nodes on {self.proto.device}>"
+
+
+def add_plan_fields(analysis: analysis_pb2.Analysis, plan: Plan) -> None:
+    """The other sizes and the FLOPs stay those of the whole node."""
+    if not isinstance(plan, Plan):
+        raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
+    if plan.proto.graph_fingerprint != analysis.graph_fingerprint:
+        raise InvalidRequest("plan is for another graph")
+    nodes = {node.name: node for node in analysis.nodes}
+    for planned in plan.proto.nodes:
+        name = planned.name
+        while name and name not in nodes:  # The planner derived it from another.
+            name = name.rpartition(".")[0]
+        node = nodes[name]
+        node.fwd_comm += planned.fwd_comm
+        node.bwd_comm += planned.bwd_comm
+        node.fwd_time += planned.fwd_comm / _BYTES_PER_SECOND
+        node.bwd_time += planned.bwd_comm / _BYTES_PER_SECOND
+        if planned.name == node.name or not node.sharding_spec:
+            node.sharding_spec[:] = planned.sharding_spec
+            node.activation_checkpoint[:] = planned.activation_checkpoint

@@ -11,7 +11,7 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
 from meshplan import _files, _requests
-from meshplan._analysis import Analysis
+from meshplan._analysis import Analysis, add_plan_fields
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._graph import Graph
 from meshplan._plan import Plan
@@ -52,15 +52,21 @@ class Client:
         self._channel = grpc.insecure_channel(self._address, list(options.items()))
         self._stub = planner_pb2_grpc.PlannerStub(self._channel)  # type: ignore[no-untyped-call]
 
-    def analyze(self, graph: Graph, device: str = "cpu", measure: bool = False) -> Analysis:
+    def analyze(
+        self, graph: Graph, device: str = "cpu", measure: bool = False, *, plan: Plan | None = None
+    ) -> Analysis:
         """Each node's MetaInfo, and totals, on "cpu" or a preset such as "h100-80gb".
 
         With `measure`, the nodes run on a worker that has this device. It raises RuntimeError if
-        the server has none.
+        the server has none. With a `plan` for this graph, they also say how it splits them, what
+        they communicate and whether they are recomputed.
         """
         request = _requests.analyze_request(graph, device)
         request.measure = bool(measure)
-        return Analysis(self._call(self._stub.Analyze, request).analysis)
+        analysis = self._call(self._stub.Analyze, request).analysis
+        if plan is not None:
+            add_plan_fields(analysis, plan)
+        return Analysis(analysis)
 
     def plan(
         self,

@@ -100,13 +100,15 @@ def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
     pin = planner_pb2.Pin(pattern=text("a pin's pattern", pattern))
     for key, value in _mapping(f"pin {pattern!r}", choices).items():
         field = f"pin {pattern!r}: {key}"
-        if key == "placement":
-            pin.placement = text(field, value)
+        if key in ("placement", "input", "queries"):
+            setattr(pin, key, text(field, value))
         elif key in ("storage", "keep"):
             known: Mapping[str, int] = _STORAGES if key == "storage" else _KEEP_MODES
             if text(field, value).lower() not in known:
                 raise InvalidRequest(f"{field} is {value!r}, but must be one of {', '.join(known)}")
             setattr(pin, key, known[value.lower()])
         else:
-            raise InvalidRequest(f"{field} is unknown; a pin has placement, storage and keep")
+            raise InvalidRequest(
+                f"{field} is unknown; a pin has placement, storage, keep, input and queries"
+            )
     return pin

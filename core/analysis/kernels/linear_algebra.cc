@@ -23,6 +23,10 @@ Returned GroupedMatmul(const KernelCall& call) {
   const int64_t groups = offsets.defined() ? offsets.numel() : a.size(0);
   TORCH_CHECK((a.dim() == 2 || a.size(0) == groups) && (b.dim() == 2 || b.size(0) == groups),
               "the operands must have ", groups, " groups");
+  for (const int64_t size : {a.size(-1), b.size(-1)}) {
+    TORCH_CHECK(size * a.element_size() % 16 == 0 || a.dim() == b.dim(),
+                "a row must have a multiple of 16 bytes");
+  }
   at::DimVector shape = {a.size(-2), b.size(-1)};
   if (a.dim() == b.dim()) shape.insert(shape.begin(), groups);
   return {

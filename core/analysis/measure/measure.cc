@@ -164,7 +164,7 @@ absl::StatusOr<Measurement> Measure(const Graph& call, const Hardware& hardware)
     return Catch([&] { measurement = Bench(interpreter, integer, device).Run(); });
   };
   // 0 is an index into any tensor, but no divisor.
-  const absl::Status status = run(0);
+  absl::Status status = run(0);
   if (status.ok() || run(1).ok()) return measurement;
   return status;
 }

@@ -19,7 +19,7 @@ at::Tensor Named(const Graph& call, const Tensors& operands, std::string_view na
   return value != nullptr ? operands[value->id] : at::Tensor();
 }
 
-// Equal indices would make an embedding's backward contend for one row.
+// Equal indices would make an embedding's backward contend for one row, or use only one expert.
 void SpreadIndices(const at::Tensor& indices, const at::Tensor& weight) {
   if (!indices.is_non_overlapping_and_dense()) return;
   indices.copy_(at::randint(weight.size(0), indices.sizes(), indices.scalar_type()));
@@ -61,6 +61,7 @@ Tensors MakeUpOperands(const Graph& call, int64_t integer, at::Device device) {
   const auto named = [&](std::string_view name) { return Named(call, operands, name); };
   const std::string& op = call.nodes.front().op;
   if (op == "aten.embedding") SpreadIndices(named("indices"), named("weight"));
+  if (op == "meshplan.routed_linear") SpreadIndices(named("experts"), named("weight"));
   if (op == "aten._grouped_mm" && named("offs").defined()) {
     SpreadOffsets(named("offs"), named("self"), named("mat2"));
   }

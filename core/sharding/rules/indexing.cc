@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <iterator>
 #include <variant>
 
 #include "absl/algorithm/container.h"
@@ -6,23 +8,15 @@
 namespace meshplan {
 namespace {
 
-bool HasEqualRanks(const Call& call) {
-  return absl::c_all_of(call.operands,
-                        [&](const Shape& shape) { return shape.size() == call.rank(); });
-}
-
-// Elements move along one dimension, and all tensors have the same rank.
-std::optional<Rule> AlongDim(const Call& call) {
-  if (!HasEqualRanks(call)) return std::nullopt;
-  return WholeAlong(call, call.Dim("dim"), call.Dim("dim") + 1);
-}
-
-std::optional<Rule> Gather(const Call& call) {
-  // A smaller index reads a corner of the source, which is no broadcast.
-  Shape source = call.operands.front(), index = call.operands.back();
-  if (source.empty() || source.size() != index.size()) return std::nullopt;
-  source[call.Dim("dim")] = index[call.Dim("dim")];
-  return source == index ? AlongDim(call) : WholeRule(call);
+// A gather or a scatter. An index that is smaller than the others in another dimension than `dim`
+// takes a corner of them, which is no broadcast.
+std::optional<Rule> ByIndexTensor(const Call& call) {
+  const bool is_aligned = absl::c_all_of(call.operands, [&](Shape shape) {
+    if (shape.empty() || shape.size() != call.rank()) return false;
+    shape[call.Dim("dim")] = call.operands.front()[call.Dim("dim")];
+    return shape == call.operands.front();
+  });
+  return is_aligned ? Along("dim")(call) : std::nullopt;
 }
 
 std::optional<Rule> Stack(const Call& call) {
@@ -41,40 +35,157 @@ std::optional<Rule> Pad(const Call& call) {
   return LabeledRule(call, {labels, labels});
 }
 
-// Integer indices for the leading dimensions, which are broadcast against each other.
-std::optional<Rule> Index(const Call& call) {
-  const auto* indices = std::get_if<Argument::List>(&call.node.Find("indices")->data);
-  const int count = static_cast<int>(call.operands.size()) - 1;
-  if (!indices || indices->size() != count) return std::nullopt;
-  const int rest = call.rank() - count;
-  const Labels output = Iota(static_cast<int>(call.outputs.front().size()));
-  std::vector<Labels> labels = {Labels(count, kWhole)};
-  labels.front().insert(labels.front().end(), output.end() - rest, output.end());
-  for (int i = 1; i <= count; ++i) {
-    labels.emplace_back(output.end() - rest - call.operands[i].size(), output.end() - rest);
+// The dimensions that grow stay whole.
+std::optional<Rule> Repeat(const Call& call) {
+  const Shape &from = call.operands.front(), &to = call.outputs.front();
+  Labels output(to.size(), kWhole);
+  for (int i = 1; i <= from.size(); ++i) {
+    if (from.end()[-i] == to.end()[-i]) output.end()[-i] = i;
   }
-  labels.push_back(output);
+  return LabeledRule(call, {Labels(output.end() - from.size(), output.end()), output});
+}
+
+std::optional<Rule> RepeatEach(const Call& call) {
+  if (call.operands.size() > 1 || !call.Has("dim") || call.rank() == 0) return std::nullopt;
+  const int dim = call.Dim("dim");
+  std::optional<Rule> rule = Along("dim")(call);
+  if (!rule || call.outputs[0][dim] == 0) return rule;
+  SplitByGroups(*rule, {&rule->operands[0][dim], &rule->outputs[0][dim]}, call.operands[0][dim]);
+  rule->localize = [](Node& node, const Shape&) {
+    node.Find("output_size")->data = Argument::None();
+  };
+  return rule;
+}
+
+// The labels of `source[indices]`. The integer indices are broadcast against each other.
+struct Indexed {
+  Labels source, picked;
+  std::vector<Labels> indices;
+
+  Indexed(const Call& call, bool splits_indices) : source(Iota(call.rank())) {
+    std::vector<int> dims;
+    size_t rank = 0;
+    const auto& list = std::get<Argument::List>(call.node.Find("indices")->data);
+    for (int dim = 0; dim < list.size(); ++dim) {
+      if (std::holds_alternative<Argument::None>(list[dim].data)) continue;
+      dims.push_back(dim);
+      source[dim] = kWhole;
+      rank = std::max(rank, call.operands[dims.size()].size());
+    }
+    Labels common(rank, kWhole);
+    if (splits_indices) absl::c_iota(common, call.rank());
+    for (size_t i = 1; i <= dims.size(); ++i) {
+      indices.emplace_back(common.end() - call.operands[i].size(), common.end());
+    }
+    // Their dimensions take the place of the indexed ones if those are adjacent, and else come
+    // first.
+    absl::c_copy_if(source, std::back_inserter(picked), [](int label) { return label != kWhole; });
+    const bool are_adjacent = !dims.empty() && dims.back() - dims.front() + 1 == dims.size();
+    picked.insert(picked.begin() + (are_adjacent ? dims.front() : 0), common.begin(), common.end());
+  }
+
+  std::vector<Labels> Before(std::initializer_list<Labels> rest) const {
+    std::vector<Labels> labels = {source};
+    labels.insert(labels.end(), indices.begin(), indices.end());
+    labels.insert(labels.end(), rest);
+    return labels;
+  }
+};
+
+std::optional<Rule> Index(const Call& call) {
+  const Indexed indexed(call, /*splits_indices=*/true);
+  return LabeledRule(call, indexed.Before({indexed.picked}));
+}
+
+// A boolean mask of several dimensions indexes them all, which the ranks do not show.
+std::optional<Rule> IndexPut(const Call& call) {
+  const Indexed indexed(call, /*splits_indices=*/false);
+  const auto rank = static_cast<int64_t>(call.operands.back().size());
+  const auto is_vector = [](const Labels& index) { return index.size() <= 1; };
+  if (!absl::c_all_of(indexed.indices, is_vector) || rank > indexed.picked.size())
+    return std::nullopt;
+  return LabeledRule(
+      call, indexed.Before({{indexed.picked.end() - rank, indexed.picked.end()}, indexed.source}));
+}
+
+std::optional<Rule> IndexSelect(const Call& call) {
+  const Labels source = WholeAt(call.rank(), call.Ints("dim"));
+  return LabeledRule(call, {source, {call.Dim("dim")}, Iota(call.rank())});
+}
+
+// It changes the slices along `dim` that a vector lists, by a tensor of those slices or by a
+// number.
+std::optional<Rule> IndexUpdate(const Call& call) {
+  std::vector<Labels> labels(call.operands.size() + 1, WholeAt(call.rank(), call.Ints("dim")));
+  labels[1] = {kWhole};
   return LabeledRule(call, labels);
+}
+
+std::optional<Rule> SelectScatter(const Call& call) {
+  const Labels target = WholeAt(call.rank(), call.Ints("dim"));
+  Labels source = target;
+  source.erase(source.begin() + call.Dim("dim"));
+  return LabeledRule(call, {target, source, target});
+}
+
+// A device gives zeros for the rows of the others.
+Value EmbedOwnRows(const Call& call, const Parts& parts, Emitter& e) {
+  const OwnIndices own(call.Tensor("indices"), call.operands.front()[0], parts, e);
+  Value rows = e.Op("embedding", {call.Tensor("weight"), own.local});
+  if (const int64_t padding = call.Int("padding_idx"); padding >= 0) {  // It gets no gradient.
+    const Value is_padding =
+        e.Op("unsqueeze", {e.Op("eq.Scalar", {call.Tensor("indices"), padding}), -1});
+    rows = e.Op("where.self", {is_padding, e.Op("detach", {rows}), rows});
+  }
+  return e.Op("masked_fill.Scalar", {rows, e.Op("unsqueeze", {own.foreign, -1}), 0});
 }
 
 std::optional<Rule> Embedding(const Call& call) {
   if (call.Bool("scale_grad_by_freq")) return std::nullopt;  // It counts over the whole batch.
-  return Einsum(call, "_ h, ... -> ... h");
+  std::optional<Rule> rule = Einsum(call, "v h, ... -> ... h");
+  if (rule) rule->Lower(rule->operands[0][0], EmbedOwnRows);
+  return rule;
+}
+
+std::optional<Rule> Take(const Call& call) {
+  const Labels index = Iota(static_cast<int>(call.outputs.front().size()));
+  return LabeledRule(call, {Labels(call.rank(), kWhole), index, index});
 }
 
 }  // namespace
 
 RuleTable IndexingRules() {
   return {
-      {"aten.cat", AlongDim},
-      {"aten.concat", AlongDim},
-      {"aten.diff", AlongDim},
-      {"aten.embedding", Embedding},
-      {"aten.gather", Gather},
-      {"aten.index", Index},
+      {"aten.cat", Along("dim")},
+      {"aten.concat", Along("dim")},
+      {"aten.concatenate", Along("dim")},
+      {"aten.diff", Along("dim")},
+      {"aten.slice_scatter", Along("dim")},
+      {"aten.take_along_dim", Along("dim")},
+      {"aten.flip", Along("dims")},
+      {"aten.roll", Along("dims")},
+      {"aten.gather", ByIndexTensor},
+      {"aten.scatter", ByIndexTensor},
+      {"aten.scatter_add", ByIndexTensor},
+      {"aten.scatter_reduce", ByIndexTensor},
+      {"aten.index_add", IndexUpdate},
+      {"aten.index_copy", IndexUpdate},
+      {"aten.index_fill", IndexUpdate},
       {"aten.constant_pad_nd", Pad},
       {"aten.pad", Pad},
+      {"aten.repeat", Repeat},
+      {"aten.tile", Repeat},
+
+      {"aten.bucketize", Einsum("..., _ -> ...")},
+      {"aten.embedding", Embedding},
+      {"aten.index", Index},
+      {"aten.index_put", IndexPut},
+      {"aten.index_select", IndexSelect},
+      {"aten.one_hot", Einsum("... -> ... _")},
+      {"aten.repeat_interleave", RepeatEach},
+      {"aten.select_scatter", SelectScatter},
       {"aten.stack", Stack},
+      {"aten.take", Take},
       {"aten.tril", Einsum("... _ _ -> ... _ _")},
       {"aten.triu", Einsum("... _ _ -> ... _ _")},
   };

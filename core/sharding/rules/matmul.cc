@@ -1,24 +1,31 @@
 #include <algorithm>
 #include <string>
+#include <utility>
+#include <variant>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
 namespace {
 
-std::optional<Rule> WithAddend(std::optional<Rule> rule, int operand) {
-  if (rule && operand < rule->operands.size()) rule->addend = operand;
-  return rule;
-}
-
 std::optional<Rule> Linear(const Call& call) {
   return WithAddend(Einsum(call, "... k, n k, n -> ... n"), 2);
 }
 
-std::optional<Rule> Addmm(const Call& call) {
-  const char* bias = call.rank() == 2 ? "m n" : call.rank() == 1 ? "n" : "";
-  return WithAddend(Einsum(call, absl::StrCat(bias, ", m k, k n -> m n")), 0);
+std::optional<Rule> Bilinear(const Call& call) {
+  return WithAddend(Einsum(call, "... i, ... j, n i j, n -> ... n"), 3);
+}
+
+// A product that is added to a first operand, which is broadcast to the result.
+RuleMaker AddedProduct(std::string_view factors, std::string_view result) {
+  return [=](const Call& call) {
+    const std::string_view added = result.substr(result.size() - std::max(2 * call.rank() - 1, 0));
+    return WithAddend(Einsum(call, absl::StrCat(added, ",", factors, "->", result)), 0);
+  };
 }
 
 std::optional<Rule> Matmul(const Call& call) {
@@ -27,56 +34,86 @@ std::optional<Rule> Matmul(const Call& call) {
   return Einsum(call, "... m k, ... k n -> ... m n");
 }
 
-RuleMaker Convolution(const std::string& window) {
-  return [window](const Call& call) {
-    const std::string in = call.Int("groups") == 1 ? "c" : "_", out = in == "c" ? "o" : "_";
-    const std::string pattern = absl::StrCat("n ", in, window, ", ", out, " ", in, window, ", ",
-                                             out, " -> n ", out, window);
-    return WithAddend(Einsum(call, pattern), 2);
-  };
+// A letter that one operand has twice takes a diagonal, and stays whole.
+std::optional<Rule> Equation(const Call& call) {
+  std::string equation =
+      absl::StrReplaceAll(std::get<std::string>(call.node.Find("equation")->data),
+                          {{" ", ""}, {"...", "."}, {"->", ">"}});
+  if (equation.find('>') ==
+      std::string::npos) {  // Then the result has the letters that occur once.
+    std::string result;
+    for (const char letter : equation) {
+      if (absl::ascii_isalpha(letter) && std::ranges::count(equation, letter) == 1)
+        result += letter;
+    }
+    std::ranges::sort(result);
+    absl::StrAppend(&equation, ">.", result);
+  }
+  for (const std::string& term :
+       std::vector<std::string>(absl::StrSplit(equation, absl::ByAnyChar(",>")))) {
+    for (const char letter : term) {
+      if (std::ranges::count(term, letter) > 1) std::ranges::replace(equation, letter, '_');
+    }
+  }
+  std::string pattern;
+  for (const char letter : equation) absl::StrAppend(&pattern, std::string(1, letter), " ");
+  return Einsum(call, absl::StrReplaceAll(pattern, {{".", "..."}, {">", "->"}}));
 }
 
-// Queries split freely unless the kernel makes the causal mask, which it aligns to its first query.
-std::optional<Rule> Attention(const Call& call) {
-  const std::string rows = call.Bool("is_causal") ? "_" : "q";
-  const std::string queries = absl::StrCat("... ", rows, " _");
-  const std::string pattern =
-      absl::StrCat(queries, ", ... _ _, ... _ _, ", queries, " -> ", queries);
-  if (call.rank() < 3 || !call.Bool("enable_gqa")) return Einsum(call, pattern);
+// Tokens split, and so does each expert's matrix. Every device has a part of every expert.
+std::optional<Rule> RoutedLinear(const Call& call) {
+  return Einsum(call, absl::StrCat(call.rank() == 2 ? "t i" : "t _ i", ", _ i o, t _, t _ -> ",
+                                   call.Has("gates") ? "t o" : "t _ o"));
+}
 
-  // Grouped queries: find the rule of equal head counts, then give each key head its group.
-  const Shape &keys = call.operands[1], &values = call.operands[2];
-  if (keys.size() < 3 || values.size() < 3 || keys.end()[-3] != values.end()[-3]) return {};
-  const int64_t heads = call.operands[0].end()[-3], key_heads = keys.end()[-3];
-  Call ungrouped = call;
-  ungrouped.operands[1].end()[-3] = ungrouped.operands[2].end()[-3] = 1;
-  std::optional<Rule> rule = Einsum(ungrouped, pattern);
-  if (!rule || key_heads == 1) return rule;
-  const Rule::Dimension head = rule->operands[0].end()[-3], key_head = rule->AddFactor(key_heads);
-  Rule::Dimension grouped = rule->AddFactor(heads / key_heads);
-  grouped.insert(grouped.begin(), key_head.front());
-  rule->factors[head.front()].whole = true;  // No dimension has it any more.
-  for (auto* tensors : {&rule->operands, &rule->outputs}) {
-    for (Rule::Tensor& tensor : *tensors) std::ranges::replace(tensor, head, grouped);
+std::optional<Rule> SolveTriangular(const Call& call) {
+  return Einsum(call,
+                call.Bool("left") ? "... _ _, ... _ n -> ... _ n" : "... _ _, ... n _ -> ... n _");
+}
+
+// A stack of recurrent layers, whose sequences are independent. Only its weights have no batch.
+std::optional<Rule> Recurrent(const Call& call) {
+  if (call.rank() != 3) return std::nullopt;
+  std::vector<Labels> labels;
+  for (const auto* shapes : {&call.operands, &call.outputs}) {
+    for (const Shape& shape : *shapes) {
+      Labels& tensor = labels.emplace_back(shape.size(), kWhole);
+      const bool is_sequence = &shape == &shapes->front();
+      if (shape.size() == 3) tensor[is_sequence && call.Bool("batch_first") ? 0 : 1] = 0;
+    }
   }
-  rule->operands[1].end()[-3] = rule->operands[2].end()[-3] = key_head;
-  return rule;
+  return LabeledRule(call, labels);
 }
 
 }  // namespace
 
 RuleTable MatmulRules() {
+  const RuleMaker cell = Einsum("n _, n _, _ _, _ _, _, _ -> n _");
   return {
-      {"aten.addmm", Addmm},
+      {"aten.addmm", AddedProduct("m k, k n", "m n")},
+      {"aten.addmv", AddedProduct("m k, k", "m")},
+      {"aten.baddbmm", AddedProduct("b m k, b k n", "b m n")},
+      {"aten.bilinear", Bilinear},
       {"aten.bmm", Einsum("b m k, b k n -> b m n")},
-      {"aten.conv1d", Convolution(" _")},
-      {"aten.conv2d", Convolution(" _ _")},
-      {"aten.conv3d", Convolution(" _ _ _")},
+      {"aten.cdist", Einsum("... m _, ... n _ -> ... m n")},
+      {"aten.dot", Einsum("k, k ->")},
+      {"aten.einsum", Equation},
+      {"aten.linalg_solve_triangular", SolveTriangular},
       {"aten.linear", Linear},
       {"aten.matmul", Matmul},
       {"aten.mm", Einsum("m k, k n -> m n")},
+      {"aten.mv", Einsum("m k, k -> m")},
       {"aten.outer", Einsum("m, n -> m n")},
-      {"aten.scaled_dot_product_attention", Attention},
+      {"meshplan.routed_linear", RoutedLinear},
+
+      {"aten.gru", Recurrent},
+      {"aten.lstm", Recurrent},
+      {"aten.rnn_relu", Recurrent},
+      {"aten.rnn_tanh", Recurrent},
+      {"aten.gru_cell", cell},
+      {"aten.lstm_cell", Einsum("n _, n _, n _, _ _, _ _, _, _ -> n _, n _")},
+      {"aten.rnn_relu_cell", cell},
+      {"aten.rnn_tanh_cell", cell},
   };
 }
 

@@ -15,6 +15,14 @@ std::optional<Rule> Fill(const Call& call) {
   return rule;
 }
 
+// It has one slope, or one for each channel.
+std::optional<Rule> Prelu(const Call& call) {
+  return call.rank() < 2 ? Pointwise(call) : Einsum(call, "n c ..., c -> n c ...");
+}
+
+// It drops whole channels.
+std::optional<Rule> ChannelDropout(const Call& call) { return WholeAlong(call, 2, call.rank()); }
+
 }  // namespace
 
 std::optional<Rule> Pointwise(const Call& call) {
@@ -31,46 +39,33 @@ std::optional<Rule> Pointwise(const Call& call) {
 
 RuleTable PointwiseRules() {
   return {
-      {"aten.__and__", Pointwise},
-      {"aten.__or__", Pointwise},
-      {"aten.__xor__", Pointwise},
       {"aten._to_copy", Pointwise},
       {"aten.alias", Pointwise},
-      {"aten.clone", Pointwise},
+      {"aten.bernoulli", Pointwise},
       {"aten.contiguous", Pointwise},
       {"aten.detach", Pointwise},
-      {"aten.dropout", Pointwise},
-      {"aten.elu", Pointwise},
-      {"aten.floor_divide", Pointwise},
+      {"aten.empty_like", Pointwise},
+      {"aten.fill", Pointwise},
       {"aten.full_like", Pointwise},
-      {"aten.gelu", Pointwise},
-      {"aten.hardsigmoid", Pointwise},
-      {"aten.hardswish", Pointwise},
-      {"aten.leaky_relu", Pointwise},
+      {"aten.imag", Pointwise},
       {"aten.lift_fresh_copy", Pointwise},
-      {"aten.masked_fill", Pointwise},
+      {"aten.normal_functional", Pointwise},
       {"aten.ones_like", Pointwise},
       {"aten.rand_like", Pointwise},
       {"aten.randn_like", Pointwise},
-      {"aten.relu6", Pointwise},
-      {"aten.rsub", Pointwise},
-      {"aten.selu", Pointwise},
-      {"aten.softplus", Pointwise},
-      {"aten.square", Pointwise},
+      {"aten.real", Pointwise},
+      {"aten.rrelu", Pointwise},
       {"aten.to", Pointwise},
-      {"aten.where", Pointwise},
+      {"aten.uniform", Pointwise},
       {"aten.zeros_like", Pointwise},
+
+      {"aten.feature_alpha_dropout", ChannelDropout},
+      {"aten.feature_dropout", ChannelDropout},
+      {"aten.prelu", Prelu},
 
       {"aten.full", Fill},
       {"aten.ones", Fill},
       {"aten.zeros", Fill},
-
-      {"aten.arange", WholeRule},
-      {"aten.eye", WholeRule},
-      {"aten.linspace", WholeRule},
-      {"aten.rand", WholeRule},
-      {"aten.randn", WholeRule},
-      {"aten.scalar_tensor", WholeRule},
   };
 }
 

@@ -1,5 +1,3 @@
-#include "absl/algorithm/container.h"
-#include "absl/strings/str_cat.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
@@ -10,17 +8,13 @@ enum class Combine { kSum, kMean, kOther };
 
 // Over the dimensions of the argument "dim", or over all if there are none.
 RuleMaker Reduction(Combine combine) {
-  return [combine](const Call& call) -> std::optional<Rule> {
-    const Shape dims = call.Ints("dim");
-    Labels operand = Iota(call.rank()), output;
-    for (int dim = 0; dim < call.rank(); ++dim) {
-      const bool reduced = dims.empty() || absl::c_linear_search(dims, dim) ||
-                           absl::c_linear_search(dims, dim - call.rank());
-      if (reduced && combine == Combine::kOther) operand[dim] = kWhole;
-      if (!reduced || call.Bool("keepdim")) output.push_back(reduced ? kWhole : dim);
-    }
-    std::vector<Labels> labels(1 + call.outputs.size(), output);
-    labels.front() = operand;
+  return [combine](const Call& call) {
+    const Labels kept = WholeAt(call.rank(), call.Ints("dim"));
+    Labels output = kept;
+    if (!call.Bool("keepdim")) absl::erase_if(output, [](int label) { return label == kWhole; });
+    std::vector<Labels> labels(call.operands.size(),
+                               combine == Combine::kOther ? kept : Iota(call.rank()));
+    labels.insert(labels.end(), call.outputs.size(), output);
     std::optional<Rule> rule = LabeledRule(call, labels);
     if (rule) rule->averages = combine == Combine::kMean;
     return rule;
@@ -32,62 +26,58 @@ std::optional<Rule> Extreme(const Call& call) {
   return call.operands.size() == 2 ? Pointwise(call) : Reduction(Combine::kOther)(call);
 }
 
-std::optional<Rule> Scan(const Call& call) {
-  return WholeAlong(call, call.Dim("dim"), call.Dim("dim") + 1);
-}
-
-std::optional<Rule> Norm(const Call& call) {
-  const auto normalized = static_cast<int>(call.Ints("normalized_shape").size());
-  return WholeAlong(call, call.rank() - normalized, call.rank());
-}
-
-std::optional<Rule> PointwiseLoss(const Call& call) {
-  if (call.Int("reduction") == kNoReduction) return Pointwise(call);
-  std::optional<Rule> rule = Einsum(call, "..., ... ->");
-  if (rule) rule->averages = call.Int("reduction") == kMeanReduction;
-  return rule;
-}
-
-// The classes are in dimension 1. Targets are class indices, or probabilities like the input.
-std::optional<Rule> ClassLoss(const Call& call) {
-  const bool indexed = call.operands[1].size() < call.rank();
-  const bool mean = call.Int("reduction") == kMeanReduction;
-  // Parts have unequal counts of valid indices. `Normalize` turns most such means into sums.
-  if (call.rank() < 2 || (indexed && mean)) return WholeRule(call);
-  std::optional<Rule> rule =
-      Einsum(call, absl::StrCat("n _ ..., ", indexed ? "n ..." : "n _ ...", ", _ ->",
-                                call.Int("reduction") == kNoReduction ? " n ..." : ""));
-  if (rule) rule->averages = mean;
-  return rule;
-}
-
 }  // namespace
 
 RuleTable ReductionRules() {
+  const RuleMaker other = Reduction(Combine::kOther), along = Along("dim");
   return {
+      {"aten.nansum", Reduction(Combine::kSum)},
       {"aten.sum", Reduction(Combine::kSum)},
       {"aten.mean", Reduction(Combine::kMean)},
-      {"aten.all", Reduction(Combine::kOther)},
-      {"aten.amax", Reduction(Combine::kOther)},
-      {"aten.amin", Reduction(Combine::kOther)},
-      {"aten.any", Reduction(Combine::kOther)},
-      {"aten.argmax", Reduction(Combine::kOther)},
-      {"aten.linalg_vector_norm", Reduction(Combine::kOther)},
-      {"aten.logsumexp", Reduction(Combine::kOther)},
-      {"aten.std", Reduction(Combine::kOther)},
-      {"aten.var", Reduction(Combine::kOther)},
       {"aten.max", Extreme},
       {"aten.min", Extreme},
-      {"aten.cumsum", Scan},
-      {"aten.log_softmax", Scan},
-      {"aten.softmax", Scan},
-      {"aten.layer_norm", Norm},
-      {"aten.rms_norm", Norm},
-      {"aten.l1_loss", PointwiseLoss},
-      {"aten.mse_loss", PointwiseLoss},
-      {"aten.smooth_l1_loss", PointwiseLoss},
-      {"aten.cross_entropy_loss", ClassLoss},
-      {"aten.nll_loss_nd", ClassLoss},
+      {"aten.pairwise_distance", Einsum("... _, ... _ -> ...")},
+      {"aten.all", other},
+      {"aten.amax", other},
+      {"aten.amin", other},
+      {"aten.any", other},
+      {"aten.argmax", other},
+      {"aten.argmin", other},
+      {"aten.cosine_similarity", other},
+      {"aten.count_nonzero", other},
+      {"aten.linalg_norm", other},
+      {"aten.linalg_vector_norm", other},
+      {"aten.logsumexp", other},
+      {"aten.norm", other},
+      {"aten.prod", other},
+      {"aten.std", other},
+      {"aten.std_mean", other},
+      {"aten.var", other},
+      {"aten.var_mean", other},
+
+      {"aten.argsort", along},
+      {"aten.cummax", along},
+      {"aten.cummin", along},
+      {"aten.cumprod", along},
+      {"aten.cumsum", along},
+      {"aten.fft_fft", along},
+      {"aten.fft_fft2", along},
+      {"aten.fft_fftn", along},
+      {"aten.fft_ifft", along},
+      {"aten.fft_ifft2", along},
+      {"aten.fft_ifftn", along},
+      {"aten.fft_irfft", along},
+      {"aten.fft_irfft2", along},
+      {"aten.fft_irfftn", along},
+      {"aten.fft_rfft", along},
+      {"aten.fft_rfft2", along},
+      {"aten.fft_rfftn", along},
+      {"aten.glu", along},
+      {"aten.log_softmax", along},
+      {"aten.logcumsumexp", along},
+      {"aten.softmax", along},
+      {"aten.sort", along},
+      {"aten.topk", along},
   };
 }
 

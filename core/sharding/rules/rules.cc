@@ -3,23 +3,27 @@
 #include <numeric>
 
 #include "absl/base/no_destructor.h"
-#include "absl/container/flat_hash_map.h"
 
 namespace meshplan {
 
-std::optional<Rule> FindRule(const Call& call, bool is_pointwise) {
-  using Makers = absl::flat_hash_map<std::string_view, RuleMaker>;
-  static const absl::NoDestructor<Makers> makers([] {
-    Makers all;
-    for (const RuleTable& table :
-         {PointwiseRules(), ViewRules(), IndexingRules(), MatmulRules(), ReductionRules()}) {
-      all.insert(table.begin(), table.end());
+const RuleTable& AllRules() {
+  static const absl::NoDestructor<RuleTable> rules([] {
+    RuleTable all;
+    for (const auto family : {AttentionRules, IndexingRules, LossRules, MatmulRules, NormRules,
+                              PointwiseRules, ReductionRules, SpatialRules, ViewRules}) {
+      all.merge(family());
     }
     return all;
   }());
-  if (is_pointwise) return Pointwise(call);
-  const auto found = makers->find(call.node.op);
-  return found == makers->end() ? std::nullopt : found->second(call);
+  return *rules;
+}
+
+std::optional<Rule> FindRule(const Call& call, bool is_pointwise) {
+  if (const auto found = AllRules().find(call.node.op); found != AllRules().end()) {
+    return found->second(call);
+  }
+  if (call.operands.empty()) return WholeRule(call);
+  return is_pointwise ? Pointwise(call) : std::nullopt;
 }
 
 std::optional<Rule> WholeAlong(const Call& call, int begin, int end) {
@@ -37,11 +41,48 @@ std::optional<Rule> WholeAlong(const Call& call, int begin, int end) {
   return LabeledRule(call, labels);
 }
 
-void SetSize(Node& node, const Shape& shape) { *node.Find("size") = IntList("size", shape); }
+RuleMaker Along(std::string_view argument) {
+  return [argument](const Call& call) {
+    return LabeledRule(call, std::vector(call.operands.size() + call.outputs.size(),
+                                         WholeAt(call.rank(), call.Ints(argument))));
+  };
+}
+
+std::optional<Rule> WithAddend(std::optional<Rule> rule, int operand) {
+  if (rule && operand < rule->operands.size()) rule->addend = operand;
+  return rule;
+}
+
+void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, int64_t groups) {
+  if (groups == 1) return;
+  const Rule::Dimension group = rule.AddFactor(groups);
+  for (Rule::Dimension* dimension : dimensions) {
+    const Rule::Dimension rest =
+        rule.AddFactor(rule.factors[dimension->front()].size / groups, /*whole=*/true);
+    *dimension = group;
+    dimension->insert(dimension->end(), rest.begin(), rest.end());
+  }
+}
+
+OwnIndices::OwnIndices(Value indices, int64_t size, const Parts& parts, Emitter& emitter) {
+  const Value shifted = emitter.Op("sub.Scalar", {indices, size, /*alpha=*/parts.own()});
+  local = emitter.Op("clamp", {shifted, 0, size - 1});
+  foreign = emitter.Op("ne.Tensor", {local, shifted});
+}
+
+void SetSize(Node& node, const Shape& shape) { *node.Find("size") = Arg("size", shape); }
 
 Labels Iota(int rank) {
   Labels labels(rank);
   std::iota(labels.begin(), labels.end(), 0);
+  return labels;
+}
+
+Labels WholeAt(int rank, const Shape& dims) {
+  Labels labels = dims.empty() ? Labels(rank, kWhole) : Iota(rank);
+  for (int64_t dim : dims) {
+    if (rank > 0) labels[(dim + rank) % rank] = kWhole;
+  }
   return labels;
 }
 

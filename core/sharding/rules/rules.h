@@ -4,24 +4,32 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
-#include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "core/sharding/rule.h"
 
 namespace meshplan {
 
-// The factor rule of a node, if there is one. An op that PyTorch tags as pointwise needs no row.
+// The factor rule of a node, if there is one. A pointwise op needs no row, and neither does one
+// without operands.
 std::optional<Rule> FindRule(const Call& call, bool is_pointwise);
 
-// The rules of one family of ops, for all overloads of each.
-using RuleTable = std::vector<std::pair<std::string_view, RuleMaker>>;
+// Rules by op, for all overloads of each.
+using RuleTable = absl::flat_hash_map<std::string_view, RuleMaker>;
 
-RuleTable PointwiseRules();
-RuleTable ViewRules();
+const RuleTable& AllRules();
+
+// The families that it is made of.
+RuleTable AttentionRules();
 RuleTable IndexingRules();
+RuleTable LossRules();
 RuleTable MatmulRules();
+RuleTable NormRules();
+RuleTable PointwiseRules();
 RuleTable ReductionRules();
+RuleTable SpatialRules();
+RuleTable ViewRules();
 
 // All tensors are broadcast against each other.
 std::optional<Rule> Pointwise(const Call& call);
@@ -29,6 +37,24 @@ std::optional<Rule> Pointwise(const Call& call);
 // The same, but dimensions `begin` to before `end` of the first operand stay whole, and so may have
 // other sizes in the other tensors.
 std::optional<Rule> WholeAlong(const Call& call, int begin, int end);
+
+// All tensors have one rank. The dimensions that this argument lists stay whole, or all if it lists
+// none.
+RuleMaker Along(std::string_view argument);
+
+// Makes that operand the rule's addend, if the call has it.
+std::optional<Rule> WithAddend(std::optional<Rule> rule, int operand);
+
+// Lets whole dimensions be split together, between `groups` equal groups of their elements.
+void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, int64_t groups);
+
+// Of the indices into a dimension of which each device has `size`: the local ones, and where they
+// are another device's. There the local index is some valid one.
+struct OwnIndices {
+  OwnIndices(Value indices, int64_t size, const Parts& parts, Emitter& emitter);
+
+  Value local, foreign;
+};
 
 // A `Rule::localize` for an op whose argument "size" is the shape of its output.
 void SetSize(Node& node, const Shape& shape);
@@ -38,6 +64,9 @@ inline constexpr int64_t kNoReduction = 0, kMeanReduction = 1, kSumReduction = 2
 
 // The labels 0 to `rank` - 1.
 Labels Iota(int rank);
+
+// The same with kWhole at `dims`, which may count from the end, or everywhere if there are none.
+Labels WholeAt(int rank, const Shape& dims);
 
 }  // namespace meshplan
 

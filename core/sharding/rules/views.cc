@@ -61,7 +61,7 @@ std::optional<Rule> Reshape(const Call& call) {
   rule.localize = [](Node& node, const Shape& shape) {
     node.op = "aten.reshape";
     node.overload.clear();
-    node.args = {node.args.front(), IntList("shape", shape)};
+    node.args = {node.args.front(), Arg("shape", shape)};
   };
   return rule;
 }
@@ -85,8 +85,30 @@ std::optional<Rule> Swapped(const Call& call, int a, int b) {
   return LabeledRule(call, {Iota(call.rank()), output});
 }
 
+std::optional<Rule> Moved(const Call& call) {
+  const Shape from = call.Ints("source"), to = call.Ints("destination");
+  if (from.empty() || call.rank() == 0) return Pointwise(call);
+  Labels output(call.rank(), kWhole), rest = WholeAt(call.rank(), from);
+  for (size_t i = 0; i < from.size(); ++i) {
+    output[(to[i] + call.rank()) % call.rank()] =
+        static_cast<int>((from[i] + call.rank()) % call.rank());
+  }
+  for (const int dim : rest) {
+    if (dim != kWhole) *absl::c_find(output, kWhole) = dim;
+  }
+  return LabeledRule(call, {Iota(call.rank()), output});
+}
+
+// It puts each window into a new last dimension.
+std::optional<Rule> Windows(const Call& call) {
+  const Labels operand = WholeAt(call.rank(), call.Ints("dimension"));
+  Labels output = operand;
+  output.push_back(kWhole);
+  return LabeledRule(call, {operand, output});
+}
+
 // Equal parts, as of a fused projection, can each be split. They then run as `chunk`.
-std::optional<Rule> Parts(const Call& call) {
+std::optional<Rule> Chunks(const Call& call) {
   const int dim = call.Dim("dim");
   const auto parts = static_cast<int64_t>(call.outputs.size());
   std::optional<Rule> rule = WholeAlong(call, dim, dim + 1);
@@ -134,19 +156,27 @@ RuleTable ViewRules() {
       {"aten.unflatten", Reshape},
       {"aten.unsqueeze", Reshape},
       {"aten.view", Reshape},
+      {"aten.broadcast_tensors", Pointwise},
+      {"aten.broadcast_to", Expand},
       {"aten.expand", Expand},
       {"aten.permute", [](const Call& c) { return Permuted(c, c.Ints("dims")); }},
       {"aten.transpose", [](const Call& c) { return Swapped(c, c.Dim("dim0"), c.Dim("dim1")); }},
+      {"aten.swapaxes", [](const Call& c) { return Swapped(c, c.Dim("axis0"), c.Dim("axis1")); }},
+      {"aten.movedim", Moved},
       {"aten.t", [](const Call& c) { return Swapped(c, 0, 1); }},
       {"aten.mT", Einsum("... a b -> ... b a")},
       {"aten.numpy_T", Einsum("a b -> b a")},
-      {"aten.chunk", Parts},
-      {"aten.split", Parts},
-      {"aten.split_with_sizes", Parts},
+      {"aten.chunk", Chunks},
+      {"aten.split", Chunks},
+      {"aten.split_with_sizes", Chunks},
       {"aten.select", Select},
       {"aten.unbind", Select},
       {"aten.narrow", Slice},
       {"aten.slice", Slice},
+      {"aten.unfold", Windows},
+      {"aten.view_as_complex", Einsum("... _ -> ...")},
+      {"aten.view_as_real", Einsum("... -> ... _")},
+      {"aten.meshgrid", WholeRule},
   };
 }
 

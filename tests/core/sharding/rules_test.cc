@@ -35,7 +35,7 @@ TEST(Rules, Views) {
   EXPECT_EQ(RuleFor("aten.expand", {{4, 1}}, {{2, 4, 8}}), "a 1 -> b a c");
   EXPECT_EQ(RuleFor("aten.transpose", {{2, 4, 8}}, {{8, 4, 2}}, {Int("dim0", -1), Int("dim1", 0)}),
             "a b c -> c b a");
-  EXPECT_EQ(RuleFor("aten.permute", {{2, 4, 8}}, {{4, 8, 2}}, {IntList("dims", {1, -1, 0})}),
+  EXPECT_EQ(RuleFor("aten.permute", {{2, 4, 8}}, {{4, 8, 2}}, {Arg("dims", Shape{1, -1, 0})}),
             "a b c -> b c a");
   EXPECT_EQ(RuleFor("aten.split", {{4, 24}}, {{4, 8}, {4, 8}, {4, 8}}, {Int("dim", 1)}),
             "a (B c) -> a c, a c, a c");
@@ -48,7 +48,7 @@ TEST(Rules, Indexing) {
   EXPECT_EQ(RuleFor("aten.embedding", {{9, 8}, {2, 4}}, {{2, 4, 8}}), "A b, c d -> c d b");
   EXPECT_EQ(RuleFor("aten.cat", {{4, 2}, {4, 3}}, {{4, 5}}, {Int("dim", -1)}), "a B, a C -> a D");
   EXPECT_EQ(RuleFor("aten.stack", {{4}, {4}}, {{4, 2}}, {Int("dim", -1)}), "a, a -> a B");
-  EXPECT_EQ(RuleFor("aten.pad", {{4, 8}}, {{4, 9}}, {IntList("pad", {0, 1})}), "a B -> a C");
+  EXPECT_EQ(RuleFor("aten.pad", {{4, 8}}, {{4, 9}}, {Arg("pad", Shape{0, 1})}), "a B -> a C");
   EXPECT_EQ(RuleFor("aten.gather", {{4, 8}, {1, 2}}, {{1, 2}}, {Int("dim", 1)}), "A B, 1 C -> 1 D");
   const Argument indices{Argument::List(2, {Argument::Value{}}), "indices"};
   EXPECT_EQ(RuleFor("aten.index", {{5, 6, 7}, {2, 1}, {3}}, {{2, 3, 7}}, {indices}),
@@ -72,12 +72,13 @@ TEST(Rules, Matmuls) {
 
 TEST(Rules, Reductions) {
   EXPECT_EQ(RuleFor("aten.sum", {{4, 8}}, {{}}), "a b -> ()");
-  EXPECT_EQ(RuleFor("aten.mean", {{4, 8}}, {{4, 1}}, {IntList("dim", {-1}), {true, "keepdim"}}),
+  EXPECT_EQ(RuleFor("aten.mean", {{4, 8}}, {{4, 1}}, {Arg("dim", Shape{-1}), {true, "keepdim"}}),
             "a b -> a 1");
-  EXPECT_EQ(RuleFor("aten.amax", {{4, 8}}, {{8}}, {IntList("dim", {0})}), "A b -> b");
+  EXPECT_EQ(RuleFor("aten.amax", {{4, 8}}, {{8}}, {Arg("dim", Shape{0})}), "A b -> b");
   EXPECT_EQ(RuleFor("aten.softmax", {{4, 8}}, {{4, 8}}, {Int("dim", 1)}), "a B -> a C");
-  EXPECT_EQ(RuleFor("aten.layer_norm", {{4, 8}, {8}}, {{4, 8}}, {IntList("normalized_shape", {8})}),
-            "a B, C -> a D");
+  EXPECT_EQ(
+      RuleFor("aten.layer_norm", {{4, 8}, {8}}, {{4, 8}}, {Arg("normalized_shape", Shape{8})}),
+      "a B, C -> a D");
   EXPECT_EQ(RuleFor("aten.cross_entropy_loss", {{4, 8}, {4}}, {{}}, {Int("reduction", 2)}),
             "a B, a -> ()");
   EXPECT_EQ(RuleFor("aten.cross_entropy_loss", {{4, 8}, {4}}, {{}}, {Int("reduction", 1)}),

@@ -106,11 +106,11 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, forward: _Direction, backward: _Direction) -> Tensor:
         ctx.direction = backward
-        return forward(x)
+        return forward(x.resolve_conj())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.direction(gradient), None, None
+        return ctx.direction(gradient.resolve_conj()), None, None
 
 
 def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> _Direction:

@@ -90,7 +90,7 @@ def _operation(
         operand = operators.look_up(values, node.args[0].value)
         return build_collective(node.collective, mesh), (operand,), {}
     op = operators.resolve(node, custom_ops)
-    return op, *operators.bind(op, node, values, mesh.device)
+    return op, *operators.bind(op, node, values, mesh)
 
 
 def _returns_one_tensor(op: OpOverload) -> bool:

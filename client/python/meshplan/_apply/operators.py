@@ -9,7 +9,9 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from meshplan._apply.validate import require
+from meshplan import _own_operators
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.validate import check_axes, require
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
@@ -49,7 +51,8 @@ def resolve(node: graph_pb2.Node, custom_ops: Collection[str]) -> OpOverload:
     if namespace == "aten":
         require("." not in name and full in _allowed(), refusal)
     else:
-        require(node.op in custom_ops, f"{refusal}. If it is your own, list it in custom_ops")
+        is_trusted = namespace == _own_operators.NAMESPACE or node.op in custom_ops
+        require(is_trusted, f"{refusal}. If it is your own, list it in custom_ops")
         require(full in torch._C._dispatch_get_all_op_names(), f"{full!r} is not registered")
     op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
     returns = op._schema.returns
@@ -74,19 +77,17 @@ def arguments_by_name(op: OpOverload, node: graph_pb2.Node) -> dict[str, graph_p
 
 
 def bind(
-    op: OpOverload, node: graph_pb2.Node, values: Mapping[str, fx.Node], device: torch.device
+    op: OpOverload, node: graph_pb2.Node, values: Mapping[str, fx.Node], mesh: Mesh
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The node's arguments as Python passes them. Every keyword is the schema's own string."""
     formals = op._schema.arguments
-    given = {k: _decode(v, values, device) for k, v in arguments_by_name(op, node).items()}
+    given = {k: _decode(v, values, mesh) for k, v in arguments_by_name(op, node).items()}
     # By position where possible, since a schema has names such as `from`.
     args = tuple(given.get(f.name, f.default_value) for f in formals if not f.kwarg_only)
     return args, {f.name: given[f.name] for f in formals if f.kwarg_only and f.name in given}
 
 
-def _decode(
-    argument: graph_pb2.Argument, values: Mapping[str, fx.Node], device: torch.device
-) -> Any:
+def _decode(argument: graph_pb2.Argument, values: Mapping[str, fx.Node], mesh: Mesh) -> Any:
     match kind := argument.WhichOneof("kind"):
         case None:
             return None
@@ -95,14 +96,21 @@ def _decode(
         case "dtype":
             return named(torch.dtype, argument.dtype)
         case "device":
-            return device
+            return mesh.device
+        case "coordinate":
+            check_axes(argument.coordinate.axes, mesh.sizes)
+            return functools.reduce(
+                lambda outer, axis: outer * mesh.sizes[axis] + mesh.coordinate(axis),
+                argument.coordinate.axes,
+                0,
+            )
         case "layout":
             require(argument.layout == "strided", f"layout {argument.layout!r} is not supported")
             return torch.strided
         case "memory_format":
             return named(torch.memory_format, argument.memory_format)
         case "list":
-            return [_decode(item, values, device) for item in argument.list.items]
+            return [_decode(item, values, mesh) for item in argument.list.items]
         case _:
             return getattr(argument, kind)
 

@@ -82,7 +82,7 @@ class _Loss(nn.Module):
             _KeepingContiguous(),
             folding.Folding(),
         ):
-            loss = _find_loss(self.model(*args, **kwargs))
+            loss = find_loss(self.model(*args, **kwargs))
         diagnose.warn_of_custom_gradients(loss)
         return loss
 
@@ -102,7 +102,7 @@ class _KeepingContiguous(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _find_loss(result: Any) -> Tensor:
+def find_loss(result: Any) -> Tensor:
     loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
     for leaf in pytree.tree_leaves((loss, result)):
         if isinstance(leaf, Tensor):

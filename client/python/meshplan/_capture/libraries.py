@@ -24,9 +24,11 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
         # When traced, transformers builds a dense attention mask even if it is only causal. That
         # rules out flash attention, and repeats grouped keys and values.
         replace("transformers.masking_utils", "is_tracing", _is_unknown)
-        # It also runs experts that are not in bfloat16 as an opaque loop, since PyTorch's check
-        # of a fake grouped product is stricter than its kernels are.
-        replace("transformers.integrations.moe", "is_torchdynamo_compiling", lambda: False)
+        # Its experts sort all tokens of the batch, which no rule could split.
+        if moe := sys.modules.get("transformers.integrations.moe"):
+            known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
+            stack.enter_context(mock.patch.dict(known, grouped_mm=_routed_experts))
+        # PyTorch's check of a fake grouped product is stricter than its kernels are.
         grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
         stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
 
@@ -45,6 +47,25 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
 
 def _is_unknown(tensor: Tensor | None = None) -> bool:
     return tensor is not None and not folding.is_known(tensor)
+
+
+def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor) -> Tensor:
+    """What transformers' `grouped_mm` experts compute."""
+
+    def project(x: Tensor, name: str, gates: Tensor | None = None) -> Tensor:
+        weight = getattr(module, name)
+        weight = weight if module.is_transposed else weight.transpose(-2, -1)
+        result: Tensor = torch.ops.meshplan.routed_linear(x, weight, experts, gates)
+        if not module.has_bias:
+            return result
+        bias: Tensor = getattr(module, f"{name}_bias")[experts]
+        return result + (bias if gates is None else (bias * gates.unsqueeze(-1)).sum(1))
+
+    if module.has_gate:
+        inner = module._apply_gate(project(hidden, "gate_up_proj").flatten(0, 1))
+    else:
+        inner = module.act_fn(project(hidden, "up_proj").flatten(0, 1))
+    return project(inner.unflatten(0, experts.shape), "down_proj", gates).to(hidden.dtype)
 
 
 def _fake_grouped_mm(

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
+from meshplan import _own_operators
 from meshplan._capture import diagnose
 from meshplan._errors import InvalidRequest
 from meshplan._operators import operator_name
@@ -33,7 +34,7 @@ class Rules:
             raise InvalidRequest(f"rules has {min(self._unused)}, which the model does not call")
 
     def write(self, node: fx.Node, op: OpOverload, message: graph_pb2.Node) -> None:
-        is_built_in = op.namespace == "aten"
+        is_built_in = op.namespace in ("aten", _own_operators.NAMESPACE)
         if is_built_in and message.op not in self._given:
             return
         self._unused.discard(message.op)

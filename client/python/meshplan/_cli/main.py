@@ -1,6 +1,7 @@
 """Runs a command, and turns its errors into a line and an exit status."""
 
 import argparse
+import functools
 import io
 import json
 import os
@@ -14,8 +15,11 @@ from rich.console import Console, RenderableType
 
 from meshplan._cli.models import load_graph
 from meshplan._cli.parser import make_parser
+from meshplan._cli.verify import verify
 from meshplan._client import Client
 from meshplan._errors import Infeasible, InvalidRequest
+from meshplan._graph import Graph
+from meshplan._plan import Plan
 from meshplan._render.analysis import render_analysis
 from meshplan._render.plan import render_plan
 from meshplan._render.text import WIDTH, counted, plain, printable, size
@@ -30,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         _check_output(getattr(options, "output", None))
-        {"capture": _capture, "analyze": _analyze, "plan": _plan}[options.command](options)
+        commands = {"capture": _capture, "analyze": _analyze, "plan": _plan, "verify": _verify}
+        commands[options.command](options)
         sys.stdout.flush()
     except InvalidRequest as error:
         return _fail(error, _BAD_INPUT)
@@ -69,20 +74,20 @@ def _capture(options: argparse.Namespace) -> None:
 def _analyze(options: argparse.Namespace) -> None:
     graph = load_graph(options)
     with Client(options.server) as client:
-        analysis = client.analyze(graph, options.device, options.measure)
+        plan = options.plan and Plan.load(options.plan)
+        analysis = client.analyze(graph, options.device, options.measure, plan=plan)
     if options.json:
         _print_json(analysis.proto)
     else:
         _show(render_analysis(analysis.proto, options.depth, options.nodes))
 
 
-def _plan(options: argparse.Namespace) -> None:
+def _make_plan(options: argparse.Namespace, graph: Graph) -> Plan:
     pins: dict[str, dict[str, str]] = {}
     for pattern, choices in options.pin:
         pins[pattern] = pins.pop(pattern, {}) | choices  # Later pins win, so it moves to the end.
-    graph = load_graph(options)
     with Client(options.server) as client:
-        plan = client.plan(
+        return client.plan(
             graph,
             options.cluster,
             mesh=options.mesh,
@@ -93,10 +98,19 @@ def _plan(options: argparse.Namespace) -> None:
             time_limit=options.time_limit,
             measure=options.measure,
         )
+
+
+def _verify(options: argparse.Namespace) -> None:
+    verify(options, functools.partial(_make_plan, options))
+
+
+def _plan(options: argparse.Namespace) -> None:
+    plan = _make_plan(options, load_graph(options))
     if options.output is not None:
         plan.save(options.output)
     if options.json:
         plan.proto.ClearField("program")
+        plan.proto.ClearField("nodes")
         _print_json(plan.proto)
     else:
         _show(render_plan(plan.proto))

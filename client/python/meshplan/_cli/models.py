@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import difflib
+import functools
 import importlib
 import json
 import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +23,32 @@ Example = tuple[Any, Any, Any]  # The arguments of `capture`.
 
 
 def load_graph(options: argparse.Namespace) -> Graph:
+    if _names_a_file(options):
+        return Graph.load(options.model)
+    with contextlib.redirect_stdout(sys.stderr):  # What a model prints is no part of the result.
+        return meshplan.capture(*example_builder(options, device="meta")())
+
+
+def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Example]:
+    """A function that can be pickled. `device` is that of a model from a configuration."""
+    if _names_a_file(options):
+        raise InvalidRequest("a graph has no weights: name a module:function, or --hf-config")
+    if options.hf_config is None:
+        return functools.partial(_from_function, options.model)
+    path = Path(options.hf_config)
+    return functools.partial(from_hf_config, path, options.batch, options.seq, device)
+
+
+def _names_a_file(options: argparse.Namespace) -> bool:
     if (options.model is None) == (options.hf_config is None):
         raise InvalidRequest("name one model: a graph file, a module:function, or --hf-config")
-    if options.hf_config is None:
-        if options.batch or options.seq:
-            raise InvalidRequest("--batch and --seq go only with --hf-config")
-        if ":" not in options.model or os.path.exists(options.model):
-            return Graph.load(options.model)
-    elif not (options.batch and options.seq):
-        raise InvalidRequest("--hf-config needs --batch and --seq")
-    with contextlib.redirect_stdout(sys.stderr):  # What a model prints is no part of the result.
-        if options.hf_config is None:
-            example = _from_function(options.model)
-        else:
-            example = from_hf_config(Path(options.hf_config), options.batch, options.seq)
-        return meshplan.capture(*example)
+    if options.hf_config is not None:
+        if not (options.batch and options.seq):
+            raise InvalidRequest("--hf-config needs --batch and --seq")
+        return False
+    if options.batch or options.seq:
+        raise InvalidRequest("--batch and --seq go only with --hf-config")
+    return ":" not in options.model or os.path.exists(options.model)
 
 
 def _from_function(spec: str) -> Example:
@@ -56,7 +69,8 @@ def _from_function(spec: str) -> Example:
     return example[0], example[1], example[2]
 
 
-def from_hf_config(path: Path, batch: int, seq: int) -> Example:
+def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Example:
+    """On a real device the model is in float32, whose rounding `verify` allows for."""
     path = path / "config.json" if path.is_dir() else path
     fields = _read_config(path)
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
@@ -83,9 +97,11 @@ def from_hf_config(path: Path, batch: int, seq: int) -> Example:
             kind = hf.AutoModelForSeq2SeqLM
         elif any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
             kind = hf.AutoModelForMaskedLM
-        with torch.device("meta"):
+        with torch.device(device):
             model = kind.from_config(config, trust_remote_code=False).train()
-            tokens = {n: torch.zeros(batch, seq, dtype=torch.long) for n in ("input_ids", "labels")}
+            model = model if device == "meta" else model.float()
+            words = config.get_text_config().vocab_size
+            tokens = {n: torch.randint(words, (batch, seq)) for n in ("input_ids", "labels")}
     except Exception as error:
         # transformers checks only some fields. For the others, the place hints at which is bad.
         place = traceback.extract_tb(error.__traceback__)[-1].name

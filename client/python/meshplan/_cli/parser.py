@@ -9,6 +9,9 @@ _PLAN_EXAMPLES = """examples:
   meshplan plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
   meshplan plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
   meshplan plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'"""
+_VERIFY_EXAMPLES = """examples:
+  meshplan verify train:small_example --cluster cpu:1x4 --mesh 2x2
+  meshplan verify train:small_example --plan plan.pb --steps 3"""
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,12 +47,28 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="N",
         help="levels of modules (default: %(default)s)",
     )
+    add("--plan", metavar="FILE", help="a plan for the model: --nodes then shows what it does")
     add("--nodes", action="store_true", help="also list every node")
     add("--measure", action="store_true", help="run the nodes on a worker that has the device")
 
     plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
-    add = plan.add_argument
-    add("--cluster", required=True, help="PRESET:NODESxDEVICES, such as h100-80gb:8x8")
+    _add_planning(plan, needs_cluster=True)
+    plan.add_argument(
+        "-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json"
+    )
+
+    verify = command(
+        "verify", "train with a plan on local processes, beside plain PyTorch", _VERIFY_EXAMPLES
+    )
+    verify.add_argument("--plan", metavar="FILE", help="a saved plan; without it, one is made")
+    verify.add_argument("--steps", type=_positive, default=1, metavar="N", help="default: 1")
+    _add_planning(verify, needs_cluster=False)
+    return parser
+
+
+def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
+    add = parser.add_argument
+    add("--cluster", required=needs_cluster, help="PRESET:NODESxDEVICES, such as h100-80gb:8x8")
     add("--mesh", type=_mesh, help="axis sizes, outermost first, such as 8x8 (default: searched)")
     add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
     add("--optimizer", default="adamw", help="adamw (default), sgd or none")
@@ -60,13 +79,11 @@ def make_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="PATTERN:KEY=VALUE",
-        help="fix a choice: placement=S1R, storage=sharded|replicated or "
-        "keep=all|matmul|attention|input; may be repeated",
+        help="fix a choice: placement=S1R, storage=sharded|replicated, "
+        "keep=all|matmul|attention|input, input=S0S1R or queries=S0RS1R; may be repeated",
     )
     add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
     add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
-    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
-    return parser
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:

@@ -95,17 +95,25 @@ def _modules(analysis: analysis_pb2.Analysis, depth: int) -> Table:
 def _nodes(analysis: analysis_pb2.Analysis) -> Table:
     measured = bool(analysis.measured_on)
     last = ["Workspace", "Time"] if measured else ["Forward", "Backward"]
+    planned = any(node.sharding_spec for node in analysis.nodes)
+    last = ["Split", "Sent", "Recomputed"] if planned else last
     table = _table(["Node", "Op"], ["Parameters", "Saved", "Temporary", *last])
     for node in analysis.nodes:
         cells = _cells(size, node.param_size, node.saved_size, node.temp_size)
-        if not measured:
+        if planned:
+            cells.append(" ".join(node.sharding_spec))
+            cells += _cells(size, node.fwd_comm + node.bwd_comm)
+            cells.append("yes" * bool(node.activation_checkpoint))
+        elif not measured:
             cells += _cells(flop, node.fwd_flop, node.bwd_flop)
         elif node.origin == analysis_pb2.ORIGIN_MEASURED:
             cells += _cells(size, max(node.fwd_workspace, node.bwd_workspace))
             cells += _cells(duration, node.fwd_time + node.bwd_time)
         else:
             cells += ["", _ORIGINS.get(node.origin, "")]
-        table.add_row(literal(node.name), literal(node.op.removeprefix("aten.")), *cells)
+        table.add_row(
+            literal(node.name), literal(node.op.removeprefix("aten.")), *map(literal, cells)
+        )
     return table
 
 

@@ -1,0 +1,102 @@
+"""What one process does to check a plan."""
+
+import functools
+import gc
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from meshplan._apply import apply
+from meshplan._capture.export import find_loss
+from meshplan._plan import Plan
+
+Build = Callable[[], tuple[nn.Module, Any, Any]]
+
+# SGD's rate is large, so that a wrong update shows in the next loss. With its default `eps`, AdamW
+# would turn rounding in a gradient that is 0, such as a key bias's, into a full step.
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": functools.partial(torch.optim.AdamW, eps=1e-5),
+    "sgd": functools.partial(torch.optim.SGD, lr=0.1),
+}
+_RATES = ("p", "sd_prob", "drop_prob")  # Of PyTorch's, torchvision's and timm's modules.
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Build
+    optimizer: str
+    steps: int
+    custom_ops: Collection[str]
+
+    def optimizer_for(self, model: Any) -> torch.optim.Optimizer | None:
+        make = _OPTIMIZERS.get(self.optimizer)
+        return make(model.parameters()) if make else None
+
+
+@dataclass(frozen=True)
+class Training:
+    losses: list[float]
+    gradients: Mapping[str, Tensor | None]  # Of the last step.
+    state: Mapping[str, Tensor | None]  # After it.
+
+
+def without_dropout(build: Build) -> tuple[nn.Module, Any, Any]:
+    """A model with one seed and no dropout or stochastic depth, which a mesh draws differently."""
+    torch.manual_seed(0)
+    model, args, kwargs = build()
+    for module in model.modules():
+        drops = any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
+        for name, value in list(vars(module).items()):
+            if isinstance(value, float) and ("dropout" in name or (drops and name in _RATES)):
+                setattr(module, name, 0.0)
+    return model, args, kwargs or {}
+
+
+def train(job: Job, plan: Plan | None) -> Training:
+    """Without an optimizer, the steps' gradients add up."""
+    model, args, kwargs = job.build()
+    planned = plan and apply(model, plan, custom_ops=job.custom_ops)
+    optimizer = job.optimizer_for(planned or model)
+    torch.manual_seed(1)
+    losses = []
+    for _ in range(job.steps):
+        if optimizer:
+            optimizer.zero_grad()
+        if planned:
+            loss = planned.step(*args, **kwargs)
+        else:
+            (loss := find_loss(model(*args, **kwargs))).backward()
+        losses.append(loss.item())
+        if optimizer:
+            optimizer.step()
+    gradients = {name: whole(each.grad) for name, each in (planned or model).named_parameters()}
+    return Training(losses, gradients, planned.full_state_dict() if planned else model.state_dict())
+
+
+def whole(tensor: Tensor | None) -> Tensor | None:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def steady_peak(job: Job, plan: Plan) -> int:
+    """The allocator's peak in the last step, with all that is live since the model was built."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        model, args, kwargs = job.build()
+        planned = apply(model, plan, custom_ops=job.custom_ops)
+        optimizer = job.optimizer_for(planned)
+        for step in range(1, job.steps + 1):
+            gc.collect()
+            with torch.profiler.record_function(f"step {step}"):
+                planned.step(*args, **kwargs)
+                if optimizer:
+                    optimizer.step()
+                for parameter in planned.parameters():
+                    parameter.grad = None
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    start = next(i for i, event in enumerate(events) if event.name() == f"step {job.steps}")
+    changes = (event.nbytes() if event.name() == "[memory]" else 0 for event in events)
+    return int(max(list(itertools.accumulate(changes))[start:]))

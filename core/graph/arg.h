@@ -1,0 +1,30 @@
+#ifndef MESHPLAN_CORE_GRAPH_ARG_H_
+#define MESHPLAN_CORE_GRAPH_ARG_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+using Value = Argument::Value;
+
+// An argument, from whatever C++ writes for one.
+struct Arg : Argument {
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <typename Data>
+  Arg(Data data) : Argument{std::move(data)} {}
+  Arg(int number) : Argument{int64_t{number}} {}
+  Arg(const Shape& numbers) : Argument{List()} {
+    for (int64_t number : numbers) std::get<List>(data).push_back({number});
+  }
+  Arg(const Argument& other) : Argument{other.data} {}
+  // NOLINTEND(google-explicit-constructor)
+  Arg(std::string name, Arg arg) : Argument{std::move(arg.data), std::move(name)} {}
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_ARG_H_

@@ -1,0 +1,66 @@
+#include "core/planner/node_plans.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/sharding/conversion.h"
+#include "core/sharding/local_graph.h"
+
+namespace meshplan {
+namespace {
+
+void CountConversion(const Model& model, ValueId value, const Placement& from, const Placement& to,
+                     const Mesh& mesh, NodePlan& plan) {
+  for (const ConversionStep& step : Conversion(from, to, mesh, model.requires_grad(value))) {
+    const int64_t bytes = model.type(value).bytes() / std::min(step.input_parts, step.output_parts);
+    if (Communicates(step.collective.forward)) plan.fwd_comm += bytes;
+    if (Communicates(step.collective.backward)) plan.bwd_comm += bytes;
+  }
+}
+
+void CountLowering(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh,
+                   Runner& runner, NodePlan& plan) {
+  // The search offers only strategies that it has traced.
+  const Trace trace = runner.TraceGraph(LocalGraph::OfNode(model, id, strategy, mesh)).value();
+  for (const NodeTrace& node : trace.nodes) {
+    for (const Transfer& transfer : node.forward.transfers) plan.fwd_comm += transfer.bytes;
+    for (const Transfer& transfer : node.backward.transfers) plan.bwd_comm += transfer.bytes;
+  }
+}
+
+}  // namespace
+
+std::vector<NodePlan> NodePlans(const Model& model, const Layout& layout, Runner& runner) {
+  std::vector<NodePlan> plans;
+  absl::flat_hash_map<ValueId, Placement> held = layout.shared;
+  int regions = 0;
+  for (size_t segment = 0; segment < layout.checkpoints.size(); ++segment) {
+    std::vector<int> checkpoint;
+    if (layout.checkpoints[segment]) checkpoint = {regions++};
+    for (NodeId id : model.partition.segments[segment].nodes) {
+      const Node& node = model.graph.nodes[id];
+      const Strategy& strategy = *layout.strategies[id];
+      NodePlan plan{.name = node.name, .activation_checkpoint = checkpoint};
+      const std::vector<ValueId> operands = node.Operands();
+      for (size_t i = 0; i < operands.size(); ++i) {
+        if (!model.partition.searched[operands[i]]) continue;
+        CountConversion(model, operands[i], held.at(operands[i]), strategy.operands[i], layout.mesh,
+                        plan);
+      }
+      if (!strategy.lowered_axes.empty())
+        CountLowering(model, id, strategy, layout.mesh, runner, plan);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        const ValueId value = node.outputs[i];
+        const Placement& made = strategy.outputs[i];
+        CountConversion(model, value, made, held.try_emplace(value, made).first->second,
+                        layout.mesh, plan);
+        plan.sharding_spec.push_back(ShardingSpec(made, model.type(value).rank()));
+      }
+      plans.push_back(std::move(plan));
+    }
+  }
+  return plans;
+}
+
+}  // namespace meshplan

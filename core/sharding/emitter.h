@@ -1,0 +1,36 @@
+#ifndef MESHPLAN_CORE_SHARDING_EMITTER_H_
+#define MESHPLAN_CORE_SHARDING_EMITTER_H_
+
+#include <string_view>
+#include <vector>
+
+#include "core/graph/arg.h"
+
+namespace meshplan {
+
+// Appends the nodes that stand for one node of a model. They are in its module and its grad mode,
+// and are named after it, not uniquely.
+class Emitter {
+ public:
+  Emitter(Graph& graph, const Node& origin)
+      : graph_(graph),
+        like_{.name = origin.name, .module_path = origin.module_path, .no_grad = origin.no_grad} {}
+
+  // `op` is like "add.Tensor", and is ATen's unless it is like "meshplan::routed_linear". Returns
+  // the first output. The others have the next ids.
+  Value Op(std::string_view op, const std::vector<Arg>& args, int outputs = 1);
+
+  // The collectives from one placement to another.
+  Value Convert(Value value, const Placement& from, const Placement& to, const Mesh& mesh,
+                bool has_gradient = true);
+
+  Node& last() { return graph_.nodes.back(); }
+
+ private:
+  Graph& graph_;
+  Node like_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_EMITTER_H_

@@ -1,0 +1,58 @@
+#include <algorithm>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "core/sharding/rules/rules.h"
+
+namespace meshplan {
+namespace {
+
+// PyTorch's kernels align their causal mask to the first query that they are given.
+Value AttendFromOwnQueries(const Call& call, const Parts& parts, Emitter& emitter) {
+  const Value result =
+      emitter.Op("meshplan::causal_attention",
+                 {call.Tensor("query"), call.Tensor("key"), call.Tensor("value"), parts.own(),
+                  call.Real("dropout_p"), *call.node.Find("scale"), call.Bool("enable_gqa")});
+  emitter.last().autocast = call.node.autocast;
+  return result;
+}
+
+// Finds the rule of equal head counts, then gives each key head its group of query heads.
+std::optional<Rule> Grouped(const Call& call, std::string_view pattern) {
+  const Shape &keys = call.operands[1], &values = call.operands[2];
+  if (keys.size() < 3 || values.size() < 3 || keys.end()[-3] != values.end()[-3]) return {};
+  const int64_t heads = call.operands[0].end()[-3], key_heads = keys.end()[-3];
+  Call ungrouped = call;
+  ungrouped.operands[1].end()[-3] = ungrouped.operands[2].end()[-3] = 1;
+  std::optional<Rule> rule = Einsum(ungrouped, pattern);
+  if (!rule || key_heads == 1) return rule;
+  const Rule::Dimension head = rule->operands[0].end()[-3], key_head = rule->AddFactor(key_heads);
+  Rule::Dimension grouped = rule->AddFactor(heads / key_heads);
+  grouped.insert(grouped.begin(), key_head.front());
+  rule->factors[head.front()].whole = true;  // No dimension has it any more.
+  for (auto* tensors : {&rule->operands, &rule->outputs}) {
+    for (Rule::Tensor& tensor : *tensors) std::ranges::replace(tensor, head, grouped);
+  }
+  rule->operands[1].end()[-3] = rule->operands[2].end()[-3] = key_head;
+  return rule;
+}
+
+// Every query needs all keys and values of its head.
+std::optional<Rule> Attention(const Call& call) {
+  const bool is_causal = call.Bool("is_causal");
+  const bool splits = !is_causal || (call.operands.size() == 3 &&
+                                     call.operands[0].end()[-2] == call.operands[1].end()[-2]);
+  const std::string queries = splits ? "... q _" : "... _ _";
+  const std::string pattern =
+      absl::StrCat(queries, ", ... _ _, ... _ _, ", queries, " -> ", queries);
+  std::optional<Rule> rule =
+      call.rank() >= 3 && call.Bool("enable_gqa") ? Grouped(call, pattern) : Einsum(call, pattern);
+  if (rule && is_causal && splits) rule->Lower(rule->operands[0].end()[-2], AttendFromOwnQueries);
+  return rule;
+}
+
+}  // namespace
+
+RuleTable AttentionRules() { return {{"aten.scaled_dot_product_attention", Attention}}; }
+
+}  // namespace meshplan

@@ -1,0 +1,257 @@
+#include "core/sharding/writes.h"
+
+#include <numeric>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/strip.h"
+#include "core/graph/partition.h"
+#include "core/graph/status.h"
+#include "core/sharding/emitter.h"
+#include "core/sharding/rule.h"
+
+namespace meshplan {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+constexpr Names kInPlaceViews = {"detach_", "squeeze_", "t_", "transpose_", "unsqueeze_"};
+constexpr Names kFills = {"copy_", "fill_", "zero_"};
+// Like the pointwise ones, these have a form without the underscore.
+constexpr Names kAlsoOutOfPlace = {
+    "addmm_",     "baddbmm_",    "bernoulli_",   "cumsum_",         "feature_dropout_",
+    "index_add_", "index_copy_", "index_fill_",  "index_put_",      "masked_scatter_",
+    "normal_",    "scatter_",    "scatter_add_", "scatter_reduce_", "tril_",
+    "triu_",      "uniform_"};
+constexpr Names kReshapes = {"_unsafe_view", "flatten",   "reshape", "squeeze",
+                             "unflatten",    "unsqueeze", "view"};
+constexpr Names kSwaps = {"mT", "numpy_T", "t", "transpose"};
+
+std::string_view NameOf(const Node& node) { return absl::StripPrefix(node.op, "aten."); }
+bool IsAmong(const Node& node, Names names) { return absl::c_linear_search(names, NameOf(node)); }
+
+void MakeOutOfPlace(Node& node) {
+  if (node.op.ends_with("__")) {
+    node.op.erase(node.op.find("__i") + 2, 1);
+  } else {
+    node.op.pop_back();
+  }
+  if (node.op == "aten.bernoulli" && node.overload == "float") node.overload = "p";
+  if (node.op == "aten.normal") node.op = "aten.normal_functional";
+  if (node.op == "aten.pow") node.overload.insert(0, "Tensor_");
+  if (node.op == "aten.floor_divide" && node.overload == "Tensor") node.overload.clear();
+  node.args.front().name.clear();  // The two forms may name it differently.
+  node.autocast.reset();           // It leaves an op in place alone.
+}
+
+class WriteRemover {
+ public:
+  WriteRemover(const Graph& graph, const Trace& trace)
+      : old_(graph),
+        trace_(trace),
+        values_(graph.value_names.size()),
+        storages_(trace.storage_bytes.size()) {
+    for (ValueId id = 0; id < values_.size(); ++id) values_[id].current = id;
+    for (const Input& input : graph.inputs) StorageOf(input.value).keeps_writes = true;
+    for (NodeId id = 0; id < graph.nodes.size(); ++id) Inspect(id);
+  }
+
+  std::optional<Graph> Run() && {
+    const auto changes = [&](const Storage& s) { return s.is_written && !s.keeps_writes; };
+    const auto is_view = [](const Node& node) { return IsAmong(node, kInPlaceViews); };
+    if (absl::c_none_of(storages_, changes) && absl::c_none_of(old_.nodes, is_view)) return {};
+    graph_ = {.value_names = old_.value_names,
+              .inputs = old_.inputs,
+              .fixed_arguments = old_.fixed_arguments};
+    for (NodeId id = 0; id < old_.nodes.size(); ++id) {
+      if (Writes(id) && !storages_[trace_.nodes[id].written.front()].keeps_writes) {
+        Write(id);
+        continue;
+      }
+      graph_.nodes.push_back(Updated(id));
+      for (ValueId output : old_.nodes[id].outputs)
+        values_[output].version = StorageOf(output).version;
+    }
+    for (ValueId output : old_.outputs) graph_.outputs.push_back(Current(output).id);
+    return std::move(graph_);
+  }
+
+ private:
+  struct Facts {
+    NodeId producer = -1;
+    std::optional<ValueId> base;  // The operand of which it is an alias.
+    ValueId current = 0;          // What stands for it, at this version of its storage.
+    int version = 0;
+  };
+  struct Storage {
+    bool is_written = false, keeps_writes = false, has_owner = false;
+    int version = 0;
+  };
+
+  Storage& StorageOf(ValueId value) { return storages_[trace_.values[value].storage]; }
+  const TensorType& TypeOf(ValueId value) const { return trace_.values[value].type; }
+  const Node& ProducerOf(ValueId value) const { return old_.nodes[values_[value].producer]; }
+  bool Writes(NodeId id) const {
+    return !trace_.nodes[id].written.empty() && !IsAmong(old_.nodes[id], kInPlaceViews);
+  }
+
+  void Inspect(NodeId id) {
+    const Node& node = old_.nodes[id];
+    const std::vector<ValueId> operands = node.Operands();
+    for (ValueId output : node.outputs) {
+      Storage& storage = StorageOf(output);
+      values_[output].producer = id;
+      if (!operands.empty() && &StorageOf(operands.front()) == &storage) {
+        values_[output].base = operands.front();
+      } else {
+        storage.keeps_writes |= std::exchange(storage.has_owner, true);
+      }
+    }
+    if (!Writes(id)) return;
+    for (StorageId written : trace_.nodes[id].written) {
+      storages_[written].is_written = true;
+      storages_[written].keeps_writes |= !CanRemove(id);
+    }
+  }
+
+  bool CanRemove(NodeId id) const {
+    const Node& node = old_.nodes[id];
+    const bool has_form = IsAmong(node, kFills) || IsAmong(node, kAlsoOutOfPlace) ||
+                          (trace_.nodes[id].is_pointwise && node.op.ends_with('_'));
+    if (!has_form || node.outputs.size() != 1 || !values_[node.outputs.front()].base) return false;
+    for (ValueId value = *values_[node.outputs.front()].base;; value = *values_[value].base) {
+      // A write that autograd does not see leaves the gradient its old way.
+      const bool is_unseen =
+          node.no_grad || (values_[value].base && NameOf(ProducerOf(value)).starts_with("detach"));
+      if (is_unseen && trace_.values[values_[value].base.value_or(value)].requires_grad)
+        return false;
+      if (!values_[value].base) return true;
+      const Node& view = ProducerOf(value);
+      if (!IsItsBase(value) && !IsAmong(view, kReshapes) && !IsAmong(view, kSwaps) &&
+          !IsAmong(view, {"permute", "select", "slice"})) {
+        return false;
+      }
+    }
+  }
+
+  bool IsItsBase(ValueId value) const { return TypeOf(value) == TypeOf(*values_[value].base); }
+
+  // A node with bound arguments that reads its operands as they are now.
+  Node Updated(NodeId id) {
+    Node node = old_.nodes[id];
+    node.args = trace_.nodes[id].args;
+    node.MapOperands([&](ValueId operand) { return Current(operand).id; });
+    if (IsAmong(node, kInPlaceViews)) node.op.pop_back();
+    // A new tensor may have other strides than the one that was written.
+    if (node.op == "aten.view" && node.overload.empty()) {
+      node.op = "aten.reshape";
+      node.args.back().name = "shape";
+    }
+    return node;
+  }
+
+  // Takes a view again if its storage was written since.
+  Value Current(ValueId value) {
+    Facts& facts = values_[value];
+    const int version = StorageOf(value).version;
+    if (std::exchange(facts.version, version) == version) return {facts.current};
+    if (Writes(facts.producer)) return {facts.current = Current(*facts.base).id};
+    Node view = Updated(facts.producer);
+    for (ValueId& output : view.outputs) {
+      values_[output].version = version;
+      output = values_[output].current = graph_.AddValue(old_.value_names[output]);
+    }
+    graph_.nodes.push_back(std::move(view));
+    return {facts.current};
+  }
+
+  void Write(NodeId id) {
+    const ValueId output = old_.nodes[id].outputs.front();
+    Emitter emitter(graph_, old_.nodes[id]);
+    std::vector<std::pair<ValueId, Value>> changed = {{output, Result(id, emitter)}};
+    for (ValueId value = output; values_[value].base; value = *values_[value].base) {
+      changed.emplace_back(*values_[value].base, BaseWith(value, changed.back().second, emitter));
+    }
+    const int version = ++StorageOf(output).version;
+    for (const auto& [value, now] : changed) {
+      values_[value].current = now.id;
+      values_[value].version = version;
+    }
+  }
+
+  // What a write puts into its target.
+  Value Result(NodeId id, Emitter& emitter) {
+    Node node = Updated(id);
+    const TensorType& type = TypeOf(node.outputs.front());
+    if (IsAmong(node, kFills)) {
+      const Arg source = node.args.size() > 1 ? Arg(node.args[1]) : Arg(0);
+      if (!std::holds_alternative<Value>(source.data)) {
+        return emitter.Op("full", {type.shape, source, {"dtype", type.dtype}});
+      }
+      return emitter.Op("_to_copy",
+                        {emitter.Op("expand", {source, type.shape}), {"dtype", type.dtype}});
+    }
+    const bool may_promote = absl::c_any_of(old_.nodes[id].Operands(), [&](ValueId operand) {
+      return TypeOf(operand).dtype != type.dtype;
+    });
+    MakeOutOfPlace(node);
+    const Value result = {graph_.nodes.emplace_back(std::move(node)).outputs.front()};
+    return may_promote ? emitter.Op("to.dtype", {result, type.dtype}) : result;
+  }
+
+  // A view's base, with `elements` in place of the view's.
+  Value BaseWith(ValueId view, Value elements, Emitter& emitter) {
+    if (IsItsBase(view)) return elements;
+    const ValueId base = *values_[view].base;
+    Node node = ProducerOf(view);
+    node.args = trace_.nodes[values_[view].producer].args;
+    if (IsAmong(node, kReshapes)) return emitter.Op("reshape", {elements, TypeOf(base).shape});
+    if (node.op == "aten.permute") {
+      const Shape dims = Call{node}.Ints("dims");
+      Shape inverse(dims.size());
+      for (int i = 0; i < dims.size(); ++i) inverse[(dims[i] + dims.size()) % dims.size()] = i;
+      return emitter.Op("permute", {elements, inverse});
+    }
+    std::vector<Arg> args(node.args.begin(), node.args.end());
+    args.front() = elements;
+    if (IsAmong(node, kSwaps))
+      return emitter.Op(absl::StrCat(NameOf(node), ".", node.overload), args);
+    args.insert(args.begin(), Current(base));
+    return emitter.Op(absl::StrCat(NameOf(node), "_scatter"), args);
+  }
+
+  const Graph& old_;
+  const Trace& trace_;
+  std::vector<Facts> values_;      // By ValueId of the old graph.
+  std::vector<Storage> storages_;  // By StorageId.
+  Graph graph_;
+};
+
+}  // namespace
+
+std::optional<Graph> RemoveWrites(const Graph& graph, const Trace& trace) {
+  return WriteRemover(graph, trace).Run();
+}
+
+absl::Status CheckWrites(const Graph& graph, const Trace& trace) {
+  const std::vector<bool> searched = SearchedValues(graph);
+  std::vector<bool> read_by_searched(trace.storage_bytes.size());
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const Node& node = graph.nodes[id];
+    const std::vector<ValueId> operands = node.Operands();
+    if (absl::c_any_of(operands, [&](ValueId operand) { return searched[operand]; })) {
+      for (ValueId operand : operands) read_by_searched[trace.values[operand].storage] = true;
+    }
+    for (StorageId target : trace.nodes[id].written) {
+      if (!read_by_searched[target]) continue;
+      return Invalid("node ", Quoted(node.name), " (", node.op, ") writes in place into a tensor ",
+                     "that takes part in training, which cannot be planned; write it out of place");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace meshplan

@@ -1,0 +1,27 @@
+#ifndef MESHPLAN_CORE_SHARDING_WRITES_H_
+#define MESHPLAN_CORE_SHARDING_WRITES_H_
+
+#include <optional>
+
+#include "absl/status/status.h"
+#include "core/graph/graph.h"
+#include "core/graph/trace.h"
+
+namespace meshplan {
+
+// Rewrites writes in place into intermediate tensors as new tensors, through views too:
+//
+//     row = select(x, 0, 1)                row = select(x, 0, 1)
+//     relu_(row)                becomes    x' = select_scatter(x, relu(row), 0, 1)
+//     sum(x)                               sum(x')
+//
+// A storage keeps all its writes if one has no such form. Returns nothing if no node changes.
+std::optional<Graph> RemoveWrites(const Graph& graph, const Trace& trace);
+
+// Only side values may still be written, and only before a searched node reads them: the prologue
+// runs in order. Converting or recomputing a searched value would lose or repeat a write.
+absl::Status CheckWrites(const Graph& graph, const Trace& trace);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_WRITES_H_
