@@ -31,6 +31,7 @@ dependencies:
   - gmock
   - benchmark
   - grpcurl
+  - highs
   - pytest
   - transformers=5.17
   - torchvision=*=cpu*

@@ -27,6 +27,8 @@ def cases(names, quick):
 def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **options):
     graph = meshplan.capture(model, args, kwargs)
     totals = client.analyze(graph, device="cpu").totals
+    if any(node.op == "meshplan.routed_linear" for node in graph.proto.nodes):
+        saved_error = 0.01  # It keeps other indices than the model's own code does.
     eager.assert_agrees(totals, eager.measure(model, args, kwargs, **options), saved_error)
     on_gpu = client.analyze(graph, device="h100-80gb").totals
     assert on_gpu.parameter_bytes == totals.parameter_bytes
@@ -39,8 +41,12 @@ def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **op
     cases([n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], QUICK),
 )
 def test_a_model_equals_eager(client, name):
-    options = {"by_allocator": name in DISTURBED, "saved_error": 0.01 * (name in CACHING)}
-    assert_equals_eager(client, *architectures.build(name), **options)
+    assert_equals_eager(
+        client,
+        *architectures.build(name),
+        by_allocator=name in DISTURBED,
+        saved_error=0.01 * (name in CACHING),
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])

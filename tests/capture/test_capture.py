@@ -50,7 +50,7 @@ def operands(arguments):
 def assert_well_formed(graph):
     defined = [value.name for value in graph.inputs]
     for node in graph.nodes:
-        assert node.op.startswith(("aten.", "transformers.")) and "assert" not in node.op
+        assert node.op.startswith(("aten.", "meshplan.")) and "assert" not in node.op
         assert set(operands(node.args)) <= set(defined)
         defined += [node.name, *node.outputs]
     assert len(set(defined)) == len(defined)

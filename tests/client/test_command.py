@@ -165,6 +165,8 @@ def test_a_bad_config_is_named(run, tmp_path, text, words):
         ("analyze my_model:short", "(model, args, kwargs)"),
         ("capture mlp.json", "--output"),
         ("capture mlp.json -o missing/graph.pb", "missing/graph.pb"),
+        ("verify mlp.json --cluster cpu:1x2", "has no weights"),
+        ("verify my_model:example", "--plan FILE, or --cluster"),
         ("plan mlp.json", "--cluster"),
         ("plan mlp.json --cluster cpu:1x2 --mesh 2x2", "4 devices"),
         ("plan mlp.json --cluster cpu:1x2 --mesh two", "--mesh"),

@@ -84,7 +84,13 @@ def views(x, index):
         a.narrow(1, 2, 4),
         a.unfold(1, 4, 2),
     )
-    yield from (a.chunk(2, 1), x(4, 12).split(4, 1), a.split([3, 5], 1), a.unbind(2))
+    yield from (
+        a.chunk(2, 1),
+        x(4, 12).split(4, 1),
+        a.split([3, 5], 1),
+        x(4, 12).split([4, 8], 1),
+        a.unbind(2),
+    )
     yield torch.view_as_real(torch.view_as_complex(x(4, 4, 2)))
     yield from (x(8).broadcast_to(4, 8), a.view_as(x(16, 8)))
     yield torch.meshgrid(x(4), x(2), indexing="ij")

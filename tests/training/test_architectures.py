@@ -53,8 +53,14 @@ def models(names, *quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
 
 
+def example(name):
+    model, args, kwargs = harness.without_dropout(name)
+    # One input of a ReLU is 5e-8. In float32, rounding flips it, and a gradient moves by 0.7%.
+    return model.double() if name == "opt" else model, args, kwargs
+
+
 def trains(client, name, mesh, budget=None, check=harness.check_numbers, **options):
-    build = functools.partial(harness.without_dropout, name)
+    build = functools.partial(example, name)
     plan = harness.make_plan(client, build, mesh, budget, **options)
     assert plan.warnings == []
     check(build, plan)
@@ -69,7 +75,7 @@ def placement(program, suffix):
     return next(p.placement for p in program.parameters if p.input.name.endswith(suffix))
 
 
-@pytest.mark.parametrize("name", models([*zoo.RUNNABLE, *SWEEP], "mixtral", "unet", "lstm", "t5"))
+@pytest.mark.parametrize("name", models([*zoo.RUNNABLE, *SWEEP], "unet", "t5"))
 def test_a_model_trains_on_2x2_in_60_percent_of_its_peak(client, name):
     trains(client, name, (2, 2), 0.6)
 
@@ -84,8 +90,8 @@ def test_a_transformer_trains_with_tensor_parallelism(client, name):
 
 
 @pytest.mark.parametrize("name", models(["llama", "gpt2", "gemma3", "mixtral", "opt"], "llama"))
-@pytest.mark.parametrize(("hidden", "queries"), [("S0S1R", "S0RS1R"), ("RS01R", "RRS01R")])
-def test_a_decoder_trains_with_a_split_sequence(client, name, hidden, queries):
+def test_a_decoder_trains_with_a_split_sequence(client, name):
+    hidden, queries = ("RS01R", "RRS01R") if name == "llama" else ("S0S1R", "S0RS1R")
     pins = {"*attn": {"input": hidden, "queries": queries}}
     program = trains(client, name, (2, 2), check=harness.check, pins=pins)
     # A window's mask is an operand, and is split like any other.

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import meshplan
 from tests.training import harness
 
 WIDTH = 96
@@ -59,6 +60,16 @@ def state_that_advances(m, x, y):
     return loss(m.c(m.b(m.norm(m.a(x)).tanh() * m.count).tanh()), y)
 
 
+def writes_through_views(m, x, y):
+    hidden = m.a(x)
+    left, out = hidden[:, :32], torch.zeros(2, len(x), WIDTH)
+    hidden.T[16:64].mul_(2).clamp_(max=1)
+    hidden.view(-1, 2, 48)[:, 1, 8:16] = 0
+    out[1] = m.b(hidden)
+    out.permute(1, 2, 0)[:, :32, 0] += left.pow(2)
+    return loss(m.c(out.sum(0).pow_(2)), y)
+
+
 def stopped_gradients(m, x, y):
     with torch.no_grad():
         target = m.c(m.a(x))
@@ -97,6 +108,7 @@ FUNCTIONS = [
     layer_used_three_times,
     views_of_a_parameter,
     in_place_activations,
+    writes_through_views,
     stopped_gradients,
     unused_results,
     rows_that_interact,
@@ -122,6 +134,23 @@ def test_an_odd_model_trains(client, function, mesh, budget, pins):
     model = functools.partial(build, function)
     plan = harness.make_plan(client, model, mesh, budget, "sgd", pins=pins)
     harness.check(model, plan, steps=2)
+
+
+def test_writes_through_views_reach_every_reader(client):
+    model = functools.partial(build, writes_through_views)
+    harness.check_numbers(model, harness.make_plan(client, model, (2,), "min"))
+
+
+def unseen_write(m, x, y):
+    hidden = m.a(x)
+    with torch.no_grad():
+        hidden.clamp_(max=1)
+    return loss(hidden, y)
+
+
+def test_a_write_that_autograd_does_not_see_is_refused(client):
+    with pytest.raises(meshplan.InvalidRequest, match=r"clamp_.*writes in place"):
+        harness.make_plan(client, functools.partial(build, unseen_write), (2,))
 
 
 def test_state_advances_once_a_step_on_a_mesh(client):

@@ -11,7 +11,8 @@ from torch import nn
 import meshplan
 from meshplan._verify import ranks, runs
 from tests import zoo
-from tests.training import harness, test_plans
+from tests.training import harness
+from tests.training.test_architectures import tensor_parallel
 
 
 class Masks(nn.Module):
@@ -68,7 +69,7 @@ def gradients(plans):
 
 
 def test_gpt2_draws_the_same_masks_on_replicas_and_in_recomputation(client):
-    pins = test_plans.TENSOR_PARALLEL[test_plans.gpt2] | {"*": {"keep": "input"}}
+    pins = tensor_parallel("gpt2") | {"*": {"keep": "input"}}
     recomputing = harness.make_plan(client, gpt2, (2, 2), pins=pins)
     saving = copy.deepcopy(recomputing)
     assert saving.proto.program.stages[0].regions

@@ -107,24 +107,33 @@ std::optional<Rule> Windows(const Call& call) {
   return LabeledRule(call, {operand, output});
 }
 
-// Equal parts, as of a fused projection, can each be split. They then run as `chunk`.
+// Parts that are made of a few equal blocks, as those of a fused projection are, split with each
+// block.
 std::optional<Rule> Chunks(const Call& call) {
+  constexpr int64_t kMaxBlocksPerPart = 4;
   const int dim = call.Dim("dim");
-  const auto parts = static_cast<int64_t>(call.outputs.size());
   std::optional<Rule> rule = WholeAlong(call, dim, dim + 1);
-  if (!rule || parts == 0 || call.outputs.front()[dim] == 0 ||
-      absl::c_count(call.outputs, call.outputs.front()) != parts) {
-    return rule;
-  }
-  Rule::Dimension joined = rule->AddFactor(parts, /*whole=*/true);
-  const Rule::Dimension part = rule->AddFactor(call.outputs.front()[dim]);
-  joined.insert(joined.end(), part.begin(), part.end());
-  rule->operands.front()[dim] = joined;
-  for (Rule::Tensor& output : rule->outputs) output[dim] = part;
-  rule->localize = [=](Node& node, const Shape&) {
-    node.op = "aten.chunk";
+  Shape blocks;
+  for (const Shape& part : call.outputs) blocks.push_back(part[dim]);
+  if (!rule || blocks.empty() || absl::c_linear_search(blocks, 0)) return rule;
+  const int64_t size = absl::c_accumulate(blocks, int64_t{0}, std::gcd<int64_t, int64_t>);
+  for (int64_t& count : blocks) count /= size;
+  if (std::ranges::max(blocks) > kMaxBlocksPerPart) return rule;
+
+  const Rule::Dimension block = rule->AddFactor(size);
+  const auto of_blocks = [&](int64_t count) {
+    Rule::Dimension dimension = rule->AddFactor(count, /*whole=*/true);
+    dimension.insert(dimension.end(), block.begin(), block.end());
+    return dimension;
+  };
+  rule->operands.front()[dim] = of_blocks(call.operands.front()[dim] / size);
+  for (size_t i = 0; i < blocks.size(); ++i) rule->outputs[i][dim] = of_blocks(blocks[i]);
+  rule->localize = [=](Node& node, const Shape& first) {
+    Shape sizes = blocks;
+    for (int64_t& each : sizes) each *= first[dim] / blocks.front();
+    node.op = "aten.split_with_sizes";
     node.overload.clear();
-    node.args = {node.args.front(), {parts, "chunks"}, {int64_t{dim}, "dim"}};
+    node.args = {node.args.front(), Arg("split_sizes", sizes), Arg("dim", dim)};
   };
   return rule;
 }

@@ -19,12 +19,12 @@ std::string RuleFor(std::string op, std::vector<Shape> operands, std::vector<Sha
 }
 
 TEST(Rules, Pointwise) {
-  EXPECT_EQ(RuleFor("aten.where", {{4, 1}, {8}, {}}, {{4, 8}}), "a 1, b, () -> a b");
-  EXPECT_EQ(RuleFor("aten.dropout", {{4, 8}}, {{4, 8}}), "a b -> a b");
+  EXPECT_EQ(RuleFor("aten.to", {{4, 1}, {8}, {}}, {{4, 8}}), "a 1, b, () -> a b");
+  EXPECT_EQ(RuleFor("aten.detach", {{4, 8}}, {{4, 8}}), "a b -> a b");
   EXPECT_EQ(RuleFor("aten.to", {{4}, {2, 4}}, {{4}}), "none");
   EXPECT_EQ(RuleFor("aten.ones", {}, {{4, 8}}), " -> a b");
   EXPECT_EQ(RuleFor("aten.arange", {}, {{8}}), " -> A");
-  EXPECT_EQ(RuleFor("aten.sort", {{8}}, {{8}, {8}}), "none");
+  EXPECT_EQ(RuleFor("aten.renorm", {{8, 2}}, {{8, 2}}), "none");
 }
 
 TEST(Rules, Views) {
@@ -39,17 +39,18 @@ TEST(Rules, Views) {
             "a b c -> b c a");
   EXPECT_EQ(RuleFor("aten.split", {{4, 24}}, {{4, 8}, {4, 8}, {4, 8}}, {Int("dim", 1)}),
             "a (B c) -> a c, a c, a c");
-  EXPECT_EQ(RuleFor("aten.split", {{4, 12}}, {{4, 8}, {4, 4}}, {Int("dim", 1)}), "a B -> a C, a D");
+  EXPECT_EQ(RuleFor("aten.split", {{4, 12}}, {{4, 8}, {4, 4}}, {Int("dim", 1)}),
+            "a (B c) -> a (D c), a c");
   EXPECT_EQ(RuleFor("aten.slice", {{4, 8}}, {{4, 3}}, {Int("dim", 1)}), "a B -> a C");
   EXPECT_EQ(RuleFor("aten.select", {{4, 8}}, {{8}}, {Int("dim", 0)}), "A b -> b");
 }
 
 TEST(Rules, Indexing) {
-  EXPECT_EQ(RuleFor("aten.embedding", {{9, 8}, {2, 4}}, {{2, 4, 8}}), "A b, c d -> c d b");
+  EXPECT_EQ(RuleFor("aten.embedding", {{9, 8}, {2, 4}}, {{2, 4, 8}}), "a b, c d -> c d b");
   EXPECT_EQ(RuleFor("aten.cat", {{4, 2}, {4, 3}}, {{4, 5}}, {Int("dim", -1)}), "a B, a C -> a D");
   EXPECT_EQ(RuleFor("aten.stack", {{4}, {4}}, {{4, 2}}, {Int("dim", -1)}), "a, a -> a B");
   EXPECT_EQ(RuleFor("aten.pad", {{4, 8}}, {{4, 9}}, {Arg("pad", Shape{0, 1})}), "a B -> a C");
-  EXPECT_EQ(RuleFor("aten.gather", {{4, 8}, {1, 2}}, {{1, 2}}, {Int("dim", 1)}), "A B, 1 C -> 1 D");
+  EXPECT_EQ(RuleFor("aten.gather", {{4, 8}, {1, 2}}, {{1, 2}}, {Int("dim", 1)}), "none");
   const Argument indices{Argument::List(2, {Argument::Value{}}), "indices"};
   EXPECT_EQ(RuleFor("aten.index", {{5, 6, 7}, {2, 1}, {3}}, {{2, 3, 7}}, {indices}),
             "A B c, d 1, e -> d e c");
@@ -67,7 +68,7 @@ TEST(Rules, Matmuls) {
   EXPECT_EQ(RuleFor(attention, {q, q, q, {2, 1, 6, 6}}, {q}),
             "a b c D, a b E F, a b G H, a 1 c I -> a b c J");
   EXPECT_EQ(RuleFor(attention, {q, kv, kv}, {q}, {{true, "is_causal"}, {true, "enable_gqa"}}),
-            "a (b c) D E, a b F G, a b H I -> a (b c) J K");
+            "a (b c) d E, a b F G, a b H I -> a (b c) d J");
 }
 
 TEST(Rules, Reductions) {
@@ -80,9 +81,8 @@ TEST(Rules, Reductions) {
       RuleFor("aten.layer_norm", {{4, 8}, {8}}, {{4, 8}}, {Arg("normalized_shape", Shape{8})}),
       "a B, C -> a D");
   EXPECT_EQ(RuleFor("aten.cross_entropy_loss", {{4, 8}, {4}}, {{}}, {Int("reduction", 2)}),
-            "a B, a -> ()");
-  EXPECT_EQ(RuleFor("aten.cross_entropy_loss", {{4, 8}, {4}}, {{}}, {Int("reduction", 1)}),
-            "A B, C -> ()");
+            "a b, a -> ()");
+  EXPECT_EQ(RuleFor("aten.cross_entropy_loss", {{4, 8}, {4}}, {{}}, {Int("reduction", 1)}), "none");
 }
 
 }  // namespace

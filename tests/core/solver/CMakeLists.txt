@@ -1,5 +1,7 @@
-add_library(brute_force brute_force.cc)
-target_link_libraries(brute_force PUBLIC meshplan_solver)
+find_package(highs CONFIG REQUIRED)
+
+add_library(oracles brute_force.cc integer_program.cc)
+target_link_libraries(oracles PUBLIC meshplan_solver PRIVATE highs::highs)
 
 meshplan_test(solver_test SOURCES elimination_test.cc min_plus_test.cc search_test.cc
-              LIBRARIES brute_force)
+              LIBRARIES oracles)

@@ -1,17 +1,20 @@
 #include "core/solver/search.h"
 
+#include <limits>
 #include <memory>
 #include <random>
 #include <vector>
 
 #include "gtest/gtest.h"
 #include "tests/core/solver/brute_force.h"
+#include "tests/core/solver/integer_program.h"
 
 namespace meshplan {
 namespace {
 
-// A chain of `inner` variables between input and output, with an edge that closes it.
-Subproblem RandomSubproblem(int inputs, int outputs, int inner, std::mt19937& random) {
+// A chain of `inner` variables between input and output, with an edge that closes it, and `chords`
+// more at random.
+Subproblem RandomSubproblem(int inputs, int outputs, int inner, int chords, std::mt19937& random) {
   Subproblem subproblem{.graph = {.domains = {inputs, outputs}, .scopes = {{kInput, kOutput}}}};
   CostGraph& graph = subproblem.graph;
   Variable last = kInput;
@@ -20,6 +23,10 @@ Subproblem RandomSubproblem(int inputs, int outputs, int inner, std::mt19937& ra
     graph.scopes.push_back({last, next});
   }
   graph.scopes.push_back({last, kOutput});
+  for (int i = 0; i < chords; ++i) {
+    const Variable first = 2 + random() % (inner - 2);
+    graph.scopes.push_back({first, static_cast<Variable>(first + 2 + random() % (inner - first))});
+  }
   for (int variant = 0; variant < 2; ++variant) {
     std::vector<Term>& terms = subproblem.variants.emplace_back();
     for (int scope = 0; scope < graph.scopes.size(); ++scope) {
@@ -34,11 +41,12 @@ Subproblem RandomSubproblem(int inputs, int outputs, int inner, std::mt19937& ra
   return subproblem;
 }
 
-Problem RandomProblem(int seed, int layers, int inner) {
+Problem RandomProblem(int seed, int layers, int inner, int chords = 0) {
   std::mt19937 random(seed);
-  Problem problem{{RandomSubproblem(1, 2, inner, random), RandomSubproblem(2, 2, inner, random),
-                   RandomSubproblem(2, 1, inner, random)},
-                  std::vector<int>(layers + 2, 1)};
+  Problem problem{
+      {RandomSubproblem(1, 2, inner, chords, random), RandomSubproblem(2, 2, inner, chords, random),
+       RandomSubproblem(2, 1, inner, chords, random)},
+      std::vector<int>(layers + 2, 1)};
   problem.stages.front() = 0;
   problem.stages.back() = 2;
   return problem;
@@ -55,6 +63,21 @@ void CheckSolution(const Solution& solution, double traffic_weight) {
   }
   EXPECT_EQ(solution.seconds, Simulate(costs, traffic_weight).seconds);
   EXPECT_EQ(solution.peak_bytes, Simulate(costs, traffic_weight).peak_bytes);
+}
+
+// Beyond brute force: stages of 12 variables with random edges.
+TEST(Search, EqualsHighsOnRandomGraphs) {
+  for (int seed = 0; seed < 8; ++seed) {
+    Problem problem = RandomProblem(seed, 1, 10, /*chords=*/4);
+    const double least = Search(problem, 0.5).Smallest().peak_bytes;
+    const double most = Search(problem, 0.5).Fastest(1e9).solution->peak_bytes;
+    for (const double budget : {std::numeric_limits<double>::infinity(), (least + 3 * most) / 4}) {
+      const auto [solution, bound] = Search(problem, 0.5).Fastest(budget);
+      const double optimum = SolveWithHighs(problem, 0.5, budget).value();
+      EXPECT_NEAR(solution.value().seconds / optimum, 1, 1e-6) << seed << " " << budget;
+      EXPECT_LE(bound / optimum, 1 + 1e-6) << seed << " " << budget;
+    }
+  }
 }
 
 TEST(Search, EqualsBruteForceAtEveryBudget) {
