@@ -19,10 +19,10 @@ enum class KeepMode { kAll, kMatmul, kAttention, kInput };
 
 struct Pin {
   std::string pattern;
-  // Placements, each empty if it is left to the search.
-  std::string placement, input, queries;
+  std::string placement;        // Empty if it is left to the search.
   std::optional<bool> sharded;  // How the parameters are stored.
   std::optional<KeepMode> keep;
+  std::string input, queries;  // Placements too.
 };
 
 struct PlanOptions {

@@ -79,6 +79,9 @@ class WriteRemover {
     return std::move(graph_);
   }
 
+  // The write that makes a storage keep all its writes, if one does.
+  std::optional<NodeId> Obstacle(StorageId storage) const { return storages_[storage].obstacle; }
+
  private:
   struct Facts {
     NodeId producer = -1;
@@ -89,6 +92,7 @@ class WriteRemover {
   struct Storage {
     bool is_written = false, keeps_writes = false, has_owner = false;
     int version = 0;
+    std::optional<NodeId> obstacle;
   };
 
   Storage& StorageOf(ValueId value) { return storages_[trace_.values[value].storage]; }
@@ -113,7 +117,9 @@ class WriteRemover {
     if (!Writes(id)) return;
     for (StorageId written : trace_.nodes[id].written) {
       storages_[written].is_written = true;
-      storages_[written].keeps_writes |= !CanRemove(id);
+      if (CanRemove(id)) continue;
+      storages_[written].keeps_writes = true;
+      storages_[written].obstacle = id;
     }
   }
 
@@ -240,14 +246,15 @@ absl::Status CheckWrites(const Graph& graph, const Trace& trace) {
   const std::vector<bool> searched = SearchedValues(graph);
   std::vector<bool> read_by_searched(trace.storage_bytes.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    const Node& node = graph.nodes[id];
-    const std::vector<ValueId> operands = node.Operands();
+    const std::vector<ValueId> operands = graph.nodes[id].Operands();
     if (absl::c_any_of(operands, [&](ValueId operand) { return searched[operand]; })) {
       for (ValueId operand : operands) read_by_searched[trace.values[operand].storage] = true;
     }
     for (StorageId target : trace.nodes[id].written) {
       if (!read_by_searched[target]) continue;
-      return Invalid("node ", Quoted(node.name), " (", node.op, ") writes in place into a tensor ",
+      const Node& write = graph.nodes[WriteRemover(graph, trace).Obstacle(target).value_or(id)];
+      return Invalid("node ", Quoted(write.name), " (", write.op,
+                     ") writes in place into a tensor ",
                      "that takes part in training, which cannot be planned; write it out of place");
     }
   }

@@ -1,4 +1,3 @@
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -84,28 +83,28 @@ Sketch TransformerBlock(int64_t batch) {
   Sketch s;
   const auto weight = [&](const Shape& shape) { return s.Weight(shape, DType::kBFloat16); };
   const auto norm = [&](Value x) { return s.Op("rms_norm", {x, Shape{kWidth}, weight({kWidth})}); };
-  const auto linear = [&](Value x, int64_t out, int64_t in = kWidth) {
+  const auto linear = [&](Value x, int64_t out, int64_t in) {
     return s.Op("linear", {x, weight({out, in})});
   };
   const auto heads = [&](Value x, int64_t count) {
     return s.Op(
         "transpose.int",
-        {s.Op("view", {linear(x, count * kHead), Shape{batch, kTokens, count, kHead}}), 1, 2});
+        {s.Op("view", {linear(x, count * kHead, kWidth), Shape{batch, kTokens, count, kHead}}), 1,
+         2});
   };
   Value x = s.Op("embedding", {weight({1024, kWidth}), s.Data({batch, kTokens}, DType::kInt64)});
   Value h = norm(x);
   h = s.Op("scaled_dot_product_attention",
            {heads(h, 32), heads(h, 8), heads(h, 8), {"is_causal", true}, {"enable_gqa", true}});
   h = s.Op("reshape", {s.Op("transpose.int", {h, 1, 2}), Shape{batch, kTokens, kWidth}});
-  x = s.Op("add.Tensor", {x, linear(h, kWidth)});
+  x = s.Op("add.Tensor", {x, linear(h, kWidth, kWidth)});
   h = norm(x);
-  h = s.Op("mul.Tensor", {s.Op("silu", {linear(h, kMlp)}), linear(h, kMlp)});
+  h = s.Op("mul.Tensor", {s.Op("silu", {linear(h, kMlp, kWidth)}), linear(h, kMlp, kWidth)});
   s.Op("mean", {s.Op("add.Tensor", {x, linear(h, kWidth, kMlp)})});
   return s;
 }
 
 TEST(Optimum, OfATransformerBlockIsThatOfHighs) {
-  constexpr double kNoBudget = std::numeric_limits<double>::infinity();
   const auto expect_optimum = [](const Problem& problem, double budget) {
     const auto [solution, bound] = Search(problem, 1).Fastest(budget);
     const double optimum = SolveWithHighs(problem, 1, budget).value();

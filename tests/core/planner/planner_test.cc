@@ -126,10 +126,10 @@ TEST(Planner, ShardsWhatNoAxisDivides) {
 
 TEST(Planner, WarnsOfAnOpWithoutARule) {
   Sketch s;
-  const Value h = s.Op("flip", {s.Op("linear", {s.Data({64, 8}), s.Weight({8, 8})}), List({0})});
+  const Value h = s.Op("renorm", {s.Op("linear", {s.Data({64, 8}), s.Weight({8, 8})}), 2, 0, 1});
   s.Op("sum", {s.Op("linear", {h, s.Weight({8, 8})})});
   EXPECT_THAT(PlanOn(s.graph, "cpu:1x2")->warnings,
-              ElementsAre(AllOf(HasSubstr("aten.flip"), HasSubstr("\"n1\""))));
+              ElementsAre(AllOf(HasSubstr("aten.renorm"), HasSubstr("\"n1\""))));
 }
 
 TEST(Planner, NamesThePinThatIsWrong) {

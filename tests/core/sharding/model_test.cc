@@ -88,15 +88,21 @@ TEST(Model, TensorsThatLendNoElementsAreNoOperands) {
   const Model model = *Build(s);
   EXPECT_THAT(MissingRuleWarnings(model), ElementsAre());
   EXPECT_THAT(Ops(model, model.partition.side_nodes),
-              ElementsAre("zeros", "select", "fill_", "to"));
+              ElementsAre("zeros", "full", "select_scatter", "to"));
 }
 
-TEST(Model, AWriteThatAnotherNameSeesIsRefusedByNode) {
+TEST(Model, AWriteThroughAViewMakesANewTensorOrIsRefusedByNode) {
   Sketch s;
   const Value h = s.Op("linear", {s.Data({4, 8}), s.Weight({8, 8})});
   s.Op("mul_.Scalar", {s.Op("select.int", {h, 0, 0}), 2});
   s.Op("sum", {h});
-  EXPECT_THAT(Build(s).status().message(), AllOf(HasSubstr("\"n2\""), HasSubstr("in place")));
+  const Model model = *Build(s);
+  EXPECT_THAT(Ops(model, model.partition.segments.back().nodes),
+              ElementsAre("linear", "select", "mul", "select_scatter", "sum"));
+
+  s.Op("mul_.Scalar", {s.Op("diagonal", {h}), 2});
+  s.Op("sum", {h});
+  EXPECT_THAT(Build(s).status().message(), AllOf(HasSubstr("\"n5\""), HasSubstr("in place")));
 }
 
 TEST(Model, NeedsAScalarLossWithAGradient) {

@@ -1,7 +1,6 @@
 #include "tests/core/solver/integer_program.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <map>
 #include <utility>
@@ -28,7 +27,7 @@ class IntegerProgram {
   }
 
   std::optional<double> Solve(double traffic_weight, double budget) {
-    for (Moment moment = 0; moment <= stages_ && std::isfinite(budget); ++moment) {
+    for (Moment moment = 0; moment <= stages_ && budget < kNoBudget; ++moment) {
       Row& row = rows_.emplace_back(Row{-kInfinity, 1});
       for (int i = 0; i < columns_.size(); ++i) {
         const double bytes = columns_[i].cost.Dot(LiveAt(moment, columns_[i].stage, stages_));

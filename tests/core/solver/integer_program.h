@@ -7,7 +7,9 @@
 
 namespace meshplan {
 
-// The least seconds of a solution within the budget, which may be infinite, by HiGHS. Nothing if
+inline constexpr double kNoBudget = 1e18;
+
+// The least seconds of a solution within the budget, by HiGHS. Nothing if
 // none fits.
 std::optional<double> SolveWithHighs(const Problem& problem, double traffic_weight, double budget);
 

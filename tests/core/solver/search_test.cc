@@ -1,6 +1,5 @@
 #include "core/solver/search.h"
 
-#include <limits>
 #include <memory>
 #include <random>
 #include <vector>
@@ -70,8 +69,8 @@ TEST(Search, EqualsHighsOnRandomGraphs) {
   for (int seed = 0; seed < 8; ++seed) {
     Problem problem = RandomProblem(seed, 1, 10, /*chords=*/4);
     const double least = Search(problem, 0.5).Smallest().peak_bytes;
-    const double most = Search(problem, 0.5).Fastest(1e9).solution->peak_bytes;
-    for (const double budget : {std::numeric_limits<double>::infinity(), (least + 3 * most) / 4}) {
+    const double most = Search(problem, 0.5).Fastest(kNoBudget).solution->peak_bytes;
+    for (const double budget : {kNoBudget, (least + 3 * most) / 4}) {
       const auto [solution, bound] = Search(problem, 0.5).Fastest(budget);
       const double optimum = SolveWithHighs(problem, 0.5, budget).value();
       EXPECT_NEAR(solution.value().seconds / optimum, 1, 1e-6) << seed << " " << budget;

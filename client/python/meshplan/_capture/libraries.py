@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -55,11 +55,11 @@ def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor)
     def project(x: Tensor, name: str, gates: Tensor | None = None) -> Tensor:
         weight = getattr(module, name)
         weight = weight if module.is_transposed else weight.transpose(-2, -1)
-        result: Tensor = torch.ops.meshplan.routed_linear(x, weight, experts, gates)
+        linear: Callable[..., Tensor] = torch.ops.meshplan.routed_linear
         if not module.has_bias:
-            return result
-        bias: Tensor = getattr(module, f"{name}_bias")[experts]
-        return result + (bias if gates is None else (bias * gates.unsqueeze(-1)).sum(1))
+            return linear(x, weight, experts, gates)
+        rows: Tensor = linear(x, weight, experts) + getattr(module, f"{name}_bias")[experts]
+        return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1)
 
     if module.has_gate:
         inner = module._apply_gate(project(hidden, "gate_up_proj").flatten(0, 1))
