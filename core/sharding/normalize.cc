@@ -107,8 +107,10 @@ void AppendSumOverCount(const Node& loss, Graph& graph) {
   const Value sum = {graph.AddValue(absl::StrCat(loss.name, ".terms"))};
   graph.nodes.push_back(loss);
   emitter.last().Find("reduction")->data = kSumReduction;
+  emitter.last().name = graph.value_names[sum.id];
   emitter.last().outputs = {sum.id};
   emitter.Op("div.Tensor", {sum, count});
+  emitter.last().name = loss.name;
   emitter.last().outputs = loss.outputs;
 }
 

@@ -45,8 +45,9 @@ def test_results_come_from_the_store_also_after_a_restart(start_server, store):
 def test_a_summary_is_the_plan_without_its_program(server):
     summary = server.stub.Plan(plan_request(memory_budget="901MiB")).plan
     full = get(server, summary.id, view=FULL)
-    assert full.program.graphs
+    assert full.program.graphs and full.nodes
     full.ClearField("program")
+    full.ClearField("nodes")
     assert full == summary == get(server, summary.id)
 
 
