@@ -1,5 +1,6 @@
 #include "core/planner/segment_space.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -52,11 +53,17 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   const Node& node = model.graph.nodes[id];
   const std::vector<ValueId> operands = node.Operands();
   const bool on_parameters_alone = !model.reads_batch[node.outputs.front()];
+  std::vector<Strategy> strategies = Strategies(model.rules[id], model.factor_blocks[id],
+                                                context.timing.mesh(), on_parameters_alone);
+  const auto broken_by = [&](const Strategy& strategy) {
+    return BrokenPin(context, id, operands, strategy);
+  };
+  // A view that cannot keep its parameter's split gets it resharded.
+  const bool is_bound = operands.size() > 1 || !std::ranges::all_of(strategies, broken_by);
   SegmentSpace::NodeChoice choice;
   const PlacementPin* broken = nullptr;
-  for (Strategy& strategy : Strategies(model.rules[id], model.factor_blocks[id],
-                                       context.timing.mesh(), on_parameters_alone)) {
-    if (const PlacementPin* pin = BrokenPin(context, id, operands, strategy)) {
+  for (Strategy& strategy : strategies) {
+    if (const PlacementPin* pin = is_bound ? broken_by(strategy) : nullptr) {
       broken = pin;
     } else if (const std::optional<NodeCost> cost = context.profiler.OfNode(id, strategy)) {
       choice.strategies.push_back(std::move(strategy));

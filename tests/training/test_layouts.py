@@ -103,6 +103,31 @@ def test_an_axis_of_one_device_has_no_collective(client, mesh):
     assert axes == {axis for axis, size in enumerate(mesh) if size > 1}
 
 
+class Weight(nn.Module):
+    def __init__(self, shape, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weight, self.function = nn.Parameter(torch.randn(shape)), function
+
+    def forward(self):
+        return self.function(self.weight)
+
+
+def mean():
+    return Weight((3, 4), lambda w: w.mean().exp()), (), {}
+
+
+def view():
+    return Weight((12, 8), lambda w: w.view(16, 6).softmax(1)[:, 0].sum()), (), {}
+
+
+@pytest.mark.parametrize(("build", "ranks"), [(mean, 2), (view, 4)])
+def test_a_weight_that_is_split_on_its_columns_gives_the_whole_ones_values(client, build, ranks):
+    plan = harness.make_plan(client, build, (ranks,), pins={"weight": {"placement": "RS0"}})
+    assert placement(plan.proto.program, "weight")[0].split.dim == 1
+    harness.check_numbers(build, plan)
+
+
 def test_no_head_is_split_inside(client):
     graph = one_layer(1024, 32, 8, batch=1, seq=40)
     plan = client.plan(graph, "h100-80gb:2x8", mesh=(16,))

@@ -35,6 +35,7 @@ class IntegerProgram {
       }
     }
     std::vector<double> seconds;
+    seconds.reserve(columns_.size());
     for (const Column& column : columns_) {
       seconds.push_back(column.cost.seconds + traffic_weight * column.cost.traffic_seconds);
     }
