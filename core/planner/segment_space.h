@@ -23,15 +23,15 @@ namespace meshplan {
 // variants.
 struct SegmentSpace {
   struct ParameterChoice {
-    Variable variable;
+    Variable variable = 0;
     std::vector<ParameterOption> options;
   };
   struct SharedPlacement {
-    Variable variable;
+    Variable variable = 0;
     std::vector<Placement> placements;
   };
   struct NodeChoice {
-    Variable variable;
+    Variable variable = 0;
     std::vector<Strategy> strategies;
     std::vector<NodeCost> costs;                         // Of each strategy.
     std::vector<std::optional<SharedPlacement>> shared;  // For each output.
