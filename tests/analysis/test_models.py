@@ -17,7 +17,7 @@ SAVES_MORE = {"bloom"}
 DISTURBED = {"mamba"}
 # In eager mode its layers share one table of indices, through a Python cache.
 CACHING = {"beit"}
-QUICK = {"llama", "gpt2", "mixtral", "lstm", "unet", "bart", "fnet", "squeezenet1_1"}
+QUICK = {"llama", "gpt2", "mixtral", "lstm", "unet"}
 
 
 def cases(names, quick):

@@ -75,12 +75,12 @@ def placement(program, suffix):
     return next(p.placement for p in program.parameters if p.input.name.endswith(suffix))
 
 
-@pytest.mark.parametrize("name", models([*zoo.RUNNABLE, *SWEEP], "unet", "t5"))
+@pytest.mark.parametrize("name", models([*zoo.RUNNABLE, *SWEEP], "unet"))
 def test_a_model_trains_on_2x2_in_60_percent_of_its_peak(client, name):
     trains(client, name, (2, 2), 0.6)
 
 
-@pytest.mark.parametrize("name", models(MEGATRON, "llama", "gpt2", "mixtral"))
+@pytest.mark.parametrize("name", models(MEGATRON, "llama", "mixtral"))
 def test_a_transformer_trains_with_tensor_parallelism(client, name):
     program = trains(client, name, (2, 2), check=harness.check, pins=tensor_parallel(name))
     row = placement(program, f".{MEGATRON[name][1].split()[0]}.weight")

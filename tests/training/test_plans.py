@@ -85,9 +85,9 @@ def test_one_device_trains_within_a_budget_with_eagers_dropout(client, budget):
     ("kind", "mesh", "optimizer"),
     [
         ("llama", (2, 2), "adamw"),
-        ("gpt2", (2, 2), "adamw"),
+        pytest.param("gpt2", (2, 2), "adamw", marks=pytest.mark.full),
         ("gpt2", (1,), "adamw"),
-        ("llama", (3,), "sgd"),
+        pytest.param("llama", (3,), "sgd", marks=pytest.mark.full),
     ],
 )
 def test_several_steps_follow_plain_pytorch(client, kind, mesh, optimizer):

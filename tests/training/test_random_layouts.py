@@ -27,7 +27,7 @@ def decoder(kind):
     return functools.partial(test_plans.tiny, kind, 12, 24, **test_plans.FAMILIES[kind])
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full)])
 def test_a_random_layout_trains(kind):
     check(decoder(kind), (2, 2), seed=0)
 
