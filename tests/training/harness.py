@@ -38,7 +38,10 @@ def check(build, plan, steps=1):
     assert peak.passed, peak
 
 
-def check_numbers(build, plan, steps=1, custom_ops=()):
-    """Asserts that every rank gets the losses, gradients and state of plain PyTorch."""
+def check_numbers(build, plan, steps=1, custom_ops=(), limit=1e-3):
+    """Asserts that every rank gets the losses, gradients and state of plain PyTorch.
+
+    `limit` holds even where `verify` would allow more for a batch norm.
+    """
     for found in _verify.check_numbers(build, plan, steps, custom_ops):
-        assert found.passed, found
+        assert found.passed and abs(found.error) <= limit, found
