@@ -27,7 +27,8 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
     given = example_builder(options, device="cpu")
     build = functools.partial(_verify.runs.without_dropout, given)
     with contextlib.redirect_stdout(sys.stderr):
-        plan = Plan.load(options.plan) if options.plan else make_plan(_capture(build()))
+        graph = _capture(build())
+        plan = Plan.load(options.plan) if options.plan else make_plan(graph)
         ranks = math.prod(axis.size for axis in plan.proto.mesh.axes)
         if ranks > _MAX_RANKS:
             raise InvalidRequest(
@@ -37,9 +38,8 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
             raise InvalidRequest(
                 "the plan draws random numbers, so it cannot be compared: make it with dropout at 0"
             )
-        ops = {node.op for graph in plan.proto.program.graphs for node in graph.nodes}
         # The user's own model calls these.
-        custom = ops & {node.op for node in _capture(build()).proto.nodes if node.HasField("rule")}
+        custom = {node.op for node in graph.proto.nodes if node.HasField("rule")}
         checks = _verify.check_numbers(build, plan, options.steps, custom)
         if plan.proto.cluster.device.type == "cpu":
             checks.append(_verify.check_peak(build, plan, custom))
