@@ -49,4 +49,7 @@ if(MESHPLAN_FAKE_DEVICE IN_LIST abilities)
   target_sources(meshplan-worker PRIVATE worker/simulate.cc)
 endif()
 
-add_dependencies(programs meshplan-server meshplan-worker)
+add_executable(meshplan-solve solve/main.cc)
+target_link_libraries(meshplan-solve PRIVATE meshplan_checkpoint)
+
+add_dependencies(programs meshplan-server meshplan-solve meshplan-worker)

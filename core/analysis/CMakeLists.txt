@@ -58,8 +58,11 @@ target_sources(
           memory.cc
           replay/checkpoint.cc
           replay/collective.cc
+          replay/forward.cc
           replay/fsdp.cc
+          replay/offload.cc
           replay/optimizer.cc
+          replay/recorder.cc
           replay/replay.cc
           simulator.cc
           tracer.cc)

@@ -211,8 +211,8 @@ SavedTensorHooks::SavedTensorHooks(Pack pack)
 
 SavedTensorHooks::~SavedTensorHooks() { current_pack = outer_; }
 
-SavedTensorHooks::Unpack SavedTensorHooks::Save(const at::Tensor& tensor) {
-  return current_pack == nullptr ? Keep(tensor) : (*current_pack)(tensor);
+SavedTensorHooks::Pack SavedTensorHooks::Current() {
+  return current_pack == nullptr ? Keep : *current_pack;
 }
 
 SavedTensorHooks::Unpack SavedTensorHooks::Keep(const at::Tensor& tensor) {

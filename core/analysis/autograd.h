@@ -50,8 +50,9 @@ class SavedTensorHooks {
   SavedTensorHooks& operator=(const SavedTensorHooks&) = delete;
   ~SavedTensorHooks();
 
-  // Saves a tensor as an operator does: through the current hooks, if there are any.
-  static Unpack Save(const at::Tensor& tensor);
+  // How an operator would now save a tensor: through the current hooks, if there are any.
+  static Pack Current();
+  static Unpack Save(const at::Tensor& tensor) { return Current()(tensor); }
 
   // What autograd does without hooks: it keeps the data, and fails if that is then written.
   static Unpack Keep(const at::Tensor& tensor);

@@ -158,11 +158,21 @@ at::Tensor FakeDevice::Uncounted(const TensorType& type) {
                                     : at::DimVector(type.strides.begin(), type.strides.end());
   const caffe2::TypeMeta dtype = c10::scalarTypeToTypeMeta(ToTorch(type.dtype));
   const size_t bytes = at::detail::computeStorageNbytes(shape, strides, dtype.itemsize());
+  return View(c10::Storage(c10::Storage::use_byte_size_t(), bytes, Own({}),
+                           c10::GetAllocator(at::kMeta), /*resizable=*/true),
+              dtype, shape, strides, 0);
+}
+
+at::Tensor FakeDevice::ViewLike(const at::Tensor& tensor, c10::Storage storage) const {
+  return View(std::move(storage), tensor.dtype(), tensor.sizes(), tensor.strides(),
+              tensor.storage_offset());
+}
+
+at::Tensor FakeDevice::View(c10::Storage storage, caffe2::TypeMeta dtype, at::IntArrayRef shape,
+                            at::IntArrayRef strides, int64_t offset) const {
   const at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(c10::Storage::use_byte_size_t(), bytes, Own({}), c10::GetAllocator(at::kMeta),
-                   /*resizable=*/true),
-      c10::DispatchKeySet(Key::Meta), dtype);
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, at::IntArrayRef(strides));
+      std::move(storage), c10::DispatchKeySet(Key::Meta), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides, offset);
   tensor.unsafeGetTensorImpl()->set_fake_device(device());
   return tensor;
 }
@@ -191,6 +201,9 @@ void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet key
   }
 
   const Stack args = torch::jit::pop(*stack, top.size());
+  if (self.write_watcher_ && op.schema().is_mutable() && args[0].isTensor()) {
+    self.write_watcher_(args[0].toTensor());
+  }
   Stack results = args;
   const auto run = [&] { self.RunKernel(op, args, results); };
   if (self.interceptor_ && KindOf(KernelCall(op, args, self.type_)) != Kernel::kOther) {

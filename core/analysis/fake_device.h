@@ -55,6 +55,9 @@ class FakeDevice {
   // A tensor whose bytes the caller accounts for.
   at::Tensor Uncounted(const TensorType& type);
 
+  // A tensor without history that views `storage` as `tensor` views its own.
+  at::Tensor ViewLike(const at::Tensor& tensor, c10::Storage storage) const;
+
   // Counts the tensor's storage as of this kind from now on.
   static void Relabel(const at::Tensor& tensor, Memory::Kind kind);
 
@@ -75,12 +78,19 @@ class FakeDevice {
 
   void set_interceptor(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
 
+  // It is called with each tensor that a kernel changes in place.
+  void set_write_watcher(std::function<void(const at::Tensor&)> watcher) {
+    write_watcher_ = std::move(watcher);
+  }
+
  private:
   static void Install();
   static void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
 
   void RunKernel(const c10::OperatorHandle& op, const Stack& args, Stack& stack);
   void Adopt(const at::Tensor& tensor);
+  at::Tensor View(c10::Storage storage, caffe2::TypeMeta dtype, at::IntArrayRef shape,
+                  at::IntArrayRef strides, int64_t offset) const;
 
   const DeviceType type_;
   Memory memory_;
@@ -88,6 +98,7 @@ class FakeDevice {
   Correction correction_;
   int64_t random_kernels_ = 0;
   Interceptor interceptor_;
+  std::function<void(const at::Tensor&)> write_watcher_;
   c10::impl::IncludeDispatchKeyGuard include_fake_{c10::DispatchKey::Fake};
   c10::WarningUtils::WarningHandlerGuard drop_warnings_;
 };

@@ -19,6 +19,10 @@ class FakeRunner : public Runner {
     return ReplayOnFakeDevice(program, optimizer, device_, calibration_);
   }
 
+  absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
+    return RecordOnFakeDevice(program, optimizer, device_, calibration_);
+  }
+
  private:
   DeviceType device_;
   const Calibration* calibration_;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/graph/runner.h"
 
@@ -43,8 +44,8 @@ class Memory {
 
   int64_t live_bytes() const { return live_.total(); }
 
-  // What was live when the total was largest.
-  const MemoryByKind& peak() const { return peak_; }
+  // What was live when the total was largest since the last call.
+  MemoryByKind TakePeak() { return std::exchange(peak_, live_); }
 
   // The largest total at any call of `Settle`, which leaves out what lived only between two.
   int64_t settled_peak_bytes() const { return settled_peak_bytes_; }

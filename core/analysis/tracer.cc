@@ -8,13 +8,13 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "core/analysis/autograd.h"
 #include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/interpreter.h"
 #include "core/analysis/replay/collective.h"
 #include "core/analysis/simulator.h"
+#include "core/analysis/storage_numbers.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
@@ -77,7 +77,7 @@ class Tracer {
     NodeTrace* current = nullptr;
     int64_t random_kernels = 0;
     const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
-      if (FakeDevice::Holds(tensor)) AddOnce(current->saved, StorageOf(tensor));
+      if (FakeDevice::Holds(tensor)) AddOnce(current->saved, storages_.Of(tensor));
       return SavedTensorHooks::Keep(tensor);
     });
     const auto before = [&](NodeId id) {
@@ -176,18 +176,7 @@ class Tracer {
   }
 
   void RecordValue(ValueId id, const at::Tensor& tensor) {
-    trace_.values[id] = {TypeOf(tensor), tensor.requires_grad(), StorageOf(tensor)};
-  }
-
-  StorageId StorageOf(const at::Tensor& tensor) {
-    const c10::Storage& storage = tensor.storage();
-    const auto [entry, is_new] =
-        storage_ids_.try_emplace(storage.unsafeGetStorageImpl(), trace_.storage_bytes.size());
-    if (is_new) {
-      trace_.storage_bytes.push_back(static_cast<int64_t>(storage.nbytes()));
-      pinned_.push_back(storage.getWeakStorageImpl());
-    }
-    return entry->second;
+    trace_.values[id] = {TypeOf(tensor), tensor.requires_grad(), storages_.Of(tensor)};
   }
 
   const Graph& graph_;
@@ -195,9 +184,7 @@ class Tracer {
   Simulator simulator_;
   Trace trace_;
   std::vector<uint64_t> first_functions_;  // By NodeId: the sequence number when the node began.
-  absl::flat_hash_map<const c10::StorageImpl*, StorageId> storage_ids_;
-  // Weak references let a storage's bytes be freed, but keep its address from being reused.
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> pinned_;
+  StorageNumbers storages_{trace_.storage_bytes};
 };
 
 }  // namespace

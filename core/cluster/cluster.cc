@@ -18,20 +18,27 @@ namespace {
 constexpr int64_t kGiB = int64_t{1} << 30;
 
 // GPU figures are from NVIDIA's data sheets for the SXM boards, with one InfiniBand adapter of that
-// generation for each GPU. float32 is without TF32, as PyTorch's default is. "cpu" is a nominal
-// process on a workstation: it is there to run plans, not to time them.
+// generation for each GPU, and 16 lanes of PCIe to the host. float32 is without TF32, as PyTorch's
+// default is. "cpu" is a nominal process on a workstation: it is there to run plans, not to time
+// them.
 const std::vector<Cluster>& Presets() {
   constexpr DeviceType kCuda = DeviceType::kCuda;
   constexpr Link kNvLink3{300e9, 5e-6}, kNvLink4{450e9, 5e-6}, kHdr{25e9, 10e-6}, kNdr{50e9, 10e-6};
-  const auto preset = [](Device device, Link intra_node, Link inter_node) {
-    return Cluster{.device = std::move(device), .intra_node = intra_node, .inter_node = inter_node};
+  constexpr Link kPcie4{32e9, 10e-6}, kPcie5{64e9, 10e-6};
+  const auto preset = [](Device device, Link intra_node, Link inter_node, Link host) {
+    return Cluster{std::move(device), 1, 1, intra_node, inter_node, host};
   };
   static const auto& presets = *new std::vector{
-      preset({"cpu", DeviceType::kCpu, 16 * kGiB, 20e9, 1e11, 1e11}, {2e9, 50e-6}, {1e9, 100e-6}),
-      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr),
-      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr),
-      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr),
-      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr),
+      preset({"cpu", DeviceType::kCpu, 16 * kGiB, 20e9, 1e11, 1e11}, {2e9, 50e-6}, {1e9, 100e-6},
+             {}),
+      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr,
+             kPcie4),
+      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr,
+             kPcie4),
+      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr,
+             kPcie5),
+      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr,
+             kPcie5),
   };
   return presets;
 }
@@ -112,6 +119,10 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
   if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
   if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));
+  RETURN_IF_ERROR(CheckRange("host_memory_bytes", cluster.host_memory_bytes, 0, 1e18));
+  if (cluster.offload_bytes() > 0 || cluster.host.bytes_per_second != 0) {
+    RETURN_IF_ERROR(CheckLink("host", cluster.host));
+  }
   return absl::OkStatus();
 }
 

@@ -35,8 +35,15 @@ struct Cluster {
   int nodes = 1;
   int devices_per_node = 1;
   Link intra_node, inter_node;
+  Link host;                      // Between a device and the memory of its node.
+  int64_t host_memory_bytes = 0;  // What the devices of a node may offload together.
 
   int64_t devices() const { return int64_t{nodes} * devices_per_node; }
+
+  // For one device. The CPU's host memory is its own, so offloading gains nothing there.
+  int64_t offload_bytes() const {
+    return device.type == DeviceType::kCpu ? 0 : host_memory_bytes / devices_per_node;
+  }
 };
 
 // The device of a preset such as "h100-80gb". Errors here and below name the request's field.

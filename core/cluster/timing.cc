@@ -82,6 +82,13 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   return (kind == CollectiveKind::kAllReduce ? 2 : 1) * (sending + latency_share * hops);
 }
 
+double Timing::OffloadSeconds(double buffers, double bytes) const {
+  const auto [bytes_per_second, latency_seconds] = cluster_.host;
+  const double sending = bytes_per_second > 0 ? bytes / (bytes_per_second * kLinkEfficiency)
+                                              : MemorySeconds(2 * bytes);
+  return 2 * (buffers * (kLaunchSeconds + latency_seconds) + sending);
+}
+
 double Timing::KernelSeconds(const Work& work) const {
   double seconds = 0;
   for (const Kernel& kernel : work.kernels) seconds += Seconds(kernel);

@@ -18,6 +18,7 @@ class Timing {
   Timing(Cluster cluster, Mesh mesh) : cluster_(std::move(cluster)), mesh_(std::move(mesh)) {}
 
   const Mesh& mesh() const { return mesh_; }
+  const Cluster& cluster() const { return cluster_; }
   const Device& device() const { return cluster_.device; }
 
   // A roofline: the longer of arithmetic and memory traffic, and a launch; all at its pace.
@@ -31,6 +32,10 @@ class Timing {
   // of a message.
   double Seconds(CollectiveKind kind, const Axes& axes, double bytes,
                  double latency_share = 1) const;
+
+  // To copy so many buffers, of these bytes in all, to the host and back. Without a link to the
+  // host, they are copied inside the device's memory.
+  double OffloadSeconds(double buffers, double bytes) const;
 
   double KernelSeconds(const Work& work) const;
   double TransferSeconds(const Work& work) const;

@@ -1,12 +1,12 @@
 #ifndef MESHPLAN_CORE_GRAPH_PROGRAM_H_
 #define MESHPLAN_CORE_GRAPH_PROGRAM_H_
 
-#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "core/graph/graph.h"
+#include "core/graph/region.h"
 
 namespace meshplan {
 
@@ -39,12 +39,6 @@ struct ParameterGroup {
   Storage storage;
 };
 
-// Makes a segment a checkpoint region: it saves its inputs, and runs again in backward.
-struct Checkpoint {
-  // The nodes whose matmul and attention kernels keep their results, and so do not run again.
-  std::vector<NodeId> keep;
-};
-
 // One call of a graph.
 struct Segment {
   int graph = 0;  // An index into Program::graphs.
@@ -52,7 +46,8 @@ struct Segment {
   std::vector<std::string> inputs, outputs;
   // Indices into Program::groups of those gathered around the call, outermost first.
   std::vector<int> groups;
-  std::optional<Checkpoint> checkpoint;
+  std::vector<NodeId> keep;     // As in `Checkpoints`, but nodes of the graph.
+  std::vector<NodeId> origins;  // For each node of the graph, the model's that it stands for.
 };
 
 // A user input, buffer or constant, which every device has whole.
@@ -74,6 +69,7 @@ struct Program {
   std::vector<Graph> graphs;
   Segment prologue;  // Computes the values that depend on no parameter.
   std::vector<Segment> segments;
+  std::vector<Region> regions;  // Of segments.
   // The groups that several segments read, gathered around all of them, outermost first.
   std::vector<int> shared_groups;
   std::string loss;

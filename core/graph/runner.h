@@ -2,6 +2,7 @@
 #define MESHPLAN_CORE_GRAPH_RUNNER_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -30,17 +31,41 @@ struct MemoryByKind {
   }
 };
 
-// The work of a segment's graph. What its groups copy and send is not part of it.
-struct SegmentWork {
-  Work forward, recompute, backward;
+// What happened in one segment. What its groups copy and send is no part of its work.
+struct SegmentReplay {
+  Work forward, backward;
+  // Of the regions that its backward ran again, and the groups that they had to gather.
+  Work recompute;
+  std::vector<int> regathered;
+  MemoryByKind forward_peak, backward_peak;
 };
 
 // What happened in a steady step of a program, on the device that holds the most.
 struct Replay {
   MemoryByKind peak;
-  Work prologue;
-  std::vector<SegmentWork> segments;
+  SegmentReplay prologue;
+  std::vector<SegmentReplay> segments;
+  MemoryByKind update_peak;
+  int64_t offloaded_bytes = 0, offloaded_storages = 0;
   std::vector<Graph> unmeasured;  // As in a trace.
+};
+
+// The replay of a program without regions, node by node.
+struct Recording {
+  // All the nodes of a segment that have one origin.
+  struct Node {
+    // Only storages that the segments make are listed.
+    std::vector<StorageId> used, saved;
+    std::vector<StorageId> results;  // Of its matmul and attention kernels, if they stay unchanged.
+    Work forward;
+    std::optional<size_t> saving_kernels;  // If it saves anything, how many come before the last.
+    // Live bytes at the start of its forward and backward, and at most in each. 0 if it has none.
+    int64_t forward_start = 0, forward_peak = 0, backward_start = 0, backward_peak = 0;
+  };
+
+  Replay replay;
+  std::vector<Node> nodes;             // By origin.
+  std::vector<int64_t> storage_bytes;  // In the order in which they were made.
 };
 
 // Runs graphs and programs for one type of device. The planner knows LibTorch only through this.
@@ -54,6 +79,7 @@ class Runner {
 
   // Forward, backward and the optimizer's step, as the client runs them.
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
+  virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
 };
 
 }  // namespace meshplan

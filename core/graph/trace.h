@@ -1,6 +1,7 @@
 #ifndef MESHPLAN_CORE_GRAPH_TRACE_H_
 #define MESHPLAN_CORE_GRAPH_TRACE_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -39,6 +40,8 @@ struct Kernel {
   int64_t outputs = 0;  // For kMatmul, the elements of the result.
   bool causal = false;
   Pace pace;
+
+  bool is_costly() const { return kind != kOther; }
 };
 
 // One collective that communicated.
@@ -52,6 +55,8 @@ struct Transfer {
 struct Work {
   std::vector<Kernel> kernels;
   std::vector<Transfer> transfers;
+
+  bool is_costly() const { return std::ranges::any_of(kernels, &Kernel::is_costly); }
 };
 
 using StorageId = int;  // An index into Trace::storage_bytes.

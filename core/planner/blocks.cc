@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "core/planner/keep_modes.h"
 
 namespace meshplan {
 namespace {
@@ -66,18 +68,48 @@ std::vector<ParameterLayout> Parameters(const Model& model, const Layout& layout
   return layouts;
 }
 
-std::vector<CollectiveCount> Collectives(const Graph& graph) {
+// The program's segments that a segment of the model is cut into.
+auto PiecesOf(const Partition::Segment& segment, const Program& program) {
+  const auto first = [](const Segment& piece) { return piece.origins.front(); };
+  return std::ranges::subrange(
+      std::ranges::lower_bound(program.segments, segment.nodes.front(), {}, first),
+      std::ranges::upper_bound(program.segments, segment.nodes.back(), {}, first));
+}
+
+std::vector<CollectiveCount> Collectives(const Partition::Segment& segment,
+                                         const Program& program) {
   std::map<std::pair<int, CollectiveKind>, int> counts;
-  for (const Node& node : graph.nodes) {
-    if (!node.collective) continue;
-    for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
-      if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
+  for (const Segment& piece : PiecesOf(segment, program)) {
+    for (const Node& node : program.graphs[piece.graph].nodes) {
+      if (!node.collective) continue;
+      for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
+        if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
+      }
     }
   }
   std::vector<CollectiveCount> collectives;
   collectives.reserve(counts.size());
   for (const auto& [key, count] : counts) collectives.push_back({key.second, key.first, count});
   return collectives;
+}
+
+void DescribeRegions(const Model& model, const Partition::Segment& segment, const Path& module,
+                     const std::vector<Region>& regions, const std::vector<int>& reruns,
+                     Block& block) {
+  for (const Region& region : regions) {
+    if (region.end <= segment.nodes.front() || region.begin > segment.nodes.back()) continue;
+    if (region.recompute) block.keep = ModeOf(model, segment, reruns);
+    block.offloads |= region.offload;
+  }
+  for (NodeId id : segment.nodes) {
+    block.reruns = std::max(block.reruns, reruns[id]);
+    if (reruns[id] == 0 || !model.trace.nodes[id].forward.is_costly()) continue;
+    const Node& node = model.graph.nodes[id];
+    const Path path = PathOf(node.module_path);
+    const std::string name =
+        absl::StrJoin(path.begin() + CommonLength(path, module), path.end(), ".");
+    block.recomputed.push_back(name.empty() ? node.op.substr(node.op.find('.') + 1) : name);
+  }
 }
 
 // "3" for one number, and "{0-2,5}" for more.
@@ -113,15 +145,17 @@ Fold FoldOf(Block block, Path module) {
 
 }  // namespace
 
-std::vector<Block> Blocks(const Model& model, const Layout& layout, absl::Span<const KeepMode> keep,
+std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& pins,
                           const Program& program) {
   std::vector<Fold> folds;
-  for (size_t i = 0; i < keep.size(); ++i) {
+  const std::vector<int> reruns = Reruns(model, layout.checkpoints);
+  for (size_t i = 0; i < model.partition.segments.size(); ++i) {
     const Partition::Segment& segment = model.partition.segments[i];
     const Path module = ModuleOf(model, segment);
-    Block block{.keep = keep[i],
-                .parameters = Parameters(model, layout, segment, module),
-                .collectives = Collectives(program.graphs[program.segments[i].graph])};
+    Block block{.parameters = Parameters(model, layout, segment, module),
+                .collectives = Collectives(segment, program)};
+    DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);
+    block.keep = pins.keep[i].value_or(block.keep);
     if (const auto& input = segment.input) {
       block.input_spec = ShardingSpec(layout.shared.at(*input), model.type(*input).rank());
     }
@@ -145,6 +179,15 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, absl::Span<c
     blocks.push_back(std::move(block));
   }
   return blocks;
+}
+
+std::vector<std::string> SegmentModules(const Model& model, const Program& program) {
+  std::vector<std::string> modules;
+  for (const Partition::Segment& segment : model.partition.segments) {
+    modules.insert(modules.end(), PiecesOf(segment, program).size(),
+                   absl::StrJoin(ModuleOf(model, segment), "."));
+  }
+  return modules;
 }
 
 }  // namespace meshplan

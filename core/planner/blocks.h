@@ -1,10 +1,11 @@
 #ifndef MESHPLAN_CORE_PLANNER_BLOCKS_H_
 #define MESHPLAN_CORE_PLANNER_BLOCKS_H_
 
+#include <string>
 #include <vector>
 
-#include "absl/types/span.h"
 #include "core/graph/program.h"
+#include "core/planner/pins.h"
 #include "core/planner/plan.h"
 #include "core/sharding/lowering.h"
 #include "core/sharding/model.h"
@@ -12,9 +13,12 @@
 namespace meshplan {
 
 // Describes a layout for people: a block for each set of segments that differ only in the number
-// of their layer. `program` is the layout's, and `keep` has an entry for each segment.
-std::vector<Block> Blocks(const Model& model, const Layout& layout, absl::Span<const KeepMode> keep,
+// of their layer. `program` is the layout's.
+std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& pins,
                           const Program& program);
+
+// For each of the program's segments, the module of the model's segment that it is a part of.
+std::vector<std::string> SegmentModules(const Model& model, const Program& program);
 
 }  // namespace meshplan
 

@@ -7,9 +7,9 @@
 namespace meshplan {
 namespace {
 
-int RerunEnd(const Model& model, const Partition::Segment& segment) {
-  for (int end = static_cast<int>(segment.nodes.size()); end > 0; --end) {
-    const NodeId id = segment.nodes[end - 1];
+int RerunEnd(const Model& model, const std::vector<NodeId>& nodes) {
+  for (int end = static_cast<int>(nodes.size()); end > 0; --end) {
+    const NodeId id = nodes[end - 1];
     std::vector<StorageId> saved = model.trace.nodes[id].saved;
     if (saved.empty()) continue;
     // Autograd saves operands before it runs the kernel.
@@ -21,7 +21,7 @@ int RerunEnd(const Model& model, const Partition::Segment& segment) {
 }
 
 Keeping Apply(KeepMode mode, const Model& model, const Partition::Segment& segment) {
-  Keeping keeping{mode, mode == KeepMode::kAll ? 0 : RerunEnd(model, segment)};
+  Keeping keeping{mode, mode == KeepMode::kAll ? 0 : RerunEnd(model, segment.nodes)};
   const auto is_kept = [&](const Kernel& kernel) {
     return (mode == KeepMode::kMatmul && kernel.kind == Kernel::kMatmul) ||
            (mode != KeepMode::kInput && kernel.kind == Kernel::kAttention);
@@ -49,6 +49,34 @@ std::vector<Keeping> KeepOptions(const Model& model, const Partition::Segment& s
     if (keeping.rerun_end > 0) options.push_back(std::move(keeping));
   }
   return options;
+}
+
+std::vector<int> Reruns(const Model& model, const Checkpoints& checkpoints) {
+  std::vector<int> reruns(model.graph.nodes.size());
+  for (const Region& region : checkpoints.regions) {
+    std::vector<NodeId> nodes;
+    for (NodeId id = region.begin; region.recompute && id < region.end; ++id) {
+      if (!absl::c_binary_search(model.partition.side_nodes, id)) nodes.push_back(id);
+    }
+    nodes.resize(RerunEnd(model, nodes));
+    for (NodeId id : nodes) reruns[id] += !absl::c_binary_search(checkpoints.keep, id);
+  }
+  return reruns;
+}
+
+KeepMode ModeOf(const Model& model, const Partition::Segment& segment,
+                const std::vector<int>& reruns) {
+  for (KeepMode mode : {KeepMode::kInput, KeepMode::kAttention, KeepMode::kMatmul}) {
+    const Keeping keeping = Apply(mode, model, segment);
+    bool matches = true;
+    for (int position = 0; position < keeping.rerun_end; ++position) {
+      const NodeId id = segment.nodes[position];
+      if (!model.trace.nodes[id].forward.is_costly()) continue;
+      matches &= (reruns[id] == 0) == absl::c_linear_search(keeping.kept, position);
+    }
+    if (matches) return mode;
+  }
+  return KeepMode::kSome;
 }
 
 }  // namespace meshplan

@@ -1,11 +1,15 @@
 #include "core/planner/mesh_planner.h"
 
 #include <algorithm>
-#include <limits>
+#include <cmath>
+#include <set>
+#include <tuple>
 #include <utility>
 
+#include "core/checkpoint/sequence.h"
 #include "core/graph/status.h"
 #include "core/planner/blocks.h"
+#include "core/planner/layout_tape.h"
 #include "core/planner/node_plans.h"
 #include "core/planner/step_time.h"
 #include "core/sharding/lowering.h"
@@ -13,52 +17,74 @@
 namespace meshplan {
 namespace {
 
-constexpr int kMaxRounds = 6;
+using Candidate = MeshPlanner::Candidate;
 
-// A later candidate must be faster by this share, so that rounding does not favour a more complex
-// mesh, and so that no more time goes into a gain which the time model cannot see.
-constexpr double kSignificant = 1e-3;
+// Only so that rounding does not favour a more complex mesh.
+bool CanBeat(double seconds, const std::optional<Candidate>& best) {
+  return !best || seconds < best->seconds() * (1 - kSignificant);
+}
 
-bool CanBeat(double seconds, const std::optional<MeshPlanner::Candidate>& best) {
-  return !best || seconds < best->step.total() * (1 - kSignificant);
+std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints = {}) {
+  std::vector<int> key;
+  for (const Choice& choice : solution.choices) {
+    key.insert(key.end(), choice.values.begin(), choice.values.end());
+  }
+  for (const auto& [begin, end, recompute, offload] : checkpoints.regions) {
+    key.insert(key.end(), {-1, begin, end, recompute, offload});
+  }
+  key.insert(key.end(), checkpoints.keep.begin(), checkpoints.keep.end());
+  return key;
 }
 
 }  // namespace
 
-MeshPlanner::MeshPlanner(const Model& model, Space space, Optimizer optimizer, Timing timing,
-                         Runner& runner)
+MeshPlanner::MeshPlanner(const Model& model, const Pins& pins, Space space, Optimizer optimizer,
+                         Timing timing, Runner& runner)
     : model_(model),
+      pins_(pins),
       space_(std::move(space)),
       optimizer_(optimizer),
       timing_(std::move(timing)),
       runner_(runner) {}
 
-absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Evaluate(Solution solution) {
-  std::vector<int> key;
-  for (const Choice& choice : solution.choices) {
-    key.push_back(choice.variant);
-    key.insert(key.end(), choice.values.begin(), choice.values.end());
-  }
-  auto found = replayed_.find(key);
-  if (found == replayed_.end()) {
-    const Program program = Lower(model_, LayoutOf(space_, solution, model_));
-    ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
-    Outcome outcome{replay.peak, StepTime(program, replay, optimizer_, timing_),
-                    StepOrigins(replay, timing_), std::move(replay.unmeasured)};
-    found = replayed_.try_emplace(std::move(key), std::move(outcome)).first;
-  }
-  return Candidate{found->second, this, std::move(solution)};
+Layout MeshPlanner::LayoutOf(const Candidate& candidate) const {
+  Layout layout = meshplan::LayoutOf(space_, candidate.solution, model_);
+  if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
+  return layout;
 }
 
-absl::StatusOr<MeshPlanner::Candidate> MeshPlanner::Smallest() {
-  Search search(space_.problem, 1);
-  ASSIGN_OR_RETURN(Candidate smallest, Evaluate(search.Smallest()));
-  const double estimate = smallest.solution.peak_bytes;
-  for (double factor : {1.01, 1.03, 1.08, 1.2}) {  // Estimates can be off by this much.
-    ASSIGN_OR_RETURN(Candidate other, Evaluate(*search.Fastest(estimate * factor).solution));
-    if (other.peak.total() <= smallest.peak.total()) smallest = std::move(other);
+absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
+  const Layout layout = LayoutOf(candidate);
+  const std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
+  if (!replayed_.contains(key)) {
+    const Program program = Lower(model_, layout);
+    ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
+    const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
+    replayed_[key] = {.peak = replay.peak,
+                      .step = step,
+                      .step_by_origin = StepOrigins(replay, timing_),
+                      .timeline = Timeline(replay, step, timing_),
+                      .host_bytes = replay.offloaded_bytes,
+                      .recompute_flop = RecomputeFlop(replay),
+                      .unmeasured = std::move(replay.unmeasured)};
   }
-  return smallest;
+  candidate.planner = this;
+  candidate.replayed = &replayed_.at(key);
+  return candidate;
+}
+
+absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate seed,
+                                                const Recomputation& recomputation) {
+  seed.checkpoints = ByNode(recomputation.checkpoints, model_);
+  return Evaluate(std::move(seed));
+}
+
+void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
+                        std::optional<Candidate>& best) const {
+  if (candidate.peak_bytes() <= budget && CanBeat(candidate.seconds(), best) &&
+      candidate.replayed->host_bytes <= HostBudget(timing_.cluster())) {
+    best = candidate;
+  }
 }
 
 // Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden
@@ -69,55 +95,150 @@ absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline,
   return Fit(1, budget, deadline, best);
 }
 
-// The search's estimate of a peak is off by an amount that is much the same for similar solutions.
-// So each round moves the search's budget by the last replay's difference, down or up.
 absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
                               std::optional<Candidate>& best) {
   if (deadline.Check()) return absl::OkStatus();
   Search search(space_.problem, traffic_weight);
-  double allowed = budget - space_.fixed_bytes;
-  Search::Result result = search.Fastest(allowed);
-  const double bound = result.bound;
-  // The most that the search was allowed with success, and the least estimate that failed.
-  double fits = 0, fails = std::numeric_limits<double>::infinity();
-  for (int round = 1;; ++round) {
-    Solution solution = result.solution ? *std::move(result.solution) : search.Smallest();
-    const double estimate = solution.peak_bytes;
-    ASSIGN_OR_RETURN(Candidate candidate, Evaluate(std::move(solution)));
-    const double room = budget - candidate.peak.total();
-    if (room >= 0) {
-      fits = std::max({fits, estimate, allowed});
-      candidate.gap = bound > 0 ? std::max(candidate.solution.seconds / bound - 1, 0.0) : 0;
-      if (CanBeat(candidate.step.total(), best)) best = std::move(candidate);
-    } else {
-      fails = std::min(fails, estimate);
+  std::optional<double> bound;
+  const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
+    const Search::Result result = search.Fastest(allowed);
+    bound = bound.value_or(result.bound);
+    ASSIGN_OR_RETURN(const Candidate candidate,
+                     Evaluate({.solution = result.solution ? *result.solution : search.Smallest(),
+                               .traffic_weight = traffic_weight,
+                               .bound = *bound,
+                               .is_free = result.is_free}));
+    Offer(candidate, budget, best);
+    return Shot{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
+  };
+  return Aim(budget, budget - space_.fixed_bytes, deadline, shoot);
+}
+
+// In the joint search's estimates: with the first keep mode of each segment, and as it is.
+double MeshPlanner::PlainCost(const Candidate& candidate) const {
+  std::vector<Choice> choices;
+  for (int index : space_.problem.stages) {
+    const Assignment& values = candidate.solution.choices[choices.size()].values;
+    choices.push_back(MakeChoice(space_.problem.subproblems[index], 0, values));
+  }
+  return Solution(std::move(choices), candidate.traffic_weight).seconds;
+}
+
+double MeshPlanner::Cost(const Candidate& candidate) const {
+  if (!candidate.checkpoints) return candidate.solution.seconds;
+  const TimeByKind& step = candidate.replayed->step;
+  return PlainCost(candidate) + step.recompute_seconds + step.offload_seconds;
+}
+
+// Free regions save memory for less than keep modes do. So besides the best layout so far, it tries
+// those that the joint search would take in more memory, for as long as they gain.
+absl::Status MeshPlanner::Refine(int64_t budget, Deadline& deadline,
+                                 std::optional<Candidate>& best) {
+  if (best && best->is_free) return absl::OkStatus();
+  const double traffic_weight = best ? best->traffic_weight : 1;
+  Search search(space_.problem, traffic_weight);
+  Candidate seed = best ? *best : Candidate{.solution = search.Smallest()};
+  std::set<std::vector<int>> tried;
+  for (double factor : {1.1, 1.3, 2.0, 4.0, 1e9, 0.0}) {
+    if (tried.insert(KeyOf(seed.solution)).second) {
+      const Plan* before = best ? best->replayed : nullptr;
+      RETURN_IF_ERROR(FitRegions(seed, budget, deadline, best));
+      if (tried.size() > 2 && (best ? best->replayed : nullptr) == before) break;
     }
-    const bool done = room >= 0 ? estimate + room <= fits * (1 + kSignificant) : !result.solution;
-    if (done || fails <= fits * (1 + kSignificant) || round == kMaxRounds || deadline.Check())
-      break;
-    allowed = estimate + room;
-    if (allowed <= fits || allowed >= fails) allowed = (fits + fails) / 2;
-    result = search.Fastest(allowed);
+    if (factor == 0 || deadline.Check()) break;
+    seed.solution = search.Fastest(factor * budget).solution.value_or(seed.solution);
   }
   return absl::OkStatus();
 }
 
-Plan MeshPlanner::MakePlan(const Candidate& candidate) const {
-  const Layout layout = LayoutOf(space_, candidate.solution, model_);
-  Plan plan{.peak = candidate.peak,
-            .step = candidate.step,
-            .step_by_origin = candidate.step_by_origin,
-            .gap = candidate.gap,
-            .warnings = MissingRuleWarnings(model_),
-            .nodes = NodePlans(model_, layout, runner_),
-            .program = Lower(model_, layout),
-            .unmeasured = candidate.unmeasured};
-  std::vector<KeepMode> keep;
-  for (size_t stage = 0; stage < space_.problem.stages.size(); ++stage) {
-    const SegmentSpace& segment = space_.segments[space_.problem.stages[stage]];
-    keep.push_back(segment.keepings[candidate.solution.choices[stage].variant].mode);
+absl::StatusOr<MeshPlanner::RegionSearches*> MeshPlanner::SearchesFor(const Solution& solution) {
+  const std::vector<int> key = KeyOf(solution);
+  if (!searches_.contains(key)) {
+    const Layout layout = LayoutOf({.solution = solution, .checkpoints = Checkpoints()});
+    const Program program = Lower(model_, layout);
+    ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, optimizer_));
+    searches_.try_emplace(key, TapeOf(model_, layout, pins_, recording, timing_),
+                          StepTime(program, recording.replay, optimizer_, timing_).total(),
+                          recording.replay.update_peak.total());
   }
-  plan.blocks = Blocks(model_, layout, keep, plan.program);
+  return &searches_.at(key);
+}
+
+absl::Status MeshPlanner::FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
+                                     std::optional<Candidate>& best) {
+  // No region changes the time without regions, or the memory of the update.
+  const auto stages = static_cast<Moment>(seed.solution.choices.size());
+  if (seed.solution.BytesAt(stages) > budget * 1.01 || deadline.Check() ||
+      (best && PlainCost(seed) > Cost(*best) * (1 - kSignificant))) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(RegionSearches* const searches, SearchesFor(seed.solution));
+  if (searches->update_peak > budget) return absl::OkStatus();
+
+  for (CheckpointSearch* search : {static_cast<CheckpointSearch*>(&searches->flat),
+                                   static_cast<CheckpointSearch*>(&searches->nested)}) {
+    // Long regions pay only where much is recomputed anyway.
+    const double least = search == &searches->flat ? 0 : searches->tape.ForwardSeconds() / 2;
+    if (!CanBeat(searches->seconds + least, best)) break;
+    const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
+      std::optional<Recomputation> found = search->Fastest(std::llround(std::min(allowed, 1e18)));
+      const bool is_smallest = !found;
+      if (is_smallest) found = search->Smallest();
+      if (!found) return std::nullopt;
+      ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
+      Offer(candidate, budget, best);
+      return Shot{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};
+    };
+    RETURN_IF_ERROR(Aim(budget, budget, deadline, shoot));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Candidate> MeshPlanner::Smallest() {
+  const auto size = [&](const Candidate& candidate) {
+    const int64_t excess = candidate.replayed->host_bytes - HostBudget(timing_.cluster());
+    return std::tuple(std::max<int64_t>(excess, 0), candidate.peak_bytes(), candidate.seconds());
+  };
+  Search search(space_.problem, 1);
+  ASSIGN_OR_RETURN(Candidate smallest, Evaluate({.solution = search.Smallest()}));
+  const auto take = [&](const absl::StatusOr<Candidate>& other) {
+    if (other.ok() && size(*other) < size(smallest)) smallest = *other;
+    return other.status();
+  };
+  const double estimate = smallest.solution.peak_bytes;
+  for (double factor : {1.01, 1.03, 1.08, 1.2}) {  // Estimates can be off by this much.
+    RETURN_IF_ERROR(take(Evaluate({.solution = *search.Fastest(estimate * factor).solution})));
+  }
+  ASSIGN_OR_RETURN(RegionSearches* const searches, SearchesFor(smallest.solution));
+  for (const auto& found : {searches->flat.Smallest(), searches->nested.Smallest()}) {
+    if (found) RETURN_IF_ERROR(take(Evaluate(smallest, *found)));
+  }
+  return smallest;
+}
+
+Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
+  const Layout layout = LayoutOf(candidate);
+  Plan plan = *candidate.replayed;
+  plan.memory_budget = budget;
+  plan.program = Lower(model_, layout);
+  plan.warnings = MissingRuleWarnings(model_);
+  plan.blocks = Blocks(model_, layout, pins_, plan.program);
+  plan.nodes = NodePlans(model_, layout, runner_);
+  const std::vector<std::string> modules = SegmentModules(model_, plan.program);
+  for (Period& period : plan.timeline) {
+    if (period.pass == Period::kForward || period.pass == Period::kBackward) {
+      period.module = modules[period.segment];
+    }
+  }
+  plan.sequence = SequenceOf(plan.program.regions, static_cast<int>(modules.size())).ToString();
+
+  double bound = candidate.bound;
+  if (candidate.checkpoints || bound == 0) {
+    Search search(space_.relaxed, candidate.traffic_weight);
+    bound = search.Fastest(budget - space_.fixed_bytes).bound;
+    if (std::isinf(bound)) bound = search.Fastest(bound).bound;
+  }
+  plan.gap = bound > 0 ? std::max(Cost(candidate) / bound - 1, 0.0) : 0;
   return plan;
 }
 

@@ -4,73 +4,91 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/time/clock.h"
-#include "absl/time/time.h"
+#include "core/checkpoint/flat.h"
+#include "core/checkpoint/nested.h"
 #include "core/cluster/timing.h"
 #include "core/graph/runner.h"
+#include "core/planner/aim.h"
 #include "core/planner/plan.h"
 #include "core/planner/space.h"
 #include "core/solver/search.h"
 
 namespace meshplan {
 
-// The end of the search's time. It remembers whether any work was left out for it.
-class Deadline {
- public:
-  explicit Deadline(absl::Duration limit) : end_(absl::Now() + limit) {}
-
-  bool Check() { return passed_ = passed_ || absl::Now() >= end_; }
-  bool passed() const { return passed_; }
-
- private:
-  absl::Time end_;
-  bool passed_ = false;
-};
-
-// Plans a model on one mesh. The search proposes solutions by its estimates, and each is lowered
-// and replayed. Only the replay says whether one fits and how long it takes.
+// Plans a model on one mesh. Searches propose by their estimates, and each proposal is lowered and
+// replayed. Only the replay says whether one fits and how long it takes.
+//
+// What a method finds does not depend on earlier calls.
 class MeshPlanner {
  public:
-  // What the replay of a solution showed.
-  struct Outcome {
-    MemoryByKind peak;
-    TimeByKind step;
-    TimeByOrigin step_by_origin;
-    std::vector<Graph> unmeasured;
-  };
-
-  struct Candidate : Outcome {
-    const MeshPlanner* planner = nullptr;
+  struct Candidate {
+    MeshPlanner* planner = nullptr;
     Solution solution;
-    double gap = 0;
+    // If set, these stand in place of the solution's keep modes.
+    std::optional<Checkpoints> checkpoints;
+    double traffic_weight = 1;  // Of the search that found the solution,
+    double bound = 0;           // and its bound.
+    bool is_free = false;       // It would choose the same in any larger budget.
+
+    const Plan* replayed = nullptr;  // Only the fields that come from the replay.
+
+    int64_t peak_bytes() const { return replayed->peak.total(); }
+    double seconds() const { return replayed->step.total(); }
   };
 
-  // It refers to `model` and `runner`.
-  MeshPlanner(const Model& model, Space space, Optimizer optimizer, Timing timing, Runner& runner);
+  // It refers to `model`, `pins` and `runner`.
+  MeshPlanner(const Model& model, const Pins& pins, Space space, Optimizer optimizer, Timing timing,
+              Runner& runner);
 
-  // Replaces `best` if this mesh has a faster candidate within the budget. What it finds does not
-  // depend on earlier calls.
+  // Both replace `best` if they find a faster candidate within the budget. The first chooses
+  // sharding, storage and keep modes together. The second takes a few such layouts, and chooses
+  // their regions freely.
   absl::Status Improve(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
+  absl::Status Refine(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
 
-  // The smallest in replay of some solutions that have about the least estimated peak.
+  // The smallest in replay of some candidates that have about the least estimated peak. Only pins
+  // make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
 
-  Plan MakePlan(const Candidate& candidate) const;
+  Plan MakePlan(const Candidate& candidate, int64_t budget) const;
 
  private:
+  // The searches for the regions of one layout.
+  struct RegionSearches {
+    RegionSearches(Tape recorded, double plain_seconds, int64_t fixed_peak)
+        : tape(std::move(recorded)), seconds(plain_seconds), update_peak(fixed_peak) {}
+
+    const Tape tape;
+    const double seconds;  // Of a step without regions.
+    const int64_t update_peak;
+    FlatSearch flat{tape};
+    NestedSearch nested{tape};
+  };
+
   absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline,
                    std::optional<Candidate>& best);
-  absl::StatusOr<Candidate> Evaluate(Solution solution);
+  absl::Status FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
+                          std::optional<Candidate>& best);
+  absl::StatusOr<RegionSearches*> SearchesFor(const Solution& solution);
+  absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  absl::StatusOr<Candidate> Evaluate(Candidate seed, const Recomputation& recomputation);
+  void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) const;
+  Layout LayoutOf(const Candidate& candidate) const;
+  double PlainCost(const Candidate& candidate) const;
+  double Cost(const Candidate& candidate) const;
 
   const Model& model_;
+  const Pins& pins_;
   Space space_;
   Optimizer optimizer_;
   Timing timing_;
   Runner& runner_;
-  std::map<std::vector<int>, Outcome> replayed_;  // By all choices.
+  std::map<std::vector<int>, Plan> replayed_;            // By all choices and regions.
+  std::map<std::vector<int>, RegionSearches> searches_;  // By all choices but the keep modes.
 };
 
 }  // namespace meshplan

@@ -29,19 +29,30 @@ void CountLowering(const Model& model, NodeId id, const Strategy& strategy, cons
   }
 }
 
+// The regions that recompute are numbered as in the program's message.
+void NoteRegions(const Model& model, NodeId id, const std::vector<Region>& regions,
+                 NodePlan& plan) {
+  int number = 0;
+  for (const Region& region : regions) {
+    if (region.Holds(id)) {
+      if (region.recompute) plan.activation_checkpoint.push_back(number);
+      plan.to_offload |= region.offload && !model.trace.nodes[id].saved.empty();
+    }
+    number += region.recompute;
+  }
+}
+
 }  // namespace
 
 std::vector<NodePlan> NodePlans(const Model& model, const Layout& layout, Runner& runner) {
   std::vector<NodePlan> plans;
   absl::flat_hash_map<ValueId, Placement> held = layout.shared;
-  int regions = 0;
-  for (size_t segment = 0; segment < layout.checkpoints.size(); ++segment) {
-    std::vector<int> checkpoint;
-    if (layout.checkpoints[segment]) checkpoint = {regions++};
-    for (NodeId id : model.partition.segments[segment].nodes) {
+  for (const Partition::Segment& segment : model.partition.segments) {
+    for (NodeId id : segment.nodes) {
       const Node& node = model.graph.nodes[id];
       const Strategy& strategy = *layout.strategies[id];
-      NodePlan plan{.name = node.name, .activation_checkpoint = checkpoint};
+      NodePlan plan{.name = node.name};
+      NoteRegions(model, id, layout.checkpoints.regions, plan);
       const std::vector<ValueId> operands = node.Operands();
       for (size_t i = 0; i < operands.size(); ++i) {
         if (!model.partition.searched[operands[i]]) continue;

@@ -93,11 +93,12 @@ absl::StatusOr<bool> PinParameters(const PlanOptions& options, size_t index, con
   return matched;
 }
 
-bool PinKeep(const Pin& pin, const Model& model, Pins& pins) {
+bool PinSegments(const Pin& pin, const Model& model, Pins& pins) {
   bool matched = false;
   for (size_t i = 0; i < pins.keep.size(); ++i) {
     if (!Holds(model, i, pin)) continue;
-    pins.keep[i] = pin.keep;
+    if (pin.keep) pins.keep[i] = pin.keep;
+    if (pin.offload) pins.offload[i] = pin.offload;
     matched = true;
   }
   return matched;
@@ -140,7 +141,7 @@ bool PlacementPin::Allows(const Placement& placement) const {
 absl::Status ValidatePins(const PlanOptions& options) {
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
-    bool fixes = pin.sharded || pin.keep;
+    bool fixes = pin.sharded || pin.keep || pin.offload;
     for (const std::string& spec : {pin.placement, pin.input, pin.queries}) {
       if (spec.empty()) continue;
       RETURN_IF_ERROR(ParseSpec(options, index, spec).status());
@@ -148,7 +149,7 @@ absl::Status ValidatePins(const PlanOptions& options) {
     }
     if (!fixes)
       return Invalid(Source(options, index),
-                     " fixes nothing: set placement, storage, keep, input or queries");
+                     " fixes nothing: set placement, storage, keep, offload, input or queries");
   }
   return absl::OkStatus();
 }
@@ -157,6 +158,7 @@ absl::StatusOr<Pins> ResolvePins(const PlanOptions& options, const Model& model)
   Pins pins;
   pins.parameters.resize(model.graph.inputs.size());
   pins.keep.resize(model.partition.segments.size());
+  pins.offload.resize(model.partition.segments.size());
   pins.inputs.resize(model.partition.segments.size() + 1);
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
@@ -164,7 +166,7 @@ absl::StatusOr<Pins> ResolvePins(const PlanOptions& options, const Model& model)
       ASSIGN_OR_RETURN(const bool matched, PinParameters(options, index, model, pins));
       if (!matched) return Invalid(Source(options, index), " matches no parameter");
     }
-    if (pin.keep && !PinKeep(pin, model, pins)) {
+    if ((pin.keep || pin.offload) && !PinSegments(pin, model, pins)) {
       return Invalid(Source(options, index), " matches no module that takes part in training");
     }
     for (const auto& [text, apply, what] :

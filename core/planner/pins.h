@@ -30,6 +30,7 @@ struct ParameterPin : PlacementPin {
 struct Pins {
   std::vector<ParameterPin> parameters;               // By ValueId, for all inputs.
   std::vector<std::optional<KeepMode>> keep;          // By segment.
+  std::vector<std::optional<bool>> offload;           // By segment.
   std::vector<PlacementPin> inputs;                   // By segment, with one more for the loss.
   absl::flat_hash_map<NodeId, PlacementPin> queries;  // Of attention nodes.
 };

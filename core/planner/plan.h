@@ -14,8 +14,9 @@
 // What the planner is asked, and what it answers. The API's messages describe the fields.
 namespace meshplan {
 
-// What a segment keeps for backward, from most to least.
-enum class KeepMode { kAll, kMatmul, kAttention, kInput };
+// What a segment keeps for backward, from most to least. kSome only describes what is none of
+// these.
+enum class KeepMode { kAll, kMatmul, kAttention, kInput, kSome };
 
 struct Pin {
   std::string pattern;
@@ -23,6 +24,7 @@ struct Pin {
   std::optional<bool> sharded;  // How the parameters are stored.
   std::optional<KeepMode> keep;
   std::string input, queries;  // Placements too.
+  std::optional<bool> offload;
 };
 
 struct PlanOptions {
@@ -40,10 +42,11 @@ struct TimeByKind {
   double collective_seconds = 0;
   double parameter_traffic_seconds = 0;
   double optimizer_seconds = 0;
+  double offload_seconds = 0;
 
   double total() const {
     return compute_seconds + recompute_seconds + collective_seconds + parameter_traffic_seconds +
-           optimizer_seconds;
+           optimizer_seconds + offload_seconds;
   }
 };
 
@@ -76,6 +79,9 @@ struct Block {
   std::string input_spec;
   std::vector<ParameterLayout> parameters;
   std::vector<CollectiveCount> collectives;
+  std::vector<std::string> recomputed;
+  int reruns = 0;
+  bool offloads = false;
 
   bool operator==(const Block&) const = default;
 };
@@ -86,6 +92,18 @@ struct NodePlan {
   std::vector<std::string> sharding_spec;
   int64_t fwd_comm = 0, bwd_comm = 0;
   std::vector<int> activation_checkpoint;
+  bool to_offload = false;
+};
+
+// A part of a step, and the most that is live in it.
+struct Period {
+  enum Pass { kPrologue, kForward, kBackward, kUpdate };
+
+  Pass pass = kPrologue;
+  int segment = 0;
+  std::string module;
+  double seconds = 0;
+  MemoryByKind peak;
 };
 
 struct Plan {
@@ -98,6 +116,9 @@ struct Plan {
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;
+  std::vector<Period> timeline;
+  std::string sequence;
+  int64_t host_bytes = 0, recompute_flop = 0;
   Program program;
   std::vector<Graph> unmeasured;  // Of the program, as in its replay.
 };

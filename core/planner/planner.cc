@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -13,6 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
 #include "core/graph/validate.h"
+#include "core/planner/layout_tape.h"
 #include "core/planner/mesh_planner.h"
 #include "core/planner/pins.h"
 
@@ -69,9 +71,19 @@ class Planner {
         const Timing timing(options_.cluster, meshes_[i]);
         ASSIGN_OR_RETURN(Space space,
                          MakeSpace(model_, pins_, options_.optimizer, timing, runner_));
-        planners_.emplace_back(model_, std::move(space), options_.optimizer, timing, runner_);
+        planners_.emplace_back(model_, pins_, std::move(space), options_.optimizer, timing,
+                               runner_);
       }
       RETURN_IF_ERROR(planners_[i].Improve(budget, deadline_, best));
+    }
+    if (best) {
+      RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, best));
+      return best;
+    }
+    for (MeshPlanner& planner : planners_) {
+      std::optional<Candidate> found;
+      RETURN_IF_ERROR(planner.Refine(budget, deadline_, found));
+      if (found && (!best || found->seconds() < best->seconds())) best = std::move(found);
     }
     return best;
   }
@@ -79,17 +91,25 @@ class Planner {
   // The same for every budget, and so small that `Fastest` finds nothing for one byte less.
   absl::StatusOr<Candidate> Smallest() {
     std::optional<Candidate> smallest;
+    int64_t host_bytes = std::numeric_limits<int64_t>::max();
     for (MeshPlanner& planner : planners_) {
       ASSIGN_OR_RETURN(Candidate candidate, planner.Smallest());
-      if (!smallest || candidate.peak.total() < smallest->peak.total()) smallest = candidate;
+      host_bytes = std::min(host_bytes, candidate.replayed->host_bytes);
+      if (candidate.replayed->host_bytes > HostBudget(options_.cluster)) continue;
+      if (!smallest || candidate.peak_bytes() < smallest->peak_bytes()) smallest = candidate;
+    }
+    if (!smallest) {
+      return Invalid("the pins offload at least ", host_bytes,
+                     " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
+                     " for each");
     }
     // `Fastest` uses up its budget, so the steps down start long. It is not quite monotonic, so
     // the last step asks for the peak itself.
     for (int descent = 0, step = 0; descent < kMaxDescents && step < 4; ++descent) {
-      const int64_t peak = smallest->peak.total();
+      const int64_t peak = smallest->peak_bytes();
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
       ASSIGN_OR_RETURN(std::optional<Candidate> other, Fastest(peak - steps[step]));
-      if (other && other->peak.total() < peak) {
+      if (other && other->peak_bytes() < peak) {
         smallest = std::move(other);
         step = std::min(step, 2);
       } else {
@@ -137,14 +157,13 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   if (!best && !deadline.passed()) {
     ASSIGN_OR_RETURN(best, planner.Smallest());
   }
-  if (!best || best->peak.total() > budget) {
-    if (!deadline.passed()) return Infeasible(options, budget, best->peak.total());
+  if (!best || best->peak_bytes() > budget) {
+    if (!deadline.passed()) return Infeasible(options, budget, best->peak_bytes());
     return absl::DeadlineExceededError(
         "time_limit passed before the search found a plan that fits");
   }
 
-  Plan plan = best->planner->MakePlan(*best);
-  plan.memory_budget = budget;
+  Plan plan = best->planner->MakePlan(*best, budget);
   plan.cut_short = deadline.passed();
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   if (plan.peak.total() > memory) {

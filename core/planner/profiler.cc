@@ -59,7 +59,7 @@ NodeCost Profiler::Summarize(NodeId id, const Graph& graph, const Trace& trace) 
     cost.backward_seconds +=
         timing_.KernelSeconds(node.backward) + timing_.TransferSeconds(node.backward);
     for (const Kernel& kernel : node.forward.kernels) {
-      if (kernel.kind == Kernel::kOther) continue;
+      if (!kernel.is_costly()) continue;
       cost.keepable_seconds += timing_.Seconds(kernel);
       cost.keepable_bytes += kernel.kind == Kernel::kMatmul
                                  ? kernel.outputs * kernel.dtype.bytes()

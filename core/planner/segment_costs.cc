@@ -238,7 +238,10 @@ class Coster {
 
   void ChargeSaved(const Keeping& keeping) {
     const bool is_region = keeping.mode != KeepMode::kAll;
-    if (is_region && segment_.input) ChargePart(ports_[0], StorageBytes(ports_[0]), {.kept = 1});
+    if (is_region && segment_.input) {
+      ChargePart(ports_[0], StorageBytes(ports_[0]),
+                 keeping.keeps_input ? Cost{.kept = 1} : Cost{.working = 1});
+    }
     std::map<int, const Port*> charged;  // By root.
     for (const Port& port : ports_) {
       const Port& root = ports_[port.root];

@@ -87,6 +87,7 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
   const Partition::Segment& segment = model.partition.segments[index];
   SegmentSpace space;
   space.keepings = KeepOptions(model, segment, context.pins.keep[index]);
+  space.offloads = context.pins.offload[index].value_or(false);
   if (segment.input) {
     ASSIGN_OR_RETURN(space.input, BoundaryOf(context, index, *segment.input));
   }
@@ -137,9 +138,10 @@ void ApplyChoice(const SegmentSpace& space, const Choice& choice, const Model& m
     }
   }
   const Keeping& keeping = space.keepings[choice.variant];
-  if (keeping.mode == KeepMode::kAll) return;
-  Checkpoint& checkpoint = layout.checkpoints[index].emplace();
-  for (int position : keeping.kept) checkpoint.keep.push_back(segment.nodes[position]);
+  const Region region{segment.nodes.front(), segment.nodes.back() + 1,
+                      keeping.mode != KeepMode::kAll, space.offloads};
+  if (region.recompute || region.offload) layout.checkpoints.regions.push_back(region);
+  for (int position : keeping.kept) layout.checkpoints.keep.push_back(segment.nodes[position]);
 }
 
 }  // namespace meshplan

@@ -42,6 +42,7 @@ struct SegmentSpace {
   std::vector<ParameterChoice> parameters;
   std::vector<NodeChoice> nodes;
   std::vector<Keeping> keepings;
+  bool offloads = false;  // By a pin. The costs leave it out.
 };
 
 // What segment spaces are made from.
@@ -58,7 +59,8 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int s
 // Whether `segment` is the first to read the parameter, and so chooses and pays for its storage.
 bool Owns(const Model& model, int segment, ValueId parameter);
 
-// Writes a choice into the layout, for any segment that is equal to the one of the space.
+// Writes a choice into the layout, for any segment that is equal to the one of the space. Segments
+// must come in order.
 void ApplyChoice(const SegmentSpace& space, const Choice& choice, const Model& model, int segment,
                  Layout& layout);
 

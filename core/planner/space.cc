@@ -16,6 +16,7 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
   const Partition::Segment& segment = model.partition.segments[index];
   Key key;
   key.Add(pins.keep[index] ? static_cast<int>(*pins.keep[index]) : -1);
+  key.Add(pins.offload[index].value_or(false));
   key.Add(segment.input.has_value()).Add(segment.output == model.graph.outputs.front());
   key.Add(pins.inputs[index].split_dims).Add(pins.inputs[index + 1].split_dims);
   absl::flat_hash_map<ValueId, int64_t> numbers;
@@ -57,9 +58,14 @@ absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer 
     space.problem.stages.push_back(found->second);
     if (!is_new) continue;
     ASSIGN_OR_RETURN(SegmentSpace segment, MakeSegmentSpace(context, index));
-    space.problem.subproblems.push_back(CostSegment(context, index, segment));
+    segment.keepings.push_back(segment.keepings.back());
+    segment.keepings.back().keeps_input = false;
+    space.relaxed.subproblems.push_back(CostSegment(context, index, segment));
+    space.problem.subproblems.emplace_back(space.relaxed.subproblems.back()).variants.pop_back();
+    segment.keepings.pop_back();
     space.segments.push_back(std::move(segment));
   }
+  space.relaxed.stages = space.problem.stages;
   for (const Input& input : model.graph.inputs) {
     if (input.kind != InputKind::kParameter || model.readers[input.value].empty()) {
       space.fixed_bytes += input.type.bytes();
@@ -71,7 +77,6 @@ absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer 
 Layout LayoutOf(const Space& space, const Solution& solution, const Model& model) {
   Layout layout{.mesh = space.mesh};
   layout.strategies.resize(model.graph.nodes.size());
-  layout.checkpoints.resize(solution.choices.size());
   for (int index = 0; index < solution.choices.size(); ++index) {
     ApplyChoice(space.segments[space.problem.stages[index]], solution.choices[index], model, index,
                 layout);

@@ -1,6 +1,9 @@
 #ifndef MESHPLAN_CORE_PLANNER_STEP_TIME_H_
 #define MESHPLAN_CORE_PLANNER_STEP_TIME_H_
 
+#include <cstdint>
+#include <vector>
+
 #include "core/cluster/timing.h"
 #include "core/graph/program.h"
 #include "core/graph/runner.h"
@@ -17,6 +20,12 @@ TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer opti
 
 // The parts of that time that rest on measurements.
 TimeByOrigin StepOrigins(const Replay& replay, const Timing& timing);
+
+// Without the names of modules.
+std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const Timing& timing);
+
+// Of the matmuls and attentions that run again.
+int64_t RecomputeFlop(const Replay& replay);
 
 }  // namespace meshplan
 

@@ -137,6 +137,9 @@ ParameterTime TimeParameter(const Input& input, const ParameterOption& option, d
     const int passes = (storage.hold ? 1 : 2) + input.requires_grad;
     time.copies = timing.MemorySeconds(2 * bytes.message * passes);
   }
+  if (!storage.hold && !storage.shard_axes.empty()) {
+    time.regather = time.forward_traffic + timing.MemorySeconds(2 * bytes.message);
+  }
   if (input.requires_grad) {
     time.reduce_traffic =
         traffic(CollectiveKind::kReduceScatter, storage.shard_axes, bytes.message) +
@@ -160,7 +163,7 @@ Cost CostOfParameter(const Input& input, const ParameterOption& option, bool is_
   const double used_gradient = input.requires_grad ? bytes.used : 0;
   const bool on_gpu = timing.device().type == DeviceType::kCuda;
   Cost cost{.seconds = time.copies + UpdateSeconds(input, option, optimizer, timing),
-            .traffic_seconds = time.forward_traffic + time.backward_traffic + time.reduce_traffic,
+            .traffic_seconds = time.traffic(),
             .resident = bytes.stored + ShapeOf(optimizer).state * trained,
             .working = used_gradient,
             .gradient = trained,

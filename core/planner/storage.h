@@ -31,7 +31,10 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
 struct ParameterTime {
   double forward_traffic = 0, backward_traffic = 0;  // Gathers.
   double reduce_traffic = 0;
-  double copies = 0;  // Into and out of its group's buffers.
+  double copies = 0;    // Into and out of its group's buffers.
+  double regather = 0;  // One more gather with its copy, if it is not held.
+
+  double traffic() const { return forward_traffic + backward_traffic + reduce_traffic; }
 };
 
 // `latency_share` is the parameter's share of its group's messages.

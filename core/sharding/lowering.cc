@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <set>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -22,9 +24,7 @@ class Lowering {
     program_.mesh = layout_.mesh;
     program_.fixed_arguments = model_.graph.fixed_arguments;
     AddInputs();
-    for (size_t i = 0; i < model_.partition.segments.size(); ++i) {
-      AddSegment(model_.partition.segments[i], layout_.checkpoints[i]);
-    }
+    AddSegments();
     program_.loss = program_.segments.back().outputs.front();
 
     std::vector<ValueId> tied;
@@ -53,8 +53,8 @@ class Lowering {
       }
       const auto shared = layout_.shared.find(input.value);
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
-      program_.parameters.push_back(
-          {name, input, shared == layout_.shared.end() ? whole_ : shared->second});
+      placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
+      program_.parameters.push_back({name, input, placements_[input.value]});
     }
   }
 
@@ -70,17 +70,47 @@ class Lowering {
     return found->second;
   }
 
-  void AddSegment(const Partition::Segment& nodes, const std::optional<Checkpoint>& checkpoint) {
+  void AddSegments() {
+    std::vector<Region> regions = layout_.checkpoints.regions;
+    std::set<NodeId> borders;
+    for (const Region& region : regions) borders.insert({region.begin, region.end});
+    std::vector<NodeId> firsts;  // Of the program's segments.
+    for (const Partition::Segment& segment : model_.partition.segments) {
+      for (auto first = segment.nodes.begin(); first != segment.nodes.end();) {
+        const auto border = borders.upper_bound(*first);
+        const auto end = border == borders.end() ? segment.nodes.end()
+                                                 : std::ranges::lower_bound(segment.nodes, *border);
+        AddSegment({first, end});
+        firsts.push_back(*std::exchange(first, end));
+      }
+    }
+    for (Region& region : regions) {
+      for (int* border : {&region.begin, &region.end}) {
+        *border = static_cast<int>(std::ranges::lower_bound(firsts, *border) - firsts.begin());
+      }
+    }
+    program_.regions = std::move(regions);
+  }
+
+  // The searched values that the nodes read and do not make, with the parameters last.
+  std::vector<ValueId> InputsOf(std::span<const NodeId> nodes) const {
+    std::vector<ValueId> inputs;
+    for (NodeId id : nodes) {
+      for (ValueId operand : model_.graph.nodes[id].Operands()) {
+        if (placements_.contains(operand) && !absl::c_linear_search(inputs, operand)) {
+          inputs.push_back(operand);
+        }
+      }
+    }
+    std::ranges::stable_partition(inputs, [&](ValueId value) { return !model_.input(value); });
+    return inputs;
+  }
+
+  void AddSegment(std::span<const NodeId> nodes) {
     Segment segment;
-    if (checkpoint) segment.checkpoint.emplace();
     LocalGraph local(model_, layout_.mesh);
     absl::flat_hash_map<ValueId, Held> held;
     std::map<Demand, ValueId> sides;
-    const auto take = [&](ValueId value) {
-      const Placement& placement = layout_.shared.at(value);
-      held[value] = {local.AddInput(value, placement), placement};
-      segment.inputs.push_back(names_.at(value));
-    };
     const auto read = [&](ValueId value, const Placement& placement) {
       if (model_.partition.searched[value]) {
         const auto& [source, from] = held.at(value);
@@ -94,9 +124,12 @@ class Lowering {
       return side->second;
     };
 
-    if (nodes.input) take(*nodes.input);
-    absl::c_for_each(nodes.parameters, take);
-    for (NodeId id : nodes.nodes) {
+    std::vector<ValueId> inputs = InputsOf(nodes);
+    for (ValueId value : inputs) {
+      held[value] = {local.AddInput(value, placements_.at(value)), placements_.at(value)};
+      segment.inputs.push_back(names_.at(value));
+    }
+    for (NodeId id : nodes) {
       const Node& node = model_.graph.nodes[id];
       const Strategy& strategy = *layout_.strategies[id];
       std::vector<ValueId> operands = node.Operands();
@@ -105,24 +138,30 @@ class Lowering {
       }
       auto emitted = static_cast<NodeId>(local.graph().nodes.size());
       const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
-      if (checkpoint && absl::c_linear_search(checkpoint->keep, id)) {
-        while (emitted < local.graph().nodes.size()) segment.checkpoint->keep.push_back(emitted++);
+      if (absl::c_binary_search(layout_.checkpoints.keep, id)) {
+        while (emitted < local.graph().nodes.size()) segment.keep.push_back(emitted++);
       }
       for (size_t i = 0; i < outputs.size(); ++i) {
         const ValueId value = node.outputs[i];
         const auto shared = layout_.shared.find(value);
         const Placement& to = shared == layout_.shared.end() ? strategy.outputs[i] : shared->second;
         held[value] = {local.Convert(outputs[i], value, strategy.outputs[i], to), to};
+        const std::vector<NodeId>& readers = model_.readers[value];
+        if (value != model_.graph.outputs.front() &&
+            (readers.empty() || readers.back() <= nodes.back()))
+          continue;
+        local.graph().outputs.push_back(held[value].first);
+        segment.outputs.push_back(names_[value] = namer_.Unique(model_.graph.value_names[value]));
+        placements_[value] = to;
       }
+      segment.origins.resize(local.graph().nodes.size(), id);
     }
-    local.graph().outputs = {held.at(nodes.output).first};
-    segment.outputs = {names_[nodes.output] =
-                           namer_.Unique(model_.graph.value_names[nodes.output])};
     segment.graph = AddGraph(std::move(local.graph()));
 
-    std::vector<ValueId> own = nodes.parameters;
-    std::erase_if(own, [&](ValueId parameter) { return model_.partition.tied[parameter]; });
-    segment.groups = AddGroups(own);
+    std::erase_if(inputs, [&](ValueId value) {
+      return !model_.input(value) || model_.partition.tied[value];
+    });
+    segment.groups = AddGroups(inputs);
     program_.segments.push_back(std::move(segment));
   }
 
@@ -165,6 +204,7 @@ class Lowering {
   Program program_;
   Namer namer_;
   std::map<ValueId, std::string> names_;  // Of inputs, and of the outputs of segments.
+  absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.
   std::map<Demand, std::string> side_names_;
   std::vector<Demand> demands_;  // In the order of the prologue's outputs.
   absl::flat_hash_map<ValueId, int> parameter_index_;

@@ -1,7 +1,6 @@
 #ifndef MESHPLAN_CORE_SHARDING_LOWERING_H_
 #define MESHPLAN_CORE_SHARDING_LOWERING_H_
 
-#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -21,10 +20,12 @@ struct Layout {
   absl::flat_hash_map<ValueId, Placement> shared;
   // For each parameter that is read. Its axes are those on which the parameter is kBroadcast.
   absl::flat_hash_map<ValueId, Storage> storage;
-  // By segment: whether it is a checkpoint region, with `keep` as NodeIds of the model.
-  std::vector<std::optional<Checkpoint>> checkpoints;
+  // By NodeId. Each region holds a searched node. One may begin or end inside a segment, unless a
+  // parameter that is gathered for that segment is in use on both sides.
+  Checkpoints checkpoints;
 };
 
+// The program's segments are the model's, cut wherever a region begins or ends.
 Program Lower(const Model& model, const Layout& layout);
 
 }  // namespace meshplan

@@ -25,7 +25,8 @@ class Search {
  public:
   struct Result {
     std::optional<Solution> solution;
-    double bound = 0;  // No solution within the budget takes fewer seconds.
+    double bound = 0;      // No solution within the budget takes fewer seconds.
+    bool is_free = false;  // The budget does not bind.
   };
 
   // It refers to `problem`. A second of traffic counts as `traffic_weight` seconds.

@@ -17,7 +17,7 @@ constexpr std::array<std::string_view, 3> kOptimizers = {"adamw", "sgd", "none"}
 constexpr std::array<std::string_view, 2> kDeviceTypes = {"cpu", "cuda"};
 
 // The API's enum is the core's, after an unspecified value.
-static_assert(static_cast<int>(KeepMode::kInput) + 1 == v1::KeepMode_MAX);
+static_assert(static_cast<int>(KeepMode::kSome) + 1 == v1::KeepMode_MAX);
 
 template <typename Enum>
 absl::StatusOr<Enum> ReadChoice(std::string_view field, std::string_view text,
@@ -46,13 +46,19 @@ absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
                    ReadChoice<DeviceType>("cluster.device.type", given.type(), kDeviceTypes));
   if (given.matmul_efficiency() != 0) device.matmul_efficiency = given.matmul_efficiency();
   if (given.multiprocessors() != 0) device.multiprocessors = given.multiprocessors();
-  return Cluster{device, proto.nodes(), proto.devices_per_node(), ReadLink(proto.intra_node()),
-                 ReadLink(proto.inter_node())};
+  return Cluster{device,
+                 proto.nodes(),
+                 proto.devices_per_node(),
+                 ReadLink(proto.intra_node()),
+                 ReadLink(proto.inter_node()),
+                 ReadLink(proto.host()),
+                 proto.host_memory_bytes()};
 }
 
 absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
   if (!v1::Storage_IsValid(proto.storage())) return Invalid("storage is unknown");
   if (!v1::KeepMode_IsValid(proto.keep())) return Invalid("keep is unknown");
+  if (proto.keep() == v1::KEEP_MODE_SOME) return Invalid("keep cannot be KEEP_MODE_SOME");
   Pin pin{.pattern = proto.pattern(),
           .placement = proto.placement(),
           .input = proto.input(),
@@ -61,6 +67,7 @@ absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
     pin.sharded = proto.storage() == v1::STORAGE_SHARDED;
   }
   if (proto.keep() != v1::KEEP_MODE_UNSPECIFIED) pin.keep = static_cast<KeepMode>(proto.keep() - 1);
+  if (proto.has_offload()) pin.offload = proto.offload();
   return pin;
 }
 
@@ -83,6 +90,8 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   proto.set_devices_per_node(cluster.devices_per_node);
   WriteLink(cluster.intra_node, *proto.mutable_intra_node());
   WriteLink(cluster.inter_node, *proto.mutable_inter_node());
+  WriteLink(cluster.host, *proto.mutable_host());
+  proto.set_host_memory_bytes(cluster.host_memory_bytes);
 }
 
 void WritePin(const Pin& pin, v1::Pin& proto) {
@@ -92,6 +101,7 @@ void WritePin(const Pin& pin, v1::Pin& proto) {
   proto.set_queries(pin.queries);
   if (pin.sharded) proto.set_storage(*pin.sharded ? v1::STORAGE_SHARDED : v1::STORAGE_REPLICATED);
   if (pin.keep) proto.set_keep(ToProto(*pin.keep));
+  if (pin.offload) proto.set_offload(*pin.offload);
 }
 
 }  // namespace
@@ -99,6 +109,10 @@ void WritePin(const Pin& pin, v1::Pin& proto) {
 absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   PlanOptions options;
   ASSIGN_OR_RETURN(options.cluster, ReadCluster(proto));
+  if (!proto.host_memory().empty()) {
+    ASSIGN_OR_RETURN(options.cluster.host_memory_bytes, ParseBytes(proto.host_memory()),
+                     "host_memory: ");
+  }
   options.mesh.assign(proto.mesh().begin(), proto.mesh().end());
   if (proto.has_memory_budget_bytes()) options.memory_budget = proto.memory_budget_bytes();
   if (proto.has_memory_budget()) {

@@ -37,20 +37,28 @@ void WriteSegment(const Segment& segment, v1::Segment& proto) {
   Assign(segment.groups, proto.mutable_groups());
 }
 
-void WriteStage(const Program& program, v1::Stage& proto) {
-  Assign(program.shared_groups, proto.mutable_groups());
-  for (int index = 0; index < program.segments.size(); ++index) {
-    const Segment& segment = program.segments[index];
-    WriteSegment(segment, *proto.add_segments());
-    if (!segment.checkpoint) continue;
-    v1::Region& region = *proto.add_regions();
-    region.set_begin(index);
-    region.set_end(index + 1);
-    for (NodeId node : segment.checkpoint->keep) {
-      v1::NodeIndex& kept = *region.add_keep();
+void WriteRegion(const Program& program, const Region& region, v1::Region& proto) {
+  proto.set_begin(region.begin);
+  proto.set_end(region.end);
+  for (int index = region.begin; index < region.end; ++index) {
+    for (NodeId node : program.segments[index].keep) {
+      v1::NodeIndex& kept = *proto.add_keep();
       kept.set_segment(index);
       kept.set_node(node);
     }
+  }
+  if (region.offload) *proto.mutable_offload() = proto.keep();
+}
+
+void WriteStage(const Program& program, v1::Stage& proto) {
+  Assign(program.shared_groups, proto.mutable_groups());
+  for (const Segment& segment : program.segments) WriteSegment(segment, *proto.add_segments());
+  for (const Region& region : program.regions) {
+    if (region.recompute) WriteRegion(program, region, *proto.add_regions());
+    if (!region.offload) continue;
+    v1::Span& span = *proto.add_offloads();
+    span.set_begin(region.begin);
+    span.set_end(region.end);
   }
 }
 
@@ -59,6 +67,9 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   proto.set_count(block.count);
   proto.set_keep(ToProto(block.keep));
   proto.set_input_spec(block.input_spec);
+  Assign(block.recomputed, proto.mutable_recomputed());
+  proto.set_reruns(block.reruns);
+  proto.set_offloads(block.offloads);
   for (const ParameterLayout& layout : block.parameters) {
     v1::ParameterLayout& entry = *proto.add_parameters();
     Assign(layout.names, entry.mutable_names());
@@ -81,6 +92,7 @@ void WriteNode(const NodePlan& node, v1::MetaInfo& proto) {
   proto.set_fwd_comm(node.fwd_comm);
   proto.set_bwd_comm(node.bwd_comm);
   Assign(node.activation_checkpoint, proto.mutable_activation_checkpoint());
+  proto.set_to_offload(node.to_offload);
 }
 
 void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
@@ -93,12 +105,22 @@ void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
   proto.set_workspace_bytes(memory.workspace_bytes);
 }
 
+void WritePeriod(const Period& period, v1::Period& proto) {
+  proto.set_pass(static_cast<v1::Pass>(period.pass + 1));
+  proto.set_segment(period.segment);
+  proto.set_module(period.module);
+  proto.set_seconds(period.seconds);
+  proto.set_peak_bytes(period.peak.total());
+  WriteMemory(period.peak, *proto.mutable_peak_by_kind());
+}
+
 void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
   proto.set_compute_seconds(time.compute_seconds);
   proto.set_recompute_seconds(time.recompute_seconds);
   proto.set_collective_seconds(time.collective_seconds);
   proto.set_parameter_traffic_seconds(time.parameter_traffic_seconds);
   proto.set_optimizer_seconds(time.optimizer_seconds);
+  proto.set_offload_seconds(time.offload_seconds);
 }
 
 void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrigin& proto) {
@@ -153,6 +175,10 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   Assign(plan.warnings, proto.mutable_warnings());
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());
   for (const NodePlan& node : plan.nodes) WriteNode(node, *proto.add_nodes());
+  for (const Period& period : plan.timeline) WritePeriod(period, *proto.add_timeline());
+  proto.set_sequence(plan.sequence);
+  proto.set_host_bytes(plan.host_bytes);
+  proto.set_recompute_flop(plan.recompute_flop);
   return proto;
 }
 

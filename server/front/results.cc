@@ -50,6 +50,7 @@ worker::Result Results::Keep(const Request& request, worker::Result result) {
     v1::Plan detail;
     const auto swap_detail = [&] {
       detail.mutable_nodes()->Swap(plan.mutable_nodes());
+      detail.mutable_timeline()->Swap(plan.mutable_timeline());
       v1::Program* const program = detail.release_program();
       detail.set_allocated_program(plan.release_program());
       plan.set_allocated_program(program);

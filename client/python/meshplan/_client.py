@@ -80,6 +80,7 @@ class Client:
         pins: _requests.Pins | None = None,
         time_limit: float | None = None,
         measure: bool = False,
+        host_memory: float | str | None = None,
     ) -> Plan:
         """The fastest plan within the budget. Raises Infeasible if there is none.
 
@@ -96,9 +97,19 @@ class Client:
             time_limit: Seconds after which the best plan so far is returned.
             measure: First measure the plan's nodes, on a worker that has the cluster's device.
                 Measurements that the server has stored are used either way.
+            host_memory: How much the devices of a node may offload to it, as `memory_budget` is
+                given. Left out, only pins such as `{"*.mlp": {"offload": True}}` offload.
         """
         request = _requests.plan_request(
-            graph, cluster, mesh, memory_budget, optimizer, micro_batches, pins, time_limit
+            graph,
+            cluster,
+            mesh,
+            memory_budget,
+            optimizer,
+            micro_batches,
+            pins,
+            time_limit,
+            host_memory,
         )
         request.measure = bool(measure)
         return _checked_plan(self._call(self._stub.Plan, request))

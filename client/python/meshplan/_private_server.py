@@ -3,11 +3,11 @@
 import os
 import shutil
 import subprocess
-import sysconfig
 import tempfile
 import weakref
 
-_PROGRAM = "meshplan-server"
+from meshplan._programs import find_program
+
 _MAX_FOLDER_BYTES = 70  # The address of a Unix socket has room for about 100.
 
 
@@ -15,13 +15,7 @@ class PrivateServer:
     """Listens on a Unix socket in a 0700 folder, and ends with this object or process."""
 
     def __init__(self) -> None:
-        program = shutil.which(_PROGRAM) or shutil.which(
-            _PROGRAM, path=sysconfig.get_path("scripts")
-        )
-        if program is None:
-            raise FileNotFoundError(
-                f"{_PROGRAM} is not on PATH: add it, or name a running server in MESHPLAN_SERVER"
-            )
+        program = find_program("meshplan-server", ", or name a running server in MESHPLAN_SERVER")
         short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
         folder = tempfile.mkdtemp(prefix="meshplan-", dir=None if short else "/tmp")
         self.address = f"unix:{folder}/socket"

@@ -8,7 +8,7 @@ from meshplan._errors import InvalidRequest
 from meshplan._graph import Graph
 from meshplan.v1 import cluster_pb2, plan_pb2, planner_pb2
 
-Pins = Mapping[str, Mapping[str, str]]
+Pins = Mapping[str, Mapping[str, str | bool]]
 
 _STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
 _KEEP_MODES = {
@@ -33,6 +33,7 @@ def plan_request(
     micro_batches: int | None,
     pins: Pins | None,
     time_limit: float | None,
+    host_memory: float | str | None,
 ) -> planner_pb2.PlanRequest:
     _check_graph(graph)
     request = planner_pb2.PlanRequest(
@@ -50,6 +51,10 @@ def plan_request(
         request.memory_budget = text("memory_budget", memory_budget)
     elif memory_budget is not None:
         request.memory_budget_bytes = int(_number("memory_budget", memory_budget, 1, 2**63))
+    if isinstance(host_memory, str):
+        request.host_memory = text("host_memory", host_memory)
+    elif host_memory is not None:
+        request.host_memory = str(int(_number("host_memory", host_memory, 1, 1e18)))
     if micro_batches is not None:
         request.micro_batches = _count("micro_batches", micro_batches)
     if pins is not None:
@@ -107,8 +112,13 @@ def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
             if text(field, value).lower() not in known:
                 raise InvalidRequest(f"{field} is {value!r}, but must be one of {', '.join(known)}")
             setattr(pin, key, known[value.lower()])
+        elif key == "offload":
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
+            pin.offload = value
         else:
             raise InvalidRequest(
-                f"{field} is unknown; a pin has placement, storage, keep, input and queries"
+                f"{field} is unknown; a pin has placement, storage, keep, offload, input "
+                "and queries"
             )
     return pin

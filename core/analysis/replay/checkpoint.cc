@@ -1,14 +1,10 @@
 #include "core/analysis/replay/checkpoint.h"
 
 #include <ATen/core/ivalue.h>
+#include <c10/core/GradMode.h>
 
-#include <algorithm>
-#include <deque>
 #include <memory>
 #include <utility>
-
-#include "absl/cleanup/cleanup.h"
-#include "core/analysis/autograd.h"
 
 namespace meshplan {
 namespace {
@@ -18,69 +14,31 @@ using Tensors = std::vector<at::Tensor>;
 // Ends a recomputation from inside LibTorch. It is no std::exception, so it passes for no error.
 struct StopRecomputation {};
 
-// By ValueId, whether a node changes it in place. Normalizations' schemas do not say that they do.
-std::vector<bool> WrittenValues(const Interpreter& interpreter) {
-  const Graph& graph = interpreter.graph();
-  std::vector<bool> written(graph.value_names.size());
-  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
-    if (graph.nodes[id].collective) continue;
-    for (ValueId value : interpreter.op(id).WrittenOperands()) written[value] = true;
-    for (const Argument& arg : interpreter.op(id).args()) {
-      const auto* value = std::get_if<Argument::Value>(&arg.data);
-      if (value != nullptr && arg.name.starts_with("running_")) written[value->id] = true;
-    }
-  }
-  return written;
-}
-
 // One call of a region. The tensors that it stands in for share it, so it and its saved inputs go
 // when the last of them does.
 class Frame : public std::enable_shared_from_this<Frame> {
  public:
-  Frame(const Interpreter& interpreter, Interpreter::Hooks hooks, const Checkpoint& checkpoint,
-        FakeDevice& device, Work& recompute)
-      : interpreter_(interpreter),
-        hooks_(std::move(hooks)),
-        checkpoint_(checkpoint),
-        device_(device),
-        recompute_(recompute) {}
-
-  absl::StatusOr<Tensors> Forward(absl::Span<const at::Tensor> inputs) {
-    // State must advance only once, so the recomputation gets copies of it.
-    const std::vector<bool> written = WrittenValues(interpreter_);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      inputs_.push_back(written[interpreter_.graph().inputs[i].value] ? inputs[i].clone()
-                                                                      : inputs[i]);
+  Frame(RegionBody body, absl::Span<const at::Tensor> saved, FakeDevice& device)
+      : body_(std::move(body)) {
+    for (const at::Tensor& input : saved) {
+      inputs_.emplace_back(
+          [&device, unpack = SavedTensorHooks::Save(input), requires_grad = input.requires_grad()] {
+            const at::Tensor data = unpack();
+            return device.ViewLike(data, data.storage()).set_requires_grad(requires_grad);
+          });
     }
+  }
+
+  Tensors Forward(absl::Span<const at::Tensor> inputs) {
     const SavedTensorHooks leave_slots([&](const at::Tensor&) {
       const auto slot = std::make_shared<at::Tensor>();
       slots_.push_back(slot);
       return [frame = shared_from_this(), slot] { return frame->Take(*slot); };
     });
-    return Run(inputs, [&](FakeDevice::Stack& stack, absl::FunctionRef<void()> run) {
-      run();
-      FakeDevice::Stack& kept = kept_.emplace_back(stack);
-      for (c10::IValue& result : kept) {
-        // Autograd is about to give the tensor itself a history, which would own this frame.
-        if (result.isTensor() && result.toTensor().defined()) {
-          result = result.toTensor().variable_data();
-        }
-      }
-    });
+    return body_(inputs, /*again=*/false);
   }
 
  private:
-  absl::StatusOr<Tensors> Run(absl::Span<const at::Tensor> inputs,
-                              const FakeDevice::Interceptor& in_kept_node) {
-    Interpreter::Hooks hooks = hooks_;
-    hooks.before = [&](NodeId id) {
-      device_.set_interceptor(std::ranges::count(checkpoint_.keep, id) > 0 ? in_kept_node
-                                                                           : nullptr);
-    };
-    const absl::Cleanup restore = [&] { device_.set_interceptor(nullptr); };
-    return interpreter_.Run(inputs, hooks);
-  }
-
   at::Tensor Take(at::Tensor& slot) {
     if (!std::exchange(is_recomputed_, true)) Recompute();
     TORCH_CHECK(slot.defined(), "a checkpoint did not recompute a tensor that it had saved");
@@ -88,6 +46,8 @@ class Frame : public std::enable_shared_from_this<Frame> {
   }
 
   void Recompute() {
+    Tensors inputs;
+    for (const SavedTensorHooks::Unpack& unpack : inputs_) inputs.push_back(unpack());
     size_t next = 0;
     const SavedTensorHooks fill_slots([&](const at::Tensor& tensor) {
       at::Tensor data = tensor.tensor_data();
@@ -95,28 +55,16 @@ class Frame : public std::enable_shared_from_this<Frame> {
       if (next == slots_.size()) throw StopRecomputation();
       return [data] { return data; };
     });
-    const absl::Cleanup restore = [&, work = device_.work()] { device_.set_work(work); };
-    device_.set_work(&recompute_);
+    const c10::AutoGradMode with_gradients(true);
     try {
-      const absl::Status status =
-          Run(inputs_, [&](FakeDevice::Stack& stack, absl::FunctionRef<void()> /*run*/) {
-            stack = std::move(kept_.front());
-            kept_.pop_front();
-          }).status();
-      TORCH_CHECK(status.ok(), status.message());
+      body_(inputs, /*again=*/true);
     } catch (const StopRecomputation&) {
       return;
     }
   }
 
-  const Interpreter& interpreter_;
-  const Interpreter::Hooks hooks_;
-  const Checkpoint& checkpoint_;
-  FakeDevice& device_;
-  Work& recompute_;
-
-  Tensors inputs_;
-  std::deque<FakeDevice::Stack> kept_;
+  RegionBody body_;
+  std::vector<SavedTensorHooks::Unpack> inputs_;
   // One for each tensor that forward would have saved. Recomputation fills those still wanted.
   std::vector<std::weak_ptr<at::Tensor>> slots_;
   bool is_recomputed_ = false;
@@ -124,13 +72,33 @@ class Frame : public std::enable_shared_from_this<Frame> {
 
 }  // namespace
 
-absl::StatusOr<Tensors> RunCheckpointed(const Interpreter& interpreter,
-                                        absl::Span<const at::Tensor> inputs,
-                                        const Interpreter::Hooks& hooks,
-                                        const Checkpoint& checkpoint, FakeDevice& device,
-                                        Work& recompute) {
-  return std::make_shared<Frame>(interpreter, hooks, checkpoint, device, recompute)
-      ->Forward(inputs);
+void KeptResults::Keep(FakeDevice::Stack& stack, absl::FunctionRef<void()> run) {
+  run();
+  auto& kept = results_.emplace_back();
+  for (const c10::IValue& result : stack) {
+    if (!result.isTensor() || !result.toTensor().defined() || !result.toTensor().is_meta()) {
+      kept.emplace_back([result] { return result; });
+      continue;
+    }
+    // Autograd is about to give the tensor itself a history, which would own the region.
+    const at::Tensor& tensor = result.toTensor();
+    kept.emplace_back(
+        [&device = device_, unpack = save_(device_.ViewLike(tensor, tensor.storage()))] {
+          const at::Tensor data = unpack();
+          return device.ViewLike(data, data.storage());
+        });
+  }
+}
+
+void KeptResults::Restore(FakeDevice::Stack& stack) {
+  stack.clear();
+  for (const auto& result : results_.front()) stack.push_back(result());
+  results_.pop_front();
+}
+
+Tensors RunCheckpointed(RegionBody body, absl::Span<const at::Tensor> inputs,
+                        absl::Span<const at::Tensor> saved, FakeDevice& device) {
+  return std::make_shared<Frame>(std::move(body), saved, device)->Forward(inputs);
 }
 
 }  // namespace meshplan

@@ -3,25 +3,41 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <deque>
+#include <functional>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "core/analysis/autograd.h"
 #include "core/analysis/fake_device.h"
-#include "core/analysis/interpreter.h"
-#include "core/graph/program.h"
 
 namespace meshplan {
 
-// Runs a graph as `torch.utils.checkpoint(use_reentrant=False)` does. Only the inputs are saved,
-// and the results of the kept nodes' kernels. When backward first needs anything else, the graph
-// runs again up to its last saved tensor, with its kernels recorded in `recompute`.
-//
-// The references, and those in `hooks`, must last until backward has ended.
-absl::StatusOr<std::vector<at::Tensor>> RunCheckpointed(const Interpreter& interpreter,
-                                                        absl::Span<const at::Tensor> inputs,
-                                                        const Interpreter::Hooks& hooks,
-                                                        const Checkpoint& checkpoint,
-                                                        FakeDevice& device, Work& recompute);
+// The results that a region keeps of its kernels. They are saved as its inputs are.
+class KeptResults {
+ public:
+  explicit KeptResults(FakeDevice& device) : save_(SavedTensorHooks::Current()), device_(device) {}
+
+  // For `FakeDevice::Interceptor`: in the region's first run, and in its second.
+  void Keep(FakeDevice::Stack& stack, absl::FunctionRef<void()> run);
+  void Restore(FakeDevice::Stack& stack);
+
+ private:
+  SavedTensorHooks::Pack save_;
+  FakeDevice& device_;
+  std::deque<std::vector<std::function<c10::IValue()>>> results_;
+};
+
+// From a region's inputs to its outputs. It is called a second time in backward, and what it then
+// throws must pass.
+using RegionBody = std::function<std::vector<at::Tensor>(absl::Span<const at::Tensor>, bool again)>;
+
+// Runs `body` as `torch.utils.checkpoint(use_reentrant=False)` does. It gets `inputs`, and only
+// `saved` is saved: the same tensors, or copies of those that it writes. When backward first needs
+// anything else, it runs again on those, up to its last saved tensor.
+std::vector<at::Tensor> RunCheckpointed(RegionBody body, absl::Span<const at::Tensor> inputs,
+                                        absl::Span<const at::Tensor> saved, FakeDevice& device);
 
 }  // namespace meshplan
 

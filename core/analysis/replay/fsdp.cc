@@ -66,6 +66,12 @@ void Fsdp::PostForward(int group, std::vector<at::Tensor>& outputs) {
   unit.previous = std::exchange(last_forward_, &unit);
 }
 
+bool Fsdp::Regather(int group) {
+  if (units_[group].gathered) return false;
+  FinishGather(units_[group]);
+  return true;
+}
+
 void Fsdp::FinishBackward() {
   const auto finish = [&](absl::Span<const int> groups) {
     for (int group : groups) {

@@ -30,6 +30,10 @@ class Fsdp {
   // It replaces those of `outputs` that are views of the group's parameters.
   void PostForward(int group, std::vector<at::Tensor>& outputs);
 
+  // For a recomputation: gathers a group if it is not gathered, and returns whether it did.
+  bool Regather(int group);
+  void Reshard(int group) { units_[group].gathered = {}; }
+
   void FinishForward() { last_received_ = {}; }
   void FinishBackward();
 

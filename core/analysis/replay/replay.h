@@ -13,6 +13,9 @@ namespace meshplan {
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
                                           DeviceType device, const Calibration* calibration);
 
+absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
+                                             DeviceType device, const Calibration* calibration);
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_ANALYSIS_REPLAY_REPLAY_H_

@@ -13,7 +13,7 @@ from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh, choose_device
 from meshplan._apply.planned import PlannedModel
 from meshplan._apply.root import Root
-from meshplan._apply.segments import build_segments
+from meshplan._apply.segments import build_parts
 from meshplan._apply.weights import Weights
 from meshplan._errors import InvalidRequest
 from meshplan._operators import operator_name
@@ -45,7 +45,7 @@ def apply(
     program = plan.proto.program
     weights = Weights(model, program)
     mesh = Mesh(program.mesh, choose_device(model, plan.proto.cluster.device.type))
-    segments = build_segments(program, mesh, trusted)
+    parts = build_parts(program, mesh, trusted)
     batch = BatchReader(model, program, mesh.device)
     weights.take_over(mesh)
-    return PlannedModel(model, batch, Root(program, segments, weights, mesh), seed)
+    return PlannedModel(model, batch, Root(program, parts, weights, mesh), seed)

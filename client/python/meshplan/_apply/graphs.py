@@ -7,7 +7,7 @@ are only ever keys of a dictionary here, and its other text reaches the source t
 import contextlib
 import keyword
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from meshplan._apply import operators, validate
 from meshplan._apply.collectives import build_collective
+from meshplan._apply.kept import KeptResults
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
 from meshplan._tensor_types import named
@@ -26,20 +27,17 @@ from meshplan.v1 import graph_pb2
 _COLLECTIVE_OP = "meshplan.collective"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Call:
-    """The state of one call of a graph, which its recomputation shares."""
+    """What the nodes need to know about one call of a graph."""
 
     randomness: Randomness
-    in_kept_node: bool = False
+    kept: KeptResults | None = None  # Of the region that it lies in.
+    again: bool = False
 
-    @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
-        self.in_kept_node = True
-        try:
-            yield
-        finally:
-            self.in_kept_node = False
+    def keeping(self) -> contextlib.AbstractContextManager[Any]:
+        assert self.kept is not None
+        return self.kept.around_node(self.again)
 
 
 _Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]

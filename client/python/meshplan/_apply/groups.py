@@ -40,6 +40,7 @@ class Group(nn.Module):
             fully_shard(self, mesh=devices, reshard_after_forward=per_pass)
         else:
             replicate(self, mesh=devices)
+        self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
         # The program has already divided the loss by the count over the whole batch.
         cast(FSDPModule, self).set_gradient_divide_factor(1)
         cast(FSDPModule, self).set_force_sum_reduction_for_comms(True)
@@ -57,9 +58,20 @@ class Group(nn.Module):
         storages = {tensor.untyped_storage() for tensor in gathered.values()}
         return tuple(x.clone() if x.untyped_storage() in storages else x for x in outputs)
 
+    def again(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The same call in a recomputation. FSDP2's hooks are only for forward and backward."""
+        is_stored = self.weights[0] is self._first_stored[0]
+        if is_stored:
+            cast(FSDPModule, self).unshard()
+        try:
+            return body({name: local(each) for name, each in self.by_name().items()}, *inputs)
+        finally:
+            if is_stored:
+                cast(FSDPModule, self).reshard()
 
-def gathering(groups: Sequence[Group], body: Body) -> Body:
-    """Wraps `body` in `groups`, outermost first, each of which adds its parameters."""
+
+def gathering(groups: Sequence[Body], body: Body) -> Body:
+    """Wraps `body` in calls of groups, outermost first, each of which adds its parameters."""
     if not groups:
         return body
     inner = gathering(groups[1:], body)

@@ -12,6 +12,8 @@ from meshplan._apply import mesh
 from meshplan._errors import InvalidRequest
 from meshplan.v1 import plan_pb2, program_pb2
 
+_MAX_DEPTH = 32  # Of regions. Each level takes several of Python's frames.
+
 
 def require(condition: object, problem: str) -> None:
     if not condition:
@@ -56,6 +58,7 @@ def check_plan(plan: plan_pb2.Plan) -> None:
     require(len(set(names)) == len(names), "program.mesh: two axes have one name")
     _check_parameters(program, sizes)
     _check_stage(program)
+    _check_regions(program)
 
 
 def check_axes(axes: Sequence[int], sizes: Sequence[int]) -> None:
@@ -64,12 +67,18 @@ def check_axes(axes: Sequence[int], sizes: Sequence[int]) -> None:
     require(all(sizes[axis] > 1 for axis in axes), "it uses a mesh axis of size 1")
 
 
+def spans(stage: program_pb2.Stage) -> list[tuple[int, int, bool]]:
+    """The begin and end of each region and offload, and whether it is an offload; outer first."""
+    found = [(span.begin, span.end, True) for span in stage.offloads]
+    found += [(region.begin, region.end, False) for region in stage.regions]
+    return sorted(found, key=lambda span: (span[0], -span[1]))
+
+
 def _unsupported(program: program_pb2.Program) -> Iterator[str]:
     known = program_pb2.Program()
     known.CopyFrom(program)
     known.DiscardUnknownFields()
     schedule, groups = program.schedule, program.groups
-    regions = [region for stage in program.stages for region in stage.regions]
     nodes = [node for graph in program.graphs for node in graph.nodes]
     features = {
         "fields of a newer format": known.ByteSize() != program.ByteSize(),
@@ -78,9 +87,6 @@ def _unsupported(program: program_pb2.Program) -> Iterator[str]:
         "micro-batches": schedule.micro_batches > 1,
         "an evaluation program": program.HasField("evaluation"),
         "mixed precision": any(group.compute_dtype or group.reduce_dtype for group in groups),
-        "a region of several segments": any(r.end - r.begin > 1 for r in regions),
-        "nested regions": len({region.begin for region in regions}) < len(regions),
-        "offload": any(region.offload for region in regions),
         "a collective on several axes": any(len(node.collective.axes) > 1 for node in nodes),
     }
     return (feature for feature, used in features.items() if used)
@@ -169,13 +175,38 @@ def _check_stage(program: program_pb2.Program) -> None:
     computed = defined.difference(names)
     require(program.loss in computed, f"program.loss: no segment computes {program.loss!r}")
 
+
+def _check_regions(program: program_pb2.Program) -> None:
+    stage = program.stages[0]
+    around: list[tuple[int, int, bool]] = []
+    nested, offloaded = set(), set()
+    for begin, end, offloads in spans(stage):
+        what = "offload" if offloads else "region"
+        with within(f"program.stages[0]: the {what} of segments {begin} to before {end}"):
+            require(begin < end, "it is empty")
+            require(begin >= 0 and end <= len(stage.segments), "there are no such segments")
+            around = [outer for outer in around if outer[1] > begin]
+            require(not around or end <= around[-1][1], "it overlaps the end of another")
+            require(not (offloads and around), "it lies inside another")
+            require(len(around) < _MAX_DEPTH, f"it is nested more than {_MAX_DEPTH} deep")
+        if around and around[0][2]:
+            offloaded.add((begin, end))
+        if around and not around[-1][2]:
+            nested |= {(begin, end), around[-1][:2]}
+        around.append((begin, end, offloads))
+
     for index, region in enumerate(stage.regions):
         with within(f"program.stages[0].regions[{index}]"):
-            _check_indices("segment", [region.begin], len(stage.segments))
-            require(region.end > region.begin, "it is empty")
-            require(all(k.segment == region.begin for k in region.keep), "it keeps another's node")
-            graph = program.graphs[stage.segments[region.begin].graph]
-            _check_indices("node", (kept.node for kept in region.keep), len(graph.nodes))
+            span = region.begin, region.end
+            require(not (region.keep and span in nested), "it keeps results, but is nested")
+            require(
+                list(region.offload) == (list(region.keep) if span in offloaded else []),
+                "it must offload all that it keeps if it lies in an offload, and else nothing",
+            )
+            for kept in region.keep:
+                require(region.begin <= kept.segment < region.end, "it keeps another's node")
+                graph = program.graphs[stage.segments[kept.segment].graph]
+                _check_indices("node", [kept.node], len(graph.nodes))
 
 
 def _check_segment(

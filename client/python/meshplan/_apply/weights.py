@@ -31,12 +31,13 @@ class Weights:
     def __init__(self, model: nn.Module, program: program_pb2.Program) -> None:
         """Refuses a model that the program is not for, and changes nothing."""
         self.groups: list[Group] = []
-        self.ungrouped: dict[str, Tensor] = {}  # Buffers and constants too.
+        self.ungrouped: dict[str, Tensor] = {}  # The other parameters.
+        self.buffers: dict[str, Tensor] = {}  # With the constants.
         self._program = program
         self._held = {held.names[0]: held for held in held_tensors(model)}
         state = [value for value in program.inputs if value.kind in _KINDS]
         self._literals = {value.name: _literal(value) for value in state if _is_literal(value)}
-        self._buffers = [value.name for value in state if not _is_literal(value)]
+        self._buffer_names = [value.name for value in state if not _is_literal(value)]
 
         planned = [parameter.input for parameter in program.parameters]
         for value in (*planned, *(value for value in state if not _is_literal(value))):
@@ -56,14 +57,15 @@ class Weights:
             for name, stored in self.groups[-1].by_name().items():
                 self._held[name].replace(stored)
         for parameter in parameters.values():
-            self._keep(parameter.input.name, self._place(parameter, mesh.axes, mesh))
-        for name in self._buffers:
-            self._keep(name, _from_rank_0(self._held[name].tensor, mesh))
-        self.ungrouped |= {name: x.to(mesh.device) for name, x in self._literals.items()}
+            name = parameter.input.name
+            self.ungrouped[name] = self._replace(name, self._place(parameter, mesh.axes, mesh))
+        for name in self._buffer_names:
+            self.buffers[name] = self._replace(name, _from_rank_0(self._held[name].tensor, mesh))
+        self.buffers |= {name: x.to(mesh.device) for name, x in self._literals.items()}
 
-    def _keep(self, name: str, tensor: Tensor) -> None:
+    def _replace(self, name: str, tensor: Tensor) -> Tensor:
         self._held[name].replace(tensor)
-        self.ungrouped[name] = tensor
+        return tensor
 
     def _place(
         self,

@@ -6,21 +6,24 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
 from rich.console import Console, RenderableType
 
+from meshplan._cli.curve import plan_curve
 from meshplan._cli.models import load_graph
 from meshplan._cli.parser import make_parser
+from meshplan._cli.solve import solve_chain
 from meshplan._cli.verify import verify
 from meshplan._client import Client
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._graph import Graph
 from meshplan._plan import Plan
 from meshplan._render.analysis import render_analysis
+from meshplan._render.curve import render_curve
 from meshplan._render.plan import render_plan
 from meshplan._render.text import WIDTH, counted, plain, printable, size
 
@@ -34,12 +37,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         _check_output(getattr(options, "output", None))
-        commands = {"capture": _capture, "analyze": _analyze, "plan": _plan, "verify": _verify}
-        commands[options.command](options)
+        _COMMANDS[options.command](options)
         sys.stdout.flush()
     except InvalidRequest as error:
         return _fail(error, _BAD_INPUT)
     except Infeasible as error:
+        if options.command == "solve":  # Its sizes have no unit.
+            return _fail(error, _INFEASIBLE)
         if options.json:
             print(json.dumps({"min_memory_budget": error.min_memory_budget}))
         return _fail(f"{error} ({size(error.min_memory_budget)})", _INFEASIBLE)
@@ -82,22 +86,29 @@ def _analyze(options: argparse.Namespace) -> None:
         _show(render_analysis(analysis.proto, options.depth, options.nodes))
 
 
-def _make_plan(options: argparse.Namespace, graph: Graph) -> Plan:
-    pins: dict[str, dict[str, str]] = {}
+def _planner(options: argparse.Namespace, client: Client, graph: Graph) -> Callable[..., Plan]:
+    """`Client.plan` with the command's options."""
+    pins: dict[str, dict[str, str | bool]] = {}
     for pattern, choices in options.pin:
         pins[pattern] = pins.pop(pattern, {}) | choices  # Later pins win, so it moves to the end.
+    return functools.partial(
+        client.plan,
+        graph,
+        options.cluster,
+        mesh=options.mesh,
+        memory_budget=options.memory_budget,
+        optimizer=options.optimizer,
+        micro_batches=options.micro_batches,
+        pins=pins,
+        time_limit=options.time_limit,
+        measure=options.measure,
+        host_memory=options.host_memory,
+    )
+
+
+def _make_plan(options: argparse.Namespace, graph: Graph) -> Plan:
     with Client(options.server) as client:
-        return client.plan(
-            graph,
-            options.cluster,
-            mesh=options.mesh,
-            memory_budget=options.memory_budget,
-            optimizer=options.optimizer,
-            micro_batches=options.micro_batches,
-            pins=pins,
-            time_limit=options.time_limit,
-            measure=options.measure,
-        )
+        return _planner(options, client, graph)()
 
 
 def _verify(options: argparse.Namespace) -> None:
@@ -105,15 +116,39 @@ def _verify(options: argparse.Namespace) -> None:
 
 
 def _plan(options: argparse.Namespace) -> None:
+    if options.curve:
+        return _curve(options)
     plan = _make_plan(options, load_graph(options))
     if options.output is not None:
         plan.save(options.output)
     if options.json:
         plan.proto.ClearField("program")
         plan.proto.ClearField("nodes")
-        _print_json(plan.proto)
+        return _print_json(plan.proto)
+    return _show(render_plan(plan.proto))
+
+
+def _curve(options: argparse.Namespace) -> None:
+    graph = load_graph(options)
+    with Client(options.server) as client:
+        plan = _planner(options, client, graph)
+        plans = plan_curve(lambda budget: plan(memory_budget=budget), plan(), options.points)
+    if options.json:
+        fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
+        print(
+            json.dumps([{name: getattr(p.proto, name) for name in fields} for p in plans], indent=2)
+        )
     else:
-        _show(render_plan(plan.proto))
+        _show(render_curve([plan.proto for plan in plans]))
+
+
+_COMMANDS = {
+    "capture": _capture,
+    "analyze": _analyze,
+    "plan": _plan,
+    "verify": _verify,
+    "solve": solve_chain,
+}
 
 
 def _check_output(output: str | None) -> None:

@@ -13,6 +13,8 @@ _VERIFY_EXAMPLES = """examples:
   meshplan verify train:small_example --cluster cpu:1x4 --mesh 2x2
   meshplan verify train:small_example --plan plan.pb --steps 3"""
 
+_ANSWERS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
+
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -53,8 +55,13 @@ def make_parser() -> argparse.ArgumentParser:
 
     plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
     _add_planning(plan, needs_cluster=True)
+    add = plan.add_mutually_exclusive_group().add_argument
+    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
+    add(
+        "--curve", action="store_true", help="show time against memory, from the smallest budget up"
+    )
     plan.add_argument(
-        "-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json"
+        "--points", type=_points, default=8, metavar="N", help="of the curve (default: 8)"
     )
 
     verify = command(
@@ -63,6 +70,15 @@ def make_parser() -> argparse.ArgumentParser:
     verify.add_argument("--plan", metavar="FILE", help="a saved plan; without it, one is made")
     verify.add_argument("--steps", type=_positive, default=1, metavar="N", help="default: 1")
     _add_planning(verify, needs_cluster=False)
+
+    solve = commands.add_parser("solve", help="run a solver alone, on a problem from a file")
+    problems = solve.add_subparsers(dest="problem", metavar="PROBLEM", required=True)
+    chain = problems.add_parser(
+        "chain", help="the fastest checkpointing of a chain within a budget", allow_abbrev=False
+    )
+    add = chain.add_argument
+    add("file", metavar="FILE", help="JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
+    add("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
@@ -71,6 +87,7 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
     add("--cluster", required=needs_cluster, help="PRESET:NODESxDEVICES, such as h100-80gb:8x8")
     add("--mesh", type=_mesh, help="axis sizes, outermost first, such as 8x8 (default: searched)")
     add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
+    add("--host-memory", metavar="SIZE", help="of each node, for offload (default: no offload)")
     add("--optimizer", default="adamw", help="adamw (default), sgd or none")
     add("--micro-batches", type=int, metavar="N", help="only 1 is supported")
     add(
@@ -80,7 +97,8 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
         default=[],
         metavar="PATTERN:KEY=VALUE",
         help="fix a choice: placement=S1R, storage=sharded|replicated, "
-        "keep=all|matmul|attention|input, input=S0S1R or queries=S0RS1R; may be repeated",
+        "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R; "
+        "may be repeated",
     )
     add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
     add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
@@ -115,6 +133,12 @@ def _depth(text: str) -> int:
     return int(text)
 
 
+def _points(text: str) -> int:
+    if not 2 <= _positive(text) <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} is not from 2 to 100")
+    return int(text)
+
+
 def _mesh(text: str) -> list[int]:
     return [
         _positive(size) for size in re.split("[xX,\N{MULTIPLICATION SIGN}]", text.strip("()[], "))
@@ -128,9 +152,14 @@ def _seconds(text: str) -> float:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds") from None
 
 
-def _pin(text: str) -> tuple[str, dict[str, str]]:
+def _pin(text: str) -> tuple[str, dict[str, str | bool]]:
     pattern, _, choices = text.rpartition(":")
     pairs = [choice.partition("=") for choice in choices.split(",")]
     if not pattern or not all(value for _, _, value in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} is not like '*.mlp:keep=input'")
-    return pattern, {key.strip(): value.strip() for key, _, value in pairs}
+    pin: dict[str, str | bool] = {key.strip(): value.strip() for key, _, value in pairs}
+    if "offload" in pin:
+        if (answer := _ANSWERS.get(str(pin["offload"]).lower())) is None:
+            raise argparse.ArgumentTypeError(f"in {text!r}, offload must be yes or no")
+        pin["offload"] = answer
+    return pattern, pin

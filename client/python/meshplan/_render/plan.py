@@ -20,6 +20,7 @@ _RECOMPUTED = {
     plan_pb2.KEEP_MODE_MATMUL: "all but matmuls",
     plan_pb2.KEEP_MODE_ATTENTION: "all but attention",
     plan_pb2.KEEP_MODE_INPUT: "everything",
+    plan_pb2.KEEP_MODE_SOME: "some matmuls",
 }
 _GATHERED = {
     program_pb2.GATHER_PER_PASS: "gathered twice",
@@ -31,6 +32,9 @@ _LEGEND = (
 )
 _BAR_WIDTH = 12
 _MAX_NAMES = 6
+_LEVELS = "▁▂▃▄▅▆▇█"
+_TIMELINE_WIDTH = 64
+_MAX_OPERATIONS = 36
 
 
 def render_plan(plan: plan_pb2.Plan) -> RenderableType:
@@ -49,6 +53,7 @@ def render_plan(plan: plan_pb2.Plan) -> RenderableType:
         "",
         _breakdowns(plan),
         "",
+        *_over_a_step(plan),
         *warnings,
         *(literal(f"Measured on {hardware}", "dim") for hardware in plan.measured_on),
         literal(f"id {plan.id}", "dim"),
@@ -67,7 +72,28 @@ def _headline(plan: plan_pb2.Plan) -> Table:
     sizes = [axis.size for axis in plan.mesh.axes]
     table.add_row("Mesh", " x ".join(map(str, sizes)), _links(sizes, plan.cluster.devices_per_node))
     table.add_row("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh")
+    if plan.host_bytes:
+        table.add_row("Offloaded", size(plan.host_bytes), "from each device to its host")
     return table
+
+
+def _over_a_step(plan: plan_pb2.Plan) -> list[RenderableType]:
+    """The timeline as a line of bars, and the sequence if a region spans several segments."""
+    table = Table.grid(Column(width=11, style="bold"), Column(), padding=(0, 2))
+    if peaks := [period.peak_bytes for period in plan.timeline]:
+        width = min(len(peaks), _TIMELINE_WIDTH)
+        cells = (
+            peaks[i * len(peaks) // width : (i + 1) * len(peaks) // width] for i in range(width)
+        )
+        levels = (math.ceil(max(cell) / max(*peaks, 1) * len(_LEVELS)) for cell in cells)
+        bars = "".join(_LEVELS[max(level - 1, 0)] for level in levels)
+        table.add_row("Memory", Text.assemble((bars, "cyan"), ("  over a step", "dim")))
+    operations = plan.sequence.split()
+    if any(operation.startswith(("Fn_", "F_")) for operation in operations):
+        rest = len(operations) - _MAX_OPERATIONS
+        shown = " ".join(operations[:_MAX_OPERATIONS]) + (f" and {rest} more" if rest > 0 else "")
+        table.add_row("Sequence", literal(shown))
+    return [table, ""] if table.rows else []
 
 
 def _origins(plan: plan_pb2.Plan) -> str:
@@ -110,7 +136,11 @@ def _blocks(plan: plan_pb2.Plan) -> Group:
         recomputed = _RECOMPUTED.get(block.keep, "?")
         parts.append(heading(literal(name, "cyan"), literal(split), literal(recomputed)))
         details = Table.grid(Column(width=11, style="dim"), Column(), padding=(0, 2))
-        for label, lines in ("parameters", _parameters(block)), ("collectives", _traffic(block)):
+        for label, lines in (
+            ("parameters", _parameters(block)),
+            ("collectives", _traffic(block)),
+            ("activations", _activations(block)),
+        ):
             if lines:
                 details.add_row(label, Group(*map(literal, lines)))
         parts.append(Padding.indent(details, 2))
@@ -125,6 +155,15 @@ def _parameters(block: plan_pb2.Block) -> list[str]:
     for layout in block.parameters:
         names.setdefault(_layout(layout), []).extend(layout.names)
     return [f"{_names(some)}: {text}" if len(names) > 1 else text for text, some in names.items()]
+
+
+def _activations(block: plan_pb2.Block) -> list[str]:
+    lines = []
+    if block.keep == plan_pb2.KEEP_MODE_SOME:
+        lines.append(f"recomputes {_names(block.recomputed)}")
+    if block.reruns > 1:
+        lines.append(f"runs again up to {block.reruns} times")
+    return lines + ["wait in host memory"] * block.offloads
 
 
 def _traffic(block: plan_pb2.Block) -> list[str]:
@@ -189,6 +228,8 @@ def _breakdowns(plan: plan_pb2.Plan) -> Columns:
         "parameter traffic": time.parameter_traffic_seconds,
         "optimizer": time.optimizer_seconds,
     }
+    if time.offload_seconds:
+        seconds_by_kind["offload"] = time.offload_seconds
     memory_title = f"Memory at the peak, {size(plan.peak_bytes)} of {size(plan.memory_budget)}"
     time_title = f"Time of a step, {duration(plan.step_seconds)}"
     # Side by side, or one below the other in a narrow terminal.

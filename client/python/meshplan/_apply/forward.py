@@ -1,0 +1,109 @@
+"""Runs segments and regions: in forward, and again when backward asks for it."""
+
+import dataclasses
+import weakref
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor, UntypedStorage
+from torch.utils.checkpoint import checkpoint
+
+from meshplan._apply import offload
+from meshplan._apply.graphs import Call
+from meshplan._apply.groups import gathering, local
+from meshplan._apply.kept import KeptResults
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.randomness import Randomness
+from meshplan._apply.segments import Part, Region, Segment
+from meshplan._apply.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """What a run of parts lies in."""
+
+    again: bool = False  # A recomputation.
+    save: offload.Save = offload.in_place
+    kept: KeptResults | None = None
+
+
+_OUTERMOST = _Context()
+
+
+class ForwardPass:
+    """One step's. The regions own it until backward, so it holds no activation itself."""
+
+    def __init__(self, weights: Weights, mesh: Mesh, key: tuple[int, ...]) -> None:
+        self._weights, self._mesh, self._key = weights, mesh, key
+        self._parameters = {name: local(tensor) for name, tensor in weights.ungrouped.items()}
+        self._randomness: dict[int, Randomness] = {}
+        self._resident = weakref.WeakSet[UntypedStorage]()
+
+    def start_stage(self, shared: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+        """Takes the parameters that stay gathered, and what the prologue has left."""
+        self._parameters |= shared
+        self._stay(self._parameters | dict(values))
+
+    def run(
+        self, parts: Sequence[Part], values: dict[str, Tensor], context: _Context = _OUTERMOST
+    ) -> None:
+        """Adds the parts' outputs to `values`, and drops each after its last reader."""
+        for part in parts:
+            if isinstance(part, Segment):
+                values.update(zip(part.outputs, self._call(part, values, context), strict=True))
+            elif isinstance(part, Region) and part.offloads:
+                with offload.offloading(self._resident) as save:
+                    self.run(part.parts, values, dataclasses.replace(context, save=save))
+            elif isinstance(part, Region):
+                values.update(
+                    zip(part.outputs, self._checkpoint(part, values, context), strict=True)
+                )
+            for name in part.dropped:
+                values.pop(name, None)
+
+    def _stay(self, tensors: Mapping[str, Tensor]) -> None:
+        self._resident.update(tensor.untyped_storage() for tensor in tensors.values())
+
+    def _checkpoint(
+        self, region: Region, values: Mapping[str, Tensor], context: _Context
+    ) -> Sequence[Tensor]:
+        # What it writes, such as a batch norm's statistics, must advance once. So it saves copies
+        # to recompute from, and only the first run gets the originals.
+        originals = {name: values[name] for name in region.inputs if name in region.written}
+        saved = [values[n].clone() if n in originals else values[n] for n in region.inputs]
+        kept = KeptResults(context.save)
+        runs = [
+            (_Context(again=True, kept=kept), {}),
+            (_Context(context.again, kept=kept), originals),
+        ]
+
+        def body(*given: Tensor) -> list[Tensor]:
+            inside, replaced = runs.pop()
+            inner = dict(zip(region.inputs, given, strict=True)) | replaced
+            self.run(region.parts, inner, inside)
+            return [inner[name] for name in region.outputs]
+
+        # `Randomness` repeats the random numbers.
+        outputs: list[Tensor] = checkpoint(
+            body, *saved, use_reentrant=False, preserve_rng_state=False, early_stop=True
+        )
+        return outputs
+
+    def _call(
+        self, segment: Segment, values: Mapping[str, Tensor], context: _Context
+    ) -> Sequence[Tensor]:
+        # FSDP2 reduces a group's gradients once those of these inputs are ready.
+        passed = [name for name in dict.fromkeys(segment.inputs) if name in values]
+        randomness = Randomness(self._mesh, (*self._key, segment.number))
+        randomness = self._randomness.setdefault(segment.number, randomness)
+
+        def body(gathered: dict[str, Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+            self._stay(gathered)
+            given = gathered | dict(zip(passed, inputs, strict=True))
+            return segment.code(
+                Call(randomness, context.kept, context.again),
+                *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
+            )
+
+        groups = [self._weights.groups[index] for index in segment.groups]
+        callers = [group.again if context.again else group for group in groups]
+        return gathering(callers, body)({}, *(values[name] for name in passed))

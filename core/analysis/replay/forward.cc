@@ -1,0 +1,235 @@
+#include "core/analysis/replay/forward.h"
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/analysis/replay/collective.h"
+#include "core/graph/status.h"
+
+namespace meshplan {
+namespace {
+
+template <typename T>
+T OrThrow(absl::StatusOr<T> result) {
+  TORCH_CHECK(result.ok(), result.status().message());
+  return *std::move(result);
+}
+
+// Those that a node changes in place. Normalizations' schemas do not say that they do.
+std::vector<int> WrittenInputs(const Interpreter& interpreter) {
+  const Graph& graph = interpreter.graph();
+  std::vector<bool> is_written(graph.value_names.size());
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    if (graph.nodes[id].collective) continue;
+    for (ValueId value : interpreter.op(id).WrittenOperands()) is_written[value] = true;
+    for (const Argument& arg : interpreter.op(id).args()) {
+      const auto* value = std::get_if<Argument::Value>(&arg.data);
+      if (value != nullptr && arg.name.starts_with("running_")) is_written[value->id] = true;
+    }
+  }
+  std::vector<int> written;
+  for (int i = 0; i < graph.inputs.size(); ++i) {
+    if (is_written[graph.inputs[i].value]) written.push_back(i);
+  }
+  return written;
+}
+
+}  // namespace
+
+ForwardPass::ForwardPass(const Program& program, NamedTensors parameters, FakeDevice& device,
+                         Simulator& simulator, Fsdp& fsdp, Recorder& recorder)
+    : program_(program),
+      parameters_(std::move(parameters)),
+      device_(device),
+      simulator_(simulator),
+      fsdp_(fsdp),
+      recorder_(recorder) {
+  for (const Graph& graph : program.graphs) {
+    interpreters_.push_back(OrThrow(Interpreter::Create(graph, device.device())));
+    written_.push_back(WrittenInputs(interpreters_.back()));
+  }
+  const auto count = static_cast<int>(program.segments.size());
+  for (int index = -1; index < count; ++index) {
+    const Segment& segment = index < 0 ? program.prologue : program.segments[index];
+    const Graph& graph = program.graphs.at(segment.graph);
+    TORCH_CHECK(segment.inputs.size() == graph.inputs.size() &&
+                    segment.outputs.size() == graph.outputs.size(),
+                "a segment's inputs and outputs are not those of graph ", segment.graph);
+    for (const std::string& name : segment.inputs) last_reader_[name] = index;
+  }
+  last_reader_[program.loss] = count;
+  for (const Region& region : program.regions) borders_.push_back(BordersOf(region));
+}
+
+ForwardPass::Borders ForwardPass::BordersOf(const Region& region) const {
+  Borders borders;
+  absl::flat_hash_set<std::string_view> known;
+  for (int index = region.begin; index < region.end; ++index) {
+    const Segment& segment = program_.segments[index];
+    for (const std::string& name : segment.inputs) {
+      if (!parameters_.contains(name) && known.insert(name).second) borders.inputs.push_back(name);
+    }
+    for (int input : written_[segment.graph]) borders.written.insert(segment.inputs[input]);
+    for (const std::string& name : segment.outputs) {
+      known.insert(name);
+      if (IsReadFrom(name, region.end)) borders.outputs.push_back(name);
+    }
+  }
+  return borders;
+}
+
+at::Tensor ForwardPass::Run(NamedTensors values) {
+  const Segment& prologue = program_.prologue;
+  recorder_.StartPrologue();
+  Advance(prologue.inputs, prologue.outputs, RunSegment(prologue, {}, values), 0, values);
+  for (const NamedTensors* tensors : {&parameters_, &std::as_const(values)}) {
+    for (const at::Tensor& tensor : std::views::values(*tensors)) {
+      recorder_.Ignore(tensor);
+      resident_.emplace(tensor.storage().unsafeGetStorageImpl(),
+                        tensor.storage().getWeakStorageImpl());
+    }
+  }
+
+  for (int group : program_.shared_groups) fsdp_.PreForward(group, {});
+  RunRange(0, static_cast<int>(program_.segments.size()), program_.regions, {}, values);
+  recorder_.FinishForward();
+  Tensors loss = LookUp({program_.loss}, values);
+  for (int group : std::views::reverse(program_.shared_groups)) fsdp_.PostForward(group, loss);
+  fsdp_.FinishForward();
+  return loss[0];
+}
+
+void ForwardPass::RunRange(int begin, int end, absl::Span<const Region> regions,
+                           const Context& context, NamedTensors& values) {
+  for (int index = begin; index < end;) {
+    while (!regions.empty() && regions.front().begin < index) regions.remove_prefix(1);
+    if (!regions.empty() && regions.front().begin == index) {
+      RunRegion(regions, context, values);
+      index = regions.front().end;
+      continue;
+    }
+    if (!context.again) recorder_.StartForward(index);
+    const Segment& segment = program_.segments[index++];
+    Advance(segment.inputs, segment.outputs, RunSegment(segment, context, values), index, values);
+  }
+}
+
+void ForwardPass::RunRegion(absl::Span<const Region> regions, Context context,
+                            NamedTensors& values) {
+  const Region& region = regions.front();
+  std::optional<Offload> offload;
+  if (region.offload) offload.emplace(device_, resident_);
+  if (region.recompute) {
+    const Borders& borders = borders_[&region - program_.regions.data()];
+    context.kept = std::make_shared<KeptResults>(device_);
+    const auto body = [=, this, &region, &borders](absl::Span<const at::Tensor> given, bool again) {
+      const absl::Cleanup restore = [&, work = device_.work()] {
+        if (again) device_.set_work(work);
+      };
+      if (again) device_.set_work(&recorder_.segment().recompute);
+      NamedTensors inner;
+      for (size_t i = 0; i < given.size(); ++i) inner[borders.inputs[i]] = given[i];
+      RunRange(region.begin, region.end, regions.subspan(1), {context.again || again, context.kept},
+               inner);
+      return LookUp(borders.outputs, inner);
+    };
+    // State must advance only once, so the recomputation gets copies of it.
+    Tensors inputs = LookUp(borders.inputs, values), saved = inputs;
+    for (size_t i = 0; i < saved.size(); ++i) {
+      if (borders.written.contains(borders.inputs[i])) saved[i] = saved[i].clone();
+    }
+    Advance(borders.inputs, borders.outputs, RunCheckpointed(body, inputs, saved, device_),
+            region.end, values);
+  } else {
+    RunRange(region.begin, region.end, regions.subspan(1), context, values);
+  }
+  if (offload) offload->Send(recorder_.replay());
+}
+
+ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Context& context,
+                                             const NamedTensors& values) {
+  Tensors inputs = LookUp(segment.inputs, values);
+  if (context.again) {  // It goes round FSDP2's hooks, which are for one forward and one backward.
+    std::vector<int> regathered;
+    const absl::Cleanup reshard = [&] {
+      for (int group : regathered) fsdp_.Reshard(group);
+    };
+    for (int group : segment.groups) {
+      if (!fsdp_.Regather(group)) continue;
+      regathered.push_back(group);
+      recorder_.segment().regathered.push_back(group);
+    }
+    return RunGraph(segment, context, inputs);
+  }
+
+  std::vector<at::Tensor*> activations;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!parameters_.contains(segment.inputs[i])) activations.push_back(&inputs[i]);
+  }
+  for (int group : segment.groups) fsdp_.PreForward(group, activations);
+  Tensors outputs = RunGraph(segment, context, inputs);
+  for (int group : std::views::reverse(segment.groups)) fsdp_.PostForward(group, outputs);
+  return outputs;
+}
+
+ForwardPass::Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
+                                           const Tensors& inputs) {
+  const FakeDevice::Interceptor in_kept_node = [&](auto& stack, absl::FunctionRef<void()> run) {
+    context.again ? context.kept->Restore(stack) : context.kept->Keep(stack, run);
+  };
+  const absl::Cleanup restore = [&] {
+    if (context.kept) device_.set_interceptor(nullptr);
+  };
+  Interpreter::Hooks hooks;
+  hooks.before = [&](NodeId id) {
+    if (id < segment.origins.size()) recorder_.BeforeNode(segment.origins[id]);
+    if (!context.kept) return;
+    device_.set_interceptor(std::ranges::count(segment.keep, id) > 0 ? in_kept_node : nullptr);
+  };
+  hooks.call = [&](const Node& node, const Operator& op, absl::Span<const at::Tensor> values) {
+    if (recorder_.is_in_node()) {
+      for (ValueId operand : node.Operands()) recorder_.Use(values[operand]);
+    }
+    return simulator_.Call(node, op, values);
+  };
+  hooks.run_collective = [&](const Collective& collective, const at::Tensor& input) {
+    recorder_.Use(input);
+    return RunCollective(collective, input, device_);
+  };
+  hooks.after = [&](NodeId /*id*/, absl::Span<const at::Tensor> outputs) {
+    for (const at::Tensor& output : outputs) recorder_.Use(output);
+  };
+  return OrThrow(interpreters_[segment.graph].Run(inputs, hooks));
+}
+
+void ForwardPass::Advance(absl::Span<const std::string> inputs,
+                          absl::Span<const std::string> outputs, const Tensors& results, int end,
+                          NamedTensors& values) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (IsReadFrom(outputs[i], end)) values[outputs[i]] = results[i];
+  }
+  for (const std::string& name : inputs) {
+    if (!IsReadFrom(name, end)) values.erase(name);
+  }
+}
+
+bool ForwardPass::IsReadFrom(std::string_view name, int segment) const {
+  const auto found = last_reader_.find(name);
+  return found != last_reader_.end() && found->second >= segment;
+}
+
+ForwardPass::Tensors ForwardPass::LookUp(absl::Span<const std::string> names,
+                                         const NamedTensors& values) const {
+  Tensors tensors;
+  for (const std::string& name : names) {
+    const NamedTensors& home = parameters_.contains(name) ? parameters_ : values;
+    TORCH_CHECK(home.contains(name), "the program has no value ", Quoted(name));
+    tensors.push_back(home.at(name));
+  }
+  return tensors;
+}
+
+}  // namespace meshplan
