@@ -223,12 +223,13 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
   if (type_ == DeviceType::kCpu) {
     ForEachTensor(args, [&](const at::Tensor& arg) { CountWrappedNumber(arg, memory_); });
   }
+  // A measurement, whose gradients are dense, has not seen it.
+  const Memory::Block scratch = memory_.Allocate(ScratchBytes(call));
   const int64_t earlier_bytes = memory_.live_bytes();
   for (c10::IValue& arg : stack) {
     if (arg.isDevice()) arg = at::Device(at::kMeta);
   }
   try {
-    const Memory::Block scratch = memory_.Allocate(ScratchBytes(call));
     ForEachFake(args, [](c10::TensorImpl& arg) { arg._change_backend_component_keys(at::kMeta); });
     const absl::Cleanup restore = [&] {
       ForEachFake(args, [&](c10::TensorImpl& arg) { arg.set_fake_device(device()); });

@@ -16,6 +16,18 @@ double Tape::ForwardSeconds() const {
   return seconds;
 }
 
+Tape Tape::CountingFlop() const {
+  constexpr double kSecondsPerFlop = 1e-6;
+  Tape tape = *this;
+  for (Step& step : tape.steps) {
+    const double more = step.flop * kSecondsPerFlop - step.costly_seconds;
+    step.seconds += more;
+    step.costly_seconds += more;
+    if (step.saves_late) step.saving_seconds += more;
+  }
+  return tape;
+}
+
 int Tape::FirstBufferFrom(int step) const {
   return static_cast<int>(std::ranges::lower_bound(buffers, step, {}, &Buffer::first) -
                           buffers.begin());

@@ -30,6 +30,7 @@ struct Tape {
     double seconds = 0;         // Of its forward.
     double costly_seconds = 0;  // Of those, the ones that keeping the results saves.
     double saving_seconds = 0;  // Those up to its last save, where a recomputation may stop.
+    double flop = 0;            // Of its costly kernels.
     bool is_costly = false;     // It has a matmul or an attention.
     bool saves_any = false;     // A parameter, say, if not a buffer.
     bool saves_late = false;    // Its last save comes after its costly kernels.
@@ -62,6 +63,9 @@ struct Tape {
   int size() const { return static_cast<int>(steps.size()); }
   int64_t Bytes(absl::Span<const int> some) const;
   double ForwardSeconds() const;
+
+  // The same tape on a device that is very slow at costly kernels, and equally slow at all.
+  Tape CountingFlop() const;
 
   // The buffers that steps from `begin` to before `end` make are a run of indices.
   int FirstBufferFrom(int step) const;

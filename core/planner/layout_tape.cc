@@ -77,8 +77,10 @@ class TapeMaker {
       const double seconds = timing_.Seconds(kernel);
       step.seconds += seconds;
       if (is_before_save) step.saving_seconds += seconds;
-      if (kernel.is_costly()) step.costly_seconds += seconds;
-      if (kernel.is_costly()) step.saves_late &= is_before_save;
+      if (!kernel.is_costly()) continue;
+      step.costly_seconds += seconds;
+      step.flop += kernel.flop;
+      step.saves_late &= is_before_save;
     }
     for (int index : step.reads) tape_.buffers[index].last = tape_.size();
     for (int index : step.saves) {

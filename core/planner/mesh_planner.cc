@@ -19,7 +19,7 @@ namespace {
 
 using Candidate = MeshPlanner::Candidate;
 
-// Only so that rounding does not favour a more complex mesh.
+// So that rounding does not favour a more complex mesh.
 bool CanBeat(double seconds, const std::optional<Candidate>& best) {
   return !best || seconds < best->seconds() * (1 - kSignificant);
 }
@@ -79,12 +79,14 @@ absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate seed,
   return Evaluate(std::move(seed));
 }
 
+bool MeshPlanner::Fits(const Candidate& candidate, int64_t budget) const {
+  return candidate.peak_bytes() <= budget &&
+         candidate.replayed->host_bytes <= HostBudget(timing_.cluster());
+}
+
 void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
                         std::optional<Candidate>& best) const {
-  if (candidate.peak_bytes() <= budget && CanBeat(candidate.seconds(), best) &&
-      candidate.replayed->host_bytes <= HostBudget(timing_.cluster())) {
-    best = candidate;
-  }
+  if (Fits(candidate, budget) && CanBeat(candidate.seconds(), best)) best = candidate;
 }
 
 // Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden
@@ -107,7 +109,7 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
                      Evaluate({.solution = result.solution ? *result.solution : search.Smallest(),
                                .traffic_weight = traffic_weight,
                                .bound = *bound,
-                               .is_free = result.is_free}));
+                               .is_free = allowed >= search.free_peak_bytes()}));
     Offer(candidate, budget, best);
     return Shot{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
@@ -148,7 +150,7 @@ absl::Status MeshPlanner::Refine(int64_t budget, Deadline& deadline,
     if (factor == 0 || deadline.Check()) break;
     seed.solution = search.Fastest(factor * budget).solution.value_or(seed.solution);
   }
-  return absl::OkStatus();
+  return best ? SpareFlop(budget, deadline, *best) : absl::OkStatus();
 }
 
 absl::StatusOr<MeshPlanner::RegionSearches*> MeshPlanner::SearchesFor(const Solution& solution) {
@@ -175,23 +177,44 @@ absl::Status MeshPlanner::FitRegions(const Candidate& seed, int64_t budget, Dead
   ASSIGN_OR_RETURN(RegionSearches* const searches, SearchesFor(seed.solution));
   if (searches->update_peak > budget) return absl::OkStatus();
 
-  for (CheckpointSearch* search : {static_cast<CheckpointSearch*>(&searches->flat),
-                                   static_cast<CheckpointSearch*>(&searches->nested)}) {
-    // Long regions pay only where much is recomputed anyway.
-    const double least = search == &searches->flat ? 0 : searches->tape.ForwardSeconds() / 2;
-    if (!CanBeat(searches->seconds + least, best)) break;
-    const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
-      std::optional<Recomputation> found = search->Fastest(std::llround(std::min(allowed, 1e18)));
-      const bool is_smallest = !found;
-      if (is_smallest) found = search->Smallest();
-      if (!found) return std::nullopt;
-      ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
-      Offer(candidate, budget, best);
-      return Shot{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};
-    };
-    RETURN_IF_ERROR(Aim(budget, budget, deadline, shoot));
-  }
-  return absl::OkStatus();
+  const auto offer = [&](const Candidate& candidate) { Offer(candidate, budget, best); };
+  if (!CanBeat(searches->seconds, best)) return absl::OkStatus();
+  RETURN_IF_ERROR(AimRegions(seed, searches->flat, budget, deadline, offer));
+  // Long regions pay only where much is recomputed anyway.
+  if (!CanBeat(searches->seconds + searches->tape.ForwardSeconds() / 2, best))
+    return absl::OkStatus();
+  return AimRegions(seed, searches->nested, budget, deadline, offer);
+}
+
+absl::Status MeshPlanner::AimRegions(const Candidate& seed, CheckpointSearch& search,
+                                     int64_t budget, Deadline& deadline,
+                                     absl::FunctionRef<void(const Candidate&)> offer) {
+  return Aim(budget, budget, deadline, [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
+    std::optional<Recomputation> found = search.Fastest(std::llround(std::min(allowed, 1e18)));
+    const bool is_smallest = !found;
+    if (is_smallest) found = search.Smallest();
+    if (!found) return std::nullopt;
+    ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
+    offer(candidate);
+    return Shot{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};
+  });
+}
+
+// Measured times vary from run to run, and counts of operations do not. So among plans that
+// measurements cannot tell apart, the one that recomputes the fewest wins.
+absl::Status MeshPlanner::SpareFlop(int64_t budget, Deadline& deadline, Candidate& best) {
+  constexpr double kNoise = 0.05;
+  const double limit = best.seconds() + kNoise * best.replayed->step_by_origin.measured_seconds;
+  if (limit == best.seconds() || best.replayed->recompute_flop == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const RegionSearches* const searches, SearchesFor(best.solution));
+  const Tape tape = searches->tape.CountingFlop();
+  FlatSearch search(tape);
+  return AimRegions(Candidate(best), search, budget, deadline, [&](const Candidate& candidate) {
+    if (Fits(candidate, budget) && candidate.seconds() <= limit &&
+        candidate.replayed->recompute_flop < best.replayed->recompute_flop) {
+      best = candidate;
+    }
+  });
 }
 
 absl::StatusOr<Candidate> MeshPlanner::Smallest() {

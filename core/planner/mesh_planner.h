@@ -73,9 +73,13 @@ class MeshPlanner {
                    std::optional<Candidate>& best);
   absl::Status FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
                           std::optional<Candidate>& best);
+  absl::Status AimRegions(const Candidate& seed, CheckpointSearch& search, int64_t budget,
+                          Deadline& deadline, absl::FunctionRef<void(const Candidate&)> offer);
+  absl::Status SpareFlop(int64_t budget, Deadline& deadline, Candidate& best);
   absl::StatusOr<RegionSearches*> SearchesFor(const Solution& solution);
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
   absl::StatusOr<Candidate> Evaluate(Candidate seed, const Recomputation& recomputation);
+  bool Fits(const Candidate& candidate, int64_t budget) const;
   void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) const;
   Layout LayoutOf(const Candidate& candidate) const;
   double PlainCost(const Candidate& candidate) const;

@@ -114,6 +114,13 @@ void AppendSumOverCount(const Node& loss, Graph& graph) {
   emitter.last().outputs = loss.outputs;
 }
 
+// Whether a node applies weights, and nothing else, to the value that `leader` applies some to.
+bool IsSibling(const Node& node, const Node& leader, const std::vector<bool>& is_weight) {
+  const std::vector<ValueId> operands = node.Operands();
+  return operands.size() > 1 && operands.front() == leader.Operands().front() &&
+         std::all_of(operands.begin() + 1, operands.end(), [&](ValueId v) { return is_weight[v]; });
+}
+
 // Keeps the required nodes and what they and the loss need, and numbers the values anew.
 Graph Pruned(Graph graph, std::vector<bool> required) {
   std::vector<Node>& nodes = graph.nodes;
@@ -162,11 +169,14 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
 
   const std::vector<bool> searched = SearchedValues(graph);
+  std::vector<bool> is_weight(searched.size());
+  for (const Input& input : graph.inputs) is_weight[input.value] = searched[input.value];
   std::vector<ValueId> same_as(searched.size());
   std::iota(same_as.begin(), same_as.end(), 0);
   absl::flat_hash_map<std::string, std::vector<ValueId>> side_values;
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
-  std::vector<bool> required;  // By new node: it must run whatever reads it.
+  std::vector<bool> required;    // By new node: it must run whatever reads it.
+  std::optional<size_t> leader;  // Among the new nodes, the last with a costly kernel.
   for (NodeId id = 0; id < nodes.size(); ++id) {
     Node& node = nodes[id];
     node.MapOperands([&](ValueId operand) { return same_as[operand]; });
@@ -177,6 +187,14 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
           side_values.try_emplace(Key().Add(node, std::identity()).bytes(), node.outputs).first;
       for (size_t i = 0; i < node.outputs.size(); ++i) same_as[node.outputs[i]] = first->second[i];
     }
+    const bool is_costly =
+        is_pure && trace.nodes[id].forward.is_costly() && !node.Operands().empty();
+    if (is_costly && leader && IsSibling(node, graph.nodes[*leader], is_weight)) {
+      graph.nodes.insert(graph.nodes.begin() + ++*leader, std::move(node));
+      required.insert(required.begin() + *leader, false);
+      continue;
+    }
+    if (is_costly) leader = graph.nodes.size();
     if (IsMeanOverValidLabels(node, trace)) {
       AppendSumOverCount(node, graph);
     } else {

@@ -14,6 +14,7 @@ namespace meshplan {
 // - A mean over valid labels is a sum over their count, which is a side value.
 // - No op reads a tensor only for its dtype or shape, where another overload can state these.
 // - Equal side values are one, and nodes that nothing needs are gone, along with their values.
+// - Products of one value with several weights are adjacent, so that a region can end after them.
 //
 // The graph has been through `RemoveWrites`. The error names the node or output that stands in the
 // way.

@@ -164,7 +164,6 @@ Search::Result Search::Fastest(double budget) {
   Result result{.bound = free_.Bound(budget)};
   if (free_.best().peak_bytes <= budget) {
     result.solution = free_.best();
-    result.is_free = true;
   } else {
     // Lowering one peak can uncover another, which then gets its own price.
     std::optional<PricedProblem> tightest;

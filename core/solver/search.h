@@ -25,8 +25,7 @@ class Search {
  public:
   struct Result {
     std::optional<Solution> solution;
-    double bound = 0;      // No solution within the budget takes fewer seconds.
-    bool is_free = false;  // The budget does not bind.
+    double bound = 0;  // No solution within the budget takes fewer seconds.
   };
 
   // It refers to `problem`. A second of traffic counts as `traffic_weight` seconds.
@@ -35,6 +34,9 @@ class Search {
   Search& operator=(const Search&) = delete;
 
   Result Fastest(double budget);
+
+  // The peak of the fastest solution of all.
+  double free_peak_bytes() const { return free_.best().peak_bytes; }
 
   // The solution with the least peak that it can find.
   Solution Smallest();

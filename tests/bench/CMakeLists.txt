@@ -4,4 +4,11 @@ add_executable(min_plus_bench min_plus_bench.cc)
 # Keeps the baseline scalar. The kernel is compiled with its library.
 target_compile_options(min_plus_bench PRIVATE -fno-tree-vectorize)
 target_link_libraries(min_plus_bench PRIVATE meshplan_solver benchmark::benchmark_main)
-add_dependencies(benchmarks min_plus_bench)
+
+enable_language(C)
+add_executable(rotor_baseline rotor_baseline.c)
+target_compile_options(rotor_baseline PRIVATE -O3)
+add_executable(rotor_bench rotor_bench.cc)
+target_link_libraries(rotor_bench PRIVATE meshplan_checkpoint absl::time)
+
+add_dependencies(benchmarks min_plus_bench rotor_baseline rotor_bench)

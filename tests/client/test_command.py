@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -178,3 +179,20 @@ def test_a_mistake_exits_with_2_and_a_message(run, line, words):
     status, out, err = run(line)
     assert (status, out) == (2, "")
     assert words in err
+
+
+def test_the_curve_trades_time_for_memory(run):
+    def plan(options):
+        status, out, _ = run(f"plan mlp.json --cluster h100-80gb:1x1 --optimizer none {options}")
+        assert status == 0
+        return out
+
+    curve = json.loads(plan("--curve --points 4 --host-memory 1GB --json"))
+    assert (
+        2 <= len(curve) <= 4
+        and curve[-1]["id"] == json.loads(plan("--host-memory 1GB --json"))["id"]
+    )
+    for smaller, larger in itertools.pairwise(curve):
+        assert smaller["peak_bytes"] < larger["peak_bytes"]
+        assert smaller["step_seconds"] > larger["step_seconds"]
+    assert "Slower by" in plan("--curve --pin *:offload=no")

@@ -156,6 +156,32 @@ def products(x, index):
     yield torch.ops.meshplan.routed_linear(x(8, 2, 16), x(3, 16, 16).mT, experts, x(8, 2))
 
 
+def linear_algebra(x, index):
+    a = x(4, 4, 4) / 9 + torch.eye(4)
+    yield from (a.inverse(), a.logdet(), torch.linalg.cholesky(a @ a.mT), a.matrix_power(2))
+    for name in ("inv", "det", "slogdet", "matrix_exp", "matrix_norm", "eigvalsh", "svdvals"):
+        yield getattr(torch.linalg, name)(a)
+    yield torch.linalg.matrix_power(a, 2), torch.linalg.solve(a, x(4, 4, 8))
+    yield torch.linalg.vecdot(a, x(4, 4, 4), dim=1), torch.linalg.cross(x(4, 3), x(1, 3))
+    yield torch.cross(x(4, 3, 4), x(4, 3, 4), 1), torch.tensordot(a, x(8, 4), ([1], [-1]))
+
+
+def batched(x, index):
+    a = x(4, 8, 4)
+    yield from (a.median(1), a.nanmedian(1), a.kthvalue(2, 1), a.mode(1), a.detach().aminmax(dim=1))
+    yield from (a.nanmean(1), torch.trapezoid(a), a.renorm(2, 0, 1), torch.special.softmax(a, 1))
+    yield from (torch.fft.fftshift(a, 1), torch.fft.ifftshift(a, 1), a.rot90(1, (1, 2)))
+    yield from (a.diagonal(1, 0, 2), a.diag_embed(), a.tensor_split(3, 1), a.swapdims(0, 1))
+    yield from (a.moveaxis(0, 2), torch.isin(index(8, 4, 4), index(8, 4)))
+    yield from (torch.searchsorted(x(*n, 4).sort()[0], x(4, 8)) for n in ((), (4,)))
+    yield x(4, 8).softmax(1).multinomial(2)
+    yield torch.stft(x(4, 32), 8, window=x(8), center=False, return_complex=True)
+    yield F.affine_grid(x(4, 2, 3), (4, 1, 4, 4), align_corners=False)
+    for n, pool in ((2, F.fractional_max_pool2d), (3, F.fractional_max_pool3d)):
+        yield pool(x(4, 4, *[6] * n), 2, 3, _random_samples=index(9, 4, 4, n) / 9)
+    yield from (F.interpolate(a[None], 3, mode=m, antialias=True) for m in ("bilinear", "bicubic"))
+
+
 def recurrent(x, index):
     def weights(gates):
         return x(gates * 4, 8), x(gates * 4, 4), x(gates * 4), x(gates * 4)
@@ -322,6 +348,8 @@ FAMILIES = [
     views,
     indexing,
     products,
+    linear_algebra,
+    batched,
     recurrent,
     attention,
     reductions,

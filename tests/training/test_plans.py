@@ -108,20 +108,20 @@ def test_frozen_and_unused_parameters_get_no_gradient_or_state(client, storage):
     check(client, partly_frozen, (2, 2), steps=2, optimizer="adamw", pins=pins)
 
 
-class Renorm(nn.Module):
+class Trace(nn.Module):
     def forward(self, x):
-        return x.renorm(2, 0, 1.0)
+        return x * x.trace()
 
 
 def without_a_rule():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(256, 512), nn.LayerNorm(512), Renorm(), nn.Linear(512, 256))
+    model = nn.Sequential(nn.Linear(256, 512), nn.LayerNorm(512), Trace(), nn.Linear(512, 256))
     return zoo.CrossEntropy(model), (torch.randn(128, 256), torch.randint(256, (128,))), {}
 
 
 def test_an_operator_without_a_rule_is_named_and_trains(client):
     plan = harness.make_plan(client, without_a_rule, (2, 2), "min")
-    assert any("aten.renorm" in warning for warning in plan.warnings)
+    assert any("aten.trace" in warning for warning in plan.warnings)
     harness.check(without_a_rule, plan)
 
 

@@ -248,6 +248,12 @@ std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> 
 
 int64_t ScratchBytes(const KernelCall& call) {
   const std::string& name = call.schema().name();
+  if (name == "aten::convolution_backward") {
+    const at::Tensor gradient = call.Tensor("grad_output");
+    return gradient.is_non_overlapping_and_dense()
+               ? 0
+               : CheckedProduct(gradient.numel(), gradient.element_size());
+  }
   if (name != "aten::mm" && name != "aten::addmm") return 0;
   int64_t bytes = 0;
   for (const at::Tensor& x :

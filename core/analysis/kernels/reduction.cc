@@ -21,6 +21,12 @@ Returned CountNonzero(const KernelCall& call) {
   return {call.Tensor("self").sum(call.Ints("dim"), /*keepdim=*/false, at::kLong)};
 }
 
+// The element of a rank along one dimension, and its index.
+Returned OrderStatistic(const KernelCall& call) {
+  const auto [values, indices] = call.Tensor("self").max(call.Int("dim"), call.Bool("keepdim"));
+  return {values, indices};
+}
+
 // Its caller has made the results.
 Returned RunningExtreme(const KernelCall&) { return {}; }
 
@@ -38,6 +44,10 @@ std::vector<MetaKernel> ReductionKernels() {
       {"aten::max", OneNumber},
       {"aten::min", OneNumber},
       {"aten::median", OneNumber},
+      {"aten::median.dim", OrderStatistic},
+      {"aten::nanmedian.dim", OrderStatistic},
+      {"aten::kthvalue", OrderStatistic},
+      {"aten::mode", OrderStatistic},
       {"aten::trace", OneNumber},
       {"aten::var.correction", LikeSum},
       {"aten::std.correction", LikeSum},

@@ -147,6 +147,23 @@ std::optional<Rule> Embedding(const Call& call) {
   return rule;
 }
 
+std::optional<Rule> IsIn(const Call& call) {
+  if (call.operands.size() == 1) return call.outputs[0].empty() ? WholeRule(call) : Pointwise(call);
+  const Labels elements = Iota(call.rank());
+  return LabeledRule(call, {elements, Labels(call.operands[1].size(), kWhole), elements});
+}
+
+std::optional<Rule> DiagonalMatrices(const Call& call) {
+  if (call.Int("dim1") != -2 || call.Int("dim2") != -1) return std::nullopt;
+  return Einsum(call, "... _ -> ... _ _");
+}
+
+// One sorted row serves all values, or each row of values has its own.
+std::optional<Rule> SearchSorted(const Call& call) {
+  if (call.operands.size() != 2 || call.Has("sorter")) return std::nullopt;
+  return Einsum(call, call.rank() == 1 ? "_, ... -> ..." : "... _, ... n -> ... n");
+}
+
 std::optional<Rule> Take(const Call& call) {
   const Labels index = Iota(static_cast<int>(call.outputs.front().size()));
   return LabeledRule(call, {Labels(call.rank(), kWhole), index, index});
@@ -164,6 +181,7 @@ RuleTable IndexingRules() {
       {"aten.take_along_dim", Along("dim")},
       {"aten.flip", Along("dims")},
       {"aten.roll", Along("dims")},
+      {"aten.rot90", Along("dims")},
       {"aten.gather", ByIndexTensor},
       {"aten.scatter", ByIndexTensor},
       {"aten.scatter_add", ByIndexTensor},
@@ -181,6 +199,10 @@ RuleTable IndexingRules() {
       {"aten.index", Index},
       {"aten.index_put", IndexPut},
       {"aten.index_select", IndexSelect},
+      {"aten.isin", IsIn},
+      {"aten.diag_embed", DiagonalMatrices},
+      {"aten.multinomial", Einsum("... _ -> ... _")},
+      {"aten.searchsorted", SearchSorted},
       {"aten.one_hot", Einsum("... -> ... _")},
       {"aten.repeat_interleave", RepeatEach},
       {"aten.select_scatter", SelectScatter},

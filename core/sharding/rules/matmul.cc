@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <string>
 #include <utility>
 #include <variant>
@@ -71,6 +72,28 @@ std::optional<Rule> SolveTriangular(const Call& call) {
                 call.Bool("left") ? "... _ _, ... _ n -> ... _ n" : "... _ _, ... n _ -> ... n _");
 }
 
+// With fewer dimensions, the sizes decide whether the second operand has vectors or a matrix.
+std::optional<Rule> Solve(const Call& call) {
+  return call.operands[1].size() == call.rank() ? SolveTriangular(call) : std::nullopt;
+}
+
+// It sums over `dims_self` of the first operand and `dims_other` of the second, in pairs.
+std::optional<Rule> TensorDot(const Call& call) {
+  std::vector<Labels> labels = {Iota(call.rank()), Labels(call.operands[1].size()), {}};
+  std::iota(labels[1].begin(), labels[1].end(), call.rank());
+  const Shape first = call.Ints("dims_self"), second = call.Ints("dims_other");
+  const auto at = [&](int operand, int64_t dim) -> int& {
+    return labels[operand][(dim + labels[operand].size()) % labels[operand].size()];
+  };
+  for (size_t i = 0; i < first.size(); ++i) at(1, second[i]) = at(0, first[i]);
+  for (int operand : {0, 1}) {
+    for (int label : labels[operand]) {
+      if (std::ranges::count(labels[1 - operand], label) == 0) labels[2].push_back(label);
+    }
+  }
+  return LabeledRule(call, labels);
+}
+
 // A stack of recurrent layers, whose sequences are independent. Only its weights have no batch.
 std::optional<Rule> Recurrent(const Call& call) {
   if (call.rank() != 3) return std::nullopt;
@@ -88,6 +111,7 @@ std::optional<Rule> Recurrent(const Call& call) {
 }  // namespace
 
 RuleTable MatmulRules() {
+  const RuleMaker square = Einsum("... _ _ -> ... _ _");
   const RuleMaker cell = Einsum("n _, n _, _ _, _ _, _, _ -> n _");
   return {
       {"aten.addmm", AddedProduct("m k, k n", "m n")},
@@ -98,13 +122,26 @@ RuleTable MatmulRules() {
       {"aten.cdist", Einsum("... m _, ... n _ -> ... m n")},
       {"aten.dot", Einsum("k, k ->")},
       {"aten.einsum", Equation},
-      {"aten.linalg_solve_triangular", SolveTriangular},
       {"aten.linear", Linear},
       {"aten.matmul", Matmul},
       {"aten.mm", Einsum("m k, k n -> m n")},
       {"aten.mv", Einsum("m k, k -> m")},
       {"aten.outer", Einsum("m, n -> m n")},
+      {"aten.tensordot", TensorDot},
       {"meshplan.routed_linear", RoutedLinear},
+
+      {"aten.inverse", square},
+      {"aten.linalg_cholesky", square},
+      {"aten.linalg_inv", square},
+      {"aten.linalg_matrix_exp", square},
+      {"aten.linalg_matrix_power", square},
+      {"aten.linalg_det", Einsum("... _ _ -> ...")},
+      {"aten.logdet", Einsum("... _ _ -> ...")},
+      {"aten.linalg_slogdet", Einsum("... _ _ -> ..., ...")},
+      {"aten.linalg_eigvalsh", Einsum("... _ _ -> ... _")},
+      {"aten.linalg_svdvals", Einsum("... _ _ -> ... _")},
+      {"aten.linalg_solve", Solve},
+      {"aten.linalg_solve_triangular", SolveTriangular},
 
       {"aten.gru", Recurrent},
       {"aten.lstm", Recurrent},

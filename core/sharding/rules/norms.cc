@@ -111,13 +111,21 @@ std::optional<Rule> WeightNorm(const Call& call) {
   return LabeledRule(call, {labels, labels, labels});
 }
 
+// It limits the norm of each slice along `dim`.
+std::optional<Rule> Renorm(const Call& call) {
+  Labels labels(call.rank(), kWhole);
+  labels[call.Dim("dim")] = 0;
+  return LabeledRule(call, {labels, labels});
+}
+
 }  // namespace
 
 RuleTable NormRules() {
   return {
       {"aten._weight_norm", WeightNorm}, {"aten.batch_norm", BatchNorm},
       {"aten.group_norm", GroupNorm},    {"aten.instance_norm", InstanceNorm},
-      {"aten.layer_norm", LayerNorm},    {"aten.rms_norm", LayerNorm},
+      {"aten.layer_norm", LayerNorm},    {"aten.renorm", Renorm},
+      {"aten.rms_norm", LayerNorm},
   };
 }
 

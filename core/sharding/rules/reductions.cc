@@ -26,6 +26,10 @@ std::optional<Rule> Extreme(const Call& call) {
   return call.operands.size() == 2 ? Pointwise(call) : Reduction(Combine::kOther)(call);
 }
 
+std::optional<Rule> Spectrogram(const Call& call) {
+  return Einsum(call, call.outputs.front().size() == 3 ? "n _, _ -> n _ _" : "n _, _ -> n _ _ _");
+}
+
 }  // namespace
 
 RuleTable ReductionRules() {
@@ -37,21 +41,31 @@ RuleTable ReductionRules() {
       {"aten.max", Extreme},
       {"aten.min", Extreme},
       {"aten.pairwise_distance", Einsum("... _, ... _ -> ...")},
+      {"aten.stft", Spectrogram},
       {"aten.all", other},
       {"aten.amax", other},
       {"aten.amin", other},
+      {"aten.aminmax", other},
       {"aten.any", other},
       {"aten.argmax", other},
       {"aten.argmin", other},
       {"aten.cosine_similarity", other},
       {"aten.count_nonzero", other},
+      {"aten.kthvalue", other},
+      {"aten.linalg_matrix_norm", other},
       {"aten.linalg_norm", other},
+      {"aten.linalg_vecdot", other},
       {"aten.linalg_vector_norm", other},
       {"aten.logsumexp", other},
+      {"aten.median", other},
+      {"aten.mode", other},
+      {"aten.nanmean", other},
+      {"aten.nanmedian", other},
       {"aten.norm", other},
       {"aten.prod", other},
       {"aten.std", other},
       {"aten.std_mean", other},
+      {"aten.trapezoid", other},
       {"aten.var", other},
       {"aten.var_mean", other},
 
@@ -63,6 +77,8 @@ RuleTable ReductionRules() {
       {"aten.fft_fft", along},
       {"aten.fft_fft2", along},
       {"aten.fft_fftn", along},
+      {"aten.fft_fftshift", along},
+      {"aten.fft_ifftshift", along},
       {"aten.fft_ifft", along},
       {"aten.fft_ifft2", along},
       {"aten.fft_ifftn", along},
@@ -73,10 +89,13 @@ RuleTable ReductionRules() {
       {"aten.fft_rfft2", along},
       {"aten.fft_rfftn", along},
       {"aten.glu", along},
+      {"aten.cross", along},
+      {"aten.linalg_cross", along},
       {"aten.log_softmax", along},
       {"aten.logcumsumexp", along},
       {"aten.softmax", along},
       {"aten.sort", along},
+      {"aten.special_softmax", along},
       {"aten.topk", along},
   };
 }

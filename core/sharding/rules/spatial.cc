@@ -45,6 +45,18 @@ std::optional<Rule> GridSample(const Call& call) {
       call, call.rank() == 4 ? "n c _ _, n h w _ -> n c h w" : "n c _ _ _, n d h w _ -> n c d h w");
 }
 
+std::optional<Rule> AffineGrid(const Call& call) {
+  std::optional<Rule> rule =
+      Einsum(call, call.outputs.front().size() == 4 ? "n _ _ -> n _ _ _" : "n _ _ -> n _ _ _ _");
+  if (!rule) return rule;
+  rule->localize = [size = call.Ints("size")](Node& node, const Shape& shape) {
+    Shape local = size;
+    local[0] = shape[0];
+    SetSize(node, local);
+  };
+  return rule;
+}
+
 std::optional<Rule> ChannelShuffle(const Call& call) { return WholeAlong(call, 1, 2); }
 
 }  // namespace
@@ -77,6 +89,8 @@ RuleTable SpatialRules() {
       {"aten.upsample_nearest2d", Window(2)},
       {"aten.upsample_bilinear2d", Window(2)},
       {"aten.upsample_bicubic2d", Window(2)},
+      {"aten._upsample_bilinear2d_aa", Window(2)},
+      {"aten._upsample_bicubic2d_aa", Window(2)},
       {"aten.max_unpool2d", Window(2)},
 
       {"aten.adaptive_avg_pool3d", Window(3)},
@@ -94,6 +108,9 @@ RuleTable SpatialRules() {
 
       {"aten.channel_shuffle", ChannelShuffle},
       {"aten.col2im", Einsum("... _ _ -> ... _ _ _")},
+      {"aten.affine_grid_generator", AffineGrid},
+      {"aten.fractional_max_pool2d", Einsum("n c _ _, n c _ -> n c _ _, n c _ _")},
+      {"aten.fractional_max_pool3d", Einsum("n c _ _ _, n c _ -> n c _ _ _, n c _ _ _")},
       {"aten.grid_sampler", GridSample},
       {"aten.im2col", Einsum("... _ _ _ -> ... _ _")},
   };

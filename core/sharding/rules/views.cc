@@ -148,6 +148,14 @@ std::optional<Rule> Select(const Call& call) {
   return LabeledRule(call, labels);
 }
 
+std::optional<Rule> Diagonal(const Call& call) {
+  const Labels operand = WholeAt(call.rank(), {call.Int("dim1"), call.Int("dim2")});
+  Labels output = operand;
+  absl::erase_if(output, [](int label) { return label == kWhole; });
+  output.push_back(kWhole);
+  return LabeledRule(call, {operand, output});
+}
+
 std::optional<Rule> Slice(const Call& call) {
   if (call.operands.size() != 1) return std::nullopt;
   if (call.operands.front() == call.outputs.front()) return Reshape(call);
@@ -171,6 +179,8 @@ RuleTable ViewRules() {
       {"aten.permute", [](const Call& c) { return Permuted(c, c.Ints("dims")); }},
       {"aten.transpose", [](const Call& c) { return Swapped(c, c.Dim("dim0"), c.Dim("dim1")); }},
       {"aten.swapaxes", [](const Call& c) { return Swapped(c, c.Dim("axis0"), c.Dim("axis1")); }},
+      {"aten.swapdims", [](const Call& c) { return Swapped(c, c.Dim("dim0"), c.Dim("dim1")); }},
+      {"aten.moveaxis", Moved},
       {"aten.movedim", Moved},
       {"aten.t", [](const Call& c) { return Swapped(c, 0, 1); }},
       {"aten.mT", Einsum("... a b -> ... b a")},
@@ -182,6 +192,8 @@ RuleTable ViewRules() {
       {"aten.unbind", Select},
       {"aten.narrow", Slice},
       {"aten.slice", Slice},
+      {"aten.diagonal", Diagonal},
+      {"aten.tensor_split", Along("dim")},
       {"aten.unfold", Windows},
       {"aten.view_as_complex", Einsum("... _ -> ...")},
       {"aten.view_as_real", Einsum("... -> ... _")},

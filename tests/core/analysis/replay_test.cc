@@ -39,7 +39,7 @@ Value Layer(Sketch& s, Value x, Value weight) {
 }
 
 // Layers that each have one weight, and then a sum.
-Program Chain(int64_t rows, const std::optional<Checkpoint>& checkpoint = {}) {
+Program Chain(int64_t rows, const std::optional<std::vector<NodeId>>& keep = {}) {
   Sketch layer, sum;
   const Value x = layer.Data({});
   Layer(layer, x, layer.Data({}));
@@ -52,8 +52,12 @@ Program Chain(int64_t rows, const std::optional<Checkpoint>& checkpoint = {}) {
     const std::string weight = absl::StrCat("w", i);
     program.parameters.push_back(
         {weight, {.type = {DType::kFloat32, {kWidth, kWidth}}, .requires_grad = true}, {{}}});
-    program.segments.push_back(
-        {1, {absl::StrCat("h", i), weight}, {absl::StrCat("h", i + 1)}, {}, checkpoint});
+    program.segments.push_back({1,
+                                {absl::StrCat("h", i), weight},
+                                {absl::StrCat("h", i + 1)},
+                                {},
+                                keep.value_or(std::vector<NodeId>())});
+    if (keep) program.regions.push_back({i, i + 1});
   }
   program.segments.push_back({2, {absl::StrCat("h", kLayers)}, {"loss"}});
   return program;
@@ -89,8 +93,8 @@ TEST(ReplayTest, APlainProgramPeaksLikeItsGraph) {
 TEST(ReplayTest, ACheckpointTradesMemoryForRecomputation) {
   constexpr int64_t kRows = 4096, kBytes = kRows * kWidth * 4;
   const Replay plain = ReplayOf(Chain(kRows));
-  const Replay selective = ReplayOf(Chain(kRows, Checkpoint{.keep = {0}}));
-  const Replay full = ReplayOf(Chain(kRows, Checkpoint{}));
+  const Replay selective = ReplayOf(Chain(kRows, std::vector{0}));
+  const Replay full = ReplayOf(Chain(kRows, std::vector<NodeId>()));
   // An earlier layer holds its output, and what it has saved or kept inside.
   EXPECT_EQ((plain.peak.total() - full.peak.total()) / kBytes, 2 * (kLayers - 1));
   EXPECT_EQ((selective.peak.total() - full.peak.total()) / kBytes, kLayers - 1);
@@ -151,9 +155,9 @@ TEST(ReplayTest, CollectivesSendInEachPass) {
     s.Op("sum", {s.Op("sin", {s.Op("view", {changed, List({-1, c.columns})})})});
     Program program = Chain(8);
     program.graphs[2] = s.graph;
-    program.segments.back().checkpoint.emplace();
+    program.regions = {{kLayers, kLayers + 1}};
 
-    const SegmentWork work = ReplayOf(program).segments.back();
+    const SegmentReplay work = ReplayOf(program).segments.back();
     if (c.bytes == 0) {
       EXPECT_THAT(work.forward.transfers, IsEmpty());
       EXPECT_THAT(work.backward.transfers, IsEmpty());
@@ -167,7 +171,7 @@ TEST(ReplayTest, CollectivesSendInEachPass) {
 
 TEST(ReplayTest, AFailureIsNamedAndLeavesTheRunnerUsable) {
   const std::unique_ptr<Runner> runner = MakeFakeRunner(DeviceType::kCpu);
-  const Program good = Chain(8, Checkpoint{.keep = {0}});
+  const Program good = Chain(8, std::vector{0});
   Program mismatched = good, dangling = good;
   mismatched.parameters[2].input.type.shape[0] = 3;
   dangling.segments[2].inputs[0] = "nothing";

@@ -126,10 +126,11 @@ TEST(Planner, ShardsWhatNoAxisDivides) {
 
 TEST(Planner, WarnsOfAnOpWithoutARule) {
   Sketch s;
-  const Value h = s.Op("renorm", {s.Op("linear", {s.Data({64, 8}), s.Weight({8, 8})}), 2, 0, 1});
+  const Value h =
+      s.Op("kron", {s.Op("linear", {s.Data({64, 8}), s.Weight({8, 8})}), s.Data({1, 1})});
   s.Op("sum", {s.Op("linear", {h, s.Weight({8, 8})})});
   EXPECT_THAT(PlanOn(s.graph, "cpu:1x2")->warnings,
-              ElementsAre(AllOf(HasSubstr("aten.renorm"), HasSubstr("\"n1\""))));
+              ElementsAre(AllOf(HasSubstr("aten.kron"), HasSubstr("\"n1\""))));
 }
 
 TEST(Planner, NamesThePinThatIsWrong) {

@@ -24,7 +24,7 @@ TEST(Rules, Pointwise) {
   EXPECT_EQ(RuleFor("aten.to", {{4}, {2, 4}}, {{4}}), "none");
   EXPECT_EQ(RuleFor("aten.ones", {}, {{4, 8}}), " -> a b");
   EXPECT_EQ(RuleFor("aten.arange", {}, {{8}}), " -> A");
-  EXPECT_EQ(RuleFor("aten.renorm", {{8, 2}}, {{8, 2}}), "none");
+  EXPECT_EQ(RuleFor("aten.trace", {{8, 2}}, {{}}), "none");
 }
 
 TEST(Rules, Views) {
