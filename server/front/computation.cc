@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/graph/status.h"
+#include "server/rpc/status.h"
 
 namespace meshplan {
 namespace {
@@ -50,6 +51,11 @@ void Computation::AfterSimulating(worker::Result result) {
     }
   }
   if (is_measuring()) return Measure();
+  if (result.has_refusal()) {
+    const worker::Refusal& refusal = result.refusal();
+    return Answer(WithDetail(absl::FailedPreconditionError(refusal.message()), refusal.detail()),
+                  false);
+  }
 
   for (const auto& [op, reason] : reasons) {
     std::string& warning = result.has_plan() ? *result.mutable_plan()->add_warnings()

@@ -13,7 +13,6 @@
 #include "core/planner/calibrate.h"
 #include "core/planner/planner.h"
 #include "server/convert/convert.h"
-#include "server/rpc/status.h"
 
 namespace meshplan {
 namespace {
@@ -57,15 +56,19 @@ absl::Status RunAnalyze(const worker::Job& job, worker::Result& result) {
 absl::Status RunPlan(const worker::Job& job, worker::Result& result) {
   const v1::PlanRequest& request = job.plan();
   ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
-  ASSIGN_OR_RETURN(const PlanOptions options, FromProto(request));
+  ASSIGN_OR_RETURN(PlanOptions options, FromProto(request));
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
-  const absl::StatusOr<Plan> plan =
-      MakePlan(graph, options, *MakeFakeRunner(device.type, calibration.get()));
+  const std::unique_ptr<Runner> runner = MakeFakeRunner(device.type, calibration.get());
+  const absl::StatusOr<Plan> plan = MakePlan(graph, options, *runner);
   if (const std::optional<int64_t> budget = MinMemoryBudget(plan.status())) {
-    v1::Infeasible detail;
-    detail.set_min_memory_budget(*budget);
-    return WithDetail(absl::FailedPreconditionError(plan.status().message()), detail);
+    result.mutable_refusal()->set_message(plan.status().message());
+    result.mutable_refusal()->mutable_detail()->set_min_memory_budget(*budget);
+    if (!request.measure()) return absl::OkStatus();
+    options.memory_budget = budget;  // It must still be enough once its plan is measured.
+    ASSIGN_OR_RETURN(const Plan smallest, MakePlan(graph, options, *runner));
+    AskToMeasure(smallest.unmeasured, result);
+    return absl::OkStatus();
   }
   RETURN_IF_ERROR(plan.status());
   v1::Plan& proto = *result.mutable_plan() = ToProto(*plan, options);

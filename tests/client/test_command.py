@@ -9,6 +9,7 @@ import meshplan
 from meshplan._cli.main import main
 from meshplan.v1 import graph_pb2
 from tests.examples import EXAMPLES, HIDDEN, ROOT, WIDTH, plan_request
+from tests.training.test_budgets import selu, stack
 
 MODULE = """
 import torch
@@ -182,8 +183,10 @@ def test_a_mistake_exits_with_2_and_a_message(run, line, words):
 
 
 def test_the_curve_trades_time_for_memory(run):
+    meshplan.capture(*stack(selu)).save("stack.pb")
+
     def plan(options):
-        status, out, _ = run(f"plan mlp.json --cluster h100-80gb:1x1 --optimizer none {options}")
+        status, out, _ = run(f"plan stack.pb --cluster h100-80gb:1x1 --optimizer none {options}")
         assert status == 0
         return out
 

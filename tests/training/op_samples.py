@@ -159,6 +159,7 @@ def products(x, index):
 def linear_algebra(x, index):
     a = x(4, 4, 4) / 9 + torch.eye(4)
     yield from (a.inverse(), a.logdet(), torch.linalg.cholesky(a @ a.mT), a.matrix_power(2))
+    yield aten.matrix_exp(a), aten.det(a)
     for name in ("inv", "det", "slogdet", "matrix_exp", "matrix_norm", "eigvalsh", "svdvals"):
         yield getattr(torch.linalg, name)(a)
     yield torch.linalg.matrix_power(a, 2), torch.linalg.solve(a, x(4, 4, 8))

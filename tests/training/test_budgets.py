@@ -22,8 +22,9 @@ FAMILIES = ["llama", "gpt2", "mixtral", "bert", "t5", "vit", "swin_t", "resnet50
 
 def budgets(client, build, mesh, count, **options):
     """From the smallest to the peak of the fastest plan."""
-    least = harness.make_plan(client, build, mesh, "min", **options).proto.memory_budget
     most = harness.make_plan(client, build, mesh, **options).peak_bytes
+    # It comes last, since new measurements can move it.
+    least = harness.make_plan(client, build, mesh, "min", **options).proto.memory_budget
     return [least + (most - least) * step // (count - 1) for step in range(count)]
 
 
