@@ -35,6 +35,7 @@ add_subdirectory(proto)
 add_subdirectory(core)
 add_subdirectory(server)
 add_subdirectory(client)
+add_subdirectory(deploy)
 
 include(CTest)
 if(BUILD_TESTING)
