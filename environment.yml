@@ -12,8 +12,10 @@ dependencies:
   - libprotobuf=7.35
   - libabseil
   - libhwy=1
+  - libpq=18
   - libsqlite=3
   - openssl=3
+  - prometheus-cpp=1
   - zlib
   # Python client
   - grpcio=1.83
@@ -30,9 +32,12 @@ dependencies:
   - gtest
   - gmock
   - benchmark
+  - compiler-rt=22.*
   - grpcurl
   - highs
+  - postgresql=18
   - pytest
+  - pyyaml
   - transformers=5.17
   - torchvision=*=cpu*
   - timm
