@@ -172,7 +172,7 @@ std::optional<Recomputation> FlatSearch::Fastest(int64_t budget) {
   return Search(Goal::kTime, budget);
 }
 
-std::optional<Recomputation> FlatSearch::Smallest() {
+std::optional<Recomputation> FlatSearch::FindSmallest() {
   const std::optional<Recomputation> smallest =
       Search(Goal::kPeak, std::numeric_limits<int64_t>::max());
   if (!smallest) return smallest;

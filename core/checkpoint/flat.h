@@ -21,11 +21,11 @@ class FlatSearch : public CheckpointSearch {
   explicit FlatSearch(const Tape& tape);
 
   std::optional<Recomputation> Fastest(int64_t budget) override;
-  std::optional<Recomputation> Smallest() override;
 
  private:
   enum class Goal { kTime, kPeak };
 
+  std::optional<Recomputation> FindSmallest() override;
   void AddMoves(const std::vector<int>& cuts, size_t from);
   std::optional<Recomputation> Search(Goal goal, int64_t budget) const;
 

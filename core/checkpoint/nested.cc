@@ -134,7 +134,7 @@ std::optional<Recomputation> NestedSearch::Fastest(int64_t budget) {
   return Solve(Rotor(chain_, budget - base_bytes_, kSlots), budget - base_bytes_);
 }
 
-std::optional<Recomputation> NestedSearch::Smallest() {
+std::optional<Recomputation> NestedSearch::FindSmallest() {
   if (cuts_.empty()) return std::nullopt;
   int64_t too_small = Rotor(chain_, 0).min_budget() - 1;
   // Some more checkpoints than the fewest are enough to bring the passes down.

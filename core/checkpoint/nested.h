@@ -26,9 +26,9 @@ class NestedSearch : public CheckpointSearch {
   explicit NestedSearch(const Tape& tape);
 
   std::optional<Recomputation> Fastest(int64_t budget) override;
-  std::optional<Recomputation> Smallest() override;
 
  private:
+  std::optional<Recomputation> FindSmallest() override;
   void MakeChain();
   std::optional<Recomputation> Solve(const Rotor& rotor, int64_t chain_budget) const;
 

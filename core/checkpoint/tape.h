@@ -87,7 +87,16 @@ class CheckpointSearch {
   virtual ~CheckpointSearch() = default;
 
   virtual std::optional<Recomputation> Fastest(int64_t budget) = 0;
-  virtual std::optional<Recomputation> Smallest() = 0;
+
+  const std::optional<Recomputation>& Smallest() {
+    if (!smallest_) smallest_.emplace(FindSmallest());
+    return *smallest_;
+  }
+
+ private:
+  virtual std::optional<Recomputation> FindSmallest() = 0;
+
+  std::optional<std::optional<Recomputation>> smallest_;
 };
 
 }  // namespace meshplan

@@ -261,8 +261,13 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
     bound = search.Fastest(budget - space_.fixed_bytes).bound;
     if (std::isinf(bound)) bound = search.Fastest(bound).bound;
   }
-  plan.gap = bound > 0 ? std::max(Cost(candidate) / bound - 1, 0.0) : 0;
+  plan.gap = Gap(candidate, bound).value_or(0);
   return plan;
+}
+
+std::optional<double> MeshPlanner::Gap(const Candidate& candidate, double bound) const {
+  if (bound <= 0) return std::nullopt;
+  return std::max(Cost(candidate) / bound - 1, 0.0);
 }
 
 }  // namespace meshplan

@@ -55,6 +55,8 @@ class MeshPlanner {
   absl::StatusOr<Candidate> Smallest();
 
   Plan MakePlan(const Candidate& candidate, int64_t budget) const;
+  // Its cost over a bound, less 1. Nothing if the bound is 0.
+  std::optional<double> Gap(const Candidate& candidate, double bound) const;
 
  private:
   // The searches for the regions of one layout.

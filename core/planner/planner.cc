@@ -64,7 +64,29 @@ class Planner {
           Deadline& deadline)
       : model_(model), pins_(pins), options_(options), runner_(runner), deadline_(deadline) {}
 
-  absl::StatusOr<std::optional<Candidate>> Fastest(int64_t budget) {
+  // The fastest within the budget. If there is none, the smallest, unless time has run out.
+  absl::StatusOr<std::optional<Candidate>> Best(int64_t budget, const SearchObserver& observe) {
+    ASSIGN_OR_RETURN(std::optional<Candidate> best, Jointly(budget, observe));
+    if (best) {
+      RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, best));
+      return best;
+    }
+    if (deadline_.Check()) return std::nullopt;
+    // Only free regions can still meet the budget. They are not tried below the smallest, so that
+    // it is the very limit of what is refused.
+    ASSIGN_OR_RETURN(best, Smallest());
+    if (best->peak_bytes() > budget) return best;
+    for (MeshPlanner& planner : planners_) {
+      std::optional<Candidate> found;
+      RETURN_IF_ERROR(planner.Refine(budget, deadline_, found));
+      if (found && found->seconds() < best->seconds()) best = std::move(found);
+    }
+    return best;
+  }
+
+ private:
+  // By the joint search, on each mesh.
+  absl::StatusOr<std::optional<Candidate>> Jointly(int64_t budget, const SearchObserver& observe) {
     std::optional<Candidate> best;
     for (size_t i = 0; i < meshes_.size() && !deadline_.Check(); ++i) {
       if (i == planners_.size()) {
@@ -75,20 +97,12 @@ class Planner {
                                runner_);
       }
       RETURN_IF_ERROR(planners_[i].Improve(budget, deadline_, best));
-    }
-    if (best) {
-      RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, best));
-      return best;
-    }
-    for (MeshPlanner& planner : planners_) {
-      std::optional<Candidate> found;
-      RETURN_IF_ERROR(planner.Refine(budget, deadline_, found));
-      if (found && (!best || found->seconds() < best->seconds())) best = std::move(found);
+      if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
     }
     return best;
   }
 
-  // The same for every budget, and so small that `Fastest` finds nothing for one byte less.
+  // The same for every budget, and so small that `Jointly` finds nothing for one byte less.
   absl::StatusOr<Candidate> Smallest() {
     std::optional<Candidate> smallest;
     int64_t host_bytes = std::numeric_limits<int64_t>::max();
@@ -103,12 +117,19 @@ class Planner {
                      " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
                      " for each");
     }
-    // `Fastest` uses up its budget, so the steps down start long. It is not quite monotonic, so
+    for (int descent = 0; descent < kMaxDescents; ++descent) {
+      const int64_t peak = smallest->peak_bytes();
+      std::optional<Candidate> other;
+      RETURN_IF_ERROR(smallest->planner->Refine(peak - peak / 50 - 1, deadline_, other));
+      if (!other) break;
+      smallest = std::move(other);
+    }
+    // `Jointly` uses up its budget, so the steps down start long. It is not quite monotonic, so
     // the last step asks for the peak itself.
     for (int descent = 0, step = 0; descent < kMaxDescents && step < 4; ++descent) {
       const int64_t peak = smallest->peak_bytes();
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
-      ASSIGN_OR_RETURN(std::optional<Candidate> other, Fastest(peak - steps[step]));
+      ASSIGN_OR_RETURN(std::optional<Candidate> other, Jointly(peak - steps[step], {}));
       if (other && other->peak_bytes() < peak) {
         smallest = std::move(other);
         step = std::min(step, 2);
@@ -119,7 +140,6 @@ class Planner {
     return *std::move(smallest);
   }
 
- private:
   const Model& model_;
   const Pins& pins_;
   const PlanOptions& options_;
@@ -143,7 +163,8 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   return ValidatePins(options);
 }
 
-absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner) {
+absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner,
+                              const SearchObserver& observe) {
   Deadline deadline(options.time_limit);
   RETURN_IF_ERROR(ValidateOptions(options));
   ASSIGN_OR_RETURN(const Model model, BuildModel(graph, runner));
@@ -152,11 +173,9 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   const int64_t budget =
       options.memory_budget.value_or(static_cast<int64_t>(memory * kDefaultBudgetShare));
 
+  if (observe) observe({});
   Planner planner(model, pins, options, runner, deadline);
-  ASSIGN_OR_RETURN(std::optional<Candidate> best, planner.Fastest(budget));
-  if (!best && !deadline.passed()) {
-    ASSIGN_OR_RETURN(best, planner.Smallest());
-  }
+  ASSIGN_OR_RETURN(const std::optional<Candidate> best, planner.Best(budget, observe));
   if (!best || best->peak_bytes() > budget) {
     if (!deadline.passed()) return Infeasible(options, budget, best->peak_bytes());
     return absl::DeadlineExceededError(

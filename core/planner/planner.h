@@ -2,6 +2,7 @@
 #define MESHPLAN_CORE_PLANNER_PLANNER_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -14,13 +15,21 @@ namespace meshplan {
 // Checks what can be checked without the graph.
 absl::Status ValidateOptions(const PlanOptions& options);
 
+// The best plan so far, if there is one.
+struct SearchProgress {
+  std::optional<double> step_seconds, gap;
+};
+using SearchObserver = std::function<void(const SearchProgress&)>;
+
 // Finds the fastest plan whose replayed peak is within the budget. `graph` is valid, and `runner`
 // stands for the cluster's device. Unless the time limit cuts it short, the result is
 // deterministic.
 //
 // If no plan fits, the status is FAILED_PRECONDITION, and `MinMemoryBudget` reads it. If the time
-// limit passes before a plan is found, it is DEADLINE_EXCEEDED.
-absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner);
+// limit passes before a plan is found, it is DEADLINE_EXCEEDED. `observe` is called when the graph
+// has been traced, and after each mesh.
+absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner,
+                              const SearchObserver& observe = {});
 
 // The budget with which a request that failed for lack of memory succeeds.
 std::optional<int64_t> MinMemoryBudget(const absl::Status& status);
