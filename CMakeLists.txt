@@ -14,6 +14,11 @@ add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializ
                     -Wno-dangling-else -ffp-contract=off)
 include_directories(${PROJECT_SOURCE_DIR})
 
+# Reading headers is most of the time to compile and to lint, so a target's files do it in batches.
+# Their unnamed namespaces then share one scope.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+
 find_package(absl CONFIG REQUIRED)
 
 option(MESHPLAN_GPU_CHECK "Build only meshplan-gpu-check, which needs just Abseil and LibTorch")

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <ranges>
 #include <tuple>
 
 namespace meshplan {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // All that later stages need to know about the memory of the first ones: what those hold at the
 // moments that are still to come, at the worst of their own moments, and at the update.

@@ -1,15 +1,12 @@
 #include "core/solver/pricing.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <tuple>
 #include <utility>
 
 namespace meshplan {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::vector<Table> PricedTables(const CostGraph& graph, const std::vector<Term>& terms,
                                 const Cost& weights) {

@@ -1,12 +1,15 @@
 #ifndef MESHPLAN_CORE_SOLVER_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PROBLEM_H_
 
+#include <limits>
 #include <memory>
 #include <vector>
 
 #include "core/solver/elimination.h"
 
 namespace meshplan {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // What a stage costs in time, and in memory by when it is live:
 //

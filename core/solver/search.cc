@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <iterator>
-#include <limits>
 #include <ranges>
 #include <tuple>
 #include <utility>
@@ -12,7 +11,6 @@
 namespace meshplan {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 constexpr int kMaxMoments = 4;
 constexpr int kMaxSmallestMoments = 8;

@@ -24,7 +24,7 @@ struct Account : c10::MemoryReportingInfoBase {
   int64_t live = 0, peak = 0;
 };
 
-class Cpu : public RealDevice {
+class RealCpu : public RealDevice {
  public:
   int64_t live_bytes() const override { return account_->live; }
   int64_t peak_bytes() const override { return account_->peak; }
@@ -74,7 +74,7 @@ class Accelerator : public RealDevice {
 }  // namespace
 
 std::unique_ptr<RealDevice> RealDevice::Watch(c10::Device device) {
-  if (device.is_cpu()) return std::make_unique<Cpu>();
+  if (device.is_cpu()) return std::make_unique<RealCpu>();
   return std::make_unique<Accelerator>(device);
 }
 

@@ -12,8 +12,6 @@
 namespace meshplan {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 // It has a column for each value of a variable, and one for each entry of a table in each variant.
 // A table's entries add up to its variant, and along each of its variables to that one's values.
 class IntegerProgram {
