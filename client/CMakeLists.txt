@@ -1,3 +1,5 @@
+add_subdirectory(cpp)
+
 # The `meshplan` command of this checkout. -P keeps the working directory from shadowing packages.
 file(
   GENERATE

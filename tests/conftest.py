@@ -5,9 +5,11 @@ import pytest
 
 import meshplan
 from tests.servers import Server
+from tests.stores import Postgres, SqliteStore
 
 # Tests talk only to servers that they start.
-os.environ.pop("MESHPLAN_SERVER", None)
+for name in [name for name in os.environ if name.startswith(("MESHPLAN_", "PG"))]:
+    del os.environ[name]
 # As in a worker, and in torchrun's ranks. A kernel's scratch memory grows with its threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Imports cost far more than most tests do. Forking from a process that has made them once gives
@@ -47,3 +49,17 @@ def start_server():
     yield start
     for running in servers:
         running.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "sqlite":
+        return SqliteStore(tmp_path / "plans ' é.db")
+    return request.getfixturevalue("postgres").new_store()

@@ -25,3 +25,8 @@ def _read(name, kind, fields):
     request = json_format.Parse((EXAMPLES / name).read_text(), kind())
     request.MergeFrom(kind(**fields))
     return request
+
+
+def numbered(number, **fields):
+    """Requests for different plans. The mock worker notes the number, and puts it in the plan."""
+    return plan_request(memory_budget_bytes=number, **fields)

@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/analysis/torch_types.h"
+#include "core/graph/last_node.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
@@ -73,6 +74,7 @@ absl::StatusOr<std::vector<at::Tensor>> Interpreter::Run(absl::Span<const at::Te
 
 void Interpreter::RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>& values) const {
   const Node& node = graph_->nodes[id];
+  if (LastNode::kept != nullptr) LastNode::kept->Set(node);
   const c10::AutoGradMode grad_mode(!node.no_grad);
   std::optional<Autocast> autocast;
   if (node.autocast) autocast.emplace(device_.type(), *node.autocast);

@@ -14,6 +14,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "core/graph/status.h"
+#include "grpcpp/generic/callback_generic_service.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
@@ -60,17 +61,17 @@ absl::StatusOr<std::pair<std::string, int>> HostAndPort(const ListenOptions& opt
   return std::pair(host, port);
 }
 
-}  // namespace
+// Reflection is a plugin, which joins every server of a program that links it.
+class WithoutPlugins final : public grpc::ServerBuilderOption {
+  void UpdateArguments(grpc::ChannelArguments*) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    plugins->clear();
+  }
+};
 
-void Listener::HoldSignals() {
-  const sigset_t signals = StopSignals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::signal(SIGPIPE, SIG_IGN);  // Whoever read the output may have gone.
-}
-
-absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& options,
-                                                          grpc::Service& service,
-                                                          const std::string& service_name) {
+// Without services, it serves only health checks. It returns the address that was bound.
+absl::StatusOr<std::pair<std::unique_ptr<grpc::Server>, std::string>> Bind(
+    const ListenOptions& options, const std::vector<grpc::Service*>& services) {
   const std::string context = absl::StrCat("cannot listen on ", Quoted(options.address), ": ");
   const std::optional<std::string> path = SocketPath(options.address);
   std::string host;
@@ -88,26 +89,77 @@ absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(const ListenOptions& o
   grpc::ServerBuilder builder;
   builder.AddListeningPort(address(), credentials, &port);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Pings find callers whose machines have gone, so that their jobs stop.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 10'000);
   builder.SetMaxReceiveMessageSize(options.max_request_bytes);
   builder.SetMaxSendMessageSize(options.max_response_bytes);
-  builder.RegisterService(&service);
+  for (grpc::Service* service : services) builder.RegisterService(service);
+  if (services.empty()) {
+    static auto* const unimplemented = new grpc::CallbackGenericService;
+    builder.RegisterCallbackGenericService(unimplemented);
+    builder.SetOption(std::make_unique<WithoutPlugins>());
+  }
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server == nullptr) {
     return absl::UnavailableError(absl::StrCat(
         context, "it is in use, or cannot be bound",
         options.security.key.empty() ? "" : ", or the TLS key is not the certificate's"));
   }
-  server->GetHealthCheckService()->SetServingStatus(service_name, true);
-  std::cout << "listening on " << address() << '\n' << std::flush;
-  return std::unique_ptr<Listener>(new Listener(options, std::move(server)));
+  server->GetHealthCheckService()->SetServingStatus("liveness", true);
+  return std::pair(std::move(server), address());
 }
 
-Listener::Listener(ListenOptions options, std::unique_ptr<grpc::Server> server)
-    : options_(std::move(options)), server_(std::move(server)) {}
+}  // namespace
+
+void Listener::HoldSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // Whoever read the output may have gone.
+}
+
+absl::StatusOr<std::unique_ptr<Listener>> Listener::Start(
+    const ListenOptions& options, const std::vector<grpc::Service*>& services,
+    const std::string& service_name) {
+  std::vector<std::unique_ptr<grpc::Server>> servers;
+  std::string report;
+  if (!options.health_address.empty()) {
+    const ListenOptions health{.address = options.health_address,
+                               .security = {.insecure = true},
+                               .max_request_bytes = 1024};
+    ASSIGN_OR_RETURN(auto bound, Bind(health, {}));
+    servers.push_back(std::move(bound.first));
+    report = absl::StrCat("health on ", bound.second, "\n");
+  }
+  ASSIGN_OR_RETURN(auto bound, Bind(options, services));
+  servers.push_back(std::move(bound.first));
+
+  std::unique_ptr<Listener> listener(new Listener(options, service_name));
+  listener->servers_ = std::move(servers);
+  listener->SetReady(true);
+  std::cout << "listening on " << bound.second << '\n' << report << std::flush;
+  return listener;
+}
+
+Listener::Listener(ListenOptions options, std::string service_name)
+    : options_(std::move(options)), service_name_(std::move(service_name)) {}
 
 Listener::~Listener() {
-  server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
+  for (const std::unique_ptr<grpc::Server>& server : servers_) {
+    server->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(1));
+  }
   RemoveSocket();
+}
+
+bool Listener::SetReady(bool is_ready) {
+  const std::scoped_lock lock(mutex_);
+  is_ready = is_ready && !is_stopping_;
+  if (std::exchange(is_ready_, is_ready) == is_ready) return is_ready;
+  for (const std::unique_ptr<grpc::Server>& server : servers_) {
+    server->GetHealthCheckService()->SetServingStatus("", is_ready);
+    server->GetHealthCheckService()->SetServingStatus(service_name_, is_ready);
+  }
+  return is_ready;
 }
 
 bool Listener::WaitForStop() {
@@ -118,7 +170,11 @@ bool Listener::WaitForStop() {
   while (!signalled && (options_.owner == 0 || getppid() == options_.owner)) {
     signalled = sigtimedwait(&signals, nullptr, &kPollInterval) > 0;
   }
-  server_->GetHealthCheckService()->Shutdown();
+  {
+    const std::scoped_lock lock(mutex_);
+    is_stopping_ = true;
+  }
+  SetReady(false);
   return signalled;
 }
 

@@ -4,23 +4,21 @@
 
 #include <fstream>
 #include <optional>
+#include <span>
 #include <sstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "core/graph/status.h"
+#include "grpc/credentials.h"
+#include "grpcpp/security/auth_metadata_processor.h"
 #include "grpcpp/security/credentials.h"
 #include "grpcpp/security/server_credentials.h"
+#include "grpcpp/support/slice.h"
+#include "server/rpc/status.h"
 
 namespace meshplan {
 namespace {
-
-bool StaysOnThisMachine(const std::string& address) {
-  const std::string host = address.substr(0, address.rfind(':'));
-  in_addr number{};
-  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
-         (inet_pton(AF_INET, host.c_str(), &number) == 1 &&
-          ntohl(number.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
-}
 
 absl::StatusOr<std::string> ReadPem(std::string_view role, const std::string& path,
                                     std::string_view label) {
@@ -42,27 +40,108 @@ absl::StatusOr<std::optional<grpc::SslCredentialsOptions>> ReadTls(const std::st
                                                                    const Security& security) {
   if (security.certificate.empty() && security.key.empty() && security.authority.empty()) {
     if (security.insecure || StaysOnThisMachine(address)) return std::nullopt;
-    return Invalid("it is not loopback, and calls are neither encrypted nor authenticated; ",
-                   "pass --insecure to allow that");
+    return Invalid("it is not loopback, and calls are not encrypted; use TLS, or pass --insecure");
   }
   grpc::SslCredentialsOptions tls;
   ASSIGN_OR_RETURN(tls.pem_cert_chain, ReadPem("certificate", security.certificate, "CERTIFICATE"));
   ASSIGN_OR_RETURN(tls.pem_private_key, ReadPem("key", security.key, "PRIVATE KEY"));
+  if (security.gate && security.authority.empty()) return tls;
   ASSIGN_OR_RETURN(tls.pem_root_certs, ReadPem("authority", security.authority, "CERTIFICATE"));
   return tls;
 }
 
+std::string_view Find(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
+                      const char* key) {
+  const auto found = metadata.find(key);
+  if (found == metadata.end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
+class Gate final : public grpc::AuthMetadataProcessor {
+ public:
+  explicit Gate(const Security& security) : check_(security.gate) {}
+
+  bool IsBlocking() const override { return false; }
+
+  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* context, OutputMetadata*,
+                       OutputMetadata*) override {
+    const std::string_view method = Find(metadata, ":path");
+    if (method.starts_with("/grpc.health.v1.Health/")) return grpc::Status::OK;
+    return ToGrpc(check_(method, ProofOf(metadata, context)));
+  }
+
+ private:
+  const decltype(Security::gate) check_;
+};
+
+// `grpc::InsecureServerCredentials` are the same, but refuse a processor.
+class Plaintext final : public grpc::ServerCredentials {
+ public:
+  Plaintext() : ServerCredentials(grpc_insecure_server_credentials_create()) {}
+
+  void SetAuthMetadataProcessor(const std::shared_ptr<grpc::AuthMetadataProcessor>& gate) override {
+    const auto destroy = [](void* state) { delete static_cast<Processor*>(state); };
+    grpc_server_credentials_set_auth_metadata_processor(c_creds(),
+                                                        {Process, destroy, new Processor(gate)});
+  }
+
+ private:
+  using Processor = std::shared_ptr<grpc::AuthMetadataProcessor>;
+
+  static void Process(void* state, grpc_auth_context*, const grpc_metadata* entries, size_t count,
+                      grpc_process_auth_metadata_done_cb done, void* call) {
+    grpc::AuthMetadataProcessor::InputMetadata metadata;
+    for (const grpc_metadata& entry : std::span(entries, count)) {
+      metadata.emplace(grpc::StringRefFromSlice(&entry.key),
+                       grpc::StringRefFromSlice(&entry.value));
+    }
+    const grpc::Status status =
+        (*static_cast<Processor*>(state))->Process(metadata, nullptr, nullptr, nullptr);
+    done(call, nullptr, 0, nullptr, 0, static_cast<grpc_status_code>(status.error_code()),
+         status.error_message().c_str());
+  }
+};
+
 }  // namespace
+
+Proof ProofOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
+              const grpc::AuthContext* context) {
+  constexpr std::string_view kScheme = "bearer ";
+  Proof proof;
+  if (const auto value = Find(metadata, "authorization");
+      absl::StartsWithIgnoreCase(value, kScheme)) {
+    proof.token = absl::StripAsciiWhitespace(value.substr(kScheme.size()));
+  }
+  if (context == nullptr) return proof;
+  for (const grpc::string_ref& name : context->FindPropertyValues("x509_common_name")) {
+    proof.common_name.assign(name.data(), name.size());
+  }
+  return proof;
+}
+
+bool StaysOnThisMachine(const std::string& address) {
+  const std::string host = address.substr(0, address.rfind(':'));
+  in_addr number{};
+  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
+         (inet_pton(AF_INET, host.c_str(), &number) == 1 &&
+          ntohl(number.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
+}
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsToListen(
     const std::string& address, const Security& security) {
   ASSIGN_OR_RETURN(const auto tls, ReadTls(address, security));
-  if (!tls) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = tls->pem_root_certs;
-  options.pem_key_cert_pairs = {{tls->pem_private_key, tls->pem_cert_chain}};
-  return grpc::SslServerCredentials(options);
+  std::shared_ptr<grpc::ServerCredentials> credentials = std::make_shared<Plaintext>();
+  if (tls) {
+    grpc::SslServerCredentialsOptions options(
+        !security.gate               ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+        : security.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                                     : GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
+    options.pem_root_certs = tls->pem_root_certs;
+    options.pem_key_cert_pairs = {{tls->pem_private_key, tls->pem_cert_chain}};
+    credentials = grpc::SslServerCredentials(options);
+  }
+  if (security.gate) credentials->SetAuthMetadataProcessor(std::make_shared<Gate>(security));
+  return credentials;
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsToCall(

@@ -5,7 +5,10 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
+#include "core/graph/status.h"
+#include "google/rpc/error_details.pb.h"
 #include "google/rpc/status.pb.h"
+#include "grpcpp/support/status.h"
 #include "utf8_validity.h"
 
 namespace meshplan {
@@ -30,8 +33,31 @@ absl::Status WithDetail(absl::Status status, const google::protobuf::MessageLite
   return status;
 }
 
-grpc::Status ToGrpc(const absl::Status& status) {
-  if (status.ok()) return grpc::Status::OK;
+absl::Status Busy(std::string_view message, absl::Duration retry_delay) {
+  google::rpc::RetryInfo retry;
+  retry.mutable_retry_delay()->set_seconds(
+      absl::IDivDuration(retry_delay, absl::Seconds(1), &retry_delay));
+  retry.mutable_retry_delay()->set_nanos(static_cast<int>(absl::ToInt64Nanoseconds(retry_delay)));
+  return WithDetail(absl::ResourceExhaustedError(absl::StrCat(message, "; try again later")),
+                    retry);
+}
+
+absl::Status Missing(std::string_view type, std::string_view name) {
+  google::rpc::ResourceInfo resource;
+  resource.set_resource_type(type);
+  resource.set_resource_name(Shortened(name.substr(0, 200)));
+  return WithDetail(absl::NotFoundError(absl::StrCat("no ", type, " is stored as ", Quoted(name))),
+                    resource);
+}
+
+absl::Status InField(std::string_view field, absl::Status status) {
+  if (!absl::IsInvalidArgument(status)) return status;
+  google::rpc::BadRequest request;
+  request.add_field_violations()->set_field(field);
+  return WithDetail(std::move(status), request);
+}
+
+google::rpc::Status ToProto(const absl::Status& status) {
   google::rpc::Status proto;
   proto.set_code(status.raw_code());
   proto.set_message(Shortened(status.message()));
@@ -41,6 +67,12 @@ grpc::Status ToGrpc(const absl::Status& status) {
     detail.set_type_url(type_url);
     detail.set_value(std::string(payload));
   });
+  return proto;
+}
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  if (status.ok()) return grpc::Status::OK;
+  const google::rpc::Status proto = ToProto(status);
   return {static_cast<grpc::StatusCode>(status.code()), proto.message(),
           proto.details().empty() ? "" : proto.SerializeAsString()};
 }

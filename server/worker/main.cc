@@ -7,12 +7,12 @@
 #include <fstream>
 #include <iostream>
 #include <memory>
-#include <new>
 #include <sstream>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
@@ -22,17 +22,19 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/analysis/measure/measure.h"
+#include "core/graph/last_node.h"
 #include "core/graph/status.h"
+#include "server/base/sha256.h"
 #include "server/convert/convert.h"
 #include "server/rpc/listener.h"
-#include "server/rpc/sha256.h"
 #include "server/rpc/status.h"
-#include "server/worker/exit_status.h"
+#include "server/worker/confine.h"
 #include "server/worker/simulate.h"
 #include "server/worker/worker.grpc.pb.h"
 #include "torch/headeronly/version.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50052", "HOST:PORT or unix:PATH. Port 0 is a free one.");
+ABSL_FLAG(std::string, health_listen, "", "Another address, for health checks alone, without TLS.");
 ABSL_FLAG(std::string, device, "auto", "Where it measures: cpu, cuda:N, or auto for a GPU if any.");
 ABSL_FLAG(std::string, name, "", "The device's name in requests. Left out, its preset's.");
 ABSL_FLAG(std::string, tls_cert, "", "For mutual TLS: this worker's certificate, in PEM.");
@@ -40,6 +42,7 @@ ABSL_FLAG(std::string, tls_key, "", "Its private key.");
 ABSL_FLAG(std::string, tls_ca, "", "The authority that has signed the front ends' certificates.");
 ABSL_FLAG(bool, insecure, false, "Allow an address other than loopback, without TLS.");
 ABSL_FLAG(int, owner, 0, "For a spawned worker: the process id of the front end.");
+ABSL_FLAG(std::string, last_node, "", "For a spawned worker: a file in which it notes each node.");
 ABSL_FLAG(uint64_t, memory_bytes, RLIM_INFINITY, "The limit on this process's data.");
 
 namespace meshplan {
@@ -86,9 +89,22 @@ class WorkerService final : public worker::Worker::Service {
 
   grpc::Status Run(grpc::ServerContext*, const worker::Job* job, worker::Result* result) override {
     const absl::MutexLock lock(mutex_);
+    if (LastNode::kept != nullptr) *LastNode::kept = {};
+    const auto report = [this](v1::Progress progress) {
+      const absl::MutexLock progress_lock(progress_mutex_);
+      progress_ = std::move(progress);
+    };
+    const absl::Cleanup forget = [&] { report({}); };
     if (job->has_measure()) return ToGrpc(MeasureSome(job->measure(), *result->mutable_attempts()));
-    if constexpr (kSimulates) return ToGrpc(Simulate(*job, *result));
+    if constexpr (kSimulates) return ToGrpc(Simulate(*job, *result, report));
     return ToGrpc(absl::FailedPreconditionError("with this LibTorch, a worker only measures"));
+  }
+
+  grpc::Status Observe(grpc::ServerContext*, const worker::ObserveRequest*,
+                       v1::Progress* progress) override {
+    const absl::MutexLock lock(progress_mutex_);
+    *progress = progress_;
+    return grpc::Status::OK;
   }
 
  private:
@@ -115,34 +131,28 @@ class WorkerService final : public worker::Worker::Service {
   const Hardware hardware_;
   const worker::Description description_;
   absl::Mutex mutex_;  // The fake device is global, and jobs would disturb each other's times.
+  absl::Mutex progress_mutex_;
+  v1::Progress progress_ ABSL_GUARDED_BY(progress_mutex_);
 };
 
-void LowerLimit(int resource, rlim_t value) {
-  rlimit limit{};
-  getrlimit(resource, &limit);
-  limit.rlim_cur = limit.rlim_max = std::min(value, limit.rlim_cur);
-  setrlimit(resource, &limit);
-}
-
 absl::Status Serve() {
-  LowerLimit(RLIMIT_CORE, 0);
-  LowerLimit(RLIMIT_DATA, GetFlag(FLAGS_memory_bytes));
-  std::set_new_handler([] { std::_Exit(kOutOfMemoryExitStatus); });
-
+  Confine(GetFlag(FLAGS_memory_bytes), GetFlag(FLAGS_last_node));
   ASSIGN_OR_RETURN(const Hardware hardware, FindHardware(GetFlag(FLAGS_device)));
   ASSIGN_OR_RETURN(const worker::Description description, DescriptionOf(hardware));
   WorkerService service(hardware, description);
   const ListenOptions options{.address = GetFlag(FLAGS_listen),
                               .security = {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key),
                                            GetFlag(FLAGS_tls_ca), GetFlag(FLAGS_insecure)},
+                              .health_address = GetFlag(FLAGS_health_listen),
                               .owner = GetFlag(FLAGS_owner)};
   ASSIGN_OR_RETURN(const std::unique_ptr<Listener> listener,
-                   Listener::Start(options, service, worker::Worker::service_full_name()));
+                   Listener::Start(options, {&service}, worker::Worker::service_full_name()));
   std::cout << "measures " << Quoted(description.device()) << " on " << hardware.device << ", "
             << hardware.name << (kSimulates ? "; analyses and plans" : "; only measures") << '\n'
             << std::flush;
   listener->WaitForStop();
   // A clean shutdown would wait for the running job, and a worker has nothing to save.
+  unlink(GetFlag(FLAGS_last_node).c_str());
   listener->RemoveSocket();
   std::_Exit(EXIT_SUCCESS);
 }

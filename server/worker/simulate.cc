@@ -53,14 +53,22 @@ absl::Status RunAnalyze(const worker::Job& job, worker::Result& result) {
   return absl::OkStatus();
 }
 
-absl::Status RunPlan(const worker::Job& job, worker::Result& result) {
+absl::Status RunPlan(const worker::Job& job, worker::Result& result,
+                     absl::FunctionRef<void(v1::Progress)> report) {
   const v1::PlanRequest& request = job.plan();
   ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
   ASSIGN_OR_RETURN(PlanOptions options, FromProto(request));
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
   const std::unique_ptr<Runner> runner = MakeFakeRunner(device.type, calibration.get());
-  const absl::StatusOr<Plan> plan = MakePlan(graph, options, *runner);
+  const absl::StatusOr<Plan> plan =
+      MakePlan(graph, options, *runner, [&](const SearchProgress& best) {
+        v1::Progress progress;
+        progress.set_phase(v1::PHASE_SEARCHING);
+        if (best.step_seconds) progress.set_best_step_seconds(*best.step_seconds);
+        if (best.gap) progress.set_gap(*best.gap);
+        report(std::move(progress));
+      });
   if (const std::optional<int64_t> budget = MinMemoryBudget(plan.status())) {
     result.mutable_refusal()->set_message(plan.status().message());
     result.mutable_refusal()->mutable_detail()->set_min_memory_budget(*budget);
@@ -80,8 +88,9 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result) {
 
 }  // namespace
 
-absl::Status Simulate(const worker::Job& job, worker::Result& result) {
-  return job.has_plan() ? RunPlan(job, result) : RunAnalyze(job, result);
+absl::Status Simulate(const worker::Job& job, worker::Result& result,
+                      absl::FunctionRef<void(v1::Progress)> report) {
+  return job.has_plan() ? RunPlan(job, result, report) : RunAnalyze(job, result);
 }
 
 }  // namespace meshplan

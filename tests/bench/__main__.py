@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing"]
+NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "service"]
 
 parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}; all by default")

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -199,3 +200,40 @@ def test_the_curve_trades_time_for_memory(run):
         assert smaller["peak_bytes"] < larger["peak_bytes"]
         assert smaller["step_seconds"] > larger["step_seconds"]
     assert "Slower by" in plan("--curve --pin *:offload=no")
+
+
+def test_plans_are_listed_shown_reported_and_deleted(run):
+    fingerprint = run("capture mlp.json --upload")[1].strip()
+    planned = run(f"plan {fingerprint} --cluster cpu:1x5 --label job=[b]7 --label a= --json")
+    plan = json.loads(planned[1])
+    short, seconds = plan["id"][:12], 2 * plan["step_seconds"]
+    assert run(f"plans report {short} --run-id 7 --step-seconds {seconds}")[0] == 0
+    assert run(f"plans report {short} --run-id 8 --out-of-memory")[0] == 0
+    [_, row] = run(f"plans --label job=[b]7 --graph {fingerprint}")[1].splitlines()[:2]
+    assert all(word in row for word in (short, "cpu:1x5", "out of memory"))
+    shown = run(f"plans show {short} -o plan.pb")[1]
+    assert "job=[b]7" in shown and "200%" in shown
+    assert meshplan.Plan.load("plan.pb").id == plan["id"]
+    [listed] = json.loads(run("plans --json --label a=")[1])["plans"]
+    assert json.loads(run(f"plans --json show {short}")[1])["info"] == listed["info"]
+    assert run(f"plans delete {plan['id']}")[0] == 0
+    assert run(f"plans show {short}")[0] == run("plans show 1")[0] == run("plans --label a")[0] == 2
+
+
+def test_serve_is_the_server_and_a_terminal_shows_progress(tmp_path):
+    meshplan.Graph(plan_request().graph).save(tmp_path / "mlp.json")
+    command = ["meshplan", "serve", "--listen", "127.0.0.1:0", "--max-queue-jobs=9", "--workers=1"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            address = server.stdout.readline().split()[-1]
+            screen, terminal = os.openpty()
+            command = ["meshplan", "plan", "mlp.json", "--cluster=cpu:1x2", f"--server={address}"]
+            options = {"cwd": tmp_path, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
+            assert json.loads(subprocess.check_output([*command, "--json"], **options))["id"]
+            assert b"done, best step" in os.read(screen, 1 << 16)
+        finally:
+            server.terminate()
+        assert '"method":"StartPlan"' in server.stderr.read()
+    assert server.returncode == 0

@@ -40,3 +40,6 @@ def test_a_store_still_has_its_plan(start_server, folder, tmp_path):
     server = start_server(f"--store={shutil.copy(folder / 'store.sqlite', tmp_path)}")
     with meshplan.Client(server.address) as client:
         assert client.get_plan(plan.id) == plan
+        assert [each.plan.id for each in client.list_plans(plan.proto.graph_fingerprint)] == [
+            plan.id
+        ]

@@ -15,7 +15,7 @@ import meshplan
 from meshplan.v1 import analysis_pb2
 from tests import zoo
 from tests.analysis import eager
-from tests.servers import Server, wait_for
+from tests.servers import Server, certify, wait_for
 
 MEASURED = analysis_pb2.ORIGIN_MEASURED
 GPU = "h100-80gb"  # What the toy passes for.
@@ -209,16 +209,6 @@ def test_a_worker_that_cannot_start_says_why(flag, words):
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1
     assert words in done.stderr
-
-
-def certify(folder, name):
-    """Makes a certificate that is its own authority, and returns its file and its key's."""
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 1"
-    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    command = ["openssl", "req", *options.split(), *names, "-out", certificate, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return certificate, key
 
 
 def test_with_tls_a_worker_answers_only_a_certified_front_end(start_toy, connect, tmp_path):

@@ -1,3 +1,4 @@
+import functools
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.examples import ROOT
-from tests.servers import wait_for
+from tests.servers import METRICS, wait_for
 
 
 class Mock:
@@ -16,6 +17,7 @@ class Mock:
         self.folder = folder
         self.program = shutil.copy(shutil.which("meshplan-server"), folder)
         includes = [f"-I{ROOT}/server/worker", f"-I{ROOT}/proto"]
+        includes.append(f"-I{ROOT}/build/release/proto/imports")
         subprocess.run(["protoc", *includes, f"--python_out={folder}", "worker.proto"], check=True)
         (folder / "meshplan").symlink_to(ROOT / "client/python/meshplan")
         worker = folder / "meshplan-worker"
@@ -33,13 +35,17 @@ class Mock:
 
     def jobs(self):
         """For each job that has begun, the process id of its worker."""
-        return [int(pid) for pid in (self.folder / "jobs").read_text().split()]
+        return [int(pid) for pid in (self.folder / "jobs").read_text().split()[::2]]
 
-    def hold(self, server, request, **options):
-        """Starts a call, and returns it once a worker is stuck in it."""
+    def budgets(self):
+        """For each of them, its memory budget."""
+        return [int(budget) for budget in (self.folder / "jobs").read_text().split()[1::2]]
+
+    def hold(self, server, request, method="Plan", **options):
+        """Starts a call, and returns its future once a worker is stuck in its job."""
         self.set("hold")
         before = len(self.jobs())
-        call = server.stub.Plan.future(request, **options)
+        call = getattr(server.stub, method).future(request, **options)
         wait_for(lambda: len(self.jobs()) > before)
         return call
 
@@ -47,3 +53,9 @@ class Mock:
 @pytest.fixture
 def mock(tmp_path_factory):
     return Mock(tmp_path_factory.mktemp("mock"))
+
+
+@pytest.fixture
+def start_mocked(start_server, mock):
+    """Starts a server with the mock's workers and with metrics."""
+    return functools.partial(start_server, METRICS, program=mock.program)

@@ -2,10 +2,10 @@
 
 crash      die of SIGSEGV on each job
 hold       wait with each job until the file is gone
-cut_short  say that the time limit ended the search
+cut_short  say that the time limit ended the search, with a plan that no other worker gives
 build      its text is the planner's build
 
-For each job it adds its process id to the file `jobs`.
+For each job it adds its process id and the memory budget to the file `jobs`.
 """
 
 import os
@@ -29,16 +29,19 @@ def describe(_request, _context):
 
 
 def run(request, _context):
+    plan = worker_pb2.Job.FromString(request).plan
     with (FOLDER / "jobs").open("a") as jobs:
-        print(os.getpid(), file=jobs)
+        print(os.getpid(), plan.memory_budget_bytes, file=jobs)
     if (FOLDER / "crash").exists():
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.raise_signal(signal.SIGSEGV)
     while (FOLDER / "hold").exists():
         time.sleep(0.01)
     result = worker_pb2.Result(cut_short=(FOLDER / "cut_short").exists())
-    result.plan.step_seconds = worker_pb2.Job.FromString(request).plan.time_limit
-    result.plan.program.loss = "loss"
+    result.plan.step_seconds = plan.time_limit
+    result.plan.memory_budget = plan.memory_budget_bytes
+    result.plan.peak_bytes = os.getpid() if result.cut_short else 0
+    result.plan.program.loss = "loss" * 10_000
     return result.SerializeToString()
 
 

@@ -8,17 +8,12 @@ import subprocess
 import pytest
 
 from tests.examples import HIDDEN, ROOT, ROWS, WIDTH, analyze_request
+from tests.servers import refusal
 
 
 def grpcurl(server, *arguments):
     command = ["grpcurl", "-plaintext", *arguments[:-1], server.address, arguments[-1]]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def refusal(*flags):
-    done = subprocess.run(["meshplan-server", *flags], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout) == (1, "")
-    return done.stderr
 
 
 def test_the_readmes_grpcurl_calls(start_server, tmp_path):
@@ -78,6 +73,11 @@ def test_two_servers_share_no_address(server, start_server, tmp_path_factory):
         (["--listen=127.0.0.1:0", "--workers=0"], "--workers"),
         (["--listen=127.0.0.1:0", "--worker_memory=lots"], "lots"),
         (["--listen=127.0.0.1:0", "plans.db"], "plans.db"),
+        (["--metrics_listen=0.0.0.0:0"], "--insecure_metrics"),
+        (["--metrics_listen=127.0.0.1:none"], "metrics"),
+        (["--max_job_rate=0"], "--max_job_rate"),
+        (["--lease=1ms"], "--lease"),
+        (["--log_level=loud"], "loud"),
     ],
 )
 def test_bad_flags_are_refused(flags, words):

@@ -4,11 +4,12 @@ import random
 
 import grpc
 import pytest
+from google.protobuf import wrappers_pb2
 from grpc_status import rpc_status
 
 from meshplan.v1 import graph_pb2, planner_pb2
 from tests.examples import analyze_request, plan_request
-from tests.servers import failure
+from tests.servers import failure, resident_bytes
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
@@ -66,6 +67,7 @@ def test_a_bad_graph_is_refused_by_name(server, fault):
         ({"custom_cluster": {"device": {"type": "tpu"}}}, ["cluster.device.type", "tpu"]),
         ({"cluster": "cpu:1x2", "mesh": [2, 2]}, ["mesh", "4", "2"]),
         ({"cluster": "cpu:1x16", "mesh": [2, 2, 2, 2]}, ["mesh", "4", "3"]),
+        ({"cluster": "cpu:1x4", "mesh": [1, 1, 1, 1, 1, 1, 4]}, ["mesh", "7", "6"]),
         ({"memory_budget": "plenty"}, ["memory_budget", "plenty"]),
         ({"memory_budget_bytes": -1}, ["memory_budget"]),
         ({"optimizer": "lion"}, ["optimizer", "lion", "adamw"]),
@@ -125,3 +127,57 @@ def test_limits_are_flags(start_server):
     assert error.details() == "the size of graph.nodes is 5, but the limit is 4"
     request.graph.torch_version = "2" * 4000
     assert failure(server.stub.Analyze, request).code() == too_large
+
+
+def nested(depth):
+    return {"list": {"items": [nested(depth - 1)]}} if depth else {"integer": 1}
+
+
+# How to pass each default limit, and what the message must say.
+PAST_LIMITS = {
+    "nodes": (
+        lambda g: g.MergeFromString(field(g, "nodes") * 500_000),
+        "graph.nodes is 500004",
+        "500000",
+    ),
+    "inputs": (
+        lambda g: g.MergeFromString(field(g, "inputs") * 100_000),
+        "inputs is 100004",
+        "100000",
+    ),
+    "nesting": (lambda g: g.nodes[1].args.add(**nested(5)), "5", "limit is 4"),
+    "list": (lambda g: g.nodes[1].args.add(list={"items": [{}] * 65_537}), "65537", "65536"),
+    "rank": (lambda g: g.inputs[0].type.shape.extend([1] * 15), "17", "16"),
+}
+
+
+def field(message, name, inner=b""):
+    """The bytes of a field that holds a message."""
+    tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | 2
+    return (
+        bytes([tag])
+        + wrappers_pb2.UInt64Value(value=len(inner)).SerializeToString()[1:].ljust(1, b"\0")
+        + inner
+    )
+
+
+@pytest.mark.parametrize("limit", PAST_LIMITS)
+def test_a_graph_past_a_limit_is_refused_with_value_and_limit(server, limit):
+    spoil, *words = PAST_LIMITS[limit]
+    spoil((request := analyze_request()).graph)
+    error = failure(server.stub.Analyze, request)
+    assert error.code() == INVALID
+    assert all(word in error.details() for word in words), error.details()
+
+
+@pytest.mark.unsanitized
+def test_millions_of_empty_parts_are_refused_before_they_take_memory(start_mocked):
+    server = start_mocked()
+    graph, request = graph_pb2.Graph, planner_pb2.AnalyzeRequest
+    data = field(
+        request, "graph", field(graph, "nodes", field(graph_pb2.Node, "args") * 17_000_000)
+    )
+    before = resident_bytes(server.process.pid, "VmHWM")
+    error = failure(server.channel.unary_unary("/meshplan.v1.Planner/Analyze"), data)
+    assert "number of fields in the request is 17000002" in error.details()
+    assert resident_bytes(server.process.pid, "VmHWM") - before < 25 * len(data)

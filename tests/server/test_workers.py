@@ -1,5 +1,6 @@
 """Workers are confined, and their faults are not the server's."""
 
+import functools
 import os
 import re
 import resource
@@ -13,8 +14,8 @@ from google.rpc import error_details_pb2
 from grpc import StatusCode
 from grpc_status import rpc_status
 
-from tests.examples import analyze_request, plan_request
-from tests.servers import failure, is_running, wait_for
+from tests.examples import ROOT, analyze_request, numbered, plan_request
+from tests.servers import METRICS, detail, failure, is_running, resident_bytes, wait_for
 
 
 def socket_folder(worker):
@@ -62,8 +63,8 @@ def test_a_job_past_the_memory_limit_fails_alone(start_server):
     server.stub.Analyze(analyze_request())
     # What an idle worker needs depends on the machine, so the limit is set from that.
     [worker] = server.workers()
-    used = int(re.search(r"VmData:\s+(\d+) kB", Path(f"/proc/{worker}/status").read_text())[1])
-    resource.prlimit(worker, resource.RLIMIT_DATA, [(used << 10) + (64 << 20)] * 2)
+    limit = resident_bytes(worker, "VmData") + (64 << 20)
+    resource.prlimit(worker, resource.RLIMIT_DATA, (limit, limit))
     request = analyze_request()
     for index in range(100_000):
         request.graph.nodes.add(name=f"n{index}", op="aten.relu", args=[{"value": "hidden"}])
@@ -73,22 +74,70 @@ def test_a_job_past_the_memory_limit_fails_alone(start_server):
     assert server.stub.Analyze(analyze_request(device="cpu")).analysis.nodes
 
 
-def test_a_job_survives_one_killed_worker(start_server, mock):
-    call = mock.hold(start_server(program=mock.program), plan_request())
-    os.kill(mock.jobs()[0], signal.SIGKILL)
+def test_a_job_survives_killed_workers(start_mocked, mock):
+    server = start_mocked()
+    call = mock.hold(server, plan_request())
+    for count in range(1, 4):
+        os.kill(mock.jobs()[-1], signal.SIGKILL)
+        wait_for(lambda count=count: len(mock.jobs()) > count)
     mock.clear("hold")
     assert call.result().plan.id
-    assert len(set(mock.jobs())) == 2
+    assert server.metric('meshplan_worker_losses_total{cause="kill"}') == 3
 
 
-def test_a_job_that_crashes_twice_names_the_signal(start_server, mock):
-    server = start_server(program=mock.program)
+def test_a_graph_that_crashes_two_workers_is_refused_for_an_hour(start_mocked, mock, store):
+    server = start_mocked(store.flag)
     mock.set("crash")
     error = failure(server.stub.Plan, plan_request())
     assert (error.code(), len(mock.jobs())) == (StatusCode.INTERNAL, 2)
     assert "SIGSEGV" in error.details()
+    assert detail(error, error_details_pb2.ErrorInfo).reason == "GRAPH_CRASHES_WORKERS"
     mock.clear("crash")
+    store.execute("UPDATE records SET created = created - 59 * 60000")
+    for call in (server.stub.Plan, server.stub.StartPlan):
+        assert "SIGSEGV" in failure(call, plan_request(optimizer="sgd")).details()
+    assert len(mock.jobs()) == 2
+    assert server.stub.Plan(plan_request(graph={"outputs": ["logits"]})).plan.id
+    store.execute("UPDATE records SET created = created - 2 * 60000")
     assert server.stub.Plan(plan_request()).plan.id
+
+
+@pytest.fixture
+def start_faulty(start_server, tmp_path):
+    """Starts a server whose real workers have faulty_kernels.cc."""
+    program = shutil.copy(shutil.which("meshplan-server"), tmp_path)
+    programs = ROOT / "build/release/bin"
+    (tmp_path / "meshplan-worker").write_text(
+        f"#!/bin/sh\nLD_PRELOAD='{programs}/libfaulty_kernels.so' "
+        f"exec '{programs}/meshplan-worker' \"$@\"\n"
+    )
+    (tmp_path / "meshplan-worker").chmod(0o755)
+    return functools.partial(start_server, METRICS, program=program)
+
+
+def test_a_crash_names_its_node_and_a_signal_from_outside_is_none(start_faulty):
+    server = start_faulty()
+    request = analyze_request()
+    request.graph.nodes[1].op = "aten.celu"
+    error = failure(server.stub.Analyze, request)
+    assert error.code() == StatusCode.INTERNAL
+    assert re.search(r'SIGSEGV\) at node "active" \("aten.celu"\)', error.details())
+
+    request.graph.nodes[1].args.add(real=2)
+    call = server.stub.Analyze.future(request)
+    for runs in (3, 4, 5):
+        wait_for(lambda runs=runs: server.metric("meshplan_worker_runs_total") == runs)
+        os.kill(server.workers()[0], signal.SIGSEGV)
+    wait_for(lambda: server.metric('meshplan_worker_losses_total{cause="kill"}') == 3)
+    assert call.cancel()
+
+
+def test_a_graph_cannot_reach_files(server, tmp_path):
+    request = analyze_request()
+    args = [{"text": str(tmp_path / "made")}, {"boolean": True}, {"integer": 8}]
+    request.graph.nodes.add(name="file", op="aten.from_file", args=args)
+    assert "not allowed" in failure(server.stub.Analyze, request).details()
+    assert not (tmp_path / "made").exists()
 
 
 def test_a_worker_that_overruns_is_killed(start_server, mock):
@@ -117,7 +166,7 @@ def test_a_full_queue_says_when_to_retry_and_the_store_still_answers(start_serve
     server = start_server(limit, program=mock.program)
     server.stub.Plan(plan_request())
     running = mock.hold(server, plan_request(optimizer="sgd"))
-    calls = [server.stub.Plan.future(plan_request(optimizer="none")) for _ in range(2)]
+    calls = [server.stub.Plan.future(numbered(number)) for number in (1, 2)]
     [refused] = wait_for(lambda: [call for call in calls if call.done()])
     assert refused.code() == StatusCode.RESOURCE_EXHAUSTED
     assert rpc_status.from_call(refused).details[0].Is(error_details_pb2.RetryInfo.DESCRIPTOR)
@@ -130,8 +179,8 @@ def test_sigterm_lets_a_job_finish_and_takes_no_more(start_server, mock):
     server = start_server(program=mock.program)
     running = mock.hold(server, plan_request())
     server.process.terminate()
-    check = server.channel.unary_unary("/grpc.health.v1.Health/Check")
-    wait_for(lambda: check(b"") == b"\x08\x02")  # NOT_SERVING
+    wait_for(lambda: not server.serves())
+    assert server.serves("liveness")
     late = server.stub.Plan.future(plan_request(optimizer="sgd"))
     assert late.code() == StatusCode.UNAVAILABLE
     mock.clear("hold")

@@ -7,20 +7,35 @@ if TYPE_CHECKING:
     from meshplan._apply import apply
     from meshplan._capture import capture
     from meshplan._client import Client
+    from meshplan._connection import Credentials
     from meshplan._errors import Infeasible, InvalidRequest
     from meshplan._graph import Graph
+    from meshplan._operation import Operation
     from meshplan._plan import Plan
     from meshplan._rule import OpRule
 
-__all__ = ["Client", "Graph", "Infeasible", "InvalidRequest", "OpRule", "Plan", "apply", "capture"]
+__all__ = [
+    "Client",
+    "Credentials",
+    "Graph",
+    "Infeasible",
+    "InvalidRequest",
+    "OpRule",
+    "Operation",
+    "Plan",
+    "apply",
+    "capture",
+]
 
 # Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
 _MODULES = {
     "Client": "_client",
+    "Credentials": "_connection",
     "Graph": "_graph",
     "Infeasible": "_errors",
     "InvalidRequest": "_errors",
     "OpRule": "_rule",
+    "Operation": "_operation",
     "Plan": "_plan",
     "apply": "_apply",
     "capture": "_capture",

@@ -1,59 +1,50 @@
 """Calls a meshplan server."""
 
 import os
-import random
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
-
-import grpc
-from google.rpc import error_details_pb2
-from grpc_status import rpc_status
 
 from meshplan import _files, _requests
 from meshplan._analysis import Analysis, add_plan_fields
-from meshplan._errors import Infeasible, InvalidRequest
+from meshplan._connection import Connection, Credentials, Refused
 from meshplan._graph import Graph
-from meshplan._plan import Plan
-from meshplan._private_server import PrivateServer
-from meshplan.v1 import cluster_pb2, planner_pb2, planner_pb2_grpc
-
-_MAX_RESPONSE_BYTES = 256 << 20
-_LOOPBACK = ("localhost:", "127.", "[::1]:")
+from meshplan._operation import OnProgress, Operation
+from meshplan._plan import Plan, received_plan
+from meshplan.v1 import catalog_pb2, cluster_pb2, planner_pb2
 
 
 class Client:
     """A connection to the server at `address`, "HOST:PORT" or "unix:PATH". Thread-safe.
 
     Without an address it takes the one in MESHPLAN_SERVER, or else starts a private server, which
-    ends with it. A server that is unreachable or busy is tried again for `retry_seconds`.
+    ends with it. Without `credentials` it takes them from MESHPLAN_TOKEN, MESHPLAN_TLS_CA and so
+    on. A server that is unreachable or busy is tried again for `retry_seconds`.
 
-    Calls raise InvalidRequest for bad input, ConnectionError when the server stays unreachable,
-    TimeoutError when the time limit leaves no result, and RuntimeError for other faults.
+    Wherever a call takes a graph, it also takes the fingerprint that `put_graph` gave.
+
+    Calls raise InvalidRequest for bad input or an unknown name, ConnectionError when the server
+    stays unreachable, PermissionError when it refuses the credentials, TimeoutError when the time
+    limit leaves no result, and RuntimeError for other faults.
     """
 
-    def __init__(self, address: str | None = None, *, retry_seconds: float = 15) -> None:
-        self._server = None
-        self._address = _requests.text(
-            "address", address or os.getenv("MESHPLAN_SERVER", "")
-        ).strip()
-        if not self._address:
-            self._server = PrivateServer()
-            self._address = self._server.address
-        elif self._address.startswith(("http://", "https://")):
-            raise InvalidRequest(f"the server's address must be HOST:PORT, not {self._address!r}")
-        self._retry_seconds = retry_seconds
-        options = {
-            "grpc.max_receive_message_length": _MAX_RESPONSE_BYTES,
-            "grpc.initial_reconnect_backoff_ms": 100,
-            "grpc.max_reconnect_backoff_ms": 1000,
-            "grpc.enable_http_proxy": not self._address.startswith(_LOOPBACK),
-        }
-        self._channel = grpc.insecure_channel(self._address, list(options.items()))
-        self._stub = planner_pb2_grpc.PlannerStub(self._channel)  # type: ignore[no-untyped-call]
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        retry_seconds: float = 15,
+        credentials: Credentials | None = None,
+    ) -> None:
+        address = _requests.text("address", address or os.getenv("MESHPLAN_SERVER", "")).strip()
+        self._connection = Connection(address, credentials, retry_seconds)
+        self._call, self._stub = self._connection.call, self._connection.planner
 
     def analyze(
-        self, graph: Graph, device: str = "cpu", measure: bool = False, *, plan: Plan | None = None
+        self,
+        graph: Graph | str,
+        device: str = "cpu",
+        measure: bool = False,
+        *,
+        plan: Plan | None = None,
     ) -> Analysis:
         """Each node's MetaInfo, and totals, on "cpu" or a preset such as "h100-80gb".
 
@@ -70,7 +61,7 @@ class Client:
 
     def plan(
         self,
-        graph: Graph,
+        graph: Graph | str,
         cluster: str | cluster_pb2.Cluster,
         *,
         mesh: Iterable[int] | None = None,
@@ -81,6 +72,8 @@ class Client:
         time_limit: float | None = None,
         measure: bool = False,
         host_memory: float | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        progress: OnProgress | None = None,
     ) -> Plan:
         """The fastest plan within the budget. Raises Infeasible if there is none.
 
@@ -99,33 +92,108 @@ class Client:
                 Measurements that the server has stored are used either way.
             host_memory: How much the devices of a node may offload to it, as `memory_budget` is
                 given. Left out, only pins such as `{"*.mlp": {"offload": True}}` offload.
+            labels: By these `list_plans` finds the plan, and the server does not evict it.
+            progress: Is given each change of phase, place in the queue, best step time and gap.
         """
         request = _requests.plan_request(
             graph,
             cluster,
-            mesh,
-            memory_budget,
-            optimizer,
-            micro_batches,
-            pins,
-            time_limit,
-            host_memory,
+            mesh=mesh,
+            memory_budget=memory_budget,
+            optimizer=optimizer,
+            micro_batches=micro_batches,
+            pins=pins,
+            time_limit=time_limit,
+            measure=measure,
+            host_memory=host_memory,
+            labels=labels,
         )
-        request.measure = bool(measure)
-        return _checked_plan(self._call(self._stub.Plan, request))
+        if progress is not None:
+            try:
+                operation = self._start(request)
+            except Refused:
+                pass  # With a full store or an older server, a plain call still gets its plan.
+            else:
+                try:
+                    return operation.result(progress)
+                except KeyboardInterrupt:
+                    operation.cancel()
+                    raise
+        return received_plan(self._call(self._stub.Plan, request).plan)
+
+    def start_plan(
+        self, graph: Graph | str, cluster: str | cluster_pb2.Cluster, **options: Any
+    ) -> Operation:
+        """As `plan`, but it returns once the server has promised to do the work."""
+        return self._start(_requests.plan_request(graph, cluster, **options))
+
+    def operation(self, name: str) -> Operation:
+        """The operation with this `Operation.name`."""
+        return Operation(self._connection, _requests.text("name", name))
 
     def get_plan(self, id: str) -> Plan:
         """The stored plan with this `Plan.id`. Raises InvalidRequest if there is none."""
         request = planner_pb2.GetPlanRequest(
             id=_requests.text("id", id), view=planner_pb2.PLAN_VIEW_FULL
         )
-        return _checked_plan(self._call(self._stub.GetPlan, request))
+        return received_plan(self._call(self._stub.GetPlan, request).plan)
+
+    def plan_info(self, id: str) -> catalog_pb2.PlanInfo:
+        """When that plan was stored, and its labels and reported runs."""
+        request = planner_pb2.GetPlanRequest(id=_requests.text("id", id))
+        info: catalog_pb2.PlanInfo = self._call(self._stub.GetPlan, request).info
+        return info
+
+    def list_plans(
+        self, graph_fingerprint: str = "", labels: Mapping[str, str] | None = None
+    ) -> Iterator[catalog_pb2.StoredPlan]:
+        """Summaries of the stored plans of this graph with all these labels, newest first."""
+        request = catalog_pb2.ListPlansRequest(
+            graph_fingerprint=_requests.text("graph_fingerprint", graph_fingerprint),
+            labels=_requests.labels_of(labels),
+        )
+        return (each for page in self._pages(self._stub.ListPlans, request) for each in page.plans)
+
+    def delete_plan(self, id: str) -> None:
+        """Deletes a stored plan, with its labels and runs."""
+        self._call(
+            self._stub.DeletePlan, catalog_pb2.DeletePlanRequest(id=_requests.text("id", id))
+        )
+
+    def report_run(
+        self,
+        plan_id: str,
+        run_id: str,
+        *,
+        step_seconds: float | None = None,
+        peak_bytes: int | None = None,
+        out_of_memory: bool = False,
+    ) -> None:
+        """Notes how a plan did in a real run. The same report again changes nothing."""
+        request = _requests.run_report(plan_id, run_id, step_seconds, peak_bytes, out_of_memory)
+        self._call(self._stub.ReportRun, request)
+
+    def put_graph(self, graph: Graph) -> str:
+        """Stores a graph, and returns its fingerprint."""
+        request = catalog_pb2.PutGraphRequest(graph=_requests.graph_proto(graph))
+        return str(self._call(self._stub.PutGraph, request).info.fingerprint)
+
+    def get_graph(self, fingerprint: str) -> Graph:
+        request = catalog_pb2.GetGraphRequest(
+            fingerprint=_requests.text("fingerprint", fingerprint)
+        )
+        proto = self._call(self._stub.GetGraph, request).graph
+        _files.check_version(proto.format_version, "the server's graph")
+        return Graph(proto)
+
+    def list_graphs(self) -> Iterator[catalog_pb2.GraphInfo]:
+        """The stored graphs in short, newest first."""
+        pages = self._pages(self._stub.ListGraphs, catalog_pb2.ListGraphsRequest())
+        return (each for page in pages for each in page.graphs)
 
     def close(self) -> None:
         """Closes the connection, and ends the private server if there is one."""
-        self._channel.close()
-        if self._server is not None:
-            self._server.stop()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -133,44 +201,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: Any) -> Any:
-        give_up = None  # Counted from the first failure, which may come late in a long call.
+    def _start(self, request: planner_pb2.PlanRequest) -> Operation:
+        return self.operation(self._call(self._stub.StartPlan, request).name)
+
+    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
         while True:
-            try:
-                return method(request)
-            except grpc.RpcError as error:
-                give_up = give_up or time.monotonic() + self._retry_seconds
-                delay = _retry_delay(error)
-                lost = self._server is not None and not self._server.is_alive()
-                if delay is None or lost or time.monotonic() >= give_up:
-                    raise _translate(error, self._address) from None
-            time.sleep(delay * random.Random().uniform(1, 1.5))  # Leaves the user's seed alone.
-
-
-def _checked_plan(response: planner_pb2.PlanResponse | planner_pb2.GetPlanResponse) -> Plan:
-    _files.check_version(response.plan.format_version, "the server's plan")
-    return Plan(response.plan)
-
-
-def _unpack(error: Any, detail: Any) -> bool:
-    status = rpc_status.from_call(error)
-    return status is not None and any(each.Unpack(detail) for each in status.details)
-
-
-def _retry_delay(error: Any) -> float | None:
-    if _unpack(error, info := error_details_pb2.RetryInfo()):
-        return float(info.retry_delay.ToTimedelta().total_seconds())
-    return 0.2 if error.code() == grpc.StatusCode.UNAVAILABLE else None
-
-
-def _translate(error: Any, address: str) -> Exception:
-    if _unpack(error, infeasible := planner_pb2.Infeasible()):
-        return Infeasible(error.details(), infeasible.min_memory_budget)
-    match error.code():
-        case grpc.StatusCode.INVALID_ARGUMENT | grpc.StatusCode.NOT_FOUND:
-            return InvalidRequest(error.details())
-        case grpc.StatusCode.UNAVAILABLE:
-            return ConnectionError(f"the server at {address} is unavailable: {error.details()}")
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
-            return TimeoutError(error.details())
-    return RuntimeError(f"{error.code().name}: {error.details()}")
+            yield (page := self._call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token

@@ -56,3 +56,8 @@ class Plan:
     def __repr__(self) -> str:
         mesh = "x".join(str(axis.size) for axis in self.proto.mesh.axes)
         return f"<Plan on a {mesh} mesh: {self.peak_bytes} bytes, {self.step_seconds:.3g} s a step>"
+
+
+def received_plan(proto: plan_pb2.Plan) -> Plan:
+    _files.check_version(proto.format_version, "the server's plan")
+    return Plan(proto)

@@ -1,12 +1,13 @@
 """Python's arguments as the API's requests. The server checks all that a request can carry."""
 
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshplan._errors import InvalidRequest
 from meshplan._graph import Graph
-from meshplan.v1 import cluster_pb2, plan_pb2, planner_pb2
+from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, plan_pb2, planner_pb2
 
 Pins = Mapping[str, Mapping[str, str | bool]]
 
@@ -19,25 +20,30 @@ _KEEP_MODES = {
 }
 
 
-def analyze_request(graph: Graph, device: str) -> planner_pb2.AnalyzeRequest:
-    _check_graph(graph)
-    return planner_pb2.AnalyzeRequest(graph=graph.proto, device=text("device", device))
+def analyze_request(graph: Graph | str, device: str) -> planner_pb2.AnalyzeRequest:
+    return planner_pb2.AnalyzeRequest(**_graph_field(graph), device=text("device", device))
 
 
 def plan_request(
-    graph: Graph,
+    graph: Graph | str,
     cluster: str | cluster_pb2.Cluster,
-    mesh: Iterable[int] | None,
-    memory_budget: float | str | None,
-    optimizer: str,
-    micro_batches: int | None,
-    pins: Pins | None,
-    time_limit: float | None,
-    host_memory: float | str | None,
+    *,
+    mesh: Iterable[int] | None = None,
+    memory_budget: float | str | None = None,
+    optimizer: str = "adamw",
+    micro_batches: int | None = None,
+    pins: Pins | None = None,
+    time_limit: float | None = None,
+    measure: bool = False,
+    host_memory: float | str | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> planner_pb2.PlanRequest:
-    _check_graph(graph)
     request = planner_pb2.PlanRequest(
-        graph=graph.proto, optimizer=text("optimizer", optimizer), view=planner_pb2.PLAN_VIEW_FULL
+        **_graph_field(graph),
+        optimizer=text("optimizer", optimizer),
+        view=planner_pb2.PLAN_VIEW_FULL,
+        measure=bool(measure),
+        labels=labels_of(labels),
     )
     if isinstance(cluster, cluster_pb2.Cluster):
         request.custom_cluster.CopyFrom(cluster)
@@ -64,6 +70,30 @@ def plan_request(
     return request
 
 
+def run_report(
+    plan_id: str,
+    run_id: str,
+    step_seconds: float | None,
+    peak_bytes: int | None,
+    out_of_memory: bool,
+) -> catalog_pb2.ReportRunRequest:
+    run = catalog_pb2.Run(run_id=text("run_id", run_id), out_of_memory=bool(out_of_memory))
+    if step_seconds is not None:
+        run.step_seconds = _number("step_seconds", step_seconds, 1e-9, 1e18)
+    if peak_bytes is not None:
+        run.peak_bytes = int(_number("peak_bytes", peak_bytes, 1, 2**63))
+    return catalog_pb2.ReportRunRequest(plan_id=text("plan_id", plan_id), run=run)
+
+
+def labels_of(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(labels, Mapping | None):
+        raise InvalidRequest(f'labels must be a mapping, as in {{"team": "a"}}, not {labels!r}')
+    return {
+        text("a label's name", name): text(f"the label {name!r}", value)
+        for name, value in (labels or {}).items()
+    }
+
+
 def text(field: str, value: object) -> str:
     # Bytes of a command line that are not UTF-8 arrive as surrogates, which protobuf refuses.
     if not isinstance(value, str) or any("\ud800" <= each <= "\udfff" for each in value):
@@ -71,11 +101,20 @@ def text(field: str, value: object) -> str:
     return value
 
 
-def _check_graph(graph: object) -> None:
+def graph_proto(graph: object) -> graph_pb2.Graph:
     if not isinstance(graph, Graph):
         raise InvalidRequest(
             f"graph must come from meshplan.capture or Graph.load, but is a {type(graph).__name__}"
         )
+    return graph.proto
+
+
+def is_fingerprint(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", value) is not None
+
+
+def _graph_field(graph: object) -> dict[str, Any]:
+    return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": graph_proto(graph)}
 
 
 def _number(field: str, value: Any, low: float, end: float) -> Any:

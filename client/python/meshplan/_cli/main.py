@@ -8,31 +8,36 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-from google.protobuf import json_format
-from rich.console import Console, RenderableType
 
 from meshplan._cli.curve import plan_curve
 from meshplan._cli.models import load_graph
+from meshplan._cli.output import print_json, progress_line, show
 from meshplan._cli.parser import make_parser
+from meshplan._cli.plans import plans
+from meshplan._cli.serve import serve
 from meshplan._cli.solve import solve_chain
 from meshplan._cli.verify import verify
 from meshplan._client import Client
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._graph import Graph
+from meshplan._operation import OnProgress
 from meshplan._plan import Plan
 from meshplan._render.analysis import render_analysis
 from meshplan._render.curve import render_curve
 from meshplan._render.plan import render_plan
-from meshplan._render.text import WIDTH, counted, plain, printable, size
+from meshplan._render.text import counted, printable, size
+from meshplan._requests import is_fingerprint
 
 _FAILED, _BAD_INPUT, _INFEASIBLE, _INTERRUPTED = 1, 2, 3, 130
 _BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = make_parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and arguments[0] == "serve":  # The server reads its own flags.
+        options = argparse.Namespace(command="serve", flags=arguments[1:])
+    else:
+        options = make_parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -63,30 +68,44 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _capture(options: argparse.Namespace) -> None:
-    if options.output is None and not options.json:
-        raise InvalidRequest("capture needs --output FILE, or --json to print the graph")
+    if options.output is None and not options.json and not options.upload:
+        raise InvalidRequest("capture needs --output FILE, --upload, or --json to print the graph")
+    if options.upload and not (options.server or os.getenv("MESHPLAN_SERVER")):
+        raise InvalidRequest("--upload needs --server or MESHPLAN_SERVER")
     graph = load_graph(options)
     if options.output is not None:
         graph.save(options.output)
-    if options.json:
-        _print_json(graph.proto, with_defaults=False)
+    if options.upload:
+        with Client(options.server) as client:
+            fingerprint = client.put_graph(graph)
+        print(json.dumps({"fingerprint": fingerprint}) if options.json else fingerprint)
+    elif options.json:
+        print_json(graph.proto, with_defaults=False)
     else:
         inputs, nodes = len(graph.proto.inputs), len(graph.proto.nodes)
         print(printable(f"{options.output}: {counted(inputs, 'input')}, {counted(nodes, 'node')}"))
 
 
+def _graph_or_fingerprint(options: argparse.Namespace) -> Graph | str:
+    if is_fingerprint(options.model) and not Path(options.model).exists():
+        return str(options.model)
+    return load_graph(options)
+
+
 def _analyze(options: argparse.Namespace) -> None:
-    graph = load_graph(options)
-    with Client(options.server) as client:
+    graph = _graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("analysing"):
         plan = options.plan and Plan.load(options.plan)
         analysis = client.analyze(graph, options.device, options.measure, plan=plan)
     if options.json:
-        _print_json(analysis.proto)
+        print_json(analysis.proto)
     else:
-        _show(render_analysis(analysis.proto, options.depth, options.nodes))
+        show(render_analysis(analysis.proto, options.depth, options.nodes))
 
 
-def _planner(options: argparse.Namespace, client: Client, graph: Graph) -> Callable[..., Plan]:
+def _planner(
+    options: argparse.Namespace, client: Client, graph: Graph | str, progress: OnProgress | None
+) -> Callable[..., Plan]:
     """`Client.plan` with the command's options."""
     pins: dict[str, dict[str, str | bool]] = {}
     for pattern, choices in options.pin:
@@ -103,12 +122,14 @@ def _planner(options: argparse.Namespace, client: Client, graph: Graph) -> Calla
         time_limit=options.time_limit,
         measure=options.measure,
         host_memory=options.host_memory,
+        labels=dict(options.label),
+        progress=progress,
     )
 
 
-def _make_plan(options: argparse.Namespace, graph: Graph) -> Plan:
-    with Client(options.server) as client:
-        return _planner(options, client, graph)()
+def _make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:
+    with Client(options.server) as client, progress_line("planning") as progress:
+        return _planner(options, client, graph, progress)()
 
 
 def _verify(options: argparse.Namespace) -> None:
@@ -118,36 +139,38 @@ def _verify(options: argparse.Namespace) -> None:
 def _plan(options: argparse.Namespace) -> None:
     if options.curve:
         return _curve(options)
-    plan = _make_plan(options, load_graph(options))
+    plan = _make_plan(options, _graph_or_fingerprint(options))
     if options.output is not None:
         plan.save(options.output)
     if options.json:
         plan.proto.ClearField("program")
         plan.proto.ClearField("nodes")
-        return _print_json(plan.proto)
-    return _show(render_plan(plan.proto))
+        return print_json(plan.proto)
+    return show(render_plan(plan.proto))
 
 
 def _curve(options: argparse.Namespace) -> None:
-    graph = load_graph(options)
-    with Client(options.server) as client:
-        plan = _planner(options, client, graph)
-        plans = plan_curve(lambda budget: plan(memory_budget=budget), plan(), options.points)
+    graph = _graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("planning") as progress:
+        plan = _planner(options, client, graph, progress)
+        curve = plan_curve(lambda budget: plan(memory_budget=budget), plan(), options.points)
     if options.json:
         fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
         print(
-            json.dumps([{name: getattr(p.proto, name) for name in fields} for p in plans], indent=2)
+            json.dumps([{name: getattr(p.proto, name) for name in fields} for p in curve], indent=2)
         )
     else:
-        _show(render_curve([plan.proto for plan in plans]))
+        show(render_curve([plan.proto for plan in curve]))
 
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "capture": _capture,
     "analyze": _analyze,
     "plan": _plan,
     "verify": _verify,
+    "plans": plans,
     "solve": solve_chain,
+    "serve": lambda options: serve(options.flags),
 }
 
 
@@ -155,25 +178,6 @@ def _check_output(output: str | None) -> None:
     """Fails before the work, not after it."""
     if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
         raise InvalidRequest(f"--output {output} is not a file in an existing folder")
-
-
-def _print_json(message: Any, with_defaults: bool = True) -> None:
-    print(
-        json_format.MessageToJson(
-            message,
-            preserving_proto_field_name=True,
-            always_print_fields_with_no_presence=with_defaults,
-            unquote_int64_if_possible=True,  # type: ignore[call-arg]  # The stubs lag behind.
-        )
-    )
-
-
-def _show(renderable: RenderableType) -> None:
-    if sys.stdout.isatty():
-        console = Console(highlight=False)
-        console.print(renderable, width=min(console.width, WIDTH))
-    else:
-        print(plain(renderable))
 
 
 def _fail(message: object, status: int) -> int:

@@ -1,7 +1,9 @@
 """The command line's syntax."""
 
 import argparse
+import functools
 import re
+from collections.abc import Callable
 
 from meshplan._render.analysis import DEFAULT_DEPTH
 
@@ -38,6 +40,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     capture = command("capture", "record a model as a graph, without its weights")
     capture.add_argument("-o", "--output", metavar="FILE", help="JSON if it ends in .json")
+    capture.add_argument(
+        "--upload", action="store_true", help="store it on the server, and print its fingerprint"
+    )
 
     analyze = command("analyze", "show what each module computes and keeps on one device")
     add = analyze.add_argument
@@ -71,6 +76,8 @@ def make_parser() -> argparse.ArgumentParser:
     verify.add_argument("--steps", type=_positive, default=1, metavar="N", help="default: 1")
     _add_planning(verify, needs_cluster=False)
 
+    _add_plans(commands.add_parser("plans", help="list a server's plans", allow_abbrev=False))
+
     solve = commands.add_parser("solve", help="run a solver alone, on a problem from a file")
     problems = solve.add_subparsers(dest="problem", metavar="PROBLEM", required=True)
     chain = problems.add_parser(
@@ -79,7 +86,45 @@ def make_parser() -> argparse.ArgumentParser:
     add = chain.add_argument
     add("file", metavar="FILE", help="JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
     add("--json", action="store_true", help="print the result as JSON")
+
+    commands.add_parser("serve", help="run a server; `serve --help` lists its flags")
     return parser
+
+
+def _add_plans(parser: argparse.ArgumentParser) -> None:
+    _add_common(parser)
+    add = parser.add_argument
+    add("--graph", default="", metavar="FINGERPRINT", help="only those of this graph")
+    _add_label(parser, "only those with this label")
+    add("--limit", type=_positive, default=50, metavar="N", help="the newest N (default: 50)")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+
+    def action(name: str, summary: str) -> Callable[..., object]:
+        subparser = actions.add_parser(name, help=summary, allow_abbrev=False)
+        subparser.add_argument("id", metavar="ID", help="a plan's id, or its first digits")
+        _add_common(subparser, default=argparse.SUPPRESS)  # They may come before the action too.
+        return subparser.add_argument
+
+    action("show", "show a plan, with its labels and runs")(
+        "-o", "--output", metavar="FILE", help="also save it for training"
+    )
+    action("delete", "delete a plan")
+    note = action("report", "note how a plan did in a real run")
+    note("--run-id", required=True, metavar="NAME", help="such as the scheduler's job id")
+    note("--step-seconds", type=_seconds, metavar="SECONDS", help="of a steady step")
+    note("--peak-bytes", type=int, metavar="N", help="of the fullest device")
+    note("--out-of-memory", action="store_true", help="the run failed for lack of memory")
+
+
+def _add_label(parser: argparse.ArgumentParser, summary: str) -> None:
+    parser.add_argument(
+        "--label",
+        type=_label,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help=f"{summary}; may be repeated",
+    )
 
 
 def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
@@ -102,6 +147,7 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
     )
     add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
     add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
+    _add_label(parser, "keep the plan on the server under this label")
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
@@ -110,15 +156,26 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a graph file, or a module:function that returns (model, args, kwargs)",
+        help="a graph file, a stored graph's fingerprint, "
+        "or a module:function that returns (model, args, kwargs)",
     )
     add("--hf-config", metavar="PATH", help="a Hugging Face config.json, or its folder")
     add("--batch", type=_positive, metavar="N", help="sequences in the global batch")
     add("--seq", type=_positive, metavar="N", help="tokens in each sequence")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument(
-        "--server", metavar="HOST:PORT", help="default: MESHPLAN_SERVER, or a private server"
-    )
+    _add_common(parser)
+
+
+def _add_common(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    add = functools.partial(parser.add_argument, default=default)
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--server", metavar="HOST:PORT", help="default: MESHPLAN_SERVER, or a private server")
+
+
+def _label(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name.strip() or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like team=vision")
+    return name.strip(), value.strip()
 
 
 def _positive(text: str) -> int:

@@ -1,0 +1,5 @@
+include(CMakeFindDependencyMacro)
+find_dependency(absl CONFIG)
+find_dependency(Protobuf CONFIG)
+find_dependency(gRPC CONFIG)
+include(${CMAKE_CURRENT_LIST_DIR}/meshplan-targets.cmake)

@@ -1,0 +1,77 @@
+"""`meshplan plans`: the plans that a server has stored."""
+
+import argparse
+import itertools
+import os
+
+from rich.console import Group
+
+from meshplan._cli.output import print_json, show
+from meshplan._client import Client
+from meshplan._errors import InvalidRequest
+from meshplan._render.catalog import render_info, render_listing
+from meshplan._render.plan import render_plan
+from meshplan._requests import is_fingerprint
+from meshplan.v1 import catalog_pb2
+
+_MIN_PREFIX = 6
+
+
+def plans(options: argparse.Namespace) -> None:
+    if not (options.server or os.getenv("MESHPLAN_SERVER")) and options.action is not None:
+        raise InvalidRequest("a private server has no plans: give --server or MESHPLAN_SERVER")
+    with Client(options.server) as client:
+        if options.action is None:
+            _list(client, options)
+        else:
+            _ACTIONS[options.action](client, _whole_id(client, options.id), options)
+
+
+def _list(client: Client, options: argparse.Namespace) -> None:
+    listed = client.list_plans(options.graph, dict(options.label))
+    found = list(itertools.islice(listed, options.limit))
+    if options.json:
+        print_json(catalog_pb2.ListPlansResponse(plans=found))
+    else:
+        show(render_listing(found, has_more=next(listed, None) is not None))
+
+
+def _show(client: Client, id: str, options: argparse.Namespace) -> None:
+    plan, info = client.get_plan(id), client.plan_info(id)
+    if options.output is not None:
+        plan.save(options.output)
+    if options.json:
+        plan.proto.ClearField("program")
+        plan.proto.ClearField("nodes")
+        print_json(catalog_pb2.StoredPlan(plan=plan.proto, info=info))
+    else:
+        show(Group(render_plan(plan.proto), render_info(plan.proto, info)))
+
+
+def _delete(client: Client, id: str, _: argparse.Namespace) -> None:
+    client.delete_plan(id)
+
+
+def _report(client: Client, id: str, options: argparse.Namespace) -> None:
+    client.report_run(
+        id,
+        options.run_id,
+        step_seconds=options.step_seconds,
+        peak_bytes=options.peak_bytes,
+        out_of_memory=options.out_of_memory,
+    )
+
+
+_ACTIONS = {"show": _show, "delete": _delete, "report": _report}
+
+
+def _whole_id(client: Client, given: str) -> str:
+    start = given.strip().lower()
+    if is_fingerprint(start):
+        return start
+    if len(start) < _MIN_PREFIX:
+        raise InvalidRequest(f"give at least {_MIN_PREFIX} digits of the plan's id, not {given!r}")
+    ids = [each.plan.id for each in client.list_plans() if each.plan.id.startswith(start)]
+    if len(ids) != 1:
+        raise InvalidRequest(f"the ids of {len(ids)} stored plans start with {given!r}")
+    return ids[0]

@@ -1,0 +1,72 @@
+"""Stored plans, with their predictions beside real runs."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+
+from meshplan._render.text import duration, literal, size
+from meshplan.v1 import catalog_pb2, plan_pb2
+
+
+def render_listing(plans: Sequence[catalog_pb2.StoredPlan], has_more: bool) -> RenderableType:
+    if not plans:
+        return literal("No stored plan matches.")
+    table = _table("Id", "Stored, UTC", "Cluster", "Mesh", "Predicted", "Last run", "Labels")
+    for stored in plans:
+        plan, info, cluster = stored.plan, stored.info, stored.plan.cluster
+        cells = (
+            plan.id[:12],
+            f"{info.create_time.ToDatetime():%Y-%m-%d %H:%M}",
+            f"{cluster.device.name}:{cluster.nodes}x{cluster.devices_per_node}",
+            "x".join(str(axis.size) for axis in plan.mesh.axes),
+            f"{duration(plan.step_seconds)}, {size(plan.peak_bytes)}",
+            _in_short(info.runs[-1]) if info.runs else "",
+            _labels(info),
+        )
+        table.add_row(*map(literal, cells))
+    return Group(table, literal("There are more: raise --limit.")) if has_more else table
+
+
+def render_info(plan: plan_pb2.Plan, info: catalog_pb2.PlanInfo) -> RenderableType:
+    parts: list[RenderableType] = []
+    if info.labels:
+        parts += ["", literal(f"Labels: {_labels(info)}")]
+    if info.runs:
+        table = _table("Run", "Step time", "of predicted", "Peak memory", "of promised")
+        for run in info.runs:
+            seconds, peak = run.step_seconds, run.peak_bytes
+            cells = (
+                run.run_id,
+                duration(seconds) if seconds else "",
+                _share(seconds, plan.step_seconds),
+                "out of memory" if run.out_of_memory else size(peak) if peak else "",
+                _share(peak, plan.peak_bytes),
+            )
+            table.add_row(*map(literal, cells))
+        parts += ["", table]
+    return Group(*parts)
+
+
+def _table(*headers: str) -> Table:
+    table = Table(*headers, box=None, pad_edge=False)
+    table.columns[0].min_width = 12
+    return table
+
+
+def _labels(info: catalog_pb2.PlanInfo) -> str:
+    return " ".join(f"{label.name}={label.value}" for label in info.labels)
+
+
+def _share(measured: float, predicted: float) -> str:
+    return f"{measured / predicted:.0%}" if measured and predicted else ""
+
+
+def _in_short(run: catalog_pb2.Run) -> str:
+    if run.out_of_memory:
+        return "out of memory"
+    parts = (
+        run.step_seconds and duration(run.step_seconds),
+        run.peak_bytes and size(run.peak_bytes),
+    )
+    return ", ".join(part for part in parts if isinstance(part, str))

@@ -1,0 +1,25 @@
+#ifndef MESHPLAN_CORE_GRAPH_LAST_NODE_H_
+#define MESHPLAN_CORE_GRAPH_LAST_NODE_H_
+
+#include <array>
+
+#include "core/graph/graph.h"
+
+namespace meshplan {
+
+// The name and the operator of the node that this process began to run last, each ended by NUL. A
+// worker keeps it in a mapped file, so that it can be read after a crash.
+struct LastNode {
+  std::array<char, 256> name, op;
+
+  void Set(const Node& node) {
+    name[node.name.copy(name.data(), name.size() - 1)] = '\0';
+    op[node.op.copy(op.data(), op.size() - 1)] = '\0';
+  }
+
+  static inline LastNode* kept = nullptr;  // If set, graphs must run one at a time.
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_GRAPH_LAST_NODE_H_

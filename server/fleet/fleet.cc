@@ -1,0 +1,74 @@
+#include "server/fleet/fleet.h"
+
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "core/graph/status.h"
+#include "server/fleet/remote_worker.h"
+
+namespace meshplan {
+
+absl::StatusOr<std::unique_ptr<Fleet>> Fleet::Start(const FleetOptions& options, Metrics& metrics) {
+  std::unique_ptr<Fleet> fleet(new Fleet(metrics));
+  RETURN_IF_ERROR(fleet->StartLocal(options));
+  for (const std::string& address : options.remote_addresses) {
+    RETURN_IF_ERROR(fleet->StartRemote(address, options));
+  }
+  fleet->size_ = options.processes + static_cast<int>(options.remote_addresses.size());
+  return fleet;
+}
+
+absl::Status Fleet::StartLocal(const FleetOptions& options) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Worker> first, SpawnWorker(options.process));
+  build_ = first->description().build();
+  if (!first->description().simulates()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "with LibTorch ", build_.libtorch(), " the worker only measures; planning needs 2.13"));
+  }
+  const auto spawn = [process = options.process,
+                      build =
+                          build_.SerializeAsString()]() -> absl::StatusOr<std::unique_ptr<Worker>> {
+    ASSIGN_OR_RETURN(std::unique_ptr<Worker> worker, SpawnWorker(process));
+    if (worker->description().build().SerializeAsString() == build) return worker;
+    return absl::UnavailableError("the worker's program has changed on disk; restart the server");
+  };
+  pools_.push_back(std::make_unique<WorkerPool>(WorkerPool::Source{spawn, options.processes},
+                                                std::move(first), options.overrun, metrics_));
+  return absl::OkStatus();
+}
+
+absl::Status Fleet::StartRemote(const std::string& address, const FleetOptions& options) {
+  ASSIGN_OR_RETURN(const auto credentials, CredentialsToCall(address, options.remote_security),
+                   "cannot use the worker ", Quoted(address), ": ");
+  const auto call = [address, credentials] { return CallWorker(address, credentials); };
+  absl::StatusOr<std::unique_ptr<Worker>> first = call();
+  if (!first.ok()) LOG(WARNING) << first.status().message();
+  pools_.push_back(
+      std::make_unique<WorkerPool>(WorkerPool::Source{.open = call, .keeps_trying = true},
+                                   std::move(first), options.overrun, metrics_));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WorkerPool*> Fleet::Having(std::string_view device) {
+  WorkerPool* best = nullptr;
+  std::vector<std::string> others;
+  for (const std::unique_ptr<WorkerPool>& pool : pools_) {
+    const absl::StatusOr<worker::Description> worker = pool->description();
+    if (!worker.ok()) {
+      others.emplace_back(worker.status().message());
+    } else if (!absl::EqualsIgnoreCase(worker->device(), device)) {
+      others.push_back(
+          absl::StrCat("one has ", Quoted(worker->device()), " on ", Quoted(worker->hardware())));
+    } else if (best == nullptr || pool->load() <= best->load()) {
+      best = pool.get();  // In a tie a remote one, which has no planning to disturb its times.
+    }
+  }
+  if (best != nullptr) return best;
+  return absl::FailedPreconditionError(
+      absl::StrCat("measure needs a worker with the device ", Quoted(device),
+                   ", and there is none: ", absl::StrJoin(others, "; ")));
+}
+
+}  // namespace meshplan

@@ -1,0 +1,65 @@
+#include "server/fleet/worker.h"
+
+#include <future>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "core/graph/status.h"
+#include "server/rpc/status.h"
+#include "server/worker/worker.grpc.pb.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kPollsPerReport = 5;
+
+void Observe(worker::Worker::Stub& stub, const Errand& errand) {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
+  v1::Progress progress;
+  if (stub.Observe(&context, {}, &progress).ok() && progress.phase() != v1::PHASE_UNSPECIFIED) {
+    errand.report(progress);
+  }
+}
+
+}  // namespace
+
+absl::Status Worker::Connect(std::shared_ptr<grpc::Channel> channel, absl::Time deadline) {
+  grpc::ClientContext context;
+  context.set_deadline(absl::ToChronoTime(deadline));
+  RETURN_IF_ERROR(FromGrpc(worker::Worker::Stub(channel).Describe(&context, {}, &description_)));
+  channel_ = std::move(channel);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<worker::Result> Worker::Run(const Errand& errand, absl::Duration overrun) {
+  worker::Worker::Stub stub(channel_);
+  grpc::ClientContext context;
+  worker::Result result;
+  const auto promise = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> answer = promise->get_future();
+  stub.async()->Run(&context, &errand.job, &result, [promise](const grpc::Status& status) {
+    promise->set_value(FromGrpc(status));
+  });
+  const absl::Duration timeout = errand.time_limit + overrun;
+  const absl::Time deadline = absl::Now() + timeout;
+  for (int polls = 1;
+       answer.wait_for(absl::ToChronoMilliseconds(kPollInterval)) != std::future_status::ready;
+       ++polls) {
+    if (errand.is_cancelled || absl::Now() >= deadline) {
+      context.TryCancel();
+      Abandon();
+      answer.wait();
+      if (errand.is_cancelled) return absl::CancelledError("the call was cancelled");
+      return absl::DeadlineExceededError(
+          absl::StrCat("the worker was stopped after ", absl::FormatDuration(timeout)));
+    }
+    if (errand.job.has_plan() && polls % kPollsPerReport == 0) Observe(stub, errand);
+  }
+  const absl::Status status = answer.get();
+  if (absl::IsUnavailable(status)) return ExplainLoss();
+  RETURN_IF_ERROR(status);
+  return result;
+}
+
+}  // namespace meshplan

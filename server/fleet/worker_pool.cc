@@ -1,0 +1,131 @@
+#include "server/fleet/worker_pool.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/graph/status.h"
+#include "server/base/log.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kMaxCrashes = 2;
+constexpr int kMaxKills = 8;  // The kernel's out-of-memory killer may pick the same job each time.
+
+absl::StatusOr<worker::Description> DescriptionOf(
+    const absl::StatusOr<std::unique_ptr<Worker>>& worker) {
+  RETURN_IF_ERROR(worker.status());
+  return (*worker)->description();
+}
+
+const char* KindOf(const worker::Job& job) {
+  return job.has_plan() ? "plan" : job.has_analyze() ? "analyze" : "measure";
+}
+
+const char* CauseOfLoss(const absl::Status& status) {
+  if (absl::IsAborted(status)) return "crash";
+  if (absl::IsResourceExhausted(status)) return "memory";
+  return absl::IsDeadlineExceeded(status) ? "overrun" : "kill";
+}
+
+}  // namespace
+
+WorkerPool::WorkerPool(Source source, absl::StatusOr<std::unique_ptr<Worker>> first,
+                       absl::Duration overrun, Metrics& metrics)
+    : source_(std::move(source)),
+      overrun_(overrun),
+      metrics_(metrics),
+      description_(DescriptionOf(first)),
+      slots_(source_.workers) {
+  slots_.front().worker = std::move(first).value_or(nullptr);
+  supervisor_.emplace(absl::Seconds(1), [this] { Supervise(); });
+}
+
+absl::StatusOr<worker::Description> WorkerPool::description() const {
+  const Monitor::Lock lock(mutex_);
+  return description_;
+}
+
+int WorkerPool::load() const {
+  const Monitor::Lock lock(mutex_);
+  return load_;
+}
+
+absl::StatusOr<worker::Result> WorkerPool::Run(const Errand& errand) {
+  Slot* const slot = Take(errand);
+  const absl::Cleanup give_back = [&] {
+    const Monitor::Lock lock(mutex_);
+    --load_;
+    if (slot != nullptr) slot->is_taken = false;
+  };
+  if (slot == nullptr) return absl::CancelledError("the call was cancelled");
+  return RunIn(*slot, errand);
+}
+
+WorkerPool::Slot* WorkerPool::Take(const Errand& errand) {
+  const auto is_free = [](const Slot& slot) { return !slot.is_taken; };
+  const auto any_is_free = [&] { return std::ranges::any_of(slots_, is_free); };
+  Monitor::Lock lock(mutex_);
+  ++load_;
+  while (!lock.Await(any_is_free, absl::Now() + absl::Milliseconds(50))) {
+    if (errand.is_cancelled) return nullptr;
+  }
+  Slot& slot = *std::ranges::max_element(slots_, {}, [&](const Slot& each) {
+    return !is_free(each) ? 0 : each.worker == nullptr ? 1 : 2;
+  });
+  slot.is_taken = true;
+  return &slot;
+}
+
+absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Errand& errand) {
+  for (int crashes = 0, kills = 0;;) {
+    RETURN_IF_ERROR(Revive(slot));
+    if (errand.is_cancelled) return absl::CancelledError("the call was cancelled");
+    metrics_.worker_runs.Add({{"kind", KindOf(errand.job)}}).Increment();
+    absl::StatusOr<worker::Result> result = slot.worker->Run(errand, overrun_);
+    const absl::Status& status = result.status();
+    const bool is_lost = absl::IsAborted(status) || absl::IsUnavailable(status);
+    if (status.ok() || (!is_lost && slot.worker->IsAlive())) return result;
+
+    slot.worker.reset();
+    if (absl::IsCancelled(status)) return status;
+    metrics_.worker_losses.Add({{"cause", CauseOfLoss(status)}}).Increment();
+    Log(absl::LogSeverity::kWarning, "lost a worker",
+        {{"cause", CauseOfLoss(status)}, {"error", status.message()}});
+    if (!is_lost) return status;
+    if (absl::IsAborted(status) && ++crashes == kMaxCrashes) {
+      return Prefixed(status, "the graph crashed two workers; of the second, ");
+    }
+    if (absl::IsUnavailable(status) && ++kills == kMaxKills) {
+      return absl::InternalError(absl::StrCat(kills, " workers were killed during this job; of ",
+                                              "the last, ", status.message()));
+    }
+  }
+}
+
+absl::Status WorkerPool::Revive(Slot& slot) {
+  if (slot.worker != nullptr && !slot.worker->IsAlive()) slot.worker.reset();
+  absl::StatusOr<std::unique_ptr<Worker>> alive =
+      slot.worker != nullptr ? std::move(slot.worker) : source_.open();
+  slot.has_failed = !alive.ok();
+  const Monitor::Lock lock(mutex_);
+  description_ = DescriptionOf(alive);
+  ASSIGN_OR_RETURN(slot.worker, std::move(alive));
+  return absl::OkStatus();
+}
+
+void WorkerPool::Supervise() {
+  for (Slot& slot : slots_) {
+    {
+      const Monitor::Lock lock(mutex_);
+      if (slot.is_taken || (slot.has_failed && !source_.keeps_trying)) continue;
+      slot.is_taken = true;
+    }
+    Revive(slot).IgnoreError();  // The next errand tries again, and reports why.
+    const Monitor::Lock lock(mutex_);
+    slot.is_taken = false;
+  }
+}
+
+}  // namespace meshplan

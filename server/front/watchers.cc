@@ -1,0 +1,121 @@
+#include "server/front/watchers.h"
+
+#include <utility>
+
+#include "absl/log/check.h"
+#include "absl/time/clock.h"
+#include "core/graph/status.h"
+#include "server/jobs/computation.h"
+#include "server/rpc/status.h"
+
+namespace meshplan {
+
+Watchers::Watchers(Ledger& ledger, Records& records, const JobBoard& board,
+                   absl::Duration poll_interval)
+    : ledger_(ledger), records_(records), board_(board) {
+  poller_.emplace(poll_interval, [this] { Poll(); });
+}
+
+absl::StatusOr<google::longrunning::Operation> Watchers::Describe(
+    const Ledger::Operation& operation) const {
+  google::longrunning::Operation described;
+  if (operation.outcome && !(described.ParseFromString(*operation.outcome) && described.done())) {
+    described.Clear();
+    described.set_done(true);
+    *described.mutable_error() = ToProto(absl::DataLossError("its stored outcome is corrupt"));
+  }
+  described.set_name(operation.name);
+  v1::Progress progress =
+      described.done() ? InPhase(v1::PHASE_DONE) : board_.ProgressOf(operation.job);
+  if (v1::PlanResponse response; described.response().UnpackTo(&response)) {
+    const v1::Plan& plan = response.plan();
+    progress.set_best_step_seconds(plan.step_seconds());
+    progress.set_gap(plan.gap());
+    if (operation.with_detail) {
+      absl::StatusOr<Record> record = records_.Get({operation.tenant, kPlan, plan.id()}, true);
+      if (!absl::IsNotFound(record.status())) RETURN_IF_ERROR(record.status());
+      Answer answer{.content = {plan.SerializeAsString()}, .from_store = response.from_store()};
+      if (record.ok()) {
+        answer.content = std::move(record->content);
+      } else {
+        answer.Warn("The plan is no longer stored, so this is only its summary.");
+      }
+      described.mutable_response()->set_value(answer.Response(/*with_detail=*/true));
+    }
+  }
+  CHECK(described.mutable_metadata()->PackFrom(progress));
+  return described;
+}
+
+void Watchers::Watch(std::shared_ptr<Rpc> call, Ledger::Operation operation) {
+  Add({std::move(call), std::move(operation)});
+}
+
+void Watchers::Wait(std::shared_ptr<Rpc> call, Ledger::Operation operation, absl::Time deadline) {
+  Add({std::move(call), std::move(operation), deadline});
+}
+
+void Watchers::Close() {
+  is_closed_ = true;
+  Poll();
+}
+
+void Watchers::Add(Watcher watcher) {
+  if (Serve(watcher)) return;
+  watcher.call->OnCancel([is_gone = watcher.is_gone] { *is_gone = true; });
+  const std::scoped_lock lock(mutex_);
+  added_.push_back(std::move(watcher));
+}
+
+void Watchers::Poll() {
+  const std::scoped_lock poll_lock(poll_mutex_);
+  {
+    const std::scoped_lock lock(mutex_);
+    for (Watcher& watcher : std::exchange(added_, {})) watchers_.push_back(std::move(watcher));
+  }
+  if (watchers_.empty()) return;
+  const auto open = ledger_.OpenOperations();
+  const auto refresh = [&](Ledger::Operation& operation) -> absl::Status {
+    RETURN_IF_ERROR(open.status());
+    if (open->contains(operation.name)) return absl::OkStatus();
+    ASSIGN_OR_RETURN(operation, ledger_.Get(operation.tenant, operation.name));
+    return absl::OkStatus();
+  };
+  for (Watcher& watcher : std::exchange(watchers_, {})) {
+    if (*watcher.is_gone) continue;
+    if (const absl::Status status = refresh(watcher.operation); !status.ok()) {
+      watcher.call->Finish(status);
+    } else if (!Serve(watcher)) {
+      watchers_.push_back(std::move(watcher));
+    }
+  }
+}
+
+bool Watchers::Serve(Watcher& watcher) const {
+  absl::StatusOr<google::longrunning::Operation> operation = Describe(watcher.operation);
+  if (operation.ok() && !operation->done() && is_closed_) {
+    operation = absl::UnavailableError("the server is shutting down; the operation goes on");
+  }
+  if (!operation.ok()) {
+    watcher.call->Finish(operation.status());
+    return true;
+  }
+  if (watcher.deadline) {
+    if (!operation->done() && absl::Now() < *watcher.deadline) return false;
+    watcher.call->Finish(operation->SerializeAsString());
+    return true;
+  }
+  v1::WatchOperationResponse response;
+  CHECK(operation->metadata().UnpackTo(response.mutable_progress()));
+  if (operation->done()) {
+    *response.mutable_operation() = *std::move(operation);
+    watcher.call->Finish(response.SerializeAsString());
+    return true;
+  }
+  if (std::string message = response.SerializeAsString(); message != watcher.sent) {
+    watcher.call->Update(watcher.sent = std::move(message));
+  }
+  return false;
+}
+
+}  // namespace meshplan

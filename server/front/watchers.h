@@ -1,0 +1,67 @@
+#ifndef MESHPLAN_SERVER_FRONT_WATCHERS_H_
+#define MESHPLAN_SERVER_FRONT_WATCHERS_H_
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "google/longrunning/operations.pb.h"
+#include "server/base/ticker.h"
+#include "server/front/rpc.h"
+#include "server/jobs/board.h"
+#include "server/store/ledger.h"
+
+namespace meshplan {
+
+// Shows operations to callers, at once or as they change. Thread-safe.
+class Watchers {
+ public:
+  Watchers(Ledger& ledger, Records& records, const JobBoard& board, absl::Duration poll_interval);
+
+  absl::StatusOr<google::longrunning::Operation> Describe(const Ledger::Operation& operation) const;
+
+  // The first streams `WatchOperationResponse`s. The second answers with the operation when it is
+  // done, or at the deadline.
+  void Watch(std::shared_ptr<Rpc> call, Ledger::Operation operation);
+  void Wait(std::shared_ptr<Rpc> call, Ledger::Operation operation, absl::Time deadline);
+
+  // Looks now whether operations have ended.
+  void Wake() { poller_->Wake(); }
+
+  // Answers those that are done. The others, and all that come later, are UNAVAILABLE.
+  void Close();
+
+ private:
+  struct Watcher {
+    std::shared_ptr<Rpc> call;
+    Ledger::Operation operation;
+    std::optional<absl::Time> deadline;  // Only if it waits.
+    std::string sent;
+    std::shared_ptr<std::atomic<bool>> is_gone = std::make_shared<std::atomic<bool>>();
+  };
+
+  void Add(Watcher watcher);
+  void Poll();
+  bool Serve(Watcher& watcher) const;  // Whether it has ended.
+
+  Ledger& ledger_;
+  Records& records_;
+  const JobBoard& board_;
+
+  std::mutex poll_mutex_;
+  std::vector<Watcher> watchers_;
+  std::mutex mutex_;
+  std::vector<Watcher> added_;
+  std::atomic<bool> is_closed_ = false;
+
+  std::optional<Ticker> poller_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_SERVER_FRONT_WATCHERS_H_

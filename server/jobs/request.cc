@@ -1,0 +1,148 @@
+#include "server/jobs/request.h"
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "core/cluster/cluster.h"
+#include "core/graph/status.h"
+#include "server/base/sha256.h"
+#include "server/convert/convert.h"
+#include "server/jobs/wire.h"
+#include "server/rpc/status.h"
+
+namespace meshplan {
+namespace {
+
+template <typename Message>
+absl::Status CheckHasOneGraph(const Message& given) {
+  if (given.has_graph() == given.graph_fingerprint().empty()) return absl::OkStatus();
+  return InField("graph",
+                 Invalid(given.has_graph() ? "graph and graph_fingerprint are both given; give one"
+                                           : "graph is missing, and so is graph_fingerprint"));
+}
+
+// Completes a request whose options have all but the time limit. These messages have no maps, so
+// equal ones have equal bytes.
+template <typename Message>
+absl::Status AddGraph(const Message& given, const RequestLimits& limits, Request& request) {
+  if (given.has_graph()) {
+    ASSIGN_OR_RETURN(request.graph, ReadGraph(given.graph(), limits));
+  } else {
+    ASSIGN_OR_RETURN(request.graph.fingerprint,
+                     ReadFingerprint("graph_fingerprint", given.graph_fingerprint()));
+  }
+  request.digest = Sha256(absl::StrCat(Sha256(request.tenant), request.graph.fingerprint,
+                                       request.options.SerializeAsString()));
+  return absl::OkStatus();
+}
+
+absl::Status CheckPins(const v1::PlanRequest& given, const GraphLimits& limits) {
+  RETURN_IF_ERROR(CheckLimit("the size of pins", given.pins_size(), limits.list_length));
+  for (const v1::Pin& pin : given.pins()) {
+    RETURN_IF_ERROR(
+        CheckLimit("the length of a pin's pattern", pin.pattern().size(), limits.name_length));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string Request::JobKey() const {
+  return Sha256(absl::StrCat(digest, absl::FormatDuration(time_limit)));
+}
+
+std::string Request::Serialized() const {
+  return AsField(v1::PlanRequest::kGraphFieldNumber, graph.bytes) +
+         options.plan().SerializeAsString();
+}
+
+absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
+                   google::protobuf::Message& message) {
+  return ParseWithin(bytes, limits.graph, limits.fields, message);
+}
+
+absl::StatusOr<Request> ReadRequest(const v1::AnalyzeRequest& given, std::string_view tenant,
+                                    const RequestLimits& limits) {
+  RETURN_IF_ERROR(CheckHasOneGraph(given));
+  const absl::StatusOr<Device> device =
+      PresetDevice(given.device().empty() ? "cpu" : given.device());
+  RETURN_IF_ERROR(InField("device", device.status()));
+  Request request{.tenant = std::string(tenant),
+                  .time_limit = limits.default_time_limit,
+                  .device = device->name,
+                  .measure = given.measure()};
+  request.options.mutable_analyze()->set_device(request.device);
+  request.options.mutable_analyze()->set_measure(request.measure);
+  RETURN_IF_ERROR(AddGraph(given, limits, request));
+  return request;
+}
+
+absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_view tenant,
+                                    const RequestLimits& limits) {
+  RETURN_IF_ERROR(CheckHasOneGraph(given));
+  RETURN_IF_ERROR(InField("pins", CheckPins(given, limits.graph)));
+  ASSIGN_OR_RETURN(const PlanOptions options, FromProto(given));
+  RETURN_IF_ERROR(InField("cluster", CheckLimit("the number of devices in cluster",
+                                                options.cluster.devices(), limits.devices)));
+  Request request{
+      .tenant = std::string(tenant),
+      .time_limit = given.time_limit() == 0 ? limits.default_time_limit : options.time_limit,
+      .device = options.cluster.device.name,
+      .measure = given.measure()};
+  if (request.time_limit > limits.max_time_limit) {
+    return InField("time_limit",
+                   Invalid("time_limit is ", given.time_limit(), ", but the limit is ",
+                           absl::ToDoubleSeconds(limits.max_time_limit)));
+  }
+  ASSIGN_OR_RETURN(request.with_detail, WithDetail(given.view()));
+  ASSIGN_OR_RETURN(request.labels, ReadLabels(given.labels(), limits));
+  v1::PlanRequest& canonical = *request.options.mutable_plan();
+  canonical = ToProto(options);
+  canonical.clear_time_limit();
+  canonical.set_measure(request.measure);
+  RETURN_IF_ERROR(AddGraph(given, limits, request));
+  canonical.set_time_limit(absl::ToDoubleSeconds(request.time_limit));
+  return request;
+}
+
+absl::StatusOr<CanonicalGraph> ReadGraph(const v1::Graph& given, const RequestLimits& limits) {
+  const absl::StatusOr<Graph> graph = FromProto(given, limits.graph);
+  RETURN_IF_ERROR(InField("graph", graph.status()));
+  CanonicalGraph canonical{ToProto(*graph).SerializeAsString()};
+  canonical.fingerprint = Sha256(canonical.bytes);
+  return canonical;
+}
+
+absl::StatusOr<std::string> ReadFingerprint(std::string_view field, std::string_view given) {
+  const std::string_view digits = absl::StripAsciiWhitespace(given);
+  if (digits.size() == 64 && std::ranges::all_of(digits, absl::ascii_isxdigit)) {
+    return absl::AsciiStrToLower(digits);
+  }
+  return InField(field, Invalid(field, " is ", Quoted(given), ", but must be 64 hex digits"));
+}
+
+absl::StatusOr<LabelMap> ReadLabels(const google::protobuf::Map<std::string, std::string>& given,
+                                    const RequestLimits& limits) {
+  RETURN_IF_ERROR(InField("labels", CheckLimit("the size of labels", given.size(), limits.labels)));
+  LabelMap labels(given.begin(), given.end());
+  for (const auto& [name, value] : labels) {
+    RETURN_IF_ERROR(CheckName("a name in labels", name, limits));
+    if (!value.empty()) RETURN_IF_ERROR(CheckName("a value in labels", value, limits));
+  }
+  return labels;
+}
+
+absl::StatusOr<bool> WithDetail(v1::PlanView view) {
+  if (!v1::PlanView_IsValid(view)) return InField("view", Invalid("view ", view, " is unknown"));
+  return view == v1::PLAN_VIEW_FULL;
+}
+
+absl::Status CheckName(std::string_view field, std::string_view name, const RequestLimits& limits) {
+  absl::Status status =
+      CheckLimit(absl::StrCat("the length of ", field), name.size(), limits.graph.name_length);
+  if (name.empty()) status = Invalid(field, " is missing");
+  if (name.find('\0') != name.npos) status = Invalid(field, " has a NUL: ", Quoted(name));
+  return InField(field.substr(field.rfind(' ') + 1), status);
+}
+
+}  // namespace meshplan

@@ -1,0 +1,77 @@
+#ifndef MESHPLAN_SERVER_JOBS_REQUEST_H_
+#define MESHPLAN_SERVER_JOBS_REQUEST_H_
+
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "core/graph/validate.h"
+#include "server/store/records.h"
+#include "server/worker/worker.pb.h"
+
+namespace meshplan {
+
+struct RequestLimits {
+  GraphLimits graph;
+  int64_t fields = 16'000'000;
+  int64_t devices = 1 << 20;
+  int labels = 64;
+  absl::Duration default_time_limit = absl::Seconds(60);
+  absl::Duration max_time_limit = absl::Hours(1);
+
+  static constexpr RequestLimits None() {
+    constexpr int kMax = std::numeric_limits<int>::max();
+    return {GraphLimits::None(), kMax, kMax, kMax, absl::Seconds(60), absl::InfiniteDuration()};
+  }
+};
+
+// A valid graph in its canonical spelling.
+struct CanonicalGraph {
+  std::string bytes;  // Empty until it is read, if a request gives only its fingerprint.
+  std::string fingerprint;
+};
+
+// A valid request to analyse or plan. Those that mean the same are equal, however they were spelt.
+struct Request {
+  std::string tenant;
+  CanonicalGraph graph;
+  worker::Job options;  // Without the graph and measurements.
+  // The SHA-256 of all that, but for the time limit, which matters only to a plan that it cuts
+  // short.
+  std::string digest;
+  absl::Duration time_limit;
+  std::string device;
+  bool measure = false;
+
+  // These are the caller's own, and no part of its job.
+  bool with_detail = true;
+  LabelMap labels;
+
+  bool is_plan() const { return options.has_plan(); }
+  std::string JobKey() const;
+  // A `v1::PlanRequest` from which `ReadRequest` gives this job again, in any later version.
+  std::string Serialized() const;
+};
+
+absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
+                   google::protobuf::Message& message);
+
+// Each validates. An INVALID_ARGUMENT names the field or node.
+absl::StatusOr<Request> ReadRequest(const v1::AnalyzeRequest& given, std::string_view tenant,
+                                    const RequestLimits& limits);
+absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_view tenant,
+                                    const RequestLimits& limits);
+absl::StatusOr<CanonicalGraph> ReadGraph(const v1::Graph& given, const RequestLimits& limits);
+absl::StatusOr<std::string> ReadFingerprint(std::string_view field, std::string_view given);
+absl::StatusOr<LabelMap> ReadLabels(const google::protobuf::Map<std::string, std::string>& given,
+                                    const RequestLimits& limits);
+absl::StatusOr<bool> WithDetail(v1::PlanView view);
+// For what is stored as text, such as an id.
+absl::Status CheckName(std::string_view field, std::string_view name, const RequestLimits& limits);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_SERVER_JOBS_REQUEST_H_

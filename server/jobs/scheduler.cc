@@ -1,0 +1,158 @@
+#include "server/jobs/scheduler.h"
+
+#include <memory>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/time/clock.h"
+#include "core/graph/status.h"
+#include "server/base/log.h"
+#include "server/base/random_name.h"
+#include "server/jobs/computation.h"
+
+namespace meshplan {
+namespace {
+
+absl::StatusOr<std::shared_ptr<const Request>> StoredRequest(Ledger& ledger,
+                                                             const JobBoard::Job& job) {
+  const absl::StatusOr<std::string> bytes = ledger.RequestOf(job.key);
+  if (absl::IsNotFound(bytes.status())) return absl::UnavailableError("the job has just ended");
+  RETURN_IF_ERROR(bytes.status());
+  v1::PlanRequest proto;
+  if (!proto.ParseFromString(*bytes)) return absl::DataLossError("the stored request is corrupt");
+  ASSIGN_OR_RETURN(Request request, ReadRequest(proto, job.tenant, RequestLimits::None()));
+  return std::make_shared<const Request>(std::move(request));
+}
+
+}  // namespace
+
+Scheduler::Scheduler(JobBoard& board, Ledger& ledger, Fleet& fleet, Results& results,
+                     std::function<void()> on_finish)
+    : board_(board),
+      ledger_(ledger),
+      fleet_(fleet),
+      results_(results),
+      on_finish_(std::move(on_finish)) {
+  Sync();
+  syncer_.emplace(kPollInterval, [this] { Sync(); });
+  renewer_.emplace(kPollInterval, [this] { RenewLeases(); });
+  for (int i = 0; i < fleet.size(); ++i) {
+    runners_.emplace_back([this] {
+      while (true) {
+        JobBoard::Work work = board_.Take();
+        if (work.job == nullptr) return;
+        Run(*work.job, std::move(work.request));
+      }
+    });
+  }
+}
+
+Scheduler::~Scheduler() {
+  board_.Drain(absl::InfinitePast());
+  for (std::thread& runner : runners_) runner.join();
+}
+
+absl::Status Scheduler::Open(const Ledger::Operation& operation, const Request& request,
+                             const Caller& caller) {
+  const std::string serialized = request.Serialized();
+  const std::scoped_lock lock(ledger_mutex_);
+  RETURN_IF_ERROR(board_.Admit(request, caller));
+  RETURN_IF_ERROR(ledger_.Open(operation, request.labels, serialized));
+  board_.AddOperation({operation.job, operation.tenant, std::ssize(serialized)});
+  return absl::OkStatus();
+}
+
+void Scheduler::Sync() {
+  std::unique_lock lock(ledger_mutex_);
+  const absl::StatusOr<std::vector<Ledger::Job>> jobs = ledger_.Jobs();
+  reaches_database_ = !absl::IsUnavailable(jobs.status());
+  if (!jobs.ok()) {
+    LOG_EVERY_N_SEC(WARNING, 10) << "cannot read the jobs: " << jobs.status().message();
+    if (!reaches_database_) board_.DismissWaiting(jobs.status());
+    return;
+  }
+  const std::vector<JobBoard::Work> freed = board_.Mirror(*jobs);
+  lock.unlock();
+  // Their callers need not wait for a worker to read what another replica has stored.
+  for (const auto& [job, request] : freed) {
+    auto found = results_.Find(*request, /*with_detail=*/true);
+    if (found.ok() && found->has_value()) board_.Dismiss(*job, **std::move(found));
+  }
+}
+
+void Scheduler::Run(Job& job, std::shared_ptr<const Request> request) {
+  const absl::Time start = absl::Now();
+  const std::string holder = RandomName();
+  const absl::StatusOr<bool> is_leased = ledger_.Lease(job.key, job.tenant, holder);
+  if (absl::IsUnavailable(is_leased.status())) return board_.End(job, is_leased.status());
+  // Without room for a lease, the worst is that two replicas do the work.
+  if (!is_leased.value_or(true)) return board_.Yield(job);
+  {
+    const std::scoped_lock lock(leases_mutex_);
+    leases_[holder] = {job.key, "", start};
+  }
+
+  const absl::StatusOr<Answer> answer = Solve(job, std::move(request));
+  // What may go better next time ends no operation.
+  bool is_finished = false;
+  if (!job.is_cancelled && !absl::IsUnavailable(answer.status())) {
+    board_.Report(job, InPhase(v1::PHASE_STORING));
+    const std::string outcome = OutcomeOf(answer), plan = answer.ok() ? answer->key : "";
+    const auto finish = [&] {
+      const std::scoped_lock lock(ledger_mutex_);
+      absl::Status status = ledger_.Finish(job.key, outcome, plan);
+      if (status.ok()) board_.End(job, answer);
+      return status;
+    };
+    is_finished = Insist(job, finish).ok();
+    on_finish_();
+  }
+  if (!is_finished) ledger_.Release(job.key, holder).IgnoreError();
+  board_.End(job, answer);
+
+  Log(absl::LogSeverity::kInfo, "job",
+      {{"job", job.key},
+       {"tenant", job.tenant},
+       {"code", absl::StatusCodeToString(answer.status().code())},
+       {"seconds", absl::ToDoubleSeconds(absl::Now() - start)}});
+  const std::scoped_lock lock(leases_mutex_);
+  leases_.erase(holder);
+}
+
+absl::StatusOr<Answer> Scheduler::Solve(Job& job, std::shared_ptr<const Request> request) {
+  if (request == nullptr) {
+    ASSIGN_OR_RETURN(request, StoredRequest(ledger_, job));
+  }
+  ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(*request, /*with_detail=*/true));
+  if (stored) return *std::move(stored);
+  const auto report = [&](const v1::Progress& progress) { board_.Report(job, progress); };
+  ASSIGN_OR_RETURN(const Computed computed,
+                   Compute(*request, fleet_, results_, job.is_cancelled, report));
+  report(InPhase(v1::PHASE_STORING));
+  absl::StatusOr<Answer> answer;
+  RETURN_IF_ERROR(
+      Insist(job, [&] { return (answer = results_.Keep(*request, computed)).status(); }));
+  return answer;
+}
+
+// While the database is away, work that is done waits for it, and its callers are told to retry.
+absl::Status Scheduler::Insist(Job& job, absl::FunctionRef<absl::Status()> write) {
+  while (true) {
+    absl::Status status = write();
+    if (!absl::IsUnavailable(status) || job.is_cancelled) return status;
+    board_.Dismiss(job, status);
+    absl::SleepFor(kPollInterval);
+  }
+}
+
+void Scheduler::RenewLeases() {
+  const std::scoped_lock lock(leases_mutex_);
+  for (auto& [holder, lease] : leases_) {
+    const absl::Time now = absl::Now();
+    const std::string progress = board_.ProgressOf(lease.job).SerializeAsString();
+    if (progress == lease.progress && now < lease.renewed + ledger_.lease() / 3) continue;
+    if (ledger_.Renew(lease.job, holder, progress).ok()) lease = {lease.job, progress, now};
+  }
+}
+
+}  // namespace meshplan

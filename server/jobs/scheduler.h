@@ -1,0 +1,76 @@
+#ifndef MESHPLAN_SERVER_JOBS_SCHEDULER_H_
+#define MESHPLAN_SERVER_JOBS_SCHEDULER_H_
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/base/ticker.h"
+#include "server/fleet/fleet.h"
+#include "server/jobs/board.h"
+#include "server/jobs/results.h"
+#include "server/store/ledger.h"
+
+namespace meshplan {
+
+// Runs the board's jobs under leases, and keeps board and ledger in step. Thread-safe.
+class Scheduler {
+ public:
+  // It is how late a replica may learn what another has done.
+  static constexpr absl::Duration kPollInterval = absl::Milliseconds(200);
+
+  // `on_finish` is called whenever operations may have ended here.
+  Scheduler(JobBoard& board, Ledger& ledger, Fleet& fleet, Results& results,
+            std::function<void()> on_finish);
+  // Operations that it has not finished stay in the ledger, for any replica.
+  ~Scheduler();
+
+  // Admits the request's job, and stores an operation for it.
+  absl::Status Open(const Ledger::Operation& operation, const Request& request,
+                    const Caller& caller);
+
+  // Brings the board up to date, as it does by itself after each `kPollInterval`.
+  void Sync();
+
+  bool reaches_database() const { return reaches_database_; }
+
+ private:
+  using Job = JobBoard::Job;
+
+  struct HeldLease {
+    std::string job;
+    std::string progress;  // As the ledger has it.
+    absl::Time renewed;
+  };
+
+  void Run(Job& job, std::shared_ptr<const Request> request);
+  absl::StatusOr<Answer> Solve(Job& job, std::shared_ptr<const Request> request);
+  absl::Status Insist(Job& job, absl::FunctionRef<absl::Status()> write);
+  void RenewLeases();
+
+  JobBoard& board_;
+  Ledger& ledger_;
+  Fleet& fleet_;
+  Results& results_;
+  const std::function<void()> on_finish_;
+  std::atomic<bool> reaches_database_ = true;
+
+  // Held while the board follows a read or a write of the ledger, so that it never goes back.
+  std::mutex ledger_mutex_;
+  std::mutex leases_mutex_;
+  std::map<std::string, HeldLease> leases_;  // By holder.
+
+  std::optional<Ticker> syncer_, renewer_;
+  std::vector<std::thread> runners_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_SERVER_JOBS_SCHEDULER_H_

@@ -1,0 +1,71 @@
+// For libFuzzer: the validation of requests, and each parser of users' text. An input's first byte
+// chooses the target. test_fuzzing.py has the seeds.
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/log/check.h"
+#include "absl/strings/ascii.h"
+#include "core/cluster/cluster.h"
+#include "core/cluster/units.h"
+#include "core/graph/status.h"
+#include "core/sharding/rule.h"
+#include "server/front/tokens.h"
+#include "server/jobs/request.h"
+
+namespace meshplan {
+namespace {
+
+// Which errors occur guides the search, also in a build that has no coverage.
+[[gnu::used, gnu::section("__libfuzzer_extra_counters")]] uint8_t outcomes[1 << 12];
+
+template <typename Message>
+absl::Status Validate(std::string_view bytes) {
+  const RequestLimits limits;
+  Message given;
+  RETURN_IF_ERROR(Parse(bytes, limits, given));
+  ASSIGN_OR_RETURN(const Request request, ReadRequest(given, "tenant", limits));
+  if (!request.is_plan() || request.graph.bytes.empty()) return absl::OkStatus();
+  // An operation's stored request must be the same job when it is read back.
+  v1::PlanRequest stored;
+  CHECK_OK(Parse(request.Serialized(), RequestLimits::None(), stored));
+  const absl::StatusOr<Request> again = ReadRequest(stored, "tenant", RequestLimits::None());
+  CHECK_OK(again.status());
+  CHECK_EQ(again->digest, request.digest);
+  return absl::OkStatus();
+}
+
+absl::Status ShardingRule(std::string_view pattern) {
+  const Node node;
+  const Call call{node, {{2, 3, 4}, {5, 4}}, {{2, 3, 5}}, DType::kFloat32};
+  return CheckedEinsum(call, pattern).status();
+}
+
+constexpr absl::Status (*kTargets[])(std::string_view) = {
+    Validate<v1::PlanRequest>,
+    Validate<v1::AnalyzeRequest>,
+    [](std::string_view text) { return ParseBytes(text).status(); },
+    [](std::string_view text) { return ParseCluster(text).status(); },
+    [](std::string_view text) { return ParseTokens(text).status(); },
+    ShardingRule,
+};
+
+void Run(uint8_t target, std::string_view bytes) {
+  const absl::Status status = kTargets[target](bytes);
+  CHECK(status.ok() || (absl::IsInvalidArgument(status) && !status.message().empty())) << status;
+  uint32_t outcome = target;
+  for (bool is_quoted = false; const char each : status.message()) {
+    is_quoted ^= each == '"';
+    if (!is_quoted && absl::ascii_isalpha(each)) outcome = outcome * 31 + each;
+  }
+  ++outcomes[outcome % std::size(outcomes)];
+}
+
+}  // namespace
+}  // namespace meshplan
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  if (size == 0 || data[0] >= std::size(meshplan::kTargets)) return -1;
+  meshplan::Run(data[0], {reinterpret_cast<const char*>(data) + 1, size - 1});
+  return 0;
+}
