@@ -1,0 +1,35 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.cluster import Cluster
+from tests.deploy.sandbox import Sandbox
+from tests.examples import ROOT
+
+
+@pytest.fixture(scope="package")
+def tools():
+    """The environment of this folder's environment.yml, made on first use."""
+    wanted, prefix = Path(__file__).with_name("environment.yml"), ROOT / "build/deploy-tools"
+    made = prefix / wanted.name
+    if not made.exists() or made.read_text() != wanted.read_text():
+        shutil.rmtree(prefix, ignore_errors=True)
+        tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
+        options = ["--yes", "--quiet", "--prefix", prefix, "--file", wanted]
+        subprocess.run([tool, "env", "create", *options], check=True)
+        shutil.copy(wanted, made)
+    return prefix
+
+
+@pytest.fixture
+def sandbox(tools, tmp_path):
+    with Sandbox(tmp_path, tools) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="package")
+def cluster(tools, tmp_path_factory):
+    with Sandbox(tmp_path_factory.mktemp("cluster"), tools) as opened:
+        yield Cluster(opened)

@@ -1,0 +1,50 @@
+"""What a deployment finds at its site: credentials, a database and callers."""
+
+import json
+import subprocess
+
+from tests.examples import EXAMPLES, ROOT
+
+DEPLOY = ROOT / "deploy"
+TOKEN = "a-token-for-the-tests"
+PASSWORD = "with a space, @, / and :"
+
+
+def certify(host):
+    """The files of a TLS Secret. The certificate is its own authority."""
+    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 1 -keyout -"
+    names = ["-subj", "/CN=research", "-addext", f"subjectAltName=DNS:{host}"]
+    command = ["openssl", "req", *options.split(), *names]
+    text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    key, start, rest = text.partition("-----BEGIN CERTIFICATE")
+    return {"tls.crt": start + rest, "tls.key": key}
+
+
+def start_postgresql(sandbox, env, is_ready):
+    """Does with `env` what the official image does."""
+    user, data = env["POSTGRES_USER"], sandbox.files()
+    password = sandbox.files(password=env["POSTGRES_PASSWORD"]) / "password"
+    login = [f"--username={user}", f"--pwfile={password}", "--auth-host=scram-sha-256"]
+    sandbox.run("initdb", "--no-sync", *login, data)
+    sandbox.run("postgres", "--single", "-D", data, "postgres", input=f"CREATE DATABASE {user}")
+    process = sandbox.start("postgres", "-D", data, "-k", "/tmp", "-F")
+    sandbox.wait_for(*is_ready)
+    return process
+
+
+def caller(sandbox, server, certificate):
+    """The variables of a client with a token."""
+    authority = sandbox.files(ca=certificate["tls.crt"]) / "ca"
+    return {"MESHPLAN_SERVER": server, "MESHPLAN_TLS_CA": str(authority), "MESHPLAN_TOKEN": TOKEN}
+
+
+def plan(sandbox, env, *options):
+    """The result of `meshplan plan` for a small graph."""
+    graph = json.loads((EXAMPLES / "plan.json").read_text())["graph"]
+    file = sandbox.files(**{"graph.json": json.dumps(graph)}) / "graph.json"
+    return sandbox.attempt("meshplan", "plan", file, "--cluster=cpu:1x2", *options, env=env)
+
+
+def assert_plans(sandbox, env):
+    result = plan(sandbox, env)
+    assert result.stdout.startswith("Plan for 2 x cpu"), result.stderr
