@@ -73,11 +73,17 @@ class Postgres:
         wait_for(lambda: self._process.poll() is not None or subprocess.call(ready) == 0)
         assert self._process.poll() is None, "PostgreSQL did not start"
 
-    def kill(self):
+    def send(self, number):
+        """Sends a signal to all its processes, and returns their ids."""
         self._process.send_signal(signal.SIGSTOP)  # So that it starts no more children.
-        doomed = children(self._process.pid)
-        for pid in (*doomed, self._process.pid):
-            os.kill(pid, signal.SIGKILL)
+        pids = [*children(self._process.pid), self._process.pid]
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return pids
+
+    def kill(self):
+        doomed = self.send(signal.SIGKILL)
         self._process.wait()
         wait_for(lambda: not any(map(is_running, doomed)))
 

@@ -151,8 +151,8 @@ absl::Status Client::Call(const std::string& path, const Message& request, Messa
 template <typename Response>
 absl::StatusOr<Response> Client::Call(std::string_view method, const Message& request) const {
   Response response;
-  const absl::Status status = Call(absl::StrCat("/meshplan.v1.Planner/", method), request, response,
-                                   absl::Now() + options_.timeout);
+  absl::Status status = Call(absl::StrCat("/meshplan.v1.Planner/", method), request, response,
+                             absl::Now() + options_.timeout);
   if (!status.ok()) return status;
   return response;
 }
@@ -207,7 +207,7 @@ absl::StatusOr<v1::PlanResponse> Client::AwaitPlan(
   request.mutable_timeout()->set_seconds(1);
   google::longrunning::Operation operation;
   for (const absl::Time deadline = absl::Now() + options_.timeout; !operation.done();) {
-    const absl::Status status =
+    absl::Status status =
         Call(absl::StrCat(kOperations, "WaitOperation"), request, operation, deadline);
     if (!status.ok()) return status;
     if (v1::Progress progress; report && operation.metadata().UnpackTo(&progress)) report(progress);

@@ -173,8 +173,7 @@ std::optional<Recomputation> FlatSearch::Fastest(int64_t budget) {
 }
 
 std::optional<Recomputation> FlatSearch::FindSmallest() {
-  const std::optional<Recomputation> smallest =
-      Search(Goal::kPeak, std::numeric_limits<int64_t>::max());
+  std::optional<Recomputation> smallest = Search(Goal::kPeak, std::numeric_limits<int64_t>::max());
   if (!smallest) return smallest;
   return Fastest(smallest->peak_bytes).value_or(*smallest);
 }

@@ -27,7 +27,7 @@ absl::StatusOr<std::optional<Answer>> LookUp(const Backend& backend, Rpc& call, 
 absl::StatusOr<Answer> Labelled(const Backend& backend, std::string_view tenant, Answer answer,
                                 const LabelMap& labels) {
   if (labels.empty() || answer.key.empty()) return answer;
-  const absl::Status status = backend.records.AddLabels({tenant, kPlan, answer.key}, labels);
+  absl::Status status = backend.records.AddLabels({tenant, kPlan, answer.key}, labels);
   if (absl::IsNotFound(status)) return absl::UnavailableError("the plan has just been deleted");
   if (absl::IsUnavailable(status)) return status;
   if (!status.ok()) {

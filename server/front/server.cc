@@ -95,7 +95,7 @@ absl::Status Serve(ServerOptions options) {
               << std::flush;
   }
   const Ticker readiness(Scheduler::kPollInterval, [&] {
-    metrics.ready.Set(listener->SetReady(scheduler.reaches_database()));
+    metrics.ready.Set(listener->SetReady(scheduler.ReachesDatabase()));
   });
 
   const bool callers_remain = listener->WaitForStop();

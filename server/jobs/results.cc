@@ -70,7 +70,7 @@ absl::StatusOr<Answer> Results::Keep(const Request& request, Computed computed) 
     answer.content.detail = result.analysis().SerializeAsString();
   }
   const Address address{request.tenant, KindOf(request), answer.key};
-  const absl::Status stored = records_.Put(address, request.graph.fingerprint, answer.content);
+  absl::Status stored = records_.Put(address, request.graph.fingerprint, answer.content);
   if (stored.ok()) return answer;
   if (absl::IsUnavailable(stored)) return stored;
   if (absl::IsAlreadyExists(stored)) {

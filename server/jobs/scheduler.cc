@@ -65,10 +65,11 @@ absl::Status Scheduler::Open(const Ledger::Operation& operation, const Request& 
 void Scheduler::Sync() {
   std::unique_lock lock(ledger_mutex_);
   const absl::StatusOr<std::vector<Ledger::Job>> jobs = ledger_.Jobs();
-  reaches_database_ = !absl::IsUnavailable(jobs.status());
+  const bool is_away = absl::IsUnavailable(jobs.status());
+  reached_at_ = is_away ? 0 : absl::ToUnixSeconds(absl::Now());
   if (!jobs.ok()) {
     LOG_EVERY_N_SEC(WARNING, 10) << "cannot read the jobs: " << jobs.status().message();
-    if (!reaches_database_) board_.DismissWaiting(jobs.status());
+    if (is_away) board_.DismissWaiting(jobs.status());
     return;
   }
   const std::vector<JobBoard::Work> freed = board_.Mirror(*jobs);
@@ -110,11 +111,13 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> request) {
   if (!is_finished) ledger_.Release(job.key, holder).IgnoreError();
   board_.End(job, answer);
 
-  Log(absl::LogSeverity::kInfo, "job",
+  const bool will_repeat = !is_finished && absl::IsUnavailable(answer.status());
+  Log(will_repeat ? absl::LogSeverity::kWarning : absl::LogSeverity::kInfo, "job",
       {{"job", job.key},
        {"tenant", job.tenant},
        {"code", absl::StatusCodeToString(answer.status().code())},
-       {"seconds", absl::ToDoubleSeconds(absl::Now() - start)}});
+       {"seconds", absl::ToDoubleSeconds(absl::Now() - start)},
+       {"error", answer.status().message()}});
   const std::scoped_lock lock(leases_mutex_);
   leases_.erase(holder);
 }

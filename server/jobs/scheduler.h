@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/time/time.h"
+#include "absl/time/clock.h"
 #include "server/base/ticker.h"
 #include "server/fleet/fleet.h"
 #include "server/jobs/board.h"
@@ -39,7 +39,8 @@ class Scheduler {
   // Brings the board up to date, as it does by itself after each `kPollInterval`.
   void Sync();
 
-  bool reaches_database() const { return reaches_database_; }
+  // Whether it has lately, and the last time that it tried.
+  bool ReachesDatabase() const { return absl::ToUnixSeconds(absl::Now()) < reached_at_ + 10; }
 
  private:
   using Job = JobBoard::Job;
@@ -60,7 +61,7 @@ class Scheduler {
   Fleet& fleet_;
   Results& results_;
   const std::function<void()> on_finish_;
-  std::atomic<bool> reaches_database_ = true;
+  std::atomic<int64_t> reached_at_ = 0;  // In seconds since 1970.
 
   // Held while the board follows a read or a write of the ledger, so that it never goes back.
   std::mutex ledger_mutex_;

@@ -16,6 +16,7 @@ namespace {
 
 constexpr Oid kBytea = 17, kInt8 = 20, kInt2 = 21, kInt4 = 23, kText = 25;
 constexpr int kMaxIdleConnections = 16;
+constexpr int kSilenceMilliseconds = 40'000;  // Longer than another replica can hold a lock.
 
 using Result = std::unique_ptr<PGresult, decltype(&PQclear)>;
 
@@ -101,18 +102,15 @@ class PostgresConnection final : public Sql {
     auto name = prepared_.find(text);
     if (name == prepared_.end()) {
       const std::string fresh = absl::StrCat("s", prepared_.size());
-      const Result result(PQprepare(connection_, fresh.c_str(), ForPostgres(text).c_str(), count,
-                                    parameters.types.data()),
-                          PQclear);
-      if (PQresultStatus(result.get()) != PGRES_COMMAND_OK) return Error(result.get());
+      ASSIGN_OR_RETURN(const Result result,
+                       Await(PQsendPrepare(connection_, fresh.c_str(), ForPostgres(text).c_str(),
+                                           count, parameters.types.data())));
       name = prepared_.emplace(text, fresh).first;
     }
-    const Result result(
-        PQexecPrepared(connection_, name->second.c_str(), count, parameters.data.data(),
-                       parameters.lengths.data(), parameters.is_binary.data(), /*resultFormat=*/1),
-        PQclear);
-    const ExecStatusType status = PQresultStatus(result.get());
-    if (status != PGRES_COMMAND_OK && status != PGRES_TUPLES_OK) return Error(result.get());
+    ASSIGN_OR_RETURN(const Result result,
+                     Await(PQsendQueryPrepared(connection_, name->second.c_str(), count,
+                                               parameters.data.data(), parameters.lengths.data(),
+                                               parameters.is_binary.data(), /*resultFormat=*/1)));
     Rows rows(PQntuples(result.get()));
     for (int row = 0; row < rows.size(); ++row) {
       for (int column = 0; column < PQnfields(result.get()); ++column) {
@@ -123,6 +121,26 @@ class PostgresConnection final : public Sql {
   }
 
  private:
+  // A database that is frozen, but whose host is up, would keep libpq's own calls waiting for ever.
+  absl::StatusOr<Result> Await(bool is_sent) {
+    Result result(nullptr, PQclear);
+    while (is_sent) {
+      while (PQisBusy(connection_) != 0) {
+        pollfd socket{.fd = PQsocket(connection_), .events = POLLIN};
+        if (poll(&socket, 1, kSilenceMilliseconds) == 0) {
+          return absl::UnavailableError("the database is unavailable: it does not answer");
+        }
+        if (PQconsumeInput(connection_) == 0) return Error(nullptr);
+      }
+      PGresult* const next = PQgetResult(connection_);
+      if (next == nullptr) break;
+      result.reset(next);
+    }
+    const ExecStatusType status = PQresultStatus(result.get());
+    if (status == PGRES_COMMAND_OK || status == PGRES_TUPLES_OK) return result;
+    return Error(result.get());
+  }
+
   absl::Status Error(const PGresult* result) const {
     const std::string_view state =
         absl::NullSafeStringView(PQresultErrorField(result, PG_DIAG_SQLSTATE));
@@ -205,16 +223,25 @@ class Postgres final : public Database {
   std::vector<std::unique_ptr<PostgresConnection>> idle_;
 };
 
+// No message has the URL, as it may hold a password. libpq's own would quote it, or take a part of
+// a password with "@" or "/" for the host.
+absl::Status CheckUrl(const std::string& url) {
+  PQconninfoOption* const options = PQconninfoParse(url.c_str(), nullptr);
+  const bool is_parsed = options != nullptr;
+  PQconninfoFree(options);
+  const std::string start = url.substr(0, url.find('?'));
+  const size_t first = start.find_first_of("@/", url.find("://") + 3), last = start.rfind('@');
+  if (is_parsed && url.starts_with("postgres") && (last == std::string::npos || last == first)) {
+    return absl::OkStatus();
+  }
+  return Invalid("the store's URL is not like postgresql://USER:PASSWORD@HOST:PORT/DATABASE, ",
+                 "with special characters percent-encoded");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url) {
-  // No message has the URL, as it may hold a password. libpq's own would quote it.
-  PQconninfoOption* options = PQconninfoParse(url.c_str(), nullptr);
-  if (options == nullptr || !url.starts_with("postgres")) {
-    PQconninfoFree(options);
-    return Invalid("the store's URL is not like postgresql://USER:PASSWORD@HOST:PORT/DATABASE");
-  }
-  PQconninfoFree(options);
+  RETURN_IF_ERROR(CheckUrl(url));
   auto database = std::make_unique<Postgres>(url);
   RETURN_IF_ERROR(Migrate(*database), "cannot open the store in PostgreSQL: ");
   return database;

@@ -179,7 +179,8 @@ absl::Status Records::Write(int64_t bytes, absl::FunctionRef<absl::Status(Sql&)>
 }
 
 absl::Status Records::Evict(int64_t bytes) {
-  Maintain().IgnoreError();  // Even that may find no room.
+  RETURN_IF_ERROR(Recount());
+  StoreUses().IgnoreError();  // Even that may find no room.
   bytes += std::max<int64_t>(bytes_ - max_bytes_, 0);
   while (bytes > 0) {
     ASSIGN_OR_RETURN(const Rows oldest, database_.Query(R"sql(
@@ -206,16 +207,26 @@ absl::Status Records::Evict(int64_t bytes) {
 }
 
 absl::Status Records::Maintain() {
+  if (absl::ToUnixSeconds(absl::Now()) >= counted_at_ + 60) RETURN_IF_ERROR(Recount());
+  metrics_.store_bytes.Set(static_cast<double>(bytes_));
+  return StoreUses();
+}
+
+absl::Status Records::Recount() {
+  ASSIGN_OR_RETURN(const Rows total,
+                   database_.Query("SELECT CAST(sum(bytes) AS BIGINT) FROM records"));
+  bytes_ = Number(total[0][0]);
+  counted_at_ = absl::ToUnixSeconds(absl::Now());
+  return absl::OkStatus();
+}
+
+absl::Status Records::StoreUses() {
   absl::btree_map<int64_t, absl::Time> used;  // All replicas lock rows in the same order.
   {
     const std::scoped_lock lock(mutex_);
     used.insert(used_.begin(), used_.end());
     used_.clear();
   }
-  ASSIGN_OR_RETURN(const Rows total,
-                   database_.Query("SELECT CAST(sum(bytes) AS BIGINT) FROM records"));
-  bytes_ = Number(total[0][0]);
-  metrics_.store_bytes.Set(static_cast<double>(bytes_));
   if (used.empty()) return absl::OkStatus();
   return database_.Transact([&](Sql& sql) -> absl::Status {
     for (const auto& [id, time] : used) {

@@ -84,16 +84,19 @@ class Records {
   // A transaction that adds about `bytes`. If it finds no room, it evicts and tries once more.
   absl::Status Write(int64_t bytes, absl::FunctionRef<absl::Status(Sql&)> body);
 
-  // Stores the times of use, and counts what other replicas have added.
+  // Stores the times of use, and once a minute counts what other replicas have added.
   absl::Status Maintain();
 
  private:
   absl::Status Evict(int64_t bytes);
+  absl::Status Recount();
+  absl::Status StoreUses();
 
   Database& database_;
   const int64_t max_bytes_;
   Metrics& metrics_;
   std::atomic<int64_t> bytes_ = 0;
+  std::atomic<int64_t> counted_at_ = 0;  // In seconds since 1970.
 
   std::mutex mutex_;
   absl::flat_hash_map<int64_t, absl::Time> used_;  // A read writes nothing.

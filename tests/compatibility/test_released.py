@@ -43,3 +43,10 @@ def test_a_store_still_has_its_plan(start_server, folder, tmp_path):
         assert [each.plan.id for each in client.list_plans(plan.proto.graph_fingerprint)] == [
             plan.id
         ]
+
+
+def test_a_store_still_has_its_measurements(start_server, folder, tmp_path):
+    server = start_server(f"--store={shutil.copy(folder / 'measured.sqlite', tmp_path)}")
+    with meshplan.Client(server.address) as client:
+        plan = client.plan(meshplan.Graph.load(folder / "graph.pb"), "cpu:1x1")
+    assert plan.proto.step_by_origin.measured_seconds > 0

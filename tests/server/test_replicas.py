@@ -95,6 +95,21 @@ def test_without_its_database_a_server_is_alive_but_not_ready(start_mocked, mock
     assert mock.budgets() == [1, 2]
 
 
+@pytest.mark.full
+def test_a_frozen_database_is_unavailable_too(start_mocked, postgres, shared):
+    server = start_mocked(shared.flag)
+    server.stub.Plan(numbered(1))
+    postgres.send(signal.SIGSTOP)
+    try:
+        call = server.stub.Plan.future(numbered(1))
+        wait_for(lambda: not server.serves())
+        assert call.code() == StatusCode.UNAVAILABLE
+    finally:
+        postgres.send(signal.SIGCONT)
+    wait_for(server.serves)
+    assert server.stub.Plan(numbered(1)).from_store
+
+
 def test_one_replica_uses_what_another_has_measured(start_server, shared):
     first, second = (start_server(shared.flag) for _ in range(2))
     request, measured = plan_request(cluster="cpu:1x1"), analyze_request(device="cpu", measure=True)

@@ -217,6 +217,8 @@ def test_a_bad_url_is_refused_without_its_password(postgres):
     for url in (
         f"postgresql://meshplan:secret@127.0.0.1:{postgres.port}/absent",
         f"postgresql://meshplan:secret%zz@127.0.0.1:{postgres.port}/postgres",
+        f"postgresql://meshplan:a@127.0.0.1:{postgres.port}/secret@127.0.0.1/postgres",
+        f"postgresql://127.0.0.1:secret/a@127.0.0.1:{postgres.port}/postgres",
         f"mysql://meshplan:secret@127.0.0.1:{postgres.port}/postgres",
     ):
         message = refusal(f"--store={url}")

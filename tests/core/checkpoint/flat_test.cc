@@ -39,7 +39,7 @@ Tape RandomTape(int seed, int length) {
 }
 
 // Tries every way to the end, with the whole set of held buffers in place of a summary of it.
-void Enumerate(const Tape& tape, int cut, const std::set<int>& held, Recomputation so_far,
+void Enumerate(const Tape& tape, int cut, const std::set<int>& held, const Recomputation& so_far,
                std::vector<Recomputation>& all) {
   if (cut == tape.size()) return all.push_back(so_far);
   const auto bytes = [&](std::set<int> buffers, const std::vector<int>& more) {

@@ -44,7 +44,7 @@ class KeptResults:
 
 class _Keeping(TorchDispatchMode):
     def __init__(self, results: deque[list[Any]], save: Save) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._results, self._save = results, save
         self._by_storage: dict[UntypedStorage, list[Any]] = {}
 
@@ -65,7 +65,7 @@ class _Keeping(TorchDispatchMode):
 
 class _Restoring(TorchDispatchMode):
     def __init__(self, results: deque[list[Any]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._results = results
 
     def __torch_dispatch__(

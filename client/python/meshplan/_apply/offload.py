@@ -31,7 +31,7 @@ def offloading(resident: Container[UntypedStorage]) -> Iterator[Save]:
             return in_place(tensor)
         if storage not in parked:
             parked[storage] = _Parked(storage)
-        view = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+        view = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
         return functools.partial(parked[storage].view, *view)
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved()):

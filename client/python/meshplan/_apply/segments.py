@@ -68,7 +68,7 @@ def build_parts(
 
     # Inner regions go first. Each takes the place of its first segment, and empties the others'.
     parameters = {parameter.input.name for parameter in program.parameters}
-    places = [[part] for part in parts]
+    places: list[list[Part]] = [[part] for part in parts]
     for begin, end, offloads in reversed(validate.spans(stage)):
         inside = [part for place in places[begin + 1 : end + 1] for part in place]
         places[begin + 1 : end + 1] = [[_region(inside, parameters, offloads)]] + [[]] * (
