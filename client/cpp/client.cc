@@ -114,6 +114,7 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, !is_local);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   auto channel = grpc::CreateCustomChannel(
       options.address, uses_tls ? grpc::SslCredentials(tls) : grpc::InsecureChannelCredentials(),

@@ -1,7 +1,7 @@
 #ifndef MESHPLAN_SERVER_BASE_RANDOM_NAME_H_
 #define MESHPLAN_SERVER_BASE_RANDOM_NAME_H_
 
-#include <openssl/rand.h>
+#include <unistd.h>
 
 #include <string>
 
@@ -13,7 +13,7 @@ namespace meshplan {
 // 128 bits in hex, which nobody can guess and no other replica draws.
 inline std::string RandomName() {
   std::string bytes(16, '\0');
-  CHECK_EQ(RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), bytes.size()), 1);
+  PCHECK(getentropy(bytes.data(), bytes.size()) == 0);
   return absl::BytesToHexString(bytes);
 }
 

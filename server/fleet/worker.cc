@@ -1,6 +1,5 @@
 #include "server/fleet/worker.h"
 
-#include <future>
 #include <utility>
 
 #include "absl/time/clock.h"
@@ -34,29 +33,32 @@ absl::Status Worker::Connect(std::shared_ptr<grpc::Channel> channel, absl::Time 
 
 absl::StatusOr<worker::Result> Worker::Run(const Errand& errand, absl::Duration overrun) {
   worker::Worker::Stub stub(channel_);
+  grpc::CompletionQueue queue;
   grpc::ClientContext context;
   worker::Result result;
-  const auto promise = std::make_shared<std::promise<absl::Status>>();
-  std::future<absl::Status> answer = promise->get_future();
-  stub.async()->Run(&context, &errand.job, &result, [promise](const grpc::Status& status) {
-    promise->set_value(FromGrpc(status));
-  });
+  grpc::Status answer;
+  const auto call = stub.AsyncRun(&context, errand.job, &queue);
+  call->Finish(&result, &answer, /*tag=*/&answer);
+  const auto is_answered = [&] {
+    void* tag = nullptr;
+    bool ok = false;
+    return queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + kPollInterval)) ==
+           grpc::CompletionQueue::GOT_EVENT;
+  };
   const absl::Duration timeout = errand.time_limit + overrun;
   const absl::Time deadline = absl::Now() + timeout;
-  for (int polls = 1;
-       answer.wait_for(absl::ToChronoMilliseconds(kPollInterval)) != std::future_status::ready;
-       ++polls) {
+  for (int polls = 1; !is_answered(); ++polls) {
     if (errand.is_cancelled || absl::Now() >= deadline) {
       context.TryCancel();
       Abandon();
-      answer.wait();
+      while (!is_answered()) continue;
       if (errand.is_cancelled) return absl::CancelledError("the call was cancelled");
       return absl::DeadlineExceededError(
           absl::StrCat("the worker was stopped after ", absl::FormatDuration(timeout)));
     }
     if (errand.job.has_plan() && polls % kPollsPerReport == 0) Observe(stub, errand);
   }
-  const absl::Status status = answer.get();
+  const absl::Status status = FromGrpc(answer);
   if (absl::IsUnavailable(status)) return ExplainLoss();
   RETURN_IF_ERROR(status);
   return result;

@@ -56,6 +56,7 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
   }
 
   void Begin(std::shared_ptr<Reactor> self, grpc::ByteBuffer& request) {
+    const std::scoped_lock lock(mutex_);
     self_ = std::move(self);
     request_.Swap(&request);
   }
@@ -78,12 +79,7 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
 
   void Finish(const absl::StatusOr<std::string>& response) override {
     const std::scoped_lock lock(mutex_);
-    if (status_) return;
-    status_ = response.status();
-    unsent_.reset();
-    if (response.ok()) unsent_.emplace(*response);
-    Account();
-    Flush();
+    End(response);
   }
 
   void OnCancel(std::function<void()> callback) override {
@@ -103,13 +99,13 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
 
  private:
   void OnCancel() override {
-    // The caller's clock may run out a moment before this one.
-    const bool is_late = absl::Now() + absl::Milliseconds(20) >= deadline_;
-    Finish(absl::Status(
-        is_late ? absl::StatusCode::kDeadlineExceeded : absl::StatusCode::kCancelled, ""));
     std::function<void()> callback;
     {
+      using enum absl::StatusCode;
       const std::scoped_lock lock(mutex_);
+      // The caller's clock may run out a moment before this one.
+      const bool is_late = absl::Now() + absl::Milliseconds(20) >= deadline_;
+      End(absl::Status(is_late ? kDeadlineExceeded : kCancelled, ""));
       callback.swap(on_cancel_);
     }
     if (callback) callback();
@@ -121,7 +117,20 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
     Flush();
   }
 
-  void OnDone() override { const std::shared_ptr<Reactor> last = std::move(self_); }
+  void OnDone() override {
+    std::shared_ptr<Reactor> last;
+    const std::scoped_lock lock(mutex_);
+    last.swap(self_);
+  }
+
+  void End(const absl::StatusOr<std::string>& response) {
+    if (status_) return;
+    status_ = response.status();
+    unsent_.reset();
+    if (response.ok()) unsent_.emplace(*response);
+    Account();
+    Flush();
+  }
 
   void Flush() {
     if (is_writing_ || (!unsent_ && !status_)) return;
@@ -153,10 +162,10 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
   Executor& executor_;
   Metrics& metrics_;
   const absl::Time start_ = absl::Now(), deadline_;
-  std::shared_ptr<Reactor> self_;
   grpc::ByteBuffer request_;
 
   std::mutex mutex_;  // Guards all below.
+  std::shared_ptr<Reactor> self_;
   std::string job_;
   std::function<void()> on_cancel_;
   std::optional<absl::Status> status_;

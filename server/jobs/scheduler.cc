@@ -15,11 +15,9 @@ namespace {
 
 absl::StatusOr<std::shared_ptr<const Request>> StoredRequest(Ledger& ledger,
                                                              const JobBoard::Job& job) {
-  const absl::StatusOr<std::string> bytes = ledger.RequestOf(job.key);
-  if (absl::IsNotFound(bytes.status())) return absl::UnavailableError("the job has just ended");
-  RETURN_IF_ERROR(bytes.status());
+  ASSIGN_OR_RETURN(const std::string bytes, ledger.RequestOf(job.key));
   v1::PlanRequest proto;
-  if (!proto.ParseFromString(*bytes)) return absl::DataLossError("the stored request is corrupt");
+  if (!proto.ParseFromString(bytes)) return absl::DataLossError("the stored request is corrupt");
   ASSIGN_OR_RETURN(Request request, ReadRequest(proto, job.tenant, RequestLimits::None()));
   return std::make_shared<const Request>(std::move(request));
 }
@@ -81,7 +79,9 @@ void Scheduler::Sync() {
   }
 }
 
-void Scheduler::Run(Job& job, std::shared_ptr<const Request> request) {
+void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
+  const auto request = known != nullptr ? std::move(known) : StoredRequest(ledger_, job);
+  if (absl::IsNotFound(request.status())) return board_.Yield(job);  // It has just ended elsewhere.
   const absl::Time start = absl::Now();
   const std::string holder = RandomName();
   const absl::StatusOr<bool> is_leased = ledger_.Lease(job.key, job.tenant, holder);
@@ -93,7 +93,7 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> request) {
     leases_[holder] = {job.key, "", start};
   }
 
-  const absl::StatusOr<Answer> answer = Solve(job, std::move(request));
+  const absl::StatusOr<Answer> answer = request.ok() ? Solve(job, **request) : request.status();
   // What may go better next time ends no operation.
   bool is_finished = false;
   if (!job.is_cancelled && !absl::IsUnavailable(answer.status())) {
@@ -122,19 +122,16 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> request) {
   leases_.erase(holder);
 }
 
-absl::StatusOr<Answer> Scheduler::Solve(Job& job, std::shared_ptr<const Request> request) {
-  if (request == nullptr) {
-    ASSIGN_OR_RETURN(request, StoredRequest(ledger_, job));
-  }
-  ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(*request, /*with_detail=*/true));
+absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
+  ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(request, /*with_detail=*/true));
   if (stored) return *std::move(stored);
   const auto report = [&](const v1::Progress& progress) { board_.Report(job, progress); };
   ASSIGN_OR_RETURN(const Computed computed,
-                   Compute(*request, fleet_, results_, job.is_cancelled, report));
+                   Compute(request, fleet_, results_, job.is_cancelled, report));
   report(InPhase(v1::PHASE_STORING));
   absl::StatusOr<Answer> answer;
   RETURN_IF_ERROR(
-      Insist(job, [&] { return (answer = results_.Keep(*request, computed)).status(); }));
+      Insist(job, [&] { return (answer = results_.Keep(request, computed)).status(); }));
   return answer;
 }
 

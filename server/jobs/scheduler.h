@@ -51,8 +51,8 @@ class Scheduler {
     absl::Time renewed;
   };
 
-  void Run(Job& job, std::shared_ptr<const Request> request);
-  absl::StatusOr<Answer> Solve(Job& job, std::shared_ptr<const Request> request);
+  void Run(Job& job, std::shared_ptr<const Request> known);
+  absl::StatusOr<Answer> Solve(Job& job, const Request& request);
   absl::Status Insist(Job& job, absl::FunctionRef<absl::Status()> write);
   void RenewLeases();
 

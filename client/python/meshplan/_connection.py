@@ -164,6 +164,7 @@ def _channel(address: str, credentials: Credentials) -> Any:
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.enable_http_proxy", not _is_local(address)),
         ("grpc.lb_policy_name", "round_robin"),  # Over the replicas that a name resolves to.
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),  # A replica may come back elsewhere.
         # Notices a server that has vanished. Pings any closer together make gRPC's servers hang up.
         ("grpc.keepalive_time_ms", 310_000),
     ]
