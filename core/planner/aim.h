@@ -17,13 +17,15 @@ inline constexpr double kSignificant = 1e-3;
 // The end of the search's time. It remembers whether any work was left out for it.
 class Deadline {
  public:
-  explicit Deadline(absl::Duration limit) : end_(absl::Now() + limit) {}
+  explicit Deadline(absl::Duration limit)
+      : half_(absl::Now() + limit / 2), end_(half_ + limit / 2) {}
 
   bool Check() { return passed_ = passed_ || absl::Now() >= end_; }
+  bool IsHalfGone() const { return absl::Now() >= half_; }
   bool passed() const { return passed_; }
 
  private:
-  absl::Time end_;
+  absl::Time half_, end_;
   bool passed_ = false;
 };
 

@@ -74,7 +74,7 @@ class Planner {
     if (deadline_.Check()) return std::nullopt;
     // Only free regions can still meet the budget. They are not tried below the smallest, so that
     // it is the very limit of what is refused.
-    ASSIGN_OR_RETURN(best, Smallest());
+    ASSIGN_OR_RETURN(best, Smallest(budget));
     if (best->peak_bytes() > budget) return best;
     for (MeshPlanner& planner : planners_) {
       std::optional<Candidate> found;
@@ -102,8 +102,9 @@ class Planner {
     return best;
   }
 
-  // The same for every budget, and so small that `Jointly` finds nothing for one byte less.
-  absl::StatusOr<Candidate> Smallest() {
+  // It descends by the same steps for every budget, and stops at the first that meets it. Else it
+  // ends so small that `Jointly` finds nothing for one byte less.
+  absl::StatusOr<Candidate> Smallest(int64_t budget) {
     std::optional<Candidate> smallest;
     int64_t host_bytes = std::numeric_limits<int64_t>::max();
     for (MeshPlanner& planner : planners_) {
@@ -117,8 +118,10 @@ class Planner {
                      " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
                      " for each");
     }
-    for (int descent = 0; descent < kMaxDescents; ++descent) {
+    // Half the time is left, so that a refusal comes in time, and so does the plan that it names.
+    for (int descent = 0; descent < kMaxDescents && !deadline_.IsHalfGone(); ++descent) {
       const int64_t peak = smallest->peak_bytes();
+      if (peak <= budget) break;
       std::optional<Candidate> other;
       RETURN_IF_ERROR(smallest->planner->Refine(peak - peak / 50 - 1, deadline_, other));
       if (!other) break;
@@ -128,6 +131,7 @@ class Planner {
     // the last step asks for the peak itself.
     for (int descent = 0, step = 0; descent < kMaxDescents && step < 4; ++descent) {
       const int64_t peak = smallest->peak_bytes();
+      if (peak <= budget) break;
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
       ASSIGN_OR_RETURN(std::optional<Candidate> other, Jointly(peak - steps[step], {}));
       if (other && other->peak_bytes() < peak) {

@@ -71,9 +71,9 @@ def build_parts(
     places: list[list[Part]] = [[part] for part in parts]
     for begin, end, offloads in reversed(validate.spans(stage)):
         inside = [part for place in places[begin + 1 : end + 1] for part in place]
-        places[begin + 1 : end + 1] = [[_region(inside, parameters, offloads)]] + [[]] * (
-            end - begin - 1
-        )
+        for place in places[begin + 1 : end + 1]:
+            place.clear()
+        places[begin + 1].append(_region(inside, parameters, offloads))
     return [part for place in places for part in place]
 
 
