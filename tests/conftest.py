@@ -8,7 +8,8 @@ from tests.servers import Server
 from tests.stores import Postgres, SqliteStore
 
 # Tests talk only to servers that they start.
-for name in [name for name in os.environ if name.startswith(("MESHPLAN_", "PG"))]:
+CLIENT_VARIABLES = ("MESHPLAN_SERVER", "MESHPLAN_TOKEN", "MESHPLAN_TLS", "MESHPLAN_INSECURE", "PG")
+for name in [name for name in os.environ if name.startswith(CLIENT_VARIABLES)]:
     del os.environ[name]
 # As in a worker, and in torchrun's ranks. A kernel's scratch memory grows with its threads.
 os.environ["OMP_NUM_THREADS"] = "1"
