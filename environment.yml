@@ -22,12 +22,16 @@ dependencies:
   - grpcio-status
   - googleapis-common-protos
   - protobuf=7.35
+  - pyyaml
   - rich
+  - safetensors
   # Build
   - cxx-compiler
   - cmake>=3.28
   - ninja
   - ccache
+  - pip
+  - scikit-build-core
   # Tests and benchmarks
   - gtest
   - gmock
@@ -37,7 +41,8 @@ dependencies:
   - highs
   - postgresql=18
   - pytest
-  - pyyaml
+  - pytest-xdist
+  - peft
   - transformers=5.17
   - torchvision=*=cpu*
   - timm
@@ -48,3 +53,4 @@ dependencies:
   - ruff
   - mypy
   - types-protobuf
+  - types-pyyaml
