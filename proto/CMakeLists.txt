@@ -10,7 +10,7 @@ foreach(stem IN LISTS google)
   configure_file(${Python_SITELIB}/${installed}.proto ${imports}/${stem}.proto COPYONLY)
 endforeach()
 
-set(own analysis catalog cluster graph placement plan planner program)
+set(own analysis catalog cluster graph layout placement plan planner program)
 list(TRANSFORM own PREPEND meshplan/v1/)
 foreach(group google own)
   list(TRANSFORM ${group} APPEND .proto OUTPUT_VARIABLE ${group}_protos)

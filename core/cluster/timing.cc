@@ -82,6 +82,11 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   return (kind == CollectiveKind::kAllReduce ? 2 : 1) * (sending + latency_share * hops);
 }
 
+double Timing::SendSeconds(double bytes) const {
+  const Link& link = cluster_.nodes > 1 ? cluster_.inter_node : cluster_.intra_node;
+  return link.latency_seconds + bytes / (link.bytes_per_second * kLinkEfficiency);
+}
+
 double Timing::OffloadSeconds(double buffers, double bytes) const {
   const auto [bytes_per_second, latency_seconds] = cluster_.host;
   const double sending = bytes_per_second > 0 ? bytes / (bytes_per_second * kLinkEfficiency)

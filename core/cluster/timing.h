@@ -12,14 +12,27 @@ namespace meshplan {
 // When traffic overlaps with computation, this share of the shorter of the two still shows.
 inline constexpr double kOverlapLoss = 0.36;
 
+// Whose kernels run. The default is eager PyTorch's.
+struct Kernels {
+  enum class Attention { kPyTorch, kFlash, kFlash2023, kUnfused };
+
+  Attention attention = Attention::kPyTorch;
+  bool fused = false;
+
+  bool operator==(const Kernels&) const = default;
+};
+
 // How long work takes on a cluster that is arranged as a mesh.
 class Timing {
  public:
-  Timing(Cluster cluster, Mesh mesh) : cluster_(std::move(cluster)), mesh_(std::move(mesh)) {}
+  // The mesh is that of one pipeline stage, and so may have fewer devices than the cluster.
+  Timing(Cluster cluster, Mesh mesh, Kernels kernels = {})
+      : cluster_(std::move(cluster)), mesh_(std::move(mesh)), kernels_(kernels) {}
 
   const Mesh& mesh() const { return mesh_; }
   const Cluster& cluster() const { return cluster_; }
   const Device& device() const { return cluster_.device; }
+  const Kernels& kernels() const { return kernels_; }
 
   // A roofline: the longer of arithmetic and memory traffic, and a launch; all at its pace.
   double Seconds(const Kernel& kernel) const;
@@ -33,6 +46,9 @@ class Timing {
   double Seconds(CollectiveKind kind, const Axes& axes, double bytes,
                  double latency_share = 1) const;
 
+  // To send these bytes from each device of a mesh to its peer in another stage's.
+  double SendSeconds(double bytes) const;
+
   // To copy so many buffers, of these bytes in all, to the host and back. Without a link to the
   // host, they are copied inside the device's memory.
   double OffloadSeconds(double buffers, double bytes) const;
@@ -43,6 +59,7 @@ class Timing {
  private:
   Cluster cluster_;
   Mesh mesh_;
+  Kernels kernels_;
 };
 
 }  // namespace meshplan

@@ -3,6 +3,8 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
@@ -29,6 +31,7 @@ class GraphBuilder {
   void AddNode(Node node);
   void AddOutput(std::string_view name);
   void AddFixedArgument(FixedArgument argument);
+  void NameOutputs(std::vector<std::string> names) { graph_.output_names = std::move(names); }
 
   // Reports the first fault, as `ValidateGraph` does.
   absl::StatusOr<Graph> Build(const GraphLimits& limits = {}) &&;

@@ -2,6 +2,7 @@
 #define MESHPLAN_CORE_GRAPH_GRAPH_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -59,6 +60,7 @@ struct Input {
   std::vector<std::string> aliases;  // The model's other names for this tensor.
   std::string argument;              // For a user input, its place in the model's call.
   std::string data;                  // For a small constant, its elements.
+  std::optional<double> pad;         // For a user input, what fills a smaller tensor up.
 
   bool operator==(const Input&) const = default;
 };
@@ -119,6 +121,9 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> outputs;  // The first is the loss.
   std::vector<FixedArgument> fixed_arguments;
+  std::vector<std::string> output_names;  // The caller's, for the outputs after the loss.
+  // The model in eval mode, if it was captured. One without nodes says that it is this one.
+  std::shared_ptr<const Graph> evaluation;
 
   // Makes a value, which the caller then defines with an input or a node.
   ValueId AddValue(std::string name);

@@ -1,6 +1,9 @@
 #ifndef MESHPLAN_CORE_GRAPH_PROGRAM_H_
 #define MESHPLAN_CORE_GRAPH_PROGRAM_H_
 
+#include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -13,23 +16,35 @@ namespace meshplan {
 // A parameter as the segments see it: after its group, if it has one, has gathered it.
 struct Parameter {
   std::string name;
-  Input input;  // With its global type.
+  Input input;  // With its global type, in the dtype in which it is stored.
   // Never kPartial, and kBroadcast on exactly the axes of its group.
   Placement placement;
 };
+
+// The dtypes of mixed-precision training.
+struct Precision {
+  DType compute, master, reduce;
+};
+
+// How long gathered parameters stay.
+enum class Gather { kPerPass, kPerMicroBatch, kPerStep };
 
 // How parameters are stored along the axes on which their gradients are summed.
 struct Storage {
   Axes shard_axes;      // Dimension 0 is split over these, unevenly if need be.
   Axes replicate_axes;  // Devices along these store equal copies.
-  bool hold = false;    // Gathered parameters stay from forward to backward.
+  Gather gather = Gather::kPerPass;
+  // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
+  bool reduces_each = false;
 
   bool needs_group() const { return !shard_axes.empty() || !replicate_axes.empty(); }
+  // Gathered parameters stay from forward to backward.
+  bool holds() const { return gather != Gather::kPerPass; }
 
   bool operator==(const Storage&) const = default;
   bool operator<(const Storage& other) const {
-    return std::tie(shard_axes, replicate_axes, hold) <
-           std::tie(other.shard_axes, other.replicate_axes, other.hold);
+    return std::tie(shard_axes, replicate_axes, gather, reduces_each) <
+           std::tie(other.shard_axes, other.replicate_axes, other.gather, other.reduces_each);
   }
 };
 
@@ -37,6 +52,8 @@ struct Storage {
 struct ParameterGroup {
   std::vector<int> parameters;  // Indices into Program::parameters.
   Storage storage;
+  std::optional<DType> compute_dtype;  // Left out, the stored one.
+  std::optional<DType> reduce_dtype;   // Left out, the computed one.
 };
 
 // One call of a graph.
@@ -56,8 +73,32 @@ struct ProgramInput {
   Input input;
 };
 
-// What every rank runs in a training step: the prologue, the segments, and backward from the loss.
-// A value is freed after the last segment that reads it, unless something has saved it.
+// A run of a program's segments that one mesh runs. No region crosses its borders, and one value
+// passes to the next.
+struct Stage {
+  int begin = 0, end = 0;
+  // Runs before them, for each micro-batch, and computes values that depend on no parameter.
+  std::optional<Segment> prologue;
+  // The groups that are gathered around all of its segments, outermost first.
+  std::vector<int> shared_groups;
+};
+
+// How a batch passes through the stages: in turn on one mesh, and else one forward, one backward.
+struct Schedule {
+  int micro_batches = 1;
+  int meshes = 1;  // Stage i runs on mesh i modulo this number.
+  // Of the inputs and the prologue's outputs, those that are cut into micro-batches.
+  std::map<std::string, Split> splits;
+};
+
+struct ProgramOutput {
+  std::string name, value;
+  std::optional<Split> rows;  // Without them, it is the mean over the micro-batches.
+};
+
+// What every rank runs in a training step: the prologue, and for each micro-batch its stages'
+// segments and their backward. A value is freed after the last segment that reads it, unless
+// something has saved it. The API's message of this name has the whole contract.
 struct Program {
   Mesh mesh;
   std::vector<ProgramInput> inputs;
@@ -67,12 +108,14 @@ struct Program {
   // With local shapes, explicit collectives and named arguments. The types of their inputs have
   // no strides, and every input is of kind kUser.
   std::vector<Graph> graphs;
-  Segment prologue;  // Computes the values that depend on no parameter.
+  Segment prologue;  // Computes values that depend on no parameter, once for the whole batch.
   std::vector<Segment> segments;
   std::vector<Region> regions;  // Of segments.
-  // The groups that several segments read, gathered around all of them, outermost first.
-  std::vector<int> shared_groups;
+  std::vector<Stage> stages;
+  Schedule schedule;
   std::string loss;
+  std::vector<ProgramOutput> outputs;
+  std::shared_ptr<const Program> evaluation;
 };
 
 }  // namespace meshplan

@@ -31,7 +31,8 @@ struct MemoryByKind {
   }
 };
 
-// What happened in one segment. What its groups copy and send is no part of its work.
+// What happened in one segment: its work for one micro-batch, and its peaks over all of them. What
+// its groups copy and send is no part of its work, and neither is adding to a gradient.
 struct SegmentReplay {
   Work forward, backward;
   // Of the regions that its backward ran again, and the groups that they had to gather.
@@ -43,14 +44,17 @@ struct SegmentReplay {
 // What happened in a steady step of a program, on the device that holds the most.
 struct Replay {
   MemoryByKind peak;
+  std::vector<MemoryByKind> mesh_peaks;  // The same within each mesh of the pipeline.
   SegmentReplay prologue;
+  std::vector<Work> stage_prologues;  // By stage, for one micro-batch.
   std::vector<SegmentReplay> segments;
   MemoryByKind update_peak;
-  int64_t offloaded_bytes = 0, offloaded_storages = 0;
-  std::vector<Graph> unmeasured;  // As in a trace.
+  int64_t offloaded_bytes = 0, offloaded_storages = 0;  // For one micro-batch.
+  std::vector<Graph> unmeasured;                        // As in a trace.
 };
 
-// The replay of a program without regions, node by node.
+// The replay of a program with one stage and no regions, node by node. Of several micro-batches, it
+// describes the one that needs the most memory.
 struct Recording {
   // All the nodes of a segment that have one origin.
   struct Node {

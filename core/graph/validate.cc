@@ -206,6 +206,13 @@ class Validator {
       return Invalid("graph.outputs names ", Quoted(graph_.value_names[value]),
                      ", which no input or node defines");
     }
+    if (!graph_.output_names.empty() && graph_.output_names.size() + 1 != graph_.outputs.size()) {
+      return Invalid("graph.output_names has ", graph_.output_names.size(), " names for ",
+                     graph_.outputs.size() - 1, " outputs after the loss");
+    }
+    for (const std::string& name : graph_.output_names) {
+      RETURN_IF_ERROR(CheckLength("a name in graph.output_names", name));
+    }
     return CheckLimit("the size of graph.fixed_arguments", graph_.fixed_arguments.size(),
                       limits_.list_length);
   }

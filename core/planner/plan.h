@@ -8,6 +8,7 @@
 
 #include "absl/time/time.h"
 #include "core/cluster/cluster.h"
+#include "core/cluster/timing.h"
 #include "core/graph/program.h"
 #include "core/graph/runner.h"
 
@@ -27,6 +28,23 @@ struct Pin {
   std::optional<bool> offload;
 };
 
+// A layout as training stacks describe one.
+struct StandardLayout {
+  enum class Recompute { kNone, kSelectiveAttention, kSelectiveOp, kFull };
+
+  int dp = 1, fsdp = 1, zero = 0, tp = 1, cp = 1, pp = 1;
+  int micro_batch = 0;
+  int interleave = 1;
+  bool sequence_parallel = false;
+  Recompute recompute = Recompute::kNone;
+  Kernels kernels;
+  std::optional<DType> reduce_dtype;
+
+  bool operator==(const StandardLayout&) const = default;
+};
+
+enum class Target { kTorchtitan, kMegatron, kDeepSpeed };
+
 struct PlanOptions {
   Cluster cluster;
   Mesh mesh;  // Empty: searched.
@@ -34,6 +52,12 @@ struct PlanOptions {
   Optimizer optimizer = Optimizer::kAdamW;
   std::vector<Pin> pins;
   absl::Duration time_limit = absl::InfiniteDuration();
+  int micro_batches = 0;  // 0: searched.
+  std::optional<Precision> precision;
+  std::optional<Target> target;
+  // If set, the plan is an estimate of this layout. It is compared with others if `advise`.
+  std::optional<StandardLayout> layout;
+  bool advise = true;
 };
 
 struct TimeByKind {
@@ -43,10 +67,11 @@ struct TimeByKind {
   double parameter_traffic_seconds = 0;
   double optimizer_seconds = 0;
   double offload_seconds = 0;
+  double pipeline_seconds = 0;
 
   double total() const {
     return compute_seconds + recompute_seconds + collective_seconds + parameter_traffic_seconds +
-           optimizer_seconds + offload_seconds;
+           optimizer_seconds + offload_seconds + pipeline_seconds;
   }
 };
 
@@ -106,6 +131,35 @@ struct Period {
   MemoryByKind peak;
 };
 
+struct StageSummary {
+  int mesh = 0;
+  std::string first_module, last_module;
+  double forward_seconds = 0, backward_seconds = 0;
+  int64_t peak_bytes = 0;
+};
+
+// How the devices and the batch are divided, before any tensor is placed.
+struct Arrangement {
+  Mesh mesh;  // Of one stage.
+  int meshes = 1, interleave = 1, micro_batches = 1;
+
+  bool operator==(const Arrangement&) const = default;
+};
+
+struct RunnerUp {
+  Arrangement arrangement;
+  double step_seconds = 0;
+  int64_t peak_bytes = 0;
+  std::string reason;
+};
+
+struct Advice {
+  std::string change;
+  StandardLayout layout;
+  double step_seconds = 0;
+  int64_t peak_bytes = 0;
+};
+
 struct Plan {
   int64_t memory_budget = 0;
   MemoryByKind peak;
@@ -119,6 +173,12 @@ struct Plan {
   std::vector<Period> timeline;
   std::string sequence;
   int64_t host_bytes = 0, recompute_flop = 0;
+  std::vector<StageSummary> stages;
+  Axes data_axes;
+  std::vector<RunnerUp> runners_up;
+  std::optional<StandardLayout> layout;
+  std::optional<double> free_step_seconds;
+  std::optional<Advice> advice;
   Program program;
   std::vector<Graph> unmeasured;  // Of the program, as in its replay.
 };

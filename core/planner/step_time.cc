@@ -55,7 +55,7 @@ TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer opti
     const double hidden = OverlapsTraffic(timing.device()) ? std::min(traffic, busy) : 0;
     step.parameter_traffic_seconds += traffic - (1 - kOverlapLoss) * hidden;
   };
-  const ParameterTime shared = TimeGroups(program, program.shared_groups, timing);
+  const ParameterTime shared = TimeGroups(program, program.stages.front().shared_groups, timing);
   send_beside(shared.traffic() + shared.copies, 0);
 
   // A segment's forward runs beside the next one's gather. Its backward runs beside the gather of

@@ -17,7 +17,8 @@ std::vector<Storage> Storages(const Axes& axes) {
     for (size_t i = 0; i < axes.size(); ++i) {
       (mask >> i & 1 ? storage.shard_axes : storage.replicate_axes).push_back(axes[i]);
     }
-    if (mask != 0) storages.push_back({storage.shard_axes, storage.replicate_axes, /*hold=*/true});
+    if (mask != 0)
+      storages.push_back({storage.shard_axes, storage.replicate_axes, Gather::kPerMicroBatch});
     storages.push_back(storage);
   }
   return storages;
@@ -58,7 +59,7 @@ bool SuitsTied(const ParameterPin& pin, const ParameterOption& option, const Mes
   const auto is_plain = [&](int axis) {
     return !pin.split_dims.empty() && placement[axis].split.blocks == 1;
   };
-  return LooseAxes(placement, mesh) == 0 && (storage.hold || storage.shard_axes.empty()) &&
+  return LooseAxes(placement, mesh) == 0 && (storage.holds() || storage.shard_axes.empty()) &&
          absl::c_all_of(AxesOf(placement, AxisPlacement::kShard), is_plain);
 }
 
@@ -132,12 +133,12 @@ ParameterTime TimeParameter(const Input& input, const ParameterOption& option, d
   };
   ParameterTime time;
   time.forward_traffic = traffic(CollectiveKind::kAllGather, storage.shard_axes, bytes.message);
-  if (!storage.hold) time.backward_traffic = time.forward_traffic;
+  if (!storage.holds()) time.backward_traffic = time.forward_traffic;
   if (storage.needs_group()) {
-    const int passes = (storage.hold ? 1 : 2) + input.requires_grad;
+    const int passes = (storage.holds() ? 1 : 2) + input.requires_grad;
     time.copies = timing.MemorySeconds(2 * bytes.message * passes);
   }
-  if (!storage.hold && !storage.shard_axes.empty()) {
+  if (!storage.holds() && !storage.shard_axes.empty()) {
     time.regather = time.forward_traffic + timing.MemorySeconds(2 * bytes.message);
   }
   if (input.requires_grad) {
@@ -169,7 +170,7 @@ Cost CostOfParameter(const Input& input, const ParameterOption& option, bool is_
             .gradient = trained,
             .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
   if (!option.storage.needs_group()) return cost;
-  (option.storage.hold || is_tied ? cost.kept : cost.working) += bytes.used;
+  (option.storage.holds() || is_tied ? cost.kept : cost.working) += bytes.used;
   cost.working += bytes.message;  // A neighbour's gather or reduction is under way.
   return cost;
 }

@@ -31,7 +31,8 @@ class Lowering {
     for (const Input& input : model_.graph.inputs) {
       if (model_.partition.tied[input.value]) tied.push_back(input.value);
     }
-    program_.shared_groups = AddGroups(tied);
+    program_.stages = {
+        {.end = static_cast<int>(program_.segments.size()), .shared_groups = AddGroups(tied)}};
 
     Prologue prologue = LowerPrologue(model_, layout_.mesh, demands_);
     for (ValueId input : prologue.inputs) program_.prologue.inputs.push_back(names_.at(input));

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -45,6 +46,7 @@ absl::StatusOr<Input> ReadInput(const v1::Input& proto, GraphBuilder& builder) {
       .aliases = {proto.aliases().begin(), proto.aliases().end()},
       .argument = proto.argument(),
       .data = proto.data(),
+      .pad = proto.has_pad() ? std::optional(proto.pad()) : std::nullopt,
   };
 }
 
@@ -233,7 +235,16 @@ absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limit
   for (const v1::FixedArgument& fixed : proto.fixed_arguments()) {
     builder.AddFixedArgument({fixed.argument(), fixed.value()});
   }
-  return std::move(builder).Build(limits);
+  builder.NameOutputs({proto.output_names().begin(), proto.output_names().end()});
+  ASSIGN_OR_RETURN(Graph graph, std::move(builder).Build(limits));
+  if (!proto.has_evaluation()) return graph;
+  if (proto.evaluation().has_evaluation()) return Invalid("graph.evaluation has one of its own");
+  Graph evaluation;
+  if (!proto.evaluation().nodes().empty()) {
+    ASSIGN_OR_RETURN(evaluation, FromProto(proto.evaluation(), limits), "graph.evaluation: ");
+  }
+  graph.evaluation = std::make_shared<const Graph>(std::move(evaluation));
+  return graph;
 }
 
 v1::Graph ToProto(const Graph& graph) {
@@ -247,6 +258,8 @@ v1::Graph ToProto(const Graph& graph) {
   for (const FixedArgument& fixed : graph.fixed_arguments) {
     *proto.add_fixed_arguments() = ToProto(fixed);
   }
+  Assign(graph.output_names, proto.mutable_output_names());
+  if (graph.evaluation) *proto.mutable_evaluation() = ToProto(*graph.evaluation);
   return proto;
 }
 
@@ -267,6 +280,7 @@ v1::Input ToProto(const Input& input, const std::string& name) {
   proto.set_requires_grad(input.requires_grad);
   proto.set_argument(input.argument);
   proto.set_data(input.data);
+  if (input.pad) proto.set_pad(*input.pad);
   return proto;
 }
 

@@ -93,11 +93,12 @@ at::Tensor ForwardPass::Run(NamedTensors values) {
     }
   }
 
-  for (int group : program_.shared_groups) fsdp_.PreForward(group, {});
+  for (int group : program_.stages.front().shared_groups) fsdp_.PreForward(group, {});
   RunRange(0, static_cast<int>(program_.segments.size()), program_.regions, {}, values);
   recorder_.FinishForward();
   Tensors loss = LookUp({program_.loss}, values);
-  for (int group : std::views::reverse(program_.shared_groups)) fsdp_.PostForward(group, loss);
+  for (int group : std::views::reverse(program_.stages.front().shared_groups))
+    fsdp_.PostForward(group, loss);
   fsdp_.FinishForward();
   return loss[0];
 }

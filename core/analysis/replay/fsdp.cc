@@ -26,11 +26,11 @@ int64_t ShardBytes(const at::Tensor& parameter, int64_t shards) {
 
 Fsdp::Fsdp(const Program& program, absl::Span<const at::Tensor> parameters, FakeDevice& device)
     : program_(program), device_(device) {
-  for (const auto& [members, storage] : program.groups) {
+  for (const auto& [members, storage, compute_dtype, reduce_dtype] : program.groups) {
     Unit& unit = units_.emplace_back();
     for (int member : members) unit.parameters.push_back(parameters[member]);
     unit.shards = GroupSize(program.mesh, storage.shard_axes);
-    unit.hold = storage.hold || unit.shards == 1;  // A replicated unit has no other mode.
+    unit.hold = storage.holds() || unit.shards == 1;  // A replicated unit has no other mode.
     unit.stored = device.memory().Allocate(TotalShardBytes(unit.parameters, unit.shards),
                                            &MemoryByKind::parameter_bytes);
   }
@@ -79,7 +79,7 @@ void Fsdp::FinishBackward() {
       units_[group].received = {};  // Fetched ahead for a backward that never came.
     }
   };
-  finish(program_.shared_groups);
+  finish(program_.stages.front().shared_groups);
   for (const Segment& segment : program_.segments) finish(segment.groups);
   last_sent_ = {};
 }

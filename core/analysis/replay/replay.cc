@@ -56,7 +56,7 @@ class Replayer {
   NamedTensors MakeParameters() {
     shards_.resize(program_.parameters.size());
     has_gradient_.resize(program_.parameters.size());
-    for (const auto& [members, storage] : program_.groups) {
+    for (const auto& [members, storage, compute_dtype, reduce_dtype] : program_.groups) {
       for (int member : members) shards_[member] = GroupSize(program_.mesh, storage.shard_axes);
     }
     NamedTensors named;

@@ -60,6 +60,7 @@ Program Chain(int64_t rows, const std::optional<std::vector<NodeId>>& keep = {})
     if (keep) program.regions.push_back({i, i + 1});
   }
   program.segments.push_back({2, {absl::StrCat("h", kLayers)}, {"loss"}});
+  program.stages = {{.end = kLayers + 1}};
   return program;
 }
 
@@ -129,7 +130,8 @@ TEST(ReplayTest, GroupsHoldWhatFsdpDoes) {
   EXPECT_EQ(sharded.gradient_bytes, 2 * kWeightBytes / 4);
 
   // At the end of forward: all weights, and the outputs of two all-gathers.
-  const MemoryByKind held = ReplayOf(GroupedChain(4, {.shard_axes = {0}, .hold = true})).peak;
+  const MemoryByKind held =
+      ReplayOf(GroupedChain(4, {.shard_axes = {0}, .gather = Gather::kPerMicroBatch})).peak;
   EXPECT_EQ(held.gathered_bytes, (kLayers + 2) * kWeightBytes);
 
   const MemoryByKind replicated = ReplayOf(GroupedChain(4, {.replicate_axes = {0}})).peak;

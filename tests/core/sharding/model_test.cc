@@ -127,6 +127,7 @@ TEST(Prologue, NeverBuildsTheWholeOfASplitMask) {
                         .inputs = {{"ids", model.graph.inputs[0]}},
                         .graphs = {prologue.graph},
                         .prologue = {.inputs = {"ids"}, .outputs = {"mask"}},
+                        .stages = {{}},
                         .loss = "mask"};
   const Replay replay = *MakeFakeRunner(DeviceType::kCpu)->ReplayProgram(program, Optimizer::kNone);
   EXPECT_GE(replay.peak.activation_bytes, 2 * 32 * 64);
