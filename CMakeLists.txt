@@ -18,6 +18,7 @@ include_directories(${PROJECT_SOURCE_DIR})
 # Their unnamed namespaces then share one scope.
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON) # So that ccache serves every checkout.
 
 find_package(absl CONFIG REQUIRED)
 
