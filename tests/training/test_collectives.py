@@ -68,7 +68,7 @@ def changes(size):
 
 
 def run_changes(sizes, axis):
-    mesh = Mesh(programs.empty_plan(*sizes).proto.program.mesh, torch.device("cpu"))
+    mesh = Mesh(programs.empty_plan(*sizes).proto.program, torch.device("cpu"))
     size, device, results = sizes[axis], mesh.coordinate(axis), []
     for (source, source_gradient), (target, target_gradient) in changes(size):
         message = programs.collective(

@@ -69,7 +69,7 @@ def run(graph, values, mesh):
 
 
 def wrong_strategies(program):
-    mesh, (whole, *graphs) = Mesh(program.mesh, torch.device("cpu")), program.graphs
+    mesh, (whole, *graphs) = Mesh(program, torch.device("cpu")), program.graphs
     values = dict(Samples().named_parameters())
     values |= {x.name: _literal(x) for x in whole.inputs if x.name not in values}
     names = [name for node in whole.nodes for name in node.outputs or [node.name]]

@@ -12,8 +12,7 @@ from meshplan._apply import validate
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh, choose_device
 from meshplan._apply.planned import PlannedModel
-from meshplan._apply.root import Root
-from meshplan._apply.segments import build_parts
+from meshplan._apply.root import Code, Root
 from meshplan._apply.weights import Weights
 from meshplan._errors import InvalidRequest
 from meshplan._operators import operator_name
@@ -23,7 +22,12 @@ __all__ = ["apply"]
 
 
 def apply(
-    model: nn.Module, plan: Plan, *, seed: int = 0, custom_ops: Iterable[object] = ()
+    model: nn.Module,
+    plan: Plan,
+    *,
+    seed: int = 0,
+    compile: bool = False,
+    custom_ops: Iterable[object] = (),
 ) -> PlannedModel:
     """Makes `model` ready to train with `plan`. Every rank calls it, after `init_process_group`.
 
@@ -31,6 +35,7 @@ def apply(
     afterwards. On a mesh, `seed` seeds random operators. Raises InvalidRequest for a plan that is
     malformed, or is for another model or world size, and then leaves the model as it was.
 
+    With `compile`, each segment goes through `torch.compile`, and the promised peak does not hold.
     A plan may call only PyTorch's own operators, and those listed in `custom_ops`.
     """
     if not isinstance(model, nn.Module):
@@ -44,8 +49,8 @@ def apply(
     validate.check_plan(plan.proto)
     program = plan.proto.program
     weights = Weights(model, program)
-    mesh = Mesh(program.mesh, choose_device(model, plan.proto.cluster.device.type))
-    parts = build_parts(program, mesh, trusted)
+    mesh = Mesh(program, choose_device(model, plan.proto.cluster.device.type))
+    code = Code(program, mesh, trusted, compile)
     batch = BatchReader(model, program, mesh.device)
     weights.take_over(mesh)
-    return PlannedModel(model, batch, Root(program, parts, weights, mesh), seed)
+    return PlannedModel(model, batch, Root(code, weights, mesh), seed)

@@ -10,7 +10,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan._errors import InvalidRequest
-from meshplan.v1 import placement_pb2
+from meshplan.v1 import program_pb2
+
+PIPELINE_AXIS = "meshplan_pipeline"
+
+
+def world_size(program: program_pb2.Program) -> int:
+    return max(program.schedule.meshes, 1) * math.prod(axis.size for axis in program.mesh.axes)
 
 
 def has_peers() -> bool:
@@ -33,18 +39,30 @@ def choose_device(model: nn.Module, planned_type: str) -> torch.device:
 
 
 class Mesh:
-    """A plan's mesh over the default process group. Axes are given by their index in the plan."""
+    """This rank's mesh, which is number `index` of the `count` that a pipeline passes through.
 
-    def __init__(self, mesh: placement_pb2.Mesh, device: torch.device) -> None:
+    Axes are given by their index in the plan.
+    """
+
+    def __init__(self, program: program_pb2.Program, device: torch.device) -> None:
         self.device = device
-        self.sizes = [axis.size for axis in mesh.axes]
-        self._names = [axis.name for axis in mesh.axes]
-        _check_world_size(math.prod(self.sizes))
+        self.sizes = [axis.size for axis in program.mesh.axes]
+        self._names = [axis.name for axis in program.mesh.axes]
+        self.count = max(program.schedule.meshes, 1)
+        _check_world_size(world_size(program))
+        self.index = dist.get_rank() // math.prod(self.sizes) if self.count > 1 else 0
         # Axes of size 1 are left out, and with none left there is no process group.
         self.axes = [axis for axis, size in enumerate(self.sizes) if size > 1]
-        if self.axes:
-            shape = tuple(self.sizes[axis] for axis in self.axes)
-            self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=self._named(self.axes))
+        grid = {self._names[axis]: self.sizes[axis] for axis in self.axes}
+        if self.count > 1:
+            grid = {PIPELINE_AXIS: self.count} | grid
+        if grid:
+            shape = tuple(grid.values())
+            self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
+
+    def pipeline_group(self) -> dist.ProcessGroup:
+        """The devices with this one's coordinates, one of each mesh. There must be several."""
+        return self._mesh.get_group(PIPELINE_AXIS)
 
     def coordinate(self, axis: int) -> int:
         return self._mesh.get_local_rank(self._names[axis])

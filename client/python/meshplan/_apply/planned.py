@@ -4,7 +4,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -25,17 +24,9 @@ class PlannedModel:
         The arguments are those of the capture: tensors of the same shapes and dtypes, equal on
         every rank, and the same other values. Raises InvalidRequest otherwise.
         """
-        # Each node has the modes that it was captured in, whatever the caller's are now.
-        with torch.enable_grad(), torch.autocast(self._batch.device.type, enabled=False):
-            batch = self._batch.read(args, kwargs)
-            try:
-                loss: Tensor = self._root(batch, (self._seed, self._steps))
-                loss.backward()
-            except BaseException:
-                self._root.abandon_step()
-                raise
+        loss, _ = self._root.train(self._batch.read(args, kwargs), (self._seed, self._steps))
         self._steps += 1
-        return loss.detach().clone()  # Some losses are a view of all their terms.
+        return loss
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters with their global shapes: DTensors, or plain tensors on one device."""

@@ -43,6 +43,34 @@ class Region(Part):
     offloads: bool  # If not, it recomputes.
 
 
+def local_stages(program: program_pb2.Program, mesh_index: int) -> range:
+    """The indices of the stages that one mesh runs."""
+    return range(mesh_index, len(program.stages), max(program.schedule.meshes, 1))
+
+
+def local_groups(program: program_pb2.Program, mesh_index: int) -> list[int]:
+    """The indices of one mesh's groups: of each stage the shared ones, then its segments'."""
+    stages = (program.stages[index] for index in local_stages(program, mesh_index))
+    users = (user for stage in stages for user in (stage, *stage.segments))
+    return [group for user in users for group in user.groups]
+
+
+def local_parameters(program: program_pb2.Program, mesh_index: int) -> list[int]:
+    """The indices of the parameters that one mesh stores. The first has those that nobody reads."""
+    meshes = range(max(program.schedule.meshes, 1))
+    used = [_used_parameters(program, index) for index in meshes]
+    unused = set(range(len(program.parameters))).difference(*used)
+    return sorted(used[mesh_index] if mesh_index > 0 else used[0] | unused)
+
+
+def _used_parameters(program: program_pb2.Program, mesh_index: int) -> set[int]:
+    stages = (program.stages[index] for index in local_stages(program, mesh_index))
+    read = {name for stage in stages for segment in stage.segments for name in segment.inputs}
+    return {i for i, each in enumerate(program.parameters) if each.input.name in read}.union(
+        *(program.groups[index].parameters for index in local_groups(program, mesh_index))
+    )
+
+
 def build_parts(
     program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str]
 ) -> list[Part]:

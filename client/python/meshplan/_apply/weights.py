@@ -12,6 +12,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from meshplan._apply import collectives
 from meshplan._apply.groups import Group
 from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.segments import local_groups, local_parameters
 from meshplan._apply.validate import require
 from meshplan._errors import InvalidRequest
 from meshplan._state import Held, held_tensors
@@ -30,7 +31,7 @@ class Weights:
 
     def __init__(self, model: nn.Module, program: program_pb2.Program) -> None:
         """Refuses a model that the program is not for, and changes nothing."""
-        self.groups: list[Group] = []
+        self.groups: dict[int, Group] = {}  # This mesh's, by their index in the program.
         self.ungrouped: dict[str, Tensor] = {}  # The other parameters.
         self.buffers: dict[str, Tensor] = {}  # With the constants.
         self._program = program
@@ -48,13 +49,15 @@ class Weights:
 
     def take_over(self, mesh: Mesh) -> None:
         """Replaces the model's tensors a group at a time, so that each whole one is freed."""
-        parameters = dict(enumerate(self._program.parameters))
-        for message in self._program.groups:
+        program = self._program
+        parameters = {i: program.parameters[i] for i in local_parameters(program, mesh.index)}
+        for group in local_groups(program, mesh.index):
+            message = program.groups[group]
             axes = set(mesh.axes).difference(message.shard_axes, message.replicate_axes)
             members = (parameters.pop(index) for index in message.parameters)
             placed = {p.input.name: self._place(p, axes, mesh, contiguous=True) for p in members}
-            self.groups.append(Group(message, placed, mesh))
-            for name, stored in self.groups[-1].by_name().items():
+            self.groups[group] = Group(message, placed, mesh)
+            for name, stored in self.groups[group].by_name().items():
                 self._held[name].replace(stored)
         for parameter in parameters.values():
             name = parameter.input.name
