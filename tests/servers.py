@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import time
 import urllib.request
@@ -145,6 +146,14 @@ def wait_for(condition):
         assert time.monotonic() < give_up, "it never happened"
         time.sleep(0.01)
     return result
+
+
+def reserve_port():
+    """A socket that keeps a loopback port from other tests while the port's server is down."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # It never listens.
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 def failure(call, *arguments, **options):

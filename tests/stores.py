@@ -6,13 +6,12 @@ import os
 import re
 import shutil
 import signal
-import socket
 import sqlite3
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.servers import children, is_running, wait_for
+from tests.servers import children, is_running, reserve_port, wait_for
 
 NOBODY = 65534
 
@@ -56,8 +55,8 @@ class Postgres:
             self._programs = _copy_installation(self._programs.parent, self._folder / "copy")
             os.chown(self._folder, NOBODY, NOBODY)
             self._options |= {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self._reservation = reserve_port()
+        self.port = self._reservation.getsockname()[1]
         self._names = (f"store{number}" for number in itertools.count())
         initdb = [self._programs / "initdb", "data", "-U", "meshplan", "-A", "trust", "-E", "UTF8"]
         subprocess.run([*initdb, "--no-sync", "--no-locale"], check=True, **self._options)
@@ -98,6 +97,7 @@ class Postgres:
     def __exit__(self, *_):
         self._process.send_signal(signal.SIGQUIT)
         self._process.wait()
+        self._reservation.close()
         shutil.rmtree(self._folder)
 
 

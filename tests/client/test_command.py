@@ -66,8 +66,9 @@ def test_analyze(run):
     assert ["hidden", "linear", "16.0", "MiB"] in [row[:4] for row in rows]
 
 
-def test_analyze_measures_on_request(run):
-    status, out, _ = run("analyze my_model:example --measure --depth 0")
+def test_analyze_measures_on_request(run, start_server):
+    own = start_server().address  # Its measurements would change other tests' plans.
+    status, out, _ = run(f"analyze my_model:example --measure --depth 0 --server {own}")
     assert status == 0
     assert "Measured on" in out
 

@@ -1,3 +1,4 @@
+import fcntl
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,12 +15,14 @@ def tools():
     """The environment of this folder's environment.yml, made on first use."""
     wanted, prefix = Path(__file__).with_name("environment.yml"), ROOT / "build/deploy-tools"
     made = prefix / wanted.name
-    if not made.exists() or made.read_text() != wanted.read_text():
-        shutil.rmtree(prefix, ignore_errors=True)
-        tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
-        options = ["--yes", "--quiet", "--prefix", prefix, "--file", wanted]
-        subprocess.run([tool, "env", "create", *options], check=True)
-        shutil.copy(wanted, made)
+    with wanted.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Another process of this run may be making it.
+        if not made.exists() or made.read_text() != file.read():
+            shutil.rmtree(prefix, ignore_errors=True)
+            tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
+            options = ["--yes", "--quiet", "--prefix", prefix, "--file", wanted]
+            subprocess.run([tool, "env", "create", *options], check=True)
+            shutil.copy(wanted, made)
     return prefix
 
 

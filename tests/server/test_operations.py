@@ -71,7 +71,8 @@ def test_a_watcher_follows_the_queue(start_mocked, mock, store):
     assert failure(server.get, "operations/nil").code() == StatusCode.NOT_FOUND
 
 
-def test_a_search_reports_its_best_plan_so_far(server):
+def test_a_search_reports_its_best_plan_so_far(start_server):
+    server = start_server()  # Cancelling costs it its worker.
     request = plan_request(cluster="h100-80gb:8x8", memory_budget="4GiB")
     graph, last = request.graph, "x"
     del graph.nodes[:3]

@@ -50,7 +50,7 @@ def test_a_free_replica_takes_the_operations_of_a_busy_one(start_mocked, mock, s
 
 def test_a_silent_replica_loses_its_lease_and_the_first_result_wins(start_mocked, mock, shared):
     mock.set("cut_short")
-    silent = start_mocked(shared.flag, "--lease=1s")
+    silent = start_mocked(shared.flag, "--lease=2s")
     held = mock.hold(silent, numbered(1))
     name = silent.stub.StartPlan(numbered(1)).name
     other = start_mocked(shared.flag)

@@ -17,7 +17,7 @@ from grpc import StatusCode
 from meshplan.v1 import catalog_pb2 as catalog
 from meshplan.v1 import planner_pb2
 from tests.examples import analyze_request, numbered
-from tests.servers import METRICS, SEARCHES, Caller, resident_bytes, wait_for
+from tests.servers import METRICS, SEARCHES, Caller, reserve_port, resident_bytes, wait_for
 
 CALLS, CLIENTS, REQUESTS = 10_000, 64, 1_600
 TOKENS = {f"team{number}": f"token-of-the-team-{number}" for number in range(4)}
@@ -95,7 +95,9 @@ def test_nothing_is_lost_and_memory_stays(start_server, postgres, tmp_path):
     (tmp_path / "tokens").write_text("".join(f"{name} {token}\n" for name, token in TOKENS.items()))
     store = postgres.new_store()
     flags = [store.flag, METRICS, f"--tokens={tmp_path / 'tokens'}", "--lease=3s", "--workers=2"]
-    steady, doomed = (start_server(*flags) for _ in range(2))
+    reservation = reserve_port()
+    returning = [*flags, f"--listen=127.0.0.1:{reservation.getsockname()[1]}"]
+    steady, doomed = start_server(*flags), start_server(*returning)
     soak = Soak([steady.address, doomed.address])
 
     def memory():
@@ -103,7 +105,7 @@ def test_nothing_is_lost_and_memory_stays(start_server, postgres, tmp_path):
         front = resident_bytes(steady.process.pid)
         return front, front + sum(map(resident_bytes, steady.workers()))
 
-    with ThreadPoolExecutor(CLIENTS) as pool:
+    with reservation, ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(soak.client, seed) for seed in range(CLIENTS)]
 
         def reach(share):
@@ -121,7 +123,7 @@ def test_nothing_is_lost_and_memory_stays(start_server, postgres, tmp_path):
             elif twentieth in (7, 13):
                 doomed.process.kill()
                 time.sleep(2)
-                doomed = start_server(*flags, f"--listen={doomed.address}")
+                doomed = start_server(*returning)
             else:
                 for worker in (steady if twentieth < 5 else doomed).workers()[:1]:
                     with contextlib.suppress(ProcessLookupError):
