@@ -8,7 +8,7 @@ lint:
     - COMMENTS
   except:
     - SERVICE_SUFFIX # The service is meshplan.v1.Planner.
-  ignore_only: # StartPlan takes the request of Plan, and returns Google's Operation.
+  ignore_only: # Estimate and StartPlan take the request of Plan.
     RPC_REQUEST_RESPONSE_UNIQUE: [proto/meshplan/v1/planner.proto]
     RPC_REQUEST_STANDARD_NAME: [proto/meshplan/v1/planner.proto]
     RPC_RESPONSE_STANDARD_NAME: [proto/meshplan/v1/planner.proto]

@@ -43,8 +43,8 @@ add_library(
   base/log.cc
   store/ledger.cc store/postgres.cc store/records.cc store/schema.cc store/sqlite.cc
   fleet/fleet.cc fleet/remote_worker.cc fleet/worker.cc fleet/worker_pool.cc fleet/worker_process.cc
-  jobs/admission.cc jobs/answer.cc jobs/board.cc jobs/computation.cc jobs/measurements.cc
-  jobs/request.cc jobs/results.cc jobs/scheduler.cc jobs/wire.cc
+  jobs/admission.cc jobs/answer.cc jobs/board.cc jobs/computation.cc jobs/fit.cc
+  jobs/measurements.cc jobs/request.cc jobs/results.cc jobs/scheduler.cc jobs/wire.cc
   front/authenticator.cc front/catalog_routes.cc front/operation_routes.cc front/planning_routes.cc
   front/router.cc front/server.cc front/tokens.cc front/watchers.cc)
 target_link_libraries(

@@ -166,6 +166,14 @@ absl::StatusOr<v1::PlanResponse> Client::Plan(const v1::PlanRequest& request) co
   return Call<v1::PlanResponse>("Plan", request);
 }
 
+absl::StatusOr<v1::PlanResponse> Client::Estimate(const v1::PlanRequest& request) const {
+  return Call<v1::PlanResponse>("Estimate", request);
+}
+
+absl::StatusOr<v1::FitResponse> Client::Fit(const v1::FitRequest& request) const {
+  return Call<v1::FitResponse>("Fit", request);
+}
+
 absl::StatusOr<v1::GetPlanResponse> Client::GetPlan(const v1::GetPlanRequest& request) const {
   return Call<v1::GetPlanResponse>("GetPlan", request);
 }

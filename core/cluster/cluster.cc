@@ -17,41 +17,46 @@ namespace {
 
 constexpr int64_t kGiB = int64_t{1} << 30;
 
-// GPU figures are from NVIDIA's data sheets for the SXM boards, with one InfiniBand adapter of that
-// generation for each GPU, and 16 lanes of PCIe to the host. float32 is without TF32, as PyTorch's
-// default is. "cpu" is a nominal process on a workstation: it is there to run plans, not to time
-// them.
+// Rates and sizes are from the makers' data sheets: for the SXM boards where there are any, dense,
+// and with float32 accumulation. float32 is without TF32, as PyTorch's default is. docs/clusters.md
+// says where the efficiencies and the networks come from. "cpu" is a nominal process on a
+// workstation: it is there to run plans, not to time them.
 const std::vector<Cluster>& Presets() {
   constexpr DeviceType kCuda = DeviceType::kCuda;
-  constexpr Link kNvLink3{300e9, 5e-6}, kNvLink4{450e9, 5e-6}, kHdr{25e9, 10e-6}, kNdr{50e9, 10e-6};
-  constexpr Link kPcie4{32e9, 10e-6}, kPcie5{64e9, 10e-6};
+  const auto board = [](double bytes_per_second) { return Link{bytes_per_second, 5e-6}; };
+  const auto pcie = [](double bytes_per_second) { return Link{bytes_per_second, 10e-6}; };
+  const auto network = [](double bits_per_second) { return Link{bits_per_second / 8, 10e-6}; };
   const auto preset = [](Device device, Link intra_node, Link inter_node, Link host) {
-    return Cluster{std::move(device), 1, 1, intra_node, inter_node, host};
+    return Cluster{std::move(device), 1, 1, std::move(intra_node), std::move(inter_node),
+                   std::move(host)};
   };
   static const auto& presets = *new std::vector{
       preset({"cpu", DeviceType::kCpu, 16 * kGiB, 20e9, 1e11, 1e11}, {2e9, 50e-6}, {1e9, 100e-6},
              {}),
-      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr,
-             kPcie4),
-      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.89, 108}, kNvLink3, kHdr,
-             kPcie4),
-      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr,
-             kPcie5),
-      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.75, 132}, kNvLink4, kNdr,
-             kPcie5),
+      preset({"v100-16gb", kCuda, 16 * kGiB, 900e9, 125e12, 15.7e12, 0.75, 80, 0.3, true},
+             board(150e9), network(50e9), pcie(16e9)),
+      preset({"v100-32gb", kCuda, 32 * kGiB, 900e9, 125e12, 15.7e12, 0.75, 80, 0.3, true},
+             board(150e9), network(50e9), pcie(16e9)),
+      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.89, 108, 0.62},
+             board(300e9), network(200e9), pcie(32e9)),
+      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.89, 108, 0.62},
+             board(300e9), network(200e9), pcie(32e9)),
+      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.75, 132, 0.38}, board(450e9),
+             network(400e9), pcie(64e9)),
+      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.75, 132, 0.38},
+             board(450e9), network(400e9), pcie(64e9)),
+      preset({"b200-180gb", kCuda, 179 * kGiB, 8000e9, 2250e12, 80e12, 0.73, 148, 0.2},
+             board(900e9), network(400e9), pcie(64e9)),
+      preset({"l4-24gb", kCuda, 24'000'000'000, 300e9, 121e12, 30.3e12, 0.75, 58}, pcie(32e9),
+             network(25e9), pcie(32e9)),
+      preset({"l40s-48gb", kCuda, 48'000'000'000, 864e9, 362e12, 91.6e12, 0.75, 142}, pcie(32e9),
+             network(25e9), pcie(32e9)),
+      preset({"rtx-4090-24gb", kCuda, 24 * kGiB, 1008e9, 165.2e12, 82.6e12, 0.75, 128}, pcie(32e9),
+             network(25e9), pcie(32e9)),
+      preset({"mi300x-192gb", kCuda, 192 * kGiB, 5300e9, 1307.4e12, 163.4e12, 0.5, 304, 0.25},
+             board(448e9), network(400e9), pcie(64e9)),
   };
   return presets;
-}
-
-absl::StatusOr<Cluster> FindPreset(std::string_view field, std::string_view name) {
-  const std::string wanted = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
-  std::vector<std::string_view> known;
-  for (const Cluster& preset : Presets()) {
-    if (preset.device.name == wanted) return preset;
-    known.push_back(preset.device.name);
-  }
-  return Invalid(field, ": no preset is named ", Quoted(name), "; there are ",
-                 absl::StrJoin(known, ", "));
 }
 
 // The limits keep every product and quotient of the time model finite.
@@ -71,8 +76,19 @@ absl::Status CheckLink(std::string_view field, const Link& link) {
 
 }  // namespace
 
+absl::StatusOr<Cluster> PresetCluster(std::string_view field, std::string_view name) {
+  const std::string wanted = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
+  std::vector<std::string_view> known;
+  for (const Cluster& preset : Presets()) {
+    if (preset.device.name == wanted) return preset;
+    known.push_back(preset.device.name);
+  }
+  return Invalid(field, ": no preset is named ", Quoted(name), "; there are ",
+                 absl::StrJoin(known, ", "));
+}
+
 absl::StatusOr<Device> PresetDevice(std::string_view name) {
-  ASSIGN_OR_RETURN(Cluster preset, FindPreset("device", name));
+  ASSIGN_OR_RETURN(Cluster preset, PresetCluster("device", name));
   return preset.device;
 }
 
@@ -81,8 +97,10 @@ std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_b
       absl::StrSplit(absl::AsciiStrToLower(hardware), absl::ByAnyChar(" -"));
   for (const Cluster& preset : Presets()) {
     const Device& device = preset.device;
+    const std::vector<std::string> model =
+        absl::StrSplit(device.name.substr(0, device.name.rfind('-')), '-');
     // A driver keeps a little of the memory, and a slice of a GPU has much less.
-    if (std::ranges::count(words, device.name.substr(0, device.name.find('-'))) > 0 &&
+    if (!std::ranges::search(words, model).empty() &&
         std::abs(memory_bytes - device.memory_bytes) < device.memory_bytes / 10) {
       return device.name;
     }
@@ -100,7 +118,7 @@ absl::StatusOr<Cluster> ParseCluster(std::string_view text) {
     return Invalid("cluster: ", Quoted(text),
                    " is not PRESET:NODESxDEVICES, such as h100-80gb:8x8");
   }
-  ASSIGN_OR_RETURN(Cluster cluster, FindPreset("cluster", parts.first));
+  ASSIGN_OR_RETURN(Cluster cluster, PresetCluster("cluster", parts.first));
   cluster.nodes = nodes;
   cluster.devices_per_node = devices_per_node;
   RETURN_IF_ERROR(ValidateCluster(cluster));
@@ -116,6 +134,7 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRate("device.half_flop_per_second", device.half_flop_per_second));
   RETURN_IF_ERROR(CheckRate("device.float_flop_per_second", device.float_flop_per_second));
   RETURN_IF_ERROR(CheckRange("device.matmul_efficiency", device.matmul_efficiency, 0.001, 1));
+  RETURN_IF_ERROR(CheckRange("device.attention_efficiency", device.attention_efficiency, 0.001, 1));
   RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
   if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
   if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));

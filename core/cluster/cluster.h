@@ -22,11 +22,14 @@ struct Device {
   double float_flop_per_second = 0;
   double matmul_efficiency = 0.75;  // The share of the peak rate that a large product reaches.
   int multiprocessors = 1;
+  double attention_efficiency = 0.5;  // The share that PyTorch's flash attention reaches.
+  bool emulates_bfloat16 = false;
 };
 
 struct Link {
   double bytes_per_second = 0;  // For one device, in one direction.
   double latency_seconds = 0;   // Of one hop.
+  std::string measured_by;      // Empty if the bandwidth is nominal.
 };
 
 // Equal nodes of equal devices. Ranks count through the devices of one node, then the next.
@@ -46,7 +49,9 @@ struct Cluster {
   }
 };
 
-// The device of a preset such as "h100-80gb". Errors here and below name the request's field.
+// One device of a preset such as "h100-80gb", with its links. Errors here and below name the
+// request's field.
+absl::StatusOr<Cluster> PresetCluster(std::string_view field, std::string_view name);
 absl::StatusOr<Device> PresetDevice(std::string_view name);
 
 // The preset for a GPU that its driver calls `hardware`, such as "NVIDIA H100 80GB HBM3".

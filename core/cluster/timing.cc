@@ -12,7 +12,6 @@ namespace {
 constexpr double kLaunchSeconds = 4e-6;
 constexpr double kMemoryEfficiency = 0.73;
 constexpr double kLinkEfficiency = 0.69;
-constexpr double kAttentionEfficiency = 0.7;  // Relative to a large matrix product.
 // At these sizes a kernel reaches half of its efficiency.
 constexpr double kHalfDepth = 296, kHalfKeys = 1340, kHalfWaves = 0.5;
 constexpr double kTileElements = 128 * 128;
@@ -21,18 +20,23 @@ double Saturation(double size, double half) { return size / (size + half); }
 
 double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
   if (kernel.kind == Kernel::kOther || kernel.flop == 0) return 0;
-  const double peak =
-      kernel.dtype.bytes() <= 2 ? device.half_flop_per_second : device.float_flop_per_second;
+  const bool is_half =
+      kernel.dtype.bytes() <= 2 && !(device.emulates_bfloat16 && kernel.dtype == DType::kBFloat16);
+  const double peak = is_half ? device.half_flop_per_second : device.float_flop_per_second;
   const double seconds = kernel.flop / (peak * device.matmul_efficiency);
   if (kernel.depth == 0) return seconds;
   const double depth = kernel.depth;
   if (kernel.kind == Kernel::kAttention) {
-    return seconds * (kernel.causal ? 0.5 : 1) / kAttentionEfficiency /
+    return kernel.flop * (kernel.causal ? 0.5 : 1) / (peak * device.attention_efficiency) /
            Saturation(depth, kHalfKeys);
   }
   const double waves =
       std::max<int64_t>(kernel.outputs, 1) / kTileElements / device.multiprocessors;
   return seconds / Saturation(depth, kHalfDepth) / Saturation(waves, kHalfWaves);
+}
+
+double Bandwidth(const Link& link) {
+  return link.bytes_per_second * (link.measured_by.empty() ? kLinkEfficiency : 1);
 }
 
 // How many devices of a group share a node.
@@ -65,7 +69,7 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   const double nodes = devices / local;
   const Link &intra = cluster_.intra_node, &inter = cluster_.inter_node;
   const auto through = [&](const Link& link, double share) {
-    return bytes * share / (link.bytes_per_second * kLinkEfficiency);
+    return bytes * share / Bandwidth(link);
   };
 
   if (kind == CollectiveKind::kAllToAll) {  // Each part goes straight to its peer.
@@ -84,14 +88,14 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
 
 double Timing::SendSeconds(double bytes) const {
   const Link& link = cluster_.nodes > 1 ? cluster_.inter_node : cluster_.intra_node;
-  return link.latency_seconds + bytes / (link.bytes_per_second * kLinkEfficiency);
+  return link.latency_seconds + bytes / Bandwidth(link);
 }
 
 double Timing::OffloadSeconds(double buffers, double bytes) const {
-  const auto [bytes_per_second, latency_seconds] = cluster_.host;
-  const double sending = bytes_per_second > 0 ? bytes / (bytes_per_second * kLinkEfficiency)
-                                              : MemorySeconds(2 * bytes);
-  return 2 * (buffers * (kLaunchSeconds + latency_seconds) + sending);
+  const Link& host = cluster_.host;
+  const double sending =
+      host.bytes_per_second > 0 ? bytes / Bandwidth(host) : MemorySeconds(2 * bytes);
+  return 2 * (buffers * (kLaunchSeconds + host.latency_seconds) + sending);
 }
 
 double Timing::KernelSeconds(const Work& work) const {

@@ -43,6 +43,7 @@ v1::FixedArgument ToProto(const FixedArgument& argument);
 v1::Split ToProto(const Split& split);
 v1::CollectiveKind ToProto(CollectiveKind kind);
 v1::KeepMode ToProto(KeepMode keep);
+v1::StandardLayout ToProto(const StandardLayout& layout);
 
 // Copies numbers or strings into a repeated field.
 template <typename Range, typename Field>

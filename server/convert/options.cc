@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "core/cluster/units.h"
 #include "core/graph/status.h"
 #include "core/planner/planner.h"
@@ -15,6 +17,11 @@ namespace {
 // In the order of their enums.
 constexpr std::array<std::string_view, 3> kOptimizers = {"adamw", "sgd", "none"};
 constexpr std::array<std::string_view, 2> kDeviceTypes = {"cpu", "cuda"};
+constexpr std::array<std::string_view, 3> kTargets = {"torchtitan", "megatron", "deepspeed"};
+constexpr std::array<std::string_view, 4> kRecomputes = {"none", "selective_attention",
+                                                         "selective_op", "full"};
+constexpr std::array<std::string_view, 4> kAttentions = {"pytorch", "flash", "flash_2023",
+                                                         "unfused"};
 
 // The API's enum is the core's, after an unspecified value.
 static_assert(static_cast<int>(KeepMode::kSome) + 1 == v1::KeepMode_MAX);
@@ -28,7 +35,34 @@ absl::StatusOr<Enum> ReadChoice(std::string_view field, std::string_view text,
   return Invalid(field, " is ", Quoted(text), ", but must be one of ", absl::StrJoin(names, ", "));
 }
 
-Link ReadLink(const v1::Link& proto) { return {proto.bytes_per_second(), proto.latency_seconds()}; }
+// Leaves `value` as it is if the message does not set it.
+template <typename Value>
+void Override(const Value& given, Value& value) {
+  if (given != Value()) value = given;
+}
+
+void ReadLink(const v1::Link& proto, Link& link) {
+  Override(proto.bytes_per_second(), link.bytes_per_second);
+  Override(proto.latency_seconds(), link.latency_seconds);
+  link.measured_by = proto.measured_by();
+}
+
+absl::Status ReadDevice(const v1::Device& proto, bool has_preset, Device& device) {
+  if (!has_preset || !proto.type().empty()) {
+    ASSIGN_OR_RETURN(device.type,
+                     ReadChoice<DeviceType>("cluster.device.type", proto.type(), kDeviceTypes));
+  }
+  Override(proto.name(), device.name);
+  Override(proto.memory_bytes(), device.memory_bytes);
+  Override(proto.memory_bytes_per_second(), device.memory_bytes_per_second);
+  Override(proto.half_flop_per_second(), device.half_flop_per_second);
+  Override(proto.float_flop_per_second(), device.float_flop_per_second);
+  Override(proto.matmul_efficiency(), device.matmul_efficiency);
+  Override(proto.multiprocessors(), device.multiprocessors);
+  Override(proto.attention_efficiency(), device.attention_efficiency);
+  Override(proto.emulates_bfloat16(), device.emulates_bfloat16);
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
   if (!request.has_custom_cluster()) {
@@ -36,23 +70,79 @@ absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
     return Invalid("cluster is missing; give one such as h100-80gb:8x8");
   }
   const v1::Cluster& proto = request.custom_cluster();
-  const v1::Device& given = proto.device();
-  Device device{.name = given.name(),
-                .memory_bytes = given.memory_bytes(),
-                .memory_bytes_per_second = given.memory_bytes_per_second(),
-                .half_flop_per_second = given.half_flop_per_second(),
-                .float_flop_per_second = given.float_flop_per_second()};
-  ASSIGN_OR_RETURN(device.type,
-                   ReadChoice<DeviceType>("cluster.device.type", given.type(), kDeviceTypes));
-  if (given.matmul_efficiency() != 0) device.matmul_efficiency = given.matmul_efficiency();
-  if (given.multiprocessors() != 0) device.multiprocessors = given.multiprocessors();
-  return Cluster{device,
-                 proto.nodes(),
-                 proto.devices_per_node(),
-                 ReadLink(proto.intra_node()),
-                 ReadLink(proto.inter_node()),
-                 ReadLink(proto.host()),
-                 proto.host_memory_bytes()};
+  Cluster cluster;
+  if (!proto.preset().empty()) {
+    ASSIGN_OR_RETURN(cluster, PresetCluster("cluster", proto.preset()));
+  }
+  RETURN_IF_ERROR(ReadDevice(proto.device(), !proto.preset().empty(), cluster.device));
+  cluster.nodes = proto.nodes();
+  cluster.devices_per_node = proto.devices_per_node();
+  ReadLink(proto.intra_node(), cluster.intra_node);
+  ReadLink(proto.inter_node(), cluster.inter_node);
+  ReadLink(proto.host(), cluster.host);
+  cluster.host_memory_bytes = proto.host_memory_bytes();
+  return cluster;
+}
+
+// By PyTorch's name, or by the short one of training stacks.
+absl::StatusOr<DType> ReadFloat(std::string_view field, std::string_view text) {
+  constexpr std::array<std::string_view, 6> kNames = {"float32", "bfloat16", "float16",
+                                                      "fp32",    "bf16",     "fp16"};
+  ASSIGN_OR_RETURN(const int index,
+                   ReadChoice<int>(field, absl::StripPrefix(text, "torch."), kNames));
+  return std::array{DType::kFloat32, DType::kBFloat16, DType::kFloat16}[index % 3];
+}
+
+absl::StatusOr<std::optional<Precision>> ReadPrecision(const v1::PlanRequest& request) {
+  if (!request.precision().empty()) {
+    RETURN_IF_ERROR(ReadChoice<int>("precision", request.precision(), {"bf16-mixed"}).status());
+    return Precision{DType::kBFloat16, DType::kFloat32, DType::kFloat32};
+  }
+  if (!request.has_custom_precision()) return std::nullopt;
+  const v1::Precision& proto = request.custom_precision();
+  Precision precision;
+  ASSIGN_OR_RETURN(precision.compute, ReadFloat("precision.compute_dtype", proto.compute_dtype()));
+  if (!proto.master_dtype().empty()) {
+    ASSIGN_OR_RETURN(precision.master, ReadFloat("precision.master_dtype", proto.master_dtype()));
+  }
+  precision.reduce = precision.master;
+  if (!proto.reduce_dtype().empty()) {
+    ASSIGN_OR_RETURN(precision.reduce, ReadFloat("precision.reduce_dtype", proto.reduce_dtype()));
+  }
+  return precision;
+}
+
+absl::StatusOr<int> ReadCount(std::string_view field, int count, int if_zero) {
+  if (count < 0) return Invalid(field, " is ", count, ", but must be positive");
+  return count == 0 ? if_zero : count;
+}
+
+absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
+  StandardLayout layout{.zero = proto.zero(), .sequence_parallel = proto.sequence_parallel()};
+  ASSIGN_OR_RETURN(layout.dp, ReadCount("layout.dp", proto.dp(), 1));
+  ASSIGN_OR_RETURN(layout.fsdp, ReadCount("layout.fsdp", proto.fsdp(), 1));
+  ASSIGN_OR_RETURN(layout.tp, ReadCount("layout.tp", proto.tp(), 1));
+  ASSIGN_OR_RETURN(layout.cp, ReadCount("layout.cp", proto.cp(), 1));
+  ASSIGN_OR_RETURN(layout.pp, ReadCount("layout.pp", proto.pp(), 1));
+  ASSIGN_OR_RETURN(layout.micro_batch, ReadCount("layout.micro_batch", proto.micro_batch(), 0));
+  ASSIGN_OR_RETURN(layout.interleave, ReadCount("layout.interleave", proto.interleave(), 1));
+  if (layout.zero < 0 || layout.zero > 3) {
+    return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
+  }
+  if (!proto.recompute().empty()) {
+    ASSIGN_OR_RETURN(layout.recompute, ReadChoice<StandardLayout::Recompute>(
+                                           "layout.recompute", proto.recompute(), kRecomputes));
+  }
+  if (!proto.attention().empty()) {
+    ASSIGN_OR_RETURN(
+        layout.kernels.attention,
+        ReadChoice<Kernels::Attention>("layout.attention", proto.attention(), kAttentions));
+  }
+  layout.kernels.fused = proto.fused();
+  if (!proto.reduce_dtype().empty()) {
+    ASSIGN_OR_RETURN(layout.reduce_dtype, ReadFloat("layout.reduce_dtype", proto.reduce_dtype()));
+  }
+  return layout;
 }
 
 absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
@@ -74,6 +164,7 @@ absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
 void WriteLink(const Link& link, v1::Link& proto) {
   proto.set_bytes_per_second(link.bytes_per_second);
   proto.set_latency_seconds(link.latency_seconds);
+  proto.set_measured_by(link.measured_by);
 }
 
 void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
@@ -86,12 +177,20 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   device.set_float_flop_per_second(cluster.device.float_flop_per_second);
   device.set_matmul_efficiency(cluster.device.matmul_efficiency);
   device.set_multiprocessors(cluster.device.multiprocessors);
+  device.set_attention_efficiency(cluster.device.attention_efficiency);
+  device.set_emulates_bfloat16(cluster.device.emulates_bfloat16);
   proto.set_nodes(cluster.nodes);
   proto.set_devices_per_node(cluster.devices_per_node);
   WriteLink(cluster.intra_node, *proto.mutable_intra_node());
   WriteLink(cluster.inter_node, *proto.mutable_inter_node());
   WriteLink(cluster.host, *proto.mutable_host());
   proto.set_host_memory_bytes(cluster.host_memory_bytes);
+}
+
+void WritePrecision(const Precision& precision, v1::Precision& proto) {
+  proto.set_compute_dtype(precision.compute.name());
+  proto.set_master_dtype(precision.master.name());
+  proto.set_reduce_dtype(precision.reduce.name());
 }
 
 void WritePin(const Pin& pin, v1::Pin& proto) {
@@ -122,8 +221,14 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
     ASSIGN_OR_RETURN(options.optimizer,
                      ReadChoice<Optimizer>("optimizer", proto.optimizer(), kOptimizers));
   }
-  if (proto.micro_batches() != 0 && proto.micro_batches() != 1) {
-    return Invalid("micro_batches is ", proto.micro_batches(), ", but only 1 is supported");
+  ASSIGN_OR_RETURN(options.micro_batches, ReadCount("micro_batches", proto.micro_batches(), 0));
+  ASSIGN_OR_RETURN(options.precision, ReadPrecision(proto));
+  if (!proto.target().empty()) {
+    ASSIGN_OR_RETURN(options.target, ReadChoice<Target>("target", proto.target(), kTargets));
+  }
+  if (proto.has_layout()) {
+    ASSIGN_OR_RETURN(options.layout, ReadLayout(proto.layout()));
+    options.advise = !proto.skip_advice();
   }
   for (const v1::Pin& pin : proto.pins()) {
     ASSIGN_OR_RETURN(options.pins.emplace_back(), ReadPin(pin), "pin ", Quoted(pin.pattern()),
@@ -144,10 +249,33 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   Assign(options.mesh, proto.mutable_mesh());
   if (options.memory_budget) proto.set_memory_budget_bytes(*options.memory_budget);
   proto.set_optimizer(kOptimizers[static_cast<int>(options.optimizer)]);
+  proto.set_micro_batches(options.micro_batches);
+  if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());
+  if (options.target) proto.set_target(kTargets[static_cast<int>(*options.target)]);
+  if (options.layout) *proto.mutable_layout() = ToProto(*options.layout);
+  proto.set_skip_advice(!options.advise);
   for (const Pin& pin : options.pins) WritePin(pin, *proto.add_pins());
   if (options.time_limit != absl::InfiniteDuration()) {
     proto.set_time_limit(absl::ToDoubleSeconds(options.time_limit));
   }
+  return proto;
+}
+
+v1::StandardLayout ToProto(const StandardLayout& layout) {
+  v1::StandardLayout proto;
+  proto.set_dp(layout.dp);
+  proto.set_fsdp(layout.fsdp);
+  proto.set_zero(layout.zero);
+  proto.set_tp(layout.tp);
+  proto.set_cp(layout.cp);
+  proto.set_pp(layout.pp);
+  proto.set_micro_batch(layout.micro_batch);
+  proto.set_interleave(layout.interleave);
+  proto.set_sequence_parallel(layout.sequence_parallel);
+  proto.set_recompute(kRecomputes[static_cast<int>(layout.recompute)]);
+  proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
+  proto.set_fused(layout.kernels.fused);
+  if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;
 }
 

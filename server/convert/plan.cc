@@ -139,6 +139,33 @@ void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
   proto.set_parameter_traffic_seconds(time.parameter_traffic_seconds);
   proto.set_optimizer_seconds(time.optimizer_seconds);
   proto.set_offload_seconds(time.offload_seconds);
+  proto.set_pipeline_seconds(time.pipeline_seconds);
+}
+
+void WriteStageSummary(const StageSummary& stage, v1::StageSummary& proto) {
+  proto.set_mesh(stage.mesh);
+  proto.set_first_module(stage.first_module);
+  proto.set_last_module(stage.last_module);
+  proto.set_forward_seconds(stage.forward_seconds);
+  proto.set_backward_seconds(stage.backward_seconds);
+  proto.set_peak_bytes(stage.peak_bytes);
+}
+
+void WriteRunnerUp(const RunnerUp& runner_up, v1::RunnerUp& proto) {
+  Assign(runner_up.arrangement.mesh, proto.mutable_mesh());
+  proto.set_meshes(runner_up.arrangement.meshes);
+  proto.set_interleave(runner_up.arrangement.interleave);
+  proto.set_micro_batches(runner_up.arrangement.micro_batches);
+  proto.set_step_seconds(runner_up.step_seconds);
+  proto.set_peak_bytes(runner_up.peak_bytes);
+  proto.set_reason(runner_up.reason);
+}
+
+void WriteAdvice(const Advice& advice, v1::Advice& proto) {
+  proto.set_change(advice.change);
+  *proto.mutable_layout() = ToProto(advice.layout);
+  proto.set_step_seconds(advice.step_seconds);
+  proto.set_peak_bytes(advice.peak_bytes);
 }
 
 void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrigin& proto) {
@@ -204,6 +231,16 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_sequence(plan.sequence);
   proto.set_host_bytes(plan.host_bytes);
   proto.set_recompute_flop(plan.recompute_flop);
+  proto.set_micro_batches(plan.program.schedule.micro_batches);
+  for (const StageSummary& stage : plan.stages) WriteStageSummary(stage, *proto.add_stages());
+  if (options.precision) *proto.mutable_precision() = request.custom_precision();
+  Assign(plan.data_axes, proto.mutable_data_axes());
+  for (const RunnerUp& each : plan.runners_up) WriteRunnerUp(each, *proto.add_runners_up());
+  if (plan.layout) *proto.mutable_layout() = ToProto(*plan.layout);
+  proto.set_target(request.target());
+  proto.set_over_budget(plan.peak.total() > plan.memory_budget);
+  if (plan.free_step_seconds) proto.set_free_step_seconds(*plan.free_step_seconds);
+  if (plan.advice) WriteAdvice(*plan.advice, *proto.mutable_advice());
   return proto;
 }
 

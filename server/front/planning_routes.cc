@@ -1,8 +1,13 @@
+#include <atomic>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "server/base/random_name.h"
 #include "server/front/routes.h"
+#include "server/jobs/fit.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {
@@ -64,6 +69,61 @@ absl::Status AnswerOrWait(const Backend& backend, const RpcPtr& call, const Mess
   return absl::OkStatus();
 }
 
+absl::Status Estimate(const Backend& backend, const RpcPtr& call, const v1::PlanRequest& given) {
+  if (!given.has_layout()) return InField("layout", Invalid("layout is missing"));
+  return AnswerOrWait(backend, call, given);
+}
+
+// Collects the answers of a call of `Fit`, and finishes it after the last. Each size is written by
+// one thread, before that thread counts it.
+struct FitCall {
+  void Note(size_t size, absl::StatusOr<Answer> answer) {
+    if (answer.ok()) answer = Labelled(backend, call->caller().tenant, *std::move(answer), labels);
+    if (answer.ok()) answer->content.detail = {};
+    outcomes[size].answer = std::move(answer);
+    if (++answered < outcomes.size()) return;
+    const absl::StatusOr<v1::FitResponse> response = Tabulate(outcomes);
+    response.ok() ? call->Finish(response->SerializeAsString()) : call->Finish(response.status());
+  }
+
+  const Backend& backend;
+  const RpcPtr call;
+  const LabelMap labels;
+  std::vector<SizeOutcome> outcomes;
+  std::atomic<size_t> answered = 0;
+};
+
+absl::Status Fit(const Backend& backend, const RpcPtr& call, const v1::FitRequest& given) {
+  ASSIGN_OR_RETURN(auto requests, ReadRequests(given, call->caller().tenant, backend.limits));
+  const auto fit = std::make_shared<FitCall>(backend, call, requests.front().labels);
+  for (const Request& request : requests) {
+    const v1::Cluster& cluster = request.options.plan().custom_cluster();
+    fit->outcomes.push_back({cluster.nodes() * cluster.devices_per_node(), cluster.nodes()});
+  }
+  std::vector<std::function<void()>> leaves;
+  const auto ask = [&](size_t size) -> absl::Status {
+    ASSIGN_OR_RETURN(auto stored, LookUp(backend, *call, requests[size], /*with_detail=*/false));
+    if (stored) {
+      fit->Note(size, *std::move(stored));
+      return absl::OkStatus();
+    }
+    const auto on_answer = [fit, size](const JobBoard::SharedAnswer& answer) {
+      fit->call->Resume([fit, size, answer] { fit->Note(size, *answer); });
+    };
+    ASSIGN_OR_RETURN(auto leave,
+                     backend.board.Join(std::move(requests[size]), call->caller(), on_answer));
+    leaves.push_back(std::move(leave));
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  for (size_t size = 0; size < requests.size() && status.ok(); ++size) status = ask(size);
+  auto leave_all = [leaves = std::move(leaves)] {
+    for (const std::function<void()>& leave : leaves) leave();
+  };
+  status.ok() ? call->OnCancel(std::move(leave_all)) : leave_all();
+  return status;
+}
+
 absl::StatusOr<std::string> StartPlan(const Backend& backend, const RpcPtr& call,
                                       const v1::PlanRequest& given) {
   ASSIGN_OR_RETURN(Request request, ReadRequest(given, call->caller().tenant, backend.limits));
@@ -89,6 +149,8 @@ absl::StatusOr<std::string> StartPlan(const Backend& backend, const RpcPtr& call
 std::vector<Route> PlanningRoutes(const Backend& backend) {
   return {MakeRoute(kPlanner, "Analyze", backend, AnswerOrWait<v1::AnalyzeRequest>),
           MakeRoute(kPlanner, "Plan", backend, AnswerOrWait<v1::PlanRequest>),
+          MakeRoute(kPlanner, "Estimate", backend, Estimate),
+          MakeRoute(kPlanner, "Fit", backend, Fit),
           MakeRoute(kPlanner, "StartPlan", backend, StartPlan)};
 }
 

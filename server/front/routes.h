@@ -34,7 +34,7 @@ struct Backend {
 };
 
 // Each refers to `backend`.
-std::vector<Route> PlanningRoutes(const Backend& backend);   // Analyze, Plan and StartPlan.
+std::vector<Route> PlanningRoutes(const Backend& backend);   // Those that start jobs.
 std::vector<Route> OperationRoutes(const Backend& backend);  // What follows StartPlan.
 std::vector<Route> CatalogRoutes(const Backend& backend);    // Stored plans and graphs.
 

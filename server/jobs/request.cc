@@ -1,6 +1,7 @@
 #include "server/jobs/request.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "core/cluster/cluster.h"
@@ -13,27 +14,11 @@
 namespace meshplan {
 namespace {
 
-template <typename Message>
-absl::Status CheckHasOneGraph(const Message& given) {
-  if (given.has_graph() == given.graph_fingerprint().empty()) return absl::OkStatus();
-  return InField("graph",
-                 Invalid(given.has_graph() ? "graph and graph_fingerprint are both given; give one"
-                                           : "graph is missing, and so is graph_fingerprint"));
-}
-
 // Completes a request whose options have all but the time limit. These messages have no maps, so
 // equal ones have equal bytes.
-template <typename Message>
-absl::Status AddGraph(const Message& given, const RequestLimits& limits, Request& request) {
-  if (given.has_graph()) {
-    ASSIGN_OR_RETURN(request.graph, ReadGraph(given.graph(), limits));
-  } else {
-    ASSIGN_OR_RETURN(request.graph.fingerprint,
-                     ReadFingerprint("graph_fingerprint", given.graph_fingerprint()));
-  }
+void AddDigest(Request& request) {
   request.digest = Sha256(absl::StrCat(Sha256(request.tenant), request.graph.fingerprint,
                                        request.options.SerializeAsString()));
-  return absl::OkStatus();
 }
 
 absl::Status CheckPins(const v1::PlanRequest& given, const GraphLimits& limits) {
@@ -63,29 +48,31 @@ absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
 
 absl::StatusOr<Request> ReadRequest(const v1::AnalyzeRequest& given, std::string_view tenant,
                                     const RequestLimits& limits) {
-  RETURN_IF_ERROR(CheckHasOneGraph(given));
+  ASSIGN_OR_RETURN(CanonicalGraph graph, ReadGraphOf(given, limits));
   const absl::StatusOr<Device> device =
       PresetDevice(given.device().empty() ? "cpu" : given.device());
   RETURN_IF_ERROR(InField("device", device.status()));
   Request request{.tenant = std::string(tenant),
+                  .graph = std::move(graph),
                   .time_limit = limits.default_time_limit,
                   .device = device->name,
                   .measure = given.measure()};
   request.options.mutable_analyze()->set_device(request.device);
   request.options.mutable_analyze()->set_measure(request.measure);
-  RETURN_IF_ERROR(AddGraph(given, limits, request));
+  AddDigest(request);
   return request;
 }
 
 absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_view tenant,
                                     const RequestLimits& limits) {
-  RETURN_IF_ERROR(CheckHasOneGraph(given));
+  ASSIGN_OR_RETURN(CanonicalGraph graph, ReadGraphOf(given, limits));
   RETURN_IF_ERROR(InField("pins", CheckPins(given, limits.graph)));
   ASSIGN_OR_RETURN(const PlanOptions options, FromProto(given));
   RETURN_IF_ERROR(InField("cluster", CheckLimit("the number of devices in cluster",
                                                 options.cluster.devices(), limits.devices)));
   Request request{
       .tenant = std::string(tenant),
+      .graph = std::move(graph),
       .time_limit = given.time_limit() == 0 ? limits.default_time_limit : options.time_limit,
       .device = options.cluster.device.name,
       .measure = given.measure()};
@@ -100,7 +87,7 @@ absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_vi
   canonical = ToProto(options);
   canonical.clear_time_limit();
   canonical.set_measure(request.measure);
-  RETURN_IF_ERROR(AddGraph(given, limits, request));
+  AddDigest(request);
   canonical.set_time_limit(absl::ToDoubleSeconds(request.time_limit));
   return request;
 }

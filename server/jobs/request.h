@@ -8,7 +8,9 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "core/graph/status.h"
 #include "core/graph/validate.h"
+#include "server/rpc/status.h"
 #include "server/store/records.h"
 #include "server/worker/worker.pb.h"
 
@@ -71,6 +73,21 @@ absl::StatusOr<LabelMap> ReadLabels(const google::protobuf::Map<std::string, std
 absl::StatusOr<bool> WithDetail(v1::PlanView view);
 // For what is stored as text, such as an id.
 absl::Status CheckName(std::string_view field, std::string_view name, const RequestLimits& limits);
+
+// Of a request that has either a `graph` or a `graph_fingerprint`.
+template <typename Message>
+absl::StatusOr<CanonicalGraph> ReadGraphOf(const Message& given, const RequestLimits& limits) {
+  if (given.has_graph() != given.graph_fingerprint().empty()) {
+    return InField(
+        "graph", Invalid(given.has_graph() ? "graph and graph_fingerprint are both given; give one"
+                                           : "graph is missing, and so is graph_fingerprint"));
+  }
+  if (given.has_graph()) return ReadGraph(given.graph(), limits);
+  CanonicalGraph graph;
+  ASSIGN_OR_RETURN(graph.fingerprint,
+                   ReadFingerprint("graph_fingerprint", given.graph_fingerprint()));
+  return graph;
+}
 
 }  // namespace meshplan
 

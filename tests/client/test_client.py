@@ -9,9 +9,9 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
+from meshplan.v1 import plan_pb2, planner_pb2_grpc
 
 import meshplan
-from meshplan.v1 import plan_pb2, planner_pb2_grpc
 from tests.examples import HIDDEN, ROWS, WIDTH, plan_request
 from tests.servers import children, is_running, wait_for
 
@@ -69,7 +69,7 @@ def test_infeasible_carries_a_budget_that_fits(client):
         ({"memory_budget": 0.9}, "memory_budget"),
         ({"memory_budget": float("inf")}, "memory_budget"),
         ({"optimizer": None}, "optimizer"),
-        ({"micro_batches": 4}, "micro_batches"),
+        ({"micro_batches": 0}, "micro_batches"),
         ({"time_limit": -1}, "time_limit"),
         ({"pins": ["*"]}, "pins"),
         ({"pins": {"*": "sharded"}}, "mapping"),

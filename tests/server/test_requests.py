@@ -6,8 +6,8 @@ import grpc
 import pytest
 from google.protobuf import wrappers_pb2
 from grpc_status import rpc_status
-
 from meshplan.v1 import graph_pb2, planner_pb2
+
 from tests.examples import analyze_request, plan_request
 from tests.servers import failure, resident_bytes
 
@@ -71,7 +71,12 @@ def test_a_bad_graph_is_refused_by_name(server, fault):
         ({"memory_budget": "plenty"}, ["memory_budget", "plenty"]),
         ({"memory_budget_bytes": -1}, ["memory_budget"]),
         ({"optimizer": "lion"}, ["optimizer", "lion", "adamw"]),
-        ({"micro_batches": 2}, ["micro_batches is 2"]),
+        ({"micro_batches": -2}, ["micro_batches is -2"]),
+        ({"precision": "fp8"}, ["precision", "fp8", "bf16-mixed"]),
+        ({"custom_precision": {"compute_dtype": "int8"}}, ["precision.compute_dtype", "int8"]),
+        ({"target": "jax"}, ["target", "jax", "torchtitan"]),
+        ({"layout": {"zero": 4}}, ["layout.zero is 4"]),
+        ({"layout": {"recompute": "some"}}, ["layout.recompute", "selective_op"]),
         ({"time_limit": float("nan")}, ["time_limit"]),
         ({"time_limit": 3601}, ["time_limit", "3600"]),
         ({"pins": [{"pattern": "*", "keep": 9}]}, ["keep"]),

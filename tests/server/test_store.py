@@ -7,8 +7,8 @@ import signal
 import grpc
 import pytest
 from google.rpc import error_details_pb2
-
 from meshplan.v1 import catalog_pb2, graph_pb2, planner_pb2
+
 from tests.examples import WIDTH, analyze_request, numbered, plan_request
 from tests.servers import detail, failure, refusal, wait_for
 from tests.stores import SqliteStore
@@ -74,7 +74,6 @@ def test_equal_requests_share_a_key_however_they_are_spelt(server):
         graph=graph,
         custom_cluster=plan.cluster,
         memory_budget_bytes=2**30,
-        micro_batches=1,
         time_limit=99,
         view=FULL,
     )
@@ -92,6 +91,12 @@ def test_each_part_of_a_request_is_part_of_its_key(start_server, mock):
         {"mesh": [1, 4]},
         {"memory_budget": "1GB"},
         {"optimizer": "sgd"},
+        {"micro_batches": 1},
+        {"precision": "bf16-mixed"},
+        {"target": "megatron"},
+        {"layout": {"dp": 4}},
+        {"layout": {"dp": 4}, "skip_advice": True},
+        {"layout": {"dp": 4, "fused": True}},
         {"pins": [{"pattern": "up", "keep": "KEEP_MODE_ALL"}]},
         {"pins": [{"pattern": "up", "keep": "KEEP_MODE_INPUT"}]},
         {"pins": [{"pattern": "up", "storage": "STORAGE_SHARDED"}]},

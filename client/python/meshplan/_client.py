@@ -1,6 +1,7 @@
 """Calls a meshplan server."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from meshplan._connection import Connection, Credentials, Refused
 from meshplan._graph import Graph
 from meshplan._operation import OnProgress, Operation
 from meshplan._plan import Plan, received_plan
-from meshplan.v1 import catalog_pb2, cluster_pb2, planner_pb2
+from meshplan.v1 import catalog_pb2, layout_pb2, planner_pb2
 
 
 class Client:
@@ -62,12 +63,14 @@ class Client:
     def plan(
         self,
         graph: Graph | str,
-        cluster: str | cluster_pb2.Cluster,
+        cluster: _requests.Cluster,
         *,
         mesh: Iterable[int] | None = None,
         memory_budget: float | str | None = None,
         optimizer: str = "adamw",
+        precision: _requests.Precision | None = None,
         micro_batches: int | None = None,
+        target: str | None = None,
         pins: _requests.Pins | None = None,
         time_limit: float | None = None,
         measure: bool = False,
@@ -79,12 +82,16 @@ class Client:
 
         Args:
             graph: The model, captured with the global batch.
-            cluster: "PRESET:NODESxDEVICES", such as "h100-80gb:8x8", or a message.
-            mesh: The sizes of its axes, outermost first. Left out, it is searched.
+            cluster: "PRESET:NODESxDEVICES", such as "h100-80gb:8x8"; a YAML or JSON file; or a
+                message.
+            mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
             memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, 90% of the
                 device's memory.
             optimizer: "adamw", "sgd" or "none".
-            micro_batches: Only 1 is supported.
+            precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
+            micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
+            target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
+                can run. See `Plan.layout` and `Plan.settings`.
             pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},
                 "*.mlp": {"keep": "input"}, "*": {"storage": "sharded"}}`.
             time_limit: Seconds after which the best plan so far is returned.
@@ -101,7 +108,9 @@ class Client:
             mesh=mesh,
             memory_budget=memory_budget,
             optimizer=optimizer,
+            precision=precision,
             micro_batches=micro_batches,
+            target=target,
             pins=pins,
             time_limit=time_limit,
             measure=measure,
@@ -121,8 +130,55 @@ class Client:
                     raise
         return received_plan(self._call(self._stub.Plan, request).plan)
 
+    def estimate(
+        self,
+        graph: Graph | str,
+        cluster: _requests.Cluster,
+        layout: Mapping[str, Any] | layout_pb2.StandardLayout,
+        *,
+        advise: bool = True,
+        **options: Any,
+    ) -> Plan:
+        """The plan for a layout given by hand. If it does not fit, `over_budget` says so.
+
+        Args:
+            layout: Such as `{"fsdp": 8, "tp": 8, "micro_batch": 1, "recompute": "full"}`. The keys
+                are the fields of `meshplan.v1.StandardLayout`.
+            advise: Also find the best plan's step time, and the one change to the layout that gains
+                most. That takes most of the time.
+            options: Those of `plan`, such as `precision` and `memory_budget`.
+        """
+        request = _requests.plan_request(graph, cluster, **options)
+        request.layout.CopyFrom(_requests.layout_message(layout))
+        request.skip_advice = not advise
+        return received_plan(self._call(self._stub.Estimate, request).plan)
+
+    def fit(
+        self,
+        graph: Graph | str,
+        device: _requests.Cluster,
+        devices_per_node: int,
+        max_devices: int,
+        **options: Any,
+    ) -> list[planner_pb2.FitRow]:
+        """A stored plan for each size of cluster that fits, smallest first.
+
+        The sizes double, and end with the largest that `max_devices` allows. One that has no plan
+        for another reason than memory gets a warning. Raises Infeasible if none fits.
+
+        Args:
+            device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
+            options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`
+                and `time_limit`, as in `plan`. The time limit is for each size.
+        """
+        request = _requests.fit_request(graph, device, devices_per_node, max_devices, **options)
+        response = self._call(self._stub.Fit, request)
+        for warning in response.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return list(response.rows)
+
     def start_plan(
-        self, graph: Graph | str, cluster: str | cluster_pb2.Cluster, **options: Any
+        self, graph: Graph | str, cluster: _requests.Cluster, **options: Any
     ) -> Operation:
         """As `plan`, but it returns once the server has promised to do the work."""
         return self._start(_requests.plan_request(graph, cluster, **options))

@@ -63,18 +63,24 @@ def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
         draft.unlink(missing_ok=True)
 
 
-def parse_json(data: bytes) -> Any:
+def decode(data: bytes) -> str:
     """Reads UTF-8, -16 or -32, with or without a byte-order mark. A ValueError shows the fault."""
     try:
-        return json.loads(data)
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not {error.encoding}: save it as UTF-8") from None
+
+
+def parse_json(data: bytes) -> Any:
+    """A ValueError shows the fault."""
+    try:
+        return json.loads(decode(data))
     except json.JSONDecodeError as error:
         place, rest = f"line {error.lineno}, column {error.colno}", error.doc[error.pos :]
         found = repr(rest.splitlines()[0][:20]) if rest else "the file ends"
         trailing = error.doc[: error.pos].rstrip().endswith(",") and rest.startswith(("}", "]"))
         cause = "a comma comes before it" if trailing else error.msg
         raise ValueError(f"invalid JSON at {place}, {found}: {cause}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not {error.encoding}: save it as UTF-8") from None
 
 
 def _is_json(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """The planner's answer."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from meshplan import _files
 from meshplan.v1 import plan_pb2
@@ -36,6 +36,20 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         return list(self.proto.warnings)
+
+    @property
+    def over_budget(self) -> bool:
+        """Whether `peak_bytes` exceeds the budget, as only an estimate's can."""
+        return self.proto.over_budget
+
+    @property
+    def layout(self) -> dict[str, Any] | None:
+        """Of an estimate, or of a plan for a target: the layout as `Client.estimate` takes it."""
+        if not self.proto.HasField("layout"):
+            return None
+        layout = self.proto.layout
+        fields = {name: getattr(layout, name) for name in layout.DESCRIPTOR.fields_by_name}
+        return {name: value for name, value in fields.items() if value != ""}
 
     def save(self, path: _files.StrPath) -> None:
         """Writes it as JSON if the name ends in ".json", and as binary protobuf otherwise."""

@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from meshplan import _cluster_file, _files
 from meshplan._errors import InvalidRequest
 from meshplan._graph import Graph
-from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, plan_pb2, planner_pb2
+from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, layout_pb2, plan_pb2, planner_pb2
 
+Cluster = _files.StrPath | cluster_pb2.Cluster
+Precision = str | layout_pb2.Precision
 Pins = Mapping[str, Mapping[str, str | bool]]
 
 _STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
@@ -26,48 +29,73 @@ def analyze_request(graph: Graph | str, device: str) -> planner_pb2.AnalyzeReque
 
 def plan_request(
     graph: Graph | str,
-    cluster: str | cluster_pb2.Cluster,
+    cluster: Cluster,
     *,
     mesh: Iterable[int] | None = None,
-    memory_budget: float | str | None = None,
-    optimizer: str = "adamw",
-    micro_batches: int | None = None,
     pins: Pins | None = None,
-    time_limit: float | None = None,
     measure: bool = False,
     host_memory: float | str | None = None,
-    labels: Mapping[str, str] | None = None,
+    **shared: Any,
 ) -> planner_pb2.PlanRequest:
     request = planner_pb2.PlanRequest(
         **_graph_field(graph),
-        optimizer=text("optimizer", optimizer),
+        **_cluster_field("cluster", cluster),
+        **_shared_fields(**shared),
         view=planner_pb2.PLAN_VIEW_FULL,
         measure=bool(measure),
-        labels=labels_of(labels),
     )
-    if isinstance(cluster, cluster_pb2.Cluster):
-        request.custom_cluster.CopyFrom(cluster)
-    else:
-        request.cluster = text("cluster", cluster)
     if mesh is not None:
         if isinstance(mesh, str | bytes) or not isinstance(mesh, Iterable):
             raise InvalidRequest(f"mesh must be the sizes of its axes, as in (2, 4), not {mesh!r}")
         request.mesh.extend([_count("each size in mesh", size) for size in mesh])
-    if isinstance(memory_budget, str):
-        request.memory_budget = text("memory_budget", memory_budget)
-    elif memory_budget is not None:
-        request.memory_budget_bytes = int(_number("memory_budget", memory_budget, 1, 2**63))
     if isinstance(host_memory, str):
         request.host_memory = text("host_memory", host_memory)
     elif host_memory is not None:
         request.host_memory = str(int(_number("host_memory", host_memory, 1, 1e18)))
-    if micro_batches is not None:
-        request.micro_batches = _count("micro_batches", micro_batches)
     if pins is not None:
         request.pins.extend([_pin(*pin) for pin in _mapping("pins", pins).items()])
-    if time_limit is not None:
-        request.time_limit = _number("time_limit", time_limit, 1e-9, 1e18)
     return request
+
+
+def fit_request(
+    graph: Graph | str, device: Cluster, devices_per_node: int, max_devices: int, **shared: Any
+) -> planner_pb2.FitRequest:
+    return planner_pb2.FitRequest(
+        **_graph_field(graph),
+        **_cluster_field("device", device),
+        **_shared_fields(**shared),
+        devices_per_node=_count("devices_per_node", devices_per_node),
+        max_devices=_count("max_devices", max_devices),
+    )
+
+
+def layout_message(layout: object) -> layout_pb2.StandardLayout:
+    if isinstance(layout, layout_pb2.StandardLayout):
+        return layout
+    if not isinstance(layout, Mapping):
+        raise InvalidRequest(
+            f'layout must be a mapping, as in {{"dp": 4, "tp": 2}}, not {layout!r}'
+        )
+    message = layout_pb2.StandardLayout()
+    known = message.DESCRIPTOR.fields_by_name
+    for key, value in layout.items():
+        field = f"layout.{key}"
+        if key not in known:
+            raise InvalidRequest(f"{field} is unknown; a layout has {', '.join(known)}")
+        if value is None:
+            continue
+        default = getattr(message, key)
+        if isinstance(default, bool):
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
+        elif isinstance(default, str):
+            value = text(field, str(value) if key == "reduce_dtype" else value)  # A torch.dtype.
+        elif key in ("zero", "micro_batch") and value == 0:
+            continue
+        else:
+            value = _count(field, value)
+        setattr(message, key, value)
+    return message
 
 
 def run_report(
@@ -115,6 +143,46 @@ def is_fingerprint(value: object) -> bool:
 
 def _graph_field(graph: object) -> dict[str, Any]:
     return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": graph_proto(graph)}
+
+
+def _cluster_field(field: str, cluster: object) -> dict[str, Any]:
+    if isinstance(cluster, cluster_pb2.Cluster):
+        return {"custom_cluster": cluster}
+    if _cluster_file.is_path(cluster):
+        return {"custom_cluster": _cluster_file.read(cluster)}
+    return {field: text(field, cluster)}
+
+
+def _shared_fields(
+    *,
+    memory_budget: float | str | None = None,
+    optimizer: str = "adamw",
+    precision: Precision | None = None,
+    micro_batches: int | None = None,
+    target: str | None = None,
+    time_limit: float | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Those that `PlanRequest` and `FitRequest` both have."""
+    fields: dict[str, Any] = {
+        "optimizer": text("optimizer", optimizer),
+        "labels": labels_of(labels),
+    }
+    if isinstance(memory_budget, str):
+        fields["memory_budget"] = text("memory_budget", memory_budget)
+    elif memory_budget is not None:
+        fields["memory_budget_bytes"] = int(_number("memory_budget", memory_budget, 1, 2**63))
+    if isinstance(precision, layout_pb2.Precision):
+        fields["custom_precision"] = precision
+    elif precision is not None:
+        fields["precision"] = text("precision", precision)
+    if micro_batches is not None:
+        fields["micro_batches"] = _count("micro_batches", micro_batches)
+    if target is not None:
+        fields["target"] = text("target", target)
+    if time_limit is not None:
+        fields["time_limit"] = _number("time_limit", time_limit, 1e-9, 1e18)
+    return fields
 
 
 def _number(field: str, value: Any, low: float, end: float) -> Any:
