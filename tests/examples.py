@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from google.protobuf import json_format
+
 from meshplan.v1 import planner_pb2
 
 ROOT = Path(__file__).parent.parent

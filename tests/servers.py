@@ -12,6 +12,7 @@ import grpc
 import pytest
 from google.longrunning import operations_pb2, operations_pb2_grpc
 from grpc_status import rpc_status
+
 from meshplan.v1 import planner_pb2, planner_pb2_grpc
 
 METRICS = "--metrics_listen=127.0.0.1:0"

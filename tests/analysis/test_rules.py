@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from meshplan.v1 import analysis_pb2, graph_pb2
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import meshplan
+from meshplan.v1 import analysis_pb2, graph_pb2
 from tests import examples
 from tests.analysis import eager
 from tests.training import harness

@@ -3,13 +3,24 @@
 import argparse
 import importlib
 
-NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "service"]
+NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "service", "published"]
 
-parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+
+def benchmark(name):
+    return importlib.import_module(f"tests.bench.{name.replace('-', '_')}")
+
+
+parser = argparse.ArgumentParser(
+    prog="./dev bench", description=__doc__, epilog="`published FILE` predicts the runs in FILE."
+)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}; all by default")
-names = parser.parse_args().names
-if unknown := [name for name in names if name not in NAMES]:
-    parser.error(f"no benchmark is named {unknown[0]!r}; there are {', '.join(NAMES)}")
-for name in names or NAMES:
-    importlib.import_module(f"tests.bench.{name.replace('-', '_')}").run()
-    print()
+match parser.parse_args().names:
+    case ["published", path] if path not in NAMES:
+        benchmark("published").run(path)
+    case names if unknown := [name for name in names if name not in NAMES]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; there are {', '.join(NAMES)}")
+    case names:
+        for index, name in enumerate(names or NAMES):
+            if index:
+                print()
+            benchmark(name).run()

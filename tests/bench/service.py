@@ -5,10 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from meshplan.v1 import planner_pb2
-
 import meshplan
 from meshplan._cli.models import from_hf_config
+from meshplan.v1 import planner_pb2
 from tests.bench.planning import CLUSTER, CONFIG
 from tests.servers import METRICS, QUEUED, Server
 from tests.stores import Postgres, SqliteStore

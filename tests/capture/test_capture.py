@@ -11,11 +11,11 @@ import sys
 import pytest
 import torch
 import transformers as hf
-from meshplan.v1 import graph_pb2
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import meshplan
+from meshplan.v1 import graph_pb2
 from tests import zoo
 
 X = torch.ones(4, 8)

@@ -4,10 +4,10 @@ import json
 import pickle
 
 import pytest
-from meshplan.v1 import graph_pb2, plan_pb2
 
 import meshplan
 from meshplan import _files
+from meshplan.v1 import graph_pb2, plan_pb2
 
 GRAPH = meshplan.Graph(
     graph_pb2.Graph(

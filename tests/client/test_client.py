@@ -9,9 +9,9 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
-from meshplan.v1 import plan_pb2, planner_pb2_grpc
 
 import meshplan
+from meshplan.v1 import plan_pb2, planner_pb2_grpc
 from tests.examples import HIDDEN, ROWS, WIDTH, plan_request
 from tests.servers import children, is_running, wait_for
 

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from meshplan.v1 import graph_pb2
 
 import meshplan
 from meshplan._cli.main import main
+from meshplan.v1 import graph_pb2
 from tests.examples import EXAMPLES, HIDDEN, ROOT, WIDTH, plan_request
 from tests.training.test_budgets import selu, stack
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from meshplan.v1 import analysis_pb2
 from torch import nn
 
 import meshplan
 from meshplan._analysis import Analysis, MetaInfo
 from meshplan._render.modules import sum_by_module
+from meshplan.v1 import analysis_pb2
 
 
 class Tower(nn.Module):

@@ -5,10 +5,10 @@ import math
 import re
 
 import pytest
-from meshplan.v1 import plan_pb2
 
 import meshplan
 from meshplan._render.text import duration, size
+from meshplan.v1 import plan_pb2
 
 ATTENTION = {
     "name": "layers.{0-31}.attention",

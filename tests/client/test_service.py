@@ -4,9 +4,9 @@ import os
 import signal
 
 import pytest
-from meshplan.v1 import planner_pb2
 
 import meshplan
+from meshplan.v1 import planner_pb2
 from tests.examples import plan_request
 from tests.servers import certify
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from meshplan.v1 import analysis_pb2
 from torch import nn
 
 import meshplan
+from meshplan.v1 import analysis_pb2
 from tests import zoo
 from tests.analysis import eager
 from tests.servers import Server, certify, wait_for

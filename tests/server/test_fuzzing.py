@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 from grpc import StatusCode
-from meshplan.v1 import graph_pb2, planner_pb2
 
 import meshplan
+from meshplan.v1 import graph_pb2, planner_pb2
 from tests import zoo
 from tests.examples import analyze_request, plan_request
 

@@ -3,8 +3,8 @@
 import pytest
 from google.longrunning import operations_pb2
 from grpc import StatusCode
-from meshplan.v1 import catalog_pb2, graph_pb2, planner_pb2
 
+from meshplan.v1 import catalog_pb2, graph_pb2, planner_pb2
 from tests.examples import numbered, plan_request
 from tests.servers import failure, is_running, wait_for
 

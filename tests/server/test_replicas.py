@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from grpc import StatusCode
-from meshplan.v1 import planner_pb2
 
+from meshplan.v1 import planner_pb2
 from tests.examples import analyze_request, numbered, plan_request
 from tests.servers import METRICS, QUEUED, SEARCHES, Caller, failure, is_running, wait_for
 

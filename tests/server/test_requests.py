@@ -6,8 +6,8 @@ import grpc
 import pytest
 from google.protobuf import wrappers_pb2
 from grpc_status import rpc_status
-from meshplan.v1 import graph_pb2, planner_pb2
 
+from meshplan.v1 import graph_pb2, planner_pb2
 from tests.examples import analyze_request, plan_request
 from tests.servers import failure, resident_bytes
 

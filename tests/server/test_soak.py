@@ -13,9 +13,9 @@ import grpc
 import pytest
 from google.longrunning import operations_pb2
 from grpc import StatusCode
+
 from meshplan.v1 import catalog_pb2 as catalog
 from meshplan.v1 import planner_pb2
-
 from tests.examples import analyze_request, numbered
 from tests.servers import METRICS, SEARCHES, Caller, reserve_port, resident_bytes, wait_for
 

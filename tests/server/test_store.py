@@ -7,8 +7,8 @@ import signal
 import grpc
 import pytest
 from google.rpc import error_details_pb2
-from meshplan.v1 import catalog_pb2, graph_pb2, planner_pb2
 
+from meshplan.v1 import catalog_pb2, graph_pb2, planner_pb2
 from tests.examples import WIDTH, analyze_request, numbered, plan_request
 from tests.servers import detail, failure, refusal, wait_for
 from tests.stores import SqliteStore

@@ -5,8 +5,8 @@ import re
 import subprocess
 
 from grpc import StatusCode
-from meshplan.v1 import planner_pb2
 
+from meshplan.v1 import planner_pb2
 from tests.examples import ROOT, numbered
 from tests.servers import QUEUED, SEARCHES, failure, wait_for
 

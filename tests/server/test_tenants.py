@@ -8,9 +8,9 @@ import pytest
 from google.longrunning import operations_pb2
 from google.rpc import error_details_pb2
 from grpc import StatusCode
+
 from meshplan.v1 import catalog_pb2 as catalog
 from meshplan.v1 import planner_pb2
-
 from tests.examples import analyze_request, numbered, plan_request
 from tests.servers import Caller, certify, detail, failure, refusal, wait_for
 

@@ -1,8 +1,7 @@
 """Plans written by hand, to test `apply` apart from the planner."""
 
-from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
-
 import meshplan
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
 
 
 def empty_plan(*mesh, optimizer="none"):

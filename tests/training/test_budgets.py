@@ -6,12 +6,12 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from meshplan.v1 import plan_pb2
 from torch import nn
 
 import meshplan
 from meshplan import _verify
 from meshplan._verify import runs
+from meshplan.v1 import plan_pb2
 from tests import zoo
 from tests.training import harness
 from tests.training.test_architectures import models

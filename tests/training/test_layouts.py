@@ -5,11 +5,11 @@ import json
 
 import pytest
 import torch
-from meshplan.v1 import placement_pb2
 from torch import nn
 
 import meshplan
 from meshplan._cli.main import main
+from meshplan.v1 import placement_pb2
 from tests import zoo
 from tests.training import harness, test_plans
 from tests.training.test_architectures import ops, placement, tensor_parallel

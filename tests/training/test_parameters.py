@@ -9,12 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from meshplan.v1 import graph_pb2, program_pb2
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 import meshplan
 from meshplan._verify import ranks
+from meshplan.v1 import graph_pb2, program_pb2
 from tests.training import harness, programs
 
 # What a mesh axis does with a parameter. A pair is a split, as (dim, blocks).

@@ -5,9 +5,9 @@ import math
 import subprocess
 
 import pytest
-from meshplan.v1 import plan_pb2, planner_pb2
 
 import meshplan
+from meshplan.v1 import plan_pb2, planner_pb2
 from tests.training import harness, test_odd_models, test_plans
 
 

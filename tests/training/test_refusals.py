@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from google.protobuf.message import DecodeError
-from meshplan.v1 import program_pb2
 from torch import nn
 
 import meshplan
 from meshplan._verify import ranks
+from meshplan.v1 import program_pb2
 from tests.training import programs, test_parameters
 
 X = torch.ones(2, 4)

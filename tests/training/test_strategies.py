@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 import torch
-from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -16,6 +15,7 @@ from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
 from meshplan._apply.weights import _literal
 from meshplan._verify import ranks
+from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
 from tests.training import op_samples
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from meshplan import _files
+from meshplan import _files, _settings
 from meshplan.v1 import plan_pb2
 
 
@@ -50,6 +50,14 @@ class Plan:
         layout = self.proto.layout
         fields = {name: getattr(layout, name) for name in layout.DESCRIPTOR.fields_by_name}
         return {name: value for name, value in fields.items() if value != ""}
+
+    def settings(self) -> dict[str, Any]:
+        """Of a plan for a target: `layout` as that stack's own options.
+
+        It has `target`; the stack's `version`; the `options` as a dict; the same as `text`, which
+        is TOML, flags or JSON; and `notes` on what no option can say.
+        """
+        return _settings.settings(self.proto)
 
     def save(self, path: _files.StrPath) -> None:
         """Writes it as JSON if the name ends in ".json", and as binary protobuf otherwise."""

@@ -6,12 +6,14 @@ import io
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from meshplan._cli.curve import plan_curve
 from meshplan._cli.models import load_graph
-from meshplan._cli.output import print_json, progress_line, show
+from meshplan._cli.output import as_json, print_json, progress_line, show
 from meshplan._cli.parser import make_parser
 from meshplan._cli.plans import plans
 from meshplan._cli.serve import serve
@@ -23,6 +25,7 @@ from meshplan._graph import Graph
 from meshplan._operation import OnProgress
 from meshplan._plan import Plan
 from meshplan._render.analysis import render_analysis
+from meshplan._render.arrangement import render_fit
 from meshplan._render.curve import render_curve
 from meshplan._render.plan import render_plan
 from meshplan._render.text import counted, printable, size
@@ -103,6 +106,12 @@ def _analyze(options: argparse.Namespace) -> None:
         show(render_analysis(analysis.proto, options.depth, options.nodes))
 
 
+def _training(options: argparse.Namespace) -> dict[str, Any]:
+    """The options that all ways to plan have."""
+    names = ("memory_budget", "optimizer", "precision", "time_limit")
+    return {name: getattr(options, name) for name in names} | {"labels": dict(options.label)}
+
+
 def _planner(
     options: argparse.Namespace, client: Client, graph: Graph | str, progress: OnProgress | None
 ) -> Callable[..., Plan]:
@@ -115,15 +124,13 @@ def _planner(
         graph,
         options.cluster,
         mesh=options.mesh,
-        memory_budget=options.memory_budget,
-        optimizer=options.optimizer,
         micro_batches=options.micro_batches,
         pins=pins,
-        time_limit=options.time_limit,
+        target=getattr(options, "target", None),
         measure=options.measure,
         host_memory=options.host_memory,
-        labels=dict(options.label),
         progress=progress,
+        **_training(options),
     )
 
 
@@ -139,14 +146,55 @@ def _verify(options: argparse.Namespace) -> None:
 def _plan(options: argparse.Namespace) -> None:
     if options.curve:
         return _curve(options)
-    plan = _make_plan(options, _graph_or_fingerprint(options))
+    return _put_out(options, _make_plan(options, _graph_or_fingerprint(options)))
+
+
+def _estimate(options: argparse.Namespace) -> None:
+    graph = _graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("estimating"):
+        plan = client.estimate(
+            graph,
+            options.cluster,
+            options.layout,
+            advise=not options.no_advice,
+            **_training(options),
+        )
+    _put_out(options, plan)
+
+
+def _put_out(options: argparse.Namespace, plan: Plan) -> None:
     if options.output is not None:
         plan.save(options.output)
+    if not options.json:
+        return show(render_plan(plan.proto))
+    settings = {"settings": plan.settings()} if plan.proto.target else {}
+    plan.proto.ClearField("program")
+    plan.proto.ClearField("nodes")
+    return print(json.dumps(as_json(plan.proto) | settings, indent=2))
+
+
+def _fit(options: argparse.Namespace) -> None:
+    graph = _graph_or_fingerprint(options)
+    with (
+        Client(options.server) as client,
+        progress_line("planning"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        rows = client.fit(
+            graph,
+            options.device,
+            options.devices_per_node,
+            options.max_devices,
+            micro_batches=options.micro_batches,
+            target=options.target,
+            **_training(options),
+        )
+    for warning in caught:
+        print(f"meshplan: {printable(str(warning.message))}", file=sys.stderr)
     if options.json:
-        plan.proto.ClearField("program")
-        plan.proto.ClearField("nodes")
-        return print_json(plan.proto)
-    return show(render_plan(plan.proto))
+        print(json.dumps([as_json(row) for row in rows], indent=2))
+    else:
+        show(render_fit(rows))
 
 
 def _curve(options: argparse.Namespace) -> None:
@@ -167,6 +215,8 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "capture": _capture,
     "analyze": _analyze,
     "plan": _plan,
+    "estimate": _estimate,
+    "fit": _fit,
     "verify": _verify,
     "plans": plans,
     "solve": solve_chain,

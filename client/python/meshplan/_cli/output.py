@@ -1,6 +1,7 @@
 """Results on standard output, and progress on a terminal's standard error."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,15 +15,17 @@ from meshplan._render.text import WIDTH, duration, plain
 from meshplan.v1 import planner_pb2
 
 
-def print_json(message: Any, with_defaults: bool = True) -> None:
-    print(
-        json_format.MessageToJson(
-            message,
-            preserving_proto_field_name=True,
-            always_print_fields_with_no_presence=with_defaults,
-            unquote_int64_if_possible=True,  # type: ignore[call-arg]  # The stubs lag behind.
-        )
+def as_json(message: Any, with_defaults: bool = True) -> dict[str, Any]:
+    return json_format.MessageToDict(
+        message,
+        preserving_proto_field_name=True,
+        always_print_fields_with_no_presence=with_defaults,
+        unquote_int64_if_possible=True,  # type: ignore[call-arg]  # The stubs lag behind.
     )
+
+
+def print_json(message: Any, with_defaults: bool = True) -> None:
+    print(json.dumps(as_json(message, with_defaults), indent=2))
 
 
 def show(renderable: RenderableType) -> None:

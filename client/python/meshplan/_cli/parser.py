@@ -2,15 +2,23 @@
 
 import argparse
 import functools
+import json
 import re
 from collections.abc import Callable
 
 from meshplan._render.analysis import DEFAULT_DEPTH
+from meshplan.v1.layout_pb2 import StandardLayout
 
 _PLAN_EXAMPLES = """examples:
   meshplan plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
   meshplan plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
   meshplan plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'"""
+_ESTIMATE_EXAMPLES = """examples:
+  meshplan estimate graph.pb --cluster h100-80gb:8x8 --layout fsdp=16,tp=4,micro_batch=1
+  meshplan estimate graph.pb --cluster cluster.yaml --layout dp=8,zero=1,pp=8,recompute=full"""
+_FIT_EXAMPLES = """examples:
+  meshplan fit graph.pb --device h100-80gb --max-devices 256 --precision bf16-mixed"""
+_CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
 _VERIFY_EXAMPLES = """examples:
   meshplan verify train:small_example --cluster cpu:1x4 --mesh 2x2
   meshplan verify train:small_example --plan plan.pb --steps 3"""
@@ -60,6 +68,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
     _add_planning(plan, needs_cluster=True)
+    _add_search(plan)
     add = plan.add_mutually_exclusive_group().add_argument
     add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
     add(
@@ -69,12 +78,37 @@ def make_parser() -> argparse.ArgumentParser:
         "--points", type=_points, default=8, metavar="N", help="of the curve (default: 8)"
     )
 
+    estimate = command(
+        "estimate", "predict the time and memory of your own layout", _ESTIMATE_EXAMPLES
+    )
+    add = estimate.add_argument
+    add("--cluster", required=True, help=_CLUSTER_HELP)
+    add(
+        "--layout",
+        type=_layout,
+        required=True,
+        metavar="KEY=VALUE,...",
+        help=f"of {', '.join(StandardLayout.DESCRIPTOR.fields_by_name)}; or the same as JSON",
+    )
+    add("--no-advice", action="store_true", help="do not compare it with others, which is quicker")
+    _add_training(estimate)
+    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
+
+    fit = command("fit", "show the step time on each size of cluster that fits", _FIT_EXAMPLES)
+    add = fit.add_argument
+    add("--device", required=True, help="a preset such as h100-80gb, or a cluster file")
+    add("--devices-per-node", type=_positive, default=8, metavar="N", help="default: 8")
+    add("--max-devices", type=_positive, required=True, metavar="N", help="the most to try")
+    _add_training(fit)
+    _add_search(fit)
+
     verify = command(
         "verify", "train with a plan on local processes, beside plain PyTorch", _VERIFY_EXAMPLES
     )
     verify.add_argument("--plan", metavar="FILE", help="a saved plan; without it, one is made")
     verify.add_argument("--steps", type=_positive, default=1, metavar="N", help="default: 1")
     _add_planning(verify, needs_cluster=False)
+    _add_search(verify, with_target=False)
 
     _add_plans(commands.add_parser("plans", help="list a server's plans", allow_abbrev=False))
 
@@ -127,14 +161,28 @@ def _add_label(parser: argparse.ArgumentParser, summary: str) -> None:
     )
 
 
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
+    add("--optimizer", default="adamw", help="adamw (default), sgd or none")
+    add("--precision", help="bf16-mixed (default: the model's own dtypes)")
+    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
+    _add_label(parser, "keep the plan on the server under this label")
+
+
+def _add_search(parser: argparse.ArgumentParser, with_target: bool = True) -> None:
+    add = parser.add_argument
+    add("--micro-batches", type=int, metavar="N", help="parts of the batch (default: searched)")
+    if with_target:
+        add("--target", help="only the layouts of torchtitan, megatron or deepspeed")
+
+
 def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
     add = parser.add_argument
-    add("--cluster", required=needs_cluster, help="PRESET:NODESxDEVICES, such as h100-80gb:8x8")
+    add("--cluster", required=needs_cluster, help=_CLUSTER_HELP)
     add("--mesh", type=_mesh, help="axis sizes, outermost first, such as 8x8 (default: searched)")
-    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
+    _add_training(parser)
     add("--host-memory", metavar="SIZE", help="of each node, for offload (default: no offload)")
-    add("--optimizer", default="adamw", help="adamw (default), sgd or none")
-    add("--micro-batches", type=int, metavar="N", help="only 1 is supported")
     add(
         "--pin",
         type=_pin,
@@ -145,9 +193,7 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
         "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R; "
         "may be repeated",
     )
-    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
     add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
-    _add_label(parser, "keep the plan on the server under this label")
 
 
 def _add_shared(parser: argparse.ArgumentParser) -> None:
@@ -207,6 +253,24 @@ def _seconds(text: str) -> float:
         return float(text.removesuffix("s"))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds") from None
+
+
+def _layout(text: str) -> object:
+    """The client checks the keys and their values."""
+    if text.lstrip().startswith("{"):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
+    layout: dict[str, int | str] = {}
+    for choice in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
+        key, _, value = choice.partition("=")
+        key = key.replace("-", "_")
+        if not value or key in layout:
+            fault = "is given twice" if value else "is not like tp=8"
+            raise argparse.ArgumentTypeError(f"{key!r} {fault}")
+        layout[key] = int(value) if value.isdecimal() else _ANSWERS.get(value, value)
+    return layout
 
 
 def _pin(text: str) -> tuple[str, dict[str, str | bool]]:

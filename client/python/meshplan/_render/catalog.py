@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
+from meshplan._render.arrangement import mesh_of
 from meshplan._render.text import duration, literal, size
 from meshplan.v1 import catalog_pb2, plan_pb2
 
@@ -19,7 +20,7 @@ def render_listing(plans: Sequence[catalog_pb2.StoredPlan], has_more: bool) -> R
             plan.id[:12],
             f"{info.create_time.ToDatetime():%Y-%m-%d %H:%M}",
             f"{cluster.device.name}:{cluster.nodes}x{cluster.devices_per_node}",
-            "x".join(str(axis.size) for axis in plan.mesh.axes),
+            mesh_of(plan).replace(" x ", "x"),
             f"{duration(plan.step_seconds)}, {size(plan.peak_bytes)}",
             _in_short(info.runs[-1]) if info.runs else "",
             _labels(info),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.table import Column, Table
 
+from meshplan._render.arrangement import mesh_of
 from meshplan._render.text import duration, size
 from meshplan.v1 import plan_pb2
 
@@ -22,7 +23,7 @@ def render_curve(plans: Sequence[plan_pb2.Plan]) -> Table:
             f"{seconds / min(times) - 1:.1%}",
             duration(plan.step_by_kind.recompute_seconds),
             size(plan.host_bytes),
-            " x ".join(str(axis.size) for axis in plan.mesh.axes),
+            mesh_of(plan),
             "━" * round(seconds / max(times) * _BAR_WIDTH),
         )
     return table

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from meshplan._render import arrangement
 from meshplan._render.text import counted, duration, listed, literal, size
 from meshplan.v1 import placement_pb2, plan_pb2, program_pb2
 
@@ -25,10 +26,11 @@ _RECOMPUTED = {
 _GATHERED = {
     program_pb2.GATHER_PER_PASS: "gathered twice",
     program_pb2.GATHER_PER_MICRO_BATCH: "gathered once",
+    program_pb2.GATHER_PER_STEP: "gathered once a step",
 }
 _LEGEND = (
     "Split: devices work on parts of the batch (usually dim 0) or of a weight (tensor parallel).\n"
-    "Sharded: devices store parts, and gather them once a step, or twice to save memory (FSDP)."
+    "Sharded: devices store parts, and gather them for a micro-batch once, or twice (FSDP)."
 )
 _BAR_WIDTH = 12
 _MAX_NAMES = 6
@@ -39,23 +41,36 @@ _MAX_OPERATIONS = 36
 
 def render_plan(plan: plan_pb2.Plan) -> RenderableType:
     cluster, optimizer = plan.cluster, _OPTIMIZERS.get(plan.optimizer, plan.optimizer)
+    kind = "Estimate" if plan.HasField("layout") and not plan.target else "Plan"
     title = (
-        f"Plan for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
+        f"{kind} for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
         f"in {counted(cluster.nodes, 'node')}, with {optimizer}"
     )
+    if plan.HasField("precision"):
+        title += f", computing in {plan.precision.compute_dtype}"
+    links = {"Inside a node": cluster.intra_node, "Between nodes": cluster.inter_node}
     warnings = [literal(f"Warning: {warning}", "yellow") for warning in plan.warnings]
     return Group(
         literal(title, "bold"),
         "",
         _headline(plan),
         "",
+        *arrangement.render_comparison(plan),
+        *arrangement.render_stages(plan),
         _blocks(plan),
         "",
         _breakdowns(plan),
         "",
         *_over_a_step(plan),
+        *arrangement.render_runners_up(plan),
+        *arrangement.render_settings(plan),
         *warnings,
         *(literal(f"Measured on {hardware}", "dim") for hardware in plan.measured_on),
+        *(
+            literal(f"{where}, by {link.measured_by}", "dim")
+            for where, link in links.items()
+            if link.measured_by
+        ),
         literal(f"id {plan.id}", "dim"),
     )
 
@@ -64,14 +79,30 @@ def _headline(plan: plan_pb2.Plan) -> Table:
     table = Table.grid(Column(), Column(style="bold cyan"), Column(), padding=(0, 2))
     share = plan.peak_bytes / max(plan.memory_budget, 1)
     table.add_row("Step time", duration(plan.step_seconds), literal(_origins(plan)))
-    table.add_row(
-        "Peak memory",
-        size(plan.peak_bytes),
-        f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}",
-    )
+    memory = Text(f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}")
+    if plan.over_budget:
+        memory.append(": it does not fit", "bold red")
+    elif plan.target:
+        memory.append(": an estimate, not a promise")
+    table.add_row("Peak memory", size(plan.peak_bytes), memory)
     sizes = [axis.size for axis in plan.mesh.axes]
     table.add_row("Mesh", " x ".join(map(str, sizes)), _links(sizes, plan.cluster.devices_per_node))
-    table.add_row("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh")
+    if plan.stages:
+        meshes = len({stage.mesh for stage in plan.stages})
+        schedule = "interleaved 1F1B" if len(plan.stages) > meshes else "1F1B"
+        table.add_row(
+            "Pipeline", f"{len(plan.stages)} stages", f"on {meshes} such meshes, {schedule}"
+        )
+    if plan.micro_batches > 1:
+        table.add_row("Accumulates", f"{plan.micro_batches:,}", "micro-batches in a step")
+    if plan.HasField("layout"):
+        table.add_row(
+            "Layout",
+            literal(plan.target or "given"),
+            literal(arrangement.describe_layout(plan.layout)),
+        )
+    else:
+        table.add_row("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh")
     if plan.host_bytes:
         table.add_row("Offloaded", size(plan.host_bytes), "from each device to its host")
     return table
@@ -230,6 +261,8 @@ def _breakdowns(plan: plan_pb2.Plan) -> Columns:
     }
     if time.offload_seconds:
         seconds_by_kind["offload"] = time.offload_seconds
+    if time.pipeline_seconds:
+        seconds_by_kind["pipeline waits"] = time.pipeline_seconds
     memory_title = f"Memory at the peak, {size(plan.peak_bytes)} of {size(plan.memory_budget)}"
     time_title = f"Time of a step, {duration(plan.step_seconds)}"
     # Side by side, or one below the other in a narrow terminal.
