@@ -42,11 +42,13 @@ def read(path: _files.StrPath) -> cluster_pb2.Cluster:
     """Raises InvalidRequest, which names the line and the key, or OSError."""
     path = Path(path)
     try:
+        text = _files.decode(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
         # But for its tabs, JSON is YAML. Nodes keep lines and repeated keys, and guess no types.
-        root = yaml.compose(_files.decode(path.read_bytes()).expandtabs(), yaml.SafeLoader)
+        root = yaml.compose(text.expandtabs(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InvalidRequest(f"{path}{line}: {error.problem}") from None
+        index = error.problem_mark.line if error.problem_mark else 0
+        lines = "\n".join(text.splitlines()[max(index - 1, 0) : index + 1])[-120:]
+        raise InvalidRequest(f"{path}, line {index + 1}: {error.problem}, in {lines!r}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(root, yaml.MappingNode):
