@@ -60,9 +60,11 @@ target_sources(
           replay/collective.cc
           replay/forward.cc
           replay/fsdp.cc
+          replay/ledger.cc
           replay/offload.cc
           replay/optimizer.cc
           replay/recorder.cc
           replay/replay.cc
+          replay/schedule.cc
           simulator.cc
           tracer.cc)

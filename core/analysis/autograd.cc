@@ -74,12 +74,12 @@ class PreHook : public autograd::FunctionPreHook {
 
 class AccumulationHook : public autograd::PostAccumulateGradHook {
  public:
-  explicit AccumulationHook(std::function<void(const at::Tensor&)> hook) : hook_(std::move(hook)) {}
+  explicit AccumulationHook(std::function<void(at::Tensor&)> hook) : hook_(std::move(hook)) {}
 
-  void operator()(const at::Tensor& leaf) override { hook_(leaf.grad()); }
+  void operator()(const at::Tensor& leaf) override { hook_(leaf.mutable_grad()); }
 
  private:
-  std::function<void(const at::Tensor&)> hook_;
+  std::function<void(at::Tensor&)> hook_;
 };
 
 // Like the engine, it adds in place where nothing else can see the sum.
@@ -199,7 +199,7 @@ void BeforeBackwardOf(const at::Tensor& tensor, std::function<void()> hook) {
       std::make_unique<PreHook>(std::move(hook)));
 }
 
-void AfterAccumulating(const at::Tensor& leaf, std::function<void(const at::Tensor&)> hook) {
+void AfterAccumulating(const at::Tensor& leaf, std::function<void(at::Tensor&)> hook) {
   autograd::impl::set_post_acc_grad_hooks(leaf,
                                           std::make_unique<AccumulationHook>(std::move(hook)));
 }

@@ -35,8 +35,8 @@ std::vector<at::Tensor> RecordFunction(
 // Calls `hook` when the gradient of `tensor` is complete, before it is used.
 void BeforeBackwardOf(const at::Tensor& tensor, std::function<void()> hook);
 
-// Calls `hook` when a gradient has been stored in `leaf`.
-void AfterAccumulating(const at::Tensor& leaf, std::function<void(const at::Tensor& grad)> hook);
+// Calls `hook` when a gradient has been stored in `leaf`. It may take the gradient away.
+void AfterAccumulating(const at::Tensor& leaf, std::function<void(at::Tensor& grad)> hook);
 
 // While it exists, the tensors that this thread saves for backward go to `pack`, and backward gets
 // them from the function that `pack` returned. That is destroyed when the tensor would be freed.

@@ -177,10 +177,6 @@ at::Tensor FakeDevice::View(c10::Storage storage, caffe2::TypeMeta dtype, at::In
   return tensor;
 }
 
-void FakeDevice::Relabel(const at::Tensor& tensor, Memory::Kind kind) {
-  if (Memory::Block* block = BlockOf(tensor)) block->Relabel(kind);
-}
-
 bool FakeDevice::Holds(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_fake(); }
 
 void FakeDevice::Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {

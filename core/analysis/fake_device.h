@@ -58,9 +58,6 @@ class FakeDevice {
   // A tensor without history that views `storage` as `tensor` views its own.
   at::Tensor ViewLike(const at::Tensor& tensor, c10::Storage storage) const;
 
-  // Counts the tensor's storage as of this kind from now on.
-  static void Relabel(const at::Tensor& tensor, Memory::Kind kind);
-
   static bool Holds(const at::Tensor& tensor);
 
   // Where kernels are recorded. Null drops them.

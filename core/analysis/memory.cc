@@ -6,6 +6,28 @@
 #include "core/analysis/checked.h"
 
 namespace meshplan {
+namespace {
+
+MemoryByKind& AddTimes(MemoryByKind& sum, int64_t factor, const MemoryByKind& term) {
+  CheckedSum(sum.total(), factor * term.total());
+  for (Memory::Kind kind :
+       {&MemoryByKind::parameter_bytes, &MemoryByKind::gradient_bytes,
+        &MemoryByKind::optimizer_bytes, &MemoryByKind::input_bytes, &MemoryByKind::activation_bytes,
+        &MemoryByKind::gathered_bytes, &MemoryByKind::workspace_bytes}) {
+    sum.*kind += factor * (term.*kind);
+  }
+  return sum;
+}
+
+}  // namespace
+
+MemoryByKind& operator+=(MemoryByKind& sum, const MemoryByKind& term) {
+  return AddTimes(sum, 1, term);
+}
+
+MemoryByKind& operator-=(MemoryByKind& sum, const MemoryByKind& term) {
+  return AddTimes(sum, -1, term);
+}
 
 Memory::Block::Block(Block&& other) noexcept { *this = std::move(other); }
 

@@ -9,6 +9,12 @@
 
 namespace meshplan {
 
+// Kind by kind. They throw if the total overflows.
+MemoryByKind& operator+=(MemoryByKind& sum, const MemoryByKind& term);
+MemoryByKind& operator-=(MemoryByKind& sum, const MemoryByKind& term);
+inline MemoryByKind operator+(MemoryByKind sum, const MemoryByKind& term) { return sum += term; }
+inline MemoryByKind operator-(MemoryByKind sum, const MemoryByKind& term) { return sum -= term; }
+
 // The account of one device's live bytes. It must outlive its blocks.
 class Memory {
  public:
@@ -42,6 +48,7 @@ class Memory {
   // Throws if the live bytes overflow.
   Block Allocate(int64_t bytes, Kind kind = &MemoryByKind::activation_bytes);
 
+  const MemoryByKind& live() const { return live_; }
   int64_t live_bytes() const { return live_.total(); }
 
   // What was live when the total was largest since the last call.

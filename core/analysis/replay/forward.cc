@@ -40,28 +40,32 @@ std::vector<int> WrittenInputs(const Interpreter& interpreter) {
 }  // namespace
 
 ForwardPass::ForwardPass(const Program& program, NamedTensors parameters, FakeDevice& device,
-                         Simulator& simulator, Fsdp& fsdp, Recorder& recorder)
+                         Simulator& simulator, Recorder& recorder)
     : program_(program),
       parameters_(std::move(parameters)),
       device_(device),
       simulator_(simulator),
-      fsdp_(fsdp),
       recorder_(recorder) {
   for (const Graph& graph : program.graphs) {
     interpreters_.push_back(OrThrow(Interpreter::Create(graph, device.device())));
     written_.push_back(WrittenInputs(interpreters_.back()));
   }
-  const auto count = static_cast<int>(program.segments.size());
-  for (int index = -1; index < count; ++index) {
-    const Segment& segment = index < 0 ? program.prologue : program.segments[index];
-    const Graph& graph = program.graphs.at(segment.graph);
-    TORCH_CHECK(segment.inputs.size() == graph.inputs.size() &&
-                    segment.outputs.size() == graph.outputs.size(),
-                "a segment's inputs and outputs are not those of graph ", segment.graph);
-    for (const std::string& name : segment.inputs) last_reader_[name] = index;
+  borders_.resize(program.regions.size());
+}
+
+void ForwardPass::FindReaders(const Stage& stage, absl::Span<const std::string> results) {
+  last_reader_.clear();
+  if (stage.prologue) {
+    for (const std::string& name : stage.prologue->inputs) last_reader_[name] = stage.begin - 1;
   }
-  last_reader_[program.loss] = count;
-  for (const Region& region : program.regions) borders_.push_back(BordersOf(region));
+  for (int index = stage.begin; index < stage.end; ++index) {
+    for (const std::string& name : program_.segments[index].inputs) last_reader_[name] = index;
+  }
+  for (const std::string& name : results) last_reader_[name] = stage.end;
+  for (size_t i = 0; i < borders_.size(); ++i) {
+    const Region& region = program_.regions[i];
+    if (stage.begin <= region.begin && region.end <= stage.end) borders_[i] = BordersOf(region);
+  }
 }
 
 ForwardPass::Borders ForwardPass::BordersOf(const Region& region) const {
@@ -72,7 +76,7 @@ ForwardPass::Borders ForwardPass::BordersOf(const Region& region) const {
     for (const std::string& name : segment.inputs) {
       if (!parameters_.contains(name) && known.insert(name).second) borders.inputs.push_back(name);
     }
-    for (int input : written_[segment.graph]) borders.written.insert(segment.inputs[input]);
+    for (int input : written_.at(segment.graph)) borders.written.insert(segment.inputs.at(input));
     for (const std::string& name : segment.outputs) {
       known.insert(name);
       if (IsReadFrom(name, region.end)) borders.outputs.push_back(name);
@@ -81,26 +85,53 @@ ForwardPass::Borders ForwardPass::BordersOf(const Region& region) const {
   return borders;
 }
 
-at::Tensor ForwardPass::Run(NamedTensors values) {
+void ForwardPass::RunPrologue(NamedTensors& values) {
   const Segment& prologue = program_.prologue;
-  recorder_.StartPrologue();
-  Advance(prologue.inputs, prologue.outputs, RunSegment(prologue, {}, values), 0, values);
-  for (const NamedTensors* tensors : {&parameters_, &std::as_const(values)}) {
-    for (const at::Tensor& tensor : std::views::values(*tensors)) {
-      recorder_.Ignore(tensor);
-      resident_.emplace(tensor.storage().unsafeGetStorageImpl(),
-                        tensor.storage().getWeakStorageImpl());
-    }
-  }
+  device_.set_work(&recorder_.replay().prologue.forward);
+  const Tensors results = RunSegment(prologue, {}, values);
+  for (size_t i = 0; i < results.size(); ++i) values[prologue.outputs[i]] = results[i];
+}
 
-  for (int group : program_.stages.front().shared_groups) fsdp_.PreForward(group, {});
-  RunRange(0, static_cast<int>(program_.segments.size()), program_.regions, {}, values);
+// Leaves of `values` what the stage reads, and of that the first micro-batch's part.
+void ForwardPass::TakeMicroBatch(const Stage& stage, NamedTensors& values) const {
+  absl::erase_if(values,
+                 [&](const auto& value) { return !IsReadFrom(value.first, stage.begin - 1); });
+  const int count = program_.schedule.micro_batches;
+  for (const auto& [name, split] : program_.schedule.splits) {
+    if (count == 1 || !values.contains(name)) continue;
+    at::Tensor& value = values.at(name);
+    value = value.unflatten(split.dim, {split.blocks, count, -1})
+                .select(split.dim + 1, 0)
+                .flatten(split.dim, split.dim + 1)
+                .contiguous();
+  }
+}
+
+ForwardPass::Tensors ForwardPass::RunStage(int index, NamedTensors values,
+                                           absl::Span<const std::string> results) {
+  const Stage& stage = program_.stages[index];
+  FindReaders(stage, results);
+  device_.set_work(&recorder_.replay().stage_prologues[index]);
+  TakeMicroBatch(stage, values);
+  if (const std::optional<Segment>& prologue = stage.prologue) {
+    Advance(prologue->inputs, prologue->outputs, RunSegment(*prologue, {}, values), stage.begin,
+            values);
+  }
+  const auto stay = [&](const at::Tensor& tensor) {
+    recorder_.Ignore(tensor);
+    resident_.emplace(tensor.storage().unsafeGetStorageImpl(),
+                      tensor.storage().getWeakStorageImpl());
+  };
+  if (index == 0) std::ranges::for_each(std::views::values(parameters_), stay);
+  std::ranges::for_each(std::views::values(values), stay);
+
+  for (int group : stage.shared_groups) EnterGroup(group, {});
+  RunRange(stage.begin, stage.end, program_.regions, {}, values);
   recorder_.FinishForward();
-  Tensors loss = LookUp({program_.loss}, values);
-  for (int group : std::views::reverse(program_.stages.front().shared_groups))
-    fsdp_.PostForward(group, loss);
-  fsdp_.FinishForward();
-  return loss[0];
+  Tensors found = LookUp(results, values);
+  for (int group : std::views::reverse(stage.shared_groups)) LeaveGroup(group, {found.data(), 1});
+  recorder_.EndSpan({PassEvent::kFinishForward});
+  return found;
 }
 
 void ForwardPass::RunRange(int begin, int end, absl::Span<const Region> regions,
@@ -154,15 +185,10 @@ ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Conte
                                              const NamedTensors& values) {
   Tensors inputs = LookUp(segment.inputs, values);
   if (context.again) {  // It goes round FSDP2's hooks, which are for one forward and one backward.
-    std::vector<int> regathered;
-    const absl::Cleanup reshard = [&] {
-      for (int group : regathered) fsdp_.Reshard(group);
+    const absl::Cleanup release = [&] {
+      for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRelease, group});
     };
-    for (int group : segment.groups) {
-      if (!fsdp_.Regather(group)) continue;
-      regathered.push_back(group);
-      recorder_.segment().regathered.push_back(group);
-    }
+    for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRegather, group});
     return RunGraph(segment, context, inputs);
   }
 
@@ -170,10 +196,40 @@ ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Conte
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!parameters_.contains(segment.inputs[i])) activations.push_back(&inputs[i]);
   }
-  for (int group : segment.groups) fsdp_.PreForward(group, activations);
+  for (int group : segment.groups) EnterGroup(group, activations);
   Tensors outputs = RunGraph(segment, context, inputs);
-  for (int group : std::views::reverse(segment.groups)) fsdp_.PostForward(group, outputs);
+  for (int group : std::views::reverse(segment.groups)) LeaveGroup(group, absl::MakeSpan(outputs));
   return outputs;
+}
+
+void ForwardPass::EnterGroup(int group, absl::Span<at::Tensor* const> inputs) {
+  recorder_.EndSpan({PassEvent::kPreForward, group});
+  Tensors watched;
+  for (const at::Tensor* input : inputs) {
+    if (input->requires_grad()) watched.push_back(*input);
+  }
+  if (watched.empty()) return;
+  watched = RecordFunction(watched, watched, [this, group](Tensors gradients) {
+    recorder_.EndSpan({PassEvent::kPostBackward, group});
+    return gradients;
+  });
+  auto replacement = watched.begin();
+  for (at::Tensor* input : inputs) {
+    if (input->requires_grad()) *input = *replacement++;
+  }
+}
+
+void ForwardPass::LeaveGroup(int group, absl::Span<at::Tensor> outputs) {
+  for (at::Tensor& output : outputs) {
+    const auto is_viewed = [&](int member) {
+      return output.is_alias_of(parameters_.at(program_.parameters[member].name));
+    };
+    if (std::ranges::any_of(program_.groups[group].parameters, is_viewed)) output = output.clone();
+    if (!output.requires_grad()) continue;
+    BeforeBackwardOf(output,
+                     [this, group] { recorder_.EndSpan({PassEvent::kPreBackward, group}); });
+  }
+  recorder_.EndSpan({PassEvent::kPostForward, group});
 }
 
 ForwardPass::Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
@@ -184,6 +240,10 @@ ForwardPass::Tensors ForwardPass::RunGraph(const Segment& segment, const Context
   const absl::Cleanup restore = [&] {
     if (context.kept) device_.set_interceptor(nullptr);
   };
+  const Graph& graph = program_.graphs.at(segment.graph);
+  TORCH_CHECK(
+      inputs.size() == graph.inputs.size() && segment.outputs.size() == graph.outputs.size(),
+      "a segment's inputs and outputs are not those of graph ", segment.graph);
   Interpreter::Hooks hooks;
   hooks.before = [&](NodeId id) {
     if (id < segment.origins.size()) recorder_.BeforeNode(segment.origins[id]);

@@ -12,7 +12,6 @@
 #include "absl/container/flat_hash_set.h"
 #include "core/analysis/interpreter.h"
 #include "core/analysis/replay/checkpoint.h"
-#include "core/analysis/replay/fsdp.h"
 #include "core/analysis/replay/offload.h"
 #include "core/analysis/replay/recorder.h"
 #include "core/analysis/simulator.h"
@@ -23,14 +22,20 @@ namespace meshplan {
 using NamedTensors = absl::flat_hash_map<std::string_view, at::Tensor>;
 
 // Runs a program's segments and regions: in forward, and again when backward asks for it. So it
-// must last until backward has ended. It refers to its arguments, and its methods throw.
+// must last until backward has ended, and a stage's backward must come before the next stage. It
+// refers to its arguments, and its methods throw.
 class ForwardPass {
  public:
   ForwardPass(const Program& program, NamedTensors parameters, FakeDevice& device,
-              Simulator& simulator, Fsdp& fsdp, Recorder& recorder);
+              Simulator& simulator, Recorder& recorder);
 
-  // From the program's inputs to its loss.
-  at::Tensor Run(NamedTensors values);
+  // Adds its outputs to the program's inputs.
+  void RunPrologue(NamedTensors& values);
+
+  // One micro-batch, from the values of the whole batch and what the stage has received. Returns
+  // the values named by `results`, of which only the first has a gradient.
+  std::vector<at::Tensor> RunStage(int index, NamedTensors values,
+                                   absl::Span<const std::string> results);
 
  private:
   using Tensors = std::vector<at::Tensor>;
@@ -47,6 +52,14 @@ class ForwardPass {
   void RunRegion(absl::Span<const Region> regions, Context context, NamedTensors& values);
   Tensors RunSegment(const Segment& segment, const Context& context, const NamedTensors& values);
   Tensors RunGraph(const Segment& segment, const Context& context, const Tensors& inputs);
+
+  // FSDP2's hooks. The first replaces those of `inputs` whose gradients will start the group's
+  // reduction, and the second those of `outputs` that are views of its parameters.
+  void EnterGroup(int group, absl::Span<at::Tensor* const> inputs);
+  void LeaveGroup(int group, absl::Span<at::Tensor> outputs);
+
+  void FindReaders(const Stage& stage, absl::Span<const std::string> results);
+  void TakeMicroBatch(const Stage& stage, NamedTensors& values) const;
 
   // Stores what the segments up to before `end` made, and drops what no later one reads.
   void Advance(absl::Span<const std::string> inputs, absl::Span<const std::string> outputs,
@@ -65,12 +78,11 @@ class ForwardPass {
   const NamedTensors parameters_;
   FakeDevice& device_;
   Simulator& simulator_;
-  Fsdp& fsdp_;
   Recorder& recorder_;
   std::vector<Interpreter> interpreters_;  // By graph.
   std::vector<std::vector<int>> written_;  // By graph: the indices of the inputs that it writes.
   std::vector<Borders> borders_;           // By region.
-  absl::flat_hash_map<std::string_view, int> last_reader_;
+  absl::flat_hash_map<std::string_view, int> last_reader_;  // In the present stage.
   Storages resident_;
 };
 

@@ -3,131 +3,194 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/analysis/autograd.h"
 #include "core/analysis/checked.h"
 
 namespace meshplan {
-namespace {
 
-int64_t TotalShardBytes(absl::Span<const at::Tensor> tensors, int64_t shards) {
-  int64_t bytes = 0;
-  for (const at::Tensor& tensor : tensors) bytes = CheckedSum(bytes, ShardBytes(tensor, shards));
-  return bytes;
+int64_t ShardElements(const TensorType& type, int64_t shards) {
+  const int64_t elements = type.elements();
+  if (shards == 1 || elements == 0) return elements;
+  const int64_t rows = type.shape[0];
+  return elements / rows * ((rows + shards - 1) / shards);
 }
 
-}  // namespace
-
-int64_t ShardBytes(const at::Tensor& parameter, int64_t shards) {
-  const auto bytes = static_cast<int64_t>(parameter.nbytes());
-  if (shards == 1 || bytes == 0) return bytes;
-  const int64_t rows = parameter.size(0);
-  return bytes / rows * ((rows + shards - 1) / shards);
+std::vector<int> GroupsOf(const Program& program, const Stage& stage) {
+  std::vector<int> groups = stage.shared_groups;
+  for (int index = stage.begin; index < stage.end; ++index) {
+    const std::vector<int>& own = program.segments[index].groups;
+    groups.insert(groups.end(), own.begin(), own.end());
+  }
+  return groups;
 }
 
-Fsdp::Fsdp(const Program& program, absl::Span<const at::Tensor> parameters, FakeDevice& device)
-    : program_(program), device_(device) {
-  for (const auto& [members, storage, compute_dtype, reduce_dtype] : program.groups) {
-    Unit& unit = units_.emplace_back();
-    for (int member : members) unit.parameters.push_back(parameters[member]);
-    unit.shards = GroupSize(program.mesh, storage.shard_axes);
-    unit.hold = storage.holds() || unit.shards == 1;  // A replicated unit has no other mode.
-    unit.stored = device.memory().Allocate(TotalShardBytes(unit.parameters, unit.shards),
-                                           &MemoryByKind::parameter_bytes);
+Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory& memory)
+    : device_(device), memory_(memory), groups_(GroupsOf(program, stage)) {
+  for (int index : groups_) {
+    const ParameterGroup& group = program.groups[index];
+    Unit& unit = units_[index];
+    unit.storage = group.storage;
+    unit.shards = GroupSize(program.mesh, group.storage.shard_axes);
+    unit.members.reserve(group.parameters.size());
+    for (int member : group.parameters) {
+      const Parameter& parameter = program.parameters[member];
+      const TensorType type = LocalType(parameter.input.type, parameter.placement, program.mesh);
+      members_[member] =
+          &unit.members.emplace_back(type.elements(), ShardElements(type, unit.shards));
+      unit.shard_elements = CheckedSum(unit.shard_elements, unit.members.back().shard_elements);
+      unit.stored_dtype = type.dtype;
+    }
+    unit.compute_dtype = group.compute_dtype.value_or(unit.stored_dtype);
+    unit.reduce_dtype = group.reduce_dtype.value_or(unit.compute_dtype);
+    unit.stored = Buffer(unit.shard_elements, unit.stored_dtype, &MemoryByKind::parameter_bytes);
   }
 }
 
-void Fsdp::PreForward(int group, absl::Span<at::Tensor* const> inputs) {
-  Unit& unit = units_[group];
+void Fsdp::PreForward(int group) {
+  Unit& unit = units_.at(group);
   if (!unit.gathered) last_received_ = FinishGather(unit);
-
-  std::vector<at::Tensor> watched;
-  for (const at::Tensor* input : inputs) {
-    if (input->requires_grad()) watched.push_back(*input);
-  }
-  if (watched.empty()) return;
-  watched = RecordFunction(watched, watched, [this, &unit](std::vector<at::Tensor> gradients) {
-    PostBackward(unit);
-    return gradients;
-  });
-  auto replacement = watched.begin();
-  for (at::Tensor* input : inputs) {
-    if (input->requires_grad()) *input = *replacement++;
-  }
 }
 
-void Fsdp::PostForward(int group, std::vector<at::Tensor>& outputs) {
-  Unit& unit = units_[group];
-  for (at::Tensor& output : outputs) {
-    const auto is_viewed = [&](const at::Tensor& base) { return output.is_alias_of(base); };
-    if (std::ranges::any_of(unit.parameters, is_viewed)) output = output.clone();
-    if (output.requires_grad()) BeforeBackwardOf(output, [this, &unit] { PreBackward(unit); });
-  }
-  if (!unit.hold) unit.gathered = {};
-  unit.previous = std::exchange(last_forward_, &unit);
+void Fsdp::PostForward(int group) {
+  Unit& unit = units_.at(group);
+  // A replicated unit always holds.
+  if (!unit.storage.holds() && unit.shards > 1) unit.gathered = {};
+  unit.positions.push_back(forward_order_.size());
+  forward_order_.push_back(&unit);
 }
 
 bool Fsdp::Regather(int group) {
-  if (units_[group].gathered) return false;
-  FinishGather(units_[group]);
-  return true;
+  Unit& unit = units_.at(group);
+  unit.is_borrowed = !unit.gathered;
+  FinishGather(unit);
+  return unit.is_borrowed;
 }
 
-void Fsdp::FinishBackward() {
-  const auto finish = [&](absl::Span<const int> groups) {
-    for (int group : groups) {
-      if (!units_[group].is_reduced) PostBackward(units_[group]);
-      units_[group].received = {};  // Fetched ahead for a backward that never came.
-    }
-  };
-  finish(program_.stages.front().shared_groups);
-  for (const Segment& segment : program_.segments) finish(segment.groups);
+void Fsdp::Release(int group) {
+  Unit& unit = units_.at(group);
+  if (unit.is_borrowed) unit.gathered = {};
+}
+
+void Fsdp::PreBackward(int group) {
+  Unit& unit = units_.at(group);
+  if (std::exchange(unit.began_backward, true)) return;
+  FinishGather(unit);
+  if (unit.positions.empty()) return;
+  const size_t position = unit.positions.back();
+  unit.positions.pop_back();
+  if (position > 0) StartGather(*forward_order_[position - 1]);
+}
+
+void Fsdp::PostBackward(int group, bool is_last) {
+  Unit& unit = units_.at(group);
+  unit.ended_backward = true;
+  for (Member& member : unit.members) {
+    if (!member.sum || !member.gradient) continue;
+    // The CPU casts a term before it adds it.
+    if (device_ == DeviceType::kCpu) Buffer(member.elements, unit.reduce_dtype);
+    member.gradient = {};
+  }
+  if (is_last || unit.storage.gather != Gather::kPerStep) unit.gathered = {};
+  if (is_last || unit.storage.reduces_each) return Reduce(unit, is_last);
+
+  for (Member& member : unit.members) {
+    member.gradient.Relabel(&MemoryByKind::gradient_bytes);
+    if (!member.gradient || unit.reduce_dtype == unit.compute_dtype) continue;
+    member.sum = Buffer(member.elements, unit.reduce_dtype, &MemoryByKind::gradient_bytes);
+    member.gradient = {};
+  }
+}
+
+void Fsdp::FinishBackward(bool is_last) {
+  for (int group : groups_) {
+    Unit& unit = units_.at(group);
+    if (!unit.ended_backward) PostBackward(group, is_last);
+    unit.began_backward = unit.ended_backward = false;
+    unit.received = {};  // Fetched ahead for a backward that never came.
+    unit.summed = {};
+    unit.positions.clear();
+  }
+  forward_order_.clear();
   last_sent_ = {};
+}
+
+Memory::Block* Fsdp::Gradient(int parameter) {
+  const auto found = members_.find(parameter);
+  return found == members_.end() ? nullptr : &found->second->gradient;
 }
 
 void Fsdp::StartGather(Unit& unit) {
   if (unit.gathered || unit.received || unit.shards == 1) return;
-  unit.received = Buffer(CheckedProduct(unit.stored.bytes(), unit.shards));
+  const bool casts = unit.compute_dtype != unit.stored_dtype;
+  const Memory::Block cast = Buffer(casts ? unit.shard_elements : 0, unit.compute_dtype);
+  unit.received = Buffer(CheckedProduct(unit.shard_elements, unit.shards), unit.compute_dtype);
 }
 
 // Returns the all-gather's output, which the caller frees.
 Memory::Block Fsdp::FinishGather(Unit& unit) {
+  if (unit.gathered) return {};
   StartGather(unit);
-  if (!unit.gathered) unit.gathered = Buffer(CheckedProduct(unit.stored.bytes(), unit.shards));
+  if (unit.shards == 1 && unit.compute_dtype != unit.stored_dtype) {
+    // It casts and then copies one parameter at a time.
+    std::vector<Memory::Block> copies;
+    Memory::Block cast;
+    for (const Member& member : unit.members) {
+      cast = Buffer(member.elements, unit.compute_dtype);
+      copies.push_back(Buffer(member.elements, unit.compute_dtype));
+    }
+  }
+  unit.gathered = Buffer(CheckedProduct(unit.shard_elements, unit.shards), unit.compute_dtype);
   return std::move(unit.received);
 }
 
-void Fsdp::PreBackward(Unit& unit) {
-  if (std::exchange(unit.began_backward, true)) return;
-  FinishGather(unit);
-  if (unit.previous != nullptr) StartGather(*unit.previous);
-}
-
-void Fsdp::PostBackward(Unit& unit) {
-  unit.is_reduced = true;
-  std::vector<at::Tensor> gradients;
-  for (const at::Tensor& parameter : unit.parameters) {
-    if (parameter.grad().defined()) gradients.push_back(std::move(parameter.mutable_grad()));
-  }
-  unit.gathered = {};
+void Fsdp::Reduce(Unit& unit, bool is_last) {
   last_sent_ = {};
-  if (gradients.empty()) return;
-
-  const int64_t shard_bytes = TotalShardBytes(gradients, unit.shards);
-  last_sent_ = Buffer(CheckedProduct(shard_bytes, unit.shards));
-  if (device_.type() == DeviceType::kCpu) {  // Its copy pads the uneven gradients first.
-    std::vector<at::Tensor> uneven = gradients;
-    std::erase_if(uneven, [&](const at::Tensor& x) { return x.size(0) % unit.shards == 0; });
-    Buffer(TotalShardBytes(uneven, unit.shards) * unit.shards);
+  std::vector<Member*> members;
+  int64_t elements = 0;
+  for (Member& member : unit.members) {
+    if (!member.gradient && !member.sum) continue;
+    members.push_back(&member);
+    elements += member.shard_elements;
   }
+  if (members.empty()) return;
+
+  last_sent_ = Buffer(elements * unit.shards, unit.reduce_dtype);
+  if (device_ == DeviceType::kCpu) CopyIn(unit, members);
+  Memory::Block last;
+  for (Member* member : members) last = std::move(member->sum ? member->sum : member->gradient);
   // A loop variable of `foreach_reduce` holds the last gradient to the end.
-  const at::Tensor last = unit.shards > 1 ? gradients.back() : at::Tensor();
-  gradients.clear();
-  unit.gradients = device_.memory().Allocate(shard_bytes, &MemoryByKind::gradient_bytes);
-  if (unit.shards == 1) Buffer(shard_bytes);  // It divides by the factor, though that is 1.
+  if (unit.shards == 1) last = {};
+
+  Memory::Block result = Buffer(elements, unit.reduce_dtype, &MemoryByKind::gradient_bytes);
+  // It divides by the factor, though that is 1.
+  if (unit.shards == 1) Buffer(elements, unit.reduce_dtype);
+  const bool has_replicas = !unit.storage.replicate_axes.empty();
+  if (has_replicas && !is_last) {
+    if (!unit.partial) unit.partial = std::move(result);
+    return;
+  }
+  if (unit.reduce_dtype != unit.stored_dtype) {
+    Memory::Block cast = Buffer(elements, unit.stored_dtype, &MemoryByKind::gradient_bytes);
+    if (has_replicas) unit.summed = std::move(result);
+    result = std::move(cast);
+  }
+  if (!unit.gradients) unit.gradients = std::move(result);
+  unit.partial = {};
 }
 
-Memory::Block Fsdp::Buffer(int64_t bytes) {
-  return device_.memory().Allocate(bytes, &MemoryByKind::gathered_bytes);
+// The CPU's copy into the flat buffer first pads the uneven gradients, and casts through a copy.
+void Fsdp::CopyIn(const Unit& unit, const std::vector<Member*>& members) {
+  const DType dtype = members.front()->sum ? unit.reduce_dtype : unit.compute_dtype;
+  int64_t uneven = 0, largest = 0;
+  for (const Member* member : members) {
+    const int64_t padded = member->shard_elements * unit.shards;
+    if (padded != member->elements) uneven += padded;
+    largest = std::max(largest, padded);
+  }
+  Buffer(uneven + (dtype != unit.reduce_dtype ? largest : 0), dtype);
+}
+
+Memory::Block Fsdp::Buffer(int64_t elements, DType dtype, Memory::Kind kind) {
+  return memory_.Allocate(CheckedProduct(elements, dtype.bytes()), kind);
 }
 
 }  // namespace meshplan

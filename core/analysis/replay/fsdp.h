@@ -1,64 +1,82 @@
 #ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_FSDP_H_
 #define MESHPLAN_CORE_ANALYSIS_REPLAY_FSDP_H_
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
+#include <map>
 #include <vector>
 
-#include "absl/types/span.h"
-#include "core/analysis/fake_device.h"
+#include "absl/container/flat_hash_map.h"
 #include "core/analysis/memory.h"
 #include "core/graph/program.h"
 
 namespace meshplan {
 
-// The bytes that a device stores of a parameter whose rows are cut into `shards` padded parts.
-int64_t ShardBytes(const at::Tensor& parameter, int64_t shards);
+// The elements that a device stores of a parameter whose rows are cut into `shards` padded parts.
+int64_t ShardElements(const TensorType& type, int64_t shards);
 
-// Allocates and frees as FSDP2 (torch.distributed.fsdp._fully_shard) does for a program's groups in
-// one step. Its methods are FSDP2's hooks, and register those of backward with autograd.
+// The groups that a stage gathers: the shared ones, and then its segments'.
+std::vector<int> GroupsOf(const Program& program, const Stage& stage);
+
+// Allocates and frees as one root of FSDP2 (torch.distributed.fsdp._fully_shard) does for a stage's
+// groups: stored and gathered parameters, and gradients. Most of its methods are FSDP2's hooks.
 class Fsdp {
  public:
-  // `parameters` are the program's as its segments see them. Those in groups must be uncounted:
-  // this class counts their bytes, stored and gathered.
-  Fsdp(const Program& program, absl::Span<const at::Tensor> parameters, FakeDevice& device);
+  // It refers to `memory`.
+  Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory& memory);
 
-  // Gathers. It replaces those of `inputs` whose gradients will start the group's reduction.
-  void PreForward(int group, absl::Span<at::Tensor* const> inputs);
-
-  // It replaces those of `outputs` that are views of the group's parameters.
-  void PostForward(int group, std::vector<at::Tensor>& outputs);
+  void PreForward(int group);
+  void PostForward(int group);
+  void FinishForward() { last_received_ = {}; }
 
   // For a recomputation: gathers a group if it is not gathered, and returns whether it did.
+  // `Release` undoes that.
   bool Regather(int group);
-  void Reshard(int group) { units_[group].gathered = {}; }
+  void Release(int group);
 
-  void FinishForward() { last_received_ = {}; }
-  void FinishBackward();
+  void PreBackward(int group);
+  // `is_last` says that no micro-batch follows.
+  void PostBackward(int group, bool is_last);
+  void FinishBackward(bool is_last);
+
+  // Where autograd stores the gradient of a gathered parameter. Null for one in no group.
+  Memory::Block* Gradient(int parameter);
 
  private:
+  struct Member {
+    int64_t elements = 0, shard_elements = 0;
+    Memory::Block gradient;
+    Memory::Block sum;  // Of earlier gradients, if they are reduced in another dtype.
+  };
+
   struct Unit {
-    std::vector<at::Tensor> parameters;
+    Storage storage;
     int64_t shards = 1;
-    bool hold = false;
+    DType stored_dtype, compute_dtype, reduce_dtype;
+    std::vector<Member> members;
+    int64_t shard_elements = 0;
+
     Memory::Block stored, gradients;
-    Memory::Block received;    // An all-gather's flat output.
-    Memory::Block gathered;    // The parameters, copied out of it.
-    Unit* previous = nullptr;  // The one whose forward ended just before.
-    bool began_backward = false, is_reduced = false;
+    Memory::Block received;         // An all-gather's flat output.
+    Memory::Block gathered;         // The parameters, copied out of it.
+    Memory::Block partial;          // Gradients that wait for their sum over the replicas.
+    Memory::Block summed;           // That sum, if it is then cast.
+    std::vector<size_t> positions;  // In `forward_order_`, of forwards that backward has not met.
+    bool is_borrowed = false, began_backward = false, ended_backward = false;
   };
 
   void StartGather(Unit& unit);
   Memory::Block FinishGather(Unit& unit);
-  void PreBackward(Unit& unit);
-  void PostBackward(Unit& unit);
-  Memory::Block Buffer(int64_t bytes);
+  void Reduce(Unit& unit, bool is_last);
+  void CopyIn(const Unit& unit, const std::vector<Member*>& members);
+  Memory::Block Buffer(int64_t elements, DType dtype,
+                       Memory::Kind kind = &MemoryByKind::gathered_bytes);
 
-  const Program& program_;
-  FakeDevice& device_;
-  std::vector<Unit> units_;  // By group.
-  Unit* last_forward_ = nullptr;
+  DeviceType device_;
+  Memory& memory_;
+  std::vector<int> groups_;
+  std::map<int, Unit> units_;                  // By group.
+  absl::flat_hash_map<int, Member*> members_;  // By parameter.
+  std::vector<Unit*> forward_order_;           // As forwards ended, since the last backward.
   // FSDP2 keeps each until the next of its kind, so that copies overlap with collectives.
   Memory::Block last_received_, last_sent_;
 };

@@ -4,39 +4,50 @@
 
 #include <algorithm>
 
-#include "core/analysis/checked.h"
-
 namespace meshplan {
+namespace {
 
-Recorder::Recorder(FakeDevice& device, size_t segments, bool by_node)
-    : device_(device), by_node_(by_node) {
-  replay().segments.resize(segments);
+// Of the things that began at these sequence numbers, the one that recorded a function.
+std::optional<int> OwnerOf(uint64_t function, const std::vector<std::pair<uint64_t, int>>& starts) {
+  const auto next =
+      std::ranges::upper_bound(starts, function, {}, &std::pair<uint64_t, int>::first);
+  return next == starts.begin() ? std::nullopt : std::optional(next[-1].second);
 }
 
-// Ends a span of time, and says where the peak of the next one goes.
-void Recorder::Switch(MemoryByKind* peak, int64_t* node_peak) {
-  const MemoryByKind found = device_.memory().TakePeak();
-  for (MemoryByKind* each : {&replay().peak, peak_}) {
-    if (each != nullptr && found.total() > each->total()) *each = found;
-  }
-  if (node_peak_ != nullptr) *node_peak_ = std::max(*node_peak_, found.total());
-  peak_ = peak;
-  node_peak_ = node_peak;
+}  // namespace
+
+void Recorder::StartMicroBatch(int first_segment) {
+  device_.memory().TakePeak();
+  base_ = device_.memory().live();
+  span_ = {.segment = first_segment};
+  segment_starts_.clear();
+  node_starts_.clear();
 }
 
-void Recorder::StartPrologue() {
-  segment_ = &replay().prologue;
-  Switch(&segment_->forward_peak, nullptr);
-  device_.set_work(&segment_->forward);
+void Recorder::EndSpan(const PassEvent& event) {
+  span_.peak = device_.memory().TakePeak() - base_;
+  span_.end = device_.memory().live() - base_;
+  span_.event = event;
+  spans_.push_back(span_);
 }
 
-void Recorder::StartForward(size_t segment) {
+std::vector<PassSpan> Recorder::TakeSpans() {
+  EndSpan();
+  span_ = {};
+  return std::exchange(spans_, {});
+}
+
+SegmentReplay& Recorder::segment() {
+  return span_.segment >= 0 ? replay().segments[*span_.segment] : replay().prologue;
+}
+
+void Recorder::StartForward(int index) {
   FinishNode();
-  if (segment == 0 && by_node_) Watch();
-  segment_ = &replay().segments[segment];
-  segment_starts_.push_back(NextSequenceNumber());
-  Switch(&segment_->forward_peak, nullptr);
-  device_.set_work(&segment_->forward);
+  if (by_node_ && !hooks_) Watch();
+  EndSpan();
+  span_.segment = index;
+  segment_starts_.emplace_back(NextSequenceNumber(), index);
+  device_.set_work(&segment().forward);
 }
 
 void Recorder::Ignore(const at::Tensor& tensor) {
@@ -47,7 +58,7 @@ void Recorder::Watch() {
   hooks_.emplace([this](const at::Tensor& tensor) {
     Recording::Node& node = recording_.nodes[*node_];
     Note(tensor, node.saved);
-    node.saving_kernels = segment_->forward.kernels.size() - first_kernel_;
+    node.saving_kernels = segment().forward.kernels.size() - first_kernel_;
     return SavedTensorHooks::Keep(tensor);
   });
   device_.set_interceptor([this](FakeDevice::Stack& stack, absl::FunctionRef<void()> run) {
@@ -82,11 +93,10 @@ void Recorder::BeforeNode(NodeId origin) {
   node_ = origin;
   node_starts_.emplace_back(NextSequenceNumber(), origin);
   recording_.nodes.resize(origin + 1);
-  Recording::Node& node = recording_.nodes[origin];
-  Switch(peak_, &node.forward_peak);
-  node.forward_start = device_.memory().live_bytes();
-  first_kernel_ = segment_->forward.kernels.size();
-  first_transfer_ = segment_->forward.transfers.size();
+  EndSpan();
+  span_.node = origin;
+  first_kernel_ = segment().forward.kernels.size();
+  first_transfer_ = segment().forward.transfers.size();
 }
 
 void Recorder::Use(const at::Tensor& tensor) {
@@ -95,9 +105,10 @@ void Recorder::Use(const at::Tensor& tensor) {
 
 void Recorder::FinishNode() {
   if (!node_) return;
-  Switch(peak_, nullptr);
+  EndSpan();
+  span_.node.reset();
   Recording::Node& node = recording_.nodes[*std::exchange(node_, std::nullopt)];
-  const auto& [kernels, transfers] = segment_->forward;
+  const auto& [kernels, transfers] = segment().forward;
   node.forward = {{kernels.begin() + first_kernel_, kernels.end()},
                   {transfers.begin() + first_transfer_, transfers.end()}};
   if (std::exchange(changes_results_, false)) node.results.clear();
@@ -110,42 +121,13 @@ void Recorder::FinishForward() {
 }
 
 void Recorder::BeforeFunction(std::optional<uint64_t> function) {
-  if (!function) return;  // Storing a gradient is work of the node that computed it.
-  const auto segments = std::ranges::upper_bound(segment_starts_, *function);
-  segment_ = segments == segment_starts_.begin()
-                 ? &replay().prologue
-                 : &replay().segments[segments - segment_starts_.begin() - 1];
-  const auto nodes =
-      std::ranges::upper_bound(node_starts_, *function, {}, &std::pair<uint64_t, NodeId>::first);
-  Recording::Node* node =
-      nodes == node_starts_.begin() ? nullptr : &recording_.nodes[nodes[-1].second];
-  Switch(&segment_->backward_peak, node != nullptr ? &node->backward_peak : nullptr);
-  if (node != nullptr && node->backward_start == 0) {
-    node->backward_start = device_.memory().live_bytes();
-  }
-  device_.set_work(&segment_->backward);
-}
-
-void Recorder::StartUpdate() { Switch(&replay().update_peak, nullptr); }
-
-Recording Recorder::Finish(int64_t state_bytes) && {
-  Switch(nullptr, nullptr);
-  CheckedSum(replay().peak.total(), state_bytes);
-  std::vector peaks = {&replay().peak, &replay().update_peak, &replay().prologue.forward_peak,
-                       &replay().prologue.backward_peak};
-  for (SegmentReplay& segment : replay().segments) {
-    peaks.insert(peaks.end(), {&segment.forward_peak, &segment.backward_peak});
-  }
-  for (MemoryByKind* peak : peaks) {
-    if (peak->total() > 0) peak->optimizer_bytes += state_bytes;
-  }
-  for (Recording::Node& node : recording_.nodes) {
-    for (int64_t* bytes :
-         {&node.forward_start, &node.forward_peak, &node.backward_start, &node.backward_peak}) {
-      if (*bytes > 0) *bytes += state_bytes;
-    }
-  }
-  return std::move(recording_);
+  // Storing a gradient is work of the node that computed it, in a span of its own.
+  if (!function) return EndSpan();
+  const int index = OwnerOf(*function, segment_starts_).value_or(PassSpan::kPrologue);
+  const std::optional<NodeId> node = OwnerOf(*function, node_starts_);
+  if (index != span_.segment || node != span_.node) EndSpan();
+  span_ = {.segment = index, .node = node};
+  device_.set_work(&segment().backward);
 }
 
 }  // namespace meshplan

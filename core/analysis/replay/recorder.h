@@ -10,58 +10,62 @@
 
 #include "core/analysis/autograd.h"
 #include "core/analysis/fake_device.h"
+#include "core/analysis/replay/timeline.h"
 #include "core/analysis/storage_numbers.h"
 #include "core/graph/runner.h"
 
 namespace meshplan {
 
-// Follows a replay, and gives the device's work and peaks to the part of the step that is running.
+// Follows the passes of a replay. It gives the device's work to the part of the step that is
+// running, and cuts the course of its memory into spans.
 class Recorder {
  public:
-  // Without `by_node`, it fills in only the recording's replay. It refers to `device`.
-  Recorder(FakeDevice& device, size_t segments, bool by_node);
+  // Without `by_node`, it leaves out the recording's nodes. It refers to its arguments.
+  Recorder(FakeDevice& device, Recording& recording, bool by_node)
+      : device_(device), recording_(recording), by_node_(by_node) {}
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder() { Unwatch(); }
 
   Replay& replay() { return recording_.replay; }
 
-  void StartPrologue();
-  void StartForward(size_t segment);
+  // From now on, bytes count from those that are live.
+  void StartMicroBatch(int first_segment);
+  void StartForward(int segment);
   // Of a segment's nodes, by origin. Only those of a program without regions are recorded.
   void BeforeNode(NodeId origin);
   bool is_in_node() const { return node_.has_value(); }
   void Use(const at::Tensor& tensor);
   void FinishForward();
   void BeforeFunction(std::optional<uint64_t> function);  // For `RunBackward`.
-  void StartUpdate();
+
+  // Ends the present span.
+  void EndSpan(const PassEvent& event = {});
+  // Ends a pass, and returns its spans.
+  std::vector<PassSpan> TakeSpans();
 
   // The segment whose forward or backward is running.
-  SegmentReplay& segment() { return *segment_; }
+  SegmentReplay& segment();
 
   // A storage that the segments do not make.
   void Ignore(const at::Tensor& tensor);
 
-  // The optimizer's state was live all along, but only the end shows which parameters have any.
-  Recording Finish(int64_t state_bytes) &&;
-
  private:
   void Watch();
   void Unwatch();
-  void Switch(MemoryByKind* peak, int64_t* node_peak);
   void FinishNode();
   void Note(const at::Tensor& tensor, std::vector<StorageId>& list);
 
   FakeDevice& device_;
+  Recording& recording_;
   const bool by_node_;
-  Recording recording_;
-  SegmentReplay* segment_ = nullptr;
-  MemoryByKind* peak_ = nullptr;
-  int64_t* node_peak_ = nullptr;
 
-  // The sequence numbers at which each segment and each node began.
-  std::vector<uint64_t> segment_starts_;
-  std::vector<std::pair<uint64_t, NodeId>> node_starts_;
+  MemoryByKind base_;
+  std::vector<PassSpan> spans_;
+  PassSpan span_;  // The present one.
+
+  // The sequence numbers at which each segment and each node of the micro-batch began.
+  std::vector<std::pair<uint64_t, int>> segment_starts_, node_starts_;
 
   StorageNumbers storages_{recording_.storage_bytes};
   StorageId first_storage_ = 0;  // That the segments make.

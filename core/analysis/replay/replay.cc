@@ -1,14 +1,18 @@
 #include "core/analysis/replay/replay.h"
 
+#include <algorithm>
+#include <functional>
 #include <optional>
+#include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "core/analysis/autograd.h"
+#include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/replay/forward.h"
-#include "core/analysis/replay/fsdp.h"
-#include "core/analysis/replay/optimizer.h"
+#include "core/analysis/replay/ledger.h"
 #include "core/analysis/replay/recorder.h"
 #include "core/analysis/simulator.h"
 #include "core/analysis/torch_types.h"
@@ -17,85 +21,188 @@
 namespace meshplan {
 namespace {
 
-// One step of a program. Its methods also throw what LibTorch throws.
+// The stage that computes a value. The last stands in for the prologue.
+int StageOf(const Program& program, const std::string& value) {
+  const auto makes = [&](const Segment& segment) {
+    return std::ranges::count(segment.outputs, value) > 0;
+  };
+  const auto is_maker = [&](const Stage& stage) {
+    const auto segments = program.segments.begin();
+    return std::any_of(segments + stage.begin, segments + stage.end, makes) ||
+           (stage.prologue && makes(*stage.prologue));
+  };
+  const auto stages = program.stages.begin();
+  return static_cast<int>(std::find_if(stages, program.stages.end() - 1, is_maker) - stages);
+}
+
+// The value that a stage passes to the next, or the loss.
+const std::string& ResultOf(const Program& program, int stage) {
+  if (stage + 1 == program.stages.size()) return program.loss;
+  const Stage& own = program.stages[stage];
+  const Stage& next = program.stages[stage + 1];
+  for (int reader = next.begin; reader < next.end; ++reader) {
+    for (const std::string& name : program.segments[reader].inputs) {
+      for (int maker = own.begin; maker < own.end; ++maker) {
+        if (std::ranges::count(program.segments[maker].outputs, name) > 0) return name;
+      }
+    }
+  }
+  TORCH_CHECK(false, "stage ", stage + 1, " reads nothing of the one before");
+}
+
+// Runs the prologue, and one micro-batch through each stage. Its methods also throw what LibTorch
+// throws.
 class Replayer {
  public:
   Replayer(const Program& program, DeviceType device, const Calibration* calibration, bool by_node)
       : program_(program),
         device_(device),
         simulator_(device_, calibration),
-        recorder_(device_, program.segments.size(), by_node) {}
+        recorder_(device_, recording_, by_node),
+        forward_(program, MakeParameters(), device_, simulator_, recorder_) {}
 
   absl::StatusOr<Recording> Run(Optimizer optimizer) && {
+    const auto stages = static_cast<int>(program_.stages.size());
+    const auto& [micro_batches, meshes, splits] = program_.schedule;
+    TORCH_CHECK(meshes > 0 && micro_batches >= meshes &&
+                    (stages == meshes || (meshes > 1 && stages > 0 && stages % meshes == 0 &&
+                                          micro_batches % meshes == 0)),
+                "no schedule runs ", micro_batches, " micro-batches through ", stages,
+                " stages on ", meshes, " meshes");
+    Replay& replay = recording_.replay;
+    replay.segments.resize(program_.segments.size());
+    replay.stage_prologues.resize(stages);
+
     NamedTensors batch;  // The caller holds it, and the model its buffers, for the whole step.
     for (const auto& [name, input] : program_.inputs) {
       batch[name] = device_.Empty(input.type, &MemoryByKind::input_bytes)
                         .set_requires_grad(input.requires_grad);
     }
-    NamedTensors parameters = MakeParameters();
-    Fsdp fsdp(program_, parameters_, device_);
-    ForwardPass forward(program_, std::move(parameters), device_, simulator_, fsdp, recorder_);
-    const at::Tensor loss = forward.Run(batch);
-    if (loss.requires_grad()) {
-      const auto before = [&](std::optional<uint64_t> function) {
-        simulator_.BeforeFunction(function);
-        recorder_.BeforeFunction(function);
-      };
-      RETURN_IF_ERROR(RunBackward({loss}, {loss.new_empty(loss.sizes())}, before));
-      fsdp.FinishBackward();
-    }
+    NamedTensors values = batch;
+    forward_.RunPrologue(values);
+    StepTimeline timeline = {device_.memory().TakePeak(), device_.memory().live()};
 
-    recorder_.StartUpdate();
-    const auto [state_bytes, step_bytes] = MemoryOf(optimizer, Trained(), device_.type());
-    device_.memory().Allocate(step_bytes, &MemoryByKind::optimizer_bytes);
-    recorder_.replay().unmeasured = simulator_.TakeUnmeasured();
-    return std::move(recorder_).Finish(state_bytes);
+    std::vector<std::pair<int64_t, int64_t>> offloaded(meshes);
+    for (int stage = 0; stage < stages; ++stage) {
+      // A single micro-batch frees each value after its last reader.
+      ASSIGN_OR_RETURN(
+          timeline.stages.emplace_back(),
+          RunMicroBatch(stage, micro_batches == 1 ? std::exchange(values, {}) : values));
+      offloaded[stage % meshes].first += std::exchange(replay.offloaded_bytes, 0);
+      offloaded[stage % meshes].second += std::exchange(replay.offloaded_storages, 0);
+    }
+    std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
+    replay.unmeasured = simulator_.TakeUnmeasured();
+    AccountForStep(program_, timeline, optimizer, device_.type(), recording_);
+    return std::move(recording_);
   }
 
  private:
+  // As the segments see them. The ledger counts them, and their gradients.
   NamedTensors MakeParameters() {
-    shards_.resize(program_.parameters.size());
-    has_gradient_.resize(program_.parameters.size());
-    for (const auto& [members, storage, compute_dtype, reduce_dtype] : program_.groups) {
-      for (int member : members) shards_[member] = GroupSize(program_.mesh, storage.shard_axes);
+    std::vector<const ParameterGroup*> groups(program_.parameters.size());
+    for (const ParameterGroup& group : program_.groups) {
+      for (int member : group.parameters) groups[member] = &group;
     }
     NamedTensors named;
-    for (size_t i = 0; i < program_.parameters.size(); ++i) {
+    for (int i = 0; i < program_.parameters.size(); ++i) {
       const auto& [name, input, placement] = program_.parameters[i];
-      const TensorType type = LocalType(input.type, placement, program_.mesh);
-      const bool is_grouped = shards_[i].has_value();
-      const at::Tensor parameter = is_grouped ? device_.Uncounted({type.dtype, type.shape})
-                                              : device_.Empty(type, &MemoryByKind::parameter_bytes);
-      parameters_.push_back(parameter);
-      named[name] = parameter.set_requires_grad(input.requires_grad);
+      TensorType type = LocalType(input.type, placement, program_.mesh);
+      if (groups[i] != nullptr) {
+        type.dtype = groups[i]->compute_dtype.value_or(type.dtype);
+        type.strides.clear();
+      }
+      const at::Tensor& parameter = named[name] =
+          device_.Uncounted(type).set_requires_grad(input.requires_grad);
       if (!input.requires_grad) continue;
-      AfterAccumulating(parameter, [this, i, is_grouped](const at::Tensor& gradient) {
-        has_gradient_[i] = true;
-        if (!is_grouped) FakeDevice::Relabel(gradient, &MemoryByKind::gradient_bytes);
+      AfterAccumulating(parameter, [this, i](at::Tensor& gradient) {
+        // A part of its storage may be another gradient, or an activation's.
+        const c10::Storage& storage = gradient.storage();
+        const size_t bytes = storage.use_count() == 1 ? storage.nbytes() : gradient.nbytes();
+        gradient.reset();
+        recorder_.EndSpan({PassEvent::kGradient, i, static_cast<int64_t>(bytes)});
       });
     }
     return named;
   }
 
-  std::vector<TrainedShard> Trained() const {
-    std::vector<TrainedShard> trained;
-    for (size_t i = 0; i < parameters_.size(); ++i) {
-      if (!has_gradient_[i]) continue;
-      trained.push_back({program_.parameters[i].input.type.dtype,
-                         ShardBytes(parameters_[i], shards_[i].value_or(1))});
+  absl::StatusOr<StageTimeline> RunMicroBatch(int stage, NamedTensors values) {
+    StageTimeline timeline;
+    const bool is_last = stage + 1 == program_.stages.size();
+    recorder_.StartMicroBatch(program_.stages[stage].begin);
+    at::Tensor received;  // It is held until backward has ended.
+    if (stage > 0) {
+      received = values[ResultOf(program_, stage - 1)] = Receive(sent_.type, timeline.forward);
+      received.set_requires_grad(sent_.requires_grad);
     }
-    return trained;
+    at::Tensor result = RunForward(stage, std::move(values), timeline);
+    sent_.type = TypeOf(result);
+    sent_.type.strides.clear();
+    sent_.requires_grad = result.requires_grad();
+    if (!is_last) {  // Only its history stays.
+      result.contiguous();
+      result = WithoutData(result);
+    }
+    timeline.forward.spans = recorder_.TakeSpans();
+
+    if (result.requires_grad()) {
+      const at::Tensor gradient =
+          is_last ? result.new_empty(result.sizes()) : Receive(sent_.type, timeline.backward);
+      const auto before = [&](std::optional<uint64_t> function) {
+        simulator_.BeforeFunction(function);
+        recorder_.BeforeFunction(function);
+      };
+      RETURN_IF_ERROR(RunBackward({result}, {gradient}, before));
+      simulator_.BeforeFunction(std::nullopt);
+      recorder_.EndSpan({PassEvent::kFinishBackward});
+    } else {
+      recorder_.EndSpan({PassEvent::kSkipBackward});
+    }
+    device_.set_work(nullptr);
+    const at::Tensor loss = is_last ? result.new_empty(result.sizes()) : at::Tensor();
+    result.reset();
+    received.reset();
+    timeline.backward.spans = recorder_.TakeSpans();
+    return timeline;
+  }
+
+  at::Tensor RunForward(int stage, NamedTensors values, StageTimeline& timeline) {
+    std::vector<std::string> names = {ResultOf(program_, stage)};
+    std::vector<int> copies;  // How many micro-batches' values make up each output.
+    for (const ProgramOutput& output : program_.outputs) {
+      if (StageOf(program_, output.value) != stage) continue;
+      names.push_back(output.value);
+      copies.push_back(output.rows ? program_.schedule.micro_batches : 1);
+    }
+    const std::vector<at::Tensor> results = forward_.RunStage(stage, std::move(values), names);
+    for (size_t i = 0; i < copies.size(); ++i) {
+      const auto bytes = static_cast<int64_t>(results[i + 1].nbytes());
+      timeline.output_bytes = CheckedSum(timeline.output_bytes, CheckedProduct(bytes, copies[i]));
+    }
+    // The first micro-batch allocates them while it still has its own.
+    const Memory::Block outputs =
+        device_.memory().Allocate(program_.schedule.micro_batches == 1 ? timeline.output_bytes : 0);
+    return results.front();
+  }
+
+  at::Tensor Receive(const TensorType& type, PassTimeline& pass) {
+    pass.received_bytes = type.bytes();
+    return device_.Empty(type, &MemoryByKind::activation_bytes);
+  }
+
+  at::Tensor WithoutData(const at::Tensor& tensor) {
+    at::Tensor empty = device_.Uncounted(sent_.type);
+    if (!tensor.requires_grad()) return empty;
+    return RecordFunction({tensor}, {empty}, std::identity())[0];
   }
 
   const Program& program_;
+  Recording recording_;
   FakeDevice device_;
   Simulator simulator_;
   Recorder recorder_;
-
-  // By parameter.
-  std::vector<at::Tensor> parameters_;
-  std::vector<std::optional<int64_t>> shards_;  // Set for one in a group.
-  std::vector<bool> has_gradient_;
+  ForwardPass forward_;
+  Input sent_;  // By the stage that ran last.
 };
 
 absl::StatusOr<Recording> Run(const Program& program, Optimizer optimizer, DeviceType device,

@@ -8,8 +8,8 @@
 namespace meshplan {
 
 // Runner::ReplayProgram on a fake device of this type. It is the twin of the Python client's
-// `_apply` package, and must allocate and free in the same order. It stands for the first rank,
-// whose shards are the largest.
+// `_apply` package, and must allocate and free in the same order. It stands for the first rank of
+// each mesh, whose shards are the largest. LibTorch runs one micro-batch, however many there are.
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
                                           DeviceType device, const Calibration* calibration);
 

@@ -141,6 +141,51 @@ TEST(ReplayTest, GroupsHoldWhatFsdpDoes) {
   EXPECT_EQ(uneven.parameter_bytes, kWidth * 4 * 13 * kLayers);
 }
 
+TEST(ReplayTest, MixedPrecisionGathersTheSmallerDtype) {
+  Program program = GroupedChain(4, {.shard_axes = {0}, .gather = Gather::kPerMicroBatch});
+  program.inputs[0].input.type.dtype = DType::kBFloat16;
+  for (ParameterGroup& group : program.groups) group.compute_dtype = DType::kBFloat16;
+  const Replay replay = ReplayOf(program);
+  EXPECT_EQ(replay.segments[kLayers - 1].forward_peak.gathered_bytes,
+            (kLayers + 2) * kWeightBytes / 2);
+  EXPECT_EQ(replay.update_peak.parameter_bytes, kLayers * kWeightBytes / 4);
+  EXPECT_EQ(replay.update_peak.gradient_bytes, kLayers * kWeightBytes / 4);
+}
+
+TEST(ReplayTest, GradientsWaitWholeUnlessEachMicroBatchReduces) {
+  for (bool reduces_each : {false, true}) {
+    Program program = GroupedChain(4, {.shard_axes = {0}, .reduces_each = reduces_each});
+    program.schedule.micro_batches = 1000;
+    EXPECT_EQ(ReplayOf(program).segments[0].forward_peak.gradient_bytes,
+              kLayers * kWeightBytes / (reduces_each ? 4 : 1));
+  }
+}
+
+TEST(ReplayTest, AMeshHoldsItsMicroBatchesInFlight) {
+  constexpr int64_t kRows = 4096, kBytes = kRows * kWidth * 4;
+  const auto pipeline = [&](int meshes, int micro_batches) {
+    Program program = Chain(kRows * micro_batches);
+    program.schedule = {micro_batches, meshes, {{"h0", Split()}}};
+    program.stages = {{0, 1}, {1, 2}, {2, 3}, {3, kLayers + 1}};
+    return ReplayOf(program);
+  };
+  // A layer saves its input and two more tensors. Its output leaves, but is live at the peak.
+  const auto tensors = [&](const Replay& replay, int segment) {
+    return replay.segments[segment].forward_peak.activation_bytes / kBytes;
+  };
+  for (int micro_batches : {4, 128}) {
+    const Replay replay = pipeline(4, micro_batches);
+    EXPECT_EQ(tensors(replay, 1), 3 * 3 + 1);
+    EXPECT_EQ(tensors(replay, 2), 2 * 3 + 1);
+    EXPECT_EQ(replay.mesh_peaks[2].parameter_bytes, kWeightBytes);
+    EXPECT_EQ(replay.segments[1].forward.kernels.size(), 3);
+  }
+  // Three passes are in flight on the second mesh, and the next one's input has arrived.
+  const Replay interleaved = pipeline(2, 128);
+  EXPECT_EQ(tensors(interleaved, 1), 3 * 3 + 1 + 1);
+  EXPECT_EQ(interleaved.mesh_peaks[1].parameter_bytes, 2 * kWeightBytes);
+}
+
 TEST(ReplayTest, CollectivesSendInEachPass) {
   struct Case {
     CollectiveKind forward, backward;

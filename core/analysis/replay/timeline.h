@@ -1,0 +1,60 @@
+#ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_TIMELINE_H_
+#define MESHPLAN_CORE_ANALYSIS_REPLAY_TIMELINE_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/graph/runner.h"
+
+namespace meshplan {
+
+// A moment of a pass at which parameters or their gradients may change the memory. What it does
+// depends on the micro-batch, so it is only noted while the pass runs.
+struct PassEvent {
+  enum Kind {
+    kNone,
+    // FSDP2's hooks for a group, and what a recomputation does in their place.
+    kPreForward,
+    kPostForward,
+    kPreBackward,
+    kPostBackward,
+    kRegather,
+    kRelease,
+    // The end of a pass.
+    kFinishForward,
+    kFinishBackward,
+    kSkipBackward,  // Nothing in the stage needs a gradient.
+    // Autograd hands over a parameter's gradient of `bytes`, which the pass then no longer counts.
+    kGradient,
+  };
+
+  Kind kind = kNone;
+  int index = 0;  // Of the group or parameter.
+  int64_t bytes = 0;
+};
+
+// The time up to an event. Its bytes are relative to those before the micro-batch's forward.
+struct PassSpan {
+  static constexpr int kPrologue = -1;
+
+  std::optional<int> segment;
+  std::optional<NodeId> node;  // Only in a recording.
+  MemoryByKind peak, end;
+  PassEvent event;
+};
+
+struct PassTimeline {
+  int64_t received_bytes = 0;  // From another mesh. Its spans count them too.
+  std::vector<PassSpan> spans;
+};
+
+// What any one micro-batch allocates in a stage, leaving out parameters and their gradients.
+struct StageTimeline {
+  PassTimeline forward, backward;
+  int64_t output_bytes = 0;  // Of the step's outputs that it computes, for the whole batch.
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_REPLAY_TIMELINE_H_
