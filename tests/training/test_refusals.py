@@ -171,7 +171,7 @@ def changed(**attributes):
     [
         (Model(5), r"'linear.weight' is float32\[5, 4\], but the plan is for float32\[4, 4\]"),
         (Model().double(), "'linear.weight' is float64"),
-        (Model().to("meta"), "'linear.weight' is on the meta device"),
+        (Model().to("meta"), "nothing gives a value to 'scale' on the meta device"),
         (Model().requires_grad_(False), "'linear.weight' has requires_grad=False"),
         (nn.Linear(4, 4), "another model: this one has no parameter 'linear.weight'"),
         (changed(scale=None), "has no buffer 'scale'"),

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from meshplan._errors import Infeasible, InvalidRequest
     from meshplan._graph import Graph
     from meshplan._operation import Operation
+    from meshplan._parallelize import parallelize
     from meshplan._plan import Plan
     from meshplan._rule import OpRule
 
@@ -25,6 +26,7 @@ __all__ = [
     "Plan",
     "apply",
     "capture",
+    "parallelize",
 ]
 
 # Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
@@ -39,6 +41,7 @@ _MODULES = {
     "Plan": "_plan",
     "apply": "_apply",
     "capture": "_capture",
+    "parallelize": "_parallelize",
 }
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import inspect
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -21,12 +22,33 @@ def leaves(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def visit(place: str, leaf: Any) -> Any:
+        if not isinstance(leaf, (torch.Tensor, *_FIXED_TYPES)):
+            raise InvalidRequest(
+                f"argument {place!r} is a {type(leaf).__name__}: pass tensors, numbers, strings "
+                "and None, alone or in lists, tuples, mappings and dataclasses"
+            )
         if place in found:
             raise InvalidRequest(f"two arguments are both named {place!r}: rename a key")
         return found.setdefault(place, leaf)
 
     map_leaves(visit, args, kwargs)
     return found
+
+
+def naming_by_keyword(model: torch.nn.Module) -> Callable[[str], str]:
+    """A function that gives a place one name, whether it is passed by position or by keyword."""
+    formals = inspect.signature(model.forward).parameters.values()
+    keywords = {
+        str(position): formal.name
+        for position, formal in enumerate(formals)
+        if formal.kind == formal.POSITIONAL_OR_KEYWORD
+    }
+
+    def by_keyword(place: str) -> str:
+        head, dot, rest = place.partition(".")
+        return keywords.get(head, head) + dot + rest
+
+    return by_keyword
 
 
 def map_leaves(
@@ -59,7 +81,4 @@ def _map(visit: Visit, place: str, value: Any) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(record, field.name, inner(field.name, getattr(value, field.name)))
         return record
-    raise InvalidRequest(
-        f"argument {place!r} is a {type(value).__name__}: pass tensors, numbers, strings and None, "
-        "alone or in lists, tuples, mappings and dataclasses"
-    )
+    return visit(place, value)

@@ -1,5 +1,15 @@
 """The errors that a caller can act on."""
 
+from collections.abc import Sequence
+
+_MOST_NAMES = 8
+
+
+def some_of(names: Sequence[str]) -> str:
+    """A list of names that is short enough for a message."""
+    shown = ", ".join(map(repr, names[:_MOST_NAMES]))
+    return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES} more"
+
 
 class InvalidRequest(ValueError):
     """Bad input. The message names the field, node or line."""

@@ -4,11 +4,13 @@ A plan is untrusted. `validate` checks its structure, `operators` decides what i
 `graphs` lets none of its text become an identifier in generated code.
 """
 
+import numbers
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
-from meshplan._apply import validate
+from meshplan._apply import failures, loading, validate
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh, choose_device
 from meshplan._apply.planned import PlannedModel
@@ -17,6 +19,7 @@ from meshplan._apply.weights import Weights
 from meshplan._errors import InvalidRequest
 from meshplan._operators import operator_name
 from meshplan._plan import Plan
+from meshplan._weights.given import Source
 
 __all__ = ["apply"]
 
@@ -25,32 +28,47 @@ def apply(
     model: nn.Module,
     plan: Plan,
     *,
+    weights: Source | None = None,
     seed: int = 0,
     compile: bool = False,
     custom_ops: Iterable[object] = (),
 ) -> PlannedModel:
     """Makes `model` ready to train with `plan`. Every rank calls it, after `init_process_group`.
 
-    It takes over the weights: each rank keeps only its part of rank 0's, so make the optimizer
-    afterwards. On a mesh, `seed` seeds random operators. Raises InvalidRequest for a plan that is
-    malformed, or is for another model or world size, and then leaves the model as it was.
+    It takes over the model's tensors, and each rank keeps only its part, so make the optimizer
+    afterwards. It raises InvalidRequest on every rank, and leaves the model as it was, for a plan
+    that is malformed or for another model or world size, and for a tensor that gets no value.
 
-    With `compile`, each segment goes through `torch.compile`, and the promised peak does not hold.
-    A plan may call only PyTorch's own operators, and those listed in `custom_ops`.
+    Args:
+        weights: A folder of safetensors files, or a mapping, of which each rank reads its part.
+            Left out, a real model keeps rank 0's values, and one on meta is initialized.
+        seed: Seeds that initialization, and on a mesh the random operators.
+        compile: Each segment goes through `torch.compile`, and the promised peak does not hold.
+        custom_ops: The operators that the plan may call besides PyTorch's own.
     """
+    with torch.device("cpu"), failures.communicating():  # The caller's device may still be meta.
+        with failures.agreeing():
+            _check_types(model, plan, seed, custom_ops)
+            trusted = {operator_name("each of custom_ops", op) for op in custom_ops}
+            validate.check_plan(plan.proto)
+        validate.check_ranks_agree(plan.proto, seed := int(seed))
+        with failures.agreeing():
+            tensors = Weights(model, plan.proto)
+            device = choose_device(model, plan.proto.cluster.device.type)
+        mesh = Mesh(plan.proto.program, device)
+        with failures.agreeing():
+            code = Code(plan.proto.program, mesh, trusted, compile)
+            batch = BatchReader(model, plan.proto, mesh)
+        loading.load(model, tensors, mesh, weights, seed)
+        return PlannedModel(model, plan, mesh, tensors, batch, Root(code, tensors, mesh), seed)
+
+
+def _check_types(model: object, plan: object, seed: object, custom_ops: object) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     if not isinstance(plan, Plan):
         raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
+    if not isinstance(seed, numbers.Integral):
+        raise InvalidRequest(f"seed must be an integer, not {seed!r}")
     if isinstance(custom_ops, str) or not isinstance(custom_ops, Iterable):
         raise InvalidRequest(f"custom_ops must be a list of operators, not {custom_ops!r}")
-    trusted = {operator_name("each of custom_ops", op) for op in custom_ops}
-    validate.check_ranks_agree(plan.proto, seed)
-    validate.check_plan(plan.proto)
-    program = plan.proto.program
-    weights = Weights(model, program)
-    mesh = Mesh(program, choose_device(model, plan.proto.cluster.device.type))
-    code = Code(program, mesh, trusted, compile)
-    batch = BatchReader(model, program, mesh.device)
-    weights.take_over(mesh)
-    return PlannedModel(model, batch, Root(code, weights, mesh), seed)

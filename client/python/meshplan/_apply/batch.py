@@ -1,37 +1,79 @@
-"""Checks a step's arguments against those that the model was captured with."""
+"""Checks a step's arguments against the captured ones, and makes the global batch of them."""
 
-import inspect
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshplan import _arguments
+from meshplan._apply import failures, shards, validate
+from meshplan._apply.mesh import Mesh
 from meshplan._apply.validate import require
-from meshplan._tensor_types import check_type
-from meshplan.v1 import graph_pb2, program_pb2
+from meshplan._errors import InvalidRequest
+from meshplan._tensor_types import name_of, named
+from meshplan.v1 import graph_pb2, plan_pb2
 
 _USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
 
 
 class BatchReader:
-    def __init__(
-        self, model: nn.Module, program: program_pb2.Program, device: torch.device
-    ) -> None:
-        self.device = device
-        formals = inspect.signature(model.forward).parameters.values()
-        self._keywords = {
-            str(position): formal.name
-            for position, formal in enumerate(formals)
-            if formal.kind == formal.POSITIONAL_OR_KEYWORD
-        }
-        tensors = (value for value in program.inputs if value.kind in _USER_KINDS)
-        self._tensors = {self._by_keyword(value.argument or value.name): value for value in tensors}
-        self._fixed = {self._by_keyword(f.argument): f.value for f in program.fixed_arguments}
+    """The batch has `rows` rows, of which this rank is given `own_rows` in a local step.
 
-    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The batch's tensors on this rank's device, by their names in the program."""
+    An argument whose first dimension is another is the same on every rank.
+    """
+
+    def __init__(self, model: nn.Module, plan: plan_pb2.Plan, mesh: Mesh) -> None:
+        self._mesh, self._by_keyword = mesh, _arguments.naming_by_keyword(model)
+        tensors = [value for value in plan.program.inputs if value.kind in _USER_KINDS]
+        self._tensors = {self._by_keyword(value.argument or value.name): value for value in tensors}
+        self._fixed = {self._by_keyword(f.argument): f.value for f in plan.program.fixed_arguments}
+
+        self.rows = _count_rows(tensors)
+        self._axes = sorted(axis for axis in plan.data_axes if mesh.sizes[axis : axis + 1] != [1])
+        with validate.within("data_axes"):
+            validate.check_axes(self._axes, mesh.sizes)
+        while self.rows % math.prod(mesh.sizes[axis] for axis in self._axes):
+            self._axes.pop()  # It splits inside the rows.
+        self.data_size = math.prod(mesh.sizes[axis] for axis in self._axes)
+        self.data_rank = shards.position(mesh, self._axes)
+        share = self.rows // self.data_size
+        self.own_rows = slice(self.data_rank * share, (self.data_rank + 1) * share)
+
+    def read(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], is_local: bool
+    ) -> dict[str, Tensor]:
+        """The global batch on this rank's device, by the names in the program. All must call it."""
+        rows = self.own_rows if is_local else slice(0, self.rows)
+        with failures.agreeing():
+            given = self._check(args, kwargs)
+            batch = {place: self._pad(place, given[place], rows) for place in self._tensors}
+            counts = {place: len(given[place]) for place in batch if self._has_rows(place)}
+            require(len(set(counts.values())) <= 1, f"the arguments differ in their rows: {counts}")
+        for place in counts if is_local else ():
+            self._gather_rows(batch[place].detach())
+        return {value.name: batch[place] for place, value in self._tensors.items()}
+
+    def without_rows(self, batch: Any) -> Any:
+        """From a collated batch of one row, that of a rank to which none falls."""
+
+        def cut(place: str, leaf: Any) -> Any:
+            place = self._by_keyword(place)
+            is_shared = place in self._tensors and not self._has_rows(place)
+            has_row = isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) and not is_shared
+            return leaf[:0] if has_row else leaf
+
+        # Its keys or positions are those of a step's arguments.
+        (result,), _ = _arguments.map_leaves(lambda at, x: cut(at[2:] or "0", x), [batch], {})
+        return result
+
+    def _has_rows(self, place: str) -> bool:
+        return self._tensors[place].type.shape[:1] == [self.rows]
+
+    def _check(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         leaves = _arguments.leaves(args, kwargs)
         given = {self._by_keyword(place): leaf for place, leaf in leaves.items()}
         require(len(given) == len(leaves), "an argument is given by position and by keyword")
@@ -46,26 +88,67 @@ class BatchReader:
                 f"argument {place!r} is {given[place]!r}, but the plan was made for {captured}: "
                 "a value that changes must be captured as a tensor",
             )
-        return {
-            value.name: self._read_tensor(f"argument {place!r}", given[place], value)
-            for place, value in self._tensors.items()
-        }
+        for place, value in self._tensors.items():
+            what, tensor = f"argument {place!r}", given[place]
+            kind = type(tensor).__name__
+            require(isinstance(tensor, Tensor), f"{what} must be a tensor, not a {kind}")
+            require(not tensor.is_meta, f"{what} is on the meta device")
+            require(
+                value.requires_grad or not tensor.requires_grad,
+                f"{what} requires a gradient, and did not at capture: detach it",
+            )
+        return given
 
-    def _read_tensor(self, what: str, tensor: Any, value: graph_pb2.Input) -> Tensor:
-        require(
-            isinstance(tensor, Tensor), f"{what} must be a tensor, not a {type(tensor).__name__}"
+    def _pad(self, place: str, tensor: Tensor, rows: slice) -> Tensor:
+        """A tensor of the global shape, with `tensor` at the start of `rows`."""
+        value = self._tensors[place]
+        shape, start = list(value.type.shape), 0
+        if self._has_rows(place):
+            shape[0], start = rows.stop - rows.start, rows.start
+        _check_fits(f"argument {place!r}", tensor, value, shape)
+        if list(tensor.shape) == value.type.shape:
+            moved = tensor.to(self._mesh.device)
+            # The program's views are valid for the strides that were captured.
+            return moved if moved.stride() == tuple(value.type.strides) else moved.contiguous()
+        dtype = named(torch.dtype, value.type.dtype)
+        whole = torch.full(
+            tuple(value.type.shape), value.pad, dtype=dtype, device=self._mesh.device
         )
-        check_type(what, tensor, value.type)
-        require(not tensor.is_meta, f"{what} is on the meta device")
-        require(
-            value.requires_grad or not tensor.requires_grad,
-            f"{what} requires a gradient, and did not at capture: detach it",
-        )
-        moved: Tensor = tensor.to(self.device)
-        # The program's views are valid for the strides that were captured.
-        return moved if moved.stride() == tuple(value.type.strides) else moved.contiguous()
+        if tensor.numel():
+            whole[start:][tuple(map(slice, tensor.shape))].copy_(tensor)
+        return whole
 
-    def _by_keyword(self, place: str) -> str:
-        """One name for an argument, whether it is passed by position or by keyword."""
-        head, dot, rest = place.partition(".")
-        return self._keywords.get(head, head) + dot + rest
+    def _gather_rows(self, whole: Tensor) -> None:
+        """Fills in the other ranks' rows, in place and from the innermost axis outwards."""
+        length = whole.nbytes // self.data_size
+        start = self.data_rank * length
+        for axis in reversed(self._axes if length else []):
+            data = whole.view(-1).view(torch.uint8)  # As bytes, which every backend has.
+            own = data.narrow(0, start, length)
+            start -= self._mesh.coordinate(axis) * length
+            length *= self._mesh.sizes[axis]
+            dist.all_gather_single(
+                data.narrow(0, start, length), own, self._mesh.process_group(axis)
+            )
+
+
+def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:
+    """The most common first dimension: of the arguments that are padded, if any are."""
+    padded = [value for value in tensors if value.HasField("pad")]
+    sizes = Counter(size for value in padded or tensors for size in value.type.shape[:1])
+    return max(sizes, key=lambda size: (size > 1, sizes[size]), default=1)
+
+
+def _check_fits(what: str, tensor: Tensor, value: graph_pb2.Input, shape: list[int]) -> None:
+    is_alike = name_of(tensor.dtype) == value.type.dtype and tensor.ndim == len(shape)
+    if is_alike and list(tensor.shape) == shape:
+        return
+    is_smaller = is_alike and all(map(int.__le__, tensor.shape, shape))
+    if value.HasField("pad") and (is_smaller or (shape and tensor.shape[:1] == (0,))):
+        return
+    limit = f"{'at most ' * value.HasField('pad')}{value.type.dtype}{shape}"
+    raise InvalidRequest(
+        f"{what} is {name_of(tensor.dtype)}{list(tensor.shape)}, but the plan is for {limit}"
+        + " on each rank" * (shape != value.type.shape)
+        + ". Capture it with `pad` to take smaller ones" * is_smaller
+    )

@@ -28,7 +28,7 @@ def choose_device(model: nn.Module, planned_type: str) -> torch.device:
     """The current GPU if the plan is for GPUs and there is one, and else the model's device."""
     if planned_type == "cuda" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    device = next((x.device for x in model.parameters() if not x.is_meta), torch.device("cpu"))
     if device.type != planned_type:
         warnings.warn(
             f"the plan is for {planned_type!r} and runs on {device.type!r}, "

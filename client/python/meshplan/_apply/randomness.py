@@ -19,7 +19,7 @@ class Randomness:
     @contextlib.contextmanager
     def drawing(self, node: int, axes: Sequence[int]) -> Iterator[None]:
         """Surrounds the call of a node, whose numbers differ along the mesh axes `axes`."""
-        generator = _default_generator(self._mesh.device)
+        generator = default_generator(self._mesh.device)
         if self._mesh.axes:
             key = (*self._key, node, *map(self._mesh.coordinate, axes))
             seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
@@ -40,7 +40,7 @@ class Randomness:
             generator.set_state(users.get_state())
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
+def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     generator: torch.Generator = torch.get_device_module(device).default_generators[device.index]

@@ -1,23 +1,25 @@
 """Takes over a model's tensors, and places them as a program says."""
 
 import math
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from meshplan._apply import collectives
+from meshplan._apply import shards
 from meshplan._apply.groups import Group
-from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.mesh import Mesh
 from meshplan._apply.segments import local_groups, local_parameters
 from meshplan._apply.validate import require
 from meshplan._errors import InvalidRequest
 from meshplan._state import Held, held_tensors
 from meshplan._tensor_types import check_type, named
-from meshplan.v1 import graph_pb2, placement_pb2, program_pb2
+from meshplan._weights.patchwork import Patchwork
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
 
 _KINDS = {
     graph_pb2.INPUT_KIND_PARAMETER: "parameter",
@@ -25,84 +27,160 @@ _KINDS = {
     graph_pb2.INPUT_KIND_CONSTANT: "tensor attribute",
 }
 
+# A pipeline leaves other stages' parameters on meta, where they would pass for uninitialized.
+_DISTRIBUTED = weakref.WeakSet[nn.Module]()
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What this rank has of one of the model's tensors."""
+
+    held: Held
+    tensor: Tensor  # On the meta device if only other meshes of a pipeline have it.
+    shard: shards.Shard
+
+    @property
+    def patchwork(self) -> Patchwork:
+        return self.shard.of(self.tensor)
+
 
 class Weights:
-    """The tensors that a program reads besides the batch. They are there after `take_over`."""
+    """The tensors that a program reads besides the batch. They are there after `place`."""
 
-    def __init__(self, model: nn.Module, program: program_pb2.Program) -> None:
-        """Refuses a model that the program is not for, and changes nothing."""
+    def __init__(self, model: nn.Module, plan: plan_pb2.Plan) -> None:
+        """Refuses a model that the plan is not for, and changes nothing."""
         self.groups: dict[int, Group] = {}  # This mesh's, by their index in the program.
         self.ungrouped: dict[str, Tensor] = {}  # The other parameters.
         self.buffers: dict[str, Tensor] = {}  # With the constants.
-        self._program = program
-        self._held = {held.names[0]: held for held in held_tensors(model)}
-        state = [value for value in program.inputs if value.kind in _KINDS]
-        self._literals = {value.name: _literal(value) for value in state if _is_literal(value)}
-        self._buffer_names = [value.name for value in state if not _is_literal(value)]
+        self.evaluation_buffers: dict[str, Tensor] = {}  # Its literals may reuse names.
+        self.stored: dict[str, Stored] = {}
+        self._model, self._program = model, plan.program
+        require(model not in _DISTRIBUTED, "the model is already distributed: apply a plan once")
 
-        planned = [parameter.input for parameter in program.parameters]
-        for value in (*planned, *(value for value in state if not _is_literal(value))):
-            _check(value, self._held.get(value.name))
+        programs = plan.program, plan.program.evaluation
+        self._literals = [
+            {x.name: _literal(x) for x in p.inputs if _is_literal(x)} for p in programs
+        ]
+        planned = [parameter.input for parameter in plan.program.parameters]
         known = {value.name for value in planned}
+        planned += [
+            x for p in programs for x in p.inputs if x.kind in _KINDS and not _is_literal(x)
+        ]
+        found = {held.names[0]: held for held in held_tensors(model)}
+        for value in planned:
+            _check(value, found.get(value.name), plan.HasField("precision"))
         for name, _ in model.named_parameters():
             require(name in known, f"the model has a parameter {name!r}, and the plan does not")
+        read = {value.name for value in planned}
+        self.held = {
+            name: held
+            for name, held in found.items()
+            if name in read or held.kind != graph_pb2.INPUT_KIND_CONSTANT
+        }
 
-    def take_over(self, mesh: Mesh) -> None:
-        """Replaces the model's tensors a group at a time, so that each whole one is freed."""
+    def place(self, mesh: Mesh, kept: Collection[str]) -> None:
+        """Makes room for this rank's shards, and leaves the model as it is.
+
+        They have no values yet. A `kept` tensor that needs no change is its own room.
+        """
+        program = self._program
+        homes = _homes(program, mesh)
+        axes = {index: group.shard_axes for group in program.groups for index in group.parameters}
+        tensors = dict(self._place_parameters(mesh, kept))
+        for index, parameter in enumerate(program.parameters):
+            name = parameter.input.name
+            if (tensor := tensors.get(name)) is None:
+                original = self.held[name].tensor
+                tensor = torch.empty_like(original, dtype=_dtype(parameter), device="meta")
+                tensor = nn.Parameter(tensor, original.requires_grad)
+            shard = shards.parameter_shard(parameter, axes.get(index, ()), mesh, homes[name])
+            self.stored[name] = Stored(self.held[name], tensor, shard)
+
+        state = {}
+        for name, held in self.held.items():
+            if name not in self.stored:
+                state[name] = _room(held.tensor, held.tensor.dtype, mesh, name in kept)
+                shard = shards.whole_shard(held.tensor.shape, mesh, homes.get(name, 0))
+                self.stored[name] = Stored(held, state[name], shard)
+        self.buffers, self.evaluation_buffers = (
+            state | {name: tensor.to(mesh.device) for name, tensor in literals.items()}
+            for literals in self._literals
+        )
+
+    def hand_over(self, name: str) -> None:
+        """Puts a stored tensor in the model, which frees the original."""
+        self.held[name].replace(self.stored[name].tensor)
+        if self.stored[name].tensor.is_meta:
+            _DISTRIBUTED.add(self._model)
+
+    def _place_parameters(self, mesh: Mesh, kept: Collection[str]) -> Iterator[tuple[str, Tensor]]:
         program = self._program
         parameters = {i: program.parameters[i] for i in local_parameters(program, mesh.index)}
-        for group in local_groups(program, mesh.index):
-            message = program.groups[group]
+        for index in local_groups(program, mesh.index):
+            message = program.groups[index]
             axes = set(mesh.axes).difference(message.shard_axes, message.replicate_axes)
-            members = (parameters.pop(index) for index in message.parameters)
-            placed = {p.input.name: self._place(p, axes, mesh, contiguous=True) for p in members}
-            self.groups[group] = Group(message, placed, mesh)
-            for name, stored in self.groups[group].by_name().items():
-                self._held[name].replace(stored)
+            members = [parameters.pop(member) for member in message.parameters]
+            self.groups[index] = Group(
+                message, {p.input.name: self._split(p, axes, mesh) for p in members}, mesh
+            )
+            yield from self.groups[index].by_name().items()
         for parameter in parameters.values():
             name = parameter.input.name
-            self.ungrouped[name] = self._replace(name, self._place(parameter, mesh.axes, mesh))
-        for name in self._buffer_names:
-            self.buffers[name] = self._replace(name, _from_rank_0(self._held[name].tensor, mesh))
-        self.buffers |= {name: x.to(mesh.device) for name, x in self._literals.items()}
+            if any(placement.HasField("split") for placement in parameter.placement):
+                self.ungrouped[name] = self._split(parameter, mesh.axes, mesh)
+            else:
+                self.ungrouped[name] = self._whole(parameter, mesh, name in kept)
+        yield from self.ungrouped.items()
 
-    def _replace(self, name: str, tensor: Tensor) -> Tensor:
-        self._held[name].replace(tensor)
-        return tensor
-
-    def _place(
-        self,
-        parameter: program_pb2.Parameter,
-        axes: Collection[int],
-        mesh: Mesh,
-        contiguous: bool = False,
+    def _split(
+        self, parameter: program_pb2.Parameter, axes: Collection[int], mesh: Mesh
     ) -> nn.Parameter:
-        """This rank's part of a parameter: a DTensor over `axes`, if there are any."""
-        original = self._held[parameter.input.name].tensor
-        own = _from_rank_0(original, mesh)
-        if not mesh.axes and own is original and isinstance(original, nn.Parameter):
-            return original
-        own = own.detach().contiguous() if contiguous else own.detach()
-        placements = [(axis, parameter.placement[axis]) for axis in sorted(axes)]
-        for axis, placement in placements:
-            if placement.HasField("split"):
-                own = collectives.part(
-                    own, placement.split, mesh.sizes[axis], mesh.coordinate(axis)
-                )
-        if placements:
+        """Contiguous room for this rank's part: a DTensor over `axes`, if there are any."""
+        whole = torch.empty(tuple(parameter.input.type.shape), device="meta")
+        shape = list(whole.shape)
+        for axis in axes:
+            if parameter.placement[axis].HasField("split"):
+                shape[parameter.placement[axis].split.dim] //= mesh.sizes[axis]
+        own = torch.empty(shape, dtype=_dtype(parameter), device=mesh.device)
+        if axes:
+            placements = [_dtensor_placement(parameter.placement[axis]) for axis in sorted(axes)]
             own = DTensor.from_local(
-                own,
-                mesh.submesh(axes),
-                [_dtensor_placement(placement) for _, placement in placements],
-                shape=original.shape,
-                stride=_global_strides(original, own),
+                own, mesh.submesh(axes), placements, shape=whole.shape, stride=whole.stride()
             )
-        return nn.Parameter(own, original.requires_grad)
+        return nn.Parameter(own, self.held[parameter.input.name].tensor.requires_grad)
+
+    def _whole(self, parameter: program_pb2.Parameter, mesh: Mesh, is_kept: bool) -> nn.Parameter:
+        """Room with the model's own strides, for which the program's views are valid."""
+        original = self.held[parameter.input.name].tensor
+        own = _room(original, _dtype(parameter), mesh, is_kept)
+        if mesh.axes:
+            own = DTensor.from_local(own.detach(), mesh.submesh(mesh.axes))
+        elif isinstance(own, nn.Parameter):
+            return own
+        return nn.Parameter(own.detach(), original.requires_grad)
 
 
-def _global_strides(whole: Tensor, own: Tensor) -> tuple[int, ...]:
-    layout = torch.contiguous_format if own.is_contiguous() else torch.preserve_format
-    return torch.empty_like(whole, device="meta", memory_format=layout).stride()
+def _room(original: Tensor, dtype: torch.dtype, mesh: Mesh, is_kept: bool) -> Tensor:
+    if is_kept and not original.is_meta:
+        return original.to(mesh.device, dtype)
+    return torch.empty_like(original, dtype=dtype, device=mesh.device)
+
+
+def _homes(program: program_pb2.Program, mesh: Mesh) -> dict[str, int]:
+    """For each tensor, one mesh of the pipeline that is sure to have its current value."""
+    homes = {
+        name: index % mesh.count
+        for index, stage in enumerate(program.stages)
+        for segment in stage.segments
+        for name in segment.inputs
+    }
+    for index in range(mesh.count):
+        homes |= {program.parameters[i].input.name: index for i in local_parameters(program, index)}
+    return homes
+
+
+def _dtype(parameter: program_pb2.Parameter) -> torch.dtype:
+    return named(torch.dtype, parameter.input.type.dtype)
 
 
 def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
@@ -110,17 +188,6 @@ def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
         return Replicate()
     dim, blocks = placement.split.dim, placement.split.blocks
     return Shard(dim) if blocks == 1 else _StridedShard(dim, split_factor=blocks)
-
-
-def _from_rank_0(tensor: Tensor, mesh: Mesh) -> Tensor:
-    """The tensor on the mesh's device, with rank 0's values."""
-    tensor = tensor.to(mesh.device)
-    if has_peers():
-        sent = tensor.detach().contiguous()
-        dist.broadcast(sent.view(-1).view(torch.uint8), 0)  # As bytes, which every backend has.
-        if not tensor.is_contiguous() and not torch.equal(tensor, sent):
-            tensor.detach().copy_(sent)
-    return tensor
 
 
 def _is_literal(value: graph_pb2.Input) -> bool:
@@ -140,22 +207,22 @@ def _literal(value: graph_pb2.Input) -> Tensor:
     return torch.frombuffer(bytearray(value.data), dtype=dtype).view(shape).clone()
 
 
-def _check(value: graph_pb2.Input, held: Held | None) -> None:
+def _check(value: graph_pb2.Input, held: Held | None, has_precision: bool) -> None:
     what = f"{_KINDS.get(value.kind, 'parameter')} {value.name!r}"
     if held is None or held.kind != value.kind:
         raise InvalidRequest(f"the plan is for another model: this one has no {what}")
-    tensor = held.tensor
+    tensor, is_parameter = held.tensor, value.kind == graph_pb2.INPUT_KIND_PARAMETER
     require(not isinstance(tensor, DTensor), f"{what} is already distributed: apply a plan once")
-    require(
-        not tensor.is_meta,
-        f"{what} is on the meta device: give apply a model with real weights",
-    )
-    check_type(what, tensor, value.type)
+    dtype = named(torch.dtype, value.type.dtype)
+    if has_precision and is_parameter and tensor.is_floating_point() and dtype.is_floating_point:
+        check_type(what, torch.empty_like(tensor, dtype=dtype, device="meta"), value.type)
+    else:
+        check_type(what, tensor, value.type)
     require(
         set(held.names[1:]) == set(value.aliases),
         f"{what} is tied to {held.names[1:]}, but in the plan to {list(value.aliases)}",
     )
-    if value.kind == graph_pb2.INPUT_KIND_PARAMETER:
+    if is_parameter:
         trained = (
             value.requires_grad if value.HasField("requires_grad") else tensor.is_floating_point()
         )

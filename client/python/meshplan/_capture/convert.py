@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,14 +21,15 @@ from meshplan.v1 import graph_pb2
 _MAX_CONSTANT_BYTES = 1 << 20
 
 
-def convert(exported: Exported, rules: Rules) -> graph_pb2.Graph:
+def convert(exported: Exported, rules: Rules, pads: Mapping[str, float]) -> graph_pb2.Graph:
     writer, graph = _Writer(exported.device_type, rules), exported.program.graph
-    values = dict(zip(graph.find_nodes(op="placeholder"), writer.add_inputs(exported), strict=True))
+    inputs = writer.add_inputs(exported, pads)
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
         if node.op == "call_function":
             values[node] = writer.call(node, *fx.node.map_arg((node.args, node.kwargs), values.get))
-    ((*_, loss),) = graph.output_node().args
-    writer.graph.outputs.append(values[loss].name)
+    writer.graph.outputs.extend(values[x].name for x in exported.results)
+    writer.graph.output_names.extend(exported.outputs)
     rules.check_all_used()
     return writer.graph
 
@@ -56,7 +58,7 @@ class _Writer:
         # One for each open `autocast`. The first is the caller's, which export does not record.
         self._autocasts = [self._autocast(None, torch.is_autocast_enabled(device_type))]
 
-    def add_inputs(self, exported: Exported) -> list[_Value]:
+    def add_inputs(self, exported: Exported, pads: Mapping[str, float]) -> list[_Value]:
         """Returns a value for each placeholder of the program."""
         program = exported.program
         specs = program.graph_signature.input_specs
@@ -77,7 +79,8 @@ class _Writer:
         for place, leaf in exported.arguments.items():
             if isinstance(leaf, Tensor):
                 name = self._unique(f"arg{place}" if place[:1].isdigit() else place)
-                batch.append(self._add_input(name, graph_pb2.INPUT_KIND_USER, leaf, argument=place))
+                fields = {"argument": place, "pad": pads.get(place)}
+                batch.append(self._add_input(name, graph_pb2.INPUT_KIND_USER, leaf, **fields))
             else:
                 self.graph.fixed_arguments.add(argument=place, value=repr(leaf))
 

@@ -11,13 +11,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from meshplan import _arguments
-from meshplan._capture import diagnose, folding, libraries
+from meshplan._capture import diagnose, folding, libraries, results
 from meshplan._errors import InvalidRequest
 from meshplan._state import Held, held_tensors
 
@@ -29,15 +28,29 @@ _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
 
 @dataclass(frozen=True)
 class Exported:
-    """A program from the tensors among `arguments` to the loss."""
+    """A program from the tensors among `arguments` to the loss and the `outputs`."""
 
     program: torch.export.ExportedProgram
     state: list[Held]
     arguments: dict[str, Any]
+    outputs: Sequence[str]
     device_type: str
 
+    @property
+    def results(self) -> Sequence[fx.Node]:
+        """The nodes of the loss and the outputs."""
+        returned: Any = self.program.graph.output_node().args[0]  # What it changes comes first.
+        return list(returned[-1 - len(self.outputs) :])
 
-def export(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Exported:
+
+def export(
+    model: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    outputs: Sequence[str],
+    *,
+    in_eval_mode: bool = False,
+) -> Exported:
     state, arguments = held_tensors(model), _arguments.leaves(args, kwargs)
     batch = {place: leaf for place, leaf in arguments.items() if isinstance(leaf, Tensor)}
     tensors = {held.names[0]: held.tensor for held in state} | batch
@@ -56,22 +69,30 @@ def export(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     with _restoring(model), _training_defaults(device), _flat(), diagnose.explaining_errors():
         for held in state:
             held.replace(stand_in(held.tensor))
+        if in_eval_mode:  # Only now, since some modules change their weights with their mode.
+            model.eval()
         # One stand-in for each place, or export would merge inputs that are one object.
         inputs = tuple(stand_in(tensor) for tensor in batch.values())
-        program = torch.export.export(_Loss(model, args, kwargs), inputs, strict=False)
-    return Exported(program, state, arguments, device.type)
+        program = torch.export.export(_Loss(model, args, kwargs, outputs), inputs, strict=False)
+    return Exported(program, state, arguments, outputs, device.type)
 
 
 class _Loss(nn.Module):
-    """A model as a function from the batch's tensors to the loss."""
+    """A model as a function from the batch's tensors to the loss and the outputs."""
 
-    def __init__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        outputs: Sequence[str],
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.outputs = model, outputs
         # In a partial, where export does not take the example's tensors for constants.
         self.map_leaves = functools.partial(_arguments.map_leaves, args=args, kwargs=kwargs)
 
-    def forward(self, *tensors: Tensor) -> Tensor:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)
         args, kwargs = self.map_leaves(
             lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf
@@ -82,9 +103,10 @@ class _Loss(nn.Module):
             _KeepingContiguous(),
             folding.Folding(),
         ):
-            loss = find_loss(self.model(*args, **kwargs))
+            result = self.model(*args, **kwargs)
+            loss = results.find_loss(result)
         diagnose.warn_of_custom_gradients(loss)
-        return loss
+        return loss, *results.find_outputs(result, self.outputs)
 
 
 class _KeepingContiguous(TorchFunctionMode):
@@ -100,14 +122,6 @@ class _KeepingContiguous(TorchFunctionMode):
         if func is Tensor.contiguous and not args[0].is_leaf:
             func = torch.ops.aten.contiguous.default
         return func(*args, **(kwargs or {}))
-
-
-def find_loss(result: Any) -> Tensor:
-    loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
-    for leaf in pytree.tree_leaves((loss, result)):
-        if isinstance(leaf, Tensor):
-            return leaf
-    raise InvalidRequest(f"the model returned a {type(result).__name__} with no tensor as its loss")
 
 
 @contextlib.contextmanager

@@ -26,7 +26,9 @@ def load_graph(options: argparse.Namespace) -> Graph:
     if _names_a_file(options):
         return Graph.load(options.model)
     with contextlib.redirect_stdout(sys.stderr):  # What a model prints is no part of the result.
-        return meshplan.capture(*example_builder(options, device="meta")())
+        example = example_builder(options, device="meta")()
+        # A configuration is mostly given to plan and not to train, and is large.
+        return meshplan.capture(*example, evaluation=options.hf_config is None)
 
 
 def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Example]:

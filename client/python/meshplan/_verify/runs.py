@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshplan._apply import apply
-from meshplan._capture.export import find_loss
+from meshplan._capture.results import find_loss
 from meshplan._plan import Plan
 
 Build = Callable[[], tuple[nn.Module, Any, Any]]

@@ -1,0 +1,57 @@
+"""Gives the trained tensors back whole."""
+
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshplan._apply import failures
+from meshplan._apply.weights import Weights
+from meshplan._weights.pretrained import Tensors, export_for
+
+
+def full_state_dict(model: nn.Module, weights: Weights, device: torch.device) -> dict[str, Any]:
+    gather = functools.cache(_gathering(weights, device, None))  # Tied names share one copy.
+    state = model.state_dict(keep_vars=True)
+    return {name: gather(x) if isinstance(x, Tensor) else x for name, x in state.items()}
+
+
+def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, folder: Path) -> None:
+    """Rank 0 is sent a tensor at a time, and writes it."""
+    state = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    export = None
+    with failures.agreeing():
+        if failures.rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            like = functools.cache(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
+            export = export_for(model, {name: like(tensor) for name, tensor in state.items()})
+    wanted = failures.from_rank(0, [] if export is None else export.wanted)
+    gather = _gathering(weights, device, 0)
+    values: Iterator[Tensors] = ({n: gather(state[n]).cpu() for n in names} for names in wanted)
+    problem = None
+    try:
+        if export is not None:
+            export.write(folder, values)
+    except Exception as error:
+        problem = error
+    for each in values:  # The others send it all, whatever has become of the file.
+        each.clear()
+    with failures.agreeing():
+        if problem is not None:
+            raise problem
+
+
+def _gathering(
+    weights: Weights, device: torch.device, to: int | None
+) -> Callable[[Tensor], Tensor]:
+    shards = {id(stored.tensor): stored.shard for stored in weights.stored.values()}
+
+    def gather(tensor: Tensor) -> Tensor:
+        if id(tensor) not in shards:  # A module's extra state.
+            return tensor.detach().clone()
+        return shards[id(tensor)].gather(tensor, device, to)
+
+    return gather

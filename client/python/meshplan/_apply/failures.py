@@ -1,0 +1,148 @@
+"""Makes one rank's error that of every rank, so that none is left waiting for it."""
+
+import contextlib
+import datetime
+import functools
+import os
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import all_reduce
+
+from meshplan._apply.mesh import has_peers
+
+# How long a rank that has failed between collectives waits for the others to fail too.
+_GRACE_SECONDS = 5
+_UNUSED_TAG = 2**30
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    """A process without real peers does for itself what rank 0 does for all."""
+    return dist.get_rank() if has_peers() else 0
+
+
+def host_group() -> dist.ProcessGroup | None:
+    """One for CPU tensors, through which ranks agree without waiting for their GPUs."""
+    is_default = not has_peers() or "cpu:" in dist.get_backend_config()
+    return None if is_default else _gloo_beside(dist.group.WORLD)
+
+
+def from_rank(source: int, value: Value) -> Value:
+    """The value that rank `source` has given."""
+    values = [value]
+    if has_peers():
+        dist.broadcast_object_list(values, source, host_group())
+    return values[0]
+
+
+def from_all(value: Value) -> list[Value]:
+    """The values that the ranks have given."""
+    if not has_peers():
+        return [value]
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, host_group())
+    return values
+
+
+@contextlib.contextmanager
+def agreeing() -> Iterator[None]:
+    """Surrounds code without collectives. If it fails anywhere, all raise the lowest rank's error.
+
+    The ranks stay in step, so they can catch it and go on.
+    """
+    if not has_peers():
+        yield
+        return
+    try:
+        yield
+    except Exception as error:
+        _vote(error)
+    else:
+        _vote(None)
+
+
+@contextlib.contextmanager
+def communicating() -> Iterator[None]:
+    """Surrounds code with collectives, in which others may wait for a rank that has failed.
+
+    Unless all fail, that rank closes its connections. The others then fail in turn, and raise its
+    error in place of their own. It costs nothing until then.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not has_peers() or hasattr(error, "meshplan_rank"):
+            raise
+        _raise(_first_error(_pack(error)), error)
+
+
+def _vote(error: Exception | None) -> None:
+    size = dist.get_world_size()
+    lowest = torch.tensor([size if error is None else rank()], device="cpu")
+    all_reduce(lowest, dist.ReduceOp.MIN, host_group())
+    if int(lowest) < size:
+        _raise(from_rank(int(lowest), b"" if error is None else _pack(error)), error)
+
+
+def _first_error(own: bytes) -> bytes:
+    """Meets the other ranks in the job's store, which needs none of them to be listening."""
+    first = own
+    with contextlib.suppress(RuntimeError):  # The store may have ended with the rank that had it.
+        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"meshplan {attempt}", dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(str(store.add(f"failures of rank {rank()}", 1)), store)
+        first = store.compare_set("error", "", own)  # type: ignore[arg-type]
+        store.add("failed", 1)
+
+        def all_fail() -> bool:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while store.add("failed", 0) < dist.get_world_size():
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.02)
+            return True
+
+        if store.check(["disconnected"]) or not all_fail():
+            store.set("disconnected", "")
+            _disconnect()
+            all_fail()  # A launcher kills the others as soon as one ends.
+    return first
+
+
+def _disconnect() -> None:
+    """Gloo has no abort, but closes all connections of a group when a wait in it times out."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if "cpu:gloo" not in dist.get_backend_config(group):
+            continue
+        for peer in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                never = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                never.wait(datetime.timedelta(milliseconds=1))
+
+
+def _pack(error: Exception) -> bytes:
+    with contextlib.suppress(Exception):
+        packed = pickle.dumps((rank(), error))
+        if str(pickle.loads(packed)[1]) == str(error):
+            return packed
+    return pickle.dumps((rank(), RuntimeError(str(error))))
+
+
+def _raise(packed: bytes, own: Exception | None) -> NoReturn:
+    origin, error = pickle.loads(packed)
+    if origin == rank() and own is not None:
+        error = own
+    error.meshplan_rank = origin
+    error.add_note(f"It arose on rank {origin}.")
+    raise error from error.__cause__
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo_beside(world: dist.ProcessGroup | None) -> Any:
+    return dist.new_group(backend="gloo")

@@ -1,0 +1,88 @@
+"""Gives each rank's shards their first values."""
+
+import warnings
+from collections.abc import Collection
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from meshplan._apply import failures
+from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.validate import require, within
+from meshplan._apply.weights import Stored, Weights
+from meshplan._errors import InvalidRequest, some_of
+from meshplan._weights.given import Given, Source
+from meshplan._weights.initial import Initializer
+from meshplan._weights.patchwork import Patchwork
+
+
+def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, seed: int) -> None:
+    """A tensor gets the value in `source`, or else rank 0's real one, or else an initial one.
+
+    The model changes only once nothing can be refused any more.
+    """
+    with failures.agreeing(), within("weights"):
+        given = None if source is None else Given(model, list(weights.held.values()), source)
+    supplied = set() if given is None else {name for name in weights.held if name in given}
+    real = {name for name, held in weights.held.items() if not held.tensor.is_meta}
+    supplied_to_first, kept = failures.from_rank(0, (supplied, real - supplied))
+    with failures.agreeing():
+        require(supplied == supplied_to_first, "the ranks were given different weights")
+
+    weights.place(mesh, kept)
+    with failures.agreeing():
+        own = {n: x for n, x in weights.stored.items() if n not in kept and not x.tensor.is_meta}
+        initializer = Initializer(model, seed)
+        if given is not None:
+            with within("weights"):
+                _check_complete(weights, given, kept, initializer)
+                for stored in (own[name] for name in own if name in supplied):
+                    stored.patchwork.copy_from(given.read(stored.held))
+        _initialize({name: own[name] for name in own if name not in supplied}, initializer)
+
+    for name, stored in weights.stored.items():
+        if name in kept:
+            _copy_from_rank_0(stored, mesh.device)
+        weights.hand_over(name)
+
+
+def _check_complete(
+    weights: Weights, given: Given, kept: Collection[str], initializer: Initializer
+) -> None:
+    lacking = [n for n in weights.held if n not in given and not initializer.is_never_stored(n)]
+    unused = f"the model has no use for {some_of(given.unused)}" if given.unused else ""
+    if unset := [name for name in lacking if name not in kept]:
+        problem = f"they have no value for {some_of(unset)}"
+        raise InvalidRequest(f"{problem}, and {unused}" if unused else problem)
+    for problem in (unused, lacking and f"the model keeps its own {some_of(lacking)}"):
+        if problem and failures.rank() == 0:
+            warnings.warn(f"weights: {problem}", stacklevel=4)
+
+
+def _initialize(tensors: dict[str, Stored], initializer: Initializer) -> None:
+    unset = []
+    with initializer.running():
+        for name, stored in tensors.items():
+            if (value := initializer.value(name)) is None:
+                unset.append(name)
+            else:
+                stored.patchwork.copy_from(Patchwork.whole(value))
+            del value
+    require(
+        not unset,
+        f"nothing gives a value to {some_of(unset)} on the meta device. Set it in its module's "
+        "reset_parameters, make it on a real device, or pass it in weights",
+    )
+
+
+def _copy_from_rank_0(stored: Stored, device: torch.device) -> None:
+    whole = stored.held.tensor.detach()
+    if has_peers():
+        if whole.is_meta:
+            whole = torch.empty(whole.shape, dtype=stored.tensor.dtype, device=device)
+        whole = whole.to(device, stored.tensor.dtype).contiguous()
+        dist.broadcast(whole.view(-1).view(torch.uint8), 0)  # As bytes, which every backend has.
+    # A kept buffer may be an expanded view, which cannot be written.
+    if stored.tensor is not stored.held.tensor or not torch.equal(stored.tensor, whole):
+        stored.patchwork.copy_from(Patchwork.whole(whole))

@@ -1,0 +1,95 @@
+"""Which elements of a tensor a rank stores.
+
+It follows from the program. DTensor's own account is wrong or missing for splits in blocks.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._weights.patchwork import Patchwork
+from meshplan.v1 import program_pb2
+
+
+@dataclass(frozen=True)
+class Shard:
+    """It also describes a parameter's gradient and optimizer state."""
+
+    shape: tuple[int, ...]
+    # For each dimension, the global indices that the local tensor has, in its order.
+    runs: Sequence[Sequence[range]]
+    # Of the ranks that store equal copies, this one speaks for all.
+    is_first: bool
+
+    def of(self, tensor: Tensor) -> Patchwork:
+        """Views of what this rank has of `tensor`."""
+        tensor = tensor.detach()
+        patches: dict[tuple[int, ...], Tensor] = {}
+        if not tensor.is_meta:
+            patches = {(): tensor.to_local() if isinstance(tensor, DTensor) else tensor}
+        for dim, runs in enumerate(self.runs):
+            starts = list(itertools.accumulate(map(len, runs), initial=0))
+            patches = {
+                (*offsets, run.start): patch.narrow(dim, start, len(run))
+                for offsets, patch in patches.items()
+                for start, run in zip(starts, runs, strict=False)
+                if run or not self.shape[dim]
+            }
+        return Patchwork(self.shape, tensor.dtype, patches)
+
+    def gather(self, tensor: Tensor, device: torch.device, to: int | None = None) -> Tensor:
+        """A whole copy on every rank, or only on rank `to`. All must call it."""
+        whole = torch.zeros(self.shape, dtype=tensor.dtype, device=device)
+        if self.is_first or not has_peers():
+            Patchwork.whole(whole).copy_from(self.of(tensor))
+        if has_peers():
+            # One rank gives each byte and the others 0, so the sum is exact for any dtype.
+            data = whole.view(-1).view(torch.uint8)
+            if to is None:
+                dist.all_reduce(data)
+            else:
+                dist.reduce(data, to)
+        return whole
+
+
+def whole_shard(shape: Sequence[int], mesh: Mesh, home: int) -> Shard:
+    """Of a tensor that is not split. `home` is the pipeline's mesh whose copy counts."""
+    is_first = mesh.index == home and not any(map(mesh.coordinate, mesh.axes))
+    return Shard(tuple(shape), [[range(size)] for size in shape], is_first)
+
+
+def parameter_shard(
+    parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, home: int
+) -> Shard:
+    """`shard_axes` are those of its group."""
+    shape = tuple(parameter.input.type.shape)
+    runs = [[range(size)] for size in shape]
+    copies = set(mesh.axes).difference(shard_axes)
+    for axis, placement in enumerate(parameter.placement):
+        if placement.HasField("split"):
+            copies.remove(axis)
+            size = shape[placement.split.dim]
+            block = size // placement.split.blocks
+            length = block // mesh.sizes[axis]
+            starts = range(mesh.coordinate(axis) * length, size, max(block, 1))
+            runs[placement.split.dim] = [range(start, start + length) for start in starts]
+    if shard_axes and shape[0]:  # FSDP2 chunks the rows, and leaves the last ranks fewer or none.
+        (rows,) = runs[0]
+        length = math.ceil(len(rows) / math.prod(mesh.sizes[axis] for axis in shard_axes))
+        runs[0] = [rows[position(mesh, shard_axes) * length :][:length]]
+    return Shard(shape, runs, mesh.index == home and not any(map(mesh.coordinate, copies)))
+
+
+def position(mesh: Mesh, axes: Sequence[int]) -> int:
+    """This rank's index among those that differ from it only along `axes`."""
+    index = 0
+    for axis in sorted(axes):
+        index = index * mesh.sizes[axis] + mesh.coordinate(axis)
+    return index

@@ -1,0 +1,74 @@
+"""Finds out what cluster the ranks of the process group are on."""
+
+import itertools
+import os
+import re
+import socket
+import warnings
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from meshplan._apply import failures
+from meshplan._apply.mesh import has_peers
+from meshplan._errors import InvalidRequest
+
+_GPU_PRESETS = ("a100-40gb", "a100-80gb", "h100-80gb", "h200-141gb")
+
+Nodes = Sequence[Sequence[int]]
+
+
+def ranks_by_node() -> Nodes:
+    """All ranks must call it."""
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if has_peers():
+        # Containers can share a host name, and torchrun tells them apart.
+        names: Sequence[object] = failures.from_all((socket.gethostname(), os.getenv("GROUP_RANK")))
+    else:
+        names = [rank // int(os.getenv("LOCAL_WORLD_SIZE", size)) for rank in range(size)]
+    nodes: dict[object, list[int]] = {}
+    for rank, name in enumerate(names):
+        nodes.setdefault(name, []).append(rank)
+    return list(nodes.values())
+
+
+def take_local_gpu(nodes: Nodes) -> None:
+    """Unless the caller has chosen one, all ranks of a node would be on its first."""
+    if has_peers() and _uses_gpus() and torch.cuda.current_device() == 0:
+        (neighbours,) = (node for node in nodes if dist.get_rank() in node)
+        torch.cuda.set_device(neighbours.index(dist.get_rank()) % torch.cuda.device_count())
+
+
+def cluster(nodes: Nodes) -> str:
+    preset = "cpu"
+    if _uses_gpus():
+        gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+        preset = gpu_preset(gpu.name, gpu.total_memory)
+    ranks = list(itertools.chain(*nodes))
+    if ranks == sorted(ranks) and len(set(map(len, nodes))) == 1:
+        return f"{preset}:{len(nodes)}x{len(nodes[0])}"
+    warnings.warn(
+        "the nodes do not have equal runs of ranks, so the plan counts on no link inside a node",
+        stacklevel=3,
+    )
+    return f"{preset}:{len(ranks)}x1"
+
+
+def gpu_preset(name: str, memory_bytes: int) -> str:
+    for preset in _GPU_PRESETS:
+        family, memory = preset.removesuffix("gb").split("-")
+        # A driver keeps a little of the memory, and a slice of a GPU has much less.
+        if (
+            family in re.split("[ -]", name.lower())
+            and abs(memory_bytes / 2**30 / int(memory) - 1) < 0.1
+        ):
+            return preset
+    raise InvalidRequest(
+        f"no preset is for this {name} with {memory_bytes / 2**30:.0f} GiB: pass a cluster"
+    )
+
+
+def _uses_gpus() -> bool:
+    is_host_only = dist.is_initialized() and dist.get_backend() == "gloo"
+    return torch.cuda.is_available() and not is_host_only

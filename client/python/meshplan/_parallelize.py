@@ -1,0 +1,73 @@
+"""Capture, plan and apply in one call."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from meshplan import _detect
+from meshplan._apply import apply, failures
+from meshplan._apply.planned import PlannedModel
+from meshplan._capture import capture
+from meshplan._capture.rules import Rule
+from meshplan._graph import Graph
+from meshplan._plan import Plan
+from meshplan._weights.given import Source
+
+
+def parallelize(
+    model: nn.Module,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    pad: Mapping[str, float] | None = None,
+    outputs: Iterable[str] = (),
+    evaluation: bool = True,
+    rules: Mapping[Any, Rule] | None = None,
+    cluster: Any = None,
+    weights: Source | None = None,
+    seed: int = 0,
+    compile: bool = False,
+    custom_ops: Iterable[object] | None = None,
+    **options: Any,
+) -> PlannedModel:
+    """Makes `model` ready to train on the ranks of the process group. Every rank calls it.
+
+    Rank 0 captures the model, and asks the server in MESHPLAN_SERVER or a private one for a plan.
+    Every rank then applies that plan, or raises the same error.
+
+    The arguments are those of `capture` and `apply`, and `options` those of `Client.plan`. Left
+    out, `cluster` is that of the ranks, and `custom_ops` are the operators that have `rules`.
+    """
+    plan = None
+    with failures.communicating():
+        nodes = _detect.ranks_by_node()
+        _detect.take_local_gpu(nodes)
+        with failures.agreeing():
+            if failures.rank() == 0:
+                graph = capture(
+                    model,
+                    args,
+                    kwargs,
+                    pad=pad,
+                    outputs=outputs,
+                    evaluation=evaluation,
+                    rules=rules,
+                )
+                plan = _plan(graph, _detect.cluster(nodes) if cluster is None else cluster, options)
+        plan = failures.from_rank(0, plan)
+    assert plan is not None
+    trusted = (rules or ()) if custom_ops is None else custom_ops
+    return apply(model, plan, weights=weights, seed=seed, compile=compile, custom_ops=trusted)
+
+
+def _plan(graph: Graph, cluster: Any, options: Mapping[str, Any]) -> Plan:
+    from meshplan._client import Client  # The other ranks need no gRPC.
+
+    # Closed at once, since a data loader may fork.
+    with Client() as client:
+        plan = client.plan(graph, cluster, **options)
+    for warning in plan.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return plan

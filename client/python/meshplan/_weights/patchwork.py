@@ -1,0 +1,51 @@
+"""A tensor that is known only in parts, such as a rank's shard or a stack of stored experts."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+Offsets = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Patchwork:
+    """`patches` are disjoint boxes of the tensor, by the index of their first element."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    patches: Mapping[Offsets, Tensor]
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.dtype, {(0,) * tensor.ndim: tensor.detach()})
+
+    @classmethod
+    def cat(cls, parts: Sequence[Self], dim: int) -> Self:
+        """Like `torch.cat`, but it copies nothing."""
+        shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
+        dim %= len(shape)
+        starts = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
+        patches = {
+            (*at[:dim], start + at[dim], *at[dim + 1 :]): patch
+            for start, part in zip(starts, parts, strict=False)
+            for at, patch in part.patches.items()
+        }
+        return cls(tuple(shape), parts[0].dtype, patches)
+
+    def copy_from(self, source: Self) -> None:
+        """Copies the elements that both have, and reads no others."""
+        pairs = itertools.product(self.patches.items(), source.patches.items())
+        for (own_offsets, own), (offsets, patch) in pairs:
+            for dim, (own_start, start) in enumerate(zip(own_offsets, offsets, strict=True)):
+                first = max(own_start, start)
+                length = min(own_start + own.shape[dim], start + patch.shape[dim]) - first
+                if length <= 0:
+                    break
+                own = own.narrow(dim, first - own_start, length)
+                patch = patch.narrow(dim, first - start, length)
+            else:
+                own.copy_(patch)
