@@ -1,0 +1,94 @@
+"""Tiny stock models whose sizes divide by 2 and by 3, their data, and plans for them."""
+
+import math
+
+import torch
+import transformers as hf
+from torch.nn.utils.rnn import pad_sequence
+
+import meshplan
+
+ROWS, COLUMNS, VOCABULARY = 6, 12, 53
+PAD = {"input_ids": 0, "labels": -100}
+
+_IDS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+_DECODER = {"hidden_size": 24, "num_attention_heads": 6, "num_hidden_layers": 2, **_IDS}
+_LLAMA = _DECODER | {"intermediate_size": 48, "num_key_value_heads": 6}
+_NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+CONFIGS = {
+    "llama": ("llama", _LLAMA),
+    "lora": ("llama", _LLAMA),
+    "gpt2": ("gpt2", _DECODER | _NO_DROPOUT | {"n_positions": COLUMNS}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 11}),
+    "gpt_neox": ("gpt_neox", _DECODER | {"intermediate_size": 48}),
+}
+_SPLITS = {
+    "gpt2": {"*.c_attn.weight": "RS0", "*.c_proj.weight": "S0R", "*.c_fc.weight": "RS0"},
+    "mixtral": {"*.q_proj.weight": "S0R", "*.gate_up_proj": "RS0R", "*.down_proj": "RRS0"},
+    "gpt_neox": {"*.query_key_value.weight": "S0R", "*.dense.weight": "RS0"},
+    "llama": {"*.q_proj.weight": "S0R", "*.o_proj.weight": "RS0"},
+    "lora": {"*.q_proj.base_layer.weight": "S0R", "*.q_proj.lora_B.*.weight": "S0R"},
+}
+
+
+def base(name, device="cpu", **changes):
+    kind, fields = CONFIGS[name]
+    with torch.device(device):
+        return hf.AutoModelForCausalLM.from_config(
+            hf.AutoConfig.for_model(kind, **fields | changes)
+        )
+
+
+def adapted(name, model, **options):
+    if name != "lora":
+        return model
+    import peft
+
+    options = {"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"} | options
+    return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+
+def build(name, device="meta", **changes):
+    return adapted(name, base(name, device, **changes))
+
+
+def largest(rows=ROWS):
+    return {name: torch.zeros(rows, COLUMNS, dtype=torch.long, device="meta") for name in PAD}
+
+
+def ragged(count):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.randint(2, COLUMNS + 1, (count,), generator=generator).tolist()
+    return [torch.randint(3, VOCABULARY, (length,), generator=generator) for length in lengths]
+
+
+def collate(rows):
+    return {name: pad_sequence(rows, True, value) for name, value in PAD.items()}
+
+
+def capture(model, rows=ROWS, evaluation=False, **options):
+    return meshplan.capture(model, kwargs=largest(rows), pad=PAD, evaluation=evaluation, **options)
+
+
+def sharded(client, graph, *mesh, **options):
+    """Each rank has its own rows, and a part of every parameter."""
+    hidden = f"S{''.join(map(str, range(len(mesh))))}RR"
+    pins = {"*": {"storage": "sharded", "input": hidden}} if math.prod(mesh) > 1 else {}
+    options = {"micro_batches": 1, "pins": pins} | options
+    plan = client.plan(graph, f"cpu:1x{math.prod(mesh)}", mesh=mesh, **options)
+    plan.proto.data_axes[:] = range(len(mesh))
+    return plan
+
+
+def split(client, graph, name, ranks):
+    """Tensor parallelism."""
+    pins = {pattern: {"placement": spec} for pattern, spec in _SPLITS[name].items()}
+    return client.plan(graph, f"cpu:1x{ranks}", mesh=(ranks,), pins=pins, micro_batches=1)
+
+
+def assert_same(found, expected, tolerance=1e-3):
+    """Each tensor within `tolerance` of its norm."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        distance = (found[name].double() - tensor.double()).norm()
+        assert distance <= tolerance * tensor.double().norm(), name
