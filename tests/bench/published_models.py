@@ -97,4 +97,4 @@ def capture(shape: Workload) -> meshplan.Graph:
         model = ARCHITECTURES[shape.arch](shape).train()
         size = (shape.batch, shape.seq)
         tokens = {name: torch.zeros(size, dtype=torch.long) for name in ("input_ids", "labels")}
-    return meshplan.capture(model, (), tokens)
+    return meshplan.capture(model, (), tokens, evaluation=False)
