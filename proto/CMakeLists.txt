@@ -1,4 +1,6 @@
 # Google's protos come with googleapis-common-protos, which has one of them under another name.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import google.rpc; print(google.rpc.__path__[0])"
+                OUTPUT_VARIABLE rpc OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 set(imports ${CMAKE_CURRENT_BINARY_DIR}/imports)
 set(MESHPLAN_PROTO_PATH -I${CMAKE_CURRENT_SOURCE_DIR} -I${imports})
 set(MESHPLAN_PROTO_PATH ${MESHPLAN_PROTO_PATH} PARENT_SCOPE)
@@ -7,7 +9,7 @@ set(google api/annotations api/client api/field_behavior api/http api/launch_sta
 list(TRANSFORM google PREPEND google/)
 foreach(stem IN LISTS google)
   string(REPLACE operations operations_proto installed ${stem})
-  configure_file(${Python_SITELIB}/${installed}.proto ${imports}/${stem}.proto COPYONLY)
+  configure_file(${rpc}/../../${installed}.proto ${imports}/${stem}.proto COPYONLY)
 endforeach()
 
 set(own analysis catalog cluster graph layout placement plan planner program)

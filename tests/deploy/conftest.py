@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.cluster import Cluster
+from tests.deploy.peers import conda
 from tests.deploy.sandbox import Sandbox
 from tests.examples import ROOT
 
@@ -19,9 +20,8 @@ def tools():
         fcntl.flock(file, fcntl.LOCK_EX)  # Another process of this run may be making it.
         if not made.exists() or made.read_text() != file.read():
             shutil.rmtree(prefix, ignore_errors=True)
-            tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
             options = ["--yes", "--quiet", "--prefix", prefix, "--file", wanted]
-            subprocess.run([tool, "env", "create", *options], check=True)
+            subprocess.run([conda(), "env", "create", *options], check=True)
             shutil.copy(wanted, made)
     return prefix
 

@@ -10,3 +10,4 @@ dependencies:
   - kubernetes-client=1.34
   - kubernetes-helm=4
   - kubernetes-server=1.34
+  - rattler-build

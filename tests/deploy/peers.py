@@ -1,6 +1,7 @@
 """What a deployment finds at its site: credentials, a database and callers."""
 
 import json
+import shutil
 import subprocess
 
 from tests.examples import EXAMPLES, ROOT
@@ -8,6 +9,10 @@ from tests.examples import EXAMPLES, ROOT
 DEPLOY = ROOT / "deploy"
 TOKEN = "a-token-for-the-tests"
 PASSWORD = "with a space, @, / and :"
+
+
+def conda():
+    return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
 
 
 def certify(host):

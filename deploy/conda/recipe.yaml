@@ -1,0 +1,59 @@
+# rattler-build build --recipe deploy/conda --channel conda-forge --output-dir build/conda
+package:
+  name: meshplan
+  version: 0.1.0
+
+source:
+  path: ../..
+
+build:
+  script: CMAKE_GENERATOR=Ninja $PYTHON -m pip install . --no-build-isolation --no-deps --verbose
+  python:
+    entry_points:
+      - meshplan = meshplan._cli.main:main
+
+# The versions are those of environment.yml. The host's libraries add themselves to `run`.
+requirements:
+  build:
+    - ${{ compiler("cxx") }}
+    - ${{ stdlib("c") }}
+    - cmake >=3.28
+    - ninja
+  host:
+    - python 3.11.*
+    - libtorch ==2.13.0 cpu*
+    - libgrpc 1.83.*
+    - libprotobuf 7.35.*
+    - libabseil
+    - libhwy 1.*
+    - libpq 18.*
+    - libsqlite 3.*
+    - openssl 3.*
+    - prometheus-cpp 1.*
+    - zlib
+    - googleapis-common-protos
+    - pip
+    - scikit-build-core
+  run:
+    - python
+    - pytorch ==2.13.0
+    - grpcio 1.83.*
+    - grpcio-status
+    - googleapis-common-protos
+    - protobuf 7.35.*
+    - pyyaml
+    - rich
+    - safetensors
+
+tests:
+  - script:
+      - meshplan solve chain docs/examples/chain.json
+      - python -c "import meshplan; meshplan.Client().close()"
+    files:
+      source:
+        - docs/examples/chain.json
+
+about:
+  summary: Plans sharding and checkpointing for PyTorch training
+  license: Apache-2.0
+  license_file: LICENSE

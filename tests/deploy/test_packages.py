@@ -1,0 +1,121 @@
+"""Each way to install, used where there is no checkout and no active environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.peers import conda
+from tests.examples import EXAMPLES, ROOT
+
+pytestmark = pytest.mark.full
+
+SYSTEM = "/usr/bin:/bin"
+ENVIRONMENT = Path(sys.prefix).resolve()
+PYTHON = ENVIRONMENT / "bin/python"
+CHANNEL = ["--override-channels", "--channel=conda-forge"]
+
+
+def run(*command, **variables):
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run(command, env=inherited | variables, check=True)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The checkout as it is now, committed."""
+    folder = tmp_path_factory.mktemp("repository")
+    git = ["git", f"--git-dir={folder}/.git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    run("git", "init", "--quiet", folder)
+    run(*git, f"--work-tree={ROOT}", "add", "--all")
+    run(*git, "commit", "--quiet", "--no-gpg-sign", "--message=All")
+    run(*git, f"--work-tree={folder}", "reset", "--quiet", "--hard")
+    return folder
+
+
+@pytest.fixture
+def pip(tmp_path_factory):
+    """Runs `pip install`, for which ccache has what the checkout has compiled."""
+    folder = str(tmp_path_factory.mktemp("pip"))
+    cached = {"CCACHE_BASEDIR": folder, "CCACHE_IGNOREOPTIONS": "-Werror", "TMPDIR": folder}
+    cached |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CXX": "c++"}
+
+    def install(python, *arguments, **variables):
+        options = ["--no-build-isolation", "--no-index", "--no-cache-dir"]
+        run(python, "-m", "pip", "install", *options, *arguments, **cached | variables)
+
+    return install
+
+
+def assert_plans_and_trains(sandbox, prefix, python, **variables):
+    """With the programs of `prefix`, and nothing else in sight but the libraries of `python`."""
+    work = sandbox.files()
+    shutil.copy(Path(__file__).with_name("user.py"), work)
+    sandbox.path, sandbox.environment = SYSTEM, variables
+    sandbox.visible = [sandbox.folder, python.resolve().parents[1]]
+    plan = ["plan", "user.py:example", "--cluster=cpu:1x2", "--mesh=2", "--output=plan.pb"]
+    assert sandbox.run(prefix / "bin/meshplan", *plan, cwd=work).startswith("Plan for 2 x cpu")
+    torchrun = [python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    assert f"trained with {prefix}/" in sandbox.run(*torchrun, "user.py", cwd=work)
+
+
+def assert_is_whole(sandbox, prefix, python, **variables):
+    assert_plans_and_trains(sandbox, prefix, python, **variables)
+    chain = shutil.copy(EXAMPLES / "chain.json", sandbox.files())
+    assert sandbox.run(prefix / "bin/meshplan", "solve", "chain", chain).startswith("time 21")
+    sandbox.serve(prefix / "bin/meshplan-server", "--workers=1")
+
+
+@pytest.fixture
+def venv(sandbox):
+    """It has the environment's packages, and leaves the environment as it is."""
+    run(PYTHON, "-m", "venv", "--system-site-packages", "--without-pip", sandbox.folder / "venv")
+    return sandbox.folder / "venv"
+
+
+def test_pip_installs_from_a_git_url(repository, pip, sandbox, venv):
+    pip(venv / "bin/python", f"git+file://{repository}")
+    assert_is_whole(sandbox, venv, venv / "bin/python")
+
+
+def test_pip_installs_into_a_target(repository, pip, sandbox):
+    target = sandbox.folder / "target"
+    pip(PYTHON, "--no-deps", f"--target={target}", f"git+file://{repository}")
+    assert_is_whole(sandbox, target, PYTHON, PYTHONPATH=str(target))
+
+
+def test_the_conda_package_installs(repository, tools, sandbox):
+    channel, prefix = sandbox.folder / "channel", sandbox.folder / "environment"
+    build = [tools / "bin/rattler-build", "build", f"--recipe={repository}/deploy/conda"]
+    run(*build, "--channel=conda-forge", f"--output-dir={channel}", PATH=f"{tools}/bin:{SYSTEM}")
+    run(
+        conda(),
+        "create",
+        "--yes",
+        f"--prefix={prefix}",
+        f"--channel={channel}",
+        *CHANNEL,
+        "meshplan",
+    )
+    shutil.rmtree(channel)
+    assert_is_whole(sandbox, prefix, prefix / "bin/python")
+    shutil.rmtree(prefix)
+
+
+def assert_the_client_works(repository, pip, sandbox, prefix):
+    # Of the machine's programs, it gets only git and what git needs to clone.
+    path = sandbox.files()
+    for name in ("git", "git-upload-pack"):
+        (path / name).symlink_to(shutil.which(name))
+    python = prefix / "bin/python"
+    pip(python, f"git+file://{repository}#subdirectory=client/python", PATH=str(path))
+    assert not (prefix / "bin/meshplan-server").exists()
+    sandbox.serve("meshplan-server", "--workers=1")
+    assert_plans_and_trains(sandbox, prefix, python, MESHPLAN_SERVER="127.0.0.1:50051")
+
+
+def test_the_client_alone_needs_no_compiler(repository, pip, sandbox, venv):
+    assert_the_client_works(repository, pip, sandbox, venv)
