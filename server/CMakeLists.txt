@@ -2,6 +2,9 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PostgreSQL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
+# Only libpq's headers, and not those of the database server.
+set_target_properties(PostgreSQL::PostgreSQL PROPERTIES INTERFACE_INCLUDE_DIRECTORIES
+                                                        ${PostgreSQL_INCLUDE_DIR})
 
 # The protos that are no part of the API.
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
@@ -62,7 +65,9 @@ if(MESHPLAN_FAKE_DEVICE IN_LIST abilities)
   target_sources(meshplan-worker PRIVATE worker/simulate.cc)
 endif()
 
+add_library(meshplan_solve solve/chain_problem.cc)
+target_link_libraries(meshplan_solve PUBLIC meshplan_checkpoint)
 add_executable(meshplan-solve solve/main.cc)
-target_link_libraries(meshplan-solve PRIVATE meshplan_checkpoint)
+target_link_libraries(meshplan-solve PRIVATE meshplan_solve)
 
 add_dependencies(programs meshplan-server meshplan-solve meshplan-worker)

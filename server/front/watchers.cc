@@ -18,15 +18,22 @@ Watchers::Watchers(Ledger& ledger, Records& records, const JobBoard& board,
 
 absl::StatusOr<google::longrunning::Operation> Watchers::Describe(
     const Ledger::Operation& operation) const {
-  google::longrunning::Operation described;
+  ASSIGN_OR_RETURN(v1::WatchOperationResponse seen, Observe(operation));
+  return std::move(*seen.mutable_operation());
+}
+
+absl::StatusOr<v1::WatchOperationResponse> Watchers::Observe(
+    const Ledger::Operation& operation) const {
+  v1::WatchOperationResponse seen;
+  google::longrunning::Operation& described = *seen.mutable_operation();
+  v1::Progress& progress = *seen.mutable_progress();
   if (operation.outcome && !(described.ParseFromString(*operation.outcome) && described.done())) {
     described.Clear();
     described.set_done(true);
     *described.mutable_error() = ToProto(absl::DataLossError("its stored outcome is corrupt"));
   }
   described.set_name(operation.name);
-  v1::Progress progress =
-      described.done() ? InPhase(v1::PHASE_DONE) : board_.ProgressOf(operation.job);
+  progress = described.done() ? InPhase(v1::PHASE_DONE) : board_.ProgressOf(operation.job);
   if (v1::PlanResponse response; described.response().UnpackTo(&response)) {
     const v1::Plan& plan = response.plan();
     progress.set_best_step_seconds(plan.step_seconds());
@@ -44,7 +51,7 @@ absl::StatusOr<google::longrunning::Operation> Watchers::Describe(
     }
   }
   CHECK(described.mutable_metadata()->PackFrom(progress));
-  return described;
+  return seen;
 }
 
 void Watchers::Watch(std::shared_ptr<Rpc> call, Ledger::Operation operation) {
@@ -92,27 +99,26 @@ void Watchers::Poll() {
 }
 
 bool Watchers::Serve(Watcher& watcher) const {
-  absl::StatusOr<google::longrunning::Operation> operation = Describe(watcher.operation);
-  if (operation.ok() && !operation->done() && is_closed_) {
-    operation = absl::UnavailableError("the server is shutting down; the operation goes on");
+  absl::StatusOr<v1::WatchOperationResponse> seen = Observe(watcher.operation);
+  if (seen.ok() && !seen->operation().done() && is_closed_) {
+    seen = absl::UnavailableError("the server is shutting down; the operation goes on");
   }
-  if (!operation.ok()) {
-    watcher.call->Finish(operation.status());
+  if (!seen.ok()) {
+    watcher.call->Finish(seen.status());
     return true;
   }
+  const bool is_done = seen->operation().done();
   if (watcher.deadline) {
-    if (!operation->done() && absl::Now() < *watcher.deadline) return false;
-    watcher.call->Finish(operation->SerializeAsString());
+    if (!is_done && absl::Now() < *watcher.deadline) return false;
+    watcher.call->Finish(seen->operation().SerializeAsString());
     return true;
   }
-  v1::WatchOperationResponse response;
-  CHECK(operation->metadata().UnpackTo(response.mutable_progress()));
-  if (operation->done()) {
-    *response.mutable_operation() = *std::move(operation);
-    watcher.call->Finish(response.SerializeAsString());
+  if (is_done) {
+    watcher.call->Finish(seen->SerializeAsString());
     return true;
   }
-  if (std::string message = response.SerializeAsString(); message != watcher.sent) {
+  seen->clear_operation();
+  if (std::string message = seen->SerializeAsString(); message != watcher.sent) {
     watcher.call->Update(watcher.sent = std::move(message));
   }
   return false;

@@ -45,6 +45,8 @@ class Watchers {
     std::shared_ptr<std::atomic<bool>> is_gone = std::make_shared<std::atomic<bool>>();
   };
 
+  // Its progress, and the operation even if that is not done.
+  absl::StatusOr<v1::WatchOperationResponse> Observe(const Ledger::Operation& operation) const;
   void Add(Watcher watcher);
   void Poll();
   bool Serve(Watcher& watcher) const;  // Whether it has ended.

@@ -11,15 +11,15 @@ namespace {
 
 absl::Status ShuttingDown() { return absl::UnavailableError("the server is shutting down"); }
 
-JobBoard::SharedAnswer Shared(absl::StatusOr<Answer> answer) {
-  return std::make_shared<const absl::StatusOr<Answer>>(std::move(answer));
-}
-
 int64_t BytesOf(const Request& request) {
   return static_cast<int64_t>(request.graph.bytes.size() + request.options.ByteSizeLong());
 }
 
 }  // namespace
+
+JobBoard::SharedAnswer JobBoard::Share(absl::StatusOr<Answer> answer) {
+  return std::make_shared<const absl::StatusOr<Answer>>(std::move(answer));
+}
 
 absl::StatusOr<std::function<void()>> JobBoard::Join(Request request, const Caller& caller,
                                                      Callback callback) {
@@ -34,7 +34,7 @@ absl::StatusOr<std::function<void()>> JobBoard::Join(Request request, const Call
     if (joined == nullptr) return;
     const Monitor::Lock relock(mutex_);
     joined->callers_.erase(number);
-    if (!IsWanted(*joined)) Remove(*joined, nullptr);
+    if (!IsWanted(*joined)) Remove(*joined);
   };
 }
 
@@ -61,7 +61,7 @@ std::vector<JobBoard::Work> JobBoard::Mirror(const std::vector<Ledger::Job>& led
     const Ledger::Job* const entry = entries[job->key];
     job->has_operations_ = entry != nullptr && entry->has_operations;
     if (!IsWanted(*job)) {
-      Remove(*job, nullptr);
+      Remove(*job);
     } else if (job->state_ != State::kRunning && entry != nullptr && entry->is_leased) {
       SetState(*job, State::kElsewhere);
       if (entry->progress.empty() || !job->progress_.ParseFromString(entry->progress)) {
@@ -111,24 +111,23 @@ void JobBoard::Yield(Job& job) {
   if (!job.is_cancelled) SetState(job, State::kElsewhere);
 }
 
-void JobBoard::Dismiss(Job& job, absl::StatusOr<Answer> answer) {
-  const SharedAnswer shared = Shared(std::move(answer));
+void JobBoard::Dismiss(Job& job, const SharedAnswer& answer) {
   const Monitor::Lock lock(mutex_);
-  DismissLocked(job, shared);
+  DismissLocked(job, answer);
 }
 
 void JobBoard::DismissWaiting(const absl::Status& status) {
-  const SharedAnswer shared = Shared(status);
+  const SharedAnswer shared = Share(status);
   const Monitor::Lock lock(mutex_);
   for (auto next = jobs_.begin(); next != jobs_.end();) {
     if (Job& job = *(next++)->second; job.state_ != State::kRunning) DismissLocked(job, shared);
   }
 }
 
-void JobBoard::End(Job& job, absl::StatusOr<Answer> answer) {
-  const SharedAnswer shared = Shared(std::move(answer));
+void JobBoard::End(Job& job, const SharedAnswer& answer) {
   const Monitor::Lock lock(mutex_);
-  Remove(job, shared);
+  AnswerCallers(job, answer);
+  Remove(job);
 }
 
 v1::Progress JobBoard::ProgressOf(std::string_view key) const {
@@ -143,15 +142,19 @@ v1::Progress JobBoard::ProgressOf(std::string_view key) const {
 }
 
 void JobBoard::Drain(absl::Time deadline) {
-  const SharedAnswer refusal = Shared(ShuttingDown());
+  const SharedAnswer refusal = Share(ShuttingDown());
   const auto is_empty = [this] { return jobs_.empty(); };
   Monitor::Lock lock(mutex_);
   is_draining_ = true;
   for (auto next = jobs_.begin(); next != jobs_.end();) {
-    if (Job& job = *(next++)->second; !IsWanted(job)) Remove(job, nullptr);
+    if (Job& job = *(next++)->second; !IsWanted(job)) Remove(job);
   }
   lock.Await(is_empty, deadline);
-  while (!jobs_.empty()) Remove(*jobs_.begin()->second, refusal);
+  while (!jobs_.empty()) {
+    Job& job = *jobs_.begin()->second;
+    AnswerCallers(job, refusal);
+    Remove(job);
+  }
   is_cleared_ = true;
 }
 
@@ -192,9 +195,13 @@ void JobBoard::SetState(Job& job, State state) {
   }
 }
 
-void JobBoard::DismissLocked(Job& job, const SharedAnswer& answer) {
+void JobBoard::AnswerCallers(Job& job, const SharedAnswer& answer) {
   for (const auto& [number, callback] : std::exchange(job.callers_, {})) callback(answer);
-  if (!IsWanted(job)) Remove(job, nullptr);
+}
+
+void JobBoard::DismissLocked(Job& job, const SharedAnswer& answer) {
+  AnswerCallers(job, answer);
+  if (!IsWanted(job)) Remove(job);
 }
 
 bool JobBoard::IsWanted(const Job& job) const {
@@ -203,10 +210,9 @@ bool JobBoard::IsWanted(const Job& job) const {
   return !job.callers_.empty() || (job.has_operations_ && (is_running || !is_draining_));
 }
 
-void JobBoard::Remove(Job& job, const SharedAnswer& answer) {
+void JobBoard::Remove(Job& job) {
   if (job.is_cancelled.exchange(true)) return;
   SetState(job, State::kElsewhere);
-  for (const auto& [number, callback] : std::exchange(job.callers_, {})) callback(answer);
   jobs_.erase(jobs_.find(job.key));
 }
 

@@ -36,6 +36,8 @@ class JobBoard {
   // Called at most once, from any thread, with the board locked.
   using Callback = std::function<void(SharedAnswer)>;
 
+  static SharedAnswer Share(absl::StatusOr<Answer> answer);
+
   class Job {
    public:
     Job(std::string key, std::string tenant, int64_t bytes)
@@ -83,8 +85,8 @@ class JobBoard {
   void Report(Job& job, const v1::Progress& progress);
   void Yield(Job& job);
   // Answers the job's callers. After the second, it is gone unless `Mirror` brings it back.
-  void Dismiss(Job& job, absl::StatusOr<Answer> answer);
-  void End(Job& job, absl::StatusOr<Answer> answer);
+  void Dismiss(Job& job, const SharedAnswer& answer);
+  void End(Job& job, const SharedAnswer& answer);
   // Fails the callers of all jobs that do not run here.
   void DismissWaiting(const absl::Status& status);
 
@@ -100,9 +102,10 @@ class JobBoard {
   absl::Status AdmitLocked(const std::string& key, const Request& request, const Caller& caller);
   std::shared_ptr<Job> Add(const std::string& key, const std::string& tenant, int64_t bytes);
   void SetState(Job& job, State state);
+  static void AnswerCallers(Job& job, const SharedAnswer& answer);
   void DismissLocked(Job& job, const SharedAnswer& answer);
   bool IsWanted(const Job& job) const;
-  void Remove(Job& job, const SharedAnswer& answer);
+  void Remove(Job& job);  // Only one without callers.
 
   const int workers_;
   Metrics& metrics_;

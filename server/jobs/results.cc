@@ -58,7 +58,7 @@ absl::StatusOr<std::optional<Answer>> Results::Find(const Request& request, bool
   return std::nullopt;
 }
 
-absl::StatusOr<Answer> Results::Keep(const Request& request, Computed computed) {
+Answer Results::AnswerOf(const Request& request, Computed computed) const {
   worker::Result& result = computed.result;
   Answer answer{.key = Key(request, computed.calibration, result.cut_short())};
   if (request.is_plan()) {
@@ -69,14 +69,20 @@ absl::StatusOr<Answer> Results::Keep(const Request& request, Computed computed) 
     result.mutable_analysis()->set_graph_fingerprint(request.graph.fingerprint);
     answer.content.detail = result.analysis().SerializeAsString();
   }
+  return answer;
+}
+
+absl::Status Results::Keep(const Request& request, Answer& answer) {
   const Address address{request.tenant, KindOf(request), answer.key};
   absl::Status stored = records_.Put(address, request.graph.fingerprint, answer.content);
-  if (stored.ok()) return answer;
-  if (absl::IsUnavailable(stored)) return stored;
+  if (stored.ok() || absl::IsUnavailable(stored)) return stored;
   if (absl::IsAlreadyExists(stored)) {
     // An id names one plan, and searches that were cut short can differ.
     ASSIGN_OR_RETURN(auto first, Read(address, /*with_detail=*/true));
-    if (first) return Answer{answer.key, std::move(first->content)};
+    if (first) {
+      answer.content = std::move(first->content);
+      return absl::OkStatus();
+    }
   }
   LOG(WARNING) << "cannot store " << answer.key << ": " << stored.message();
   answer.key.clear();
@@ -84,7 +90,7 @@ absl::StatusOr<Answer> Results::Keep(const Request& request, Computed computed) 
     answer.Warn(absl::StrCat("The server could not store this plan, so its id will not open it: ",
                              stored.message()));
   }
-  return answer;
+  return absl::OkStatus();
 }
 
 absl::Status Results::Quarantine(const Request& request, const absl::Status& crash) {

@@ -36,8 +36,10 @@ class Results {
   // Nothing if it must be computed, and INTERNAL if its graph is in quarantine.
   absl::StatusOr<std::optional<Answer>> Find(const Request& request, bool with_detail);
 
-  // Stores a result, and returns it with its detail. If another was stored first, it returns that.
-  absl::StatusOr<Answer> Keep(const Request& request, Computed computed);
+  // With its detail, and with the key that it is to be stored under.
+  Answer AnswerOf(const Request& request, Computed computed) const;
+  // Stores it, or replaces it with the one that was stored first. After a failure it is unchanged.
+  absl::Status Keep(const Request& request, Answer& answer);
 
   // Refuses the request's graph for a while, with `crash` as the reason. Returns the refusal.
   absl::Status Quarantine(const Request& request, const absl::Status& crash);

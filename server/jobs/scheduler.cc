@@ -75,7 +75,7 @@ void Scheduler::Sync() {
   // Their callers need not wait for a worker to read what another replica has stored.
   for (const auto& [job, request] : freed) {
     auto found = results_.Find(*request, /*with_detail=*/true);
-    if (found.ok() && found->has_value()) board_.Dismiss(*job, **std::move(found));
+    if (found.ok() && found->has_value()) board_.Dismiss(*job, JobBoard::Share(**std::move(found)));
   }
 }
 
@@ -85,7 +85,9 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
   const absl::Time start = absl::Now();
   const std::string holder = RandomName();
   const absl::StatusOr<bool> is_leased = ledger_.Lease(job.key, job.tenant, holder);
-  if (absl::IsUnavailable(is_leased.status())) return board_.End(job, is_leased.status());
+  if (absl::IsUnavailable(is_leased.status())) {
+    return board_.End(job, JobBoard::Share(is_leased.status()));
+  }
   // Without room for a lease, the worst is that two replicas do the work.
   if (!is_leased.value_or(true)) return board_.Yield(job);
   {
@@ -93,31 +95,21 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
     leases_[holder] = {job.key, "", start};
   }
 
-  const absl::StatusOr<Answer> answer = request.ok() ? Solve(job, **request) : request.status();
+  const auto answer = JobBoard::Share(request.ok() ? Solve(job, **request) : request.status());
+  const absl::Status& status = answer->status();
   // What may go better next time ends no operation.
-  bool is_finished = false;
-  if (!job.is_cancelled && !absl::IsUnavailable(answer.status())) {
-    board_.Report(job, InPhase(v1::PHASE_STORING));
-    const std::string outcome = OutcomeOf(answer), plan = answer.ok() ? answer->key : "";
-    const auto finish = [&] {
-      const std::scoped_lock lock(ledger_mutex_);
-      absl::Status status = ledger_.Finish(job.key, outcome, plan);
-      if (status.ok()) board_.End(job, answer);
-      return status;
-    };
-    is_finished = Insist(job, finish).ok();
-    on_finish_();
+  const bool will_repeat = absl::IsUnavailable(status);
+  if (job.is_cancelled || will_repeat || !Finish(job, answer).ok()) {
+    ledger_.Release(job.key, holder).IgnoreError();
+    board_.End(job, answer);
   }
-  if (!is_finished) ledger_.Release(job.key, holder).IgnoreError();
-  board_.End(job, answer);
 
-  const bool will_repeat = !is_finished && absl::IsUnavailable(answer.status());
   Log(will_repeat ? absl::LogSeverity::kWarning : absl::LogSeverity::kInfo, "job",
       {{"job", job.key},
        {"tenant", job.tenant},
-       {"code", absl::StatusCodeToString(answer.status().code())},
+       {"code", absl::StatusCodeToString(status.code())},
        {"seconds", absl::ToDoubleSeconds(absl::Now() - start)},
-       {"error", answer.status().message()}});
+       {"error", status.message()}});
   const std::scoped_lock lock(leases_mutex_);
   leases_.erase(holder);
 }
@@ -126,13 +118,24 @@ absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
   ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(request, /*with_detail=*/true));
   if (stored) return *std::move(stored);
   const auto report = [&](const v1::Progress& progress) { board_.Report(job, progress); };
-  ASSIGN_OR_RETURN(const Computed computed,
-                   Compute(request, fleet_, results_, job.is_cancelled, report));
+  ASSIGN_OR_RETURN(Computed computed, Compute(request, fleet_, results_, job.is_cancelled, report));
   report(InPhase(v1::PHASE_STORING));
-  absl::StatusOr<Answer> answer;
-  RETURN_IF_ERROR(
-      Insist(job, [&] { return (answer = results_.Keep(request, computed)).status(); }));
+  Answer answer = results_.AnswerOf(request, std::move(computed));
+  RETURN_IF_ERROR(Insist(job, [&] { return results_.Keep(request, answer); }));
   return answer;
+}
+
+// Ends the job's operations in the ledger and then, if that has worked, the job.
+absl::Status Scheduler::Finish(Job& job, const JobBoard::SharedAnswer& answer) {
+  board_.Report(job, InPhase(v1::PHASE_STORING));
+  const std::string outcome = OutcomeOf(*answer), plan = answer->ok() ? (*answer)->key : "";
+  return Insist(job, [&]() -> absl::Status {
+    const std::scoped_lock lock(ledger_mutex_);
+    RETURN_IF_ERROR(ledger_.Finish(job.key, outcome, plan));
+    board_.End(job, answer);
+    on_finish_();
+    return absl::OkStatus();
+  });
 }
 
 // While the database is away, work that is done waits for it, and its callers are told to retry.
@@ -140,7 +143,7 @@ absl::Status Scheduler::Insist(Job& job, absl::FunctionRef<absl::Status()> write
   while (true) {
     absl::Status status = write();
     if (!absl::IsUnavailable(status) || job.is_cancelled) return status;
-    board_.Dismiss(job, status);
+    board_.Dismiss(job, JobBoard::Share(status));
     absl::SleepFor(kPollInterval);
   }
 }

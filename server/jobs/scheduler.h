@@ -26,7 +26,7 @@ class Scheduler {
   // It is how late a replica may learn what another has done.
   static constexpr absl::Duration kPollInterval = absl::Milliseconds(200);
 
-  // `on_finish` is called whenever operations may have ended here.
+  // `on_finish` is called whenever operations may have ended here. It must not block.
   Scheduler(JobBoard& board, Ledger& ledger, Fleet& fleet, Results& results,
             std::function<void()> on_finish);
   // Operations that it has not finished stay in the ledger, for any replica.
@@ -53,6 +53,7 @@ class Scheduler {
 
   void Run(Job& job, std::shared_ptr<const Request> known);
   absl::StatusOr<Answer> Solve(Job& job, const Request& request);
+  absl::Status Finish(Job& job, const JobBoard::SharedAnswer& answer);
   absl::Status Insist(Job& job, absl::FunctionRef<absl::Status()> write);
   void RenewLeases();
 

@@ -2,16 +2,21 @@
 // chooses the target. test_fuzzing.py has the seeds.
 
 #include <cstdint>
+#include <sstream>
+#include <string>
 #include <string_view>
 
 #include "absl/log/check.h"
 #include "absl/strings/ascii.h"
+#include "core/checkpoint/rotor.h"
+#include "core/checkpoint/simulate.h"
 #include "core/cluster/cluster.h"
 #include "core/cluster/units.h"
 #include "core/graph/status.h"
 #include "core/sharding/rule.h"
 #include "server/front/tokens.h"
 #include "server/jobs/request.h"
+#include "server/solve/chain_problem.h"
 
 namespace meshplan {
 namespace {
@@ -41,6 +46,17 @@ absl::Status ShardingRule(std::string_view pattern) {
   return CheckedEinsum(call, pattern).status();
 }
 
+absl::Status SolveChain(std::string_view text) {
+  std::istringstream input{std::string(text)};
+  ASSIGN_OR_RETURN(const ChainProblem problem, ReadChainProblem(input));
+  const auto& [budget, chain] = problem;
+  const Rotor rotor(chain, budget, /*slots=*/16);
+  const auto sequence = rotor.Fastest(budget);
+  CHECK_EQ(sequence.has_value(), budget >= rotor.min_budget());
+  if (sequence) CHECK_LE(Simulate(chain, *sequence).value().peak, budget);
+  return absl::OkStatus();
+}
+
 constexpr absl::Status (*kTargets[])(std::string_view) = {
     Validate<v1::PlanRequest>,
     Validate<v1::AnalyzeRequest>,
@@ -48,6 +64,7 @@ constexpr absl::Status (*kTargets[])(std::string_view) = {
     [](std::string_view text) { return ParseCluster(text).status(); },
     [](std::string_view text) { return ParseTokens(text).status(); },
     ShardingRule,
+    SolveChain,
 };
 
 void Run(uint8_t target, std::string_view bytes) {

@@ -36,6 +36,10 @@ def seeds(cluster):
         [b"h100-80gb:8x8", b"cpu"],
         [b"# Teams\r\nann 0123456789abcdef\nbob\t0123456789abcdeg # Old"],
         [b"... k, n k -> ... n", b"a _ k, n k -> a _ n"],
+        [
+            b"12 3 1 2 3 4 2 4 6 0 4 1 1 1 1 4 0 6 6 6 3 0 1 0 4 1 1 1 1",
+            b"9 0 1 .5e1 1 2 1 0 0 1 1",
+        ],
     ]
 
 
