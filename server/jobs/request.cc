@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "core/cluster/cluster.h"
 #include "core/graph/status.h"
@@ -19,6 +20,17 @@ namespace {
 void AddDigest(Request& request) {
   request.digest = Sha256(absl::StrCat(Sha256(request.tenant), request.graph.fingerprint,
                                        request.options.SerializeAsString()));
+}
+
+// The worker runs a graph's operators on its own LibTorch, where those of other releases may mean
+// something else. A graph written by hand has no version.
+absl::Status CheckTorchVersion(std::string_view version) {
+  constexpr std::string_view kReleases[] = {"2.10", "2.11", "2.12", "2.13"};
+  const std::string_view release = version.substr(0, version.find('.', 2));
+  if (version.empty() || absl::c_linear_search(kReleases, release)) return absl::OkStatus();
+  return Invalid("graph.torch_version is ", Quoted(version),
+                 ", but this server reads graphs from PyTorch ", *std::begin(kReleases), " to ",
+                 *std::rbegin(kReleases));
 }
 
 absl::Status CheckPins(const v1::PlanRequest& given, const GraphLimits& limits) {
@@ -93,6 +105,7 @@ absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_vi
 }
 
 absl::StatusOr<CanonicalGraph> ReadGraph(const v1::Graph& given, const RequestLimits& limits) {
+  RETURN_IF_ERROR(InField("graph", CheckTorchVersion(given.torch_version())));
   const absl::StatusOr<Graph> graph = FromProto(given, limits.graph);
   RETURN_IF_ERROR(InField("graph", graph.status()));
   CanonicalGraph canonical{ToProto(*graph).SerializeAsString()};

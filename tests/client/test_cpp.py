@@ -21,10 +21,10 @@ def large_graph():
     return meshplan.Graph(graph)
 
 
-def schedule(program, fingerprint, **variables):
+def schedule(program, fingerprint, clusters=CLUSTERS, **variables):
     variables = {f"MESHPLAN_{name.upper()}": str(value) for name, value in variables.items()}
     options = {"env": os.environ | variables, "text": True, "stdout": subprocess.PIPE}
-    command = [program, "job-7", fingerprint, *CLUSTERS]
+    command = [program, "job-7", fingerprint, *clusters]
     return subprocess.Popen(command, stderr=subprocess.STDOUT, **options)
 
 

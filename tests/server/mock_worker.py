@@ -3,6 +3,7 @@
 crash      die of SIGSEGV on each job
 hold       wait with each job until the file is gone
 cut_short  say that the time limit ended the search, with a plan that no other worker gives
+warning    its text is the length of a warning in each plan
 build      its text is the planner's build
 
 For each job it adds its process id and the memory budget to the file `jobs`.
@@ -42,6 +43,8 @@ def run(request, _context):
     result.plan.memory_budget = plan.memory_budget_bytes
     result.plan.peak_bytes = os.getpid() if result.cut_short else 0
     result.plan.program.loss = "loss" * 10_000
+    if (FOLDER / "warning").exists():
+        result.plan.warnings.append("w" * int((FOLDER / "warning").read_text()))
     return result.SerializeToString()
 
 

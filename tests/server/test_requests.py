@@ -1,15 +1,19 @@
 """Bad requests get an error that names the cause, and the server keeps serving."""
 
 import random
+import re
+import signal
 
 import grpc
 import pytest
 from google.protobuf import wrappers_pb2
-from grpc_status import rpc_status
+from google.rpc import error_details_pb2
 
+import meshplan
 from meshplan.v1 import graph_pb2, planner_pb2
+from tests.client.test_cpp import schedule
 from tests.examples import analyze_request, plan_request
-from tests.servers import failure, resident_bytes
+from tests.servers import detail, failure, resident_bytes, wait_for
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 
@@ -37,6 +41,9 @@ GRAPH_FAULTS = {
     "collective": (lambda g: g.nodes[1].collective.SetInParent(), '"active"', "collective"),
     "seeding": (lambda g: g.nodes[1].seeding.SetInParent(), '"active"', "seeding"),
     "version": (lambda g: setattr(g, "format_version", 2), "format_version is 2"),
+    "old torch": (lambda g: setattr(g, "torch_version", "2.9.1"), '"2.9.1"', "2.10 to 2.13"),
+    "new torch": (lambda g: setattr(g, "torch_version", "2.14.0a0"), "torch_version", "2.14.0a0"),
+    "odd torch": (lambda g: setattr(g, "torch_version", "2.130"), "torch_version", "2.130"),
     "long name": (lambda g: setattr(g.nodes[3], "name", "é" * 9999), "19998", "1024"),
 }
 
@@ -57,6 +64,12 @@ def test_a_bad_graph_is_refused_by_name(server, fault):
     fresh.graph.nodes[0].module_path = fault
     assert not server.stub.Analyze(fresh).from_store
     assert server.workers() == workers
+
+
+@pytest.mark.parametrize("version", ["2.10.0", "2.11.1+cu129", "2.12", "2.13.0a0+git0a1b2c3"])
+def test_a_graph_from_a_supported_pytorch_is_accepted(server, version):
+    request = analyze_request(graph={"torch_version": version})
+    assert server.stub.Analyze(request).analysis == server.stub.Analyze(analyze_request()).analysis
 
 
 @pytest.mark.parametrize(
@@ -112,10 +125,9 @@ def test_an_impossible_budget_gets_the_smallest_that_fits(server):
     def smallest(budget):
         error = failure(server.stub.Plan, plan_request(memory_budget_bytes=budget))
         assert error.code() == grpc.StatusCode.FAILED_PRECONDITION
-        [packed], detail = rpc_status.from_call(error).details, planner_pb2.Infeasible()
-        assert packed.Unpack(detail)
-        assert str(detail.min_memory_budget) in error.details()
-        return detail.min_memory_budget
+        least = detail(error, planner_pb2.Infeasible).min_memory_budget
+        assert str(least) in error.details()
+        return least
 
     budget = smallest(1000)
     assert smallest(budget - 1) == budget
@@ -132,6 +144,43 @@ def test_limits_are_flags(start_server):
     assert error.details() == "the size of graph.nodes is 5, but the limit is 4"
     request.graph.torch_version = "2" * 4000
     assert failure(server.stub.Analyze, request).code() == too_large
+
+
+@pytest.mark.full
+def test_both_clients_take_responses_of_up_to_256_mib(start_mocked, mock):
+    server, limit = start_mocked("--max_response_size=1GiB"), 256 << 20
+    with meshplan.Client(server.address) as client:
+        graph = client.put_graph(meshplan.Graph(plan_request().graph))
+        mock.set("warning", str(limit))
+        with pytest.raises(RuntimeError, match=f"RESOURCE_EXHAUSTED.*{limit}"):
+            client.plan(graph, "cpu:1x1")
+        scheduler = schedule("example_scheduler", graph, ["cpu:1x1"], server=server.address)
+        assert re.search(f"RESOURCE_EXHAUSTED.*{limit}", scheduler.communicate()[0])
+
+        mock.set("warning", str(limit - (1 << 20)))
+        assert client.plan(graph, "cpu:1x2").warnings
+        scheduler = schedule("example_scheduler", graph, ["cpu:1x2"], server=server.address)
+        assert "run plan" in scheduler.communicate()[0]
+
+
+def test_a_backlog_of_large_requests_is_bounded_and_delays_no_small_one(start_mocked, postgres):
+    server = start_mocked(postgres.new_store().flag, "--max_backlog_size=1MB")
+    large = plan_request()
+    for index in range(300):
+        large.graph.nodes.add(name=f"{index:01000}", op="aten.relu", args=[{"value": "x"}])
+    postgres.send(signal.SIGSTOP)  # So that the requests which have been read hold their threads.
+    try:
+        calls = [server.stub.Plan.future(large) for _ in range(16)]
+        refused = wait_for(lambda: [call for call in calls if call.done()])
+        small = failure(server.stub.Plan, planner_pb2.PlanRequest())
+    finally:
+        postgres.send(signal.SIGCONT)
+    for call in refused:
+        assert call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        assert "wait to be read" in call.details() and detail(call, error_details_pb2.RetryInfo)
+    assert small.code() == INVALID
+    assert [call.code() for call in calls].count(grpc.StatusCode.OK) >= 4
+    assert server.stub.Plan(large).from_store
 
 
 def nested(depth):
