@@ -18,7 +18,7 @@
 #include "core/graph/last_node.h"
 #include "core/graph/status.h"
 #include "grpcpp/create_channel.h"
-#include "server/worker/exit_status.h"
+#include "server/rpc/exit_status.h"
 
 namespace meshplan {
 namespace {

@@ -11,7 +11,7 @@
 #include <new>
 
 #include "core/graph/last_node.h"
-#include "server/worker/exit_status.h"
+#include "server/rpc/exit_status.h"
 
 namespace meshplan {
 namespace {

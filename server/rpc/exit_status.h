@@ -1,5 +1,5 @@
-#ifndef MESHPLAN_SERVER_WORKER_EXIT_STATUS_H_
-#define MESHPLAN_SERVER_WORKER_EXIT_STATUS_H_
+#ifndef MESHPLAN_SERVER_RPC_EXIT_STATUS_H_
+#define MESHPLAN_SERVER_RPC_EXIT_STATUS_H_
 
 #include <csignal>
 
@@ -15,4 +15,4 @@ inline constexpr int kKilledExitStatus = 76;
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_SERVER_WORKER_EXIT_STATUS_H_
+#endif  // MESHPLAN_SERVER_RPC_EXIT_STATUS_H_
