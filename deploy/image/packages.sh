@@ -15,6 +15,7 @@ case ${1:-} in
     between '# Server' '# Python client' | cut -d = -f 1
     printf '%s\n' python googleapis-common-protos # The build takes Google's protos from it.
     ;;
-  build) between '# Build' '# Tests' ;;
+  # These are removed after the build, and Python would go with pip.
+  build) between '# Build' '# Tests' | grep -vx -e pip -e scikit-build-core ;;
   *) echo "usage: $0 cpu|gpu|build" >&2 && exit 2 ;;
 esac

@@ -33,7 +33,7 @@ def test_packages_come_from_their_sections_of_the_environment():
     assert {"libtorch", "libgrpc", "libpq", "prometheus-cpp"} <= gpu < cpu
     assert {"pytorch", "grpcio", "rich"} <= cpu - gpu
     assert {"cxx-compiler", "cmake", "ninja"} <= build - cpu
-    assert "pytest" not in cpu | build
+    assert not {"pytest", "pip"} & (cpu | build)
 
 
 def test_the_install_leaves_an_existing_folder_alone(tmp_path):
