@@ -49,7 +49,7 @@ def read(path: _files.StrPath) -> cluster_pb2.Cluster:
         index = error.problem_mark.line if error.problem_mark else 0
         lines = "\n".join(text.splitlines()[max(index - 1, 0) : index + 1])[-120:]
         raise InvalidRequest(f"{path}, line {index + 1}: {error.problem}, in {lines!r}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(root, yaml.MappingNode):
         raise InvalidRequest(f"{path} is no cluster: it needs device, nodes and devices_per_node")

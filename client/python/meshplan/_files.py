@@ -103,8 +103,10 @@ def _parse(data: bytes, as_json: bool, message: graph_pb2.Graph | plan_pb2.Plan)
             # The version goes first, so that it is known when a newer field fails.
             first = {key: fields[key] for key in _VERSION_KEYS if key in fields}
             json_format.ParseDict(first | fields, message)
-        except (ValueError, RecursionError, json_format.ParseError) as error:
+        except (ValueError, OverflowError, RecursionError, json_format.ParseError) as error:
             return str(error).splitlines()[0]
+        except SystemError as error:  # Protobuf's, for a name with half a surrogate pair.
+            return str(error.__cause__)
         return None
     try:
         message.ParseFromString(data)
