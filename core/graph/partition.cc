@@ -12,13 +12,13 @@ bool IsSearched(const Node& node, const std::vector<bool>& searched) {
   return absl::c_any_of(node.Operands(), [&](ValueId operand) { return searched[operand]; });
 }
 
-// For each value, the last node that reads it; past the end for an output, and -1 for none.
+// For each value, the last node that reads it; past the end for the loss, and -1 for none.
 std::vector<NodeId> LastReaders(const Graph& graph) {
   std::vector<NodeId> last(graph.value_names.size(), -1);
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     for (ValueId operand : graph.nodes[id].Operands()) last[operand] = id;
   }
-  for (ValueId output : graph.outputs) last[output] = static_cast<NodeId>(graph.nodes.size());
+  last[graph.outputs.front()] = static_cast<NodeId>(graph.nodes.size());
   return last;
 }
 
@@ -82,7 +82,7 @@ Partition PartitionGraph(const Graph& graph, const Trace& trace) {
       if (last_reader[output] > id) live.insert(output);
     }
     // A view of a parameter cannot cross: the parameter is gathered only for its own segment.
-    if (has_weight && live.size() == 1 &&
+    if (has_weight && live.size() == 1 && !live.contains(graph.outputs.front()) &&
         !parameter_storages.contains(trace.values[*live.begin()].storage)) {
       segments.back().output = *live.begin();
       segments.push_back({.input = *live.begin()});

@@ -30,7 +30,8 @@ struct Partition {
   std::vector<Segment> segments;
 };
 
-// The graph's only output is searched and computed by a node, and it needs every searched node.
+// The loss is searched and computed by a node. Any other output leaves from the segment that
+// computes it.
 Partition PartitionGraph(const Graph& graph, const Trace& trace);
 
 }  // namespace meshplan

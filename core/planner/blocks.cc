@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -179,6 +180,25 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
     blocks.push_back(std::move(block));
   }
   return blocks;
+}
+
+std::vector<int> LayerBorders(const Model& model) {
+  const auto count = static_cast<int>(model.partition.segments.size());
+  std::vector<int> borders;
+  Path last;
+  int end = 0;
+  for (int index = 0; index < count; ++index) {
+    Path layer = ModuleOf(model, model.partition.segments[index]);
+    const auto number = absl::c_find_if(
+        layer, [](const std::string& part) { return absl::c_all_of(part, absl::ascii_isdigit); });
+    if (number == layer.end()) continue;
+    layer.erase(number + 1, layer.end());
+    if (layer != std::exchange(last, layer)) borders.push_back(index);
+    end = index + 1;
+  }
+  for (; last.empty() && end < count; ++end) borders.push_back(end);
+  borders.push_back(end);
+  return borders;
 }
 
 std::vector<std::string> SegmentModules(const Model& model, const Program& program) {

@@ -17,6 +17,10 @@ namespace meshplan {
 std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& pins,
                           const Program& program);
 
+// The segments at which the model's layers begin, such as "layers.3", and then the one after the
+// last layer. In a model without numbered modules, each segment is a layer.
+std::vector<int> LayerBorders(const Model& model);
+
 // For each of the program's segments, the module of the model's segment that it is a part of.
 std::vector<std::string> SegmentModules(const Model& model, const Program& program);
 

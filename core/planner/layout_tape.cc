@@ -107,13 +107,15 @@ class TapeMaker {
       const ParameterOption option{layout_.shared.at(parameter), layout_.storage.at(parameter)};
       if (!option.storage.needs_group() || model_.partition.tied[parameter]) continue;
       const auto [first, last] = spans.emplace_back(uses.at(model_.storage(parameter)));
-      const Input& input = *model_.input(parameter);
-      const ParameterTime alone = TimeParameter(input, option, 1, timing_);
-      const ParameterTime part = TimeParameter(input, option, 0, timing_);
-      latency = std::max(latency, alone.traffic() - part.traffic());
+      const ParameterUse use = UseOf(model_, parameter);
+      const ParameterTime alone = TimeParameter(use, option, 1, timing_);
+      const ParameterTime part = TimeParameter(use, option, 0, timing_);
+      latency =
+          std::max(latency, alone.each.traffic() - part.each.traffic() +
+                                (alone.once.traffic() - part.once.traffic()) / use.micro_batches);
       steps[first].gather_seconds += spans.size() == 1 ? alone.regather : part.regather;
       if (part.regather > 0)
-        gather_bytes += LocalType(input.type, option.placement, layout_.mesh).bytes();
+        gather_bytes += LocalType(use.type, option.placement, layout_.mesh).bytes();
       earliest = std::min(earliest, first);
       latest = std::max(latest, last);
     }

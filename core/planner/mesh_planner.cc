@@ -6,13 +6,16 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/memory/memory.h"
 #include "core/checkpoint/sequence.h"
 #include "core/graph/status.h"
+#include "core/planner/arrangements.h"
 #include "core/planner/blocks.h"
 #include "core/planner/layout_tape.h"
 #include "core/planner/node_plans.h"
 #include "core/planner/step_time.h"
 #include "core/sharding/lowering.h"
+#include "core/solver/pipeline.h"
 
 namespace meshplan {
 namespace {
@@ -38,34 +41,51 @@ std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints 
 
 }  // namespace
 
-MeshPlanner::MeshPlanner(const Model& model, const Pins& pins, Space space, Optimizer optimizer,
-                         Timing timing, Runner& runner)
-    : model_(model),
-      pins_(pins),
-      space_(std::move(space)),
-      optimizer_(optimizer),
-      timing_(std::move(timing)),
-      runner_(runner) {}
+MeshPlanner::MeshPlanner(const Workload& workload, const Workload::Part& part,
+                         Arrangement arrangement)
+    : workload_(workload),
+      part_(part),
+      model_(part.model),
+      arrangement_(std::move(arrangement)),
+      pins_(part.pins),
+      optimizer_(workload.options().optimizer),
+      timing_(workload.TimingOn(arrangement_.mesh)),
+      runner_(workload.runner()) {}
+
+absl::StatusOr<std::unique_ptr<MeshPlanner>> MeshPlanner::Make(Workload& workload,
+                                                               Arrangement arrangement,
+                                                               const StandardLayout* layout) {
+  ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement.micro_batches));
+  auto planner = absl::WrapUnique(new MeshPlanner(workload, *part, std::move(arrangement)));
+  if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
+  ASSIGN_OR_RETURN(planner->space_, MakeSpace(part->model, planner->pins_, planner->optimizer_,
+                                              planner->timing_, workload.runner()));
+  return planner;
+}
 
 Layout MeshPlanner::LayoutOf(const Candidate& candidate) const {
   Layout layout = meshplan::LayoutOf(space_, candidate.solution, model_);
   if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
+  layout.cuts = candidate.cuts;
+  layout.meshes = arrangement_.meshes;
   return layout;
 }
 
 absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
   const Layout layout = LayoutOf(candidate);
-  const std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
+  std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
+  key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
   if (!replayed_.contains(key)) {
     const Program program = Lower(model_, layout);
     ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
     const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
     replayed_[key] = {.peak = replay.peak,
                       .step = step,
-                      .step_by_origin = StepOrigins(replay, timing_),
+                      .step_by_origin = StepOrigins(program, replay, timing_),
                       .timeline = Timeline(replay, step, timing_),
                       .host_bytes = replay.offloaded_bytes,
-                      .recompute_flop = RecomputeFlop(replay),
+                      .recompute_flop = RecomputeFlop(program, replay),
+                      .stages = StageSummaries(program, replay, timing_),
                       .unmeasured = std::move(replay.unmeasured)};
   }
   candidate.planner = this;
@@ -93,13 +113,16 @@ void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
 // and as if none were.
 absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline,
                                   std::optional<Candidate>& best) {
-  if (OverlapsTraffic(timing_.device())) RETURN_IF_ERROR(Fit(kOverlapLoss, budget, deadline, best));
-  return Fit(1, budget, deadline, best);
+  for (double traffic_weight : {kOverlapLoss, 1.0}) {
+    if ((traffic_weight < 1 && !OverlapsTraffic(timing_.device())) || deadline.Check()) continue;
+    RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, best)
+                                             : FitPipeline(traffic_weight, budget, deadline, best));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
                               std::optional<Candidate>& best) {
-  if (deadline.Check()) return absl::OkStatus();
   Search search(space_.problem, traffic_weight);
   std::optional<double> bound;
   const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
@@ -114,6 +137,35 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
     return Shot{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
   return Aim(budget, budget - space_.fixed_bytes, deadline, shoot);
+}
+
+// Each mesh's estimate is off by its own amount, so each is aimed by itself.
+absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
+                                      std::optional<Candidate>& best) {
+  constexpr int kMaxPipelineRounds = 4;
+  std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
+  const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
+                              arrangement_.interleave, allowed.front());
+  for (int round = 0; round < kMaxPipelineRounds && !deadline.Check(); ++round) {
+    const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
+    if (!result) break;
+    ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
+                                                          .cuts = search.cuts(),
+                                                          .traffic_weight = traffic_weight}));
+    Offer(candidate, budget, best);
+    if (round > 0 && Fits(candidate, budget)) break;
+    for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
+      const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
+      allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Candidate> MeshPlanner::With(Checkpoints checkpoints, std::vector<int> cuts) {
+  return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
+                   .checkpoints = std::move(checkpoints),
+                   .cuts = std::move(cuts)});
 }
 
 // In the joint search's estimates: with the first keep mode of each segment, and as it is.
@@ -136,7 +188,7 @@ double MeshPlanner::Cost(const Candidate& candidate) const {
 // those that the joint search would take in more memory, for as long as they gain.
 absl::Status MeshPlanner::Refine(int64_t budget, Deadline& deadline,
                                  std::optional<Candidate>& best) {
-  if (best && best->is_free) return absl::OkStatus();
+  if (arrangement_.meshes > 1 || (best && best->is_free)) return absl::OkStatus();
   const double traffic_weight = best ? best->traffic_weight : 1;
   Search search(space_.problem, traffic_weight);
   Candidate seed = best ? *best : Candidate{.solution = search.Smallest()};
@@ -181,7 +233,8 @@ absl::Status MeshPlanner::FitRegions(const Candidate& seed, int64_t budget, Dead
   if (!CanBeat(searches->seconds, best)) return absl::OkStatus();
   RETURN_IF_ERROR(AimRegions(seed, searches->flat, budget, deadline, offer));
   // Long regions pay only where much is recomputed anyway.
-  if (!CanBeat(searches->seconds + searches->tape.ForwardSeconds() / 2, best))
+  if (!CanBeat(searches->seconds + model_.micro_batches() * searches->tape.ForwardSeconds() / 2,
+               best))
     return absl::OkStatus();
   return AimRegions(seed, searches->nested, budget, deadline, offer);
 }
@@ -244,7 +297,7 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
   Plan plan = *candidate.replayed;
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
-  plan.warnings = MissingRuleWarnings(model_);
+  workload_.Complete(part_, layout, plan);
   plan.blocks = Blocks(model_, layout, pins_, plan.program);
   plan.nodes = NodePlans(model_, layout, runner_);
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
@@ -253,12 +306,17 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
       period.module = modules[period.segment];
     }
   }
+  for (size_t i = 0; i < plan.stages.size(); ++i) {
+    plan.stages[i].first_module = modules[plan.program.stages[i].begin];
+    plan.stages[i].last_module = modules[plan.program.stages[i].end - 1];
+  }
   plan.sequence = SequenceOf(plan.program.regions, static_cast<int>(modules.size())).ToString();
 
+  if (pins_.roles) return plan;  // Nothing is left to search.
   double bound = candidate.bound;
   if (candidate.checkpoints || bound == 0) {
     Search search(space_.relaxed, candidate.traffic_weight);
-    bound = search.Fastest(budget - space_.fixed_bytes).bound;
+    bound = search.Fastest(1.0 * (budget - space_.fixed_bytes) * arrangement_.meshes).bound;
     if (std::isinf(bound)) bound = search.Fastest(bound).bound;
   }
   plan.gap = Gap(candidate, bound).value_or(0);

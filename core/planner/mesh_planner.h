@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -15,12 +16,13 @@
 #include "core/planner/aim.h"
 #include "core/planner/plan.h"
 #include "core/planner/space.h"
+#include "core/planner/workload.h"
 #include "core/solver/search.h"
 
 namespace meshplan {
 
-// Plans a model on one mesh. Searches propose by their estimates, and each proposal is lowered and
-// replayed. Only the replay says whether one fits and how long it takes.
+// Plans a model in one arrangement. Searches propose by their estimates, and each proposal is
+// lowered and replayed. Only the replay says whether one fits and how long it takes.
 //
 // What a method finds does not depend on earlier calls.
 class MeshPlanner {
@@ -30,6 +32,7 @@ class MeshPlanner {
     Solution solution;
     // If set, these stand in place of the solution's keep modes.
     std::optional<Checkpoints> checkpoints;
+    std::vector<int> cuts;      // As in a layout.
     double traffic_weight = 1;  // Of the search that found the solution,
     double bound = 0;           // and its bound.
     bool is_free = false;       // It would choose the same in any larger budget.
@@ -40,19 +43,26 @@ class MeshPlanner {
     double seconds() const { return replayed->step.total(); }
   };
 
-  // It refers to `model`, `pins` and `runner`.
-  MeshPlanner(const Model& model, const Pins& pins, Space space, Optimizer optimizer, Timing timing,
-              Runner& runner);
+  // It refers to `workload`. With a standard layout, it has only the choices that this leaves.
+  static absl::StatusOr<std::unique_ptr<MeshPlanner>> Make(Workload& workload,
+                                                           Arrangement arrangement,
+                                                           const StandardLayout* layout = nullptr);
+
+  const Arrangement& arrangement() const { return arrangement_; }
+  const Model& model() const { return model_; }
 
   // Both replace `best` if they find a faster candidate within the budget. The first chooses
   // sharding, storage and keep modes together. The second takes a few such layouts, and chooses
-  // their regions freely.
+  // their regions freely, unless there is a pipeline.
   absl::Status Improve(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
   absl::Status Refine(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
 
   // The smallest in replay of some candidates that have about the least estimated peak. Only pins
   // make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
+
+  // The fastest in any memory, with these regions and stages.
+  absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts);
 
   Plan MakePlan(const Candidate& candidate, int64_t budget) const;
   // Its cost over a bound, less 1. Nothing if the bound is 0.
@@ -71,8 +81,12 @@ class MeshPlanner {
     NestedSearch nested{tape};
   };
 
+  MeshPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
+
   absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline,
                    std::optional<Candidate>& best);
+  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
+                           std::optional<Candidate>& best);
   absl::Status FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
                           std::optional<Candidate>& best);
   absl::Status AimRegions(const Candidate& seed, CheckpointSearch& search, int64_t budget,
@@ -87,8 +101,11 @@ class MeshPlanner {
   double PlainCost(const Candidate& candidate) const;
   double Cost(const Candidate& candidate) const;
 
+  const Workload& workload_;
+  const Workload::Part& part_;
   const Model& model_;
-  const Pins& pins_;
+  Arrangement arrangement_;
+  Pins pins_;
   Space space_;
   Optimizer optimizer_;
   Timing timing_;

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "core/planner/plan.h"
+#include "core/planner/roles.h"
 #include "core/sharding/model.h"
 
 namespace meshplan {
@@ -33,6 +34,7 @@ struct Pins {
   std::vector<std::optional<bool>> offload;           // By segment.
   std::vector<PlacementPin> inputs;                   // By segment, with one more for the loss.
   absl::flat_hash_map<NodeId, PlacementPin> queries;  // Of attention nodes.
+  std::optional<Roles> roles;                         // Of a standard layout.
 };
 
 // Checks what can be checked without the model.

@@ -27,7 +27,9 @@ using SearchObserver = std::function<void(const SearchProgress&)>;
 //
 // If no plan fits, the status is FAILED_PRECONDITION, and `MinMemoryBudget` reads it. If the time
 // limit passes before a plan is found, it is DEADLINE_EXCEEDED. `observe` is called when the graph
-// has been traced, and after each mesh.
+// has been traced, and after each arrangement.
+//
+// With `options.layout`, the plan is that layout's, and its peak may exceed the budget.
 absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner,
                               const SearchObserver& observe = {});
 

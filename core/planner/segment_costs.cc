@@ -61,6 +61,7 @@ class Coster {
       ChargeNodes(keeping);
       ChargeConversions(keeping);
       ChargeSaved(keeping);
+      ChargeCasts(keeping);
       result_.variants.push_back(std::exchange(terms_, common));
     }
     return std::move(result_);
@@ -150,7 +151,7 @@ class Coster {
       const ValueId parameter = segment_.parameters[i];
       if (!Owns(model_, index_, parameter)) continue;
       const auto costs = Map(space_.parameters[i].options, [&](const ParameterOption& option) {
-        return CostOfParameter(*model_.input(parameter), option, model_.partition.tied[parameter],
+        return CostOfParameter(UseOf(model_, parameter), option, model_.partition.tied[parameter],
                                model_.type(parameter).bytes() / all_bytes, context_.optimizer,
                                context_.timing);
       });
@@ -159,6 +160,20 @@ class Coster {
         unit.*field = 1;
         Charge(space_.parameters[i].variable, Map(costs, field), unit);
       }
+    }
+  }
+
+  // A master weight without a group is cast by its segment, whose products save the copy.
+  void ChargeCasts(const Keeping& keeping) {
+    for (size_t i = 0; i < segment_.parameters.size(); ++i) {
+      const ParameterUse use = UseOf(model_, segment_.parameters[i]);
+      if (use.stored == use.type.dtype) continue;
+      const auto bytes = [&](const ParameterOption& option) -> double {
+        if (option.storage.needs_group()) return 0;
+        return LocalType(use.type, option.placement, context_.timing.mesh()).bytes();
+      };
+      Charge(space_.parameters[i].variable, Map(space_.parameters[i].options, bytes),
+             SavedUnit(keeping));
     }
   }
 
@@ -171,7 +186,7 @@ class Coster {
         return cost.forward_seconds + cost.backward_seconds +
                (position < keeping.rerun_end ? again : 0);
       };
-      Charge(node.variable, Map(node.costs, seconds), {.seconds = 1});
+      Charge(node.variable, Map(node.costs, seconds), {.seconds = runs_});
       Charge(node.variable, Map(node.costs, &NodeCost::internal_bytes), SavedUnit(keeping));
       if (is_kept) Charge(node.variable, Map(node.costs, &NodeCost::keepable_bytes), {.kept = 1});
     }
@@ -219,8 +234,9 @@ class Coster {
     for (const Port& port : ports_) {
       if (!port.is_converted) continue;
       const bool again = keeping.mode != KeepMode::kAll && port.position <= keeping.rerun_end;
-      Charge(EdgeTo(port), ConversionsTo(port).forward_seconds, {.seconds = again ? 2.0 : 1.0});
-      Charge(EdgeTo(port), ConversionsTo(port).backward_seconds, {.seconds = 1});
+      Charge(EdgeTo(port), ConversionsTo(port).forward_seconds,
+             {.seconds = again ? 2 * runs_ : runs_});
+      Charge(EdgeTo(port), ConversionsTo(port).backward_seconds, {.seconds = runs_});
     }
   }
 
@@ -265,6 +281,7 @@ class Coster {
   int index_;
   const Partition::Segment& segment_;
   const SegmentSpace& space_;
+  const double runs_ = model_.micro_batches();
   std::vector<Port> ports_;  // Parents come first, and the input's is the very first.
   int output_port_ = 0;
   absl::flat_hash_map<const Port*, const ConversionCosts*> conversions_;

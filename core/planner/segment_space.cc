@@ -14,16 +14,21 @@ Variable AddVariable(SegmentSpace& space, size_t domain) {
   return static_cast<Variable>(space.domains.size()) - 1;
 }
 
-std::vector<Placement> PlacementsOf(const Model& model, ValueId value, const Mesh& mesh) {
+std::vector<Placement> PlacementsOf(const SpaceContext& context, ValueId value) {
+  const Model& model = context.model;
+  const Mesh& mesh = context.timing.mesh();
   if (value == model.graph.outputs.front()) return {Placement(mesh.size())};
-  return Placements(model.type(value).shape, model.value_blocks[value], mesh);
+  std::vector<Placement> placements =
+      Placements(model.type(value).shape, model.value_blocks[value], mesh);
+  if (context.pins.roles) context.pins.roles->NarrowValue(value, placements);
+  return placements;
 }
 
 // Those of the value that enters a segment, or leaves the last.
 absl::StatusOr<std::vector<Placement>> BoundaryOf(const SpaceContext& context, int segment,
                                                   ValueId value) {
   const PlacementPin& pin = context.pins.inputs[segment];
-  std::vector<Placement> placements = PlacementsOf(context.model, value, context.timing.mesh());
+  std::vector<Placement> placements = PlacementsOf(context, value);
   std::erase_if(placements, [&](const Placement& placement) { return !pin.Allows(placement); });
   if (!placements.empty()) return placements;
   return Invalid(pin.source, " cannot hold for the input ",
@@ -55,6 +60,7 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   const bool on_parameters_alone = !model.reads_batch[node.outputs.front()];
   std::vector<Strategy> strategies = Strategies(model.rules[id], model.factor_blocks[id],
                                                 context.timing.mesh(), on_parameters_alone);
+  if (context.pins.roles) context.pins.roles->NarrowNode(id, strategies);
   const auto broken_by = [&](const Strategy& strategy) {
     return BrokenPin(context, id, operands, strategy);
   };
@@ -83,7 +89,6 @@ bool Owns(const Model& model, int segment, ValueId parameter) {
 
 absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int index) {
   const Model& model = context.model;
-  const Mesh& mesh = context.timing.mesh();
   const Partition::Segment& segment = model.partition.segments[index];
   SegmentSpace space;
   space.keepings = KeepOptions(model, segment, context.pins.keep[index]);
@@ -97,7 +102,7 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
 
   for (ValueId parameter : segment.parameters) {
     ASSIGN_OR_RETURN(std::vector<ParameterOption> options,
-                     ParameterOptions(model, parameter, context.pins.parameters[parameter], mesh));
+                     ParameterOptions(model, parameter, context.pins, context.timing));
     if (!Owns(model, index, parameter)) options.resize(1);
     space.parameters.push_back({AddVariable(space, options.size()), std::move(options)});
   }
@@ -108,7 +113,7 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
       auto& shared = choice.shared.emplace_back();
       if (output != segment.output && model.readers[output].size() <= 1) continue;
       std::vector<Placement> placements =
-          output == segment.output ? leaving : PlacementsOf(model, output, mesh);
+          output == segment.output ? leaving : PlacementsOf(context, output);
       const Variable variable = output == segment.output ? kOutput : AddVariable(space, 0);
       space.domains[variable] = static_cast<int>(placements.size());
       shared = {variable, std::move(placements)};

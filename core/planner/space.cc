@@ -66,9 +66,12 @@ absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer 
     space.segments.push_back(std::move(segment));
   }
   space.relaxed.stages = space.problem.stages;
-  for (const Input& input : model.graph.inputs) {
-    if (input.kind != InputKind::kParameter || model.readers[input.value].empty()) {
+  const Model& whole = model.part ? *model.part->whole : model;
+  for (const Input& input : whole.graph.inputs) {
+    if (input.kind != InputKind::kParameter) {
       space.fixed_bytes += input.type.bytes();
+    } else if (whole.readers[input.value].empty()) {
+      space.fixed_bytes += input.type.elements() * whole.StoredDType(input).bytes();
     }
   }
   return space;

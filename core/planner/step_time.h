@@ -18,14 +18,18 @@ inline bool OverlapsTraffic(const Device& device) { return device.type == Device
 TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
                     const Timing& timing);
 
+// Without the names of modules. A program without a pipeline has none.
+std::vector<StageSummary> StageSummaries(const Program& program, const Replay& replay,
+                                         const Timing& timing);
+
 // The parts of that time that rest on measurements.
-TimeByOrigin StepOrigins(const Replay& replay, const Timing& timing);
+TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Timing& timing);
 
 // Without the names of modules.
 std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const Timing& timing);
 
 // Of the matmuls and attentions that run again.
-int64_t RecomputeFlop(const Replay& replay);
+int64_t RecomputeFlop(const Program& program, const Replay& replay);
 
 }  // namespace meshplan
 

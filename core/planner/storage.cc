@@ -3,26 +3,11 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
+#include "core/planner/arrangements.h"
 #include "core/sharding/strategy.h"
 
 namespace meshplan {
 namespace {
-
-// Every way to deal the axes out to sharding and replication. Held parameters come first, since
-// they save a gather.
-std::vector<Storage> Storages(const Axes& axes) {
-  std::vector<Storage> storages;
-  for (int mask = 0; mask < 1 << axes.size(); ++mask) {
-    Storage storage;
-    for (size_t i = 0; i < axes.size(); ++i) {
-      (mask >> i & 1 ? storage.shard_axes : storage.replicate_axes).push_back(axes[i]);
-    }
-    if (mask != 0)
-      storages.push_back({storage.shard_axes, storage.replicate_axes, Gather::kPerMicroBatch});
-    storages.push_back(storage);
-  }
-  return storages;
-}
 
 // DTensor can describe neither two axes of one dimension in any order, nor FSDP2's shards of split
 // rows together with a split in blocks.
@@ -54,27 +39,26 @@ bool Obeys(const ParameterPin& pin, const ParameterOption& option, const Mesh& m
          (!pin.split_dims.empty() || AxesOf(placement, AxisPlacement::kShard).empty());
 }
 
-bool SuitsTied(const ParameterPin& pin, const ParameterOption& option, const Mesh& mesh) {
+bool SuitsTied(bool is_pinned, const ParameterOption& option, const Mesh& mesh) {
   const auto& [placement, storage] = option;
-  const auto is_plain = [&](int axis) {
-    return !pin.split_dims.empty() && placement[axis].split.blocks == 1;
-  };
+  const auto is_plain = [&](int axis) { return is_pinned && placement[axis].split.blocks == 1; };
   return LooseAxes(placement, mesh) == 0 && (storage.holds() || storage.shard_axes.empty()) &&
          absl::c_all_of(AxesOf(placement, AxisPlacement::kShard), is_plain);
 }
 
+// In elements.
 struct Sizes {
   double used = 0;     // On one device, while a segment runs.
-  double stored = 0;   // On the device with the largest shard.
+  double shard = 0;    // On the device with the largest one.
   double message = 0;  // All shards, padded to that one.
 };
 
-Sizes SizesOf(const Input& input, const ParameterOption& option, const Mesh& mesh) {
-  TensorType type = LocalType(input.type, option.placement, mesh);
-  const double used = type.bytes();
+Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
+  TensorType type = LocalType(use.type, option.placement, mesh);
+  const double used = type.elements();
   const int64_t shards = GroupSize(mesh, option.storage.shard_axes);
   if (shards > 1) type.shape[0] = (type.shape[0] + shards - 1) / shards;
-  return {used, 1.0 * type.bytes(), 1.0 * type.bytes() * shards};
+  return {used, 1.0 * type.elements(), 1.0 * type.elements() * shards};
 }
 
 // In multiples of the parameter's size.
@@ -98,25 +82,53 @@ OptimizerShape ShapeOf(Optimizer optimizer) {
 
 }  // namespace
 
+// Every way to deal the axes out to sharding and replication. Those that save messages come first.
+std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined) {
+  using enum Gather;
+  const bool accumulates = micro_batches > 1;
+  std::vector<Storage> storages;
+  for (int mask = 0; mask < 1 << axes.size(); ++mask) {
+    Axes sharded, replicated;
+    for (size_t i = 0; i < axes.size(); ++i)
+      (mask >> i & 1 ? sharded : replicated).push_back(axes[i]);
+    const auto add = [&](Gather gather, bool reduces_each) {
+      storages.push_back({sharded, replicated, gather, reduces_each});
+    };
+    if (accumulates) add(kPerStep, false);
+    if (accumulates && mask == 0) continue;
+    if (accumulates) add(kPerStep, true);
+    // In a pipeline, other micro-batches run between one's forward and its backward.
+    if (mask != 0 && !is_pipelined) add(kPerMicroBatch, accumulates);
+    add(kPerPass, accumulates);
+  }
+  return storages;
+}
+
 absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model, ValueId parameter,
-                                                              const ParameterPin& pin,
-                                                              const Mesh& mesh) {
+                                                              const Pins& pins,
+                                                              const Timing& timing) {
   const Input& input = *model.input(parameter);
+  const ParameterPin& pin = pins.parameters[parameter];
+  const Mesh& mesh = timing.mesh();
   // FSDP2 takes no tensor without rows.
   if (input.type.rank() == 0 || input.type.elements() == 0) {
     return std::vector{ParameterOption{Placement(mesh.size())}};
   }
+  const bool is_tied = model.partition.tied[parameter];
+  const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
   std::vector<ParameterOption> options;
   for (const Placement& placement :
        Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
-    for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast))) {
+    for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
+                                           model.micro_batches(), is_pipelined)) {
       const ParameterOption option{placement, storage};
       if (CanRun(input, option) && Obeys(pin, option, mesh) &&
-          (!model.partition.tied[parameter] || SuitsTied(pin, option, mesh))) {
+          (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), option, mesh))) {
         options.push_back(option);
       }
     }
   }
+  if (pins.roles) pins.roles->NarrowParameter(parameter, options);
   if (!options.empty()) return options;
   return Invalid(pin.source, " cannot hold for parameter ",
                  Quoted(model.graph.value_names[parameter]), " of shape [",
@@ -124,54 +136,105 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
                  ": a dimension takes one axis, which must divide it");
 }
 
-ParameterTime TimeParameter(const Input& input, const ParameterOption& option, double latency_share,
-                            const Timing& timing) {
+ParameterUse UseOf(const Model& model, ValueId parameter) {
+  const Input& input = *model.input(parameter);
+  const bool is_mixed = model.precision && input.type.dtype == model.precision->compute;
+  return {input.type, model.StoredDType(input),
+          is_mixed ? model.precision->reduce : input.type.dtype, input.requires_grad,
+          model.micro_batches()};
+}
+
+ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
+  forward_traffic += other.forward_traffic;
+  backward_traffic += other.backward_traffic;
+  reduce_traffic += other.reduce_traffic;
+  copies += other.copies;
+  return *this;
+}
+
+ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& option,
+                            double latency_share, const Timing& timing) {
+  using enum CollectiveKind;
   const Storage& storage = option.storage;
-  const Sizes bytes = SizesOf(input, option, timing.mesh());
-  const auto traffic = [&](CollectiveKind kind, const Axes& axes, double size) {
-    return timing.Seconds(kind, axes, size, latency_share);
-  };
+  const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
+  const double computed = use.type.dtype.bytes(), stored = use.stored.bytes(),
+               reduced = use.reduced.bytes();
+  const bool accumulates = use.is_trained && use.micro_batches > 1;
   ParameterTime time;
-  time.forward_traffic = traffic(CollectiveKind::kAllGather, storage.shard_axes, bytes.message);
-  if (!storage.holds()) time.backward_traffic = time.forward_traffic;
-  if (storage.needs_group()) {
-    const int passes = (storage.holds() ? 1 : 2) + input.requires_grad;
-    time.copies = timing.MemorySeconds(2 * bytes.message * passes);
+  if (!storage.needs_group()) {
+    const double casts = stored == computed ? 0 : 2 * (stored + computed);
+    time.each.copies = timing.MemorySeconds(used * (casts + (accumulates ? 3 * stored : 0)));
+    return time;
   }
+
+  const double gather =
+      timing.Seconds(kAllGather, storage.shard_axes, message * computed, latency_share);
+  const double unpack = timing.MemorySeconds(2 * message * computed);
+  ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
+  gathering.forward_traffic = gather;
+  gathering.copies = unpack;
   if (!storage.holds() && !storage.shard_axes.empty()) {
-    time.regather = time.forward_traffic + timing.MemorySeconds(2 * bytes.message);
+    gathering.backward_traffic = gather;
+    gathering.copies += unpack;
+    time.regather = gather + unpack;
   }
-  if (input.requires_grad) {
-    time.reduce_traffic =
-        traffic(CollectiveKind::kReduceScatter, storage.shard_axes, bytes.message) +
-        traffic(CollectiveKind::kAllReduce, storage.replicate_axes, bytes.stored);
+  if (!use.is_trained) return time;
+
+  ParameterTime::Part& reducing = storage.reduces_each ? time.each : time.once;
+  reducing.reduce_traffic =
+      timing.Seconds(kReduceScatter, storage.shard_axes, message * reduced, latency_share);
+  reducing.copies += timing.MemorySeconds(message * (computed + reduced));
+  time.once.reduce_traffic +=
+      timing.Seconds(kAllReduce, storage.replicate_axes, shard * reduced, latency_share);
+  if (accumulates) {
+    time.each.copies += timing.MemorySeconds(
+        storage.reduces_each ? 3 * shard * stored : used * (computed + 2 * reduced));
   }
   return time;
 }
 
-double UpdateSeconds(const Input& input, const ParameterOption& option, Optimizer optimizer,
-                     const Timing& timing) {
-  if (!input.requires_grad) return 0;
-  return timing.MemorySeconds(ShapeOf(optimizer).moved *
-                              SizesOf(input, option, timing.mesh()).stored);
+double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
+  return SizesOf(use, option, mesh).shard * use.stored.bytes();
 }
 
-Cost CostOfParameter(const Input& input, const ParameterOption& option, bool is_tied,
+double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
+                     const Timing& timing) {
+  if (!use.is_trained) return 0;
+  return timing.MemorySeconds(ShapeOf(optimizer).moved * StoredBytes(use, option, timing.mesh()));
+}
+
+Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, bool is_tied,
                      double latency_share, Optimizer optimizer, const Timing& timing) {
-  const ParameterTime time = TimeParameter(input, option, latency_share, timing);
-  const Sizes bytes = SizesOf(input, option, timing.mesh());
-  const double trained = input.requires_grad ? bytes.stored : 0;
-  const double used_gradient = input.requires_grad ? bytes.used : 0;
+  const Storage& storage = option.storage;
+  const auto [each, once, regather] = TimeParameter(use, option, latency_share, timing);
+  const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
+  const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
+  const double gathered = used * use.type.dtype.bytes();
   const bool on_gpu = timing.device().type == DeviceType::kCuda;
-  Cost cost{.seconds = time.copies + UpdateSeconds(input, option, optimizer, timing),
-            .traffic_seconds = time.traffic(),
-            .resident = bytes.stored + ShapeOf(optimizer).state * trained,
-            .working = used_gradient,
+  Cost cost{.seconds = use.micro_batches * each.copies + once.copies +
+                       UpdateSeconds(use, option, optimizer, timing),
+            .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
+            .resident = stored + ShapeOf(optimizer).state * trained,
+            .working = use.is_trained ? gathered : 0,
             .gradient = trained,
             .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
-  if (!option.storage.needs_group()) return cost;
-  (option.storage.holds() || is_tied ? cost.kept : cost.working) += bytes.used;
-  cost.working += bytes.message;  // A neighbour's gather or reduction is under way.
+  if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
+    const bool waits_whole = storage.needs_group() && !storage.reduces_each;
+    cost.resident += waits_whole ? used * use.reduced.bytes() : trained;
+    cost.gradient = 0;
+  }
+  if (!storage.needs_group()) {
+    if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.
+    return cost;
+  }
+  const bool holds = storage.holds() || storage.shard_axes.empty() || is_tied;
+  (storage.gather == Gather::kPerStep ? cost.resident
+   : holds                            ? cost.kept
+                                      : cost.working) += gathered;
+  // The last backward frees what has waited whole, before the update needs room.
+  if (storage.gather == Gather::kPerStep) cost.update = std::max(cost.update - gathered, 0.0);
+  // A neighbour's gather or reduction is under way.
+  cost.working += message * (use.is_trained ? use.reduced : use.type.dtype).bytes();
   return cost;
 }
 

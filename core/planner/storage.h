@@ -13,40 +13,56 @@
 
 namespace meshplan {
 
-// How a parameter is used and stored.
-struct ParameterOption {
-  Placement placement;
-  Storage storage;
-};
+// The ways to store a parameter whose gradient is summed along `axes`.
+std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined);
 
-// The options that FSDP2 and DTensor can run, and that the pin allows.
+// The options that FSDP2 and DTensor can run, and that the pins allow.
 //
 // A tied parameter has a single placement, whole unless it is pinned. That keeps the segments which
 // read it independent of each other, and each can still take its part without communication.
 absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model, ValueId parameter,
-                                                              const ParameterPin& pin,
-                                                              const Mesh& mesh);
+                                                              const Pins& pins,
+                                                              const Timing& timing);
 
-// The time that a parameter's group spends on it in a step.
+// What a parameter's costs depend on, besides its option.
+struct ParameterUse {
+  TensorType type;  // Global, in the dtype that is computed with.
+  DType stored, reduced;
+  bool is_trained = true;
+  int micro_batches = 1;
+};
+
+ParameterUse UseOf(const Model& model, ValueId parameter);
+
+// The time that a parameter takes outside the kernels that read it.
 struct ParameterTime {
-  double forward_traffic = 0, backward_traffic = 0;  // Gathers.
-  double reduce_traffic = 0;
-  double copies = 0;    // Into and out of its group's buffers.
-  double regather = 0;  // One more gather with its copy, if it is not held.
+  struct Part {
+    double forward_traffic = 0, backward_traffic = 0;  // Gathers.
+    double reduce_traffic = 0;
+    double copies = 0;  // Into and out of its group's buffers, casts, and adding up gradients.
 
-  double traffic() const { return forward_traffic + backward_traffic + reduce_traffic; }
+    double traffic() const { return forward_traffic + backward_traffic + reduce_traffic; }
+    Part& operator+=(const Part& other);
+  };
+
+  Part each;            // For every micro-batch.
+  Part once;            // For the first or the last.
+  double regather = 0;  // One more gather with its copy, if it is not held.
 };
 
 // `latency_share` is the parameter's share of its group's messages.
-ParameterTime TimeParameter(const Input& input, const ParameterOption& option, double latency_share,
-                            const Timing& timing);
+ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& option,
+                            double latency_share, const Timing& timing);
+
+// What one device stores of it.
+double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh);
 
 // The parameter's part of the optimizer's step.
-double UpdateSeconds(const Input& input, const ParameterOption& option, Optimizer optimizer,
+double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
                      const Timing& timing);
 
-// The search's estimate of all that a parameter costs.
-Cost CostOfParameter(const Input& input, const ParameterOption& option, bool is_tied,
+// The search's estimate of all that a parameter costs in a step.
+Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, bool is_tied,
                      double latency_share, Optimizer optimizer, const Timing& timing);
 
 }  // namespace meshplan

@@ -96,6 +96,12 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   return outputs;
 }
 
+ValueId LocalGraph::Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin) {
+  const ValueId result = Emitter(graph_, origin).Op(op, args).id;
+  NameFrom(graph_.nodes.size() - 1);
+  return result;
+}
+
 ValueId LocalGraph::Convert(ValueId local, ValueId global, const Placement& from,
                             const Placement& to) {
   if (from == to) return local;

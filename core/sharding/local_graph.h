@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/types/span.h"
+#include "core/graph/arg.h"
 #include "core/graph/graph.h"
 #include "core/sharding/model.h"
 #include "core/sharding/strategy.h"
@@ -39,6 +40,9 @@ class LocalGraph {
                                absl::Span<const ValueId> operands);
 
   ValueId Convert(ValueId local, ValueId global, const Placement& from, const Placement& to);
+
+  // One op that the model lacks, as `Emitter::Op` takes it, in the name of `origin`.
+  ValueId Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin);
 
   Graph& graph() { return graph_; }
 

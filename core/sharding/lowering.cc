@@ -18,25 +18,28 @@ namespace {
 
 class Lowering {
  public:
-  Lowering(const Model& model, const Layout& layout) : model_(model), layout_(layout) {}
+  Lowering(const Model& model, const Layout& layout)
+      : model_(model), batch_(model.part ? *model.part->whole : model), layout_(layout) {
+    for (const Region& region : layout.checkpoints.regions)
+      borders_.insert({region.begin, region.end});
+  }
 
   Program Run() && {
     program_.mesh = layout_.mesh;
-    program_.fixed_arguments = model_.graph.fixed_arguments;
+    program_.fixed_arguments = batch_.graph.fixed_arguments;
+    program_.schedule = {model_.micro_batches(), layout_.meshes};
     AddInputs();
-    AddSegments();
-    program_.loss = program_.segments.back().outputs.front();
-
-    std::vector<ValueId> tied;
-    for (const Input& input : model_.graph.inputs) {
-      if (model_.partition.tied[input.value]) tied.push_back(input.value);
+    std::vector<int> cuts = layout_.cuts;
+    cuts.push_back(static_cast<int>(model_.partition.segments.size()));
+    for (int begin = 0; int end : cuts) AddStage(std::exchange(begin, end), end);
+    AddRegions();
+    program_.loss = names_.at(model_.graph.outputs.front());
+    for (size_t i = 1; i < model_.graph.outputs.size(); ++i) {
+      program_.outputs.push_back({model_.graph.output_names[i - 1],
+                                  names_.at(model_.graph.outputs[i]),
+                                  model_.part ? model_.part->outputs[i] : std::nullopt});
     }
-    program_.stages = {
-        {.end = static_cast<int>(program_.segments.size()), .shared_groups = AddGroups(tied)}};
-
-    Prologue prologue = LowerPrologue(model_, layout_.mesh, demands_);
-    for (ValueId input : prologue.inputs) program_.prologue.inputs.push_back(names_.at(input));
-    program_.prologue.graph = AddGraph(std::move(prologue.graph));
+    program_.prologue = AddPrologue(batch_, model_.part ? sources_ : sides_, batch_names_);
     return std::move(program_);
   }
 
@@ -44,53 +47,97 @@ class Lowering {
   // A local value, and the placement that it is in.
   using Held = std::pair<ValueId, Placement>;
 
+  // What a prologue must compute.
+  struct Orders {
+    std::vector<Demand> demands;
+    std::vector<std::string> names;
+  };
+
   void AddInputs() {
-    for (const Input& input : model_.graph.inputs) {
-      const std::string& name = names_[input.value] =
-          namer_.Unique(model_.graph.value_names[input.value]);
-      if (input.kind != InputKind::kParameter) {
-        program_.inputs.push_back({name, input});
-        continue;
-      }
+    for (const Input& input : batch_.graph.inputs) {
+      const std::string& name = batch_names_[input.value] =
+          namer_.Unique(batch_.graph.value_names[input.value]);
+      if (input.kind != InputKind::kParameter) program_.inputs.push_back({name, input});
+    }
+    for (Input input : model_.graph.inputs) {
+      const std::string& name = names_[input.value] = InputName(input.value);
+      if (input.kind != InputKind::kParameter) continue;
       const auto shared = layout_.shared.find(input.value);
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
       placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
+      input.type.dtype = model_.StoredDType(input);
       program_.parameters.push_back({name, input, placements_[input.value]});
     }
   }
 
+  std::string InputName(ValueId input) {
+    if (!model_.part) return batch_names_.at(input);
+    const auto& [value, cut] = model_.part->inputs[input];
+    if (batch_.input(value) && !cut) return batch_names_.at(value);
+    sources_.demands.emplace_back(value, whole_);
+    sources_.names.push_back(namer_.Unique(batch_.graph.value_names[value]));
+    if (cut) program_.schedule.splits[sources_.names.back()] = *cut;
+    return sources_.names.back();
+  }
+
   // The name under which segments get a side value.
-  const std::string& SideName(const Demand& demand) {
+  std::string SideName(const Demand& demand) {
     if (model_.input(demand.value) && demand.placement == whole_) return names_.at(demand.value);
     const auto [found, is_new] = side_names_.try_emplace(demand);
     if (is_new) {
       found->second = namer_.Unique(model_.graph.value_names[demand.value]);
-      demands_.push_back(demand);
-      program_.prologue.outputs.push_back(found->second);
+      sides_.demands.push_back(demand);
+      sides_.names.push_back(found->second);
     }
     return found->second;
   }
 
-  void AddSegments() {
-    std::vector<Region> regions = layout_.checkpoints.regions;
-    std::set<NodeId> borders;
-    for (const Region& region : regions) borders.insert({region.begin, region.end});
-    std::vector<NodeId> firsts;  // Of the program's segments.
-    for (const Partition::Segment& segment : model_.partition.segments) {
+  Segment AddPrologue(const Model& model, const Orders& orders,
+                      const std::map<ValueId, std::string>& input_names) {
+    Prologue prologue = LowerPrologue(model, layout_.mesh, orders.demands);
+    Segment segment{.graph = AddGraph(std::move(prologue.graph)), .outputs = orders.names};
+    for (ValueId input : prologue.inputs) segment.inputs.push_back(input_names.at(input));
+    return segment;
+  }
+
+  void AddStage(int begin, int end) {
+    Stage stage{.begin = static_cast<int>(program_.segments.size())};
+    std::set<ValueId> tied;
+    for (const Partition::Segment& segment :
+         std::span(model_.partition.segments).subspan(begin, end - begin)) {
       for (auto first = segment.nodes.begin(); first != segment.nodes.end();) {
-        const auto border = borders.upper_bound(*first);
-        const auto end = border == borders.end() ? segment.nodes.end()
-                                                 : std::ranges::lower_bound(segment.nodes, *border);
-        AddSegment({first, end});
-        firsts.push_back(*std::exchange(first, end));
+        const auto border = borders_.upper_bound(*first);
+        const auto next = border == borders_.end()
+                              ? segment.nodes.end()
+                              : std::ranges::lower_bound(segment.nodes, *border);
+        AddSegment({std::exchange(first, next), next});
+      }
+      for (ValueId parameter : segment.parameters) {
+        if (model_.partition.tied[parameter]) tied.insert(parameter);
       }
     }
-    for (Region& region : regions) {
+    stage.end = static_cast<int>(program_.segments.size());
+    stage.shared_groups = AddGroups({tied.begin(), tied.end()});
+    for (ValueId output : model_.graph.outputs) {
+      if (end < model_.partition.segments.size() || model_.partition.searched[output]) continue;
+      names_[output] = SideName({output, whole_});
+    }
+    if (model_.part) {
+      stage.prologue = AddPrologue(model_, std::exchange(sides_, {}), names_);
+      side_names_.clear();
+    }
+    program_.stages.push_back(std::move(stage));
+  }
+
+  void AddRegions() {
+    const auto first = [](const Segment& segment) { return segment.origins.front(); };
+    program_.regions = layout_.checkpoints.regions;
+    for (Region& region : program_.regions) {
       for (int* border : {&region.begin, &region.end}) {
-        *border = static_cast<int>(std::ranges::lower_bound(firsts, *border) - firsts.begin());
+        *border = static_cast<int>(std::ranges::lower_bound(program_.segments, *border, {}, first) -
+                                   program_.segments.begin());
       }
     }
-    program_.regions = std::move(regions);
   }
 
   // The searched values that the nodes read and do not make, with the parameters last.
@@ -112,9 +159,14 @@ class Lowering {
     LocalGraph local(model_, layout_.mesh);
     absl::flat_hash_map<ValueId, Held> held;
     std::map<Demand, ValueId> sides;
+    std::set<ValueId> uncast;  // Master weights that no group casts.
     const auto read = [&](ValueId value, const Placement& placement) {
       if (model_.partition.searched[value]) {
-        const auto& [source, from] = held.at(value);
+        auto& [source, from] = held.at(value);
+        if (uncast.erase(value) > 0) {
+          source = local.Apply("to.dtype", {Value{source}, model_.type(value).dtype},
+                               {.name = names_.at(value)});
+        }
         return local.Convert(source, value, from, placement);
       }
       const auto [side, is_new] = sides.try_emplace({value, placement});
@@ -129,6 +181,10 @@ class Lowering {
     for (ValueId value : inputs) {
       held[value] = {local.AddInput(value, placements_.at(value)), placements_.at(value)};
       segment.inputs.push_back(names_.at(value));
+      if (const Input* parameter = model_.input(value); parameter && IsCastInGraph(*parameter)) {
+        local.graph().inputs.back().type.dtype = model_.StoredDType(*parameter);
+        uncast.insert(value);
+      }
     }
     for (NodeId id : nodes) {
       const Node& node = model_.graph.nodes[id];
@@ -145,12 +201,13 @@ class Lowering {
       for (size_t i = 0; i < outputs.size(); ++i) {
         const ValueId value = node.outputs[i];
         const auto shared = layout_.shared.find(value);
-        const Placement& to = shared == layout_.shared.end() ? strategy.outputs[i] : shared->second;
+        const bool is_output = absl::c_linear_search(model_.graph.outputs, value);
+        const Placement& to = is_output                        ? whole_
+                              : shared == layout_.shared.end() ? strategy.outputs[i]
+                                                               : shared->second;
         held[value] = {local.Convert(outputs[i], value, strategy.outputs[i], to), to};
         const std::vector<NodeId>& readers = model_.readers[value];
-        if (value != model_.graph.outputs.front() &&
-            (readers.empty() || readers.back() <= nodes.back()))
-          continue;
+        if (!is_output && (readers.empty() || readers.back() <= nodes.back())) continue;
         local.graph().outputs.push_back(held[value].first);
         segment.outputs.push_back(names_[value] = namer_.Unique(model_.graph.value_names[value]));
         placements_[value] = to;
@@ -164,6 +221,11 @@ class Lowering {
     });
     segment.groups = AddGroups(inputs);
     program_.segments.push_back(std::move(segment));
+  }
+
+  bool IsCastInGraph(const Input& parameter) const {
+    return model_.StoredDType(parameter) != parameter.type.dtype &&
+           !layout_.storage.at(parameter.value).needs_group();
   }
 
   int AddGraph(Graph graph) {
@@ -186,10 +248,15 @@ class Lowering {
       if (!storage.needs_group()) continue;
       const TensorType type =
           LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
+      const Input& input = *model_.input(parameter);
+      const DType stored = model_.StoredDType(input);
       const auto [group, is_new] =
-          index.try_emplace({storage, type.dtype.name()}, program_.groups.size());
+          index.try_emplace({storage, stored.name()}, program_.groups.size());
       if (is_new) {
-        program_.groups.push_back({.storage = storage});
+        ParameterGroup& added = program_.groups.emplace_back(ParameterGroup{.storage = storage});
+        if (stored != type.dtype) added.compute_dtype = type.dtype;
+        if (model_.precision && type.dtype == model_.precision->compute)
+          added.reduce_dtype = model_.precision->reduce;
         groups.push_back(group->second);
       }
       program_.groups[group->second].parameters.push_back(parameter_index_.at(parameter));
@@ -200,14 +267,18 @@ class Lowering {
   }
 
   const Model& model_;
+  const Model& batch_;  // The model of the whole batch.
   const Layout& layout_;
+  std::set<NodeId> borders_;  // Of regions.
   const Placement whole_ = Placement(layout_.mesh.size());
   Program program_;
   Namer namer_;
   std::map<ValueId, std::string> names_;  // Of inputs, and of the outputs of segments.
   absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.
   std::map<Demand, std::string> side_names_;
-  std::vector<Demand> demands_;  // In the order of the prologue's outputs.
+  Orders sides_;                                // What the segments read.
+  Orders sources_;                              // What micro-batches take from the whole batch.
+  std::map<ValueId, std::string> batch_names_;  // Of its inputs.
   absl::flat_hash_map<ValueId, int> parameter_index_;
   absl::flat_hash_map<std::string, int> graph_index_;
 };

@@ -23,6 +23,10 @@ struct Layout {
   // By NodeId. Each region holds a searched node. One may begin or end inside a segment, unless a
   // parameter that is gathered for that segment is in use on both sides.
   Checkpoints checkpoints;
+
+  // The segments at which the stages after the first begin, and the meshes that run the stages.
+  std::vector<int> cuts;
+  int meshes = 1;
 };
 
 // The program's segments are the model's, cut wherever a region begins or ends.

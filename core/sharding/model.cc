@@ -8,7 +8,9 @@
 #include "absl/algorithm/container.h"
 #include "core/graph/status.h"
 #include "core/sharding/normalize.h"
+#include "core/sharding/precision.h"
 #include "core/sharding/rules/rules.h"
+#include "core/sharding/unfused.h"
 #include "core/sharding/writes.h"
 
 namespace meshplan {
@@ -103,14 +105,29 @@ Call Model::CallOf(NodeId id) const {
   return call;
 }
 
-absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner) {
-  Model model;
+absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Rewrites& rewrites) {
+  Graph graph = captured;
   ASSIGN_OR_RETURN(Trace trace, runner.TraceGraph(graph));
-  std::optional<Graph> functional = RemoveWrites(graph, trace);
-  if (functional) {
-    ASSIGN_OR_RETURN(trace, runner.TraceGraph(*functional));
+  const auto take = [&](std::optional<Graph> rewritten) {
+    if (!rewritten) return absl::OkStatus();
+    graph = *std::move(rewritten);
+    ASSIGN_OR_RETURN(trace, runner.TraceGraph(graph));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(take(RemoveWrites(graph, trace)));
+  if (const auto& precision = rewrites.precision) {
+    RETURN_IF_ERROR(take(Retyped(graph, trace, precision->compute)), "precision: in ",
+                    precision->compute.name(), ", ");
   }
-  ASSIGN_OR_RETURN(model.graph, Normalize(std::move(functional).value_or(graph), trace));
+  if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
+  ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace));
+  ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
+  model.precision = rewrites.precision;
+  return model;
+}
+
+absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner) {
+  Model model{.graph = std::move(graph)};
   ASSIGN_OR_RETURN(model.trace, runner.TraceGraph(model.graph));
   model.readers.resize(model.graph.value_names.size());
   model.reads_batch.resize(model.graph.value_names.size());

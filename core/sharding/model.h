@@ -1,6 +1,7 @@
 #ifndef MESHPLAN_CORE_SHARDING_MODEL_H_
 #define MESHPLAN_CORE_SHARDING_MODEL_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,22 @@
 
 namespace meshplan {
 
+struct Model;
+
+// How a model stands for one of the equal parts of another's batch.
+struct MicroBatch {
+  struct Source {
+    ValueId value = 0;         // Of the whole model: an input, or a side value.
+    std::optional<Split> cut;  // Without one, every part gets all of it.
+  };
+
+  const Model* whole = nullptr;
+  int count = 1;
+  int64_t rows = 1;                           // Of each part.
+  std::vector<Source> inputs;                 // By input.
+  std::vector<std::optional<Split>> outputs;  // By output: its rows, if it has any.
+};
+
 // A graph with all that is known about it before a mesh is chosen.
 struct Model {
   Graph graph;  // Normalized, with bound arguments. Value i is input i, as far as those go.
@@ -26,6 +43,16 @@ struct Model {
   std::vector<std::vector<NodeId>> readers;  // By ValueId: a node for each time that it is read.
   std::vector<bool> reads_batch;             // By ValueId: it depends on a user input.
 
+  std::optional<Precision> precision;  // The graph's parameters then have its compute dtype.
+  std::optional<MicroBatch> part;
+
+  int micro_batches() const { return part ? part->count : 1; }
+  DType StoredDType(const Input& parameter) const {
+    return precision && parameter.requires_grad && parameter.type.dtype == precision->compute
+               ? precision->master
+               : parameter.type.dtype;
+  }
+
   const TensorType& type(ValueId value) const { return trace.values[value].type; }
   bool requires_grad(ValueId value) const { return trace.values[value].requires_grad; }
   StorageId storage(ValueId value) const { return trace.values[value].storage; }
@@ -37,7 +64,16 @@ struct Model {
   }
 };
 
-absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner);
+// What makes a model differ from its capture.
+struct Rewrites {
+  std::optional<Precision> precision;
+  bool unfused_attention = false;
+};
+
+absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner, const Rewrites& rewrites = {});
+
+// The same for a graph that is normalized already.
+absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner);
 
 // One for each op without a rule.
 std::vector<std::string> MissingRuleWarnings(const Model& model);

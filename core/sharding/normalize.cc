@@ -121,18 +121,31 @@ bool IsSibling(const Node& node, const Node& leader, const std::vector<bool>& is
          std::all_of(operands.begin() + 1, operands.end(), [&](ValueId v) { return is_weight[v]; });
 }
 
-// Keeps the required nodes and what they and the loss need, and numbers the values anew.
+// Makes each named output among `values` a copy without a gradient, which holds no larger tensor.
+void CopyOutputs(const std::vector<ValueId>& values, const Node& origin, Graph& graph) {
+  for (ValueId& output : absl::MakeSpan(graph.outputs).subspan(1)) {
+    if (!absl::c_linear_search(values, output)) continue;
+    Emitter emitter(graph, origin);
+    output = emitter.Op("clone", {emitter.Op("detach", {Value{output}})}).id;
+  }
+}
+
+}  // namespace
+
 Graph Pruned(Graph graph, std::vector<bool> required) {
   std::vector<Node>& nodes = graph.nodes;
   std::vector<bool> needed(graph.value_names.size());
-  needed[graph.outputs.front()] = true;
+  for (ValueId output : graph.outputs) needed[output] = true;
+  required.resize(nodes.size());
   for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
     required[id] =
         required[id] || absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
     if (!required[id]) continue;
     for (ValueId operand : nodes[id].Operands()) needed[operand] = true;
   }
-  Graph pruned{.inputs = graph.inputs, .fixed_arguments = graph.fixed_arguments};
+  Graph pruned{.inputs = graph.inputs,
+               .fixed_arguments = graph.fixed_arguments,
+               .output_names = graph.output_names};
   std::vector<ValueId> renumbered(needed.size());
   const auto define = [&](ValueId& value) {
     value = renumbered[value] = pruned.AddValue(graph.value_names[value]);
@@ -147,14 +160,13 @@ Graph Pruned(Graph graph, std::vector<bool> required) {
     node.MapOperands([&](ValueId operand) { return renumbered[operand]; });
     absl::c_for_each(node.outputs, define);
   }
-  pruned.outputs = {renumbered[graph.outputs.front()]};
+  for (ValueId output : graph.outputs) pruned.outputs.push_back(renumbered[output]);
   return pruned;
 }
 
-}  // namespace
-
 absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   RETURN_IF_ERROR(CheckLoss(graph, trace));
+  graph.outputs.resize(1 + graph.output_names.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     graph.nodes[id].args = trace.nodes[id].args;
     if (graph.nodes[id].rule) continue;  // It counts on the operands as they are.
@@ -190,17 +202,20 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
     const bool is_costly =
         is_pure && trace.nodes[id].forward.is_costly() && !node.Operands().empty();
     if (is_costly && leader && IsSibling(node, graph.nodes[*leader], is_weight)) {
-      graph.nodes.insert(graph.nodes.begin() + ++*leader, std::move(node));
+      graph.nodes.insert(graph.nodes.begin() + ++*leader, node);
       required.insert(required.begin() + *leader, false);
-      continue;
-    }
-    if (is_costly) leader = graph.nodes.size();
-    if (IsMeanOverValidLabels(node, trace)) {
+    } else if (IsMeanOverValidLabels(node, trace)) {
       AppendSumOverCount(node, graph);
     } else {
-      graph.nodes.push_back(std::move(node));
+      if (is_costly) leader = graph.nodes.size();
+      graph.nodes.push_back(node);
     }
     required.resize(graph.nodes.size(), !trace.nodes[id].written.empty());
+    CopyOutputs(node.outputs, node, graph);
+    required.resize(graph.nodes.size());
+  }
+  for (const Input& input : graph.inputs) {
+    CopyOutputs({input.value}, {.name = graph.value_names[input.value]}, graph);
   }
   return Pruned(std::move(graph), std::move(required));
 }

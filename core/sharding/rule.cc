@@ -96,6 +96,17 @@ Rule::Dimension Rule::AddFactor(int64_t size, bool whole) {
   return {static_cast<int>(factors.size()) - 1};
 }
 
+std::optional<Split> Rule::Locate(const Tensor& tensor, int factor) const {
+  for (int dim = 0; dim < tensor.size(); ++dim) {
+    int64_t blocks = 1;
+    for (int candidate : tensor[dim]) {
+      if (candidate == factor) return Split{dim, blocks};
+      blocks *= factors[candidate].size;
+    }
+  }
+  return std::nullopt;
+}
+
 std::string Rule::ToString() const {
   absl::flat_hash_map<int, int> order;  // Letters go by first appearance.
   const auto factor = [&](std::string* out, int index) {

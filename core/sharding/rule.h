@@ -58,6 +58,8 @@ struct Rule {
     int64_t size = 1;
     bool whole = false;
     bool lowered = false;  // It splits only into runs, and then the op runs as `lower` says.
+
+    bool operator==(const Factor&) const = default;
   };
   using Dimension = absl::InlinedVector<int, 2>;  // Indices into `factors`. None for size 1.
   using Tensor = std::vector<Dimension>;
@@ -80,6 +82,9 @@ struct Rule {
 
   // A dimension that is one new factor.
   Dimension AddFactor(int64_t size, bool whole = false);
+
+  // The dimension that has `factor`, with as many blocks as the factors before it make.
+  std::optional<Split> Locate(const Tensor& tensor, int factor) const;
 
   std::string ToString() const;
 };

@@ -10,24 +10,12 @@ namespace {
 
 // A strategy is a placement of the rule's loop nest, seen as a tensor with a dimension per factor.
 
-// The dimension that has `factor`, with as many blocks as the factors before it make.
-std::optional<Split> Locate(const Rule& rule, const Rule::Tensor& tensor, int factor) {
-  for (int dim = 0; dim < tensor.size(); ++dim) {
-    int64_t blocks = 1;
-    for (int candidate : tensor[dim]) {
-      if (candidate == factor) return Split{dim, blocks};
-      blocks *= rule.factors[candidate].size;
-    }
-  }
-  return std::nullopt;
-}
-
 Strategy FromLoops(const Rule& rule, const Placement& loops) {
   const auto place = [&](const Rule::Tensor& tensor, auto kind_without_factor) {
     Placement placement = loops;
     for (AxisPlacement& axis : placement) {
       if (axis.kind != AxisPlacement::kShard) continue;
-      if (const std::optional<Split> found = Locate(rule, tensor, axis.split.dim)) {
+      if (const std::optional<Split> found = rule.Locate(tensor, axis.split.dim)) {
         axis.split = {found->dim, found->blocks * axis.split.blocks};
       } else {
         axis = {kind_without_factor(axis.split.dim)};
@@ -41,7 +29,7 @@ Strategy FromLoops(const Rule& rule, const Placement& loops) {
   }
   for (int i = 0; i < rule.operands.size(); ++i) {
     strategy.operands.push_back(place(rule.operands[i], [&](int factor) {
-      const bool added_once = rule.addend == i && !Locate(rule, rule.outputs.front(), factor);
+      const bool added_once = rule.addend == i && !rule.Locate(rule.outputs.front(), factor);
       return added_once ? AxisPlacement::kPartial : AxisPlacement::kBroadcast;
     }));
   }

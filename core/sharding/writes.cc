@@ -65,7 +65,8 @@ class WriteRemover {
     if (absl::c_none_of(storages_, changes) && absl::c_none_of(old_.nodes, is_view)) return {};
     graph_ = {.value_names = old_.value_names,
               .inputs = old_.inputs,
-              .fixed_arguments = old_.fixed_arguments};
+              .fixed_arguments = old_.fixed_arguments,
+              .output_names = old_.output_names};
     for (NodeId id = 0; id < old_.nodes.size(); ++id) {
       if (Writes(id) && !storages_[trace_.nodes[id].written.front()].keeps_writes) {
         Write(id);

@@ -99,6 +99,14 @@ void Mixer::Add(int stage, Choice choice) {
   rivals.push_back(std::move(choice));
 }
 
+std::vector<Choice> Mixer::ChoicesOf(int stage) const {
+  std::vector<Choice> all;
+  for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
+    all.insert(all.end(), choices.begin(), choices.end());
+  }
+  return all;
+}
+
 Mixer::Result Mixer::Fastest(double budget, int width) const {
   const int stages = static_cast<int>(problem_.stages.size());
   // By stage and input. An input from which the end cannot be reached is absent.

@@ -25,6 +25,8 @@ class Mixer {
   // Offers the choice to all stages of the same subproblem.
   void Add(int stage, Choice choice);
 
+  std::vector<Choice> ChoicesOf(int stage) const;
+
   // The fastest combination within `budget`. Beyond `width` partial solutions at a stage, those
   // that are close in memory are merged.
   Result Fastest(double budget, int width) const;

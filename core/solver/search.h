@@ -41,6 +41,9 @@ class Search {
   // The solution with the least peak that it can find.
   Solution Smallest();
 
+  // The choices that it has met.
+  const Mixer& mixer() const { return mixer_; }
+
  private:
   PricedProblem SolveAt(Moment moment, double price);
   const PricedProblem& LeastAt(Moment moment);

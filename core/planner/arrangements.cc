@@ -1,0 +1,96 @@
+#include "core/planner/arrangements.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kMaxMeshes = 64, kMaxInterleave = 8, kMaxMicroBatches = 4096;
+
+std::vector<int> Divisors(int64_t number, int limit) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= std::min<int64_t>(number, limit); ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
+  std::vector<Mesh> meshes = {{devices}};
+  for (int inner = std::min(devices_per_node, devices / 2); inner > 1; --inner) {
+    if (devices_per_node % inner == 0 && devices % inner == 0)
+      meshes.push_back({devices / inner, inner});
+  }
+  return meshes;
+}
+
+}  // namespace
+
+int64_t DevicesOf(const Mesh& mesh) {
+  return absl::c_accumulate(mesh, int64_t{1}, std::multiplies());
+}
+
+std::vector<double> InFlight(const Arrangement& arrangement) {
+  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  std::vector<double> counts;
+  for (int later = meshes - 1; later >= 0; --later) {
+    // The forwards that a mesh runs before its first backward.
+    const int ahead = interleave == 1 ? later + 1 : (interleave - 1) * meshes + 2 * later + 1;
+    counts.push_back(std::min<double>(1.0 * ahead / interleave, micro_batches));
+  }
+  return counts;
+}
+
+std::string_view PipelineObstacle(const Model& model, const Rows& rows,
+                                  const Arrangement& arrangement) {
+  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  const std::vector<Partition::Segment>& segments = model.partition.segments;
+  if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
+  if (rows.interaction) return "the rows of its batch interact";
+  if (int64_t{meshes} * interleave > segments.size()) return "it has too few layers for the stages";
+  if (micro_batches < meshes) return "a pipeline needs a micro-batch for each mesh";
+  if (interleave > 1 && micro_batches % meshes != 0) {
+    return "interleaving needs the same number of micro-batches for each mesh";
+  }
+  for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {
+    if (!model.type(segment.output).dtype.is_differentiable())
+      return "a layer's result is not floating-point";
+    const auto is_tied = [&](ValueId parameter) { return model.partition.tied[parameter]; };
+    if (interleave > 1 && segment.input && absl::c_any_of(segment.parameters, is_tied)) {
+      return "interleaved stages cannot share weights, except the first and the last";
+    }
+  }
+  return "";
+}
+
+std::vector<Arrangement> Arrangements(const Model& model, const Rows& rows,
+                                      const PlanOptions& options) {
+  const auto devices = static_cast<int>(options.cluster.devices());
+  const std::vector<int> counts =
+      options.micro_batches > 0 ? std::vector{options.micro_batches}
+                                : Divisors(rows.interaction ? 1 : rows.max_parts, kMaxMicroBatches);
+  const bool may_pipeline =
+      options.mesh.empty() &&
+      absl::c_none_of(options.pins, [](const Pin& pin) { return pin.offload == true; });
+  std::vector<Arrangement> arrangements;
+  for (int meshes : Divisors(devices, may_pipeline ? kMaxMeshes : 1)) {
+    const std::vector<Mesh> shapes =
+        options.mesh.empty() ? MeshesOf(devices / meshes, options.cluster.devices_per_node)
+                             : std::vector{options.mesh};
+    for (int micro_batches : counts) {
+      for (int interleave = 1; interleave <= kMaxInterleave; ++interleave) {
+        if (!PipelineObstacle(model, rows, {{}, meshes, interleave, micro_batches}).empty())
+          continue;
+        for (const Mesh& mesh : shapes)
+          arrangements.push_back({mesh, meshes, interleave, micro_batches});
+      }
+    }
+  }
+  return arrangements;
+}
+
+}  // namespace meshplan

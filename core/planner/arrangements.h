@@ -1,0 +1,30 @@
+#ifndef MESHPLAN_CORE_PLANNER_ARRANGEMENTS_H_
+#define MESHPLAN_CORE_PLANNER_ARRANGEMENTS_H_
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "core/planner/plan.h"
+#include "core/sharding/model.h"
+#include "core/sharding/rows.h"
+
+namespace meshplan {
+
+int64_t DevicesOf(const Mesh& mesh);
+
+// For each mesh, how many micro-batches' activations of all its stages it holds at once.
+std::vector<double> InFlight(const Arrangement& arrangement);
+
+// Why the model cannot run as this pipeline, or an empty text.
+std::string_view PipelineObstacle(const Model& model, const Rows& rows,
+                                  const Arrangement& arrangement);
+
+// All that the options leave open. A mesh has one axis, or a second one inside the nodes. Those
+// without a pipeline and with the fewest micro-batches come first.
+std::vector<Arrangement> Arrangements(const Model& model, const Rows& rows,
+                                      const PlanOptions& options);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_ARRANGEMENTS_H_

@@ -1,0 +1,29 @@
+#ifndef MESHPLAN_CORE_PLANNER_FREE_SEARCH_H_
+#define MESHPLAN_CORE_PLANNER_FREE_SEARCH_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "core/planner/aim.h"
+#include "core/planner/plan.h"
+#include "core/planner/planner.h"
+#include "core/planner/workload.h"
+
+namespace meshplan {
+
+// The fastest plan within the budget over all arrangements, with its runners-up. The statuses are
+// those of `MakePlan`.
+absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& deadline,
+                                  const SearchObserver& observe = {});
+
+// Its step time alone, or nothing if the joint search finds no plan.
+absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,
+                                                  Deadline& deadline);
+
+// The refusal of a budget, with the smallest that succeeds.
+absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_FREE_SEARCH_H_

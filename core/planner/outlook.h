@@ -1,0 +1,46 @@
+#ifndef MESHPLAN_CORE_PLANNER_OUTLOOK_H_
+#define MESHPLAN_CORE_PLANNER_OUTLOOK_H_
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "core/planner/plan.h"
+#include "core/planner/storage.h"
+#include "core/planner/workload.h"
+
+namespace meshplan {
+
+// Guesses in microseconds what a search of an arrangement would find, as if the model were a stack
+// of equal layers. It only decides which of thousands of arrangements are searched, and errs on the
+// side of hope. It refers to `workload`.
+class Outlook {
+ public:
+  struct Guess {
+    Arrangement arrangement;
+    double seconds = kInfinity;      // Infinite if it will not fit.
+    double least_bytes = kInfinity;  // With all recomputed and sharded.
+  };
+
+  explicit Outlook(const Workload& workload);
+
+  // For all that the options leave open, in the order of `Arrangements`.
+  std::vector<Guess> Guesses(int64_t budget) const;
+
+ private:
+  // Improves the guess by the layouts in which the innermost axis splits weights, or does not.
+  void Consider(bool splits_weights, int64_t budget, Guess& guess) const;
+
+  const Workload& workload_;
+  using Counts = std::vector<std::pair<Kernel, int>>;  // The distinct ones, and their counts.
+  Counts forward_, backward_;
+  std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.
+  double segments_ = 0;
+  double heaviest_share_ = 0;  // Of the time, for the slowest segment.
+  // For the whole batch.
+  double input_bytes_ = 0, boundary_bytes_ = 0, saved_bytes_ = 0, most_saved_bytes_ = 0;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_OUTLOOK_H_

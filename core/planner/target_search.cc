@@ -1,0 +1,88 @@
+#include "core/planner/target_search.h"
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "core/graph/status.h"
+#include "core/planner/free_search.h"
+#include "core/planner/outlook.h"
+#include "core/planner/targets.h"
+
+namespace meshplan {
+namespace {
+
+class TargetSearch {
+ public:
+  TargetSearch(const Workload& workload, Estimator& estimator, int64_t budget, Deadline& deadline)
+      : workload_(workload), estimator_(estimator), budget_(budget), deadline_(deadline) {}
+
+  absl::StatusOr<StandardLayout> Run() && {
+    constexpr int kMaxFast = 12, kMaxLean = 6;
+    std::vector<Outlook::Guess> guesses = Outlook(workload_).Guesses(budget_), lean = guesses;
+    std::ranges::stable_sort(guesses, {}, &Outlook::Guess::seconds);
+    int tried = 0;
+    for (const Outlook::Guess& guess : guesses) {
+      if (guess.seconds >= seconds_ || tried == kMaxFast) break;
+      tried += Try(guess.arrangement);
+    }
+    if (best_) return *best_;
+
+    // These do not depend on the budget, so the smallest of them is one that succeeds.
+    std::ranges::stable_sort(lean, {}, &Outlook::Guess::least_bytes);
+    smallest_.reset();
+    tried = 0;
+    for (const Outlook::Guess& guess : lean) {
+      if (tried < kMaxLean) tried += Try(guess.arrangement);
+    }
+    if (best_) return *best_;
+    if (deadline_.passed())
+      return absl::DeadlineExceededError(
+          "time_limit passed before the search found a layout that fits");
+    if (smallest_) return Infeasible(workload_.options(), budget_, *smallest_);
+    return Invalid("target: that stack has no layout for this model and a batch of ",
+                   workload_.whole().rows.count, " rows on ", workload_.options().cluster.devices(),
+                   " devices");
+  }
+
+ private:
+  // Returns whether the target can run it at all.
+  bool Try(const Arrangement& arrangement) {
+    const PlanOptions& options = workload_.options();
+    bool runs = false;
+    for (StandardLayout& layout :
+         TargetLayouts(options, arrangement, workload_.whole().rows.count)) {
+      for (StandardLayout::Recompute mode : RecomputeModes(*options.target)) {
+        if (deadline_.Check()) return runs;
+        layout.recompute = mode;
+        const absl::StatusOr<MeshPlanner::Candidate> found = estimator_.Estimate(layout);
+        if (!found.ok()) break;
+        runs = true;
+        smallest_ = std::min(smallest_.value_or(found->peak_bytes()), found->peak_bytes());
+        if (found->seconds() > seconds_ * (1 - kSignificant)) break;
+        if (found->peak_bytes() > budget_) continue;
+        best_ = layout;
+        seconds_ = found->seconds();
+        break;
+      }
+    }
+    return runs;
+  }
+
+  const Workload& workload_;
+  Estimator& estimator_;
+  const int64_t budget_;
+  Deadline& deadline_;
+  std::optional<StandardLayout> best_;
+  double seconds_ = kInfinity;
+  std::optional<int64_t> smallest_;
+};
+
+}  // namespace
+
+absl::StatusOr<StandardLayout> SearchTarget(const Workload& workload, Estimator& estimator,
+                                            int64_t budget, Deadline& deadline) {
+  return TargetSearch(workload, estimator, budget, deadline).Run();
+}
+
+}  // namespace meshplan

@@ -1,0 +1,120 @@
+#include "core/planner/workload.h"
+
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/graph/status.h"
+#include "core/planner/targets.h"
+#include "core/sharding/evaluation.h"
+#include "core/sharding/micro_batch.h"
+
+namespace meshplan {
+namespace {
+
+std::optional<Precision> PrecisionOf(const Graph& graph, const PlanOptions& options) {
+  const std::optional<DType> reduce = BaseLayout(options).reduce_dtype;
+  if (!reduce) return options.precision;
+  std::optional<Precision> precision = options.precision;
+  for (const Input& input : graph.inputs) {
+    if (!precision && input.requires_grad) precision = {input.type.dtype, input.type.dtype};
+  }
+  if (precision) precision->reduce = *reduce;
+  return precision;
+}
+
+absl::StatusOr<Model> CutBatch(const Model& whole, const Rows& rows, int count, Runner& runner) {
+  if (rows.count % count != 0) {
+    return Invalid("micro_batches is ", count, ", which does not divide the batch's ", rows.count,
+                   " rows");
+  }
+  if (rows.max_parts % count != 0) {
+    return Invalid("micro_batches is ", count, ", but the model's shapes allow only divisors of ",
+                   rows.max_parts);
+  }
+  ASSIGN_OR_RETURN(Model model, MicroBatchOf(whole, rows, count, runner), "micro_batches is ",
+                   count, ", but the model cannot run on a part of its batch: ");
+  return model;
+}
+
+// Those along which the first product over the batch is split by rows.
+Axes DataAxes(const Workload::Part& part, const Layout& layout) {
+  for (NodeId id = 0; id < part.model.graph.nodes.size(); ++id) {
+    if (!layout.strategies[id] || !part.model.trace.nodes[id].forward.is_costly()) continue;
+    const ValueId value = part.model.graph.nodes[id].outputs.front();
+    if (part.rows.of_value[value].empty()) continue;
+    const Placement& placement = layout.strategies[id]->outputs.front();
+    Axes axes = AxesOf(placement, AxisPlacement::kShard);
+    absl::erase_if(axes, [&](int axis) { return !part.rows.Splits(value, placement[axis].split); });
+    return axes;
+  }
+  return {};
+}
+
+}  // namespace
+
+Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runner)
+    : graph_(&graph),
+      options_(&options),
+      runner_(&runner),
+      rewrites_{PrecisionOf(graph, options),
+                BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {}
+
+absl::StatusOr<Workload> Workload::Make(const Graph& graph, const PlanOptions& options,
+                                        Runner& runner) {
+  Workload workload(graph, options, runner);
+  ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload.rewrites_));
+  RETURN_IF_ERROR(workload.Add(std::move(model)).status());
+  return workload;
+}
+
+Timing Workload::TimingOn(const Mesh& mesh) const {
+  return {options_->cluster, mesh, BaseLayout(*options_).kernels};
+}
+
+absl::StatusOr<const Workload::Part*> Workload::Add(Model model) {
+  ASSIGN_OR_RETURN(Pins pins, ResolvePins(*options_, model));
+  Rows rows = FindRows(model);
+  const int count = model.micro_batches();
+  return &parts_.try_emplace(count, std::move(model), std::move(rows), std::move(pins))
+              .first->second;
+}
+
+absl::StatusOr<const Workload::Part*> Workload::PartOf(int micro_batches) {
+  if (parts_.contains(micro_batches)) return &parts_.at(micro_batches);
+  ASSIGN_OR_RETURN(Model model, CutBatch(whole().model, whole().rows, micro_batches, *runner_));
+  return Add(std::move(model));
+}
+
+absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& layout,
+                                             const Program& program) const {
+  if (graph_->evaluation->nodes.empty()) return Program();
+  ASSIGN_OR_RETURN(const Model whole, BuildModel(*graph_->evaluation, *runner_, rewrites_));
+  if (!part.model.part) return LowerEvaluation(whole, part.model, layout, program);
+  ASSIGN_OR_RETURN(const Model model,
+                   CutBatch(whole, FindRows(whole), part.model.micro_batches(), *runner_));
+  return LowerEvaluation(model, part.model, layout, program);
+}
+
+void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
+  plan.data_axes = DataAxes(part, layout);
+  plan.warnings = MissingRuleWarnings(whole().model);
+  if (const std::optional<NodeId> id = whole().rows.interaction; id && part.model.part) {
+    const Node& node = whole().model.graph.nodes[*id];
+    plan.warnings.push_back(
+        absl::StrCat("the rows of the batch interact in node ", Quoted(node.name), " (", node.op,
+                     "), so ", part.model.micro_batches(),
+                     " micro-batches give another loss and other gradients than one batch"));
+  }
+  if (!graph_->evaluation) return;
+  absl::StatusOr<Program> evaluation = Evaluation(part, layout, plan.program);
+  if (evaluation.ok()) {
+    plan.program.evaluation = std::make_shared<const Program>(*std::move(evaluation));
+  } else {
+    plan.warnings.push_back(absl::StrCat("the plan cannot evaluate the model in eval mode: ",
+                                         evaluation.status().message()));
+  }
+}
+
+}  // namespace meshplan

@@ -1,0 +1,58 @@
+#ifndef MESHPLAN_CORE_PLANNER_WORKLOAD_H_
+#define MESHPLAN_CORE_PLANNER_WORKLOAD_H_
+
+#include <map>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "core/graph/runner.h"
+#include "core/planner/pins.h"
+#include "core/planner/plan.h"
+#include "core/sharding/lowering.h"
+#include "core/sharding/model.h"
+#include "core/sharding/rows.h"
+
+namespace meshplan {
+
+// What a request asks to train: its graph as a model, for each number of micro-batches. It refers
+// to the arguments of `Make`.
+class Workload {
+ public:
+  struct Part {
+    Model model;
+    Rows rows;
+    Pins pins;
+  };
+
+  static absl::StatusOr<Workload> Make(const Graph& graph, const PlanOptions& options,
+                                       Runner& runner);
+
+  const PlanOptions& options() const { return *options_; }
+  Runner& runner() const { return *runner_; }
+  Timing TimingOn(const Mesh& mesh) const;
+
+  const Part& whole() const { return parts_.at(1); }
+  // One of so many micro-batches. The error says why the batch cannot be cut so.
+  absl::StatusOr<const Part*> PartOf(int micro_batches);
+
+  // Adds what a plan of `part` has besides its training program: that for evaluation, the axes
+  // that deal out rows, and warnings.
+  void Complete(const Part& part, const Layout& layout, Plan& plan) const;
+
+ private:
+  Workload(const Graph& graph, const PlanOptions& options, Runner& runner);
+
+  absl::StatusOr<const Part*> Add(Model model);
+  absl::StatusOr<Program> Evaluation(const Part& part, const Layout& layout,
+                                     const Program& program) const;
+
+  const Graph* graph_;
+  const PlanOptions* options_;
+  Runner* runner_;
+  Rewrites rewrites_;
+  std::map<int, Part> parts_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_WORKLOAD_H_

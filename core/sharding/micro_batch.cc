@@ -1,0 +1,174 @@
+#include "core/sharding/micro_batch.h"
+
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "core/graph/status.h"
+#include "core/sharding/emitter.h"
+#include "core/sharding/local_graph.h"
+#include "core/sharding/normalize.h"
+
+namespace meshplan {
+namespace {
+
+// A part of the batch is one device of a mesh that has an axis for each digit.
+Placement PlacementOf(const RowDigits& digits) {
+  Placement placement(2);
+  for (size_t i = 0; i < digits.size() && i < placement.size(); ++i) {
+    placement[i] = {AxisPlacement::kShard, digits[i]};
+  }
+  return placement;
+}
+
+class MicroBatcher {
+ public:
+  MicroBatcher(const Model& whole, const Rows& rows, int count)
+      : whole_(whole),
+        rows_(rows),
+        mesh_{count, count},
+        local_(whole, mesh_),
+        part_{&whole, count, rows.count / count},
+        producers_(whole.graph.value_names.size()),
+        written_(whole.trace.storage_bytes.size()) {
+    for (NodeId id : whole.partition.side_nodes) {
+      for (ValueId output : whole.graph.nodes[id].outputs) producers_[output] = id;
+      for (StorageId storage : whole.trace.nodes[id].written) written_[storage] = true;
+    }
+  }
+
+  absl::StatusOr<Model> Run(Runner& runner) && {
+    for (const Input& input : whole_.graph.inputs) {
+      if (input.kind == InputKind::kUser) continue;
+      const ValueId value = made_[{input.value, {}}] = AddSource(input.value, {});
+      (local_.graph().inputs.back() = input).value = value;
+    }
+    for (const Partition::Segment& segment : whole_.partition.segments) {
+      for (NodeId id : segment.nodes) RETURN_IF_ERROR(AddSearched(id));
+    }
+    Graph& graph = local_.graph();
+    for (ValueId output : whole_.graph.outputs) {
+      const RowDigits digits =
+          whole_.partition.searched[output] ? rows_.of_value[output] : RowDigits();
+      graph.outputs.push_back(Get(output, digits));
+      part_.outputs.push_back(digits.empty() ? std::nullopt : std::optional(digits.front()));
+    }
+    graph.output_names = whole_.graph.output_names;
+    for (Node& node : graph.nodes) node.seed_axes.reset();
+    ASSIGN_OR_RETURN(Model model, ModelOf(Pruned(std::move(graph)), runner));
+    model.precision = whole_.precision;
+    model.part = std::move(part_);
+    return model;
+  }
+
+ private:
+  absl::Status AddSearched(NodeId id) {
+    const Node& node = whole_.graph.nodes[id];
+    const Rule& rule = whole_.rules[id];
+    const RowDigits& loops = rows_.of_loops[id];
+    Strategy strategy;
+    if (!loops.empty()) strategy.split_axes = {0};
+    std::vector<ValueId> operands = node.Operands();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const bool is_searched = whole_.partition.searched[operands[i]];
+      const RowDigits digits =
+          is_searched ? rows_.of_value[operands[i]] : DigitsIn(rule, rule.operands[i], loops);
+      if (!is_searched && digits.size() > 1) {
+        return Invalid("node ", Quoted(node.name), " reads a value for each pair of rows");
+      }
+      strategy.operands.push_back(PlacementOf(digits));
+      operands[i] = loops.size() > 1 && IsRowNumbers(operands[i]) && !digits.empty()
+                        ? RowNumbersOfPart(operands[i])
+                        : Get(operands[i], digits);
+    }
+    for (ValueId output : node.outputs)
+      strategy.outputs.push_back(PlacementOf(rows_.of_value[output]));
+    std::vector<ValueId> outputs = local_.AddNode(id, strategy, operands);
+    const bool is_sum = !loops.empty() && !rule.averages && !rule.factors[loops.front().dim].whole;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const RowDigits& digits = rows_.of_value[node.outputs[i]];
+      if (is_sum && digits.empty()) {
+        outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, part_.count}, node);
+      }
+      made_[{node.outputs[i], digits}] = outputs[i];
+    }
+    return absl::OkStatus();
+  }
+
+  // The labels of a contrastive loss count the rows of the part that it compares.
+  bool IsRowNumbers(ValueId value) const {
+    return producers_[value] && whole_.graph.nodes[*producers_[value]].op == "aten.arange" &&
+           whole_.graph.nodes[*producers_[value]].overload.empty();
+  }
+
+  ValueId RowNumbersOfPart(ValueId value) {
+    const ValueId numbers =
+        local_.AddNode(*producers_[value], {.outputs = {PlacementOf({})}}, {}).front();
+    local_.graph().nodes.back().Find("end")->data = whole_.type(value).shape[0] / part_.count;
+    return numbers;
+  }
+
+  // A part computes a side value itself where the op's rule allows, so that no mask is ever whole.
+  ValueId Get(ValueId value, const RowDigits& digits) {
+    if (const auto found = made_.find({value, digits}); found != made_.end()) return found->second;
+    const std::optional<Strategy> strategy = StrategyOfPart(value, digits);
+    if (!strategy) return made_[{value, digits}] = AddSource(value, digits);
+    const NodeId id = *producers_[value];
+    const Node& node = whole_.graph.nodes[id];
+    const auto digits_of = [](const Placement& placement) {
+      return placement[0].kind == AxisPlacement::kShard ? RowDigits{placement[0].split}
+                                                        : RowDigits();
+    };
+    std::vector<ValueId> operands = node.Operands();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      operands[i] = Get(operands[i], digits_of(strategy->operands[i]));
+    }
+    const std::vector<ValueId> outputs = local_.AddNode(id, *strategy, operands);
+    const auto index = absl::c_find(node.outputs, value) - node.outputs.begin();
+    return made_[{value, digits}] = outputs[index];
+  }
+
+  // What is random or written happens once in a step, and so does what needs the whole batch.
+  std::optional<Strategy> StrategyOfPart(ValueId value, const RowDigits& digits) const {
+    if (!producers_[value] || (digits.empty() && whole_.reads_batch[value])) return std::nullopt;
+    const NodeId id = *producers_[value];
+    const Node& node = whole_.graph.nodes[id];
+    const auto is_written = [&](ValueId each) { return written_[whole_.storage(each)]; };
+    if (whole_.trace.nodes[id].is_random || absl::c_any_of(node.Operands(), is_written) ||
+        absl::c_any_of(node.outputs, is_written)) {
+      return std::nullopt;
+    }
+    const int index = absl::c_find(node.outputs, value) - node.outputs.begin();
+    Strategy strategy = StrategyFor(whole_.rules[id], index, PlacementOf(digits), mesh_);
+    if (strategy.outputs[index] != PlacementOf(digits)) return std::nullopt;
+    return strategy;
+  }
+
+  ValueId AddSource(ValueId value, const RowDigits& digits) {
+    part_.inputs.push_back({value, digits.empty() ? std::nullopt : std::optional(digits.front())});
+    const ValueId input = local_.AddInput(value, PlacementOf(digits));
+    if (!whole_.reads_batch[value] && digits.empty())
+      local_.graph().inputs.back().kind = InputKind::kConstant;
+    return input;
+  }
+
+  const Model& whole_;
+  const Rows& rows_;
+  const Mesh mesh_;
+  LocalGraph local_;
+  MicroBatch part_;
+  std::vector<std::optional<NodeId>> producers_;  // By ValueId, for side values.
+  std::vector<bool> written_;                     // By StorageId.
+  std::map<std::pair<ValueId, RowDigits>, ValueId> made_;
+};
+
+}  // namespace
+
+absl::StatusOr<Model> MicroBatchOf(const Model& whole, const Rows& rows, int count,
+                                   Runner& runner) {
+  return MicroBatcher(whole, rows, count).Run(runner);
+}
+
+}  // namespace meshplan

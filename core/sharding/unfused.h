@@ -1,0 +1,14 @@
+#ifndef MESHPLAN_CORE_SHARDING_UNFUSED_H_
+#define MESHPLAN_CORE_SHARDING_UNFUSED_H_
+
+#include "core/graph/graph.h"
+#include "core/graph/trace.h"
+
+namespace meshplan {
+
+// Spells each fused attention out as two products around a softmax, with the scores in memory.
+Graph WithUnfusedAttention(Graph graph, const Trace& trace);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SHARDING_UNFUSED_H_

@@ -1,0 +1,172 @@
+#include "core/solver/pipeline.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+namespace meshplan {
+namespace {
+
+constexpr int kMeshWidth = 64;
+
+void KeepMore(Cost& cost, double times) { cost.resident += times * cost.kept; }
+
+Problem WithInFlight(Problem problem, double in_flight) {
+  for (Subproblem& subproblem : problem.subproblems) {
+    for (std::vector<Term>& terms : subproblem.variants) {
+      for (Term& term : terms) KeepMore(term.unit, in_flight - 1);
+    }
+  }
+  return problem;
+}
+
+Solution FastestOrSmallest(Search& search, double budget) {
+  std::optional<Solution> solution = search.Fastest(budget).solution;
+  return solution ? *std::move(solution) : search.Smallest();
+}
+
+}  // namespace
+
+std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int interleave) {
+  const int runs = meshes * interleave, size = static_cast<int>(weights.size());
+  std::vector<double> before(size + 1);
+  std::partial_sum(weights.begin(), weights.end(), before.begin() + 1);
+  std::vector<int> borders(runs + 1, size);
+  borders[0] = 0;
+  for (int run = 1; run < runs; ++run) {
+    const auto even = std::ranges::lower_bound(before, before.back() * run / runs) - before.begin();
+    borders[run] = std::clamp<int>(even, borders[run - 1] + 1, size - (runs - run));
+  }
+  // The heaviest mesh, then the spread of the meshes, which leads out of a tie, and of the runs.
+  const auto unevenness = [&] {
+    std::vector<double> loads(meshes);
+    double of_runs = 0;
+    for (int run = 0; run < runs; ++run) {
+      const double load = before[borders[run + 1]] - before[borders[run]];
+      loads[run % meshes] += load;
+      of_runs += load * load;
+    }
+    const double spread = std::inner_product(loads.begin(), loads.end(), loads.begin(), 0.0);
+    return std::ranges::max(loads) + (spread + of_runs / 2) / before.back() / 10;
+  };
+  // Moving some neighbouring borders together hands one stage from a run to a distant one.
+  const auto move = [&](int first, int last, int step) {
+    for (int run = first; run <= last; ++run) borders[run] += step;
+  };
+  double least = unevenness();
+  for (bool improved = true; std::exchange(improved, false);) {
+    for (int first = 1; first < runs; ++first) {
+      for (int last = first; last < runs; ++last) {
+        for (int step : {-1, 1}) {
+          move(first, last, step);
+          const bool is_valid =
+              borders[first - 1] < borders[first] && borders[last] < borders[last + 1];
+          if (is_valid && unevenness() < least * (1 - 1e-9)) {
+            least = unevenness();
+            improved = true;
+          } else {
+            move(first, last, -step);
+          }
+        }
+      }
+    }
+  }
+  return {borders.begin() + 1, borders.end() - 1};
+}
+
+PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
+                               std::vector<double> in_flight, int interleave, double budget)
+    : in_flight_(std::move(in_flight)),
+      interleave_(interleave),
+      traffic_weight_(traffic_weight),
+      problem_(WithInFlight(std::move(problem), in_flight_.front())),
+      search_(problem_, traffic_weight),
+      seed_(FastestOrSmallest(search_, budget * in_flight_.size())) {
+  const std::vector<double> budgets(in_flight_.size(), budget);
+  const Cost time{.seconds = 1, .traffic_seconds = traffic_weight};
+  cuts_ = CutsBy(seed_, time);
+  std::optional<Result> first = Fastest(budgets);
+  if (!first) {
+    search_.Smallest();  // For its choices.
+    first = Fastest(budgets);
+  }
+  // Meshes that recompute more should get less. If nothing fits, memory decides alone.
+  std::vector<int> other = first ? CutsBy(first->solution, time)
+                                 : CutsBy(seed_, {.resident = 1, .kept = 1, .gradient = 1});
+  if (other == cuts_) return;
+  std::swap(cuts_, other);
+  if (!first) return;
+  const std::optional<Result> second = Fastest(budgets);
+  if (!second || second->seconds >= first->seconds) cuts_ = std::move(other);
+}
+
+std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& weights) const {
+  std::vector<double> loads;
+  loads.reserve(solution.choices.size());
+  for (const Choice& choice : solution.choices) loads.push_back(choice.cost.Dot(weights));
+  return BalancedCuts(loads, static_cast<int>(in_flight_.size()), interleave_);
+}
+
+std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
+    absl::Span<const double> budgets) const {
+  std::vector<std::vector<int>> stages(in_flight_.size());
+  for (int stage = 0; stage < problem_.stages.size(); ++stage) {
+    const auto run = std::ranges::upper_bound(cuts_, stage) - cuts_.begin();
+    stages[run % stages.size()].push_back(stage);
+  }
+  std::vector<Choice> choices(problem_.stages.size());
+  std::vector<double> peaks;
+  double seconds = 0;
+  for (int mesh = 0; mesh < stages.size(); ++mesh) {
+    std::optional<Solution> own = FastestOn(mesh, stages[mesh], budgets[mesh]);
+    if (!own) return std::nullopt;
+    for (size_t i = 0; i < stages[mesh].size(); ++i)
+      choices[stages[mesh][i]] = std::move(own->choices[i]);
+    peaks.push_back(own->peak_bytes);
+    seconds = std::max(seconds, own->seconds);
+  }
+  return Result{{std::move(choices), traffic_weight_}, std::move(peaks), seconds};
+}
+
+// A mesh's runs form one chain, in which a cut has the seed's placement as its single value.
+std::optional<Solution> PipelineSearch::FastestOn(int mesh, absl::Span<const int> stages,
+                                                  double budget) const {
+  using Kind = std::tuple<int, int, int>;  // The subproblem, and its fixed ends or -1.
+  const auto fixed = [&](int stage, Variable end) {
+    const bool is_cut = std::ranges::binary_search(cuts_, end == kInput ? stage : stage + 1);
+    return is_cut ? seed_.choices[stage].values[end] : -1;
+  };
+  std::map<Kind, int> kinds;
+  Problem chain;
+  std::vector<int> firsts;  // By kind: a position in the chain.
+  for (int stage : stages) {
+    const auto [kind, is_new] = kinds.try_emplace(
+        {problem_.stages[stage], fixed(stage, kInput), fixed(stage, kOutput)}, kinds.size());
+    if (is_new) firsts.push_back(static_cast<int>(chain.stages.size()));
+    chain.stages.push_back(kind->second);
+  }
+  chain.subproblems.resize(kinds.size());
+  Mixer mixer(chain, traffic_weight_);
+  for (int position : firsts) {
+    for (Choice& choice : search_.mixer().ChoicesOf(stages[position])) {
+      bool agrees = true;
+      for (Variable end : {kInput, kOutput}) {
+        const int value = fixed(stages[position], end);
+        if (value >= 0) agrees &= std::exchange(choice.values[end], 0) == value;
+      }
+      KeepMore(choice.cost, in_flight_[mesh] - in_flight_.front());
+      if (agrees) mixer.Add(position, std::move(choice));
+    }
+  }
+  std::optional<Solution> solution = mixer.Fastest(budget, kMeshWidth).solution;
+  for (size_t i = 0; solution && i < stages.size(); ++i) {
+    for (Variable end : {kInput, kOutput}) {
+      if (fixed(stages[i], end) >= 0) solution->choices[i].values[end] = fixed(stages[i], end);
+    }
+  }
+  return solution;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,53 @@
+#ifndef MESHPLAN_CORE_SOLVER_PIPELINE_H_
+#define MESHPLAN_CORE_SOLVER_PIPELINE_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "core/solver/problem.h"
+#include "core/solver/search.h"
+
+namespace meshplan {
+
+// Cuts a chain into `meshes * interleave` runs, of which run i goes to mesh i modulo `meshes`, so
+// that the heaviest mesh is light. Returns where the runs after the first begin.
+std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int interleave);
+
+// Finds a fast solution of a problem whose stages are dealt out to meshes, each with its own
+// budget.
+//
+// One search of the whole chain collects choices, and fixes the cuts and what crosses them. Each
+// mesh then mixes these choices for itself, since an early one keeps more micro-batches at once.
+class PipelineSearch {
+ public:
+  struct Result {
+    Solution solution;
+    std::vector<double> peak_bytes;  // By mesh.
+    double seconds = 0;              // Of the busiest mesh.
+  };
+
+  // `in_flight` says for each mesh how many times it holds what its stages keep. The cuts are made
+  // for `budget` on every mesh.
+  PipelineSearch(Problem problem, double traffic_weight, std::vector<double> in_flight,
+                 int interleave, double budget);
+
+  const std::vector<int>& cuts() const { return cuts_; }
+  std::optional<Result> Fastest(absl::Span<const double> budgets) const;
+
+ private:
+  std::optional<Solution> FastestOn(int mesh, absl::Span<const int> stages, double budget) const;
+  std::vector<int> CutsBy(const Solution& solution, const Cost& weights) const;
+
+  const std::vector<double> in_flight_;
+  const int interleave_;
+  const double traffic_weight_;
+  const Problem problem_;  // As if every mesh were the first.
+  Search search_;
+  Solution seed_;
+  std::vector<int> cuts_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SOLVER_PIPELINE_H_
