@@ -1,0 +1,75 @@
+#include "core/solver/pipeline.h"
+
+#include <algorithm>
+#include <bit>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "gtest/gtest.h"
+
+namespace meshplan {
+namespace {
+
+double HeaviestMesh(const std::vector<double>& weights, const std::vector<int>& cuts, int meshes) {
+  std::vector<double> loads(meshes);
+  for (int i = 0; i < weights.size(); ++i) {
+    loads[(std::ranges::upper_bound(cuts, i) - cuts.begin()) % meshes] += weights[i];
+  }
+  return std::ranges::max(loads);
+}
+
+double BestByBruteForce(const std::vector<double>& weights, int meshes, int interleave) {
+  double best = kInfinity;
+  for (unsigned mask = 0; mask < 1U << (weights.size() - 1); ++mask) {
+    if (std::popcount(mask) + 1 != meshes * interleave) continue;
+    std::vector<int> cuts;
+    for (int i = 1; i < weights.size(); ++i) {
+      if (mask >> (i - 1) & 1) cuts.push_back(i);
+    }
+    best = std::min(best, HeaviestMesh(weights, cuts, meshes));
+  }
+  return best;
+}
+
+// A light embedding, layers of two unequal parts, and a head of any weight.
+TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
+  std::mt19937 random(0);
+  double sum = 0;
+  constexpr int kCases = 60;
+  for (int round = 0; round < kCases; ++round) {
+    const int meshes = 2 + round % 3, interleave = 1 + round % 2;
+    const double second = 1 + random() % 20 / 10.0;
+    std::vector<double> weights = {0.1};
+    for (int layer = 0; layer < 7; ++layer) weights.insert(weights.end(), {1, second});
+    weights.push_back(0.5 + random() % 60 / 10.0);
+    const std::vector<int> cuts = BalancedCuts(weights, meshes, interleave);
+    ASSERT_EQ(cuts.size(), meshes * interleave - 1);
+    ASSERT_EQ(std::ranges::adjacent_find(cuts, std::greater_equal()), cuts.end());
+    const double ratio =
+        HeaviestMesh(weights, cuts, meshes) / BestByBruteForce(weights, meshes, interleave);
+    EXPECT_LT(ratio, 1.1) << round;
+    sum += ratio;
+  }
+  EXPECT_LT(sum / kCases, 1.01);
+}
+
+// Eight equal stages, each of which keeps 10 bytes, or 1 byte for half as much time again.
+Problem EqualStages() {
+  Subproblem stage{.graph = {.domains = {1, 1}, .scopes = {{kInput, kOutput}}}};
+  const auto one = std::make_shared<const Table>(Table{1});
+  stage.variants = {{{0, one, {.seconds = 2, .kept = 10}}}, {{0, one, {.seconds = 3, .kept = 1}}}};
+  return {{stage}, std::vector<int>(8)};
+}
+
+TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
+  const PipelineSearch search(EqualStages(), 1, {2, 1}, 1, 50);
+  const PipelineSearch::Result result = search.Fastest({50, 50}).value();
+  EXPECT_EQ(search.cuts(), std::vector{4});
+  EXPECT_EQ(result.peak_bytes, (std::vector<double>{2 * (10 + 10 + 1 + 1), 40}));
+  EXPECT_EQ(result.seconds, 10);
+  EXPECT_FALSE(search.Fastest({7, 50}));
+}
+
+}  // namespace
+}  // namespace meshplan

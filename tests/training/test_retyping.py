@@ -1,0 +1,50 @@
+"""A float32 capture under `bf16-mixed` is planned as a bfloat16 capture is."""
+
+import functools
+
+import pytest
+import torch
+
+import meshplan
+from tests.training import harness
+from tests.training.test_plans import tiny
+
+
+def narrowed(kind):
+    """With bfloat16 parameters, and buffers as they were."""
+    model, args, kwargs = tiny(kind)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return model, args, kwargs
+
+
+@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full)])
+def test_both_captures_give_one_promise_and_one_loss(client, kind):
+    results = []
+    for build in (functools.partial(tiny, kind), functools.partial(narrowed, kind)):
+        plan = harness.make_plan(client, build, (1,), precision="bf16-mixed")
+        model, _, kwargs = build()
+        results.append((plan.peak_bytes, meshplan.apply(model, plan).step(**kwargs).item()))
+    model, _, kwargs = narrowed(kind)
+    assert results[0] == pytest.approx(results[1], rel=0.01)
+    assert results[0][1] == pytest.approx(model(**kwargs).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unet",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("mixtral", "bert", "t5", "vit", "swin_t", "resnet50", "lstm", "gemma3")
+        ),
+    ],
+)
+def test_the_loss_stays_near_that_in_float32(client, name):
+    build = harness.without_dropout(name)
+    model, args, kwargs = build()
+    expected = model(*args, **kwargs).item()
+    plan = harness.make_plan(client, build, (1,), precision="bf16-mixed")
+    planned = meshplan.apply(build()[0], plan)
+    assert planned.step(*args, **kwargs).item() == pytest.approx(expected, rel=0.03)
+    assert {parameter.dtype for parameter in planned.parameters()} == {torch.float32}
