@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <iterator>
+#include <ranges>
 
 #include "absl/algorithm/container.h"
 
@@ -24,12 +25,28 @@ void Prefer(std::vector<Option>& options, Predicate is_wanted) {
 }  // namespace
 
 Roles::Roles(const StandardLayout& layout, const Model& model, const Rows& rows)
-    : layout_(layout), model_(&model), rows_(&rows), crosses_(model.graph.value_names.size()) {
+    : layout_(layout),
+      model_(&model),
+      rows_(&rows),
+      crosses_(model.graph.value_names.size()),
+      between_(model.graph.nodes.size()) {
   for (Role role : {kData, kShardedData, kContext, kTensor}) {
     if (SizesByRole(layout)[role] > 1) roles_.push_back(role);
   }
   for (const Partition::Segment& segment : model.partition.segments) {
     if (segment.input) crosses_[*segment.input] = true;
+    const auto reads_matrix = [&](NodeId id) {
+      return absl::c_any_of(model.graph.nodes[id].Operands(), [&](ValueId value) {
+        return model.partition.searched[value] && !model.reads_batch[value] &&
+               model.type(value).rank() >= 2;
+      });
+    };
+    for (NodeId id : segment.nodes | std::views::take_while(std::not_fn(reads_matrix)))
+      between_[id] = true;
+    if (&segment == &model.partition.segments.back()) continue;  // The loss may split the classes.
+    for (NodeId id :
+         segment.nodes | std::views::reverse | std::views::take_while(std::not_fn(reads_matrix)))
+      between_[id] = true;
   }
 }
 
@@ -119,10 +136,7 @@ void Roles::NarrowNode(NodeId id, std::vector<Strategy>& strategies) const {
         return Suits(node.outputs[i], axis, strategy.outputs[i][axis]);
       });
     }
-    // Without sequence parallelism, what reads a layer's input, as a norm does, runs whole.
-    const bool reads_input =
-        absl::c_any_of(operands, [&](ValueId value) { return crosses_[value]; });
-    if (roles_[axis] == kTensor && !layout_.sequence_parallel && reads_input) {
+    if (roles_[axis] == kTensor && !layout_.sequence_parallel && between_[id]) {
       Prefer(strategies, [&](const Strategy& strategy) {
         return !absl::c_linear_search(strategy.split_axes, axis);
       });

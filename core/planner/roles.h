@@ -41,6 +41,7 @@ class Roles {
   const Rows* rows_;
   std::vector<Role> roles_;    // By axis.
   std::vector<bool> crosses_;  // By ValueId: it passes from one segment to the next.
+  std::vector<bool> between_;  // By NodeId: it lies before or after its layer's weight matrices.
 };
 
 }  // namespace meshplan
