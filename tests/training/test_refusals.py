@@ -13,7 +13,6 @@ from torch import nn
 
 import meshplan
 from meshplan._verify import ranks
-from meshplan.v1 import program_pb2
 from tests.training import programs, test_parameters
 
 X = torch.ones(2, 4)
@@ -55,11 +54,6 @@ NODE, STAGE = "graphs.1.nodes.0", "stages.0"
     [
         ("format_version", 2, "has format_version 2"),
         ("graphs.1.format_version", 2, "has format_version 2"),
-        ("stages", [{}, {}], "uses pipeline stages"),
-        ("schedule.kind", program_pb2.SCHEDULE_KIND_1F1B, "uses a pipeline schedule"),
-        ("schedule.micro_batches", 2, "uses micro-batches"),
-        ("evaluation", {}, "uses an evaluation program"),
-        ("groups", [{"compute_dtype": "bfloat16"}], "uses mixed precision"),
         (f"{STAGE}.regions.0.end", 2, "segments 0 to before 2: there are no such segments"),
         (f"{STAGE}.regions.0.offload", [{}], "must offload all that it keeps if"),
         (f"{STAGE}.regions", [{"end": 1, "keep": [{}]}] * 2, "keeps results, but is nested"),

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from meshplan import _arguments
 from meshplan._apply import failures, shards, validate
 from meshplan._apply.mesh import Mesh
+from meshplan._apply.structure import USER_KINDS
 from meshplan._apply.validate import require
 from meshplan._errors import InvalidRequest
 from meshplan._tensor_types import name_of, named
 from meshplan.v1 import graph_pb2, plan_pb2
-
-_USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
 
 
 class BatchReader:
@@ -28,7 +27,7 @@ class BatchReader:
 
     def __init__(self, model: nn.Module, plan: plan_pb2.Plan, mesh: Mesh) -> None:
         self._mesh, self._by_keyword = mesh, _arguments.naming_by_keyword(model)
-        tensors = [value for value in plan.program.inputs if value.kind in _USER_KINDS]
+        tensors = [value for value in plan.program.inputs if value.kind in USER_KINDS]
         self._tensors = {self._by_keyword(value.argument or value.name): value for value in tensors}
         self._fixed = {self._by_keyword(f.argument): f.value for f in plan.program.fixed_arguments}
 

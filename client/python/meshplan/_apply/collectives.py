@@ -20,18 +20,18 @@ from meshplan.v1.placement_pb2 import Split
 
 def part(whole: Tensor, split: Split, size: int, coordinate: int) -> Tensor:
     """A contiguous copy of what one of `size` devices holds."""
-    own = _parts(whole, split, size)[coordinate].clone(memory_format=torch.contiguous_format)
+    own = parts(whole, split, size)[coordinate].clone(memory_format=torch.contiguous_format)
     return own.flatten(split.dim, split.dim + 1)
 
 
-def _parts(whole: Tensor, split: Split, size: int) -> Tensor:
+def parts(whole: Tensor, split: Split, size: int) -> Tensor:
     """A view with the device first, and the split dimension as (blocks, rest)."""
     return torch.unflatten(whole, split.dim, (split.blocks, size, -1)).movedim(split.dim + 1, 0)
 
 
-def _join(parts: Tensor, split: Split) -> Tensor:
+def _join(stacked: Tensor, split: Split) -> Tensor:
     """The whole tensor, from the devices' local tensors stacked."""
-    blocks = torch.unflatten(parts, split.dim + 1, (split.blocks, -1)).movedim(0, split.dim + 1)
+    blocks = torch.unflatten(stacked, split.dim + 1, (split.blocks, -1)).movedim(0, split.dim + 1)
     return blocks.flatten(split.dim, split.dim + 2)
 
 
@@ -55,7 +55,7 @@ class _Change:
         shape = list(x.shape)
         shape[self.source.dim] *= self.size
         padded = x.new_zeros(shape)
-        own = _parts(padded, self.source, self.size)[self.coordinate]
+        own = parts(padded, self.source, self.size)[self.coordinate]
         own.copy_(x.view(own.shape))
         return padded
 
@@ -70,18 +70,18 @@ class _Change:
         return total
 
     def all_gather(self, x: Tensor) -> Tensor:
-        parts = x.new_empty((self.size, *x.shape))
-        dist.all_gather_single(parts.view(-1), x.contiguous().view(-1), group=self.group)
-        return _join(parts, self.source)
+        stacked = x.new_empty((self.size, *x.shape))
+        dist.all_gather_single(stacked.view(-1), x.contiguous().view(-1), group=self.group)
+        return _join(stacked, self.source)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        sent = _parts(x, self.target, self.size).contiguous()
+        sent = parts(x, self.target, self.size).contiguous()
         own = x.new_empty(sent.shape[1:])
         dist.reduce_scatter_single(own.view(-1), sent.view(-1), group=self.group)
         return own.flatten(self.target.dim, self.target.dim + 1)
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        sent = _parts(x, self.target, self.size).contiguous()
+        sent = parts(x, self.target, self.size).contiguous()
         received = x.new_empty(sent.shape)
         dist.all_to_all_single(received, sent, group=self.group)
         del sent

@@ -4,16 +4,17 @@ import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.checkpoint import checkpoint
 
 from meshplan._apply import offload
 from meshplan._apply.graphs import Call
-from meshplan._apply.groups import gathering, local
+from meshplan._apply.groups import Body, gathering, local
 from meshplan._apply.kept import KeptResults
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
-from meshplan._apply.segments import Part, Region, Segment
+from meshplan._apply.segments import Part, Region, Segment, Stage
 from meshplan._apply.weights import Weights
 
 
@@ -30,18 +31,34 @@ _OUTERMOST = _Context()
 
 
 class ForwardPass:
-    """One step's. The regions own it until backward, so it holds no activation itself."""
+    """One micro-batch's, in one stage.
+
+    The regions own it until backward, so it holds no activation itself. Without gradients it is an
+    evaluation, which has no regions.
+    """
 
     def __init__(self, weights: Weights, mesh: Mesh, key: tuple[int, ...]) -> None:
         self._weights, self._mesh, self._key = weights, mesh, key
-        self._parameters = {name: local(tensor) for name, tensor in weights.ungrouped.items()}
+        self._evaluates = not torch.is_grad_enabled()
+        self._parameters: dict[str, Tensor] = {}
         self._randomness: dict[int, Randomness] = {}
         self._resident = weakref.WeakSet[UntypedStorage]()
 
-    def start_stage(self, shared: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
-        """Takes the parameters that stay gathered, and what the prologue has left."""
-        self._parameters |= shared
-        self._stay(self._parameters | dict(values))
+    def run_stage(self, stage: Stage, values: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        """Its result, and then its outputs. It empties `values`."""
+        ungrouped = self._weights.ungrouped
+        self._parameters = {n: local(ungrouped[n]) for n in stage.reads if n in ungrouped}
+        self.run(stage.prologue, values)
+
+        def body(shared: dict[str, Tensor]) -> tuple[Tensor, ...]:
+            self._parameters |= shared
+            self._stay(self._parameters | values)
+            self.run(stage.parts, values)
+            return values[stage.result], *(values[each.value].detach() for each in stage.outputs)
+
+        results = gathering(self._callers(stage.shared_groups, _OUTERMOST), body)({})
+        values.clear()
+        return results
 
     def run(
         self, parts: Sequence[Part], values: dict[str, Tensor], context: _Context = _OUTERMOST
@@ -50,6 +67,8 @@ class ForwardPass:
         for part in parts:
             if isinstance(part, Segment):
                 values.update(zip(part.outputs, self._call(part, values, context), strict=True))
+            elif isinstance(part, Region) and self._evaluates:
+                self.run(part.parts, values)
             elif isinstance(part, Region) and part.offloads:
                 with offload.offloading(self._resident) as save:
                     self.run(part.parts, values, dataclasses.replace(context, save=save))
@@ -104,6 +123,9 @@ class ForwardPass:
                 *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
             )
 
-        groups = [self._weights.groups[index] for index in segment.groups]
-        callers = [group.again if context.again else group for group in groups]
+        callers = self._callers(segment.groups, context)
         return gathering(callers, body)({}, *(values[name] for name in passed))
+
+    def _callers(self, indices: Sequence[int], context: _Context) -> list[Body]:
+        groups = (self._weights.groups[index] for index in indices)
+        return [group.borrow if context.again or self._evaluates else group for group in groups]

@@ -24,6 +24,8 @@ from meshplan._apply.randomness import Randomness
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
+Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
+
 _COLLECTIVE_OP = "meshplan.collective"
 
 
@@ -44,9 +46,16 @@ _Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]
 
 
 def build_graph(
-    message: graph_pb2.Graph, keep: Collection[int], mesh: Mesh, custom_ops: Collection[str]
-) -> fx.GraphModule:
-    """A module from a `Call` and the graph's inputs to a tuple of its outputs."""
+    message: graph_pb2.Graph,
+    keep: Collection[int],
+    mesh: Mesh,
+    custom_ops: Collection[str],
+    compile: bool = False,
+) -> Code:
+    """`keep` are the nodes that keep their results for a recomputation.
+
+    Those, collectives and random nodes stay eager, and `compile` takes the runs between them.
+    """
     graph = fx.Graph()
     call = graph.placeholder("call")
     values: dict[str, fx.Node] = {}
@@ -63,12 +72,13 @@ def build_graph(
             scopes = _scopes(node, index, target, index in keep, mesh)
             returns_one = not isinstance(target, OpOverload) or _returns_one_tensor(target)
             # `torch.ops.aten.random_.from` would be a syntax error.
-            if (
-                scopes
-                or not returns_one
-                or any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
-            ):
-                target, args = _scoped(target, scopes, flatten=not returns_one), (call, *args)
+            is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
+            if node.no_grad or node.autocast or is_keyword or not returns_one:
+                target = _in_modes(target, node, mesh, flatten=not returns_one)
+            if scopes:
+                target, args = _scoped(target, scopes), (call, *args)
+            if compile and (scopes or node.op == _COLLECTIVE_OP):
+                target = torch.compiler.disable(target)  # type: ignore[no-untyped-call]
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
             validate.require(len(names) == 1 or not returns_one, "it has one output")
@@ -77,7 +87,8 @@ def build_graph(
                 define(name, result if returns_one else graph.call_function(*item))
     with validate.within("outputs"):
         graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
-    return fx.GraphModule(torch.nn.Module(), graph)
+    code: Code = fx.GraphModule(torch.nn.Module(), graph).forward
+    return torch.compile(code, dynamic=False) if compile else code
 
 
 def _operation(
@@ -96,13 +107,8 @@ def _returns_one_tensor(op: OpOverload) -> bool:
 
 
 def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mesh) -> list[_Scope]:
-    """What must surround the call of a node."""
+    """What must surround the call of a node, and differs from call to call."""
     scopes: list[_Scope] = [Call.keeping] if kept else []
-    if node.no_grad:
-        scopes.append(lambda _: torch.no_grad())
-    if node.autocast:
-        dtype = named(torch.dtype, node.autocast)
-        scopes.append(lambda _: torch.autocast(mesh.device.type, dtype, cache_enabled=False))
     # A mesh needs the plan's axes. On one device, PyTorch's own tag is enough.
     tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
     if node.HasField("seeding") or (tagged and not mesh.axes):
@@ -112,14 +118,32 @@ def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mes
     return scopes
 
 
-def _scoped(target: Callable[..., Any], scopes: list[_Scope], flatten: bool) -> Callable[..., Any]:
-    def scoped(call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for scope in scopes:
-                stack.enter_context(scope(call))
+def _in_modes(
+    target: Callable[..., Any], node: graph_pb2.Node, mesh: Mesh, flatten: bool
+) -> Callable[..., Any]:
+    no_grad, device_type = node.no_grad, mesh.device.type
+    dtype = named(torch.dtype, node.autocast) if node.autocast else None
+
+    def in_modes(*args: Any, **kwargs: Any) -> Any:
+        with (
+            torch.no_grad() if no_grad else contextlib.nullcontext(),
+            torch.autocast(device_type, dtype, cache_enabled=False)
+            if dtype is not None
+            else contextlib.nullcontext(),
+        ):
             result = target(*args, **kwargs)
         if flatten:
             return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
         return result
+
+    return in_modes
+
+
+def _scoped(target: Callable[..., Any], scopes: list[_Scope]) -> Callable[..., Any]:
+    def scoped(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(scope(call))
+            return target(*args, **kwargs)
 
     return scoped

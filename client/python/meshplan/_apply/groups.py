@@ -4,21 +4,32 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from meshplan._apply.mesh import Mesh
+from meshplan._tensor_types import named
 from meshplan.v1 import program_pb2
 
 # From gathered parameters by name, and a segment's other inputs, to its outputs.
 Body = Callable[..., tuple[Tensor, ...]]
 
+_LATEST = 2**63  # Beyond the number of any function that autograd records.
+
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of a parameter, with gradients flowing back to it."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    own = tensor.to_local()
+    if own.grad_fn is not None:
+        # Backward runs the latest function first. Were this one to wait for its turn, all of a
+        # micro-batch's gradients would be live beside those that they are added to.
+        own.grad_fn._set_sequence_nr(_LATEST)  # type: ignore[attr-defined]
+    return own
 
 
 class Group(nn.Module):
@@ -35,11 +46,18 @@ class Group(nn.Module):
         self._names = list(parameters)
         self.weights = nn.ParameterList(parameters.values())
         devices = mesh.flattened(message.replicate_axes, message.shard_axes)
+        policy = MixedPrecisionPolicy(
+            param_dtype=_dtype(message.compute_dtype),
+            reduce_dtype=_dtype(message.reduce_dtype),
+            cast_forward_inputs=False,  # It would round RoPE's tables.
+        )
+        self._stays = message.gather == program_pb2.GATHER_PER_STEP
+        self._reduces_each = message.reduce_per_micro_batch
         if message.shard_axes:
             per_pass = message.gather == program_pb2.GATHER_PER_PASS
-            fully_shard(self, mesh=devices, reshard_after_forward=per_pass)
+            fully_shard(self, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
         else:
-            replicate(self, mesh=devices)
+            replicate(self, mesh=devices, mp_policy=policy)
         self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
         # The program has already divided the loss by the count over the whole batch.
         cast(FSDPModule, self).set_gradient_divide_factor(1)
@@ -58,16 +76,35 @@ class Group(nn.Module):
         storages = {tensor.untyped_storage() for tensor in gathered.values()}
         return tuple(x.clone() if x.untyped_storage() in storages else x for x in outputs)
 
-    def again(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The same call in a recomputation. FSDP2's hooks are only for forward and backward."""
+    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The same call in a recomputation or an evaluation, which go round FSDP2's hooks."""
         is_stored = self.weights[0] is self._first_stored[0]
         if is_stored:
             cast(FSDPModule, self).unshard()
         try:
-            return body({name: local(each) for name, each in self.by_name().items()}, *inputs)
+            return self.forward(body, *inputs)
         finally:
             if is_stored:
                 cast(FSDPModule, self).reshard()
+
+    def expect_backward(self, is_last: bool) -> None:
+        """Says whether the next backward is that of the step's last micro-batch."""
+        unit = cast(FSDPModule, self)
+        unit.set_reshard_after_backward(is_last or not self._stays, recurse=False)
+        unit.set_requires_gradient_sync(is_last or self._reduces_each, recurse=False)
+        unit.set_requires_all_reduce(is_last, recurse=False)
+
+    def drop_unreduced(self) -> None:
+        """Forgets the gradients of a step that has failed, which FSDP2's own reset leaves."""
+        for unit in cast(FSDPModule, self)._get_fsdp_state()._fsdp_param_groups:
+            for parameter in unit.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if hasattr(parameter, "_unsharded_param"):
+                    parameter.unsharded_param.grad = None
+
+
+def _dtype(name: str) -> torch.dtype | None:
+    return named(torch.dtype, name) if name else None
 
 
 def gathering(groups: Sequence[Body], body: Body) -> Body:

@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from meshplan._apply.structure import mesh_count
 from meshplan._errors import InvalidRequest
 from meshplan.v1 import program_pb2
 
@@ -16,7 +17,7 @@ PIPELINE_AXIS = "meshplan_pipeline"
 
 
 def world_size(program: program_pb2.Program) -> int:
-    return max(program.schedule.meshes, 1) * math.prod(axis.size for axis in program.mesh.axes)
+    return mesh_count(program) * math.prod(axis.size for axis in program.mesh.axes)
 
 
 def has_peers() -> bool:
@@ -48,7 +49,7 @@ class Mesh:
         self.device = device
         self.sizes = [axis.size for axis in program.mesh.axes]
         self._names = [axis.name for axis in program.mesh.axes]
-        self.count = max(program.schedule.meshes, 1)
+        self.count = mesh_count(program)
         _check_world_size(world_size(program))
         self.index = dist.get_rank() // math.prod(self.sizes) if self.count > 1 else 0
         # Axes of size 1 are left out, and with none left there is no process group.
@@ -59,10 +60,25 @@ class Mesh:
         if grid:
             shape = tuple(grid.values())
             self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
+        # Every rank must take part in making a process group, even one for another mesh.
+        for axes in dict.fromkeys(
+            tuple(axes)
+            for each in program.groups
+            for axes in (each.replicate_axes, each.shard_axes)
+        ):
+            if len(axes) > 1:
+                self.flattened(axes)
 
     def pipeline_group(self) -> dist.ProcessGroup:
         """The devices with this one's coordinates, one of each mesh. There must be several."""
         return self._mesh.get_group(PIPELINE_AXIS)
+
+    def new_group(self, meshes: Sequence[int]) -> dist.ProcessGroup:
+        """The part of the pipeline group in these meshes. Every rank calls it, in them or not."""
+        size = math.prod(self.sizes)
+        ranks = [[mesh * size + place for mesh in meshes] for place in range(size)]
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks)[0]  # type: ignore[no-untyped-call]
+        return group
 
     def coordinate(self, axis: int) -> int:
         return self._mesh.get_local_rank(self._names[axis])

@@ -1,18 +1,13 @@
-"""A program's segments, ready to call, in the tree that its regions make of them."""
+"""A program's segments, ready to call, in the tree that its stages and regions make of them."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from meshplan._apply import operators, validate
-from meshplan._apply.graphs import build_graph
+from meshplan._apply import operators, structure, validate
+from meshplan._apply.graphs import Code, build_graph
 from meshplan._apply.mesh import Mesh
 from meshplan.v1 import graph_pb2, program_pb2
-
-Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
 
 # Normalizations update these, and their schemas do not say so.
 _STATISTICS = {"running_mean", "running_var"}
@@ -30,7 +25,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Segment(Part):
-    number: int  # The prologue's is 0.
+    number: int  # It tells its random numbers from the other segments'.
     code: Code
     groups: Sequence[int]
 
@@ -43,65 +38,108 @@ class Region(Part):
     offloads: bool  # If not, it recomputes.
 
 
-def local_stages(program: program_pb2.Program, mesh_index: int) -> range:
-    """The indices of the stages that one mesh runs."""
-    return range(mesh_index, len(program.stages), max(program.schedule.meshes, 1))
+@dataclass(frozen=True)
+class Stage:
+    """What one mesh runs for each micro-batch."""
+
+    index: int
+    prologue: Sequence[Part]
+    parts: Sequence[Part]  # Its segments and outermost regions.
+    reads: Collection[str]
+    shared_groups: Sequence[int]
+    groups: Sequence[int]  # All of them, the shared ones first.
+    received: graph_pb2.Input | None
+    sent: graph_pb2.Input | None
+    result: str  # What it sends, or the loss.
+    outputs: Sequence[program_pb2.Output]
 
 
-def local_groups(program: program_pb2.Program, mesh_index: int) -> list[int]:
-    """The indices of one mesh's groups: of each stage the shared ones, then its segments'."""
-    stages = (program.stages[index] for index in local_stages(program, mesh_index))
-    users = (user for stage in stages for user in (stage, *stage.segments))
-    return [group for user in users for group in user.groups]
+class Builder:
+    """Builds the code of a program that has been checked, and checks its nodes."""
 
+    def __init__(
+        self,
+        program: program_pb2.Program,
+        field: str,
+        mesh: Mesh,
+        custom_ops: Collection[str],
+        compile: bool,
+    ) -> None:
+        self._program, self._field, self._mesh = program, field, mesh
+        self._custom_ops, self._compile = custom_ops, compile
+        self._built: dict[tuple[int, frozenset[int], bool], tuple[Code, set[int]]] = {}
 
-def local_parameters(program: program_pb2.Program, mesh_index: int) -> list[int]:
-    """The indices of the parameters that one mesh stores. The first has those that nobody reads."""
-    meshes = range(max(program.schedule.meshes, 1))
-    used = [_used_parameters(program, index) for index in meshes]
-    unused = set(range(len(program.parameters))).difference(*used)
-    return sorted(used[mesh_index] if mesh_index > 0 else used[0] | unused)
+    def prologue(self) -> Part:
+        program = self._program
+        needed = {program.loss, *(output.value for output in program.outputs)}
+        return self._segment(
+            program.prologue, 0, needed.union(*map(structure.reads, program.stages))
+        )
 
+    def stage(self, index: int) -> Stage:
+        program, stage = self._program, self._program.stages[index]
+        homes = zip(program.outputs, structure.output_stages(program), strict=True)
+        outputs = [output for output, home in homes if home == index]
+        sent = structure.received(program, index + 1)
+        result = sent.name if sent else program.loss
+        needed = {result, *(output.value for output in outputs)}
+        keeps = defaultdict(set)
+        for kept in (kept for region in stage.regions for kept in region.keep):
+            keeps[kept.segment].add(kept.node)
 
-def _used_parameters(program: program_pb2.Program, mesh_index: int) -> set[int]:
-    stages = (program.stages[index] for index in local_stages(program, mesh_index))
-    read = {name for stage in stages for segment in stage.segments for name in segment.inputs}
-    return {i for i, each in enumerate(program.parameters) if each.input.name in read}.union(
-        *(program.groups[index].parameters for index in local_groups(program, mesh_index))
-    )
+        first = 1 + sum(len(earlier.segments) for earlier in program.stages[:index])
+        segments, prologue = list[Part](), list[Part]()
+        for position, segment in reversed(list(enumerate(stage.segments))):
+            keep = frozenset(keeps[position])
+            segments.insert(
+                0, self._segment(segment, first + position, needed, keep, self._compile)
+            )
+            needed.update(segment.inputs)
+        if stage.HasField("prologue"):
+            prologue.append(self._segment(stage.prologue, -1 - index, needed))
+        return Stage(
+            index=index,
+            prologue=prologue,
+            parts=_nest(segments, stage, {each.input.name for each in program.parameters}),
+            reads=needed.union(stage.prologue.inputs),
+            shared_groups=tuple(stage.groups),
+            groups=structure.stage_groups(stage),
+            received=structure.received(program, index),
+            sent=sent,
+            result=result,
+            outputs=outputs,
+        )
 
-
-def build_parts(
-    program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str]
-) -> list[Part]:
-    """The prologue, and then the stage's segments and outermost regions."""
-    (stage,) = program.stages
-    keeps = defaultdict(set)
-    for kept in (kept for region in stage.regions for kept in region.keep):
-        keeps[kept.segment].add(kept.node)
-
-    @functools.cache
-    def code(index: int, keep: frozenset[int]) -> tuple[Code, set[int]]:
-        graph = program.graphs[index]
-        with validate.within(f"program.graphs[{index}]"):
-            return build_graph(graph, keep, mesh, custom_ops), _written_inputs(graph)
-
-    needed, parts = {program.loss}, list[Part]()
-    for index, segment in reversed(list(enumerate([program.prologue, *stage.segments], -1))):
+    def _segment(
+        self,
+        segment: program_pb2.Segment,
+        number: int,
+        needed: Set[str],
+        keep: frozenset[int] = frozenset(),
+        compile: bool = False,
+    ) -> Segment:
+        """`needed` are the values that are read after it."""
+        if (key := (segment.graph, keep, compile)) not in self._built:
+            graph = self._program.graphs[segment.graph]
+            with validate.within(f"{self._field}.graphs[{segment.graph}]"):
+                code = build_graph(graph, keep, self._mesh, self._custom_ops, compile)
+            self._built[key] = code, _written_inputs(graph)
+        code, written = self._built[key]
         inputs, outputs = tuple(segment.inputs), tuple(segment.outputs)
-        built, written = code(segment.graph, frozenset(keeps[index]))
         borders = inputs, outputs, {inputs[i] for i in written}, {*inputs, *outputs} - needed
-        parts.insert(0, Segment(*borders, index + 1, built, tuple(segment.groups)))
-        needed.update(inputs)
+        return Segment(*borders, number, code, tuple(segment.groups))
 
+
+def _nest(
+    segments: Sequence[Part], stage: program_pb2.Stage, parameters: Collection[str]
+) -> list[Part]:
     # Inner regions go first. Each takes the place of its first segment, and empties the others'.
-    parameters = {parameter.input.name for parameter in program.parameters}
-    places: list[list[Part]] = [[part] for part in parts]
+    places = [[segment] for segment in segments]
     for begin, end, offloads in reversed(validate.spans(stage)):
-        inside = [part for place in places[begin + 1 : end + 1] for part in place]
-        for place in places[begin + 1 : end + 1]:
+        inside = [part for place in places[begin:end] for part in place]
+        for place in places[begin:end]:
             place.clear()
-        places[begin + 1].append(_region(inside, parameters, offloads))
+        places[begin].append(_region(inside, parameters, offloads))
     return [part for place in places for part in place]
 
 

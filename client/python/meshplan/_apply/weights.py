@@ -13,7 +13,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from meshplan._apply import shards
 from meshplan._apply.groups import Group
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.segments import local_groups, local_parameters
+from meshplan._apply.structure import local_groups, local_parameters
 from meshplan._apply.validate import require
 from meshplan._errors import InvalidRequest
 from meshplan._state import Held, held_tensors
