@@ -147,12 +147,13 @@ def test_ranks_keep_only_their_part_of_rank_0s_weights():
         torch.testing.assert_close(state, expected, atol=0, rtol=0)
 
 
-def test_a_view_of_a_gathered_parameter_outlives_its_segment():
+@pytest.mark.parametrize("regions", [[], [{"end": 2}]], ids=["saved", "recomputed"])
+def test_a_view_of_a_gathered_parameter_outlives_its_segment(regions):
     plan = products_plan((2,), [("shard",)], 18, "sgd")
     program = plan.proto.program
     view = program.graphs.add(inputs=[{"name": "weight"}])
     view.outputs.append(programs.add_node(view, "aten.alias", "weight"))
-    program.stages[0].Clear()
+    program.stages[0].CopyFrom(program_pb2.Stage(regions=regions))
     program.stages[0].segments.add(graph=2, inputs=["weights.0"], outputs=["view"], groups=[0])
     program.stages[0].segments.add(graph=1, inputs=["x", "view"], outputs=[program.loss])
     harness.check_numbers(functools.partial(build, 1, 18), plan, steps=2)

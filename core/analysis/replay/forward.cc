@@ -189,7 +189,9 @@ ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Conte
       for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRelease, group});
     };
     for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRegather, group});
-    return RunGraph(segment, context, inputs);
+    Tensors outputs = RunGraph(segment, context, inputs);
+    for (int group : segment.groups) CopyViews(group, absl::MakeSpan(outputs));
+    return outputs;
   }
 
   std::vector<at::Tensor*> activations;
@@ -219,12 +221,18 @@ void ForwardPass::EnterGroup(int group, absl::Span<at::Tensor* const> inputs) {
   }
 }
 
-void ForwardPass::LeaveGroup(int group, absl::Span<at::Tensor> outputs) {
+void ForwardPass::CopyViews(int group, absl::Span<at::Tensor> outputs) const {
   for (at::Tensor& output : outputs) {
     const auto is_viewed = [&](int member) {
       return output.is_alias_of(parameters_.at(program_.parameters[member].name));
     };
     if (std::ranges::any_of(program_.groups[group].parameters, is_viewed)) output = output.clone();
+  }
+}
+
+void ForwardPass::LeaveGroup(int group, absl::Span<at::Tensor> outputs) {
+  CopyViews(group, outputs);
+  for (const at::Tensor& output : outputs) {
     if (!output.requires_grad()) continue;
     BeforeBackwardOf(output,
                      [this, group] { recorder_.EndSpan({PassEvent::kPreBackward, group}); });

@@ -53,10 +53,11 @@ class ForwardPass {
   Tensors RunSegment(const Segment& segment, const Context& context, const NamedTensors& values);
   Tensors RunGraph(const Segment& segment, const Context& context, const Tensors& inputs);
 
-  // FSDP2's hooks. The first replaces those of `inputs` whose gradients will start the group's
-  // reduction, and the second those of `outputs` that are views of its parameters.
+  // FSDP2's hooks. The first replaces those of `inputs` whose gradients will start the reduction.
   void EnterGroup(int group, absl::Span<at::Tensor* const> inputs);
   void LeaveGroup(int group, absl::Span<at::Tensor> outputs);
+  // Replaces those of `outputs` that are views of the group's parameters.
+  void CopyViews(int group, absl::Span<at::Tensor> outputs) const;
 
   void FindReaders(const Stage& stage, absl::Span<const std::string> results);
   void TakeMicroBatch(const Stage& stage, NamedTensors& values) const;
