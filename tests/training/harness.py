@@ -34,8 +34,13 @@ def make_plan(client, build, mesh, budget=None, optimizer="none", **options):
 def check(build, plan, steps=1):
     """Asserts that the plan trains as one process does, within 3% of its promised peak."""
     check_numbers(build, plan, steps)
-    print(peak := _verify.check_peak(build, plan))
-    assert peak.passed, peak
+    check_peaks(build, plan)
+
+
+def check_peaks(build, plan):
+    for peak in _verify.check_peaks(build, plan):
+        print(peak)
+        assert peak.passed, peak
 
 
 def check_numbers(build, plan, steps=1, custom_ops=(), limit=1e-3):

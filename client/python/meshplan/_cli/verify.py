@@ -23,13 +23,14 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
     if (options.plan is None) == (options.cluster is None):
         raise InvalidRequest("verify needs either --plan FILE, or --cluster to make a plan")
     from meshplan import _verify  # Only now, as it imports torch.
+    from meshplan._apply.mesh import world_size
 
     given = example_builder(options, device="cpu")
     build = functools.partial(_verify.runs.without_dropout, given)
     with contextlib.redirect_stdout(sys.stderr):
         graph = _capture(build())
         plan = Plan.load(options.plan) if options.plan else make_plan(graph)
-        ranks = math.prod(axis.size for axis in plan.proto.mesh.axes)
+        ranks = world_size(plan.proto.program)
         if ranks > _MAX_RANKS:
             raise InvalidRequest(
                 f"the plan has {ranks} ranks, and verify starts at most {_MAX_RANKS}"
@@ -42,7 +43,7 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
         custom = {node.op for node in graph.proto.nodes if node.HasField("rule")}
         checks = _verify.check_numbers(build, plan, options.steps, custom)
         if plan.proto.cluster.device.type == "cpu":
-            checks.append(_verify.check_peak(build, plan, custom))
+            checks += _verify.check_peaks(build, plan, custom)
 
     if options.json:
         rows = [dataclasses.asdict(check) | {"passed": check.passed} for check in checks]
@@ -55,7 +56,7 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
             verdict = "ok" if check.passed else "FAILED"
             line = f"{check.name:10} {verdict:7} off by {check.error:.2g} {check.detail}".rstrip()
             print(printable(f"{line} (limit {check.limit:g})"))
-    if failed := [check.name for check in checks if not check.passed]:
+    if failed := list(dict.fromkeys(check.name for check in checks if not check.passed)):
         hint = "; --measure adds kernels' workspace to a promise" * (failed == ["peak"])
         raise RuntimeError(f"the plan fails on {', '.join(failed)}{hint}")
 

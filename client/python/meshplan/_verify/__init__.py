@@ -7,9 +7,13 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
+from meshplan._apply.mesh import world_size
+from meshplan._apply.structure import mesh_count
 from meshplan._plan import Plan
+from meshplan._tensor_types import named
 from meshplan._verify import ranks, runs
 from meshplan._verify.runs import Build
 
@@ -31,33 +35,50 @@ class Check:
 def check_numbers(
     build: Build, plan: Plan, steps: int = 1, custom_ops: Collection[str] = ()
 ) -> list[Check]:
-    """Trains on gloo, and compares every rank's losses, last gradients and final state."""
+    """Trains on gloo, and compares every rank's losses, last gradients and final state.
+
+    Plain PyTorch keeps the model's dtypes, so a plan with a precision is held to its rounding.
+    """
     job = runs.Job(build, plan.proto.optimizer, steps, custom_ops)
     expected = runs.train(job, None)
-    found = ranks.on_gloo(_world_size(plan), runs.train, job, plan)
+    found = ranks.on_gloo(world_size(plan.proto.program), runs.train, job, plan)
     # Over few samples, a batch norm magnifies rounding.
     kind = nn.modules.batchnorm._BatchNorm
     limit = 5e-2 if any(isinstance(module, kind) for module in build()[0].modules()) else 1e-3
+    loss_limit, floor = 1e-4, 1e-3
+    if plan.proto.HasField("precision"):
+        rounding = torch.finfo(named(torch.dtype, plan.proto.precision.compute_dtype)).eps
+        loss_limit = max(loss_limit, 2 * rounding * max(map(abs, expected.losses)))
+        limit, floor = max(limit, 12 * rounding), max(floor, rounding)
     differences = (
         own - plain for run in found for own, plain in zip(run.losses, expected.losses, strict=True)
     )
     return [
-        Check("loss", max(differences, key=_size), 1e-4, f"of {expected.losses[-1]:.6g}"),
-        _compare("gradients", [run.gradients for run in found], expected.gradients, limit),
-        _compare("weights", [run.state for run in found], expected.state, limit),
+        Check("loss", max(differences, key=_size), loss_limit, f"of {expected.losses[-1]:.6g}"),
+        _compare("gradients", [run.gradients for run in found], expected.gradients, limit, floor),
+        _compare("weights", [run.state for run in found], expected.state, limit, floor),
+    ]
+
+
+def check_peaks(build: Build, plan: Plan, custom_ops: Collection[str] = ()) -> list[Check]:
+    """That of each mesh's first rank, which holds the most."""
+    program = plan.proto.program
+    size = world_size(program)
+    return [
+        check_peak(build, plan, custom_ops, rank)
+        for rank in range(0, size, size // mesh_count(program))
     ]
 
 
 def check_peak(build: Build, plan: Plan, custom_ops: Collection[str] = (), rank: int = 0) -> Check:
     """Runs one rank on the `fake` process group, since gloo makes scratch copies."""
-    job = runs.Job(build, plan.proto.optimizer, 2, custom_ops)
-    peak = ranks.on_fake_rank(_world_size(plan), rank, runs.steady_peak, job, plan)
-    detail = f"measured {peak:,} bytes, promised {plan.peak_bytes:,}"
-    return Check("peak", peak / plan.peak_bytes - 1, 0.03, detail)
-
-
-def _world_size(plan: Plan) -> int:
-    return math.prod(axis.size for axis in plan.proto.program.mesh.axes)
+    job, size = runs.Job(build, plan.proto.optimizer, 2, custom_ops), world_size(plan.proto.program)
+    peak = ranks.on_fake_rank(size, rank, runs.steady_peak, job, plan)
+    mesh = rank * mesh_count(plan.proto.program) // size
+    stages = [stage for stage in plan.proto.stages if stage.mesh == mesh]
+    promise = stages[0].peak_bytes if stages else plan.peak_bytes
+    detail = f"measured {peak:,} bytes, promised {promise:,}" + f" on mesh {mesh}" * bool(stages)
+    return Check("peak", peak / promise - 1, 0.03, detail)
 
 
 def _size(error: float) -> float:
@@ -69,10 +90,14 @@ def _compare(
     runs: list[Mapping[str, Tensor | None]],
     expected: Mapping[str, Tensor | None],
     limit: float,
+    floor: float,
 ) -> Check:
-    """Each tensor against its own norm, unless that is as small as the rounding of all."""
+    """Each tensor against its own norm, plus the share `floor` of the norm of all.
+
+    A rank of a pipeline has only some of them.
+    """
     norms = {key: float(x.double().norm()) for key, x in expected.items() if x is not None}
-    rounding = 1e-3 * math.hypot(*norms.values())
+    rounding = floor * math.hypot(*norms.values())
 
     def error(own: Tensor | None, key: str) -> float:
         plain = expected.get(key)
@@ -81,6 +106,7 @@ def _compare(
         distance = float((own.double() - plain.double()).norm())
         return distance and distance / max(norms[key] + rounding, 1e-30)
 
-    errors = [(error(run.get(key), key), key) for run in runs for key in {*run, *expected}]
+    errors = [(error(own, key), key) for run in runs for key, own in run.items()]
+    errors += [(error(None, key), key) for key in set(expected).difference(*runs)]
     worst, key = max(errors, key=lambda entry: (_size(entry[0]), entry[1]))
     return Check(name, worst, limit, f"of the norm, at worst in {key}" if worst else "")
