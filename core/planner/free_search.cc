@@ -30,12 +30,14 @@ constexpr int kMaxDescents = 32;
 constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
 // Besides the plain arrangements, so many are searched, and at most so many of one mesh.
 constexpr int kMaxPromising = 8, kMaxAlike = 3;
-constexpr double kGuessError = 0.03;  // Relative to that of another arrangement.
+// By these factors a guess may be too high, beside that of another arrangement.
+constexpr double kGuessError = 1.05, kPlainError = 1.5;
 
-// The best that a search found in one arrangement.
-struct Entrant {
+struct Entrant : MeshPlanner::Race {
   Arrangement arrangement;
-  std::optional<Candidate> best;
+  double guessed_seconds = 0;
+
+  const std::optional<Candidate>& shown() const { return best ? best : outrun; }
 };
 
 bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
@@ -78,14 +80,16 @@ class FreeSearch {
           "time_limit passed before the search found a plan that fits");
     }
     Plan plan = best->planner->MakePlan(*best, budget);
-    std::ranges::stable_sort(
-        entrants, {}, [](const Entrant& e) { return e.best ? e.best->seconds() : kInfinity; });
-    for (const auto& [arrangement, own] : entrants) {
-      if (arrangement == best->planner->arrangement()) continue;
+    std::ranges::stable_sort(entrants, {}, [](const Entrant& e) {
+      return e.shown() ? e.shown()->seconds() : kInfinity;
+    });
+    for (const Entrant& entrant : entrants) {
+      if (entrant.arrangement == best->planner->arrangement()) continue;
+      const std::optional<Candidate>& own = entrant.shown();
       plan.runners_up.push_back(
-          own ? RunnerUp{arrangement, own->seconds(), own->peak_bytes(),
+          own ? RunnerUp{entrant.arrangement, own->seconds(), own->peak_bytes(),
                          WhyItLost(own->replayed->step, plan.step)}
-              : RunnerUp{.arrangement = arrangement, .reason = "does not fit"});
+              : RunnerUp{.arrangement = entrant.arrangement, .reason = "does not fit"});
     }
     return plan;
   }
@@ -99,8 +103,8 @@ class FreeSearch {
   }
 
  private:
-  // It has no pipeline, and accumulates only if it must. The outlook knows too little about odd
-  // models to rule one of these out by its time.
+  // It has no pipeline, and accumulates only if it must. These get the benefit of the doubt, since
+  // the outlook knows little about odd models.
   bool IsPlain(const Arrangement& arrangement) const {
     return arrangement.meshes == 1 &&
            arrangement.micro_batches == std::max(options_.micro_batches, 1);
@@ -118,73 +122,80 @@ class FreeSearch {
     return nullptr;
   }
 
-  // By the joint search: in the plain arrangements, then in others for as long as they promise
-  // more.
+  // By the joint search: in the plain arrangements that are not far behind, then in others for as
+  // long as they promise more. The remaining plain ones are the last resort.
   absl::StatusOr<std::optional<Candidate>> Jointly(int64_t budget, const SearchObserver& observe,
                                                    std::vector<Entrant>& entrants) {
     std::vector<Guess> guesses = outlook_.Guesses(budget);
-    std::ranges::stable_sort(guesses, {}, [&](const Guess& guess) {
-      return IsPlain(guess.arrangement) ? 0 : guess.seconds;
-    });
+    const double fastest = std::ranges::min(guesses, {}, &Guess::seconds).seconds;
+    const auto is_early = [&](const Guess& guess) {
+      return IsPlain(guess.arrangement) && guess.seconds <= kPlainError * fastest;
+    };
+    std::ranges::stable_sort(
+        guesses, {}, [&](const Guess& guess) { return is_early(guess) ? 0 : guess.seconds; });
     std::optional<Candidate> best;
-    double hope = kInfinity;  // The least that a result has been, relative to its guess.
     int promising = 0;
-    for (const auto& [arrangement, seconds, least_bytes] : guesses) {
-      if (IsPlain(arrangement)) {
-        if (least_bytes > 2.0 * budget) {
-          entrants.push_back({arrangement});
-          continue;
-        }
-      } else if (std::isinf(seconds) || promising == kMaxPromising ||
-                 (best && std::isfinite(hope) &&
-                  seconds * hope > best->seconds() * (1 + kGuessError))) {
-        break;
-      } else if (IsCovered(arrangement, entrants)) {
-        continue;
-      } else {
+    for (const Guess& guess : guesses) {
+      if (guess.least_bytes > 2.0 * budget) continue;
+      if (!IsPlain(guess.arrangement)) {
+        if (promising == kMaxPromising || !IsPromising(guess, best, entrants)) continue;
         ++promising;
+      } else if (best && !is_early(guess)) {
+        continue;
       }
       if (deadline_.Check()) break;
-      ASSIGN_OR_RETURN(MeshPlanner* const planner, PlannerOf(arrangement));
+      ASSIGN_OR_RETURN(MeshPlanner* const planner, PlannerOf(guess.arrangement));
       if (planner == nullptr) continue;
-      std::optional<Candidate>& own = entrants.emplace_back(arrangement).best;
-      RETURN_IF_ERROR(planner->Improve(budget, deadline_, own));
-      if (own && std::isfinite(seconds)) hope = std::min(hope, own->seconds() / seconds);
-      if (IsFaster(own, best)) best = own;
+      Entrant& entrant = entrants.emplace_back(
+          MeshPlanner::Race{best ? best->seconds() : kInfinity}, guess.arrangement, guess.seconds);
+      RETURN_IF_ERROR(planner->Improve(budget, deadline_, entrant));
+      if (IsFaster(entrant.best, best)) best = entrant.best;
       if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
     }
     return best;
   }
 
-  // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
-  // short.
-  static bool IsCovered(const Arrangement& arrangement, const std::vector<Entrant>& entrants) {
+  static bool IsPromising(const Guess& guess, const std::optional<Candidate>& best,
+                          const std::vector<Entrant>& entrants) {
+    if (std::isinf(guess.seconds)) return false;
     int alike = 0;
-    for (const auto& [other, best] : entrants) {
-      if (other.mesh != arrangement.mesh) continue;
-      if (best && best->is_free && other.micro_batches < arrangement.micro_batches) return true;
-      alike += other.micro_batches > 1;
+    double worst_guess = 0;  // Of those that did about as well as the best, scaled to its time.
+    for (const Entrant& entrant : entrants) {
+      const std::optional<Candidate>& own = entrant.shown();
+      if (best && own && own->seconds() < 1.25 * best->seconds()) {
+        worst_guess =
+            std::max(worst_guess, entrant.guessed_seconds * best->seconds() / own->seconds());
+      }
+      if (entrant.arrangement.mesh != guess.arrangement.mesh) continue;
+      alike += entrant.arrangement.micro_batches > 1;
+      // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
+      // short.
+      if (own && own->is_free &&
+          entrant.arrangement.micro_batches < guess.arrangement.micro_batches)
+        return false;
     }
-    return alike >= kMaxAlike;
+    return alike < kMaxAlike && (!best || guess.seconds < worst_guess * kGuessError);
   }
 
-  // Free regions take long, so only the winner gets them, and the best without accumulation.
+  // Free regions take long, so only the winner gets them, and the best plain arrangement.
   absl::Status RefineLeaders(int64_t budget, std::vector<Entrant>& entrants,
                              std::optional<Candidate>& best) {
-    std::optional<Candidate>* plain = nullptr;
-    for (auto& [arrangement, own] : entrants) {
-      if (own && IsPlain(arrangement) && (!plain || IsFaster(own, *plain))) plain = &own;
+    Entrant *winner = nullptr, *plain = nullptr;
+    for (Entrant& entrant : entrants) {
+      if (entrant.arrangement == best->planner->arrangement()) winner = &entrant;
+      if (IsPlain(entrant.arrangement) &&
+          IsFaster(entrant.best, plain ? plain->best : std::nullopt))
+        plain = &entrant;
     }
-    const MeshPlanner* const winner = best->planner;
-    RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, best));
-    if (!plain || (*plain)->planner == winner) return absl::OkStatus();
-    if ((*plain)->seconds() - (*plain)->replayed->step.recompute_seconds > best->seconds())
+    RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, winner->best));
+    best = winner->best;
+    if (!plain || IsPlain(winner->arrangement) ||
+        plain->best->seconds() - plain->best->replayed->step.recompute_seconds / 2 >
+            best->seconds()) {
       return absl::OkStatus();
-    RETURN_IF_ERROR((*plain)->planner->Refine(budget, deadline_, *plain));
-    for (auto& [arrangement, own] : entrants) {
-      if (arrangement == winner->arrangement()) own = best;
     }
-    if (IsFaster(*plain, best)) best = *plain;
+    RETURN_IF_ERROR(plain->best->planner->Refine(budget, deadline_, plain->best));
+    if (IsFaster(plain->best, best)) best = plain->best;
     return absl::OkStatus();
   }
 

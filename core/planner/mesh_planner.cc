@@ -109,20 +109,30 @@ void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
   if (Fits(candidate, budget) && CanBeat(candidate.seconds(), best)) best = candidate;
 }
 
+// Returns whether another try is worth its replay: only more memory could make it faster, and the
+// time seldom falls by more than a quarter of the share that memory grows.
+bool MeshPlanner::Enter(const Candidate& candidate, int64_t budget, Race& race) const {
+  Offer(candidate, budget, race.best);
+  const double room = std::max(1.0 * budget / candidate.peak_bytes() - 1, 0.0);
+  if (candidate.seconds() < race.rival_seconds * (1 - kSignificant + room / 4)) return true;
+  if (!race.outrun || candidate.seconds() < race.outrun->seconds()) race.outrun = candidate;
+  return false;
+}
+
 // Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden
 // and as if none were.
-absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline,
-                                  std::optional<Candidate>& best) {
+absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline, Race& race) {
   for (double traffic_weight : {kOverlapLoss, 1.0}) {
+    if (race.outrun && race.outrun->seconds() > 1.2 * race.rival_seconds) break;
     if ((traffic_weight < 1 && !OverlapsTraffic(timing_.device())) || deadline.Check()) continue;
-    RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, best)
-                                             : FitPipeline(traffic_weight, budget, deadline, best));
+    RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, race)
+                                             : FitPipeline(traffic_weight, budget, deadline, race));
   }
   return absl::OkStatus();
 }
 
 absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
-                              std::optional<Candidate>& best) {
+                              Race& race) {
   Search search(space_.problem, traffic_weight);
   std::optional<double> bound;
   const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
@@ -133,7 +143,7 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
                                .traffic_weight = traffic_weight,
                                .bound = *bound,
                                .is_free = allowed >= search.free_peak_bytes()}));
-    Offer(candidate, budget, best);
+    if (!Enter(candidate, budget, race)) return std::nullopt;
     return Shot{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
   return Aim(budget, budget - space_.fixed_bytes, deadline, shoot);
@@ -141,7 +151,7 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
 
 // Each mesh's estimate is off by its own amount, so each is aimed by itself.
 absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
-                                      std::optional<Candidate>& best) {
+                                      Race& race) {
   constexpr int kMaxPipelineRounds = 4;
   std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
   const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
@@ -152,8 +162,7 @@ absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Dea
     ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
                                                           .cuts = search.cuts(),
                                                           .traffic_weight = traffic_weight}));
-    Offer(candidate, budget, best);
-    if (round > 0 && Fits(candidate, budget)) break;
+    if (!Enter(candidate, budget, race) || (round > 0 && Fits(candidate, budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
       const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
       allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);

@@ -51,10 +51,17 @@ class MeshPlanner {
   const Arrangement& arrangement() const { return arrangement_; }
   const Model& model() const { return model_; }
 
-  // Both replace `best` if they find a faster candidate within the budget. The first chooses
-  // sharding, storage and keep modes together. The second takes a few such layouts, and chooses
-  // their regions freely, unless there is a pipeline.
-  absl::Status Improve(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
+  // The search of one arrangement against the best of the others.
+  struct Race {
+    double rival_seconds = kInfinity;
+    std::optional<Candidate> best;    // Within the budget.
+    std::optional<Candidate> outrun;  // One so far behind the rival that the search stopped there.
+  };
+
+  // Chooses sharding, storage and keep modes together.
+  absl::Status Improve(int64_t budget, Deadline& deadline, Race& race);
+  // Takes a few such layouts and chooses their regions freely, unless there is a pipeline. It
+  // replaces `best` if it finds a faster candidate within the budget.
   absl::Status Refine(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
 
   // The smallest in replay of some candidates that have about the least estimated peak. Only pins
@@ -83,10 +90,8 @@ class MeshPlanner {
 
   MeshPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
 
-  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline,
-                   std::optional<Candidate>& best);
-  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
-                           std::optional<Candidate>& best);
+  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, Race& race);
+  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline, Race& race);
   absl::Status FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
                           std::optional<Candidate>& best);
   absl::Status AimRegions(const Candidate& seed, CheckpointSearch& search, int64_t budget,
@@ -97,6 +102,7 @@ class MeshPlanner {
   absl::StatusOr<Candidate> Evaluate(Candidate seed, const Recomputation& recomputation);
   bool Fits(const Candidate& candidate, int64_t budget) const;
   void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) const;
+  bool Enter(const Candidate& candidate, int64_t budget, Race& race) const;
   Layout LayoutOf(const Candidate& candidate) const;
   double PlainCost(const Candidate& candidate) const;
   double Cost(const Candidate& candidate) const;

@@ -34,7 +34,13 @@ double SecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t
                      const Timing& timing) {
   double seconds = 0;
   for (auto [kernel, count] : kernels) {
-    for (int64_t* amount : {&kernel.flop, &kernel.bytes, &kernel.outputs}) *amount /= parts;
+    kernel.flop /= parts;
+    kernel.bytes /= parts;
+    // A weight's gradient is a sum over the batch, and other products have it in their result.
+    const bool sums_batch =
+        kernel.kind == Kernel::kMatmul && 1.0 * kernel.depth * kernel.depth > kernel.outputs;
+    int64_t& divided = sums_batch ? kernel.depth : kernel.outputs;
+    divided = (divided + parts - 1) / parts;
     seconds += count * timing.Seconds(kernel);
   }
   return seconds;
