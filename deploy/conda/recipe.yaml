@@ -40,10 +40,10 @@ requirements:
     - grpcio 1.83.*
     - grpcio-status
     - googleapis-common-protos
+    - numpy
     - protobuf 7.35.*
     - pyyaml
     - rich
-    - safetensors
 
 tests:
   - script:

@@ -10,6 +10,7 @@ import pytest
 import meshplan
 from meshplan import _cluster_file
 from meshplan._cli.solve import solve_chain
+from meshplan._weights.files import Folder
 from tests.examples import EXAMPLES, ROOT
 
 RELEASED = ROOT / "tests/compatibility/v1"
@@ -31,6 +32,9 @@ RUN = """
     33554432  4194304  float   none     -1    700.1  47.93  23.96      0
   1073741824 134217728 float   none     -1    11021  97.43  48.71      0
 """
+HEADER = """{"__metadata__": {"format": "pt"},
+"a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+"b": {"dtype": "BF16", "shape": [0, 5], "data_offsets": [24, 24]}}"""
 ODD_WORDS = [
     *["0", "-1", "1.5", "1e999", "1e-999", "9" * 400, "9" * 5000, "1_", "NaN", "Infinity"],
     *[
@@ -68,6 +72,13 @@ def damaged(data, generator):
     return data[:start] + new + data[end:]
 
 
+def read_weights(path):
+    """The file has only a header, so that its length is right after any change."""
+    header = path.read_bytes()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(32))
+    return dict(Folder(path))
+
+
 READERS = {
     "graph.pb": meshplan.Graph.load,
     "graph.json": meshplan.Graph.load,
@@ -76,6 +87,7 @@ READERS = {
     "chain.json": lambda path: solve_chain(argparse.Namespace(file=path, json=True)),
     "cluster.yaml": _cluster_file.read,
     "run.txt": lambda path: _cluster_file.read(path.with_name("cluster.yaml")),
+    "part.safetensors": read_weights,
 }
 
 
@@ -87,6 +99,7 @@ def files(tmp_path):
     (tmp_path / "chain.json").write_bytes((EXAMPLES / "chain.json").read_bytes())
     (tmp_path / "cluster.yaml").write_text(CLUSTER)
     (tmp_path / "run.txt").write_text(RUN)
+    (tmp_path / "part.safetensors").write_text(HEADER)
     return tmp_path
 
 

@@ -31,7 +31,7 @@ class Sandbox:
     def __init__(self, folder, tools):
         self.folder, self.tools = folder, tools
         self.path = f"{Path(shutil.which('meshplan-server')).parent}:{sys.prefix}/bin:{tools}/bin"
-        self.visible = [ROOT, sys.prefix, tools, folder]
+        self.visible = [ROOT, Path(sys.prefix).resolve(), tools.resolve(), folder]
         self.environment = {"PYTHONPATH": f"{ROOT}/client/python", "OMP_NUM_THREADS": "1"}
         self._processes = []
         self._etc = self.files(

@@ -2,10 +2,13 @@
 
 import re
 import subprocess
+import tomllib
 
 import pytest
+import yaml
 
 from tests.deploy.peers import DEPLOY
+from tests.examples import ROOT
 
 
 def output(*command):
@@ -35,3 +38,27 @@ def test_its_flags_exist(file, command):
 def test_its_image_has_the_servers_version(file):
     version = re.search(r"(?:appVersion: |image: meshplan:)(\S+)", (DEPLOY / file).read_text())[1]
     assert version in output("meshplan-server", "--version").split()
+
+
+def test_the_packages_agree_with_the_server_the_client_and_the_environment():
+    whole, client = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "client/python")
+    )
+    recipe = yaml.safe_load((DEPLOY / "conda/recipe.yaml").read_text())
+    [version] = {each["version"] for each in (whole, client, recipe["package"])}
+    assert version in output("meshplan-server", "--version").split()
+
+    def versions(specs):
+        """By the name on conda-forge, the first number in the spec."""
+        found = (re.match(r"([\w-]+)\D*([\d.]*\d)?", spec).groups() for spec in specs)
+        return {"pytorch" if name == "torch" else name: number for name, number in found}
+
+    host, run = (versions(recipe["requirements"][part]) for part in ("host", "run"))
+    needed = run.keys() - {"python"}
+    assert (
+        versions(whole["dependencies"]).keys() == versions(client["dependencies"]).keys() == needed
+    )
+    environment = versions(yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"])
+    for name, number in (run | host).items():
+        assert environment.get(name) == number, name

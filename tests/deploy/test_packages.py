@@ -40,8 +40,10 @@ def repository(tmp_path_factory):
 def pip(tmp_path_factory):
     """Runs `pip install`, for which ccache has what the checkout has compiled."""
     folder = str(tmp_path_factory.mktemp("pip"))
-    cached = {"CCACHE_BASEDIR": folder, "CCACHE_IGNOREOPTIONS": "-Werror", "TMPDIR": folder}
-    cached |= {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache", "CXX": "c++"}
+    cached = {"CCACHE_BASEDIR": folder, "TMPDIR": folder, "CXX": "c++"}
+    cached |= {
+        "CMAKE_ARGS": "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_COMPILE_WARNING_AS_ERROR=ON"
+    }
 
     def install(python, *arguments, **variables):
         options = ["--no-build-isolation", "--no-index", "--no-cache-dir"]
