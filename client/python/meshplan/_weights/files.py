@@ -23,6 +23,9 @@ MODEL_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _ADAPTER_FILE = "adapter_model.safetensors"
 
+# What reading JSON of an unexpected form can raise.
+_BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -104,7 +107,7 @@ def _files(path: Path) -> list[Path]:
     elif (index := path / _INDEX_FILE).exists():
         try:
             names = {str(name) for name in json.loads(index.read_bytes())["weight_map"].values()}
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except _BAD_JSON:
             raise InvalidRequest(f"{index} is no JSON with a weight_map") from None
         if lacking := sorted(names.difference(os.listdir(path))):
             raise InvalidRequest(f"{index} names {lacking[0]!r}, which is not in its folder")
@@ -129,10 +132,12 @@ def _read_header(path: Path) -> dict[str, _Entry]:
             begin, end = (8 + length + int(offset) for offset in fields["data_offsets"])
             shape = [int(each) for each in fields["shape"]]
             entries[key] = _Entry(path, _DTYPES[fields["dtype"]], shape, begin, end)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except _BAD_JSON as error:
         raise InvalidRequest(f"{path} has no valid safetensors header: {error!r}") from None
     for key, entry in entries.items():
-        is_inside = min(entry.shape, default=0) >= 0 and length < entry.begin and entry.end <= size
+        # An empty tensor's other sizes take no bytes, but make its strides.
+        is_shape = min(entry.shape, default=0) >= 0 and math.prod(filter(None, entry.shape)) < 2**63
+        is_inside = is_shape and length < entry.begin and entry.end <= size
         if (
             not is_inside
             or entry.end - entry.begin != math.prod(entry.shape) * entry.dtype.itemsize
