@@ -1,7 +1,7 @@
-"""Trains a small model with a plan. Run it under torchrun: train.py PLAN."""
+"""Trains a small model. Run it under torchrun."""
 
+import argparse
 import os
-import sys
 from typing import Any
 
 import torch
@@ -24,40 +24,55 @@ class Classifier(nn.Module):
         return nn.functional.cross_entropy(self.layers(features), labels)
 
 
-def batch(step: int) -> dict[str, torch.Tensor]:
-    """The global batch, which must be the same on every rank."""
-    features = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(step))
+def dataset() -> torch.Tensor:
+    return torch.randn(STEPS * BATCH, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def collate(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    features = torch.stack(rows)
     return {"features": features, "labels": features[:, :CLASSES].argmax(dim=1)}
 
 
 def example() -> tuple[nn.Module, tuple[()], dict[str, torch.Tensor]]:
-    """What `meshplan plan train.py:example` captures."""
+    """The model and its global batch, which `meshplan plan train.py:example` captures too."""
     with torch.device("meta"):
-        model = Classifier()
-    return model, (), {name: tensor.to("meta") for name, tensor in batch(0).items()}
+        return Classifier(), (), collate([torch.empty(WIDTH)] * BATCH)
 
 
-def main(plan_file: str) -> None:
+def read_plan(path: str) -> Any:
+    """Only rank 0 needs the file."""
+    plans = [meshplan.Plan.load(path) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(plans)
+    return plans[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("plan", nargs="?", help="a plan's file; without one, rank 0 makes a plan")
+    parser.add_argument("--checkpoint", help="a shared folder to resume from and to save to")
+    options = parser.parse_args()
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    is_first = dist.get_rank() == 0
 
-    # So that the nodes need no shared folder.
-    plans: list[Any] = [meshplan.Plan.load(plan_file) if is_first else None]
-    dist.broadcast_object_list(plans)
-
-    torch.manual_seed(0)
-    planned = meshplan.apply(Classifier(), plans[0])
+    model, args, kwargs = example()
+    if options.plan:
+        planned = meshplan.apply(model, read_plan(options.plan))
+    else:
+        planned = meshplan.parallelize(model, args, kwargs)
     optimizer = torch.optim.AdamW(planned.parameters(), lr=1e-2)
-    for step in range(STEPS):
-        loss = planned.step(**batch(step))
+    done = planned.load(options.checkpoint, optimizer, missing_ok=True) if options.checkpoint else 0
+    for step, batch in enumerate(planned.loader(dataset(), collate, start=done), done + 1):
+        loss = planned.step_local(**batch)
+        planned.clip_grad_norm_(1.0)
         optimizer.step()
         optimizer.zero_grad()
-        if is_first:
+        if dist.get_rank() == 0:
             print(f"step {step} loss {float(loss):.4f}", flush=True)
+        if options.checkpoint and step % 10 == 0:
+            planned.save(options.checkpoint, optimizer, step)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -225,6 +226,67 @@ def test_a_literal_has_its_data_and_an_attribute_has_none():
 )
 def test_the_loss_is_the_output(pack):
     assert capture(lambda _, x: pack(x.sum(), x.sin())).outputs == ["sum"]
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda loss, first, second: (loss, first, second),
+        lambda loss, first, second: {"second": second, "loss": loss, "first": first},
+        lambda loss, first, second: types.SimpleNamespace(loss=loss, first=first, second=second),
+    ],
+)
+def test_named_outputs_follow_the_loss(pack):
+    model = Function(lambda m, x: pack(m.norm(x).sum(), x.sin(), x.cos()), norm=nn.BatchNorm1d(8))
+    graph = meshplan.capture(model, (X,), outputs=["first", "second"]).proto
+    for each in (graph, graph.evaluation):
+        assert (each.outputs, each.output_names) == (["sum", "sin", "cos"], ["first", "second"])
+
+
+def test_a_pad_is_found_by_position_or_keyword():
+    model = nn.CrossEntropyLoss()
+    graph = meshplan.capture(model, (X, X[:, 0].long()), pad={"target": -100}).proto
+    assert [(x.HasField("pad"), x.pad) for x in graph.inputs] == [(False, 0), (True, -100)]
+    assert meshplan.capture(model, (X, X[:, 0].long()), pad={1: -100}).proto == graph
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pad": {"y": 0}}, r"pad: 'y' is none of the tensor arguments \['x'\]"),
+        ({"pad": {"x": -100}}, "'x' is uint8, which cannot hold -100"),
+        ({"pad": {"x": 0.5}}, "cannot hold 0.5"),
+        ({"pad": {"x": None}}, "cannot hold None"),
+        ({"pad": 0}, "pad must be a mapping"),
+        ({"outputs": "large"}, "outputs must be a list of names"),
+        ({"outputs": ["loss", "loss"]}, "has a name twice"),
+        ({"outputs": ["other"]}, r"has no tensor 'other', only \['loss', 'large'\]"),
+        ({"outputs": ["large"]}, "'large' is too large"),
+    ],
+)
+def test_bad_pads_and_outputs_are_refused(options, message):
+    model = Function(lambda _, x: {"loss": x.sum(), "large": x.repeat(1 << 16, 1)})
+    with pytest.raises(meshplan.InvalidRequest, match=message):
+        meshplan.capture(model, kwargs={"x": X.byte()}, **options)
+
+
+def test_eval_mode_is_captured_if_it_changes_anything():
+    model = nn.Sequential(nn.Dropout(), nn.Dropout().eval())
+    graph = meshplan.capture(model, (X,)).proto
+    assert [node.args[2].boolean for node in graph.nodes] == [True, False]
+    assert [node.args[2].boolean for node in graph.evaluation.nodes] == [False, False]
+    assert [module.training for module in model.modules()] == [True, True, False]
+    assert not meshplan.capture(model, (X,), evaluation=False).proto.HasField("evaluation")
+    for same in (nn.ReLU(), model.eval()):
+        graph = meshplan.capture(same, (X,)).proto
+        assert graph.HasField("evaluation") and not graph.evaluation.ByteSize()
+
+
+@pytest.mark.parametrize("in_eval_mode", [lambda x: x, lambda x: x.sum() * x.max().item()])
+def test_a_model_that_cannot_be_evaluated_is_captured_with_a_warning(in_eval_mode):
+    with pytest.warns(UserWarning, match="the model cannot be evaluated"):
+        graph = capture(lambda m, x: x.sum() if m.training else in_eval_mode(x))
+    assert graph.nodes and not graph.HasField("evaluation")
 
 
 def test_assertions_are_dropped():

@@ -7,7 +7,9 @@ import subprocess
 import pytest
 import torch
 
+import meshplan
 from tests.deploy.peers import DEPLOY, TOKEN, certify
+from tests.training import programs
 
 pytestmark = pytest.mark.full
 
@@ -23,12 +25,13 @@ wait $!
 
 def assert_trained(output):
     script = runpy.run_path(str(LAUNCHERS / "train.py"))
-    torch.manual_seed(0)
-    model, expected = script["Classifier"](), []
+    model, expected = script["example"]()[0], []
+    meshplan.apply(model, programs.one_segment(script["example"]))  # For its initial weights.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    for step in range(script["STEPS"]):
-        loss = model(**script["batch"](step))
+    for rows in script["dataset"]().split(script["BATCH"]):
+        loss = model(**script["collate"](list(rows)))
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         expected.append(loss.item())

@@ -7,6 +7,7 @@ import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
 import meshplan
+from tests.training import programs
 
 ROWS, COLUMNS, VOCABULARY = 6, 12, 53
 PAD = {"input_ids": 0, "labels": -100}
@@ -76,7 +77,7 @@ def sharded(client, graph, *mesh, **options):
     pins = {"*": {"storage": "sharded", "input": hidden}} if math.prod(mesh) > 1 else {}
     options = {"micro_batches": 1, "pins": pins} | options
     plan = client.plan(graph, f"cpu:1x{math.prod(mesh)}", mesh=mesh, **options)
-    plan.proto.data_axes[:] = range(len(mesh))
+    assert plan.proto.data_axes == [axis for axis, size in enumerate(mesh) if size > 1]
     return plan
 
 
@@ -84,6 +85,31 @@ def split(client, graph, name, ranks):
     """Tensor parallelism."""
     pins = {pattern: {"placement": spec} for pattern, spec in _SPLITS[name].items()}
     return client.plan(graph, f"cpu:1x{ranks}", mesh=(ranks,), pins=pins, micro_batches=1)
+
+
+def plan_for(model):
+    """A plan for one device that only holds the model's tensors, and needs no capture."""
+    plan = programs.empty_plan(1)
+    program, names = plan.proto.program, {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    for parameter, (name, *aliases) in names.items():
+        dtype = str(parameter.dtype).removeprefix("torch.")
+        value = {"name": name, "aliases": aliases, "requires_grad": parameter.requires_grad}
+        value |= {
+            "kind": "INPUT_KIND_PARAMETER",
+            "type": {"dtype": dtype, "shape": parameter.shape},
+        }
+        program.parameters.add(input=value, placement=[{}], gradient_placement=[{}])
+    program.loss = "the loss"
+    program.inputs.add(name="x")
+    program.graphs.add(inputs=[{"name": "x"}], outputs=["x"])
+    program.stages[0].segments.add(graph=1, inputs=["x"], outputs=[program.loss])
+    return plan
+
+
+def apply(model, **options):
+    return meshplan.apply(model, plan_for(model), **options)
 
 
 def assert_same(found, expected, tolerance=1e-3):

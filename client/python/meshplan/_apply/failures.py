@@ -136,8 +136,10 @@ def _pack(error: Exception) -> bytes:
 
 def _raise(packed: bytes, own: Exception | None) -> NoReturn:
     origin, error = pickle.loads(packed)
-    if origin == rank() and own is not None:
-        error = own
+    if origin == rank() and type(own) is type(error):
+        error = own  # It has the traceback.
+    elif origin == rank():
+        error.__cause__ = own
     error.meshplan_rank = origin
     error.add_note(f"It arose on rank {origin}.")
     raise error from error.__cause__
