@@ -120,21 +120,36 @@ def test_a_folder_of_several_files_loads_and_is_written_again(tmp_path, name):
     assert (tmp_path / "source/model.safetensors.index.json").exists()
 
 
+OTHERS = {
+    **architectures.ARCHITECTURES["transformers"],
+    **{name: zoo.RUNNABLE[name] for name in ("gemma3", "opt", "bert", "t5", "vit")},
+    # Several of the model's tensors in one stored tensor, and the reverse.
+    "nomic_bert": architectures._masked("nomic_bert", **architectures._ENCODER),
+    "olmo_hybrid": architectures._causal("olmo_hybrid", **architectures._ENCODER),
+}
+ONLY_CONSTRUCTED = {"clip": "logit_scale"}
+
+
 @pytest.mark.full
 @pytest.mark.filterwarnings("error:weights")
-@pytest.mark.parametrize("name", [*zoo.RUNNABLE, *architectures.BUILDERS])
+@pytest.mark.parametrize("name", OTHERS)
 def test_other_architectures_load_and_are_initialized(tmp_path, name):
-    real = architectures.build(name)[0]
-    if not isinstance(getattr(real, "model", None), hf.PreTrainedModel):
-        pytest.skip("not of transformers")
+    torch.manual_seed(0)
+    real = next(x for x in OTHERS[name]()[0].modules() if isinstance(x, hf.PreTrainedModel))
 
     def build(device):
         with torch.device(device):
-            return real.model if device == "cpu" else type(real.model)(real.model.config)
+            return real if device == "cpu" else type(real)(real.config)
 
     check_round_trip(build, tmp_path)
-    apply(model := build("meta"))
-    assert_drawn_alike(model, real.model)
+    if name in ONLY_CONSTRUCTED:
+        with pytest.raises(
+            meshplan.InvalidRequest, match=f"value to '{ONLY_CONSTRUCTED[name]}' on"
+        ):
+            apply(build("meta"))
+    else:
+        apply(model := build("meta"))
+        assert_drawn_alike(model, real)
 
 
 def test_a_base_models_bfloat16_folder_loads_into_a_wrapped_model_with_a_tied_head(tmp_path):

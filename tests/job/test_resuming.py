@@ -123,3 +123,29 @@ def test_a_job_moves_from_one_device_to_two_axes(client, tmp_path, options):
     pins |= {"*.h": {"input": "S0RR"}, "*.mlp": {"storage": "sharded"}}
     late = client.plan(graph, "cpu:1x4", mesh=(2, 2), pins=pins, micro_batches=1)
     check_job("gpt2", [(1, models.sharded(client, graph, 1)), (4, late)], tmp_path, **options)
+
+
+@pytest.mark.parametrize("name", cases("gpt2"))
+def test_a_job_moves_between_pipelines(client, tmp_path, name):
+    """In the last batch, all micro-batches but one are only padding."""
+    graph = models.capture(models.build(name))
+    early = client.estimate(graph, "cpu:1x2", {"pp": 2, "micro_batch": 2}, advise=False)
+    late = client.estimate(graph, "cpu:1x4", {"pp": 2, "fsdp": 2, "micro_batch": 1}, advise=False)
+    check_job(name, [(2, early), (4, late)], tmp_path)
+
+
+def stage_parameters(plan):
+    planned = meshplan.apply(model := models.build("gpt2", "cpu"), plan)
+    with pytest.raises(meshplan.InvalidRequest, match="apply a plan once"):
+        meshplan.apply(model, plan)
+    real = {name for name, each in model.named_parameters() if not each.is_meta}
+    assert real == {name for name, _ in planned.named_parameters()}
+    return real
+
+
+def test_a_rank_holds_only_its_own_stages_parameters(client):
+    graph = models.capture(model := models.build("gpt2"))
+    plan = client.estimate(graph, "cpu:1x2", {"pp": 2, "micro_batch": 2}, advise=False)
+    first, last = ranks.on_gloo(2, stage_parameters, plan)
+    assert first & last == {"transformer.wte.weight"}
+    assert first | last == {name for name, _ in model.named_parameters()}
