@@ -12,6 +12,7 @@ import transformers as hf
 import meshplan
 from meshplan import _detect
 from meshplan._verify import ranks
+from meshplan._verify.runs import whole
 from tests.examples import ROOT
 from tests.job import models
 
@@ -70,18 +71,36 @@ def test_the_manuals_script_trains_and_resumes_on_another_cluster(tmp_path):
         assert error.norm() < 0.1 * (expected - start).norm()  # It computes in bfloat16.
 
 
-def test_one_process_needs_neither_a_process_group_nor_a_server():
-    real, batch = models.base("mixtral", output_router_logits=True), models.largest()
-    model = models.base("mixtral", "meta", output_router_logits=True)
-    planned = meshplan.parallelize(
-        model, kwargs=batch, outputs=["aux_loss"], evaluation=False, weights=real.state_dict()
-    )
-    batch = dict.fromkeys(batch, torch.randint(models.VOCABULARY, batch["labels"].shape))
-    (expected := real(**batch)).loss.backward()
-    torch.testing.assert_close(planned.step(**batch), expected.loss)
+def step_with_an_auxiliary_loss(masked):
+    """With a mask, the padding does not count among the experts' tokens."""
+    torch.manual_seed(0)
+    real, model = (models.base("mixtral", d, output_router_logits=True) for d in ("cpu", "meta"))
+    pad = models.PAD | ({"attention_mask": 0} if masked else {})
+    largest = dict.fromkeys(pad, models.largest()["labels"])
+    options = {"pad": pad, "outputs": ["aux_loss"], "evaluation": False}
+    planned = meshplan.parallelize(model, kwargs=largest, weights=real.state_dict(), **options)
+
+    def collate(rows):
+        batch = models.collate(rows)
+        return batch | ({"attention_mask": (batch["labels"] >= 0).long()} if masked else {})
+
+    data = models.ragged(4) if masked else list(torch.randint(50, largest["labels"].shape))
+    (expected := real(**collate(data))).loss.backward()
+    (own,) = planned.loader(data, collate)
+    torch.testing.assert_close(planned.step_local(**own), expected.loss)
     torch.testing.assert_close(planned.outputs, {"aux_loss": expected.aux_loss})
-    found = {name: each.grad for name, each in planned.named_parameters()}
+    found = {name: whole(each.grad) for name, each in planned.named_parameters()}
     models.assert_same(found, {name: each.grad for name, each in real.named_parameters()})
+
+
+def test_one_process_needs_neither_a_process_group_nor_a_server():
+    step_with_an_auxiliary_loss(masked=False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_auxiliary_loss_is_that_of_the_whole_batch(masked):
+    ranks.on_gloo(2, step_with_an_auxiliary_loss, masked)
 
 
 def detect(cases):

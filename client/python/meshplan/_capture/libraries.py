@@ -32,8 +32,12 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
         grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
         stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
 
-        # Some of its models keep a second algorithm for exporters.
         for module in {type(each).__module__ for each in model.modules()}:
+            # The size of a `bincount` depends on the values, but no token has an unknown expert.
+            if balance := getattr(sys.modules.get(module), "load_balancing_loss_func", None):
+                counting = mock.patch.object(torch, "bincount", _count_experts)
+                replace(module, "load_balancing_loss_func", counting(balance))
+            # Some of transformers' models keep a second algorithm for exporters.
             if hasattr(sys.modules.get(module), "is_torchdynamo_exporting"):
                 replace(module, "is_torchdynamo_exporting", lambda: False)
                 replace(module, "is_torchdynamo_compiling", lambda: False)
@@ -47,6 +51,10 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
 
 def _is_unknown(tensor: Tensor | None = None) -> bool:
     return tensor is not None and not folding.is_known(tensor)
+
+
+def _count_experts(chosen: Tensor, minlength: int) -> Tensor:
+    return (chosen.unsqueeze(1) == torch.arange(minlength, device=chosen.device)).sum(0)
 
 
 def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor) -> Tensor:
