@@ -15,6 +15,7 @@
 #include "core/graph/status.h"
 #include "core/sharding/rule.h"
 #include "server/front/tokens.h"
+#include "server/jobs/fit.h"
 #include "server/jobs/request.h"
 #include "server/solve/chain_problem.h"
 
@@ -38,6 +39,13 @@ absl::Status Validate(std::string_view bytes) {
   CHECK_OK(again.status());
   CHECK_EQ(again->digest, request.digest);
   return absl::OkStatus();
+}
+
+absl::Status ValidateFit(std::string_view bytes) {
+  const RequestLimits limits;
+  v1::FitRequest given;
+  RETURN_IF_ERROR(Parse(bytes, limits, given));
+  return ReadRequests(given, "tenant", limits).status();
 }
 
 absl::Status ShardingRule(std::string_view pattern) {
@@ -65,6 +73,7 @@ constexpr absl::Status (*kTargets[])(std::string_view) = {
     [](std::string_view text) { return ParseTokens(text).status(); },
     ShardingRule,
     SolveChain,
+    ValidateFit,
 };
 
 void Run(uint8_t target, std::string_view bytes) {
