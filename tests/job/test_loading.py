@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import meshplan
 from meshplan._verify import ranks
@@ -301,3 +302,40 @@ def test_no_rank_holds_the_whole_model(client, tmp_path, name):
     peaks = ranks.on_fake_rank(16, 0, loading_peaks, name, plan, tmp_path)
     print(f"{peaks=}, {plan.peak_bytes=}, {whole=}")
     assert max(peaks) < min(plan.peak_bytes, whole / 2)
+
+
+def job_peak(plan, folder):
+    def job():
+        planned = meshplan.apply(models.build("llama", **WIDE), plan, weights=folder)
+        optimizer = torch.optim.AdamW(planned.parameters())
+        for batch in planned.loader(models.ragged(40), models.collate):
+            gc.collect()
+            planned.step_local(**batch)
+            planned.clip_grad_norm_(1)
+            optimizer.step()
+            optimizer.zero_grad()
+            planned.evaluate_local(**batch)
+
+    return peak(job)[1]
+
+
+@pytest.mark.full
+def test_a_whole_job_in_mixed_precision_keeps_the_promise(client, tmp_path):
+    models.base("llama", **WIDE).bfloat16().save_pretrained(tmp_path)
+    graph = models.capture(models.build("llama", **WIDE), rows=16, evaluation=True)
+    plan = models.sharded(client, graph, 4, precision="bf16-mixed")
+    measured = ranks.on_fake_rank(4, 0, job_peak, plan, tmp_path)
+    print(f"{measured=}, {plan.peak_bytes=}")
+    assert measured == pytest.approx(plan.peak_bytes, rel=0.03)
+
+
+def shard_without_values(plan):
+    with torch.device("meta"):
+        model = test_parameters.Products(1, 1 << 40)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return next(meshplan.apply(model, plan).parameters()).to_local().shape
+
+
+def test_fake_tensors_stand_for_a_model_of_any_size():
+    plan = test_parameters.products_plan((512,), [("shard",)], 1 << 40, "none")
+    assert ranks.on_fake_rank(512, 7, shard_without_values, plan) == (1 << 31, 18)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._guards import active_fake_mode
 
 from meshplan._apply import failures
 from meshplan._apply.mesh import Mesh, has_peers
@@ -31,6 +32,10 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
         require(supplied == supplied_to_first, "the ranks were given different weights")
 
     weights.place(mesh, kept)
+    if active_fake_mode():  # One process stands for a rank of a large job, and has no values.
+        for name in weights.stored:
+            weights.hand_over(name)
+        return
     with failures.agreeing():
         own = {n: x for n, x in weights.stored.items() if n not in kept and not x.tensor.is_meta}
         initializer = Initializer(model, seed)

@@ -54,12 +54,14 @@ class Initializer:
 
     def value(self, name: str) -> Tensor | None:
         """A whole tensor on the CPU, or None if the initializers leave any of it unset."""
-        for steps in self._attempts(name):
-            if self._stand_ins[name].tensor.is_floating_point():
-                value = self._run(name, steps, torch.nan)
+        held = self._stand_ins[name]
+        # A constructor ties tensors after it has initialized each under its own name.
+        for alias, steps in ((each, s) for each in held.names for s in self._attempts(each)):
+            if held.tensor.is_floating_point():
+                value = self._run(alias, steps, torch.nan)
                 is_set = not (value.is_meta or value.isnan().any())
             else:
-                value, again = self._run(name, steps, 0), self._run(name, steps, 1)
+                value, again = self._run(alias, steps, 0), self._run(alias, steps, 1)
                 is_set = not value.is_meta and torch.equal(value, again)
             if is_set:
                 return value
@@ -82,8 +84,9 @@ class Initializer:
         return [steps for steps in (visits, resets and resets + visits) if steps]
 
     def _run(self, name: str, steps: Sequence[Step], fill: float) -> Tensor:
-        held = self._stand_ins[name]
-        stand_in = held.tensor
+        path, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(path)
+        stand_in = getattr(module, attribute)
         is_narrow = stand_in.is_floating_point() and stand_in.itemsize < 4
         dtype = torch.float32 if is_narrow else stand_in.dtype
         key = repr((self._seed, self._adapters.base_name(name))).encode()
@@ -92,15 +95,16 @@ class Initializer:
                 torch.default_generator.manual_seed(
                     int.from_bytes(hashlib.sha256(key).digest()[:8])
                 )
-                held.replace(_like(stand_in, torch.full(stand_in.shape, fill, dtype=dtype)))
+                filled = torch.full(stand_in.shape, fill, dtype=dtype)
+                setattr(module, attribute, _like(stand_in, filled))
                 for step in steps:
                     step()
-            value: Tensor = getattr(*held.slots[0])  # A step may have assigned a new one.
+            value: Tensor = getattr(module, attribute)  # A step may have assigned a new one.
             return value.detach().expand(stand_in.shape)
         except Exception as error:
             raise InvalidRequest(f"{name!r} cannot be initialized: {error!r}") from error
         finally:
-            held.replace(stand_in)
+            setattr(module, attribute, stand_in)
 
 
 def _methods(module: nn.Module, names: Sequence[str], *args: object) -> Iterator[Step]:

@@ -62,7 +62,8 @@ class _Pretrained(_Plain):
         names = [name.removeprefix(prefix) for name in types]
         ties = model.all_tied_weights_keys.items()
         tied = {a for a, b in ties if types.get(prefix + a) is types.get(prefix + b)}
-        sets = conversions.stored_together(model, (name for name in names if name not in tied))
+        skipped = tied.union(model._keys_to_ignore_on_save or ())
+        sets = conversions.stored_together(model, (name for name in names if name not in skipped))
         self.wanted = [[prefix + name for name in each] for each in sets]
 
     def write(self, folder: Path, values: Iterator[Tensors]) -> None:
