@@ -16,7 +16,11 @@ def without_dropout(name):
 
 
 def make_plan(client, build, mesh, budget=None, optimizer="none", **options):
-    """`budget` is bytes, a float's share of the one-device peak, or "min": the smallest one."""
+    """`budget` is bytes, a float's share of the one-device peak, or "min": the smallest one.
+
+    It accumulates only on request, so that a budget tests sharding and recomputation.
+    """
+    options.setdefault("micro_batches", 1)
     graph = meshplan.capture(*build())
     cluster = f"cpu:1x{math.prod(mesh)}"
     plan = functools.partial(client.plan, graph, cluster, mesh=mesh, optimizer=optimizer, **options)

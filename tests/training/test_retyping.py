@@ -41,7 +41,7 @@ def test_both_captures_give_one_promise_and_one_loss(client, kind):
     ],
 )
 def test_the_loss_stays_near_that_in_float32(client, name):
-    build = harness.without_dropout(name)
+    build = functools.partial(harness.without_dropout, name)
     model, args, kwargs = build()
     expected = model(*args, **kwargs).item()
     plan = harness.make_plan(client, build, (1,), precision="bf16-mixed")

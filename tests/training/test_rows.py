@@ -83,7 +83,7 @@ def assert_steps_like(plan, build, parts):
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_the_smallest_plan_accumulates_the_gradients_of_the_whole_batch(client, name):
     build = functools.partial(example, INDEPENDENT[name])
-    plan = harness.make_plan(client, build, (1,), "min")
+    plan = harness.make_plan(client, build, (1,), "min", micro_batches=None)
     assert plan.proto.micro_batches > 1 and not plan.warnings
     assert_steps_like(plan, build, 1)
 
@@ -91,7 +91,9 @@ def test_the_smallest_plan_accumulates_the_gradients_of_the_whole_batch(client, 
 @pytest.mark.parametrize("name", INTERACTING)
 def test_rows_that_interact_accumulate_only_by_hand_and_with_a_warning(client, name):
     build = functools.partial(example, INTERACTING[name])
-    assert harness.make_plan(client, build, (1,), "min").proto.micro_batches == 1
+    assert (
+        harness.make_plan(client, build, (1,), "min", micro_batches=None).proto.micro_batches == 1
+    )
     plan = harness.make_plan(client, build, (1,), micro_batches=4)
     assert "rows of the batch interact in node" in plan.warnings[0]
     assert_steps_like(plan, build, 4)
@@ -129,7 +131,7 @@ def test_a_language_model_with_a_padding_mask_accumulates(client, kind):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gpt2", "mixtral", "bert", "t5", "vit", "swin_t", "lstm"])
 def test_architectures_accumulate(client, name):
-    build = harness.without_dropout(name)
+    build = functools.partial(harness.without_dropout, name)
     plan = harness.make_plan(client, build, (1,), micro_batches=2)
     assert not any("interact" in warning for warning in plan.warnings)
     harness.check_numbers(build, plan)

@@ -1,0 +1,80 @@
+"""The search over meshes, micro-batches and pipelines."""
+
+import contextlib
+import functools
+import itertools
+from pathlib import Path
+
+import pytest
+
+import meshplan
+from meshplan._cli.models import from_hf_config
+from tests.training import harness
+from tests.training.test_plans import tiny
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+
+
+def capture(name, rows, tokens):
+    return meshplan.capture(
+        *from_hf_config(EXAMPLES / f"{name}.json", rows, tokens), evaluation=False
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", pytest.param("llama", marks=pytest.mark.full)])
+def test_slow_links_and_little_memory_give_a_pipeline_that_trains(client, kind):
+    build = functools.partial(tiny, kind, batch=16, num_hidden_layers=4)
+    graph = meshplan.capture(*build())
+    cluster = {"preset": "cpu", "nodes": 2, "devices_per_node": 1}
+    cluster["inter_node"] = {"bytes_per_second": 1e7, "latency_seconds": 1e-4}
+    cluster = meshplan.v1.cluster_pb2.Cluster(**cluster)
+    budget = client.plan(graph, "cpu:1x1", micro_batches=1).peak_bytes // 4
+    plan = client.plan(graph, cluster, memory_budget=budget)
+    assert len(plan.proto.stages) >= 2 and plan.peak_bytes <= budget
+    assert plan.proto.runners_up and all(other.reason for other in plan.proto.runners_up)
+    harness.check(build, plan)
+
+
+@pytest.mark.full
+def test_a_tight_budget_accumulates_on_a_mesh(client):
+    build = functools.partial(tiny, batch=16)
+    plan = harness.make_plan(client, build, (2, 2), "min", "adamw", micro_batches=None)
+    assert plan.proto.micro_batches > 1
+    harness.check(build, plan, steps=2)
+
+
+@pytest.mark.full
+def test_no_standard_layout_that_fits_is_faster(client):
+    options = {"cluster": "a100-40gb:2x8", "precision": "bf16-mixed"}
+    graph = capture("llama3-8b", 64, 4096)
+    estimates = []
+    for tp, pp, zero, recompute in itertools.product(
+        (1, 2, 8), (1, 2, 4), (1, 3), ("none", "full")
+    ):
+        layout = {"dp": 16 // tp // pp, "tp": tp, "pp": pp, "zero": zero, "micro_batch": 1}
+        layout |= {"sequence_parallel": True, "recompute": recompute}
+        with contextlib.suppress(meshplan.InvalidRequest):  # There are too few devices.
+            estimates.append(client.estimate(graph, layout=layout, advise=False, **options))
+    fitting = [each.step_seconds for each in estimates if not each.over_budget]
+    assert len(fitting) > 10
+    assert client.plan(graph, **options).step_seconds <= min(fitting)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "rows", "tokens", "nodes"),
+    [
+        ("llama3-70b", 512, 8192, 32),
+        ("llama3-405b", 2048, 8192, 2048),
+        ("mixtral-8x7b", 256, 4096, 8),
+    ],
+)
+def test_a_large_model_reaches_a_quarter_of_the_peak_rate(client, name, rows, tokens, nodes):
+    graph = capture(name, rows, tokens)
+    plan = client.plan(graph, f"h100-80gb:{nodes}x8", precision="bf16-mixed")
+    assert plan.peak_bytes <= plan.proto.memory_budget and not plan.warnings
+    totals = client.analyze(graph, device="h100-80gb").totals
+    flop = float(totals.fwd_matmul_flop) + totals.bwd_matmul_flop
+    share = flop / plan.step_seconds / (8 * nodes * plan.proto.cluster.device.half_flop_per_second)
+    print(f"{name}: {plan.step_seconds:.3g} s, {share:.0%} of the peak rate")
+    assert share >= 0.25
