@@ -137,7 +137,8 @@ void Outlook::Consider(bool splits_weights, int64_t budget, Guess& guess) const 
   const double in_flight = InFlight(guess.arrangement).front();
   const double least_kept = in_flight * own_segments * boundary;
   const double most_kept = std::max(in_flight * saved_bytes_ / parts / meshes, least_kept + 1);
-  for (const Storage& storage : Storages(gradient_axes, micro_batches, meshes > 1)) {
+  const bool is_cast = workload_.options().precision.has_value();
+  for (const Storage& storage : Storages(gradient_axes, micro_batches, meshes > 1, is_cast)) {
     Cost cost;
     for (ParameterUse use : weights_) {
       use.micro_batches = micro_batches;

@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
 #include "core/planner/arrangements.h"
+#include "core/sharding/lowering.h"
 #include "core/sharding/strategy.h"
 
 namespace meshplan {
@@ -83,10 +84,16 @@ OptimizerShape ShapeOf(Optimizer optimizer) {
 }  // namespace
 
 // Every way to deal the axes out to sharding and replication. Those that save messages come first.
-std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined) {
+std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined,
+                              bool is_cast) {
   using enum Gather;
   const bool accumulates = micro_batches > 1;
   std::vector<Storage> storages;
+  if (axes.empty()) {
+    storages.emplace_back();
+    if (accumulates && is_cast) storages.emplace_back().gather = kPerStep;
+    return storages;
+  }
   for (int mask = 0; mask < 1 << axes.size(); ++mask) {
     Axes sharded, replicated;
     for (size_t i = 0; i < axes.size(); ++i)
@@ -116,11 +123,12 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
   }
   const bool is_tied = model.partition.tied[parameter];
   const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
+  const bool is_cast = model.StoredDType(input) != input.type.dtype;
   std::vector<ParameterOption> options;
   for (const Placement& placement :
        Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
     for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
-                                           model.micro_batches(), is_pipelined)) {
+                                           model.micro_batches(), is_pipelined, is_cast)) {
       const ParameterOption option{placement, storage};
       if (CanRun(input, option) && Obeys(pin, option, mesh) &&
           (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), option, mesh))) {
@@ -161,7 +169,7 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
                reduced = use.reduced.bytes();
   const bool accumulates = use.is_trained && use.micro_batches > 1;
   ParameterTime time;
-  if (!storage.needs_group()) {
+  if (!NeedsGroup(storage)) {
     const double casts = stored == computed ? 0 : 2 * (stored + computed);
     time.each.copies = timing.MemorySeconds(used * (casts + (accumulates ? 3 * stored : 0)));
     return time;
@@ -219,11 +227,11 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
             .gradient = trained,
             .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
   if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
-    const bool waits_whole = storage.needs_group() && !storage.reduces_each;
+    const bool waits_whole = NeedsGroup(storage) && !storage.reduces_each;
     cost.resident += waits_whole ? used * use.reduced.bytes() : trained;
     cost.gradient = 0;
   }
-  if (!storage.needs_group()) {
+  if (!NeedsGroup(storage)) {
     if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.
     return cost;
   }

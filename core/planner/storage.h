@@ -13,8 +13,9 @@
 
 namespace meshplan {
 
-// The ways to store a parameter whose gradient is summed along `axes`.
-std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined);
+// The ways to store a parameter whose gradient is summed along `axes`. It `is_cast` if it is
+// computed with in another dtype than it is stored in.
+std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined, bool is_cast);
 
 // The options that FSDP2 and DTensor can run, and that the pins allow.
 //

@@ -225,7 +225,7 @@ class Lowering {
 
   bool IsCastInGraph(const Input& parameter) const {
     return model_.StoredDType(parameter) != parameter.type.dtype &&
-           !layout_.storage.at(parameter.value).needs_group();
+           !NeedsGroup(layout_.storage.at(parameter.value));
   }
 
   int AddGraph(Graph graph) {
@@ -245,7 +245,7 @@ class Lowering {
     std::vector<int> groups;
     for (ValueId parameter : parameters) {
       const Storage& storage = layout_.storage.at(parameter);
-      if (!storage.needs_group()) continue;
+      if (!NeedsGroup(storage)) continue;
       const TensorType type =
           LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
       const Input& input = *model_.input(parameter);

@@ -29,6 +29,13 @@ struct Layout {
   int meshes = 1;
 };
 
+// Whether parameters that are stored so get a group. One without axes only keeps the cast of master
+// weights for a whole step, which each micro-batch would otherwise make and save for itself.
+inline bool NeedsGroup(const Storage& storage) {
+  return !storage.shard_axes.empty() || !storage.replicate_axes.empty() ||
+         storage.gather == Gather::kPerStep;
+}
+
 // The program's segments are the model's, cut wherever a region begins or ends.
 Program Lower(const Model& model, const Layout& layout);
 
