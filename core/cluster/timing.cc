@@ -8,18 +8,25 @@
 namespace meshplan {
 namespace {
 
-// Starting values from published training runs. docs/search.md says what they leave out.
+// docs/time.md says where each comes from, and how well they predict published runs.
 constexpr double kLaunchSeconds = 4e-6;
-constexpr double kMemoryEfficiency = 0.73;
-constexpr double kLinkEfficiency = 0.69;
+constexpr double kMemoryEfficiency = 0.65;
+constexpr double kLinkEfficiency = 0.78;
 // At these sizes a kernel reaches half of its efficiency.
-constexpr double kHalfDepth = 296, kHalfKeys = 1340, kHalfWaves = 0.5;
+constexpr double kHalfDepth = 296, kHalfKeys = 920, kHalfWaves = 0.5;
 constexpr double kTileElements = 128 * 128;
+// Of other stacks' kernels, relative to eager PyTorch's.
+constexpr double kFlash2023Speed = 0.47;
+constexpr double kFusedTraffic = 0.55;
 
 double Saturation(double size, double half) { return size / (size + half); }
 
-double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
-  if (kernel.kind == Kernel::kOther || kernel.flop == 0) return 0;
+double MovingSeconds(const Device& device, double bytes) {
+  return bytes / (device.memory_bytes_per_second * kMemoryEfficiency);
+}
+
+double ArithmeticSeconds(const Device& device, const Kernels& kernels, const Kernel& kernel) {
+  if (kernel.flop == 0) return 0;
   const bool is_half =
       kernel.dtype.bytes() <= 2 && !(device.emulates_bfloat16 && kernel.dtype == DType::kBFloat16);
   const double peak = is_half ? device.half_flop_per_second : device.float_flop_per_second;
@@ -27,7 +34,9 @@ double ArithmeticSeconds(const Device& device, const Kernel& kernel) {
   if (kernel.depth == 0) return seconds;
   const double depth = kernel.depth;
   if (kernel.kind == Kernel::kAttention) {
-    return kernel.flop * (kernel.causal ? 0.5 : 1) / (peak * device.attention_efficiency) /
+    const bool is_early = kernels.attention == Kernels::Attention::kFlash2023;
+    const double efficiency = device.attention_efficiency * (is_early ? kFlash2023Speed : 1);
+    return kernel.flop * (kernel.causal ? 0.5 : 1) / (peak * efficiency) /
            Saturation(depth, kHalfKeys);
   }
   const double waves =
@@ -53,11 +62,13 @@ int64_t DevicesInNode(const Mesh& mesh, const Axes& axes, int devices_per_node) 
 }  // namespace
 
 double Timing::MemorySeconds(double bytes) const {
-  return bytes / (device().memory_bytes_per_second * kMemoryEfficiency);
+  return MovingSeconds(device(), kernels_.fused ? kFusedTraffic * bytes : bytes);
 }
 
 double Timing::Seconds(const Kernel& kernel) const {
-  const double busy = std::max(ArithmeticSeconds(device(), kernel), MemorySeconds(kernel.bytes));
+  const double busy = kernel.is_costly() ? std::max(ArithmeticSeconds(device(), kernels_, kernel),
+                                                    MovingSeconds(device(), kernel.bytes))
+                                         : MemorySeconds(kernel.bytes);
   return kernel.pace.scale * (kLaunchSeconds + busy);
 }
 

@@ -15,10 +15,11 @@ from pathlib import Path
 import meshplan
 from meshplan import _files, _units
 from meshplan.v1 import cluster_pb2, layout_pb2
-from tests.bench import published_models
+from tests.bench import published_models, published_plot
 from tests.examples import ROOT
 
 DATA = Path(os.getenv("MESHPLAN_DATA", ROOT.parent / "shared/data")) / "published_runs.json"
+PLOT = ROOT / "build/published.svg"
 
 # A preset, and how the GPU differs from it.
 GPUS = {
@@ -82,6 +83,8 @@ def cluster(row):
 
 def layout(row):
     counts = ("dp", "fsdp", "tp", "cp", "pp", "micro_batch", "interleave", "sequence_parallel")
+    if (sharding := row["parallel"].get("sharding")) not in (None, "FULL_SHARD"):
+        raise ValueError(f"parallel.sharding is {sharding!r}, but only FULL_SHARD is known")
     is_early_megatron = row["attention"] == "unfused"  # It fused the rest, and had no ZeRO.
     return {name: row["parallel"].get(name) for name in counts} | {
         "zero": 0 if is_early_megatron else 1,
@@ -112,37 +115,49 @@ def predictions(rows):
             yield {"id": row.get("id"), **result}
 
 
-def summary(rows, lines):
-    """The errors by source, how each sweep is ranked, and memory wherever it was published."""
-    errors, sweeps, memory = defaultdict(list), defaultdict(list), []
-    for row, line in zip(rows, lines, strict=True):
-        measured = row.get("measured") or {}
-        if "error" in line or not measured.get("step_seconds"):
-            continue
-        errors[row.get("source")].append(line["step_seconds"] / measured["step_seconds"] - 1)
-        job = (row["model"].get("name"), row["model"]["seq"], row["parallel"]["global_batch"])
-        sweep = (*job, row["hardware"]["count"], row["hardware"]["gpu"])
-        sweeps[sweep].append((line["step_seconds"], measured["step_seconds"]))
-        if reserved := measured.get("peak_reserved_gib"):
-            live = line["peak_bytes"] / 2**30
-            memory.append(f"{row['id']}: {live:.1f} GiB live, against {reserved} GiB reserved")
-    yield f"{'source':12} {'runs':>5} {'mean error':>11} {'bias':>7} {'worst':>7}"
-    for source, some in errors.items():
-        mean, bias, worst = (
-            statistics.mean(map(abs, some)),
-            statistics.mean(some),
-            max(some, key=abs),
+def compared(rows, lines):
+    """Those rows that have both a measurement and a prediction, each with its line."""
+    return [
+        (row, line)
+        for row, line in zip(rows, lines, strict=True)
+        if "error" not in line and (row.get("measured") or {}).get("step_seconds")
+    ]
+
+
+def errors_by_source(pairs):
+    """For each run, its measured step time and the prediction's relative error."""
+    errors = defaultdict(list)
+    for row, line in pairs:
+        seconds = row["measured"]["step_seconds"]
+        errors[row.get("source")].append((seconds, line["step_seconds"] / seconds - 1))
+    return errors
+
+
+def sweeps(pairs):
+    """For each job that ran in many layouts, their measured times in the predicted order."""
+    times = defaultdict(list)
+    for row, _ in sorted(pairs, key=lambda pair: pair[1]["step_seconds"]):
+        model, hardware = row["model"], row["hardware"]
+        job = f"{model.get('name')}, {row['parallel']['global_batch']} x {model['seq']} tokens"
+        times[f"{job} on {hardware['count']} x {hardware['gpu']}"].append(
+            row["measured"]["step_seconds"]
         )
-        yield f"{source!s:12} {len(some):5} {mean:11.1%} {bias:+7.1%} {worst:+7.1%}"
-    for (name, seq, _, count, _), times in sweeps.items():
-        if len(times) > 2:
-            measured = [seconds for _, seconds in sorted(times)]
-            first, better = (min(measured[:top]) / min(measured) - 1 for top in (1, 2))
-            yield (
-                f"{name} at {seq:,} tokens on {count} GPUs, {len(times)} layouts: the first-ranked "
-                f"ran {first:.1%} slower than the best, the better of the first two {better:.1%}"
-            )
-    yield from memory
+    return {job: some for job, some in times.items() if len(some) > 2}
+
+
+def summary(pairs):
+    yield f"{'source':12} {'runs':>5} {'mean error':>11} {'bias':>7} {'worst':>7}"
+    for source, points in errors_by_source(pairs).items():
+        errors = [error for _, error in points]
+        mean, bias = statistics.mean(map(abs, errors)), statistics.mean(errors)
+        worst = max(errors, key=abs)
+        yield f"{source!s:12} {len(errors):5} {mean:11.1%} {bias:+7.1%} {worst:+7.1%}"
+    for job, times in sweeps(pairs).items():
+        first, second = (seconds / min(times) - 1 for seconds in times[:2])
+        yield f"{job}: ranked first of {len(times)}, {first:+.1%} and {second:+.1%} on the best"
+    for row, line in pairs:
+        if reserved := row["measured"].get("peak_reserved_gib"):
+            yield f"{line['id']}: {line['peak_bytes'] / 2**30:.1f} GiB live, {reserved} reserved"
 
 
 def run(path=None):
@@ -160,4 +175,6 @@ def run(path=None):
     for line in predictions(rows):
         print(json.dumps(line), flush=True)
         lines.append(line)
-    print(*summary(rows, lines), sep="\n", file=sys.stderr)
+    if pairs := compared(rows, lines):
+        PLOT.write_text(published_plot.plot(errors_by_source(pairs)))
+        print(*summary(pairs), f"The plot is in {PLOT}.", sep="\n", file=sys.stderr)

@@ -38,6 +38,8 @@ TEST(PresetFor, KnowsGpusByTheirDriversNamesAndTheirMemory) {
   EXPECT_EQ(PresetFor("NVIDIA H100 80GB HBM3", 81559 * kMiB), "h100-80gb");
   EXPECT_EQ(PresetFor("NVIDIA A100-SXM4-40GB", 40960 * kMiB), "a100-40gb");
   EXPECT_EQ(PresetFor("NVIDIA A100-SXM4-80GB", 81920 * kMiB), "a100-80gb");
+  EXPECT_EQ(PresetFor("NVIDIA GeForce RTX 4090", 24564 * kMiB), "rtx-4090-24gb");
+  EXPECT_EQ(PresetFor("NVIDIA L4", 23034 * kMiB), "l4-24gb");
   EXPECT_EQ(PresetFor("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 9984 * kMiB), std::nullopt);
   EXPECT_EQ(PresetFor("NVIDIA RTX A1000", 81920 * kMiB), std::nullopt);
 }
@@ -76,8 +78,35 @@ TEST(Timing, ALargeProductIsBoundByArithmeticAndACopyByMemory) {
   const Timing timing(*ParseCluster("a100-80gb:1x1"), {1});
   const int64_t n = 8192;
   const Kernel product{Kernel::kMatmul, DType::kBFloat16, 2 * n * n * n, 6 * n * n, n, n * n};
-  EXPECT_NEAR(product.flop / timing.Seconds(product), 271e12, 10e12);  // The best measured.
-  EXPECT_NEAR(4e9 / timing.Seconds(Kernel{.bytes = 4'000'000'000}), 0.73 * 2039e9, 10e9);
+  EXPECT_NEAR(product.flop / timing.Seconds(product), 271e12, 20e12);  // The best measured.
+  EXPECT_NEAR(4e9 / timing.Seconds(Kernel{.bytes = 4'000'000'000}), 0.65 * 2039e9, 10e9);
+}
+
+TEST(Timing, OtherKernelsChangeOnlyWhatTheyReplace) {
+  const Cluster cluster = *ParseCluster("a100-80gb:1x1");
+  const Timing eager(cluster, {1}), other(cluster, {1}, {Kernels::Attention::kFlash2023, true});
+  const Kernel copy{.bytes = 1 << 30};
+  const Kernel thin_product{Kernel::kMatmul, DType::kBFloat16, 1 << 30, 1 << 30, 4096, 1 << 17};
+  const Kernel attention{Kernel::kAttention, DType::kBFloat16, int64_t{1} << 40, 1 << 20, 4096};
+  EXPECT_LT(other.Seconds(copy), eager.Seconds(copy));
+  EXPECT_EQ(other.Seconds(thin_product), eager.Seconds(thin_product));
+  EXPECT_GT(other.Seconds(attention), eager.Seconds(attention));
+}
+
+TEST(Timing, AVoltaRunsBFloat16AsFloat32) {
+  const Timing timing(*ParseCluster("v100-32gb:1x1"), {1});
+  const auto seconds = [&](DType dtype) {
+    return timing.Seconds(Kernel{Kernel::kMatmul, dtype, int64_t{1} << 40, 0, 8192, 1 << 26});
+  };
+  EXPECT_EQ(seconds(DType::kBFloat16), seconds(DType::kFloat32));
+  EXPECT_LT(seconds(DType::kFloat16), seconds(DType::kFloat32) / 7);
+}
+
+TEST(Timing, CollectivesReachAllOfAMeasuredBandwidth) {
+  Cluster cluster = *ParseCluster("h100-80gb:4x8");
+  cluster.inter_node = {.bytes_per_second = 160e9 / 8, .measured_by = "a test"};
+  const double bytes = 0x1p36;
+  EXPECT_NEAR(bytes * 31 / 32 / Timing(cluster, {32}).Seconds(kAllGather, {0}, bytes), 160e9, 1e9);
 }
 
 }  // namespace

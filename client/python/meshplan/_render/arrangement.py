@@ -23,7 +23,7 @@ def describe_layout(layout: layout_pb2.StandardLayout) -> str:
             parts.append(f"{field.name}=yes")
         elif value != defaults.get(field.name, 1):
             parts.append(f"{field.name}={value}")
-    return ",".join(parts) or "dp=1"
+    return ", ".join(parts) or "dp=1"
 
 
 def describe_mesh(sizes: Iterable[int], meshes: int = 1, interleave: int = 1) -> str:

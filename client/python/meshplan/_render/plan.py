@@ -120,7 +120,8 @@ def _over_a_step(plan: plan_pb2.Plan) -> list[RenderableType]:
         bars = "".join(_LEVELS[max(level - 1, 0)] for level in levels)
         table.add_row("Memory", Text.assemble((bars, "cyan"), ("  over a step", "dim")))
     operations = plan.sequence.split()
-    if any(operation.startswith(("Fn_", "F_")) for operation in operations):
+    has_long_region = any(operation.startswith(("Fn_", "F_")) for operation in operations)
+    if has_long_region and not plan.HasField("layout"):  # A layout has said what it recomputes.
         rest = len(operations) - _MAX_OPERATIONS
         shown = " ".join(operations[:_MAX_OPERATIONS]) + (f" and {rest} more" if rest > 0 else "")
         table.add_row("Sequence", literal(shown))
