@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "service", "published"]
+NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "step", "service", "published"]
 
 
 def benchmark(name):
