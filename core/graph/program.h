@@ -37,7 +37,11 @@ struct Storage {
   // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
   bool reduces_each = false;
 
-  bool needs_group() const { return !shard_axes.empty() || !replicate_axes.empty(); }
+  // Its group is a unit of FSDP2.
+  bool has_axes() const { return !shard_axes.empty() || !replicate_axes.empty(); }
+  // A group without axes only keeps the cast of master weights for a whole step, which each
+  // micro-batch would otherwise make and save for itself.
+  bool needs_group() const { return has_axes() || gather == Gather::kPerStep; }
   // Gathered parameters stay from forward to backward.
   bool holds() const { return gather != Gather::kPerPass; }
 
@@ -48,7 +52,7 @@ struct Storage {
   }
 };
 
-// One unit of FSDP2. Its parameters have one dtype, and at least one dimension.
+// Parameters that are gathered together. They have one dtype, and at least one dimension.
 struct ParameterGroup {
   std::vector<int> parameters;  // Indices into Program::parameters.
   Storage storage;

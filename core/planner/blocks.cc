@@ -201,11 +201,25 @@ std::vector<int> LayerBorders(const Model& model) {
   return borders;
 }
 
+std::set<int> InsideLayers(const Model& model) {
+  const std::vector<int> borders = LayerBorders(model);
+  std::set<int> inside;
+  for (int index = borders.front(); index < borders.back(); ++index) {
+    if (!absl::c_binary_search(borders, index)) inside.insert(index);
+  }
+  return inside;
+}
+
 std::vector<std::string> SegmentModules(const Model& model, const Program& program) {
+  const auto module_at = [&](NodeId id) {
+    const auto last = [](const Partition::Segment& segment) { return segment.nodes.back(); };
+    return ModuleOf(model, *std::ranges::lower_bound(model.partition.segments, id, {}, last));
+  };
   std::vector<std::string> modules;
-  for (const Partition::Segment& segment : model.partition.segments) {
-    modules.insert(modules.end(), PiecesOf(segment, program).size(),
-                   absl::StrJoin(ModuleOf(model, segment), "."));
+  for (const Segment& segment : program.segments) {
+    Path module = module_at(segment.origins.front());
+    module.resize(CommonLength(module, module_at(segment.origins.back())));
+    modules.push_back(absl::StrJoin(module, "."));
   }
   return modules;
 }

@@ -1,6 +1,7 @@
 #ifndef MESHPLAN_CORE_PLANNER_BLOCKS_H_
 #define MESHPLAN_CORE_PLANNER_BLOCKS_H_
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,7 @@
 namespace meshplan {
 
 // Describes a layout for people: a block for each set of segments that differ only in the number
-// of their layer. `program` is the layout's.
+// of their layer. `program` is the layout's, which joins no segments.
 std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& pins,
                           const Program& program);
 
@@ -21,7 +22,10 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
 // last layer. In a model without numbered modules, each segment is a layer.
 std::vector<int> LayerBorders(const Model& model);
 
-// For each of the program's segments, the module of the model's segment that it is a part of.
+// The segments that are in a layer, and not its first.
+std::set<int> InsideLayers(const Model& model);
+
+// For each of the program's segments, the module around the model's segments that it comes from.
 std::vector<std::string> SegmentModules(const Model& model, const Program& program);
 
 }  // namespace meshplan

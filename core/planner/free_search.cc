@@ -79,6 +79,7 @@ class FreeSearch {
       return absl::DeadlineExceededError(
           "time_limit passed before the search found a plan that fits");
     }
+    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
     Plan plan = best->planner->MakePlan(*best, budget);
     std::ranges::stable_sort(entrants, {}, [](const Entrant& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
@@ -99,6 +100,7 @@ class FreeSearch {
     ASSIGN_OR_RETURN(std::optional<Candidate> best, Jointly(budget, {}, entrants));
     if (!best) return std::nullopt;
     RETURN_IF_ERROR(RefineLeaders(budget, entrants, best));
+    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
     return best->seconds();
   }
 

@@ -105,7 +105,7 @@ class TapeMaker {
     std::vector<std::pair<int, int>> spans;
     for (ValueId parameter : segment.parameters) {
       const ParameterOption option{layout_.shared.at(parameter), layout_.storage.at(parameter)};
-      if (!NeedsGroup(option.storage) || model_.partition.tied[parameter]) continue;
+      if (!option.storage.needs_group() || model_.partition.tied[parameter]) continue;
       const auto [first, last] = spans.emplace_back(uses.at(model_.storage(parameter)));
       const ParameterUse use = UseOf(model_, parameter);
       const ParameterTime alone = TimeParameter(use, option, 1, timing_);

@@ -68,6 +68,7 @@ Layout MeshPlanner::LayoutOf(const Candidate& candidate) const {
   if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
   layout.cuts = candidate.cuts;
   layout.meshes = arrangement_.meshes;
+  if (candidate.joins_layers) layout.joined = InsideLayers(model_);
   return layout;
 }
 
@@ -75,6 +76,7 @@ absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
   const Layout layout = LayoutOf(candidate);
   std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
   key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
+  key.push_back(candidate.joins_layers);
   if (!replayed_.contains(key)) {
     const Program program = Lower(model_, layout);
     ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
@@ -174,7 +176,18 @@ absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Dea
 absl::StatusOr<Candidate> MeshPlanner::With(Checkpoints checkpoints, std::vector<int> cuts) {
   return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
                    .checkpoints = std::move(checkpoints),
-                   .cuts = std::move(cuts)});
+                   .cuts = std::move(cuts),
+                   .joins_layers = !OverlapsTraffic(timing_.device())});
+}
+
+absl::Status MeshPlanner::JoinLayers(int64_t budget, Candidate& best) {
+  if (OverlapsTraffic(timing_.device()) || best.replayed->step.parameter_traffic_seconds == 0)
+    return absl::OkStatus();
+  Candidate joined = best;
+  joined.joins_layers = true;
+  ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
+  if (Fits(joined, budget) && joined.seconds() < best.seconds()) best = std::move(joined);
+  return absl::OkStatus();
 }
 
 // In the joint search's estimates: with the first keep mode of each segment, and as it is.
@@ -302,12 +315,14 @@ absl::StatusOr<Candidate> MeshPlanner::Smallest() {
 }
 
 Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
-  const Layout layout = LayoutOf(candidate);
+  Layout layout = LayoutOf(candidate);
   Plan plan = *candidate.replayed;
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
   workload_.Complete(part_, layout, plan);
-  plan.blocks = Blocks(model_, layout, pins_, plan.program);
+  layout.joined.clear();  // Blocks describe the model's segments.
+  plan.blocks =
+      Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
   plan.nodes = NodePlans(model_, layout, runner_);
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
   for (Period& period : plan.timeline) {

@@ -33,6 +33,7 @@ class MeshPlanner {
     // If set, these stand in place of the solution's keep modes.
     std::optional<Checkpoints> checkpoints;
     std::vector<int> cuts;      // As in a layout.
+    bool joins_layers = false;  // Each layer's segments run as one.
     double traffic_weight = 1;  // Of the search that found the solution,
     double bound = 0;           // and its bound.
     bool is_free = false;       // It would choose the same in any larger budget.
@@ -63,6 +64,10 @@ class MeshPlanner {
   // Takes a few such layouts and chooses their regions freely, unless there is a pipeline. It
   // replaces `best` if it finds a faster candidate within the budget.
   absl::Status Refine(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
+
+  // A device that does not overlap waits for each unit of FSDP2. There this gives `best` one for
+  // each layer, in place of one for each segment, if that fits.
+  absl::Status JoinLayers(int64_t budget, Candidate& best);
 
   // The smallest in replay of some candidates that have about the least estimated peak. Only pins
   // make it exceed the host's memory.

@@ -10,7 +10,6 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
-#include "core/sharding/lowering.h"
 
 namespace meshplan {
 namespace {
@@ -170,7 +169,7 @@ class Coster {
       const ParameterUse use = UseOf(model_, segment_.parameters[i]);
       if (use.stored == use.type.dtype) continue;
       const auto bytes = [&](const ParameterOption& option) -> double {
-        if (NeedsGroup(option.storage)) return 0;
+        if (option.storage.needs_group()) return 0;
         return LocalType(use.type, option.placement, context_.timing.mesh()).bytes();
       };
       Charge(space_.parameters[i].variable, Map(space_.parameters[i].options, bytes),

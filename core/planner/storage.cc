@@ -4,7 +4,6 @@
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
 #include "core/planner/arrangements.h"
-#include "core/sharding/lowering.h"
 #include "core/sharding/strategy.h"
 
 namespace meshplan {
@@ -169,7 +168,7 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
                reduced = use.reduced.bytes();
   const bool accumulates = use.is_trained && use.micro_batches > 1;
   ParameterTime time;
-  if (!NeedsGroup(storage)) {
+  if (!storage.needs_group()) {
     const double casts = stored == computed ? 0 : 2 * (stored + computed);
     time.each.copies = timing.MemorySeconds(used * (casts + (accumulates ? 3 * stored : 0)));
     return time;
@@ -227,11 +226,11 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
             .gradient = trained,
             .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
   if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
-    const bool waits_whole = NeedsGroup(storage) && !storage.reduces_each;
+    const bool waits_whole = storage.needs_group() && !storage.reduces_each;
     cost.resident += waits_whole ? used * use.reduced.bytes() : trained;
     cost.gradient = 0;
   }
-  if (!NeedsGroup(storage)) {
+  if (!storage.needs_group()) {
     if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.
     return cost;
   }

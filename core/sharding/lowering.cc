@@ -103,15 +103,12 @@ class Lowering {
   void AddStage(int begin, int end) {
     Stage stage{.begin = static_cast<int>(program_.segments.size())};
     std::set<ValueId> tied;
-    for (const Partition::Segment& segment :
-         std::span(model_.partition.segments).subspan(begin, end - begin)) {
-      for (auto first = segment.nodes.begin(); first != segment.nodes.end();) {
-        const auto border = borders_.upper_bound(*first);
-        const auto next = border == borders_.end()
-                              ? segment.nodes.end()
-                              : std::ranges::lower_bound(segment.nodes, *border);
-        AddSegment({std::exchange(first, next), next});
-      }
+    std::vector<NodeId> nodes;
+    for (int index = begin; index < end; ++index) {
+      const Partition::Segment& segment = model_.partition.segments[index];
+      nodes.insert(nodes.end(), segment.nodes.begin(), segment.nodes.end());
+      if (index + 1 == end || !layout_.joined.contains(index + 1))
+        AddSegments(std::exchange(nodes, {}));
       for (ValueId parameter : segment.parameters) {
         if (model_.partition.tied[parameter]) tied.insert(parameter);
       }
@@ -127,6 +124,15 @@ class Lowering {
       side_names_.clear();
     }
     program_.stages.push_back(std::move(stage));
+  }
+
+  void AddSegments(const std::vector<NodeId>& nodes) {
+    for (auto first = nodes.begin(); first != nodes.end();) {
+      const auto border = borders_.upper_bound(*first);
+      const auto next =
+          border == borders_.end() ? nodes.end() : std::ranges::lower_bound(nodes, *border);
+      AddSegment({std::exchange(first, next), next});
+    }
   }
 
   void AddRegions() {
@@ -225,7 +231,7 @@ class Lowering {
 
   bool IsCastInGraph(const Input& parameter) const {
     return model_.StoredDType(parameter) != parameter.type.dtype &&
-           !NeedsGroup(layout_.storage.at(parameter.value));
+           !layout_.storage.at(parameter.value).needs_group();
   }
 
   int AddGraph(Graph graph) {
@@ -245,7 +251,7 @@ class Lowering {
     std::vector<int> groups;
     for (ValueId parameter : parameters) {
       const Storage& storage = layout_.storage.at(parameter);
-      if (!NeedsGroup(storage)) continue;
+      if (!storage.needs_group()) continue;
       const TensorType type =
           LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
       const Input& input = *model_.input(parameter);

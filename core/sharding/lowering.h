@@ -1,6 +1,7 @@
 #ifndef MESHPLAN_CORE_SHARDING_LOWERING_H_
 #define MESHPLAN_CORE_SHARDING_LOWERING_H_
 
+#include <set>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -27,16 +28,11 @@ struct Layout {
   // The segments at which the stages after the first begin, and the meshes that run the stages.
   std::vector<int> cuts;
   int meshes = 1;
+  // The segments that continue the one before, so that FSDP2 has fewer and larger units.
+  std::set<int> joined;
 };
 
-// Whether parameters that are stored so get a group. One without axes only keeps the cast of master
-// weights for a whole step, which each micro-batch would otherwise make and save for itself.
-inline bool NeedsGroup(const Storage& storage) {
-  return !storage.shard_axes.empty() || !storage.replicate_axes.empty() ||
-         storage.gather == Gather::kPerStep;
-}
-
-// The program's segments are the model's, cut wherever a region begins or ends.
+// The program's segments are the model's, joined, and cut wherever a region begins or ends.
 Program Lower(const Model& model, const Layout& layout);
 
 }  // namespace meshplan

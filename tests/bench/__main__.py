@@ -3,7 +3,16 @@
 import argparse
 import importlib
 
-NAMES = ["planning", "analysis", "min-plus", "rotor", "checkpointing", "step", "service", "published"]
+NAMES = [
+    "planning",
+    "analysis",
+    "min-plus",
+    "rotor",
+    "checkpointing",
+    "step",
+    "service",
+    "published",
+]
 
 
 def benchmark(name):

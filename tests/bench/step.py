@@ -50,7 +50,9 @@ def time_steps(example, plan):
 
 def run():
     print(f"step: a 4-layer Llama with AdamW, sharded over {RANKS} ranks; medians of {ROUNDS}")
-    print(f"{'width':>6} {'tokens':>7} {'time':>10} {'by hand, ms':>12} {'planned':>8} {'ratio':>6}")
+    print(
+        f"{'width':>6} {'tokens':>7} {'time':>10} {'by hand, ms':>12} {'planned':>8} {'ratio':>6}"
+    )
     for width, length in SIZES:
         example = functools.partial(build, width, length)
         with meshplan.Client() as client:

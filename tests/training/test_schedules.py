@@ -190,7 +190,7 @@ def test_an_evaluation_program_runs_on_the_same_shards():
         ("graphs.5.inputs.0.type.dtype", "int64", "receives 'h3', which needs a shape and a float"),
         ("groups.0.compute_dtype", "int8", "it cannot cast 'int8'"),
         ("groups.0.reduce_dtype", "load", "'load' is not a dtype"),
-        ("groups.5.shard_axes", [], "it needs parameters and mesh axes"),
+        ("groups.5.shard_axes", [], "it needs parameters, and mesh axes"),
         ("loss", "first", "no segment computes 'first'"),
         ("outputs.0.value", "weights.0", r"outputs\[0\]: no segment computes"),
         ("outputs.0.name", "mean", "'mean' is defined twice"),

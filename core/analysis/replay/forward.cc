@@ -7,6 +7,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/analysis/replay/collective.h"
+#include "core/analysis/replay/fsdp.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
@@ -185,12 +186,14 @@ ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Conte
                                              const NamedTensors& values) {
   Tensors inputs = LookUp(segment.inputs, values);
   if (context.again) {  // It goes round FSDP2's hooks, which are for one forward and one backward.
+    auto units = std::views::filter(
+        segment.groups, [&](int group) { return program_.groups[group].storage.has_axes(); });
     const absl::Cleanup release = [&] {
-      for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRelease, group});
+      for (int group : units) recorder_.EndSpan({PassEvent::kRelease, group});
     };
-    for (int group : segment.groups) recorder_.EndSpan({PassEvent::kRegather, group});
+    for (int group : units) recorder_.EndSpan({PassEvent::kRegather, group});
     Tensors outputs = RunGraph(segment, context, inputs);
-    for (int group : segment.groups) CopyViews(group, absl::MakeSpan(outputs));
+    for (int group : units) CopyViews(group, absl::MakeSpan(outputs));
     return outputs;
   }
 
@@ -205,6 +208,8 @@ ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Conte
 }
 
 void ForwardPass::EnterGroup(int group, absl::Span<at::Tensor* const> inputs) {
+  if (!program_.groups[group].storage.has_axes())
+    return recorder_.EndSpan({PassEvent::kCast, group});
   recorder_.EndSpan({PassEvent::kPreForward, group});
   Tensors watched;
   for (const at::Tensor* input : inputs) {
@@ -231,6 +236,7 @@ void ForwardPass::CopyViews(int group, absl::Span<at::Tensor> outputs) const {
 }
 
 void ForwardPass::LeaveGroup(int group, absl::Span<at::Tensor> outputs) {
+  if (!program_.groups[group].storage.has_axes()) return;
   CopyViews(group, outputs);
   for (const at::Tensor& output : outputs) {
     if (!output.requires_grad()) continue;

@@ -14,17 +14,18 @@ int64_t ShardElements(const TensorType& type, int64_t shards) {
   return elements / rows * ((rows + shards - 1) / shards);
 }
 
-std::vector<int> GroupsOf(const Program& program, const Stage& stage) {
+std::vector<int> UnitsOf(const Program& program, const Stage& stage) {
   std::vector<int> groups = stage.shared_groups;
   for (int index = stage.begin; index < stage.end; ++index) {
     const std::vector<int>& own = program.segments[index].groups;
     groups.insert(groups.end(), own.begin(), own.end());
   }
+  std::erase_if(groups, [&](int group) { return !program.groups[group].storage.has_axes(); });
   return groups;
 }
 
 Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory& memory)
-    : device_(device), memory_(memory), groups_(GroupsOf(program, stage)) {
+    : device_(device), memory_(memory), groups_(UnitsOf(program, stage)) {
   for (int index : groups_) {
     const ParameterGroup& group = program.groups[index];
     Unit& unit = units_[index];

@@ -14,8 +14,8 @@ namespace meshplan {
 // The elements that a device stores of a parameter whose rows are cut into `shards` padded parts.
 int64_t ShardElements(const TensorType& type, int64_t shards);
 
-// The groups that a stage gathers: the shared ones, and then its segments'.
-std::vector<int> GroupsOf(const Program& program, const Stage& stage);
+// The groups that are a stage's units: the shared ones, and then its segments'.
+std::vector<int> UnitsOf(const Program& program, const Stage& stage);
 
 // Allocates and frees as one root of FSDP2 (torch.distributed.fsdp._fully_shard) does for a stage's
 // groups: stored and gathered parameters, and gradients. Most of its methods are FSDP2's hooks.

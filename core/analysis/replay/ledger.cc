@@ -14,7 +14,7 @@
 namespace meshplan {
 namespace {
 
-// For each parameter that a mesh stores, the number of its shards, if it is in a group.
+// For each parameter that a mesh stores, the number of its shards, if FSDP2 has it.
 using StoredParameters = std::map<int, std::optional<int64_t>>;
 
 // By mesh. The first has those that nothing reads.
@@ -25,7 +25,7 @@ std::vector<StoredParameters> ParametersByMesh(const Program& program) {
   for (size_t index = 0; index < program.stages.size(); ++index) {
     const Stage& stage = program.stages[index];
     StoredParameters& stored = meshes[index % meshes.size()];
-    for (int group : GroupsOf(program, stage)) {
+    for (int group : UnitsOf(program, stage)) {
       const int64_t shards = GroupSize(program.mesh, program.groups[group].storage.shard_axes);
       for (int member : program.groups[group].parameters) stored[member] = shards;
     }
@@ -82,6 +82,8 @@ class Ledger {
   }
 
  private:
+  using Blocks = absl::flat_hash_map<int, Memory::Block>;  // By parameter.
+
   // Counts the parameters that FSDP2 does not, and returns all that will have a gradient.
   std::vector<TrainedShard> Store(const StoredParameters& parameters) {
     std::set<int> trained;
@@ -92,8 +94,7 @@ class Ledger {
     }
     std::vector<TrainedShard> result;
     for (const auto& [index, shards] : parameters) {
-      const Parameter& parameter = program_.parameters[index];
-      const TensorType type = LocalType(parameter.input.type, parameter.placement, program_.mesh);
+      const TensorType type = LocalTypeOf(index);
       const int64_t bytes = ShardElements(type, shards.value_or(1)) * type.dtype.bytes();
       if (!shards) held_ += {.parameter_bytes = bytes};
       if (trained.contains(index)) result.push_back({type.dtype, bytes});
@@ -145,7 +146,7 @@ class Ledger {
   }
 
   // Does what the span's event means for this micro-batch. Returns false if the span only stored a
-  // gradient, and this one is added in place.
+  // gradient, and this one is added or cast in place of that.
   bool Handle(const PassSpan& span, const StepAction& action) {
     Fsdp& fsdp = roots_.at(action.stage);
     const auto& [kind, index, bytes] = span.event;
@@ -172,6 +173,9 @@ class Ledger {
       case PassEvent::kRelease:
         fsdp.Release(index);
         break;
+      case PassEvent::kCast:
+        Cast(program_.groups[index], casts_[action.stage]);
+        break;
       case PassEvent::kFinishForward:
         fsdp.FinishForward();
         break;
@@ -180,11 +184,36 @@ class Ledger {
         if (kind == PassEvent::kFinishBackward || action.is_last) {
           fsdp.FinishBackward(action.is_last);
         }
+        if (action.is_last) casts_.erase(action.stage);
         break;
       case PassEvent::kGradient:
-        return StoreGradient(fsdp, index, bytes);
+        if (!casts_[action.stage].contains(index)) return StoreGradient(fsdp, index, bytes);
+        CastGradient(index, bytes);
+        return false;
     }
     return true;
+  }
+
+  void Cast(const ParameterGroup& group, Blocks& casts) {
+    for (int member : group.parameters) {
+      if (casts.contains(member)) return;
+      const TensorType type = LocalTypeOf(member);
+      casts[member] =
+          memory_.Allocate(type.elements() * group.compute_dtype.value_or(type.dtype).bytes(),
+                           &MemoryByKind::gathered_bytes);
+    }
+  }
+
+  void CastGradient(int parameter, int64_t bytes) {
+    const Memory::Block computed = memory_.Allocate(bytes);
+    Memory::Block cast =
+        memory_.Allocate(LocalTypeOf(parameter).bytes(), &MemoryByKind::gradient_bytes);
+    gradients_.try_emplace(parameter, std::move(cast));
+  }
+
+  TensorType LocalTypeOf(int index) const {
+    const Parameter& parameter = program_.parameters[index];
+    return LocalType(parameter.input.type, parameter.placement, program_.mesh);
   }
 
   bool StoreGradient(Fsdp& fsdp, int parameter, int64_t bytes) {
@@ -218,10 +247,11 @@ class Ledger {
   Recording& recording_;
   Replay& replay_;
 
-  Memory memory_;                                      // What events allocate.
-  std::map<int, Fsdp> roots_;                          // By stage.
-  absl::flat_hash_map<int, Memory::Block> gradients_;  // Of the parameters in no group.
-  MemoryByKind held_;  // All else, but for the micro-batch that is running.
+  Memory memory_;                // What events allocate.
+  std::map<int, Fsdp> roots_;    // By stage.
+  std::map<int, Blocks> casts_;  // By stage.
+  Blocks gradients_;             // Of the parameters that FSDP2 does not have.
+  MemoryByKind held_;            // All else, but for the micro-batch that is running.
   MemoryByKind peak_;
 };
 

@@ -21,6 +21,7 @@ struct PassEvent {
     kPostBackward,
     kRegather,
     kRelease,
+    kCast,  // A group without axes is read.
     // The end of a pass.
     kFinishForward,
     kFinishBackward,

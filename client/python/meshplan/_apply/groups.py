@@ -1,4 +1,4 @@
-"""Parameter groups as units of FSDP2."""
+"""Parameter groups: units of FSDP2, or without mesh axes only casts."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,17 +22,51 @@ _LATEST = 2**63  # Beyond the number of any function that autograd records.
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of a parameter, with gradients flowing back to it."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    own = tensor.to_local()
-    if own.grad_fn is not None:
-        # Backward runs the latest function first. Were this one to wait for its turn, all of a
-        # micro-batch's gradients would be live beside those that they are added to.
-        own.grad_fn._set_sequence_nr(_LATEST)  # type: ignore[attr-defined]
-    return own
+    return _urgent(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
 
 
-class Group(nn.Module):
+def _urgent(tensor: Tensor) -> Tensor:
+    """Backward runs the latest function first, and this makes it that of `tensor`.
+
+    Were it to wait, all of a micro-batch's gradients would be live beside their sums.
+    """
+    if tensor.grad_fn is not None:
+        tensor.grad_fn._set_sequence_nr(_LATEST)  # type: ignore[attr-defined]
+    return tensor
+
+
+class CastGroup:
+    """Casts its parameters once a step, so that the micro-batches in flight share one copy.
+
+    Their gradients go straight back to the stored parameters.
+    """
+
+    def __init__(
+        self, message: program_pb2.ParameterGroup, parameters: Mapping[str, nn.Parameter]
+    ) -> None:
+        self._parameters, self._dtype = dict(parameters), named(torch.dtype, message.compute_dtype)
+        self._casts: dict[str, Tensor] = {}
+
+    def by_name(self) -> dict[str, nn.Parameter]:
+        return self._parameters
+
+    def __call__(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self._casts = self._casts or self._cast()
+        return body(self._casts, *inputs)
+
+    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The same call in a recomputation or an evaluation, which keep nothing."""
+        return body(self._casts or self._cast(), *inputs)
+
+    def end_step(self) -> None:
+        self._casts = {}
+
+    def _cast(self) -> dict[str, Tensor]:
+        # These functions save nothing, so every micro-batch's backward can run them.
+        return {name: _urgent(local(x).to(self._dtype)) for name, x in self._parameters.items()}
+
+
+class FsdpGroup(nn.Module):
     """Gathers its parameters around a call, and reduces their gradients after its backward."""
 
     def __init__(
@@ -41,7 +75,6 @@ class Group(nn.Module):
         parameters: Mapping[str, nn.Parameter],
         mesh: Mesh,
     ) -> None:
-        """`parameters` are placed on the mesh axes that are not the group's own."""
         super().__init__()
         self._names = list(parameters)
         self.weights = nn.ParameterList(parameters.values())
@@ -101,6 +134,18 @@ class Group(nn.Module):
                 parameter.unsharded_accumulated_grad = None
                 if hasattr(parameter, "_unsharded_param"):
                     parameter.unsharded_param.grad = None
+
+
+Group = CastGroup | FsdpGroup
+
+
+def make_group(
+    message: program_pb2.ParameterGroup, parameters: Mapping[str, nn.Parameter], mesh: Mesh
+) -> Group:
+    """`parameters` are placed on the mesh axes that are not the group's own."""
+    if message.shard_axes or message.replicate_axes:
+        return FsdpGroup(message, parameters, mesh)
+    return CastGroup(message, parameters)
 
 
 def _dtype(name: str) -> torch.dtype | None:

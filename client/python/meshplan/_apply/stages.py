@@ -9,7 +9,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from meshplan._apply.forward import ForwardPass
-from meshplan._apply.groups import Group
+from meshplan._apply.groups import CastGroup, FsdpGroup
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.segments import Stage
 from meshplan._apply.step import Step
@@ -68,7 +68,9 @@ class StageTrainer(StageRunner):
 
     def __init__(self, stage: Stage, weights: Weights, mesh: Mesh) -> None:
         super().__init__(stage, weights, mesh)
-        self._groups = [weights.groups[index] for index in stage.groups]
+        groups = [weights.groups[index] for index in stage.groups]
+        self._casts = [group for group in groups if isinstance(group, CastGroup)]
+        self._groups = [group for group in groups if isinstance(group, FsdpGroup)]
         self._root = _FsdpRoot(self._groups, mesh)
         self._received: dict[int, Tensor] = {}
         self._results: dict[int, Tensor | GradientEdge] = {}
@@ -96,6 +98,8 @@ class StageTrainer(StageRunner):
             torch.autograd.backward(result, gradient)
         elif is_last:  # No hook has run that would free what is gathered.
             self._root.reset()
+        for casts in self._casts if is_last else ():
+            casts.end_step()
         if received is None or not received.requires_grad:
             return None
         return torch.zeros_like(received) if received.grad is None else received.grad.contiguous()
@@ -106,12 +110,14 @@ class StageTrainer(StageRunner):
         self._root.reset()
         for group in self._groups:
             group.drop_unreduced()
+        for casts in self._casts:
+            casts.end_step()
 
 
 class _FsdpRoot(nn.Module):
     """The end of a backward finishes all groups of its root, so each stage has its own."""
 
-    def __init__(self, groups: Sequence[Group], mesh: Mesh) -> None:
+    def __init__(self, groups: Sequence[FsdpGroup], mesh: Mesh) -> None:
         super().__init__()
         self.units = nn.ModuleList(groups)  # Those that wait for that end are reduced in order.
         if groups:

@@ -106,7 +106,11 @@ def _check_parameters(program: program_pb2.Program, sizes: Sequence[int]) -> Non
             _check_indices("parameter", group.parameters, len(program.parameters))
             axes = [*group.shard_axes, *group.replicate_axes]
             check_axes(axes, sizes)
-            require(axes and group.parameters, "it needs parameters and mesh axes")
+            casts = group.compute_dtype and group.gather == program_pb2.GATHER_PER_STEP
+            require(
+                group.parameters and (axes or casts),
+                "it needs parameters, and mesh axes or else a cast that stays for the step",
+            )
             gathers = set(program_pb2.Gather.values()) - {program_pb2.GATHER_UNSPECIFIED}
             require(group.gather in gathers or not group.shard_axes, "it has no valid gather")
             _check_precision(group, program)

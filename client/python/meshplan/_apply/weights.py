@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshplan._apply import shards
-from meshplan._apply.groups import Group
+from meshplan._apply.groups import Group, make_group
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.structure import local_groups, local_parameters
 from meshplan._apply.validate import require
@@ -120,7 +120,7 @@ class Weights:
             message = program.groups[index]
             axes = set(mesh.axes).difference(message.shard_axes, message.replicate_axes)
             members = [parameters.pop(member) for member in message.parameters]
-            self.groups[index] = Group(
+            self.groups[index] = make_group(
                 message, {p.input.name: self._split(p, axes, mesh) for p in members}, mesh
             )
             yield from self.groups[index].by_name().items()
