@@ -16,6 +16,7 @@ dependencies:
   - libsqlite=3
   - openssl=3
   - prometheus-cpp=1
+  - rapidjson
   - zlib
   # Python client
   - grpcio=1.83

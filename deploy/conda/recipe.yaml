@@ -30,6 +30,7 @@ requirements:
     - libsqlite 3.*
     - openssl 3.*
     - prometheus-cpp 1.*
+    - rapidjson
     - zlib
     - googleapis-common-protos
     - pip
