@@ -22,7 +22,9 @@ dependencies:
   - grpcio=1.83
   - grpcio-status
   - googleapis-common-protos
+  - jinja2
   - protobuf=7.35
+  - plotly
   - pyyaml
   - rich
   - safetensors
@@ -40,6 +42,7 @@ dependencies:
   - compiler-rt=22.*
   - grpcurl
   - highs
+  - playwright-python
   - postgresql=18
   - pytest
   - pytest-xdist

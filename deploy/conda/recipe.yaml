@@ -41,7 +41,9 @@ requirements:
     - grpcio 1.83.*
     - grpcio-status
     - googleapis-common-protos
+    - jinja2
     - numpy
+    - plotly
     - protobuf 7.35.*
     - pyyaml
     - rich
