@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "core/planner/keep_modes.h"
 #include "core/sharding/conversion.h"
 #include "core/sharding/local_graph.h"
 
@@ -42,16 +44,63 @@ void NoteRegions(const Model& model, NodeId id, const std::vector<Region>& regio
   }
 }
 
+int64_t FlopOf(const Work& work) {
+  double flop = 0;  // Sums of 64-bit counts can overflow.
+  for (const Kernel& kernel : work.kernels) flop += kernel.flop;
+  return static_cast<int64_t>(std::min(flop, 0x1p62));
+}
+
+// Fills in what does not depend on the layout, so that a plan can be shown without its graph.
+class NodeDescriber {
+ public:
+  explicit NodeDescriber(const Model& model) : model_(model) {
+    for (const Input& input : model.graph.inputs) {
+      const StorageId storage = model.storage(input.value);
+      if (input.kind == InputKind::kParameter) parameters_[storage] = input.value;
+      if (input.kind == InputKind::kParameter || input.kind == InputKind::kBuffer)
+        counted_.insert(storage);
+    }
+  }
+
+  // Nodes must come in order, as a storage counts for the first that saves it.
+  NodePlan Describe(NodeId id) {
+    const Node& node = model_.graph.nodes[id];
+    const NodeTrace& trace = model_.trace.nodes[id];
+    NodePlan plan{.name = node.name,
+                  .op = node.op,
+                  .module_path = node.module_path,
+                  .fwd_flop = FlopOf(trace.forward),
+                  .bwd_flop = FlopOf(trace.backward)};
+    for (ValueId output : node.outputs) plan.outputs.push_back(model_.type(output));
+    for (ValueId operand : node.Operands()) {
+      if (const auto found = parameters_.find(model_.storage(operand)); found != parameters_.end())
+        plan.parameters.push_back(model_.graph.value_names[found->second]);
+    }
+    for (StorageId saved : trace.saved) {
+      if (counted_.insert(saved).second) plan.saved_size += model_.trace.storage_bytes[saved];
+    }
+    return plan;
+  }
+
+ private:
+  const Model& model_;
+  absl::flat_hash_map<StorageId, ValueId> parameters_;
+  absl::flat_hash_set<StorageId> counted_;
+};
+
 }  // namespace
 
 std::vector<NodePlan> NodePlans(const Model& model, const Layout& layout, Runner& runner) {
   std::vector<NodePlan> plans;
+  NodeDescriber describer(model);
+  const std::vector<int> reruns = Reruns(model, layout.checkpoints);
   absl::flat_hash_map<ValueId, Placement> held = layout.shared;
   for (const Partition::Segment& segment : model.partition.segments) {
     for (NodeId id : segment.nodes) {
       const Node& node = model.graph.nodes[id];
       const Strategy& strategy = *layout.strategies[id];
-      NodePlan plan{.name = node.name};
+      NodePlan plan = describer.Describe(id);
+      plan.reruns = reruns[id];
       NoteRegions(model, id, layout.checkpoints.regions, plan);
       const std::vector<ValueId> operands = node.Operands();
       for (size_t i = 0; i < operands.size(); ++i) {

@@ -118,6 +118,13 @@ struct NodePlan {
   int64_t fwd_comm = 0, bwd_comm = 0;
   std::vector<int> activation_checkpoint;
   bool to_offload = false;
+  int reruns = 0;
+
+  // As in the MetaInfo of the whole node, for one micro-batch in the plan's precision.
+  std::string op, module_path;
+  std::vector<TensorType> outputs;
+  std::vector<std::string> parameters;
+  int64_t saved_size = 0, fwd_flop = 0, bwd_flop = 0;
 };
 
 // A part of a step, and the most that is live in it.

@@ -111,6 +111,14 @@ void WriteNode(const NodePlan& node, v1::MetaInfo& proto) {
   proto.set_bwd_comm(node.bwd_comm);
   Assign(node.activation_checkpoint, proto.mutable_activation_checkpoint());
   proto.set_to_offload(node.to_offload);
+  proto.set_reruns(node.reruns);
+  proto.set_op(node.op);
+  proto.set_module_path(node.module_path);
+  for (const TensorType& type : node.outputs) *proto.add_outputs() = ToProto(type);
+  Assign(node.parameters, proto.mutable_parameters());
+  proto.set_saved_size(node.saved_size);
+  proto.set_fwd_flop(node.fwd_flop);
+  proto.set_bwd_flop(node.bwd_flop);
 }
 
 void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {

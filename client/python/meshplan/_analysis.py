@@ -90,4 +90,5 @@ def add_plan_fields(analysis: analysis_pb2.Analysis, plan: Plan) -> None:
         if planned.name == node.name or not node.sharding_spec:
             node.sharding_spec[:] = planned.sharding_spec
             node.activation_checkpoint[:] = planned.activation_checkpoint
+            node.reruns = planned.reruns
         node.to_offload |= planned.to_offload
