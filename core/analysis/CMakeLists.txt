@@ -27,6 +27,7 @@ add_library(
   measure/real_device.cc
   operator.cc
   own_operators.cc
+  pointwise.cc
   torch_types.cc)
 target_link_libraries(meshplan_analysis PUBLIC meshplan_graph
                       PRIVATE meshplan_libtorch ${CMAKE_DL_LIBS})

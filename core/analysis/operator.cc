@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
 #include "core/analysis/own_operators.h"
+#include "core/analysis/pointwise.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
 
@@ -39,16 +39,6 @@ constexpr Names kTakeNumbers = {
     "aten::multiply", "aten::multiply_", "aten::div",          "aten::div_",
     "aten::divide",   "aten::divide_",   "aten::true_divide",  "aten::true_divide_",
     "aten::copy",     "aten::copy_",     "aten::floor_divide", "aten::floor_divide_"};
-
-// Pointwise, though they or some of their overloads lack PyTorch's tag. So are their in-place
-// forms. Sorted.
-constexpr Names kUntagged = {
-    "__and__",       "__iand__",   "__ior__",     "__ixor__",    "__or__",      "__xor__",
-    "alpha_dropout", "celu",       "complex",     "divide",      "dropout",     "elu",
-    "floor_divide",  "gelu",       "hardshrink",  "hardsigmoid", "hardswish",   "hardtanh",
-    "isfinite",      "leaky_relu", "log_sigmoid", "masked_fill", "mish",        "multiply",
-    "negative",      "polar",      "relu6",       "rsub",        "selu",        "softplus",
-    "softshrink",    "square",     "subtract",    "threshold",   "true_divide", "where"};
 
 // In the order of Argument::MemoryFormat.
 constexpr at::MemoryFormat kMemoryFormats[] = {
@@ -272,12 +262,7 @@ absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
   return op;
 }
 
-bool Operator::is_pointwise() const {
-  if (!handle_) return false;
-  std::string_view name = absl::StripPrefix(handle_->schema().name(), "aten::");
-  if (!name.ends_with("__")) absl::ConsumeSuffix(&name, "_");
-  return handle_->hasTag(at::Tag::pointwise) || std::ranges::binary_search(kUntagged, name);
-}
+bool Operator::is_pointwise() const { return handle_ && IsPointwise(*handle_); }
 
 std::vector<ValueId> Operator::WrittenOperands() const {
   if (!handle_) return {};

@@ -1,3 +1,5 @@
+#include "core/analysis/pointwise.h"
+
 #include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -99,22 +101,9 @@ std::vector<MetaKernel> PointwiseKernels() {
       {"aten::logical_not", Pointwise},
       {"aten::logical_or", Pointwise},
       {"aten::logical_xor", Pointwise},
-      // These lack PyTorch's tag.
+      // Graphs hold `prelu`, which gives these a slope that broadcasts.
       {"aten::_prelu_kernel", Pointwise},
       {"aten::_prelu_kernel_backward", Pointwise},
-      {"aten::complex.out", Pointwise},
-      {"aten::floor_divide", Pointwise},
-      {"aten::floor_divide.out", Pointwise},
-      {"aten::floor_divide_.Tensor", Pointwise},
-      {"aten::hardswish", Pointwise},
-      {"aten::hardswish_", Pointwise},
-      {"aten::hardswish_backward", Pointwise},
-      {"aten::hardtanh_backward", Pointwise},
-      {"aten::masked_fill_.Scalar", Pointwise},
-      {"aten::masked_fill_.Tensor", Pointwise},
-      {"aten::polar.out", Pointwise},
-      {"aten::rsub.Tensor", Pointwise},
-      {"aten::where.self_out", Pointwise},
 
       {"aten::log_sigmoid_forward", LogSigmoid},
       {"aten::log_sigmoid_backward", LikeSelf},
@@ -133,10 +122,11 @@ std::vector<MetaKernel> PointwiseKernels() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (op && op->hasTag(at::Tag::pointwise) && !op->hasTag(at::Tag::data_dependent_output) &&
-        !HasMetaKernel(*op)) {
-      kernels.push_back({c10::toString(name), Pointwise});
-    }
+    if (!op || !IsPointwise(*op) || op->hasTag(at::Tag::data_dependent_output)) continue;
+    const std::string key = c10::toString(name);
+    const auto is_listed = [&](const MetaKernel& kernel) { return kernel.op == key; };
+    if (!HasMetaKernel(*op) && std::ranges::none_of(kernels, is_listed))
+      kernels.push_back({key, Pointwise});
   }
   return kernels;
 }
