@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
@@ -74,17 +76,55 @@ absl::Status CheckLink(std::string_view field, const Link& link) {
   return CheckRange(absl::StrCat(field, ".latency_seconds"), link.latency_seconds, 0, 60);
 }
 
+// The fewest edits that make `typed` a beginning of `name`.
+int EditsToPrefix(std::string_view typed, std::string_view name) {
+  std::vector<int> edits(name.size() + 1);  // By the length of that beginning.
+  std::iota(edits.begin(), edits.end(), 0);
+  for (char letter : typed) {
+    int diagonal = edits[0]++;
+    for (size_t i = 1; i < edits.size(); ++i) {
+      const int replaced = std::exchange(diagonal, edits[i]) + (letter != name[i - 1]);
+      edits[i] = std::min({replaced, edits[i] + 1, edits[i - 1] + 1});
+    }
+  }
+  return std::ranges::min(edits);
+}
+
+// Empty unless some of `names` are near.
+std::string Suggestion(std::string_view typed, const std::vector<std::string_view>& names) {
+  constexpr size_t kLongest = 32;
+  if (typed.empty() || typed.size() > kLongest) return "";
+  std::vector<std::string_view> nearest;
+  int least = static_cast<int>(typed.size() + 1) / 3;
+  for (std::string_view name : names) {
+    const int edits = EditsToPrefix(typed, name);
+    if (edits < least) nearest.clear();
+    least = std::min(least, edits);
+    if (edits == least) nearest.push_back(name);
+  }
+  return nearest.empty() ? "" : absl::StrCat(" (nearest: ", absl::StrJoin(nearest, " or "), ")");
+}
+
+// The preset for a GPU as nvidia-smi lists it: "NVIDIA H100 80GB HBM3, 81559 MiB".
+std::optional<std::string> PresetForListing(std::string_view line) {
+  const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(line, ',');
+  int32_t mebibytes = 0;
+  if (!absl::SimpleAtoi(absl::StripSuffix(parts.second, "mib"), &mebibytes)) return std::nullopt;
+  return PresetFor(parts.first, int64_t{mebibytes} * (1 << 20));
+}
+
 }  // namespace
 
 absl::StatusOr<Cluster> PresetCluster(std::string_view field, std::string_view name) {
-  const std::string wanted = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
+  const std::string typed = absl::AsciiStrToLower(absl::StripAsciiWhitespace(name));
+  const std::string wanted = PresetForListing(typed).value_or(typed);
   std::vector<std::string_view> known;
   for (const Cluster& preset : Presets()) {
     if (preset.device.name == wanted) return preset;
     known.push_back(preset.device.name);
   }
-  return Invalid(field, ": no preset is named ", Quoted(name), "; there are ",
-                 absl::StrJoin(known, ", "));
+  return Invalid(field, ": no preset is named ", Quoted(name), Suggestion(typed, known),
+                 "; there are ", absl::StrJoin(known, ", "));
 }
 
 absl::StatusOr<Device> PresetDevice(std::string_view name) {

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import types
 from unittest import mock
 
 import pytest
@@ -126,15 +127,24 @@ def test_nodes_are_told_apart_with_or_without_torchrun():
     assert ranks.on_gloo(4, detect, list(cases)) == [list(cases.values())] * 4
 
 
-def test_a_gpu_is_given_a_preset_that_the_server_has(client):
-    graph = meshplan.capture(torch.nn.MSELoss(), (torch.ones(1), torch.ones(1)))
+def test_a_gpu_is_given_its_preset(client, monkeypatch):
+    graph = meshplan.capture(torch.nn.Linear(1, 1), (torch.ones(1),))
+    monkeypatch.setattr(_detect, "_uses_gpus", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+
+    def plan_on(name, mebibytes):
+        gpu = types.SimpleNamespace(name=name, total_memory=mebibytes << 20)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+        return client.plan(graph, _detect.cluster([[0]]))
+
     for name, mebibytes, preset in [
         ("NVIDIA A100-SXM4-40GB", 40339, "a100-40gb"),
         ("NVIDIA A100 80GB PCIe", 81050, "a100-80gb"),
         ("NVIDIA H100 80GB HBM3", 81090, "h100-80gb"),
         ("NVIDIA H200", 143166, "h200-141gb"),
+        ("NVIDIA L40S", 45458, "l40s-48gb"),
+        ("NVIDIA GeForce RTX 4090", 24217, "rtx-4090-24gb"),
     ]:
-        assert _detect.gpu_preset(name, mebibytes << 20) == preset
-        assert client.analyze(graph, preset).nodes
-    with pytest.raises(meshplan.InvalidRequest, match=r"no preset is for this .* with 10 GiB"):
-        _detect.gpu_preset("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 10 << 30)
+        assert plan_on(name, mebibytes).proto.cluster.device.name == preset
+    with pytest.raises(meshplan.InvalidRequest, match=r"no preset is named .*MIG.*10240 MiB"):
+        plan_on("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 10240)

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 import socket
 import warnings
 from collections.abc import Sequence
@@ -12,9 +11,6 @@ import torch.distributed as dist
 
 from meshplan._apply import failures
 from meshplan._apply.mesh import has_peers
-from meshplan._errors import InvalidRequest
-
-_GPU_PRESETS = ("a100-40gb", "a100-80gb", "h100-80gb", "h200-141gb")
 
 Nodes = Sequence[Sequence[int]]
 
@@ -44,7 +40,7 @@ def cluster(nodes: Nodes) -> str:
     preset = "cpu"
     if _uses_gpus():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-        preset = gpu_preset(gpu.name, gpu.total_memory)
+        preset = f"{gpu.name}, {gpu.total_memory >> 20} MiB"  # The server knows its preset.
     ranks = list(itertools.chain(*nodes))
     if ranks == sorted(ranks) and len(set(map(len, nodes))) == 1:
         return f"{preset}:{len(nodes)}x{len(nodes[0])}"
@@ -53,20 +49,6 @@ def cluster(nodes: Nodes) -> str:
         stacklevel=3,
     )
     return f"{preset}:{len(ranks)}x1"
-
-
-def gpu_preset(name: str, memory_bytes: int) -> str:
-    for preset in _GPU_PRESETS:
-        family, memory = preset.removesuffix("gb").split("-")
-        # A driver keeps a little of the memory, and a slice of a GPU has much less.
-        if (
-            family in re.split("[ -]", name.lower())
-            and abs(memory_bytes / 2**30 / int(memory) - 1) < 0.1
-        ):
-            return preset
-    raise InvalidRequest(
-        f"no preset is for this {name} with {memory_bytes / 2**30:.0f} GiB: pass a cluster"
-    )
 
 
 def _uses_gpus() -> bool:
