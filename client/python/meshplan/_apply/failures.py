@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import all_reduce
 
 from meshplan._apply.mesh import has_peers
@@ -95,8 +96,8 @@ def _first_error(own: bytes) -> bytes:
     first = own
     with contextlib.suppress(RuntimeError):  # The store may have ended with the rank that had it.
         attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"meshplan {attempt}", dist.distributed_c10d._get_default_store())
-        store = dist.PrefixStore(str(store.add(f"failures of rank {rank()}", 1)), store)
+        store = PrefixStore(f"meshplan {attempt}", dist.distributed_c10d._get_default_store())
+        store = PrefixStore(str(store.add(f"failures of rank {rank()}", 1)), store)
         first = store.compare_set("error", "", own)  # type: ignore[arg-type]
         store.add("failed", 1)
 

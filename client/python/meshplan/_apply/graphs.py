@@ -78,7 +78,7 @@ def build_graph(
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
             if compile and (scopes or node.op == _COLLECTIVE_OP):
-                target = torch.compiler.disable(target)  # type: ignore[no-untyped-call]
+                target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
             validate.require(len(names) == 1 or not returns_one, "it has one output")

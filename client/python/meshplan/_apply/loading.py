@@ -60,7 +60,7 @@ def _check_complete(
     if unset := [name for name in lacking if name not in kept]:
         problem = f"they have no value for {some_of(unset)}"
         raise InvalidRequest(f"{problem}, and {unused}" if unused else problem)
-    for problem in (unused, lacking and f"the model keeps its own {some_of(lacking)}"):
+    for problem in (unused, f"the model keeps its own {some_of(lacking)}" if lacking else ""):
         if problem and failures.rank() == 0:
             warnings.warn(f"weights: {problem}", stacklevel=4)
 

@@ -77,7 +77,7 @@ class Mesh:
         """The part of the pipeline group in these meshes. Every rank calls it, in them or not."""
         size = math.prod(self.sizes)
         ranks = [[mesh * size + place for mesh in meshes] for place in range(size)]
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks)[0]  # type: ignore[no-untyped-call]
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks)[0]
         return group
 
     def coordinate(self, axis: int) -> int:

@@ -54,9 +54,9 @@ class Root:
         buffers = (
             weights.buffers if code.evaluation is code.training else weights.evaluation_buffers
         )
-        self._evaluation = code.evaluation and _Loop(
-            code.evaluation, StageRunner, weights, buffers, mesh
-        )
+        self._evaluation = None
+        if code.evaluation is not None:
+            self._evaluation = _Loop(code.evaluation, StageRunner, weights, buffers, mesh)
 
     def train(self, batch: Mapping[str, Tensor], key: tuple[int, ...]) -> Result:
         """Adds to the gradients. `key` tells this step's random numbers from any other's."""

@@ -53,7 +53,7 @@ def recipes(model: Any, names: Collection[str], stored: Mapping[str, Tensor]) ->
         name, pattern = rename(key, renamings, converters)
         if name in names and pattern is None:
             found[name] = Recipe.as_stored(stored, key)
-        elif name in names:
+        elif name in names and pattern is not None:
             parts[name][key] = pattern
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     for name, patterns in parts.items():
