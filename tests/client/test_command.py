@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 
 import meshplan
 from meshplan._cli.main import main
+from meshplan._cli.parser import make_parser
 from meshplan.v1 import graph_pb2
 from tests.examples import EXAMPLES, HIDDEN, ROOT, WIDTH, plan_request
 from tests.training.test_budgets import selu, stack
@@ -167,6 +170,16 @@ def test_a_bad_config_is_named(run, tmp_path, text, words):
         ("analyze my_model:missing", "missing"),
         ("analyze my_model:broken", "my_model.py, line 9"),
         ("analyze my_model:short", "(model, args, kwargs)"),
+        ("plna mlp.json", "the closest is plan"),
+        ("plan mlp.json --clustr cpu:1x2", "try --cluster"),
+        ("--json plans", "after the command"),
+        ("plan mlp.json --cluster h10-80gb:1x2", "(nearest: h100-80gb)"),
+        ("plan mlp.json --cluster a100:1x2", "(nearest: a100-40gb or a100-80gb)"),
+        ("plan mlp.json --cluster tpu-v5:1x2", '"tpu-v5"; there are cpu'),
+        ("estimate mlp.json --cluster cpu:1x2 --layout fspd=2", "the closest is fsdp"),
+        ("plan mlp.json --cluster cpu:1x2 --time-limit 2days", "'days' is unknown"),
+        (f"analyze {EXAMPLES}/llama3-8b.json", "give --hf-config"),
+        ("analyze --hf-config team/model --batch 1 --seq 8", "nothing is downloaded"),
         ("capture mlp.json", "--output"),
         ("capture mlp.json -o missing/graph.pb", "missing/graph.pb"),
         ("verify mlp.json --cluster cpu:1x2", "has no weights"),
@@ -182,6 +195,27 @@ def test_a_mistake_exits_with_2_and_a_message(run, line, words):
     status, out, err = run(line)
     assert (status, out) == (2, "")
     assert words in err
+
+
+def test_values_are_read_as_people_type_them():
+    def parsed(line):
+        return make_parser().parse_args(line.split())
+
+    options = parsed("plan --cluster c --batch 2_048 --seq 8k --time-limit 1.5min")
+    assert (options.batch, options.seq, options.time_limit) == (2048, 8192, 90)
+    options = parsed("plans report 1 --run-id 7 --step-seconds 560ms --peak-bytes 1.5GiB")
+    assert (options.step_seconds, options.peak_bytes) == (0.56, 3 << 29)
+
+
+def test_each_commands_help_has_examples_that_parse(run):
+    status, _, overview = run("")
+    commands = re.findall(r"^    (\w+)  ", overview, re.MULTILINE)
+    assert status == 2 and "report" in commands
+    for command in set(commands) - {"serve"}:
+        examples = re.findall(r"^  meshplan (.*)", run(f"help {command}")[1], re.MULTILINE)
+        assert examples, command
+        for example in examples:
+            assert make_parser().parse_args(shlex.split(example)).command == command
 
 
 def test_the_curve_trades_time_for_memory(run):

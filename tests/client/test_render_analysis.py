@@ -30,8 +30,12 @@ def analysis(client):
     return client.analyze(meshplan.capture(Tower(), (torch.zeros(4, dtype=torch.long),)))
 
 
+def model_of(analysis, depth):
+    return sum_by_module(analysis.proto.nodes, analysis.proto.parameter_sizes, depth)
+
+
 def outline(analysis, depth):
-    return ["." * level + m.name for level, m in sum_by_module(analysis.proto, depth).walk()]
+    return ["." * level + m.name for level, m in model_of(analysis, depth).walk()]
 
 
 def test_equal_layers_are_folded_down_to_the_depth(analysis):
@@ -42,7 +46,7 @@ def test_equal_layers_are_folded_down_to_the_depth(analysis):
 
 
 def test_modules_add_up_to_the_totals_with_a_tied_weight_once(analysis):
-    model, totals = sum_by_module(analysis.proto, 2), analysis.totals
+    model, totals = model_of(analysis, 2), analysis.totals
     assert (model.parameter_bytes, model.saved_bytes) == (
         totals.parameter_bytes,
         totals.saved_bytes,

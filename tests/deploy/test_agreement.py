@@ -47,7 +47,8 @@ def test_the_packages_agree_with_the_server_the_client_and_the_environment():
     )
     recipe = yaml.safe_load((DEPLOY / "conda/recipe.yaml").read_text())
     [version] = {each["version"] for each in (whole, client, recipe["package"])}
-    assert version in output("meshplan-server", "--version").split()
+    for program in ("meshplan-server", "meshplan"):
+        assert version in output(program, "--version").split()
 
     def versions(specs):
         """By the name on conda-forge, the first number in the spec."""

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshplan._plan import Plan
     from meshplan._rule import OpRule
 
+__version__ = "0.1.0"
 __all__ = [
     "Client",
     "Credentials",

@@ -1,6 +1,5 @@
 """Clusters as YAML or JSON files. The server knows the presets, and checks the numbers' ranges."""
 
-import difflib
 import math
 import os
 import re
@@ -11,7 +10,7 @@ from typing import Any, TypeGuard
 import yaml
 
 from meshplan import _files, _nccl_tests, _units
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, suggestion
 from meshplan.v1 import cluster_pb2
 
 # Beside the names of the messages' fields: the keys whose values need a unit, with their fields.
@@ -25,7 +24,6 @@ _QUANTITIES: Mapping[str, tuple[str, Callable[[str], float]]] = {
     "host_memory": ("host_memory_bytes", _units.size_bytes),
 }
 _OTHER_KEYS = {"device.": ["preset"], "intra_node.": ["nccl_tests"], "inter_node.": ["nccl_tests"]}
-_ANSWERS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
 _NULL = "tag:yaml.org,2002:null"
 
 
@@ -95,8 +93,7 @@ class _Reader:
         for name, node in mapping.value:
             written = name.value if isinstance(name, yaml.ScalarNode) else "?"
             if _folded(written) not in known:
-                close = difflib.get_close_matches(_folded(written), known, n=1)
-                hint = f"the closest is {known[close[0]]}" if close else f"try {', '.join(keys)}"
+                hint = suggestion(written, keys)
                 raise self._error(name, f"the key {prefix + written!r} is unknown; {hint}")
             if node.tag != _NULL:
                 yield known[_folded(written)], node
@@ -136,9 +133,9 @@ def _plain(text: str, field: str, kind: type) -> object:
     if kind is str:
         return text.lower() if field == "name" else text
     if kind is bool:
-        if text.lower() not in _ANSWERS:
+        if text.lower() not in _units.ANSWERS:
             raise ValueError("it must be true or false")
-        return _ANSWERS[text.lower()]
+        return _units.ANSWERS[text.lower()]
     try:
         number = float(text)
     except ValueError:

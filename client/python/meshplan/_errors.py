@@ -1,6 +1,7 @@
 """The errors that a caller can act on."""
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
 
 _MOST_NAMES = 8
 
@@ -9,6 +10,18 @@ def some_of(names: Sequence[str]) -> str:
     """A list of names that is short enough for a message."""
     shown = ", ".join(map(repr, names[:_MOST_NAMES]))
     return shown if len(names) <= _MOST_NAMES else f"{shown} and {len(names) - _MOST_NAMES} more"
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    """What a word that may be misspelt was meant to be, if anything is near."""
+    return next(iter(difflib.get_close_matches(word.lower(), list(known), n=1)), None)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that is not among a few known ones."""
+    choices = list(known)
+    near = closest(word, choices)
+    return f"the closest is {near}" if near else f"try {', '.join(choices)}"
 
 
 class InvalidRequest(ValueError):

@@ -43,12 +43,16 @@ def read(path: StrPath, kind: type[Stored]) -> Stored:
 
 
 def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
-    """Replaces the file in one step, so that no reader sees a part of it."""
     path = Path(path)
     if _is_json(path):
         data = f"{json_format.MessageToJson(message, preserving_proto_field_name=True)}\n".encode()
     else:
         data = message.SerializeToString(deterministic=True)
+    replace(path, data)
+
+
+def replace(path: Path, data: bytes) -> None:
+    """Writes the file in one step, so that no reader sees a part of it."""
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         path.write_bytes(data)
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshplan import _cluster_file, _files
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, suggestion
 from meshplan._graph import Graph
 from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, layout_pb2, plan_pb2, planner_pb2
 
@@ -81,7 +81,7 @@ def layout_message(layout: object) -> layout_pb2.StandardLayout:
     for key, value in layout.items():
         field = f"layout.{key}"
         if key not in known:
-            raise InvalidRequest(f"{field} is unknown; a layout has {', '.join(known)}")
+            raise InvalidRequest(f"{field} is unknown; {suggestion(str(key), known)}")
         if value is None:
             continue
         default = getattr(message, key)

@@ -1,7 +1,9 @@
-"""Sizes, rates and times as people write them. A ValueError says what is wrong with the text."""
+"""Quantities and answers as people write them. A ValueError says what is wrong with the text."""
 
 import re
 from decimal import Decimal
+
+ANSWERS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 _PREFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40, "pi": 2**50}
@@ -42,10 +44,14 @@ def flop_per_second(text: str) -> float:
 
 
 def seconds(text: str) -> float:
-    """Such as "5us" or "0.01 ms"."""
+    """Such as "5us", "0.01 ms" or "2 min"."""
     number, unit = _split(text)
+    if long := re.fullmatch(r"(m|min(?:ute)?s?)|h|h(?:ou)?rs?", unit, re.IGNORECASE):
+        return float(number * (60 if long[1] else 3600))
     pattern = f"({'|'.join(_TIME_PREFIXES)})s(?:ec(?:ond)?s?)?"
-    return float(number * Decimal(_TIME_PREFIXES[_match(pattern, unit, "us or ms")[1].casefold()]))
+    return float(
+        number * Decimal(_TIME_PREFIXES[_match(pattern, unit, "us, ms or s")[1].casefold()])
+    )
 
 
 def _split(text: str) -> tuple[Decimal, str]:

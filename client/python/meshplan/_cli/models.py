@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
 import functools
 import importlib
 import json
@@ -15,17 +14,26 @@ from pathlib import Path
 from typing import Any
 
 import meshplan
-from meshplan._errors import InvalidRequest
+from meshplan._cli.output import progress_line
+from meshplan._errors import InvalidRequest, closest
 from meshplan._files import parse_json
 from meshplan._graph import Graph
+from meshplan._requests import is_fingerprint
 
 Example = tuple[Any, Any, Any]  # The arguments of `capture`.
 
 
+def graph_or_fingerprint(options: argparse.Namespace) -> Graph | str:
+    if is_fingerprint(options.model) and not Path(options.model).exists():
+        return str(options.model)
+    return load_graph(options)
+
+
 def load_graph(options: argparse.Namespace) -> Graph:
     if _names_a_file(options):
-        return Graph.load(options.model)
-    with contextlib.redirect_stdout(sys.stderr):  # What a model prints is no part of the result.
+        return _read_graph(Path(options.model))
+    # What a model prints is no part of the result.
+    with progress_line("capturing the model"), contextlib.redirect_stdout(sys.stderr):
         example = example_builder(options, device="meta")()
         # A configuration is mostly given to plan and not to train, and is large.
         return meshplan.capture(*example, evaluation=options.hf_config is None)
@@ -51,6 +59,19 @@ def _names_a_file(options: argparse.Namespace) -> bool:
     if options.batch or options.seq:
         raise InvalidRequest("--batch and --seq go only with --hf-config")
     return ":" not in options.model or os.path.exists(options.model)
+
+
+def _read_graph(path: Path) -> Graph:
+    try:
+        return Graph.load(path)
+    except (InvalidRequest, IsADirectoryError) as error:
+        try:
+            _read_config(path / "config.json" if path.is_dir() else path)
+        except (InvalidRequest, OSError):
+            raise error from None
+    raise InvalidRequest(
+        f"{path} is a Hugging Face model: give --hf-config {path} --batch N --seq N"
+    )
 
 
 def _from_function(spec: str) -> Example:
@@ -84,10 +105,10 @@ def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Ex
         raise RuntimeError("--hf-config needs the package transformers") from None
 
     if (model_type := fields["model_type"]) not in hf.CONFIG_MAPPING:
-        close = difflib.get_close_matches(model_type.lower(), hf.CONFIG_MAPPING.keys(), n=1)
+        near = closest(model_type, hf.CONFIG_MAPPING.keys())
         raise InvalidRequest(
             f"{path}: transformers {hf.__version__} has no model_type {model_type!r}"
-            + (f"; the closest is {close[0]!r}" if close else "")
+            + (f"; the closest is {near!r}" if near else "")
         )
     try:
         with tempfile.TemporaryDirectory() as folder:  # transformers reads only plain UTF-8.
@@ -116,6 +137,9 @@ def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Ex
 def _read_config(path: Path) -> dict[str, Any]:
     try:
         fields = parse_json(path.read_bytes())
+    except FileNotFoundError as error:
+        hint = "nothing is downloaded, so name a local config.json"
+        raise InvalidRequest(f"{path}: {error.strerror}; {hint}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{path}: {error}") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):

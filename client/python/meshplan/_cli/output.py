@@ -1,6 +1,7 @@
 """Results on standard output, and progress on a terminal's standard error."""
 
 import contextlib
+import copy
 import json
 import sys
 from collections.abc import Iterator
@@ -11,8 +12,9 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from meshplan._operation import OnProgress
+from meshplan._plan import Plan
 from meshplan._render.text import WIDTH, duration, plain
-from meshplan.v1 import planner_pb2
+from meshplan.v1 import plan_pb2, planner_pb2
 
 
 def as_json(message: Any, with_defaults: bool = True) -> dict[str, Any]:
@@ -22,6 +24,14 @@ def as_json(message: Any, with_defaults: bool = True) -> dict[str, Any]:
         always_print_fields_with_no_presence=with_defaults,
         unquote_int64_if_possible=True,  # type: ignore[call-arg]  # The stubs lag behind.
     )
+
+
+def summary_of(plan: Plan) -> plan_pb2.Plan:
+    """Without the parts that are too long to print."""
+    summary = copy.deepcopy(plan.proto)
+    summary.ClearField("program")
+    summary.ClearField("nodes")
+    return summary
 
 
 def print_json(message: Any, with_defaults: bool = True) -> None:

@@ -2,48 +2,107 @@
 
 import argparse
 import functools
-import json
-import re
+import itertools
 from collections.abc import Callable
+from typing import Any, NoReturn
 
+import meshplan
+from meshplan._cli import values
+from meshplan._errors import closest, suggestion
 from meshplan._render.analysis import DEFAULT_DEPTH
+from meshplan._render.text import printable
 from meshplan.v1.layout_pb2 import StandardLayout
 
-_PLAN_EXAMPLES = """examples:
-  meshplan plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
-  meshplan plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
-  meshplan plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'"""
-_ESTIMATE_EXAMPLES = """examples:
-  meshplan estimate graph.pb --cluster h100-80gb:8x8 --layout fsdp=16,tp=4,micro_batch=1
-  meshplan estimate graph.pb --cluster cluster.yaml --layout dp=8,zero=1,pp=8,recompute=full"""
-_FIT_EXAMPLES = """examples:
-  meshplan fit graph.pb --device h100-80gb --max-devices 256 --precision bf16-mixed"""
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
-_VERIFY_EXAMPLES = """examples:
-  meshplan verify train:small_example --cluster cpu:1x4 --mesh 2x2
-  meshplan verify train:small_example --plan plan.pb --steps 3"""
+_EXAMPLES = {
+    "": """
+        plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8 -o plan.pb
+        report plan.pb -o plan.html
+        plan --help""",
+    "capture": """
+        capture --hf-config config.json --batch 64 --seq 4096 --output graph.pb
+        capture train:example --upload --server planner:50051""",
+    "analyze": """
+        analyze --hf-config config.json --batch 1 --seq 4096 --device h100-80gb
+        analyze graph.pb --nodes --plan plan.pb""",
+    "plan": """
+        plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
+        plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
+        plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'""",
+    "estimate": """
+        estimate graph.pb --cluster h100-80gb:8x8 --layout fsdp=16,tp=4,micro_batch=1
+        estimate graph.pb --cluster cluster.yaml --layout dp=8,zero=1,pp=8,recompute=full""",
+    "fit": """
+        fit graph.pb --device h100-80gb --max-devices 256 --precision bf16-mixed""",
+    "verify": """
+        verify train:small_example --cluster cpu:1x4 --mesh 2x2
+        verify train:small_example --plan plan.pb --steps 3""",
+    "report": """
+        report plan.pb --output plan.html
+        report before.pb after.pb
+        report plan.pb --curve --model graph.pb
+        report 5f0c1a9e --server planner:50051""",
+    "plans": """
+        plans --server planner:50051 --label team=vision
+        plans show 5f0c1a9e --output plan.pb
+        plans report 5f0c1a9e --run-id 4711 --step-seconds 560ms --peak-bytes 45.2GiB""",
+    "solve": """
+        solve chain chain.json --json""",
+}
 
-_ANSWERS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
+
+class _Parser(argparse.ArgumentParser):
+    """Ends its help with examples, and answers a mistake with the nearest thing that it knows."""
+
+    def __init__(self, prog: str, **options: Any) -> None:
+        lines = _EXAMPLES.get(prog.partition(" ")[2], "").splitlines()[1:]
+        examples = "".join(f"\n  meshplan {line.strip()}" for line in lines)
+        super().__init__(
+            prog,
+            epilog=examples and f"examples:{examples}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # A later option would change what an abbreviation means.
+            **{key: value for key, value in options.items() if key != "allow_abbrev"},
+        )
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Before argparse, which would rather say that the option that was meant is missing.
+        has_commands = self._subparsers is not None
+        for word in itertools.takewhile(lambda word: word != "--", args):
+            if has_commands and not word.startswith("-"):
+                break
+            flag, known = word.partition("=")[0], self._option_string_actions
+            if flag.startswith("--") and flag not in known:
+                near = closest(flag.lstrip("-"), (x[2:] for x in known if x.startswith("--")))
+                hint = "; options come after the command" if has_commands else ""
+                self.error(f"the option {flag} is unknown{f'; try --{near}' if near else hint}")
+        return super().parse_known_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices:
+            self.error(f"{value!r} is unknown; {suggestion(value, action.choices)}")
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="meshplan",
-        description="Plans how to train a PyTorch model on a cluster.",
-        epilog="Exit status: 0 done, 2 bad input, 3 no plan fits, 1 anything else.",
+    parser = _Parser(
+        "meshplan",
+        description="Plans how to train a PyTorch model on a cluster.\n"
+        "Exit status: 0 done, 2 bad input, 3 no plan fits, 1 anything else.",
     )
+    parser.add_argument("--version", action="version", version=f"meshplan {meshplan.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def command(name: str, summary: str, examples: str | None = None) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog=examples,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,  # A later option would change what an abbreviation means.
-        )
-        _add_shared(subparser)
+    def bare_command(name: str, summary: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = bare_command(name, summary)
+        _add_model(subparser, "model", nargs="?")
+        _add_common(subparser)
         return subparser
 
     capture = command("capture", "record a model as a graph, without its weights")
@@ -57,7 +116,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", default="cpu", help="cpu (default), or e.g. h100-80gb")
     add(
         "--depth",
-        type=_depth,
+        type=values.depth,
         default=DEFAULT_DEPTH,
         metavar="N",
         help="levels of modules (default: %(default)s)",
@@ -66,7 +125,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--nodes", action="store_true", help="also list every node")
     add("--measure", action="store_true", help="run the nodes on a worker that has the device")
 
-    plan = command("plan", "find the fastest way to train within a memory budget", _PLAN_EXAMPLES)
+    plan = command("plan", "find the fastest way to train within a memory budget")
     _add_planning(plan, needs_cluster=True)
     _add_search(plan)
     add = plan.add_mutually_exclusive_group().add_argument
@@ -74,18 +133,14 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--curve", action="store_true", help="show time against memory, from the smallest budget up"
     )
-    plan.add_argument(
-        "--points", type=_points, default=8, metavar="N", help="of the curve (default: 8)"
-    )
+    _add_points(plan)
 
-    estimate = command(
-        "estimate", "predict the time and memory of your own layout", _ESTIMATE_EXAMPLES
-    )
+    estimate = command("estimate", "predict the time and memory of your own layout")
     add = estimate.add_argument
     add("--cluster", required=True, help=_CLUSTER_HELP)
     add(
         "--layout",
-        type=_layout,
+        type=values.layout,
         required=True,
         metavar="KEY=VALUE,...",
         help=f"of {', '.join(StandardLayout.DESCRIPTOR.fields_by_name)}; or the same as JSON",
@@ -94,23 +149,22 @@ def make_parser() -> argparse.ArgumentParser:
     _add_training(estimate)
     add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
 
-    fit = command("fit", "show the step time on each size of cluster that fits", _FIT_EXAMPLES)
+    fit = command("fit", "show the step time on each size of cluster that fits")
     add = fit.add_argument
     add("--device", required=True, help="a preset such as h100-80gb, or a cluster file")
-    add("--devices-per-node", type=_positive, default=8, metavar="N", help="default: 8")
-    add("--max-devices", type=_positive, required=True, metavar="N", help="the most to try")
+    add("--devices-per-node", type=values.positive, default=8, metavar="N", help="default: 8")
+    add("--max-devices", type=values.positive, required=True, metavar="N", help="the most to try")
     _add_training(fit)
     _add_search(fit)
 
-    verify = command(
-        "verify", "train with a plan on local processes, beside plain PyTorch", _VERIFY_EXAMPLES
-    )
+    verify = command("verify", "train with a plan on local processes, beside plain PyTorch")
     verify.add_argument("--plan", metavar="FILE", help="a saved plan; without it, one is made")
-    verify.add_argument("--steps", type=_positive, default=1, metavar="N", help="default: 1")
+    verify.add_argument("--steps", type=values.positive, default=1, metavar="N", help="default: 1")
     _add_planning(verify, needs_cluster=False)
     _add_search(verify, with_target=False)
 
-    _add_plans(commands.add_parser("plans", help="list a server's plans", allow_abbrev=False))
+    _add_report(bare_command("report", "show a plan, or compare two, in one HTML file"))
+    _add_plans(bare_command("plans", "list a server's plans"))
 
     solve = commands.add_parser("solve", help="run a solver alone, on a problem from a file")
     problems = solve.add_subparsers(dest="problem", metavar="PROBLEM", required=True)
@@ -125,16 +179,39 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("plan", metavar="PLAN", help="a plan's file, or the first digits of a stored plan's id")
+    add("other", metavar="OTHER", nargs="?", help="a second plan: what differs is shown first")
+    add(
+        "-o",
+        "--output",
+        default="report.html",
+        metavar="FILE",
+        help="- is stdout (default: report.html)",
+    )
+    add("--curve", action="store_true", help="also plan for other budgets; it needs the graph")
+    _add_points(parser)
+    add("--time-limit", type=values.seconds, metavar="SECONDS", help="for each point of the curve")
+    _add_model(parser, "--model")
+    _add_common(parser)
+
+
+def _add_points(parser: argparse.ArgumentParser) -> None:
+    summary = "of the curve (default: 8)"
+    parser.add_argument("--points", type=values.points, default=8, metavar="N", help=summary)
+
+
 def _add_plans(parser: argparse.ArgumentParser) -> None:
     _add_common(parser)
     add = parser.add_argument
     add("--graph", default="", metavar="FINGERPRINT", help="only those of this graph")
     _add_label(parser, "only those with this label")
-    add("--limit", type=_positive, default=50, metavar="N", help="the newest N (default: 50)")
+    add("--limit", type=values.positive, default=50, metavar="N", help="the newest N (default: 50)")
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
 
     def action(name: str, summary: str) -> Callable[..., object]:
-        subparser = actions.add_parser(name, help=summary, allow_abbrev=False)
+        subparser = actions.add_parser(name, help=summary)
         subparser.add_argument("id", metavar="ID", help="a plan's id, or its first digits")
         _add_common(subparser, default=argparse.SUPPRESS)  # They may come before the action too.
         return subparser.add_argument
@@ -145,15 +222,15 @@ def _add_plans(parser: argparse.ArgumentParser) -> None:
     action("delete", "delete a plan")
     note = action("report", "note how a plan did in a real run")
     note("--run-id", required=True, metavar="NAME", help="such as the scheduler's job id")
-    note("--step-seconds", type=_seconds, metavar="SECONDS", help="of a steady step")
-    note("--peak-bytes", type=int, metavar="N", help="of the fullest device")
+    note("--step-seconds", type=values.seconds, metavar="SECONDS", help="of a steady step")
+    note("--peak-bytes", type=values.size, metavar="SIZE", help="of the fullest device")
     note("--out-of-memory", action="store_true", help="the run failed for lack of memory")
 
 
 def _add_label(parser: argparse.ArgumentParser, summary: str) -> None:
     parser.add_argument(
         "--label",
-        type=_label,
+        type=values.label,
         action="append",
         default=[],
         metavar="NAME=VALUE",
@@ -166,13 +243,23 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
     add("--optimizer", default="adamw", help="adamw (default), sgd or none")
     add("--precision", help="bf16-mixed (default: the model's own dtypes)")
-    add("--time-limit", type=_seconds, metavar="SECONDS", help="then take the best plan so far")
+    add(
+        "--time-limit",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="or 2min; then the best plan so far",
+    )
     _add_label(parser, "keep the plan on the server under this label")
 
 
 def _add_search(parser: argparse.ArgumentParser, with_target: bool = True) -> None:
     add = parser.add_argument
-    add("--micro-batches", type=int, metavar="N", help="parts of the batch (default: searched)")
+    add(
+        "--micro-batches",
+        type=values.positive,
+        metavar="N",
+        help="parts of the batch (default: searched)",
+    )
     if with_target:
         add("--target", help="only the layouts of torchtitan, megatron or deepspeed")
 
@@ -180,12 +267,16 @@ def _add_search(parser: argparse.ArgumentParser, with_target: bool = True) -> No
 def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
     add = parser.add_argument
     add("--cluster", required=needs_cluster, help=_CLUSTER_HELP)
-    add("--mesh", type=_mesh, help="axis sizes, outermost first, such as 8x8 (default: searched)")
+    add(
+        "--mesh",
+        type=values.mesh,
+        help="axis sizes, outermost first, such as 8x8 (default: searched)",
+    )
     _add_training(parser)
     add("--host-memory", metavar="SIZE", help="of each node, for offload (default: no offload)")
     add(
         "--pin",
-        type=_pin,
+        type=values.pin,
         action="append",
         default=[],
         metavar="PATTERN:KEY=VALUE",
@@ -196,91 +287,21 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
     add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
+def _add_model(parser: argparse.ArgumentParser, name: str, nargs: str | None = None) -> None:
     add = parser.add_argument_group("the model, as MODEL or --hf-config").add_argument
     add(
-        "model",
-        nargs="?",
+        name,
+        nargs=nargs,
         metavar="MODEL",
         help="a graph file, a stored graph's fingerprint, "
         "or a module:function that returns (model, args, kwargs)",
     )
     add("--hf-config", metavar="PATH", help="a Hugging Face config.json, or its folder")
-    add("--batch", type=_positive, metavar="N", help="sequences in the global batch")
-    add("--seq", type=_positive, metavar="N", help="tokens in each sequence")
-    _add_common(parser)
+    add("--batch", type=values.positive, metavar="N", help="sequences in the global batch")
+    add("--seq", type=values.positive, metavar="N", help="tokens in each sequence, such as 8k")
 
 
 def _add_common(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     add = functools.partial(parser.add_argument, default=default)
     add("--json", action="store_true", help="print the result as JSON")
     add("--server", metavar="HOST:PORT", help="default: MESHPLAN_SERVER, or a private server")
-
-
-def _label(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not name.strip() or not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like team=vision")
-    return name.strip(), value.strip()
-
-
-def _positive(text: str) -> int:
-    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999999")
-    return int(text)
-
-
-def _depth(text: str) -> int:
-    if not re.fullmatch(r"0*[0-9]{1,2}", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 99")
-    return int(text)
-
-
-def _points(text: str) -> int:
-    if not 2 <= _positive(text) <= 100:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 2 to 100")
-    return int(text)
-
-
-def _mesh(text: str) -> list[int]:
-    return [
-        _positive(size) for size in re.split("[xX,\N{MULTIPLICATION SIGN}]", text.strip("()[], "))
-    ]
-
-
-def _seconds(text: str) -> float:
-    try:
-        return float(text.removesuffix("s"))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds") from None
-
-
-def _layout(text: str) -> object:
-    """The client checks the keys and their values."""
-    if text.lstrip().startswith("{"):
-        try:
-            return json.loads(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r} is not JSON: {error}") from None
-    layout: dict[str, int | str] = {}
-    for choice in re.sub(r"\s*=\s*", "=", text.lower()).replace(",", " ").split():
-        key, _, value = choice.partition("=")
-        key = key.replace("-", "_")
-        if not value or key in layout:
-            fault = "is given twice" if value else "is not like tp=8"
-            raise argparse.ArgumentTypeError(f"{key!r} {fault}")
-        layout[key] = int(value) if value.isdecimal() else _ANSWERS.get(value, value)
-    return layout
-
-
-def _pin(text: str) -> tuple[str, dict[str, str | bool]]:
-    pattern, _, choices = text.rpartition(":")
-    pairs = [choice.partition("=") for choice in choices.split(",")]
-    if not pattern or not all(value for _, _, value in pairs):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like '*.mlp:keep=input'")
-    pin: dict[str, str | bool] = {key.strip(): value.strip() for key, _, value in pairs}
-    if "offload" in pin:
-        if (answer := _ANSWERS.get(str(pin["offload"]).lower())) is None:
-            raise argparse.ArgumentTypeError(f"in {text!r}, offload must be yes or no")
-        pin["offload"] = answer
-    return pattern, pin

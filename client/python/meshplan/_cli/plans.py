@@ -3,10 +3,11 @@
 import argparse
 import itertools
 import os
+import sys
 
 from rich.console import Group
 
-from meshplan._cli.output import print_json, show
+from meshplan._cli.output import print_json, show, summary_of
 from meshplan._client import Client
 from meshplan._errors import InvalidRequest
 from meshplan._render.catalog import render_info, render_listing
@@ -18,13 +19,21 @@ _MIN_PREFIX = 6
 
 
 def plans(options: argparse.Namespace) -> None:
-    if not (options.server or os.getenv("MESHPLAN_SERVER")) and options.action is not None:
-        raise InvalidRequest("a private server has no plans: give --server or MESHPLAN_SERVER")
+    if not has_server(options):
+        hint = "a private server has no plans: give --server or MESHPLAN_SERVER"
+        if options.action is not None:
+            raise InvalidRequest(hint)
+        print(f"meshplan: {hint}", file=sys.stderr)
     with Client(options.server) as client:
         if options.action is None:
             _list(client, options)
         else:
-            _ACTIONS[options.action](client, _whole_id(client, options.id), options)
+            _ACTIONS[options.action](client, whole_id(client, options.id), options)
+
+
+def has_server(options: argparse.Namespace) -> bool:
+    """Whether the command has one that outlasts it."""
+    return bool(options.server or os.getenv("MESHPLAN_SERVER"))
 
 
 def _list(client: Client, options: argparse.Namespace) -> None:
@@ -41,9 +50,7 @@ def _show(client: Client, id: str, options: argparse.Namespace) -> None:
     if options.output is not None:
         plan.save(options.output)
     if options.json:
-        plan.proto.ClearField("program")
-        plan.proto.ClearField("nodes")
-        print_json(catalog_pb2.StoredPlan(plan=plan.proto, info=info))
+        print_json(catalog_pb2.StoredPlan(plan=summary_of(plan), info=info))
     else:
         show(Group(render_plan(plan.proto), render_info(plan.proto, info)))
 
@@ -65,7 +72,7 @@ def _report(client: Client, id: str, options: argparse.Namespace) -> None:
 _ACTIONS = {"show": _show, "delete": _delete, "report": _report}
 
 
-def _whole_id(client: Client, given: str) -> str:
+def whole_id(client: Client, given: str) -> str:
     start = given.strip().lower()
     if is_fingerprint(start):
         return start

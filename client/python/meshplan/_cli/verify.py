@@ -7,10 +7,11 @@ import functools
 import json
 import math
 import sys
-from collections.abc import Callable
 
 import meshplan
 from meshplan._cli.models import Example, example_builder
+from meshplan._cli.output import progress_line
+from meshplan._cli.planning import make_plan
 from meshplan._errors import InvalidRequest
 from meshplan._graph import Graph
 from meshplan._plan import Plan
@@ -19,7 +20,7 @@ from meshplan._render.text import counted, printable
 _MAX_RANKS = 32
 
 
-def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> None:
+def verify(options: argparse.Namespace) -> None:
     if (options.plan is None) == (options.cluster is None):
         raise InvalidRequest("verify needs either --plan FILE, or --cluster to make a plan")
     from meshplan import _verify  # Only now, as it imports torch.
@@ -29,7 +30,7 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
     build = functools.partial(_verify.runs.without_dropout, given)
     with contextlib.redirect_stdout(sys.stderr):
         graph = _capture(build())
-        plan = Plan.load(options.plan) if options.plan else make_plan(graph)
+        plan = Plan.load(options.plan) if options.plan else make_plan(options, graph)
         ranks = world_size(plan.proto.program)
         if ranks > _MAX_RANKS:
             raise InvalidRequest(
@@ -41,9 +42,10 @@ def verify(options: argparse.Namespace, make_plan: Callable[[Graph], Plan]) -> N
             )
         # The user's own model calls these.
         custom = {node.op for node in graph.proto.nodes if node.HasField("rule")}
-        checks = _verify.check_numbers(build, plan, options.steps, custom)
-        if plan.proto.cluster.device.type == "cpu":
-            checks += _verify.check_peaks(build, plan, custom)
+        with progress_line(f"training on {counted(ranks, 'rank')}"):
+            checks = _verify.check_numbers(build, plan, options.steps, custom)
+            if plan.proto.cluster.device.type == "cpu":
+                checks += _verify.check_peaks(build, plan, custom)
 
     if options.json:
         rows = [dataclasses.asdict(check) | {"passed": check.passed} for check in checks]

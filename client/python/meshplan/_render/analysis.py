@@ -34,6 +34,7 @@ _NODE_FIELDS: dict[str, Callable[[Any], str]] = {
     "fwd_comm": size,
     "bwd_comm": size,
     "activation_checkpoint": lambda regions: str(list(regions)),
+    "reruns": str,
     "to_offload": str,
     "sharding_spec": " ".join,
 }
@@ -80,7 +81,7 @@ def _cells(unit: Callable[[Any], str], *values: float) -> list[str]:
 def _modules(analysis: analysis_pb2.Analysis, depth: int) -> Table:
     timed = ["Time"] if analysis.measured_on else []
     table = _table(["Module"], ["Nodes", "Parameters", "Saved", "Forward", "Backward", *timed])
-    for level, module in sum_by_module(analysis, depth).walk():
+    for level, module in sum_by_module(analysis.nodes, analysis.parameter_sizes, depth).walk():
         name = f"{module.name or '(model)'}{f', each of {module.count}' * (module.count > 1)}"
         table.add_row(
             literal("  " * level + name),
@@ -103,7 +104,7 @@ def _nodes(analysis: analysis_pb2.Analysis) -> Table:
         if planned:
             cells.append(" ".join(node.sharding_spec))
             cells += _cells(size, node.fwd_comm + node.bwd_comm)
-            cells.append("yes" * bool(node.activation_checkpoint))
+            cells.append("yes" * bool(node.reruns))
         elif not measured:
             cells += _cells(flop, node.fwd_flop, node.bwd_flop)
         elif node.origin == analysis_pb2.ORIGIN_MEASURED:

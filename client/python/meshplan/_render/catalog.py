@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from meshplan._render.arrangement import mesh_of
+from meshplan._render.facts import mesh_of
 from meshplan._render.text import duration, literal, size
 from meshplan.v1 import catalog_pb2, plan_pb2
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.table import Column, Table
 
-from meshplan._render.arrangement import mesh_of
+from meshplan._render.facts import mesh_of
 from meshplan._render.text import duration, size
 from meshplan.v1 import plan_pb2
 

@@ -1,9 +1,9 @@
-"""An analysis summed by module, with equal layers folded."""
+"""Nodes summed by module, with equal layers folded."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from meshplan.v1 import analysis_pb2
 
@@ -12,7 +12,7 @@ Nodes = Sequence[analysis_pb2.MetaInfo]
 
 @dataclass(frozen=True)
 class Module:
-    """Sums over a module and all that is inside it, or over each of `count` equal modules."""
+    """Sums over a module and all that is inside it, or over each of several equal modules."""
 
     name: str
     nodes: int
@@ -21,8 +21,12 @@ class Module:
     fwd_flop: int
     bwd_flop: int
     seconds: float
+    traits: tuple[Hashable, ...] = ()  # Of its own nodes.
     children: tuple["Module", ...] = ()
     count: int = 1
+    all_nodes: Nodes = field(default=(), compare=False)
+    own_nodes: Nodes = field(default=(), compare=False)  # Those that are in no child.
+    members: tuple["Module", ...] = field(default=(), compare=False)  # If it stands for several.
 
     def walk(self, level: int = 0) -> Iterator[tuple[int, "Module"]]:
         yield level, self
@@ -30,14 +34,23 @@ class Module:
             yield from child.walk(level + 1)
 
 
-def sum_by_module(analysis: analysis_pb2.Analysis, depth: int) -> Module:
-    """The model, with `depth` levels below it. A module with one child shares its level."""
-    return _Summer(analysis.parameter_sizes).module("", analysis.nodes, 0, depth)
+def sum_by_module(
+    nodes: Nodes,
+    parameter_sizes: Mapping[str, int],
+    depth: int,
+    trait: Callable[[analysis_pb2.MetaInfo], Hashable] = lambda _: None,
+) -> Module:
+    """The model, with `depth` levels below it. A module with one child shares its level.
+
+    Neighbouring layers are folded if their sums are equal, and `trait` is for each of their nodes.
+    """
+    return _Summer(parameter_sizes, trait).module("", nodes, 0, depth)
 
 
 @dataclass(frozen=True)
 class _Summer:
     parameter_sizes: Mapping[str, int]
+    trait: Callable[[analysis_pb2.MetaInfo], Hashable]
 
     def module(self, name: str, nodes: Nodes, known: int, depth: int) -> Module:
         """The first `known` characters of the nodes' paths lead to this module."""
@@ -51,7 +64,14 @@ class _Summer:
             for child, members in groups.items()
             if child and depth > 0
         ]
-        return replace(self.sums(name, nodes), children=tuple(_fold(children)))
+        own = groups.get("", ()) if depth > 0 else nodes
+        return replace(
+            self.sums(name, nodes),
+            traits=tuple(map(self.trait, own)),
+            children=tuple(_fold(children)),
+            all_nodes=nodes,
+            own_nodes=own,
+        )
 
     def sums(self, name: str, nodes: Nodes) -> Module:
         parameters = {parameter for node in nodes for parameter in node.parameters}
@@ -82,5 +102,8 @@ def _fold(modules: Sequence[Module]) -> Iterator[Module]:
 
     for _, entries in itertools.groupby(enumerate(modules), likeness):
         first, *rest = (module for _, module in entries)
-        name = f"{{{first.name}-{rest[-1].name}}}" if rest else first.name
-        yield replace(first, name=name, count=1 + len(rest))
+        if rest:
+            name = f"{{{first.name}-{rest[-1].name}}}"
+            yield replace(first, name=name, count=1 + len(rest), members=(first, *rest))
+        else:
+            yield first

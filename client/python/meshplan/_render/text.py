@@ -4,9 +4,13 @@ import io
 from collections.abc import Sequence
 
 from rich.console import Console, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
 WIDTH = 100
+
+_SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_TIME_UNITS = ("us", "ms", "s")
 
 
 def plain(renderable: RenderableType, width: int = WIDTH) -> str:
@@ -26,8 +30,23 @@ def literal(text: str, style: str = "") -> Text:
     return Text(printable(text), style, overflow="fold")
 
 
+def table(*titles: str) -> Table:
+    """Columns are set to the right, but for those whose title starts with "<"."""
+    columns = (
+        Column(title.removeprefix("<"), justify="left" if title.startswith("<") else "right")
+        for title in titles
+    )
+    return Table(*columns, box=None, pad_edge=False)
+
+
 def size(count: int) -> str:
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"))
+    return _scaled(count, 1024, _SIZE_UNITS)
+
+
+def size_unit(count: int) -> tuple[str, float]:
+    """The unit in which `size` writes it, and that unit in bytes."""
+    power = _power(count, 1024, _SIZE_UNITS)
+    return _SIZE_UNITS[power], 1024**power
 
 
 def flop(count: int) -> str:
@@ -35,7 +54,17 @@ def flop(count: int) -> str:
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s")) if seconds else "0 s"
+    return _scaled(seconds * 1e6, 1000, _TIME_UNITS) if seconds else "0 s"
+
+
+def duration_unit(seconds: float) -> tuple[str, float]:
+    """The unit in which `duration` writes it, and that unit in seconds."""
+    power = _power(seconds * 1e6, 1000, _TIME_UNITS)
+    return _TIME_UNITS[power], 1000**power / 1e6
+
+
+def bandwidth(bytes_per_second: float) -> str:
+    return _scaled(bytes_per_second, 1000, ("B/s", "kB/s", "MB/s", "GB/s", "TB/s"))
 
 
 def counted(count: int, noun: str) -> str:
@@ -47,9 +76,15 @@ def listed(items: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
-def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+def _power(value: float, base: int, units: Sequence[str]) -> int:
     power = 0
-    while value >= base - 0.5 and power + 1 < len(units):
-        value, power = value / base, power + 1
-    whole = value >= 99.95 or (power == 0 and value == int(value))
+    while value >= (base - 0.5) * base**power and power + 1 < len(units):
+        power += 1
+    return power
+
+
+def _scaled(value: float, base: int, units: Sequence[str]) -> str:
+    power = _power(value, base, units)
+    value /= base**power
+    whole = value >= 99.95 or (power == 0 and value.is_integer())
     return f"{value:.{0 if whole else 1 if value >= 9.995 else 2}f} {units[power]}"

@@ -1,0 +1,120 @@
+"""`meshplan plan`, `meshplan estimate` and `meshplan fit`."""
+
+import argparse
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from meshplan._cli.curve import plan_curve
+from meshplan._cli.models import graph_or_fingerprint
+from meshplan._cli.output import as_json, progress_line, show, summary_of
+from meshplan._client import Client
+from meshplan._graph import Graph
+from meshplan._operation import OnProgress
+from meshplan._plan import Plan
+from meshplan._render.arrangement import render_fit
+from meshplan._render.curve import render_curve
+from meshplan._render.plan import render_plan
+from meshplan._render.text import printable
+
+
+def make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:
+    with Client(options.server) as client, progress_line("planning") as progress:
+        return _planner(options, client, graph, progress)()
+
+
+def plan(options: argparse.Namespace) -> None:
+    if options.curve:
+        return _curve(options)
+    return _put_out(options, make_plan(options, graph_or_fingerprint(options)))
+
+
+def estimate(options: argparse.Namespace) -> None:
+    graph = graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("estimating"):
+        plan = client.estimate(
+            graph,
+            options.cluster,
+            options.layout,
+            advise=not options.no_advice,
+            **_training(options),
+        )
+    _put_out(options, plan)
+
+
+def fit(options: argparse.Namespace) -> None:
+    graph = graph_or_fingerprint(options)
+    with (
+        Client(options.server) as client,
+        progress_line("planning"),
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        rows = client.fit(
+            graph,
+            options.device,
+            options.devices_per_node,
+            options.max_devices,
+            micro_batches=options.micro_batches,
+            target=options.target,
+            **_training(options),
+        )
+    for warning in caught:
+        print(f"meshplan: {printable(str(warning.message))}", file=sys.stderr)
+    if options.json:
+        print(json.dumps([as_json(row) for row in rows], indent=2))
+    else:
+        show(render_fit(rows))
+
+
+def _training(options: argparse.Namespace) -> dict[str, Any]:
+    """The options that all ways to plan have."""
+    names = ("memory_budget", "optimizer", "precision", "time_limit")
+    return {name: getattr(options, name) for name in names} | {"labels": dict(options.label)}
+
+
+def _planner(
+    options: argparse.Namespace, client: Client, graph: Graph | str, progress: OnProgress | None
+) -> Callable[..., Plan]:
+    """`Client.plan` with the command's options."""
+    pins: dict[str, dict[str, str | bool]] = {}
+    for pattern, choices in options.pin:
+        pins[pattern] = pins.pop(pattern, {}) | choices  # Later pins win, so it moves to the end.
+    return functools.partial(
+        client.plan,
+        graph,
+        options.cluster,
+        mesh=options.mesh,
+        micro_batches=options.micro_batches,
+        pins=pins,
+        target=getattr(options, "target", None),
+        measure=options.measure,
+        host_memory=options.host_memory,
+        progress=progress,
+        **_training(options),
+    )
+
+
+def _put_out(options: argparse.Namespace, plan: Plan) -> None:
+    if options.output is not None:
+        plan.save(options.output)
+    if not options.json:
+        return show(render_plan(plan.proto))
+    settings = {"settings": plan.settings()} if plan.proto.target else {}
+    return print(json.dumps(as_json(summary_of(plan)) | settings, indent=2))
+
+
+def _curve(options: argparse.Namespace) -> None:
+    graph = graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("planning") as progress:
+        search = _planner(options, client, graph, progress)
+        curve = plan_curve(search, search(), options.points)
+    if options.json:
+        fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
+        print(
+            json.dumps([{name: getattr(p.proto, name) for name in fields} for p in curve], indent=2)
+        )
+    else:
+        show(render_curve([each.proto for each in curve]))

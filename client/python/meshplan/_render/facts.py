@@ -1,0 +1,161 @@
+"""A plan in words, which the terminal and the report both show."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshplan._render.text import counted, duration, size
+from meshplan.v1 import layout_pb2, plan_pb2
+
+_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "none": "no optimizer"}
+
+
+class Fact(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
+    alarm: str = ""
+
+
+def title(plan: plan_pb2.Plan) -> str:
+    cluster, optimizer = plan.cluster, _OPTIMIZERS.get(plan.optimizer, plan.optimizer)
+    kind = "Estimate" if plan.HasField("layout") and not plan.target else "Plan"
+    text = (
+        f"{kind} for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
+        f"in {counted(cluster.nodes, 'node')}, with {optimizer}"
+    )
+    if plan.HasField("precision"):
+        text += f", computing in {plan.precision.compute_dtype}"
+    return text
+
+
+def headline(plan: plan_pb2.Plan) -> list[Fact]:
+    share = plan.peak_bytes / max(plan.memory_budget, 1)
+    memory = f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}"
+    if plan.target and not plan.over_budget:
+        memory += ": an estimate, not a promise"
+    sizes = [axis.size for axis in plan.mesh.axes]
+    links = ", ".join(
+        f"axis {axis} {'crosses nodes' if crosses_nodes(plan, axis) else 'stays inside a node'}"
+        for axis, count in enumerate(sizes)
+        if count > 1
+    )
+    facts = [
+        Fact("Step time", duration(plan.step_seconds), _origins(plan.step_by_origin)),
+        Fact("Peak memory", size(plan.peak_bytes), memory, "it does not fit" * plan.over_budget),
+        Fact("Mesh", describe_mesh(sizes), links),
+    ]
+    if plan.stages:
+        schedule = "interleaved 1F1B" if len(plan.stages) > meshes(plan) else "1F1B"
+        where = f"on {meshes(plan)} such meshes, {schedule}"
+        facts.append(Fact("Pipeline", f"{len(plan.stages)} stages", where))
+    if plan.micro_batches > 1:
+        facts.append(Fact("Accumulates", f"{plan.micro_batches:,}", "micro-batches in a step"))
+    if plan.HasField("layout"):
+        facts.append(Fact("Layout", plan.target or "given", describe_layout(plan.layout)))
+    else:
+        facts.append(Fact("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh"))
+    if plan.host_bytes:
+        facts.append(Fact("Offloaded", size(plan.host_bytes), "from each device to its host"))
+    return facts
+
+
+def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
+    """Of a plan with a layout: what is lost against the free plan, and what would gain most."""
+
+    def against(seconds: float) -> str:
+        change = seconds / plan.step_seconds - 1 if plan.step_seconds else 0
+        return f"{duration(seconds)} a step, {abs(change):.1%} {'more' if change > 0 else 'less'}"
+
+    facts = []
+    if plan.HasField("free_step_seconds"):
+        facts.append(Fact("Free plan", against(plan.free_step_seconds)))
+    if plan.HasField("advice"):
+        advice = plan.advice
+        result = f"{against(advice.step_seconds)}, in {size(advice.peak_bytes)}"
+        facts.append(Fact("Best change", f"{advice.change}: {result}"))
+    return facts
+
+
+def provenance(plan: plan_pb2.Plan) -> list[str]:
+    links = {"Inside a node": plan.cluster.intra_node, "Between nodes": plan.cluster.inter_node}
+    return [
+        *(f"Measured on {hardware}" for hardware in plan.measured_on),
+        *(f"{where}, by {link.measured_by}" for where, link in links.items() if link.measured_by),
+        f"id {plan.id}",
+    ]
+
+
+def memory_by_kind(memory: plan_pb2.MemoryByKind) -> dict[str, int]:
+    kinds = {
+        "parameters": memory.parameter_bytes,
+        "gradients": memory.gradient_bytes,
+        "optimizer": memory.optimizer_bytes,
+        "activations": memory.activation_bytes,
+        "gathered copies": memory.gathered_bytes,
+        "batch and buffers": memory.input_bytes,
+    }
+    if memory.workspace_bytes:
+        kinds["kernel workspace"] = memory.workspace_bytes
+    return kinds
+
+
+def time_by_kind(time: plan_pb2.TimeByKind) -> dict[str, float]:
+    kinds = {
+        "computation": time.compute_seconds,
+        "recomputation": time.recompute_seconds,
+        "activation traffic": time.collective_seconds,
+        "parameter traffic": time.parameter_traffic_seconds,
+        "optimizer": time.optimizer_seconds,
+    }
+    if time.offload_seconds:
+        kinds["offload"] = time.offload_seconds
+    if time.pipeline_seconds:
+        kinds["pipeline waits"] = time.pipeline_seconds
+    return kinds
+
+
+def meshes(plan: plan_pb2.Plan) -> int:
+    """The number of them in the pipeline."""
+    return len({stage.mesh for stage in plan.stages}) or 1
+
+
+def crosses_nodes(plan: plan_pb2.Plan, axis: int) -> bool:
+    span = math.prod(each.size for each in plan.mesh.axes[axis:])  # A group lies in one such run.
+    return plan.cluster.devices_per_node % max(span, 1) != 0
+
+
+def describe_layout(layout: layout_pb2.StandardLayout) -> str:
+    """As the command line takes it, without what is as by default."""
+    defaults = {"zero": 0, "micro_batch": 0, "recompute": "none", "attention": "pytorch"}
+    parts = []
+    for field, value in layout.ListFields():
+        if value is True:
+            parts.append(f"{field.name}=yes")
+        elif value != defaults.get(field.name, 1):
+            parts.append(f"{field.name}={value}")
+    return ", ".join(parts) or "dp=1"
+
+
+def describe_mesh(sizes: Iterable[int], meshes: int = 1, interleave: int = 1) -> str:
+    mesh = " x ".join(map(str, sizes))
+    if meshes <= 1:
+        return mesh
+    return f"{meshes} meshes of {mesh}" + (f", {interleave} stages each" if interleave > 1 else "")
+
+
+def mesh_of(plan: plan_pb2.Plan) -> str:
+    sizes = (axis.size for axis in plan.mesh.axes)
+    return describe_mesh(sizes, meshes(plan), len(plan.stages) // meshes(plan))
+
+
+def _origins(time: plan_pb2.TimeByOrigin) -> str:
+    if not (time.measured_seconds or time.scaled_seconds):
+        return "estimated, with no measurements"
+    parts = {
+        "measured": time.measured_seconds,
+        "scaled from measurements": time.scaled_seconds,
+        "estimated": time.estimated_seconds,
+    }
+    total = sum(parts.values()) or 1
+    return ", ".join(f"{value / total:.0%} {word}" for word, value in parts.items() if value)

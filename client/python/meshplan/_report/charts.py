@@ -1,0 +1,275 @@
+"""The report's charts, each as the JSON of a Plotly figure."""
+
+import html
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from meshplan._render import facts
+from meshplan._render.text import counted, duration, duration_unit, printable, size, size_unit
+from meshplan._report.schedule import Pass
+from meshplan.v1 import plan_pb2
+
+Chart = dict[str, Any]
+Plans = Sequence[plan_pb2.Plan]
+
+_INK, _MUTED, _GRID, _ALARM = "#1c2433", "#667085", "#e9ecf2", "#c62f3b"
+_BLUE, _ORANGE, _TEAL = "#3566d6", "#ec9a3c", "#22a195"
+# From the bottom of a stack to its top, so what stays for a whole step comes first.
+_MEMORY_COLOURS = {
+    "parameters": "#24408e",
+    "optimizer": "#6b8fe3",
+    "batch and buffers": "#a9b3c4",
+    "gradients": _TEAL,
+    "activations": _ORANGE,
+    "gathered copies": "#9668c9",
+    "kernel workspace": "#8a6a4f",
+}
+_TIME_COLOURS = {
+    "computation": _BLUE,
+    "recomputation": _ORANGE,
+    "activation traffic": _TEAL,
+    "parameter traffic": "#9668c9",
+    "optimizer": "#6b8fe3",
+    "offload": "#8a6a4f",
+    "pipeline waits": "#a9b3c4",
+}
+_PASSES = {
+    plan_pb2.PASS_PROLOGUE: "prologue",
+    plan_pb2.PASS_FORWARD: "forward",
+    plan_pb2.PASS_BACKWARD: "backward",
+    plan_pb2.PASS_UPDATE: "optimizer",
+}
+# A budget this many times the peak would flatten a chart, so it is left off the scale.
+_FAR_BUDGET = 4
+
+
+def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
+    periods = plan.timeline
+    kinds = [facts.memory_by_kind(period.peak_by_kind) for period in periods]
+    peak = max(period.peak_bytes for period in periods)
+    unit, scale = size_unit(peak)
+    figure = _figure(360, hovermode="x")
+    for kind, colour in _MEMORY_COLOURS.items():
+        if any(heights := [each.get(kind, 0) / scale for each in kinds]):
+            figure.add_scatter(
+                name=kind,
+                y=[*heights, heights[-1]],
+                stackgroup="memory",
+                fillcolor=colour,
+                line={"width": 0, "shape": "hv"},
+                hoverinfo="skip",
+            )
+    labels = [
+        _lines(
+            f"{_PASSES.get(getattr(period, 'pass'), '')} {period.module}",
+            f"{size(period.peak_bytes)} at most, for {duration(period.seconds)}",
+            *(f"{kind}: {size(count)}" for kind, count in each.items() if count),
+        )
+        for period, each in zip(periods, kinds, strict=True)
+    ]
+    heights = [period.peak_bytes / scale for period in periods]
+    figure.add_scatter(
+        x0=0.5, y=heights, mode="none", hovertext=labels, hoverinfo="text", showlegend=False
+    )
+    top = _mark_budget(figure, "y", plan.memory_budget, peak, scale)
+    highest = heights.index(max(heights))
+    place = highest / len(periods)
+    figure.add_annotation(
+        x=highest + 0.5,
+        y=peak / scale,
+        text=f"peak {size(peak)}",
+        ax=-70 if place > 0.2 else 70,
+        ay=-26,
+        arrowhead=0,
+        arrowwidth=1,
+        arrowcolor=_INK,
+        font_color=_INK,
+    )
+    _mark_passes(figure, [getattr(period, "pass") for period in periods])
+    figure.update_yaxes(title_text=f"{unit} on one device", range=[0, 1.17 * top / scale])
+    return _json(figure)
+
+
+def memory_at_the_peak(plans: Plans) -> Chart:
+    return _bars([facts.memory_by_kind(plan.peak_by_kind) for plan in plans], _MEMORY_COLOURS, size)
+
+
+def time_of_a_step(plans: Plans) -> Chart:
+    return _bars([facts.time_by_kind(plan.step_by_kind) for plan in plans], _TIME_COLOURS, duration)
+
+
+def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
+    meshes = facts.meshes(plan)
+    unit, scale = duration_unit(max(each.end for each in passes))
+    figure = _figure(110 + min(36 * meshes, 420), barmode="overlay", bargap=0.18)
+    is_sparse = len(passes) <= 100 * meshes
+    for is_backward, name, colour in ((False, "forward", _BLUE), (True, "backward", _TEAL)):
+        drawn = [each for each in passes if each.is_backward == is_backward]
+        figure.add_bar(
+            name=name,
+            orientation="h",
+            y=[each.stage % meshes for each in drawn],
+            base=[each.start / scale for each in drawn],
+            x=[(each.end - each.start) / scale for each in drawn],
+            marker={
+                "color": colour,
+                "opacity": [1 - 0.4 * (each.stage // meshes % 2) for each in drawn],
+                "line": {"color": "white", "width": 1 if is_sparse else 0.3},
+            },
+            text=[each.micro_batch for each in drawn] if is_sparse else None,
+            textposition="inside",
+            insidetextanchor="middle",
+            textangle=0,
+            textfont={"color": "white", "size": 11},
+            hovertext=[f"{name} of stage {p.stage}, micro-batch {p.micro_batch}" for p in drawn],
+            hoverinfo="text",
+        )
+    figure.update_layout(uniformtext={"minsize": 9, "mode": "hide"})
+    figure.update_xaxes(title_text=unit, rangemode="tozero")
+    figure.update_yaxes(
+        title_text="mesh", autorange="reversed", dtick=-(-meshes // 16), showgrid=False
+    )
+    return _json(figure)
+
+
+def time_against_memory(plans: Plans, curve: Plans) -> Chart:
+    """A lone plan is shown among its alternatives, and two beside each other."""
+    plan = plans[0]
+    others = [each for each in plan.runners_up if each.step_seconds and len(plans) == 1]
+    advice = [plan.advice] if plan.HasField("advice") and len(plans) == 1 else []
+    points: list[Any] = [*plans, *curve, *others, *advice]
+    peak, slowest = max(p.peak_bytes for p in points), max(p.step_seconds for p in points)
+    (x_unit, x_scale), (y_unit, y_scale) = size_unit(peak), duration_unit(slowest)
+    figure = _figure(340, showlegend=True)
+
+    def add(name: str, some: Sequence[Any], labels: Sequence[str], **style: Any) -> None:
+        costs = (f"{duration(each.step_seconds)} in {size(each.peak_bytes)}" for each in some)
+        figure.add_scatter(
+            name=name,
+            x=[each.peak_bytes / x_scale for each in some],
+            y=[each.step_seconds / y_scale for each in some],
+            hovertext=[*map(_lines, labels, costs)],
+            hoverinfo="text",
+            **{"mode": "markers"} | style,
+        )
+
+    if curve:
+        style = {"mode": "lines+markers", "line_color": _TEAL, "marker_size": 7}
+        add("best within other budgets", curve, [*map(_arrangement, curve)], **style)
+    if others:
+        labels = [
+            f"{facts.describe_mesh(each.mesh, each.meshes, each.interleave)}: {each.reason}"
+            for each in others
+        ]
+        add("runners-up", others, labels, marker={"color": "#98a2b3", "size": 10})
+    if advice:
+        add("best change", advice, [plan.advice.change], marker={"color": _ORANGE, "size": 11})
+    names = ["this plan"] if len(plans) == 1 else ["A", "B"]
+    for each, name, colour in zip(plans, names, (_BLUE, _ORANGE), strict=False):
+        marker = {"color": colour, "size": 15, "symbol": "diamond"}
+        add(name, [each], [_arrangement(each)], marker=marker)
+    if all(each.memory_budget == plan.memory_budget for each in plans):
+        peak = _mark_budget(figure, "x", plan.memory_budget, peak, x_scale)
+    smallest, fastest = min(p.peak_bytes for p in points), min(p.step_seconds for p in points)
+    figure.update_xaxes(title_text=f"peak memory, {x_unit}", range=_around(smallest, peak, x_scale))
+    figure.update_yaxes(title_text=f"step time, {y_unit}", range=_around(fastest, slowest, y_scale))
+    return _json(figure)
+
+
+def _bars(
+    plans: Sequence[Mapping[str, float]], colours: Mapping[str, str], unit: Callable[[Any], str]
+) -> Chart:
+    """A bar for each kind, or for two plans a pair."""
+    kinds = [kind for kind in colours if any(kind in parts for parts in plans)]
+    is_pair = len(plans) == 2
+    height = 24 + len(kinds) * (42 if is_pair else 32) + 30 * is_pair
+    figure = _figure(height, bargap=0.3, showlegend=is_pair)
+    for parts, name, colour in zip(plans, "AB", (_BLUE, _ORANGE), strict=False):
+        values, total = [parts.get(kind, 0) for kind in kinds], sum(parts.values()) or 1
+        figure.add_bar(
+            name=name,
+            orientation="h",
+            y=kinds,
+            x=values,
+            marker_color=colour if is_pair else [colours[kind] for kind in kinds],
+            text=[f" {unit(value)} · {value / total:.0%}" for value in values],
+            textposition="outside",
+            textfont_color=_INK,
+            constraintext="none",
+            hoverinfo="skip",
+        )
+    longest = max(value for parts in plans for value in parts.values()) or 1
+    figure.update_xaxes(visible=False, range=[0, 1.4 * longest], fixedrange=True)
+    figure.update_yaxes(autorange="reversed", showgrid=False, fixedrange=True)
+    return _json(figure)
+
+
+def _around(least: float, most: float, scale: float) -> list[float]:
+    """With margins that are wide enough for near points to look near."""
+    margin = 0.08 * (most - least) + 0.04 * most
+    return [max(least - margin, 0) / scale, (most + margin) / scale]
+
+
+def _mark_budget(figure: go.Figure, axis: str, budget: int, peak: int, scale: float) -> int:
+    """Returns the bytes up to which the axis must reach."""
+    label = {"text": f"budget {size(budget)}", "font_color": _ALARM, "showarrow": False}
+    if budget > _FAR_BUDGET * peak:
+        label["text"] = f"{label['text']}, off the scale"
+        figure.add_annotation(label, xref="paper", yref="paper", x=0.005, y=1)
+        return peak
+    line, at = {"color": _ALARM, "dash": "dash", "width": 1.5}, budget / scale
+    if axis == "y":
+        figure.add_hline(at, line=line)
+        figure.add_annotation(label, xref="paper", x=0.005, y=at, yanchor="bottom")
+    else:
+        figure.add_vline(at, line=line)
+        figure.add_annotation(label, yref="paper", x=at, y=0.02, xanchor="right", xshift=-4)
+    return max(budget, peak)
+
+
+def _mark_passes(figure: go.Figure, passes: Sequence[Any]) -> None:
+    ticks, start = {}, 0
+    for kind, run in itertools.groupby(passes):
+        end = start + len(list(run))
+        if kind != plan_pb2.PASS_PROLOGUE:
+            ticks[(start + end) / 2] = _PASSES.get(kind, "")
+        if len(ticks) > 1 and len(ticks) <= len(_PASSES):
+            figure.add_vline(start, line={"color": "white", "width": 1})
+        start = end
+    figure.update_xaxes(
+        tickvals=[*ticks], ticktext=[*ticks.values()], range=[0, start], showgrid=False
+    )
+
+
+def _arrangement(plan: plan_pb2.Plan) -> str:
+    return f"{facts.mesh_of(plan)}, in {counted(plan.micro_batches or 1, 'part')} of the batch"
+
+
+def _lines(*lines: str) -> str:
+    """Plotly reads some tags in a label, so users' names must not look like any."""
+    return "<br>".join(html.escape(printable(line), quote=False) for line in lines)
+
+
+def _figure(height: int, **layout: Any) -> go.Figure:
+    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "ticklabelstandoff": 6}
+    axis["title"] = {"standoff": 10, "font_size": 13}
+    return go.Figure(
+        layout={
+            "template": {},
+            "height": height,
+            "margin": {"l": 4, "r": 8, "t": 8, "b": 4},
+            "font": {"family": "system-ui, sans-serif", "size": 13, "color": _MUTED},
+            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
+            "hoverlabel": {"bgcolor": _INK, "font_color": "white", "align": "left"},
+            "xaxis": axis,
+            "yaxis": axis,
+            **layout,
+        }
+    )
+
+
+def _json(figure: go.Figure) -> Chart:
+    return dict(figure.to_plotly_json())
