@@ -65,8 +65,11 @@ if(MESHPLAN_FAKE_DEVICE IN_LIST abilities)
   target_sources(meshplan-worker PRIVATE worker/simulate.cc)
 endif()
 
-add_library(meshplan_solve solve/chain_problem.cc)
-target_link_libraries(meshplan_solve PUBLIC meshplan_checkpoint)
+find_package(RapidJSON CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
+add_library(meshplan_solve solve/chain_problem.cc solve/inflating_stream.cc solve/strategy_problem.cc)
+target_link_libraries(meshplan_solve PUBLIC meshplan_checkpoint meshplan_strategies
+                      PRIVATE RapidJSON ZLIB::ZLIB)
 add_executable(meshplan-solve solve/main.cc)
 target_link_libraries(meshplan-solve PRIVATE meshplan_solve)
 

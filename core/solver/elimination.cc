@@ -111,6 +111,15 @@ Elimination::Elimination(CostGraph graph, int64_t max_table_size)
   for (Scope& scope : scopes_) {
     absl::erase_if(scope, [&](Variable v) { return absl::c_linear_search(fixed_, v); });
   }
+  AddSteps(order);
+}
+
+Elimination::Elimination(CostGraph graph, const std::vector<Variable>& order)
+    : graph_(std::move(graph)), scopes_(graph_.scopes) {
+  AddSteps(order);
+}
+
+void Elimination::AddSteps(const std::vector<Variable>& order) {
   // A table waits in the bucket of its first variable. The last bucket is for those that have none.
   const int steps = static_cast<int>(order.size());
   std::vector<int> position(graph_.domains.size(), steps);

@@ -42,6 +42,9 @@ class Elimination {
 
   explicit Elimination(CostGraph graph, int64_t max_table_size = 1 << 17);
 
+  // Exact, in an order of the caller's, which has every variable but kInput and kOutput.
+  Elimination(CostGraph graph, const std::vector<Variable>& order);
+
   bool exact() const { return fixed_.empty(); }
 
   // `tables` has a finite table for each scope of the graph. The result refers to this object.
@@ -57,6 +60,7 @@ class Elimination {
     int64_t batch, rows, columns;
   };
 
+  void AddSteps(const std::vector<Variable>& order);
   void AddStep(Variable variable, const std::vector<int>& bucket);
   Table Run(std::vector<Table>& tables) const;
   Assignment ChooseFixed(const std::vector<Table>& tables, Assignment assignment) const;

@@ -1,17 +1,28 @@
-// meshplan-solve: the solvers behind `meshplan solve`, which reads the user's file and calls this.
+// meshplan-solve: the solvers behind `meshplan solve`. Each reads its problem from standard input,
+// and writes the result as JSON.
 //
-//   meshplan-solve chain   reads a `ChainProblem`, and writes the result as JSON.
+//   meshplan-solve chain                reads a `ChainProblem`.
+//   meshplan-solve strategies SECONDS   reads the user's file, and has ended after that time.
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <iostream>
 #include <optional>
 #include <string_view>
+#include <thread>
 
 #include "absl/log/check.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/time/clock.h"
 #include "core/checkpoint/rotor.h"
 #include "core/checkpoint/simulate.h"
+#include "core/solver/strategies/solve.h"
 #include "server/solve/chain_problem.h"
+#include "server/solve/strategy_problem.h"
 
 namespace meshplan {
 namespace {
@@ -41,10 +52,34 @@ ExitStatus SolveChain() {
   return kDone;
 }
 
+ExitStatus SolveStrategies(absl::Duration time_limit) {
+  constexpr int kMaxThreads = 16;  // Each has its own messages and tables.
+  const absl::Time start = absl::Now();
+  const absl::StatusOr<strategies::Problem> problem = ReadStrategyProblem(STDIN_FILENO);
+  if (!problem.ok()) return Refuse(problem.status().message());
+  // To check and print the result, and to free the memory, takes longer for a larger file.
+  const absl::Duration reserve =
+      std::min(time_limit / 10, absl::Milliseconds(200)) + (absl::Now() - start) / 4;
+  const int threads = std::clamp<int>(std::thread::hardware_concurrency(), 1, kMaxThreads);
+  const std::optional<strategies::Result> result =
+      Solve(*problem, {.deadline = start + time_limit - reserve, .threads = threads});
+  if (!result) {
+    absl::PrintF("{\"min_usage_limit\": \"%d\"}\n", PeakUsage(*problem, Leanest(*problem)));
+    return kInfeasible;
+  }
+  absl::PrintF("{\"cost\": \"%d\", \"lower_bound\": \"%d\", \"strategies\": [%s]}\n", result->cost,
+               result->lower_bound, absl::StrJoin(result->strategies, ", "));
+  return kDone;
+}
+
 }  // namespace
 }  // namespace meshplan
 
 int main(int argc, char** argv) {
   if (argc == 2 && std::string_view(argv[1]) == "chain") return meshplan::SolveChain();
+  if (double seconds = 0; argc == 3 && std::string_view(argv[1]) == "strategies" &&
+                          absl::SimpleAtod(argv[2], &seconds)) {
+    return meshplan::SolveStrategies(absl::Seconds(seconds));
+  }
   return meshplan::Refuse("this program is run by `meshplan solve`");
 }

@@ -8,6 +8,7 @@ NAMES = [
     "analysis",
     "min-plus",
     "rotor",
+    "strategies",
     "checkpointing",
     "step",
     "service",

@@ -5,3 +5,4 @@ target_link_libraries(oracles PUBLIC meshplan_solver PRIVATE absl::check highs::
 
 meshplan_test(solver_test SOURCES elimination_test.cc min_plus_test.cc pipeline_test.cc search_test.cc
               LIBRARIES oracles)
+add_subdirectory(strategies)

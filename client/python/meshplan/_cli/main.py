@@ -13,7 +13,7 @@ from meshplan._cli.parser import make_parser
 from meshplan._cli.plans import plans
 from meshplan._cli.report import report
 from meshplan._cli.serve import serve
-from meshplan._cli.solve import solve_chain
+from meshplan._cli.solve import solve
 from meshplan._cli.verify import verify
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._render.text import printable, size
@@ -71,7 +71,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "verify": verify,
     "report": report,
     "plans": plans,
-    "solve": solve_chain,
+    "solve": solve,
     "serve": lambda options: serve(options.flags),
 }
 

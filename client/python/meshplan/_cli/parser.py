@@ -174,6 +174,19 @@ def make_parser() -> argparse.ArgumentParser:
     add = chain.add_argument
     add("file", metavar="FILE", help="JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
     add("--json", action="store_true", help="print the result as JSON")
+    strategies = problems.add_parser(
+        "strategies", help="a strategy for each node, within a memory limit", allow_abbrev=False
+    )
+    add = strategies.add_argument
+    add("file", metavar="FILE", help="JSON in the IOPDDL contest's format, plain or gzipped")
+    add(
+        "--time-limit",
+        type=values.seconds,
+        default=60,
+        metavar="SECONDS",
+        help="then take the best so far; it includes reading the file (default: 60)",
+    )
+    add("--json", action="store_true", help="print the result as JSON")
 
     commands.add_parser("serve", help="run a server; `serve --help` lists its flags")
     return parser

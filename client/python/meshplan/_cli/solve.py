@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import math
 import subprocess
+import time
 from pathlib import Path
+from typing import Any
 
 from meshplan import _files
 from meshplan._errors import Infeasible, InvalidRequest
@@ -11,15 +14,48 @@ from meshplan._programs import find_program
 
 _TIMES, _SIZES = ("ftime", "btime"), ("x", "xbar", "ftmp", "btmp")
 _BAD_INPUT, _INFEASIBLE = 2, 3
+_LONGEST_START_SECONDS = 1.0
 
 
-def solve_chain(options: argparse.Namespace) -> None:
+def solve(options: argparse.Namespace) -> None:
+    {"chain": _solve_chain, "strategies": _solve_strategies}[options.problem](options)
+
+
+def _solve_chain(options: argparse.Namespace) -> None:
     try:
         numbers = _read_chain(Path(options.file).read_bytes())
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{options.file}: {error}") from None
-    command = [find_program("meshplan-solve"), "chain"]
-    run = subprocess.run(command, input=" ".join(map(str, numbers)), text=True, capture_output=True)
+    result = _run(options, input=" ".join(map(str, numbers)))
+    if (least := result.get("min_budget")) is not None:
+        message = f"no sequence fits in {numbers[0]}; the smallest budget that fits is {least}"
+        raise Infeasible(message, least)
+    if not options.json:
+        print(f"time {result['time']}\n{' '.join(result['sequence'])}")
+
+
+def _solve_strategies(options: argparse.Namespace) -> None:
+    limit = options.time_limit
+    if not 0 < limit < math.inf:
+        raise InvalidRequest(f"--time-limit is {limit:g}, but must be a positive number of seconds")
+    # Starting Python counts too. It kept one core busy, so the processor's clock tells how long.
+    started = min(time.process_time(), limit / 2, _LONGEST_START_SECONDS)
+    with Path(options.file).open("rb") as file:
+        result = _run(options, str(limit - started), stdin=file)
+    if (least := result.get("min_usage_limit")) is not None:
+        message = f"no strategies fit; the smallest usage_limit that fits is {least}"
+        raise Infeasible(message, int(least))
+    if not options.json:
+        cost, bound = int(result["cost"]), int(result["lower_bound"])
+        gap = "optimal" if cost == bound else f"{(cost - bound) / max(abs(cost), 1):.3%} below"
+        print(f"cost {cost}\nlower bound {bound} ({gap})")
+        print(*result["strategies"])
+
+
+def _run(options: argparse.Namespace, *arguments: str, **source: Any) -> Any:
+    """The solver's result, which it prints if JSON is asked for."""
+    command = [find_program("meshplan-solve"), options.problem, *arguments]
+    run = subprocess.run(command, text=True, capture_output=True, **source)
     if run.returncode == _BAD_INPUT:
         raise InvalidRequest(f"{options.file}: {run.stderr.strip()}")
     if run.returncode not in (0, _INFEASIBLE):
@@ -27,12 +63,7 @@ def solve_chain(options: argparse.Namespace) -> None:
     result = json.loads(run.stdout)
     if options.json:
         print(json.dumps(result))
-    if run.returncode == _INFEASIBLE:
-        least = result["min_budget"]
-        message = f"no sequence fits in {numbers[0]}; the smallest budget that fits is {least}"
-        raise Infeasible(message, least)
-    if not options.json:
-        print(f"time {result['time']}\n{' '.join(result['sequence'])}")
+    return result
 
 
 def _read_chain(data: bytes) -> list[float]:

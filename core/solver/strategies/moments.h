@@ -1,0 +1,15 @@
+#ifndef MESHPLAN_CORE_SOLVER_STRATEGIES_MOMENTS_H_
+#define MESHPLAN_CORE_SOLVER_STRATEGIES_MOMENTS_H_
+
+#include "absl/time/time.h"
+#include "core/solver/strategies/model.h"
+
+namespace meshplan::strategies {
+
+// Drops moments that fit whenever another does, and renumbers the rest. Where layers choose alike,
+// a moment in the fullest layer stands for the same moment in all others.
+void DropImpliedMoments(Model& model, absl::Time deadline);
+
+}  // namespace meshplan::strategies
+
+#endif  // MESHPLAN_CORE_SOLVER_STRATEGIES_MOMENTS_H_

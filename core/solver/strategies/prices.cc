@@ -1,0 +1,94 @@
+#include "core/solver/strategies/prices.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace meshplan::strategies {
+
+// The first price is what a typical variable would pay to keep its memory.
+Prices::Prices(const Model& model) : model_(&model) {
+  double log_sum = 0, weight = 0;
+  for (const Model::Choice& choice : model.variables) {
+    if (choice.loads.empty()) continue;
+    double usage = 0, cost = std::ranges::max(choice.costs);
+    for (const Load& load : choice.loads) usage += std::ranges::max(load.usages);
+    for (const Arc& arc : choice.arcs) cost += std::ranges::max(arc.matrix->costs);
+    if (usage == 0 || cost >= kCeiling) continue;
+    log_sum += usage * std::log((cost + 1) / usage);
+    weight += usage;
+  }
+  first_ = weight > 0 ? std::exp(log_sum / weight) : 1;
+}
+
+double Prices::Of(Span span) const {
+  const auto before = [&](int moment) {
+    return sums_[std::ranges::lower_bound(moments_, moment) - moments_.begin()];
+  };
+  return before(span.end) - before(span.begin);
+}
+
+void Prices::Charge(Variable v, std::vector<double>& costs) const {
+  for (const auto& [span, usages] : model_->variables[v].loads) {
+    const double price = Of(span);
+    if (price == 0) continue;
+    for (int value = 0; value < usages.size(); ++value) costs[value] += price * usages[value];
+  }
+}
+
+// From the sums, so that their rounding is the same as in `Of`.
+double Prices::WorthOfRoom() const {
+  double worth = 0;
+  for (int i = 0; i < size(); ++i) worth += (sums_[i + 1] - sums_[i]) * model_->room[moments_[i]];
+  return worth;
+}
+
+void Prices::Scale(double factor) {
+  for (double& price : prices_) price *= factor;
+  Sum();
+}
+
+void Prices::Adjust(const Profile& excess, double scale, double step) {
+  constexpr double kPeakShare = 0.2;    // Of the total, that the peak grows as if it had.
+  constexpr double kNegligible = 1e-4;  // Of the total.
+  const auto growth = [&](double over) {
+    return std::exp(step * std::clamp(over / scale, -1., 1.));
+  };
+  const double before = moments_.empty() ? first_ : total();
+  int kept = 0;
+  for (int i = 0; i < size(); ++i) {
+    moments_[kept] = moments_[i];
+    prices_[kept] = prices_[i] * growth(excess.Peak({moments_[i], moments_[i] + 1}));
+    if (prices_[kept] > kNegligible * before) ++kept;
+  }
+  moments_.resize(kept);
+  prices_.resize(kept);
+
+  if (excess.Peak() > 0) {
+    const int peak = excess.PeakMoment();
+    const size_t i = std::ranges::lower_bound(moments_, peak) - moments_.begin();
+    if (i == size() || moments_[i] != peak) {
+      moments_.insert(moments_.begin() + i, peak);
+      prices_.insert(prices_.begin() + i, kept == 0 ? before : 0);
+    }
+    prices_[i] += std::max(0., kPeakShare * before - prices_[i]) * (growth(excess.Peak()) - 1);
+  }
+  Sum();
+  // Above this a unit of memory outweighs any cost, and the search's floats would overflow.
+  if (total() > kCeiling) Scale(0.5 * kCeiling / total());
+}
+
+void Prices::Sum() {
+  sums_.resize(prices_.size() + 1);
+  std::partial_sum(prices_.begin(), prices_.end(), sums_.begin() + 1);
+}
+
+void PriceSteps::Take(const Profile& excess, double step, Prices& prices) {
+  if (excess.Peak() <= 0 && prices.empty()) return;
+  constexpr double kMemory = 0.8;
+  const double distance = std::abs(excess.Peak()) + 1;
+  distance_ = distance_ == 0 ? distance : std::lerp(distance, distance_, kMemory);
+  prices.Adjust(excess, distance_, step);
+}
+
+}  // namespace meshplan::strategies

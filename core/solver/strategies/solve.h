@@ -1,0 +1,28 @@
+#ifndef MESHPLAN_CORE_SOLVER_STRATEGIES_SOLVE_H_
+#define MESHPLAN_CORE_SOLVER_STRATEGIES_SOLVE_H_
+
+#include <optional>
+
+#include "absl/time/time.h"
+#include "core/solver/strategies/problem.h"
+
+namespace meshplan::strategies {
+
+struct Options {
+  absl::Time deadline = absl::InfiniteFuture();
+  int threads = 1;
+};
+
+struct Result {
+  Strategies strategies;  // They fit.
+  Total cost = 0;
+  Total lower_bound = 0;  // No strategies that fit cost less.
+};
+
+// The best strategies found by the deadline, or sooner if they are proved optimal. Nothing if none
+// fit. However early the deadline, it returns strategies if there are any.
+std::optional<Result> Solve(const Problem& problem, const Options& options);
+
+}  // namespace meshplan::strategies
+
+#endif  // MESHPLAN_CORE_SOLVER_STRATEGIES_SOLVE_H_
