@@ -65,6 +65,7 @@ target_sources(
           replay/offload.cc
           replay/optimizer.cc
           replay/recorder.cc
+          replay/repeats.cc
           replay/replay.cc
           replay/schedule.cc
           simulator.cc

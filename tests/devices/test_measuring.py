@@ -137,7 +137,7 @@ def test_a_planted_time_changes_the_plan_and_its_origin(start_toy, connect):
 
 def test_a_planted_workspace_raises_the_promise(start_toy, connect):
     client = connect("--remote_workers", start_toy(planted=f"aten::gelu {WORKSPACE} 1").address)
-    plan = functools.partial(client.plan, stack(), f"{GPU}:1x1")
+    plan = functools.partial(client.plan, stack(), f"{GPU}:1x1", micro_batches=1)
     before = plan()
     client.analyze(stack(), GPU, measure=True)
     after = plan()

@@ -37,7 +37,7 @@ def make_plan(client, build, mesh, budget=None, optimizer="none", **options):
 
 def check(build, plan, steps=1):
     """Asserts that the plan trains as one process does, within 3% of its promised peak."""
-    check_numbers(build, plan, steps)
+    check_numbers(build, plan, steps, limit=4e-2 if plan.proto.HasField("precision") else 1e-3)
     check_peaks(build, plan)
 
 

@@ -38,7 +38,7 @@ def batch(seed):
     return torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(seed))
 
 
-def layers_plan(data, meshes, stages, count, frozen=0, **storage):
+def layers_plan(data, meshes, stages, count, frozen=0, dtype="float32", **storage):
     """A segment for each layer, whose rows are split over `data` devices."""
     plan = programs.empty_plan(data)
     program = plan.proto.program
@@ -47,7 +47,7 @@ def layers_plan(data, meshes, stages, count, frozen=0, **storage):
         program_pb2.Schedule(kind=f"SCHEDULE_KIND_{kind}", meshes=meshes, micro_batches=count)
     )
     program.schedule.splits["x"].blocks = data
-    program.inputs.add(name="x", type={"dtype": "float32", "shape": [ROWS, WIDTH]}, argument="0")
+    program.inputs.add(name="x", type={"dtype": dtype, "shape": [ROWS, WIDTH]}, argument="0")
     for index, name in enumerate(WEIGHTS[:-1]):
         tensor_type = {"dtype": "float32", "shape": [WIDTH, WIDTH]}
         value = graph_pb2.Input(
@@ -57,7 +57,7 @@ def layers_plan(data, meshes, stages, count, frozen=0, **storage):
         program.parameters.add(input=value, placement=[{}], gradient_placement=[gradient])
 
     def segment(inputs, output, *ops, requires_grad=False):
-        local = {"dtype": "float32", "shape": [ROWS // count // data, WIDTH]}
+        local = {"dtype": dtype, "shape": [ROWS // count // data, WIDTH]}
         graph = program.graphs.add()
         for name in inputs:
             graph.inputs.add(name=name, type=local, requires_grad=requires_grad)
@@ -84,7 +84,7 @@ def layers_plan(data, meshes, stages, count, frozen=0, **storage):
         if index % 2:
             stage.regions.add(begin=len(stage.segments) - 1, end=len(stage.segments))
         is_shared = stages == 1 and name == WEIGHTS[0]
-        if data > 1 and not (is_shared and index > 0):
+        if storage and not (is_shared and index > 0):
             (stage if is_shared else stage.segments[-1]).groups.append(len(program.groups))
             program.groups.add(parameters=[WEIGHTS.index(name)], **storage)
     program.stages[0].segments.append(segment(["h1"], "first", gather))
@@ -122,6 +122,25 @@ def test_one_device_accumulates():
 @pytest.mark.parametrize(("meshes", "stages", "count"), [(1, 1, 3), (2, 2, 3), (2, 6, 4)])
 def test_every_storage_trains(meshes, stages, count):
     ranks.on_gloo(2 * meshes, check_storages, meshes, stages, count)
+
+
+def mixed_gradients(plan):
+    planned = meshplan.apply(Layers(), plan)
+    for run in (planned.evaluate, planned.step, planned.step):
+        run(batch(0).bfloat16())
+    return {name: parameter.grad / 2 for name, parameter in planned.named_parameters()}
+
+
+@pytest.mark.parametrize("meshes", [1, 2])
+def test_a_group_without_axes_casts_its_master_weights(meshes):
+    storage = {"gather": "GATHER_PER_STEP", "compute_dtype": "bfloat16"}
+    plan = layers_plan(1, meshes, meshes, 3, dtype="bfloat16", **storage)
+    (plain := Layers())(batch(0))[0].backward()
+    for gradients in ranks.on_gloo(meshes, mixed_gradients, plan):
+        for name, gradient in gradients.items():
+            expected = plain.get_parameter(name).grad
+            assert gradient.dtype == torch.float32
+            assert (gradient - expected).norm() < 0.05 * expected.norm()
 
 
 def check_three_meshes():

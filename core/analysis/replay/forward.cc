@@ -7,7 +7,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/analysis/replay/collective.h"
-#include "core/analysis/replay/fsdp.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
@@ -51,7 +50,6 @@ ForwardPass::ForwardPass(const Program& program, NamedTensors parameters, FakeDe
     interpreters_.push_back(OrThrow(Interpreter::Create(graph, device.device())));
     written_.push_back(WrittenInputs(interpreters_.back()));
   }
-  borders_.resize(program.regions.size());
 }
 
 void ForwardPass::FindReaders(const Stage& stage, absl::Span<const std::string> results) {
@@ -63,10 +61,6 @@ void ForwardPass::FindReaders(const Stage& stage, absl::Span<const std::string> 
     for (const std::string& name : program_.segments[index].inputs) last_reader_[name] = index;
   }
   for (const std::string& name : results) last_reader_[name] = stage.end;
-  for (size_t i = 0; i < borders_.size(); ++i) {
-    const Region& region = program_.regions[i];
-    if (stage.begin <= region.begin && region.end <= stage.end) borders_[i] = BordersOf(region);
-  }
 }
 
 ForwardPass::Borders ForwardPass::BordersOf(const Region& region) const {
@@ -108,7 +102,8 @@ void ForwardPass::TakeMicroBatch(const Stage& stage, NamedTensors& values) const
   }
 }
 
-ForwardPass::Tensors ForwardPass::RunStage(int index, NamedTensors values,
+ForwardPass::Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs,
+                                           NamedTensors values,
                                            absl::Span<const std::string> results) {
   const Stage& stage = program_.stages[index];
   FindReaders(stage, results);
@@ -127,7 +122,12 @@ ForwardPass::Tensors ForwardPass::RunStage(int index, NamedTensors values,
   std::ranges::for_each(std::views::values(values), stay);
 
   for (int group : stage.shared_groups) EnterGroup(group, {});
-  RunRange(stage.begin, stage.end, program_.regions, {}, values);
+  for (const auto& [begin, end, renames] : runs) {
+    NamedTensors renamed;
+    for (const auto& [from, to] : renames) renamed[to] = std::move(values.extract(from).mapped());
+    values.merge(renamed);
+    RunRange(begin, end, program_.regions, {}, values);
+  }
   recorder_.FinishForward();
   Tensors found = LookUp(results, values);
   for (int group : std::views::reverse(stage.shared_groups)) LeaveGroup(group, {found.data(), 1});
@@ -156,7 +156,8 @@ void ForwardPass::RunRegion(absl::Span<const Region> regions, Context context,
   std::optional<Offload> offload;
   if (region.offload) offload.emplace(device_, resident_);
   if (region.recompute) {
-    const Borders& borders = borders_[&region - program_.regions.data()];
+    if (!borders_.contains(&region)) borders_[&region] = BordersOf(region);
+    const Borders& borders = borders_.at(&region);
     context.kept = std::make_shared<KeptResults>(device_);
     const auto body = [=, this, &region, &borders](absl::Span<const at::Tensor> given, bool again) {
       const absl::Cleanup restore = [&, work = device_.work()] {

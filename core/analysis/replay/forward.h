@@ -10,10 +10,12 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/node_hash_map.h"
 #include "core/analysis/interpreter.h"
 #include "core/analysis/replay/checkpoint.h"
 #include "core/analysis/replay/offload.h"
 #include "core/analysis/replay/recorder.h"
+#include "core/analysis/replay/repeats.h"
 #include "core/analysis/simulator.h"
 #include "core/graph/program.h"
 
@@ -34,8 +36,8 @@ class ForwardPass {
 
   // One micro-batch, from the values of the whole batch and what the stage has received. Returns
   // the values named by `results`, of which only the first has a gradient.
-  std::vector<at::Tensor> RunStage(int index, NamedTensors values,
-                                   absl::Span<const std::string> results);
+  std::vector<at::Tensor> RunStage(int index, absl::Span<const Repeats::Run> runs,
+                                   NamedTensors values, absl::Span<const std::string> results);
 
  private:
   using Tensors = std::vector<at::Tensor>;
@@ -82,7 +84,7 @@ class ForwardPass {
   Recorder& recorder_;
   std::vector<Interpreter> interpreters_;  // By graph.
   std::vector<std::vector<int>> written_;  // By graph: the indices of the inputs that it writes.
-  std::vector<Borders> borders_;           // By region.
+  absl::node_hash_map<const Region*, Borders> borders_;
   absl::flat_hash_map<std::string_view, int> last_reader_;  // In the present stage.
   Storages resident_;
 };

@@ -14,6 +14,7 @@
 #include "core/analysis/replay/forward.h"
 #include "core/analysis/replay/ledger.h"
 #include "core/analysis/replay/recorder.h"
+#include "core/analysis/replay/repeats.h"
 #include "core/analysis/simulator.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/status.h"
@@ -54,8 +55,10 @@ const std::string& ResultOf(const Program& program, int stage) {
 // throws.
 class Replayer {
  public:
-  Replayer(const Program& program, DeviceType device, const Calibration* calibration, bool by_node)
+  Replayer(const Program& program, DeviceType device, const Calibration* calibration, bool by_node,
+           bool skips_repeats)
       : program_(program),
+        repeats_(program, skips_repeats),
         device_(device),
         simulator_(device_, calibration),
         recorder_(device_, recording_, by_node),
@@ -82,17 +85,21 @@ class Replayer {
     forward_.RunPrologue(values);
     StepTimeline timeline = {device_.memory().TakePeak(), device_.memory().live()};
 
+    timeline.stages.resize(stages);
+    sent_.resize(stages);
     std::vector<std::pair<int64_t, int64_t>> offloaded(meshes);
     for (int stage = 0; stage < stages; ++stage) {
+      if (repeats_.TwinOf(stage) != stage) continue;
       // A single micro-batch frees each value after its last reader.
       ASSIGN_OR_RETURN(
-          timeline.stages.emplace_back(),
+          timeline.stages[stage],
           RunMicroBatch(stage, micro_batches == 1 ? std::exchange(values, {}) : values));
       offloaded[stage % meshes].first += std::exchange(replay.offloaded_bytes, 0);
       offloaded[stage % meshes].second += std::exchange(replay.offloaded_storages, 0);
     }
     std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
     replay.unmeasured = simulator_.TakeUnmeasured();
+    repeats_.Fill(timeline.stages, replay);
     AccountForStep(program_, timeline, optimizer, device_.type(), recording_);
     return std::move(recording_);
   }
@@ -129,25 +136,26 @@ class Replayer {
   absl::StatusOr<StageTimeline> RunMicroBatch(int stage, NamedTensors values) {
     StageTimeline timeline;
     const bool is_last = stage + 1 == program_.stages.size();
-    recorder_.StartMicroBatch(program_.stages[stage].begin);
+    recorder_.StartMicroBatch(program_.segments.empty() ? PassSpan::kPrologue
+                                                        : program_.stages[stage].begin);
     at::Tensor received;  // It is held until backward has ended.
     if (stage > 0) {
-      received = values[ResultOf(program_, stage - 1)] = Receive(sent_.type, timeline.forward);
-      received.set_requires_grad(sent_.requires_grad);
+      const Input& before = sent_[repeats_.TwinOf(stage - 1)];
+      received = values[ResultOf(program_, stage - 1)] = Receive(before.type, timeline.forward);
+      received.set_requires_grad(before.requires_grad);
     }
     at::Tensor result = RunForward(stage, std::move(values), timeline);
-    sent_.type = TypeOf(result);
-    sent_.type.strides.clear();
-    sent_.requires_grad = result.requires_grad();
+    Input& sent = sent_[stage] = {.type = TypeOf(result), .requires_grad = result.requires_grad()};
+    sent.type.strides.clear();
     if (!is_last) {  // Only its history stays.
       result.contiguous();
-      result = WithoutData(result);
+      result = WithoutData(result, sent.type);
     }
     timeline.forward.spans = recorder_.TakeSpans();
 
     if (result.requires_grad()) {
       const at::Tensor gradient =
-          is_last ? result.new_empty(result.sizes()) : Receive(sent_.type, timeline.backward);
+          is_last ? result.new_empty(result.sizes()) : Receive(sent.type, timeline.backward);
       const auto before = [&](std::optional<uint64_t> function) {
         simulator_.BeforeFunction(function);
         recorder_.BeforeFunction(function);
@@ -174,7 +182,8 @@ class Replayer {
       names.push_back(output.value);
       copies.push_back(output.rows ? program_.schedule.micro_batches : 1);
     }
-    const std::vector<at::Tensor> results = forward_.RunStage(stage, std::move(values), names);
+    const std::vector<at::Tensor> results =
+        forward_.RunStage(stage, repeats_.RunsOf(stage), std::move(values), names);
     for (size_t i = 0; i < copies.size(); ++i) {
       const auto bytes = static_cast<int64_t>(results[i + 1].nbytes());
       timeline.output_bytes = CheckedSum(timeline.output_bytes, CheckedProduct(bytes, copies[i]));
@@ -190,40 +199,44 @@ class Replayer {
     return device_.Empty(type, &MemoryByKind::activation_bytes);
   }
 
-  at::Tensor WithoutData(const at::Tensor& tensor) {
-    at::Tensor empty = device_.Uncounted(sent_.type);
+  at::Tensor WithoutData(const at::Tensor& tensor, const TensorType& type) {
+    at::Tensor empty = device_.Uncounted(type);
     if (!tensor.requires_grad()) return empty;
     return RecordFunction({tensor}, {empty}, std::identity())[0];
   }
 
   const Program& program_;
+  const Repeats repeats_;
   Recording recording_;
   FakeDevice device_;
   Simulator simulator_;
   Recorder recorder_;
   ForwardPass forward_;
-  Input sent_;  // By the stage that ran last.
+  std::vector<Input> sent_;  // By each stage that has run.
 };
 
 absl::StatusOr<Recording> Run(const Program& program, Optimizer optimizer, DeviceType device,
-                              const Calibration* calibration, bool by_node) {
+                              const Calibration* calibration, bool by_node, bool skips_repeats) {
   absl::StatusOr<Recording> recording;
-  RETURN_IF_ERROR(
-      Catch([&] { recording = Replayer(program, device, calibration, by_node).Run(optimizer); }));
+  RETURN_IF_ERROR(Catch([&] {
+    recording = Replayer(program, device, calibration, by_node, skips_repeats).Run(optimizer);
+  }));
   return recording;
 }
 
 }  // namespace
 
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
-                                          DeviceType device, const Calibration* calibration) {
-  ASSIGN_OR_RETURN(Recording recording, Run(program, optimizer, device, calibration, false));
+                                          DeviceType device, const Calibration* calibration,
+                                          bool skips_repeats) {
+  ASSIGN_OR_RETURN(Recording recording,
+                   Run(program, optimizer, device, calibration, /*by_node=*/false, skips_repeats));
   return std::move(recording.replay);
 }
 
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
                                              DeviceType device, const Calibration* calibration) {
-  return Run(program, optimizer, device, calibration, true);
+  return Run(program, optimizer, device, calibration, /*by_node=*/true, /*skips_repeats=*/false);
 }
 
 }  // namespace meshplan

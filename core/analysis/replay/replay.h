@@ -10,8 +10,10 @@ namespace meshplan {
 // Runner::ReplayProgram on a fake device of this type. It is the twin of the Python client's
 // `_apply` package, and must allocate and free in the same order. It stands for the first rank of
 // each mesh, whose shards are the largest. LibTorch runs one micro-batch, however many there are.
+// `skips_repeats` changes only how long it takes.
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
-                                          DeviceType device, const Calibration* calibration);
+                                          DeviceType device, const Calibration* calibration,
+                                          bool skips_repeats = true);
 
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
                                              DeviceType device, const Calibration* calibration);

@@ -33,6 +33,8 @@ struct PassEvent {
   Kind kind = kNone;
   int index = 0;  // Of the group or parameter.
   int64_t bytes = 0;
+
+  bool names_group() const { return kPreForward <= kind && kind <= kCast; }
 };
 
 // The time up to an event. Its bytes are relative to those before the micro-batch's forward.

@@ -63,12 +63,12 @@ Problem EqualStages() {
 }
 
 TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
-  const PipelineSearch search(EqualStages(), 1, {2, 1}, 1, 50);
-  const PipelineSearch::Result result = search.Fastest({50, 50}).value();
+  const PipelineSearch search(EqualStages(), 1, {2, 1}, 1, 45);
+  const PipelineSearch::Result result = search.Fastest({45, 45}).value();
   EXPECT_EQ(search.cuts(), std::vector{4});
   EXPECT_EQ(result.peak_bytes, (std::vector<double>{2 * (10 + 10 + 1 + 1), 40}));
   EXPECT_EQ(result.seconds, 10);
-  EXPECT_FALSE(search.Fastest({7, 50}));
+  EXPECT_FALSE(search.Fastest({7, 45}));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan._apply.structure import mesh_count
@@ -59,7 +60,8 @@ class Mesh:
             grid = {PIPELINE_AXIS: self.count} | grid
         if grid:
             shape = tuple(grid.values())
-            self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
+            with unset_fake_temporarily():  # A mesh reads its ranks from a tensor.
+                self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
         # Every rank must take part in making a process group, even one for another mesh.
         for axes in dict.fromkeys(
             tuple(axes)
@@ -93,8 +95,9 @@ class Mesh:
     def flattened(self, *dimensions: Iterable[int]) -> DeviceMesh:
         """Like `submesh`, with each set of axes that is not empty merged into one dimension."""
         parts = [self.submesh(axes) for axes in dimensions if axes]
-        parts = [part._flatten() if part.ndim > 1 else part for part in parts]
-        return DeviceMesh._concatenate(parts) if len(parts) > 1 else parts[0]
+        with unset_fake_temporarily():
+            parts = [part._flatten() if part.ndim > 1 else part for part in parts]
+            return DeviceMesh._concatenate(parts) if len(parts) > 1 else parts[0]
 
     def _named(self, axes: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._names[axis] for axis in sorted(axes))
