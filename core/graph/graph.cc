@@ -19,6 +19,7 @@ void VisitValues(Arguments& args, const Visit& visit) {
 
 std::vector<ValueId> Node::Operands() const {
   std::vector<ValueId> operands;
+  operands.reserve(3);  // Enough for most.
   VisitValues(args, [&](ValueId id) { operands.push_back(id); });
   return operands;
 }

@@ -7,7 +7,7 @@
 
 namespace meshplan {
 
-// The name and the operator of the node that this process began to run last, each ended by NUL. A
+// The name and the operator of the node that a thread began to run last, each ended by NUL. A
 // worker keeps it in a mapped file, so that it can be read after a crash.
 struct LastNode {
   std::array<char, 256> name, op;
@@ -17,7 +17,8 @@ struct LastNode {
     op[node.op.copy(op.data(), op.size() - 1)] = '\0';
   }
 
-  static inline LastNode* kept = nullptr;  // If set, graphs must run one at a time.
+  // Only one thread at a time may have it.
+  static inline thread_local LastNode* kept = nullptr;
 };
 
 }  // namespace meshplan

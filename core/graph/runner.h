@@ -73,7 +73,7 @@ struct Recording {
 };
 
 // Runs graphs and programs for one type of device. The planner knows LibTorch only through this.
-// Not thread-safe.
+// Thread-safe.
 class Runner {
  public:
   virtual ~Runner() = default;

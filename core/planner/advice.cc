@@ -1,7 +1,6 @@
 #include "core/planner/advice.h"
 
 #include <algorithm>
-#include <array>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -12,20 +11,17 @@
 namespace meshplan {
 namespace {
 
-// In the order of their enum.
-constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "selective_attention",
-                                                             "selective_op", "full"};
-
 std::vector<Advice> Changes(const StandardLayout& given, int rows) {
   std::vector<Advice> changes;
   const auto add = [&](std::string_view name, const auto& from, const auto& to) -> Advice& {
     return changes.emplace_back(absl::StrCat(name, " ", from, " -> ", to), given);
   };
-  for (size_t mode = 0; mode < kRecomputeNames.size(); ++mode) {
+  const auto& names = StandardLayout::kRecomputeNames;
+  for (size_t mode = 0; mode < names.size(); ++mode) {
     const auto recompute = static_cast<StandardLayout::Recompute>(mode);
     if (recompute == given.recompute) continue;
-    add("recompute", kRecomputeNames[static_cast<int>(given.recompute)], kRecomputeNames[mode])
-        .layout.recompute = recompute;
+    add("recompute", names[static_cast<int>(given.recompute)], names[mode]).layout.recompute =
+        recompute;
   }
   if (given.tp > 1) {
     const bool is_on = given.sequence_parallel;

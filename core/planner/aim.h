@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <stop_token>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -20,12 +22,20 @@ class Deadline {
   explicit Deadline(absl::Duration limit)
       : half_(absl::Now() + limit / 2), end_(half_ + limit / 2) {}
 
-  bool Check() { return passed_ = passed_ || absl::Now() >= end_; }
+  // One that also ends when a stop is asked for, and leaves this one as it is.
+  Deadline Or(std::stop_token stop) const {
+    Deadline copy = *this;
+    copy.stop_ = std::move(stop);
+    return copy;
+  }
+
+  bool Check() { return passed_ = passed_ || stop_.stop_requested() || absl::Now() >= end_; }
   bool IsHalfGone() const { return absl::Now() >= half_; }
   bool passed() const { return passed_; }
 
  private:
   absl::Time half_, end_;
+  std::stop_token stop_;
   bool passed_ = false;
 };
 

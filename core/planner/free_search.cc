@@ -1,9 +1,7 @@
 #include "core/planner/free_search.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -17,32 +15,13 @@
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
 #include "core/planner/layout_tape.h"
-#include "core/planner/mesh_planner.h"
-#include "core/planner/outlook.h"
+#include "core/planner/race.h"
 
 namespace meshplan {
 namespace {
 
-using Candidate = MeshPlanner::Candidate;
-using Guess = Outlook::Guess;
-
 constexpr int kMaxDescents = 32;
 constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
-// Besides the plain arrangements, so many are searched, and at most so many of one mesh.
-constexpr int kMaxPromising = 8, kMaxAlike = 3;
-// By these factors a guess may be too high, beside that of another arrangement.
-constexpr double kGuessError = 1.05, kPlainError = 1.5;
-
-struct Entrant : MeshPlanner::Race {
-  Arrangement arrangement;
-  double guessed_seconds = 0;
-
-  const std::optional<Candidate>& shown() const { return best ? best : outrun; }
-};
-
-bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
-  return a && (!b || a->seconds() < b->seconds() * (1 - kSignificant));
-}
 
 std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
   const std::pair<double, std::string_view> excesses[] = {
@@ -61,16 +40,16 @@ std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
 class FreeSearch {
  public:
   FreeSearch(Workload& workload, Deadline& deadline)
-      : workload_(workload),
-        options_(workload.options()),
+      : options_(workload.options()),
         deadline_(deadline),
-        outlook_(workload) {}
+        field_(workload),
+        lookahead_(options_.threads) {}
 
   absl::StatusOr<Plan> Run(int64_t budget, const SearchObserver& observe) {
-    std::vector<Entrant> entrants;
-    ASSIGN_OR_RETURN(std::optional<Candidate> best, Jointly(budget, observe, entrants));
+    ASSIGN_OR_RETURN(Standings standings, Race(field_, budget, deadline_, lookahead_, observe));
+    auto& [entrants, best] = standings;
     if (best) {
-      RETURN_IF_ERROR(RefineLeaders(budget, entrants, best));
+      RETURN_IF_ERROR(RefineLeaders(budget, standings));
     } else if (!deadline_.Check()) {
       ASSIGN_OR_RETURN(best, WithFreeRegions(budget));
     }
@@ -96,107 +75,33 @@ class FreeSearch {
   }
 
   absl::StatusOr<std::optional<double>> Seconds(int64_t budget) {
-    std::vector<Entrant> entrants;
-    ASSIGN_OR_RETURN(std::optional<Candidate> best, Jointly(budget, {}, entrants));
+    ASSIGN_OR_RETURN(Standings standings, Race(field_, budget, deadline_, lookahead_));
+    std::optional<Candidate>& best = standings.best;
     if (!best) return std::nullopt;
-    RETURN_IF_ERROR(RefineLeaders(budget, entrants, best));
+    RETURN_IF_ERROR(RefineLeaders(budget, standings));
     RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
     return best->seconds();
   }
 
  private:
-  // It has no pipeline, and accumulates only if it must. These get the benefit of the doubt, since
-  // the outlook knows little about odd models.
-  bool IsPlain(const Arrangement& arrangement) const {
-    return arrangement.meshes == 1 &&
-           arrangement.micro_batches == std::max(options_.micro_batches, 1);
-  }
-
-  // Null if the model cannot run in an arrangement that nobody asked for.
-  absl::StatusOr<MeshPlanner*> PlannerOf(const Arrangement& arrangement) {
-    for (const auto& planner : planners_) {
-      if (planner->arrangement() == arrangement) return planner.get();
-    }
-    absl::StatusOr<std::unique_ptr<MeshPlanner>> planner =
-        MeshPlanner::Make(workload_, arrangement);
-    if (planner.ok()) return planners_.emplace_back(*std::move(planner)).get();
-    if (IsPlain(arrangement)) return planner.status();
-    return nullptr;
-  }
-
-  // By the joint search: in the plain arrangements that are not far behind, then in others for as
-  // long as they promise more. The remaining plain ones are the last resort.
-  absl::StatusOr<std::optional<Candidate>> Jointly(int64_t budget, const SearchObserver& observe,
-                                                   std::vector<Entrant>& entrants) {
-    std::vector<Guess> guesses = outlook_.Guesses(budget);
-    const double fastest = std::ranges::min(guesses, {}, &Guess::seconds).seconds;
-    const auto is_early = [&](const Guess& guess) {
-      return IsPlain(guess.arrangement) && guess.seconds <= kPlainError * fastest;
-    };
-    std::ranges::stable_sort(
-        guesses, {}, [&](const Guess& guess) { return is_early(guess) ? 0 : guess.seconds; });
-    std::optional<Candidate> best;
-    int promising = 0;
-    for (const Guess& guess : guesses) {
-      if (guess.least_bytes > 2.0 * budget) continue;
-      if (!IsPlain(guess.arrangement)) {
-        if (promising == kMaxPromising || !IsPromising(guess, best, entrants)) continue;
-        ++promising;
-      } else if (best && !is_early(guess)) {
-        continue;
-      }
-      if (deadline_.Check()) break;
-      ASSIGN_OR_RETURN(MeshPlanner* const planner, PlannerOf(guess.arrangement));
-      if (planner == nullptr) continue;
-      Entrant& entrant = entrants.emplace_back(
-          MeshPlanner::Race{best ? best->seconds() : kInfinity}, guess.arrangement, guess.seconds);
-      RETURN_IF_ERROR(planner->Improve(budget, deadline_, entrant));
-      if (IsFaster(entrant.best, best)) best = entrant.best;
-      if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
-    }
-    return best;
-  }
-
-  static bool IsPromising(const Guess& guess, const std::optional<Candidate>& best,
-                          const std::vector<Entrant>& entrants) {
-    if (std::isinf(guess.seconds)) return false;
-    int alike = 0;
-    double worst_guess = 0;  // Of those that did about as well as the best, scaled to its time.
-    for (const Entrant& entrant : entrants) {
-      const std::optional<Candidate>& own = entrant.shown();
-      if (best && own && own->seconds() < 1.25 * best->seconds()) {
-        worst_guess =
-            std::max(worst_guess, entrant.guessed_seconds * best->seconds() / own->seconds());
-      }
-      if (entrant.arrangement.mesh != guess.arrangement.mesh) continue;
-      alike += entrant.arrangement.micro_batches > 1;
-      // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
-      // short.
-      if (own && own->is_free &&
-          entrant.arrangement.micro_batches < guess.arrangement.micro_batches)
-        return false;
-    }
-    return alike < kMaxAlike && (!best || guess.seconds < worst_guess * kGuessError);
-  }
-
   // Free regions take long, so only the winner gets them, and the best plain arrangement.
-  absl::Status RefineLeaders(int64_t budget, std::vector<Entrant>& entrants,
-                             std::optional<Candidate>& best) {
+  absl::Status RefineLeaders(int64_t budget, Standings& standings) {
+    auto& [entrants, best] = standings;
     Entrant *winner = nullptr, *plain = nullptr;
     for (Entrant& entrant : entrants) {
       if (entrant.arrangement == best->planner->arrangement()) winner = &entrant;
-      if (IsPlain(entrant.arrangement) &&
+      if (field_.IsPlain(entrant.arrangement) &&
           IsFaster(entrant.best, plain ? plain->best : std::nullopt))
         plain = &entrant;
     }
-    RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, winner->best));
+    RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, lookahead_, winner->best));
     best = winner->best;
-    if (!plain || IsPlain(winner->arrangement) ||
+    if (!plain || field_.IsPlain(winner->arrangement) ||
         plain->best->seconds() - plain->best->replayed->step.recompute_seconds / 2 >
             best->seconds()) {
       return absl::OkStatus();
     }
-    RETURN_IF_ERROR(plain->best->planner->Refine(budget, deadline_, plain->best));
+    RETURN_IF_ERROR(plain->best->planner->Refine(budget, deadline_, lookahead_, plain->best));
     if (IsFaster(plain->best, best)) best = plain->best;
     return absl::OkStatus();
   }
@@ -209,7 +114,7 @@ class FreeSearch {
     if (best.peak_bytes() > budget) return best;
     for (MeshPlanner* planner : planners) {
       std::optional<Candidate> found;
-      RETURN_IF_ERROR(planner->Refine(budget, deadline_, found));
+      RETURN_IF_ERROR(planner->Refine(budget, deadline_, lookahead_, found));
       if (found && found->seconds() < best.seconds()) best = *std::move(found);
     }
     return best;
@@ -217,10 +122,11 @@ class FreeSearch {
 
   // For each mesh without a pipeline, the fewest micro-batches that need about its least memory.
   absl::StatusOr<std::vector<MeshPlanner*>> Leanest() {
-    const std::vector<Guess> guesses = outlook_.Guesses(0);
+    using Guess = Outlook::Guess;
+    const std::vector<Guess> guesses = field_.outlook().Guesses(0);
     std::vector<MeshPlanner*> planners;
     for (const Guess& plain : guesses) {
-      if (!IsPlain(plain.arrangement)) continue;
+      if (!field_.IsPlain(plain.arrangement)) continue;
       const Guess* leanest = &plain;
       for (const Guess& guess : guesses) {
         if (guess.arrangement.mesh == plain.arrangement.mesh &&
@@ -229,9 +135,9 @@ class FreeSearch {
       }
       for (const Guess* guess : {&plain, leanest}) {
         if (guess->least_bytes > 2 * leanest->least_bytes) continue;
-        ASSIGN_OR_RETURN(MeshPlanner * planner, PlannerOf(guess->arrangement));
+        ASSIGN_OR_RETURN(MeshPlanner * planner, field_.PlannerOf(guess->arrangement));
         if (planner == nullptr) {
-          ASSIGN_OR_RETURN(planner, PlannerOf(plain.arrangement));
+          ASSIGN_OR_RETURN(planner, field_.PlannerOf(plain.arrangement));
         }
         if (!absl::c_linear_search(planners, planner)) planners.push_back(planner);
       }
@@ -240,7 +146,7 @@ class FreeSearch {
   }
 
   // It descends by the same steps for every budget, and stops at the first that meets it. Else it
-  // ends so small that `Jointly` finds nothing for one byte less.
+  // ends so small that the race finds nothing for one byte less.
   absl::StatusOr<Candidate> Smallest(int64_t budget, const std::vector<MeshPlanner*>& planners) {
     std::optional<Candidate> smallest;
     int64_t host_bytes = std::numeric_limits<int64_t>::max();
@@ -260,20 +166,20 @@ class FreeSearch {
       const int64_t peak = smallest->peak_bytes();
       if (peak <= budget) break;
       std::optional<Candidate> other;
-      RETURN_IF_ERROR(smallest->planner->Refine(peak - peak / 50 - 1, deadline_, other));
+      RETURN_IF_ERROR(
+          smallest->planner->Refine(peak - peak / 50 - 1, deadline_, lookahead_, other));
       if (!other) break;
       smallest = std::move(other);
     }
-    // `Jointly` uses up its budget, so the steps down start long. It is not quite monotonic, so
+    // The race uses up its budget, so the steps down start long. It is not quite monotonic, so
     // the last step asks for the peak itself.
     for (int descent = 0, step = 0; descent < kMaxDescents && step < 4; ++descent) {
       const int64_t peak = smallest->peak_bytes();
       if (peak <= budget) break;
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
-      std::vector<Entrant> entrants;
-      ASSIGN_OR_RETURN(std::optional<Candidate> other, Jointly(peak - steps[step], {}, entrants));
-      if (other && other->peak_bytes() < peak) {
-        smallest = std::move(other);
+      ASSIGN_OR_RETURN(Standings other, Race(field_, peak - steps[step], deadline_, lookahead_));
+      if (other.best && other.best->peak_bytes() < peak) {
+        smallest = std::move(other.best);
         step = std::min(step, 2);
       } else {
         ++step;
@@ -282,11 +188,10 @@ class FreeSearch {
     return *std::move(smallest);
   }
 
-  Workload& workload_;
   const PlanOptions& options_;
   Deadline& deadline_;
-  const Outlook outlook_;
-  std::vector<std::unique_ptr<MeshPlanner>> planners_;  // Candidates point to them.
+  Field field_;
+  Lookahead lookahead_;
 };
 
 }  // namespace

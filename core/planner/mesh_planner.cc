@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 #include <tuple>
 #include <utility>
 
@@ -18,16 +17,8 @@
 #include "core/solver/pipeline.h"
 
 namespace meshplan {
-namespace {
 
-using Candidate = MeshPlanner::Candidate;
-
-// So that rounding does not favour a more complex mesh.
-bool CanBeat(double seconds, const std::optional<Candidate>& best) {
-  return !best || seconds < best->seconds() * (1 - kSignificant);
-}
-
-std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints = {}) {
+std::vector<int> MeshPlanner::KeyOf(const Solution& solution, const Checkpoints& checkpoints) {
   std::vector<int> key;
   for (const Choice& choice : solution.choices) {
     key.insert(key.end(), choice.values.begin(), choice.values.end());
@@ -38,8 +29,6 @@ std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints 
   key.insert(key.end(), checkpoints.keep.begin(), checkpoints.keep.end());
   return key;
 }
-
-}  // namespace
 
 MeshPlanner::MeshPlanner(const Workload& workload, const Workload::Part& part,
                          Arrangement arrangement)
@@ -77,21 +66,22 @@ absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
   std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
   key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
   key.push_back(candidate.joins_layers);
-  if (!replayed_.contains(key)) {
+  const absl::StatusOr<Plan>& replayed = replayed_.Get(key, [&]() -> absl::StatusOr<Plan> {
     const Program program = Lower(model_, layout);
     ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
     const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
-    replayed_[key] = {.peak = replay.peak,
-                      .step = step,
-                      .step_by_origin = StepOrigins(program, replay, timing_),
-                      .timeline = Timeline(replay, step, timing_),
-                      .host_bytes = replay.offloaded_bytes,
-                      .recompute_flop = RecomputeFlop(program, replay),
-                      .stages = StageSummaries(program, replay, timing_),
-                      .unmeasured = std::move(replay.unmeasured)};
-  }
+    return Plan{.peak = replay.peak,
+                .step = step,
+                .step_by_origin = StepOrigins(program, replay, timing_),
+                .timeline = Timeline(replay, step, timing_),
+                .host_bytes = replay.offloaded_bytes,
+                .recompute_flop = RecomputeFlop(program, replay),
+                .stages = StageSummaries(program, replay, timing_),
+                .unmeasured = std::move(replay.unmeasured)};
+  });
+  RETURN_IF_ERROR(replayed.status());
   candidate.planner = this;
-  candidate.replayed = &replayed_.at(key);
+  candidate.replayed = &*replayed;
   return candidate;
 }
 
@@ -111,30 +101,20 @@ void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
   if (Fits(candidate, budget) && CanBeat(candidate.seconds(), best)) best = candidate;
 }
 
-// Returns whether another try is worth its replay: only more memory could make it faster, and the
-// time seldom falls by more than a quarter of the share that memory grows.
-bool MeshPlanner::Enter(const Candidate& candidate, int64_t budget, Race& race) const {
-  Offer(candidate, budget, race.best);
-  const double room = std::max(1.0 * budget / candidate.peak_bytes() - 1, 0.0);
-  if (candidate.seconds() < race.rival_seconds * (1 - kSignificant + room / 4)) return true;
-  if (!race.outrun || candidate.seconds() < race.outrun->seconds()) race.outrun = candidate;
-  return false;
-}
-
-// Overlap does not add up over choices, so the search runs with traffic as if all of it were hidden
-// and as if none were.
-absl::Status MeshPlanner::Improve(int64_t budget, Deadline& deadline, Race& race) {
-  for (double traffic_weight : {kOverlapLoss, 1.0}) {
-    if (race.outrun && race.outrun->seconds() > 1.2 * race.rival_seconds) break;
-    if ((traffic_weight < 1 && !OverlapsTraffic(timing_.device())) || deadline.Check()) continue;
-    RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, race)
-                                             : FitPipeline(traffic_weight, budget, deadline, race));
-  }
-  return absl::OkStatus();
+absl::StatusOr<std::vector<Candidate>> MeshPlanner::Propose(double traffic_weight, int64_t budget,
+                                                            Deadline deadline, GoesOn goes_on) {
+  std::vector<Candidate> tries;
+  if (deadline.Check()) return tries;
+  const auto note = [&](const Candidate& candidate) {
+    return goes_on(tries.emplace_back(candidate));
+  };
+  RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, note)
+                                           : FitPipeline(traffic_weight, budget, deadline, note));
+  return tries;
 }
 
 absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
-                              Race& race) {
+                              GoesOn goes_on) {
   Search search(space_.problem, traffic_weight);
   std::optional<double> bound;
   const auto shoot = [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
@@ -145,7 +125,7 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
                                .traffic_weight = traffic_weight,
                                .bound = *bound,
                                .is_free = allowed >= search.free_peak_bytes()}));
-    if (!Enter(candidate, budget, race)) return std::nullopt;
+    if (!goes_on(candidate)) return std::nullopt;
     return Shot{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
   return Aim(budget, budget - space_.fixed_bytes, deadline, shoot);
@@ -153,7 +133,7 @@ absl::Status MeshPlanner::Fit(double traffic_weight, int64_t budget, Deadline& d
 
 // Each mesh's estimate is off by its own amount, so each is aimed by itself.
 absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
-                                      Race& race) {
+                                      GoesOn goes_on) {
   constexpr int kMaxPipelineRounds = 4;
   std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
   const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
@@ -164,7 +144,7 @@ absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Dea
     ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
                                                           .cuts = search.cuts(),
                                                           .traffic_weight = traffic_weight}));
-    if (!Enter(candidate, budget, race) || (round > 0 && Fits(candidate, budget))) break;
+    if (!goes_on(candidate) || (round > 0 && Fits(candidate, budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
       const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
       allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
@@ -204,92 +184,6 @@ double MeshPlanner::Cost(const Candidate& candidate) const {
   if (!candidate.checkpoints) return candidate.solution.seconds;
   const TimeByKind& step = candidate.replayed->step;
   return PlainCost(candidate) + step.recompute_seconds + step.offload_seconds;
-}
-
-// Free regions save memory for less than keep modes do. So besides the best layout so far, it tries
-// those that the joint search would take in more memory, for as long as they gain.
-absl::Status MeshPlanner::Refine(int64_t budget, Deadline& deadline,
-                                 std::optional<Candidate>& best) {
-  if (arrangement_.meshes > 1 || (best && best->is_free)) return absl::OkStatus();
-  const double traffic_weight = best ? best->traffic_weight : 1;
-  Search search(space_.problem, traffic_weight);
-  Candidate seed = best ? *best : Candidate{.solution = search.Smallest()};
-  std::set<std::vector<int>> tried;
-  for (double factor : {1.1, 1.3, 2.0, 4.0, 1e9, 0.0}) {
-    if (tried.insert(KeyOf(seed.solution)).second) {
-      const Plan* before = best ? best->replayed : nullptr;
-      RETURN_IF_ERROR(FitRegions(seed, budget, deadline, best));
-      if (tried.size() > 2 && (best ? best->replayed : nullptr) == before) break;
-    }
-    if (factor == 0 || deadline.Check()) break;
-    seed.solution = search.Fastest(factor * budget).solution.value_or(seed.solution);
-  }
-  return best ? SpareFlop(budget, deadline, *best) : absl::OkStatus();
-}
-
-absl::StatusOr<MeshPlanner::RegionSearches*> MeshPlanner::SearchesFor(const Solution& solution) {
-  const std::vector<int> key = KeyOf(solution);
-  if (!searches_.contains(key)) {
-    const Layout layout = LayoutOf({.solution = solution, .checkpoints = Checkpoints()});
-    const Program program = Lower(model_, layout);
-    ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, optimizer_));
-    searches_.try_emplace(key, TapeOf(model_, layout, pins_, recording, timing_),
-                          StepTime(program, recording.replay, optimizer_, timing_).total(),
-                          recording.replay.update_peak.total());
-  }
-  return &searches_.at(key);
-}
-
-absl::Status MeshPlanner::FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
-                                     std::optional<Candidate>& best) {
-  // No region changes the time without regions, or the memory of the update.
-  const auto stages = static_cast<Moment>(seed.solution.choices.size());
-  if (seed.solution.BytesAt(stages) > budget * 1.01 || deadline.Check() ||
-      (best && PlainCost(seed) > Cost(*best) * (1 - kSignificant))) {
-    return absl::OkStatus();
-  }
-  ASSIGN_OR_RETURN(RegionSearches* const searches, SearchesFor(seed.solution));
-  if (searches->update_peak > budget) return absl::OkStatus();
-
-  const auto offer = [&](const Candidate& candidate) { Offer(candidate, budget, best); };
-  if (!CanBeat(searches->seconds, best)) return absl::OkStatus();
-  RETURN_IF_ERROR(AimRegions(seed, searches->flat, budget, deadline, offer));
-  // Long regions pay only where much is recomputed anyway.
-  if (!CanBeat(searches->seconds + model_.micro_batches() * searches->tape.ForwardSeconds() / 2,
-               best))
-    return absl::OkStatus();
-  return AimRegions(seed, searches->nested, budget, deadline, offer);
-}
-
-absl::Status MeshPlanner::AimRegions(const Candidate& seed, CheckpointSearch& search,
-                                     int64_t budget, Deadline& deadline,
-                                     absl::FunctionRef<void(const Candidate&)> offer) {
-  return Aim(budget, budget, deadline, [&](double allowed) -> absl::StatusOr<std::optional<Shot>> {
-    std::optional<Recomputation> found = search.Fastest(std::llround(std::min(allowed, 1e18)));
-    const bool is_smallest = !found;
-    if (is_smallest) found = search.Smallest();
-    if (!found) return std::nullopt;
-    ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
-    offer(candidate);
-    return Shot{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};
-  });
-}
-
-// Measured times vary from run to run, and counts of operations do not. So among plans that
-// measurements cannot tell apart, the one that recomputes the fewest wins.
-absl::Status MeshPlanner::SpareFlop(int64_t budget, Deadline& deadline, Candidate& best) {
-  constexpr double kNoise = 0.05;
-  const double limit = best.seconds() + kNoise * best.replayed->step_by_origin.measured_seconds;
-  if (limit == best.seconds() || best.replayed->recompute_flop == 0) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const RegionSearches* const searches, SearchesFor(best.solution));
-  const Tape tape = searches->tape.CountingFlop();
-  FlatSearch search(tape);
-  return AimRegions(Candidate(best), search, budget, deadline, [&](const Candidate& candidate) {
-    if (Fits(candidate, budget) && candidate.seconds() <= limit &&
-        candidate.replayed->recompute_flop < best.replayed->recompute_flop) {
-      best = candidate;
-    }
-  });
 }
 
 absl::StatusOr<Candidate> MeshPlanner::Smallest() {

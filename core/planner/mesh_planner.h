@@ -2,7 +2,6 @@
 #define MESHPLAN_CORE_PLANNER_MESH_PLANNER_H_
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -14,6 +13,8 @@
 #include "core/cluster/timing.h"
 #include "core/graph/runner.h"
 #include "core/planner/aim.h"
+#include "core/planner/lookahead.h"
+#include "core/planner/memo.h"
 #include "core/planner/plan.h"
 #include "core/planner/space.h"
 #include "core/planner/workload.h"
@@ -24,7 +25,7 @@ namespace meshplan {
 // Plans a model in one arrangement. Searches propose by their estimates, and each proposal is
 // lowered and replayed. Only the replay says whether one fits and how long it takes.
 //
-// What a method finds does not depend on earlier calls.
+// What a method finds does not depend on earlier calls. `Propose` is thread-safe.
 class MeshPlanner {
  public:
   struct Candidate {
@@ -44,6 +45,8 @@ class MeshPlanner {
     double seconds() const { return replayed->step.total(); }
   };
 
+  using GoesOn = absl::FunctionRef<bool(const Candidate&)>;
+
   // It refers to `workload`. With a standard layout, it has only the choices that this leaves.
   static absl::StatusOr<std::unique_ptr<MeshPlanner>> Make(Workload& workload,
                                                            Arrangement arrangement,
@@ -52,18 +55,17 @@ class MeshPlanner {
   const Arrangement& arrangement() const { return arrangement_; }
   const Model& model() const { return model_; }
 
-  // The search of one arrangement against the best of the others.
-  struct Race {
-    double rival_seconds = kInfinity;
-    std::optional<Candidate> best;    // Within the budget.
-    std::optional<Candidate> outrun;  // One so far behind the rival that the search stopped there.
-  };
+  // Chooses sharding, storage and keep modes together, with a second of parameter traffic counted
+  // as `traffic_weight`. It returns each try at the budget, and ends when `goes_on` rejects one.
+  absl::StatusOr<std::vector<Candidate>> Propose(double traffic_weight, int64_t budget,
+                                                 Deadline deadline, GoesOn goes_on);
+  // Replaces `best` if the candidate fits and is faster.
+  void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) const;
 
-  // Chooses sharding, storage and keep modes together.
-  absl::Status Improve(int64_t budget, Deadline& deadline, Race& race);
-  // Takes a few such layouts and chooses their regions freely, unless there is a pipeline. It
+  // Takes a few proposals and chooses their regions freely, unless there is a pipeline. It
   // replaces `best` if it finds a faster candidate within the budget.
-  absl::Status Refine(int64_t budget, Deadline& deadline, std::optional<Candidate>& best);
+  absl::Status Refine(int64_t budget, Deadline& deadline, Lookahead& lookahead,
+                      std::optional<Candidate>& best);
 
   // A device that does not overlap waits for each unit of FSDP2. There this gives `best` one for
   // each layer, in place of one for each segment, if that fits.
@@ -95,19 +97,22 @@ class MeshPlanner {
 
   MeshPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
 
-  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, Race& race);
-  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline, Race& race);
-  absl::Status FitRegions(const Candidate& seed, int64_t budget, Deadline& deadline,
-                          std::optional<Candidate>& best);
+  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, GoesOn goes_on);
+  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
+                           GoesOn goes_on);
+  bool IsWorthRegions(const Candidate& seed, int64_t budget,
+                      const std::optional<Candidate>& best) const;
+  absl::StatusOr<std::optional<Candidate>> FitRegions(const Candidate& seed, int64_t budget,
+                                                      Deadline deadline,
+                                                      std::optional<Candidate> best);
   absl::Status AimRegions(const Candidate& seed, CheckpointSearch& search, int64_t budget,
                           Deadline& deadline, absl::FunctionRef<void(const Candidate&)> offer);
   absl::Status SpareFlop(int64_t budget, Deadline& deadline, Candidate& best);
   absl::StatusOr<RegionSearches*> SearchesFor(const Solution& solution);
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
   absl::StatusOr<Candidate> Evaluate(Candidate seed, const Recomputation& recomputation);
+  static std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints = {});
   bool Fits(const Candidate& candidate, int64_t budget) const;
-  void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) const;
-  bool Enter(const Candidate& candidate, int64_t budget, Race& race) const;
   Layout LayoutOf(const Candidate& candidate) const;
   double PlainCost(const Candidate& candidate) const;
   double Cost(const Candidate& candidate) const;
@@ -121,9 +126,20 @@ class MeshPlanner {
   Optimizer optimizer_;
   Timing timing_;
   Runner& runner_;
-  std::map<std::vector<int>, Plan> replayed_;            // By all choices and regions.
-  std::map<std::vector<int>, RegionSearches> searches_;  // By all choices but the keep modes.
+  Memo<std::vector<int>, absl::StatusOr<Plan>> replayed_;  // By all choices and regions.
+  // By all choices but the keep modes.
+  Memo<std::vector<int>, absl::StatusOr<std::unique_ptr<RegionSearches>>> searches_;
 };
+
+using Candidate = MeshPlanner::Candidate;
+
+// By more than rounding, so that this does not favour a more complex plan.
+inline bool CanBeat(double seconds, const std::optional<Candidate>& best) {
+  return !best || seconds < best->seconds() * (1 - kSignificant);
+}
+inline bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
+  return a && CanBeat(a->seconds(), b);
+}
 
 }  // namespace meshplan
 

@@ -1,9 +1,12 @@
 #ifndef MESHPLAN_CORE_PLANNER_PLAN_H_
 #define MESHPLAN_CORE_PLANNER_PLAN_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -31,6 +34,8 @@ struct Pin {
 // A layout as training stacks describe one.
 struct StandardLayout {
   enum class Recompute { kNone, kSelectiveAttention, kSelectiveOp, kFull };
+  static constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "selective_attention",
+                                                                      "selective_op", "full"};
 
   int dp = 1, fsdp = 1, zero = 0, tp = 1, cp = 1, pp = 1;
   int micro_batch = 0;
@@ -58,6 +63,7 @@ struct PlanOptions {
   // If set, the plan is an estimate of this layout. It is compared with others if `advise`.
   std::optional<StandardLayout> layout;
   bool advise = true;
+  int threads = 1;  // They change only how long it takes.
 };
 
 struct TimeByKind {
@@ -151,6 +157,10 @@ struct Arrangement {
   int meshes = 1, interleave = 1, micro_batches = 1;
 
   bool operator==(const Arrangement&) const = default;
+  bool operator<(const Arrangement& other) const {
+    return std::tie(mesh, meshes, interleave, micro_batches) <
+           std::tie(other.mesh, other.meshes, other.interleave, other.micro_batches);
+  }
 };
 
 struct RunnerUp {

@@ -1,6 +1,7 @@
 #include "core/planner/planner.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "core/graph/status.h"
@@ -62,16 +63,17 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
                               const SearchObserver& observe) {
   Deadline deadline(options.time_limit);
   RETURN_IF_ERROR(ValidateOptions(options));
-  ASSIGN_OR_RETURN(Workload workload, Workload::Make(graph, options, runner));
-  RETURN_IF_ERROR(workload.PartOf(std::max(options.micro_batches, 1)).status());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
+                   Workload::Make(graph, options, runner));
+  RETURN_IF_ERROR(workload->PartOf(std::max(options.micro_batches, 1)).status());
   const int64_t memory = options.cluster.device.memory_bytes;
   const int64_t budget =
       options.memory_budget.value_or(static_cast<int64_t>(memory * kDefaultBudgetShare));
 
   if (observe) observe({});
   ASSIGN_OR_RETURN(Plan plan, options.layout || options.target
-                                  ? StandardPlan(workload, budget, deadline)
-                                  : SearchFreely(workload, budget, deadline, observe));
+                                  ? StandardPlan(*workload, budget, deadline)
+                                  : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.passed();
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   if (plan.peak.total() > memory && plan.peak.total() <= budget) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/memory/memory.h"
 #include "core/graph/status.h"
 #include "core/planner/targets.h"
 #include "core/sharding/evaluation.h"
@@ -61,11 +62,12 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {}
 
-absl::StatusOr<Workload> Workload::Make(const Graph& graph, const PlanOptions& options,
-                                        Runner& runner) {
-  Workload workload(graph, options, runner);
-  ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload.rewrites_));
-  RETURN_IF_ERROR(workload.Add(std::move(model)).status());
+absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
+                                                         const PlanOptions& options,
+                                                         Runner& runner) {
+  auto workload = absl::WrapUnique(new Workload(graph, options, runner));
+  ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
+  ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
   return workload;
 }
 
@@ -73,18 +75,20 @@ Timing Workload::TimingOn(const Mesh& mesh) const {
   return {options_->cluster, mesh, BaseLayout(*options_).kernels};
 }
 
-absl::StatusOr<const Workload::Part*> Workload::Add(Model model) {
+absl::StatusOr<Workload::Part> Workload::Described(Model model) const {
   ASSIGN_OR_RETURN(Pins pins, ResolvePins(*options_, model));
   Rows rows = FindRows(model);
-  const int count = model.micro_batches();
-  return &parts_.try_emplace(count, std::move(model), std::move(rows), std::move(pins))
-              .first->second;
+  return Part{std::move(model), std::move(rows), std::move(pins)};
 }
 
 absl::StatusOr<const Workload::Part*> Workload::PartOf(int micro_batches) {
-  if (parts_.contains(micro_batches)) return &parts_.at(micro_batches);
-  ASSIGN_OR_RETURN(Model model, CutBatch(whole().model, whole().rows, micro_batches, *runner_));
-  return Add(std::move(model));
+  if (micro_batches == 1) return &whole_;
+  const absl::StatusOr<Part>& part = parts_.Get(micro_batches, [&]() -> absl::StatusOr<Part> {
+    ASSIGN_OR_RETURN(Model model, CutBatch(whole_.model, whole_.rows, micro_batches, *runner_));
+    return Described(std::move(model));
+  });
+  RETURN_IF_ERROR(part.status());
+  return &*part;
 }
 
 absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& layout,

@@ -1,11 +1,11 @@
 #ifndef MESHPLAN_CORE_PLANNER_WORKLOAD_H_
 #define MESHPLAN_CORE_PLANNER_WORKLOAD_H_
 
-#include <map>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "core/graph/runner.h"
+#include "core/planner/memo.h"
 #include "core/planner/pins.h"
 #include "core/planner/plan.h"
 #include "core/sharding/lowering.h"
@@ -15,7 +15,7 @@
 namespace meshplan {
 
 // What a request asks to train: its graph as a model, for each number of micro-batches. It refers
-// to the arguments of `Make`.
+// to the arguments of `Make`. Thread-safe.
 class Workload {
  public:
   struct Part {
@@ -24,14 +24,14 @@ class Workload {
     Pins pins;
   };
 
-  static absl::StatusOr<Workload> Make(const Graph& graph, const PlanOptions& options,
-                                       Runner& runner);
+  static absl::StatusOr<std::unique_ptr<Workload>> Make(const Graph& graph,
+                                                        const PlanOptions& options, Runner& runner);
 
   const PlanOptions& options() const { return *options_; }
   Runner& runner() const { return *runner_; }
   Timing TimingOn(const Mesh& mesh) const;
 
-  const Part& whole() const { return parts_.at(1); }
+  const Part& whole() const { return whole_; }
   // One of so many micro-batches. The error says why the batch cannot be cut so.
   absl::StatusOr<const Part*> PartOf(int micro_batches);
 
@@ -42,7 +42,7 @@ class Workload {
  private:
   Workload(const Graph& graph, const PlanOptions& options, Runner& runner);
 
-  absl::StatusOr<const Part*> Add(Model model);
+  absl::StatusOr<Part> Described(Model model) const;
   absl::StatusOr<Program> Evaluation(const Part& part, const Layout& layout,
                                      const Program& program) const;
 
@@ -50,7 +50,8 @@ class Workload {
   const PlanOptions* options_;
   Runner* runner_;
   Rewrites rewrites_;
-  std::map<int, Part> parts_;
+  Part whole_;
+  Memo<int, absl::StatusOr<Part>> parts_;
 };
 
 }  // namespace meshplan

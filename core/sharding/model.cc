@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -24,8 +23,8 @@ bool Insert(BlockCounts& counts, int64_t count) {
 }
 
 // Passes block counts both ways between a node's factors and its searched tensors. Returns whether
-// any of them is new.
-bool ExchangeBlocks(Model& model, NodeId id) {
+// a factor has a new one, and tells `learned` each value that has.
+bool ExchangeBlocks(Model& model, NodeId id, absl::FunctionRef<void(ValueId)> learned) {
   const Rule& rule = model.rules[id];
   bool changed = false;
   const auto exchange = [&](ValueId value, const Rule::Tensor& tensor) {
@@ -41,7 +40,9 @@ bool ExchangeBlocks(Model& model, NodeId id) {
             const int64_t inside = count % before == 0 ? count / before : size;
             if (inside < size && size % inside == 0) changed |= Insert(of_factor, inside);
           }
-          for (int64_t count : of_factor) changed |= Insert(of_dim, before * count);
+          for (int64_t count : of_factor) {
+            if (Insert(of_dim, before * count)) learned(value);
+          }
         }
         before *= size;
       }
@@ -63,10 +64,26 @@ void PropagateBlocks(Model& model) {
   for (const Rule& rule : model.rules) {
     model.factor_blocks.emplace_back(rule.factors.size(), BlockCounts{1});
   }
-  const auto ids = std::views::iota(0, static_cast<NodeId>(model.rules.size()));
-  for (bool changed = true; std::exchange(changed, false);) {
-    for (NodeId id : ids) changed |= ExchangeBlocks(model, id);
-    for (NodeId id : std::views::reverse(ids)) changed |= ExchangeBlocks(model, id);
+  std::vector<NodeId> makers(model.trace.values.size());
+  std::vector<NodeId> pending;
+  for (NodeId id = 0; id < model.rules.size(); ++id) {
+    for (ValueId output : model.graph.nodes[id].outputs) makers[output] = id;
+    pending.push_back(id);
+  }
+  std::vector<bool> is_pending(pending.size(), true);
+  const auto revisit = [&](NodeId id) {
+    if (!is_pending[id]) pending.push_back(id);
+    is_pending[id] = true;
+  };
+  const auto learned = [&](ValueId value) {
+    revisit(makers[value]);
+    std::ranges::for_each(model.readers[value], revisit);
+  };
+  while (!pending.empty()) {
+    const NodeId id = pending.back();
+    pending.pop_back();
+    is_pending[id] = false;
+    if (ExchangeBlocks(model, id, learned)) revisit(id);
   }
 }
 

@@ -22,6 +22,24 @@ Problem WithInFlight(Problem problem, double in_flight) {
   return problem;
 }
 
+// How runs of stages weigh on the meshes.
+struct Loads {
+  void Change(int run, double from, double to) {
+    of_meshes[run % of_meshes.size()] += to - from;
+    run_squares += to * to - from * from;
+  }
+
+  // The heaviest mesh, then the spread of the meshes, which leads out of a tie, and of the runs.
+  double Unevenness(double total) const {
+    const double spread =
+        std::inner_product(of_meshes.begin(), of_meshes.end(), of_meshes.begin(), 0.0);
+    return std::ranges::max(of_meshes) + (spread + run_squares / 2) / total / 10;
+  }
+
+  std::vector<double> of_meshes;
+  double run_squares = 0;
+};
+
 Solution FastestOrSmallest(Search& search, double budget) {
   std::optional<Solution> solution = search.Fastest(budget).solution;
   return solution ? *std::move(solution) : search.Smallest();
@@ -39,38 +57,34 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
     const auto even = std::ranges::lower_bound(before, before.back() * run / runs) - before.begin();
     borders[run] = std::clamp<int>(even, borders[run - 1] + 1, size - (runs - run));
   }
-  // The heaviest mesh, then the spread of the meshes, which leads out of a tie, and of the runs.
-  const auto unevenness = [&] {
-    std::vector<double> loads(meshes);
-    double of_runs = 0;
-    for (int run = 0; run < runs; ++run) {
-      const double load = before[borders[run + 1]] - before[borders[run]];
-      loads[run % meshes] += load;
-      of_runs += load * load;
-    }
-    const double spread = std::inner_product(loads.begin(), loads.end(), loads.begin(), 0.0);
-    return std::ranges::max(loads) + (spread + of_runs / 2) / before.back() / 10;
-  };
+  const auto load = [&](int run) { return before[borders[run + 1]] - before[borders[run]]; };
+  Loads loads{std::vector<double>(meshes)};
+  for (int run = 0; run < runs; ++run) loads.Change(run, 0, load(run));
+  double least = loads.Unevenness(before.back());
   // Moving some neighbouring borders together hands one stage from a run to a distant one.
-  const auto move = [&](int first, int last, int step) {
-    for (int run = first; run <= last; ++run) borders[run] += step;
+  const auto improve = [&](int first, int step) {
+    const auto moved = [&](int run) { return before[borders[run] + step]; };
+    if (borders[first - 1] >= borders[first] + step) return false;
+    Loads trial = loads;
+    trial.Change(first - 1, load(first - 1), moved(first) - before[borders[first - 1]]);
+    for (int last = first; last < runs; ++last) {
+      const double last_load = before[borders[last + 1]] - moved(last);
+      trial.Change(last, load(last), last_load);
+      if (borders[last] + step < borders[last + 1] &&
+          trial.Unevenness(before.back()) < least * (1 - 1e-9)) {
+        for (int run = first; run <= last; ++run) borders[run] += step;
+        loads = std::move(trial);
+        least = loads.Unevenness(before.back());
+        return true;
+      }
+      if (last + 1 == runs) break;
+      trial.Change(last, last_load, moved(last + 1) - moved(last));
+    }
+    return false;
   };
-  double least = unevenness();
   for (bool improved = true; std::exchange(improved, false);) {
     for (int first = 1; first < runs; ++first) {
-      for (int last = first; last < runs; ++last) {
-        for (int step : {-1, 1}) {
-          move(first, last, step);
-          const bool is_valid =
-              borders[first - 1] < borders[first] && borders[last] < borders[last + 1];
-          if (is_valid && unevenness() < least * (1 - 1e-9)) {
-            least = unevenness();
-            improved = true;
-          } else {
-            move(first, last, -step);
-          }
-        }
-      }
+      while (improve(first, -1) || improve(first, 1)) improved = true;
     }
   }
   return {borders.begin() + 1, borders.end() - 1};

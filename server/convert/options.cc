@@ -18,8 +18,6 @@ namespace {
 constexpr std::array<std::string_view, 3> kOptimizers = {"adamw", "sgd", "none"};
 constexpr std::array<std::string_view, 2> kDeviceTypes = {"cpu", "cuda"};
 constexpr std::array<std::string_view, 3> kTargets = {"torchtitan", "megatron", "deepspeed"};
-constexpr std::array<std::string_view, 4> kRecomputes = {"none", "selective_attention",
-                                                         "selective_op", "full"};
 constexpr std::array<std::string_view, 4> kAttentions = {"pytorch", "flash", "flash_2023",
                                                          "unfused"};
 
@@ -130,8 +128,9 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
     return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
   }
   if (!proto.recompute().empty()) {
-    ASSIGN_OR_RETURN(layout.recompute, ReadChoice<StandardLayout::Recompute>(
-                                           "layout.recompute", proto.recompute(), kRecomputes));
+    ASSIGN_OR_RETURN(layout.recompute,
+                     ReadChoice<StandardLayout::Recompute>("layout.recompute", proto.recompute(),
+                                                           StandardLayout::kRecomputeNames));
   }
   if (!proto.attention().empty()) {
     ASSIGN_OR_RETURN(
@@ -272,7 +271,7 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_micro_batch(layout.micro_batch);
   proto.set_interleave(layout.interleave);
   proto.set_sequence_parallel(layout.sequence_parallel);
-  proto.set_recompute(kRecomputes[static_cast<int>(layout.recompute)]);
+  proto.set_recompute(StandardLayout::kRecomputeNames[static_cast<int>(layout.recompute)]);
   proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
   proto.set_fused(layout.kernels.fused);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());

@@ -10,11 +10,12 @@
 #include <cstdlib>
 #include <new>
 
-#include "core/graph/last_node.h"
 #include "server/rpc/exit_status.h"
 
 namespace meshplan {
 namespace {
+
+LastNode* mapped_node = nullptr;
 
 void LowerLimit(int resource, rlim_t value) {
   rlimit limit{};
@@ -25,6 +26,7 @@ void LowerLimit(int resource, rlim_t value) {
 
 void OnCrashSignal(int signal, siginfo_t* info, void*) {
   if (info->si_code <= 0 && info->si_pid != getpid()) std::_Exit(kKilledExitStatus);
+  if (mapped_node != nullptr && LastNode::kept == nullptr) *mapped_node = {};  // Another thread's.
   raise(signal);
 }
 
@@ -35,14 +37,14 @@ void KeepLastNode(const std::string& path) {
   // On a full disk, a write through the mapping would be a crash itself.
   if (const LastNode none{}; write(file, &none, sizeof none) == sizeof none) {
     void* const memory = mmap(nullptr, sizeof none, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (memory != MAP_FAILED) LastNode::kept = new (memory) LastNode{};
+    if (memory != MAP_FAILED) mapped_node = new (memory) LastNode{};
   }
   close(file);
 }
 
 }  // namespace
 
-void Confine(uint64_t memory_bytes, const std::string& last_node_path) {
+LastNode* Confine(uint64_t memory_bytes, const std::string& last_node_path) {
   LowerLimit(RLIMIT_CORE, 0);
   LowerLimit(RLIMIT_DATA, memory_bytes);
   std::set_new_handler([] { std::_Exit(kOutOfMemoryExitStatus); });
@@ -51,6 +53,7 @@ void Confine(uint64_t memory_bytes, const std::string& last_node_path) {
   action.sa_flags = SA_SIGINFO | SA_RESETHAND;
   for (const int signal : kCrashSignals) sigaction(signal, &action, nullptr);
   if (!last_node_path.empty()) KeepLastNode(last_node_path);
+  return mapped_node;
 }
 
 }  // namespace meshplan

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <string>
 
+#include "core/graph/last_node.h"
+
 namespace meshplan {
 
 // Forbids core dumps, limits this process's data, and makes its end tell the front end its cause.
-// If there is a path, `LastNode` is kept in a new file there.
-void Confine(uint64_t memory_bytes, const std::string& last_node_path);
+// If there is a path, it returns a `LastNode` in a new file there, or else null.
+LastNode* Confine(uint64_t memory_bytes, const std::string& last_node_path);
 
 }  // namespace meshplan
 

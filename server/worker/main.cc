@@ -78,8 +78,10 @@ absl::StatusOr<worker::Description> DescriptionOf(const Hardware& hardware) {
 
 class WorkerService final : public worker::Worker::Service {
  public:
-  WorkerService(Hardware hardware, worker::Description description)
-      : hardware_(std::move(hardware)), description_(std::move(description)) {}
+  WorkerService(Hardware hardware, worker::Description description, LastNode* last_node)
+      : hardware_(std::move(hardware)),
+        description_(std::move(description)),
+        last_node_(last_node) {}
 
   grpc::Status Describe(grpc::ServerContext*, const worker::DescribeRequest*,
                         worker::Description* description) override {
@@ -89,7 +91,8 @@ class WorkerService final : public worker::Worker::Service {
 
   grpc::Status Run(grpc::ServerContext*, const worker::Job* job, worker::Result* result) override {
     const absl::MutexLock lock(mutex_);
-    if (LastNode::kept != nullptr) *LastNode::kept = {};
+    LastNode::kept = last_node_;
+    if (last_node_ != nullptr) *last_node_ = {};
     const auto report = [this](v1::Progress progress) {
       const absl::MutexLock progress_lock(progress_mutex_);
       progress_ = std::move(progress);
@@ -130,16 +133,17 @@ class WorkerService final : public worker::Worker::Service {
 
   const Hardware hardware_;
   const worker::Description description_;
-  absl::Mutex mutex_;  // The fake device is global, and jobs would disturb each other's times.
+  LastNode* const last_node_;
+  absl::Mutex mutex_;  // Jobs would disturb each other's times, and share one memory limit.
   absl::Mutex progress_mutex_;
   v1::Progress progress_ ABSL_GUARDED_BY(progress_mutex_);
 };
 
 absl::Status Serve() {
-  Confine(GetFlag(FLAGS_memory_bytes), GetFlag(FLAGS_last_node));
+  LastNode* const last_node = Confine(GetFlag(FLAGS_memory_bytes), GetFlag(FLAGS_last_node));
   ASSIGN_OR_RETURN(const Hardware hardware, FindHardware(GetFlag(FLAGS_device)));
   ASSIGN_OR_RETURN(const worker::Description description, DescriptionOf(hardware));
-  WorkerService service(hardware, description);
+  WorkerService service(hardware, description, last_node);
   const ListenOptions options{.address = GetFlag(FLAGS_listen),
                               .security = {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key),
                                            GetFlag(FLAGS_tls_ca), GetFlag(FLAGS_insecure)},

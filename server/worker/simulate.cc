@@ -1,5 +1,8 @@
 #include "server/worker/simulate.h"
 
+#include <sched.h>
+
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <set>
@@ -16,6 +19,14 @@
 
 namespace meshplan {
 namespace {
+
+// The cores that this process may use. A search has little work for more than a few.
+int SearchThreads() {
+  constexpr int kMaxThreads = 6;
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::min(CPU_COUNT(&cores), kMaxThreads)
+                                                         : 1;
+}
 
 // Nothing if there are no measurements and none are wanted, which saves looking up each node.
 absl::StatusOr<std::unique_ptr<Calibration>> ReadCalibration(const worker::Job& job, bool measure,
@@ -58,6 +69,7 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   const v1::PlanRequest& request = job.plan();
   ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
   ASSIGN_OR_RETURN(PlanOptions options, FromProto(request));
+  options.threads = SearchThreads();
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
   const std::unique_ptr<Runner> runner = MakeFakeRunner(device.type, calibration.get());
