@@ -29,6 +29,7 @@ struct MemoryByKind {
     return parameter_bytes + gradient_bytes + optimizer_bytes + input_bytes + activation_bytes +
            gathered_bytes + workspace_bytes;
   }
+  bool operator==(const MemoryByKind&) const = default;
 };
 
 // What happened in one segment: its work for one micro-batch, and its peaks over all of them. What

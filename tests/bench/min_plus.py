@@ -1,4 +1,4 @@
-"""The min-plus kernel beside plain loops."""
+"""The min-plus kernel beside the processor's limit and plain loops."""
 
 import json
 import subprocess
@@ -12,10 +12,10 @@ def run():
         for row in json.loads(output)["benchmarks"]
         if row.get("aggregate_name") == "median"
     }
-    sizes = [int(name.removeprefix("kernel/")) for name in medians if name.startswith("kernel/")]
-    target = medians[f"kernel/{sizes[0]}"]["label"]
-    print(f"min-plus: n x n products on one core, in 1e9 add-and-min a second ({target})")
-    print(f"{'n':>6} {'kernel':>8} {'scalar':>8} {'ratio':>7}")
-    for n in sizes:
-        kernel, scalar = (n**3 / medians[f"{way}/{n}"]["cpu_time"] for way in ("kernel", "scalar"))
-        print(f"{n:6} {kernel:8.1f} {scalar:8.1f} {kernel / scalar:6.1f}x")
+    rates = {name: row["operations"] / row["cpu_time"] for name, row in medians.items()}
+    print("min-plus: n x n products on one core, in 1e9 add-and-min a second")
+    print(f"The limit in registers is {rates['limit']:.1f}, with {medians['limit']['label']}.")
+    print(f"{'n':>6} {'kernel':>8} {'of limit':>9} {'scalar':>8}")
+    for n in (name.removeprefix("kernel/") for name in rates if name.startswith("kernel/")):
+        kernel, scalar = rates[f"kernel/{n}"], rates[f"scalar/{n}"]
+        print(f"{n:>6} {kernel:8.1f} {kernel / rates['limit']:9.2f} {scalar:8.1f}")

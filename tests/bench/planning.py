@@ -1,50 +1,104 @@
-"""The demo's planning time beside torch.export's for the same model."""
+"""Planning beside torch.export of the same model, and how it grows with layers and devices."""
 
+import functools
+import json
 import statistics
-import time
+import tempfile
 from pathlib import Path
 
 import torch
 
 import meshplan
 from meshplan._cli.models import from_hf_config
+from tests.bench import calls
+from tests.examples import EXAMPLES
 
-CONFIG = Path(__file__).parents[2] / "docs/examples/llama3-8b.json"
-CLUSTER = "h100-80gb:8x8"
-RUNS = 5
-
-
-def seconds(function, *args, **kwargs):
-    start = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - start
+RUNS = 3
+MIXED = {"precision": "bf16-mixed"}
+GIVEN = {"mesh": (32, 8), "micro_batches": 1}
 
 
-def plan_twice(graph, **options):
-    """On a new server: with a warm worker and nothing stored, and then from the store."""
-    with meshplan.Client() as client:
-        client.analyze(graph, "h100-80gb")
-        return [seconds(client.plan, graph, CLUSTER, **options) for _ in range(2)]
+def example(name, rows, tokens, layers=None):
+    config = json.loads((EXAMPLES / f"{name}.json").read_text())
+    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(config, file)
+        file.flush()
+        return from_hf_config(Path(file.name), rows, tokens)
+
+
+@functools.cache
+def capture(*model):
+    return meshplan.capture(*example(*model), evaluation=False)
+
+
+def plan(graph, nodes, **options):
+    return lambda client: client.plan(graph, f"h100-80gb:{nodes}x8", **options)
+
+
+def warm_up(client):
+    client.analyze(capture("llama3-8b", 1, 128, 1), "h100-80gb")
+
+
+def cold_plan(graph, nodes, **options):
+    return calls.median(calls.cold(plan(graph, nodes, **options), warm_up) for _ in range(RUNS))
+
+
+def show(name, cost, remark=""):
+    found = cost.result.proto
+    gap = "cut short" if found.warnings else f"{found.gap:.1%}"
+    print(f"  {name:38} {cost.seconds:7.3f} {cost.megabytes:6.0f} {gap:>6}   {remark}", flush=True)
+
+
+def beside_export(model, cases):
+    graph = capture(*model)  # Also warms the exporter.
+    export = functools.partial(torch.export.export, *example(*model), strict=False)
+    baseline = statistics.median(calls.seconds(export) for _ in range(RUNS))
+    name, rows, tokens = model
+    print(f"{name}, {rows:,} x {tokens:,} tokens; torch.export takes {baseline:.2f} s")
+    for case, nodes, options in cases:
+        cost = cold_plan(graph, nodes, **options)
+        show(f"{8 * nodes:,} devices, {case}", cost, f"{cost.seconds / baseline:.2f} of export")
+
+
+def growth(cases):
+    first = None
+    for name, graph, nodes, options in cases:
+        cost = cold_plan(graph, nodes, **options)
+        first = first or cost
+        time, memory = cost.seconds / first.seconds, cost.megabytes / first.megabytes
+        show(name, cost, f"{time:.1f}x the time, {memory:.1f}x the memory" * (cost != first))
 
 
 def run():
-    model, args, kwargs = from_hf_config(CONFIG, batch=64, seq=4096)
-    graph = meshplan.capture(model, args, kwargs)  # Also warms the exporter.
-    rounds = []
-    for _ in range(RUNS):
-        export = seconds(torch.export.export, model, args, kwargs, strict=False)
-        searched, stored = plan_twice(graph)
-        rounds.append(
-            {
-                "torch.export": export,
-                "Plan, mesh searched (the demo)": searched,
-                "Plan, mesh 8x8": plan_twice(graph, mesh=(8, 8))[0],
-                "Plan, mesh searched, in 20 GiB": plan_twice(graph, memory_budget="20GiB")[0],
-                "Plan, from the store": stored,
-            }
+    print(f"planning: a cold Plan for H100s with AdamW; medians of {RUNS} runs")
+    print(f"  {'':38} {'seconds':>7} {'MB':>6} {'gap':>6}")
+    small = ("llama3-8b", 64, 4096)
+    beside_export(
+        small,
+        [
+            ("mesh 32x8, one micro-batch", 32, GIVEN),
+            ("all searched (the demo)", 8, {}),
+            ("in 20 GiB", 8, {"memory_budget": "20GiB"}),
+        ],
+    )
+    beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
+    beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
+
+    for title, scales in [("with ten times the memory", True), ("in the same memory", False)]:
+        print(f"llama3-8b on mesh 32x8, and ten times its layers {title}")
+        growth(
+            (
+                f"{layers} layers",
+                capture(*small, layers),
+                32,
+                GIVEN | ({"memory_budget": 72 * layers // 32 << 30} if scales else {}),
+            )
+            for layers in (32, 320)
         )
-    medians = {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
-    print(f"planning: Llama-3 8B, 64 x 4,096 tokens, on {CLUSTER}; medians of {RUNS} runs")
-    print(f"{'':32} {'seconds':>8} {'of export':>10}")
-    for name, median in medians.items():
-        print(f"{name:32} {median:8.3f} {median / medians['torch.export']:10.2f}")
+    print("llama3-8b, 6,400 x 4,096 tokens, all searched")
+    graph = capture("llama3-8b", 6400, 4096)
+    growth((f"{8 * nodes:,} devices", graph, nodes, {}) for nodes in (8, 800))
+    print("a long graph on mesh 32x8, within the default limits")
+    graph = capture(*small, 1300)
+    show(f"{len(graph.proto.nodes):,} nodes", calls.cold(plan(graph, 32, **GIVEN), warm_up))

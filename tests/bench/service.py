@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 import meshplan
-from meshplan._cli.models import from_hf_config
 from meshplan.v1 import planner_pb2
-from tests.bench.planning import CLUSTER, CONFIG
+from tests.bench.planning import capture
 from tests.servers import METRICS, QUEUED, Server
 from tests.stores import Postgres, SqliteStore
 
+CLUSTER = "h100-80gb:8x8"
 CALLS = 5000
 
 
@@ -42,7 +42,7 @@ def measure(store, graph):
 
 
 def run():
-    graph = meshplan.capture(*from_hf_config(CONFIG, batch=64, seq=4096))
+    graph = capture("llama3-8b", 64, 4096)
     print(f"service: {CALLS} alternating calls from Python, while two workers search")
     print(f"{'':16} {'health, us':>11} {'summary, us':>12} {'ratio':>6}")
     with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:

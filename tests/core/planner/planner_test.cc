@@ -7,6 +7,7 @@
 #include "core/analysis/fake_runner.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "tests/core/planner/residual.h"
 #include "tests/core/sketch.h"
 
 namespace meshplan {
@@ -16,25 +17,6 @@ using ::testing::AllOf;
 using ::testing::ElementsAre;
 using ::testing::Field;
 using ::testing::HasSubstr;
-
-// Residual layers named "layers.N", with parameters "up.weight" and "down.weight".
-Graph Residual(int layers, int64_t rows = 1024, int64_t width = 96) {
-  Sketch s;
-  const auto weight = [&](const std::string& name, Shape shape) {
-    const Value value = s.Weight(std::move(shape));
-    s.graph.value_names[value.id] = name + ".weight";
-    return value;
-  };
-  Value x = s.Op("linear", {s.Data({rows, 8}), weight("stem", {width, 8})});
-  for (int layer = 0; layer < layers; ++layer) {
-    const std::string module = absl::StrCat("layers.", layer);
-    const Value h = s.Op("gelu", {s.Op("linear", {x, weight(module + ".up", {4 * width, width})})});
-    x = s.Op("add.Tensor", {x, s.Op("linear", {h, weight(module + ".down", {width, 4 * width})})});
-    s.last().module_path = module;
-  }
-  s.Op("mean", {s.Op("linear", {x, weight("head", {8, width})})});
-  return s.graph;
-}
 
 absl::StatusOr<Plan> PlanOn(const Graph& graph, std::string_view cluster,
                             PlanOptions options = {}) {

@@ -1,0 +1,136 @@
+// What makes the planner fast must not change its plans.
+
+#include <memory>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/analysis/fake_runner.h"
+#include "core/analysis/replay/replay.h"
+#include "core/planner/planner.h"
+#include "gtest/gtest.h"
+#include "tests/core/planner/residual.h"
+
+namespace meshplan {
+namespace {
+
+// With a tied head, a mask that all layers read, a frozen start and one layer of another width.
+Graph Irregular(int layers) {
+  Sketch s;
+  const Value table = s.Weight({512, 64});
+  const Value mask = s.Op("sigmoid", {s.Data({2048, 64})});
+  Value x = s.Op("embedding", {table, s.Data({2048}, DType::kInt64)});
+  for (int layer = 0; layer < layers; ++layer) {
+    const int64_t width = layer == layers / 2 ? 512 : 128;
+    const auto weight = [&](Shape shape) {
+      return s.Add(InputKind::kParameter, {DType::kFloat32, std::move(shape)}, layer > 1);
+    };
+    const Value h = s.Op("linear", {s.Op("mul.Tensor", {x, mask}), weight({width, 64})});
+    x = s.Op("add.Tensor", {x, s.Op("linear", {s.Op("silu", {h}), weight({64, width})})});
+  }
+  s.Op("cross_entropy_loss", {s.Op("linear", {x, table}), s.Data({2048}, DType::kInt64)});
+  return s.graph;
+}
+
+struct Request {
+  Graph graph;
+  PlanOptions options;
+};
+
+// Slow links make for pipelines, and a small budget for regions and accumulation.
+Request RandomRequest(int seed) {
+  std::mt19937 random(seed);
+  const int layers = 12 + random() % 12;
+  Request request{seed % 2 == 0 ? Residual(layers) : Irregular(layers)};
+  PlanOptions& options = request.options;
+  options.cluster = *ParseCluster(seed % 3 == 0 ? "cpu:4x1" : "h100-80gb:2x2");
+  options.optimizer = random() % 2 == 0 ? Optimizer::kAdamW : Optimizer::kNone;
+  options.micro_batches = 1;
+  const auto runner = MakeFakeRunner(options.cluster.device.type);
+  const MemoryByKind peak = MakePlan(request.graph, options, *runner)->peak;
+  options.memory_budget = peak.total() - peak.activation_bytes * (random() % 6) / 10;
+  if (random() % 2 == 0) options.micro_batches = 0;
+  if (options.micro_batches == 0) options.cluster.inter_node.bytes_per_second = 1e7;
+  return request;
+}
+
+// Replays each program that the planner tries both ways.
+class ComparingRunner : public Runner {
+ public:
+  explicit ComparingRunner(const Cluster& cluster)
+      : cluster_(cluster), runner_(MakeFakeRunner(cluster.device.type)) {}
+
+  absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
+    return runner_->TraceGraph(graph);
+  }
+  absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
+    return runner_->RecordProgram(program, optimizer);
+  }
+  absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
+    const Replay whole = *ReplayOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
+                                             /*skips_repeats=*/false);
+    const Replay quick = *runner_->ReplayProgram(program, optimizer);
+    const Timing timing(cluster_, program.mesh);
+    const auto facts = [&](const Replay& replay) {
+      std::vector<MemoryByKind> peaks = replay.mesh_peaks;
+      peaks.insert(peaks.end(), {replay.peak, replay.update_peak});
+      std::vector<double> seconds;
+      std::vector<std::vector<int>> regathered;
+      for (const SegmentReplay& segment : replay.segments) {
+        peaks.insert(peaks.end(), {segment.forward_peak, segment.backward_peak});
+        regathered.push_back(segment.regathered);
+        for (const Work* work : {&segment.forward, &segment.backward, &segment.recompute}) {
+          seconds.push_back(timing.KernelSeconds(*work) + timing.TransferSeconds(*work));
+        }
+      }
+      return std::tuple(peaks, seconds, regathered, replay.offloaded_bytes);
+    };
+    EXPECT_TRUE(facts(quick) == facts(whole));
+    pipelines += program.stages.size() > 1;
+    with_regions += !program.regions.empty();
+    return quick;
+  }
+
+  int pipelines = 0, with_regions = 0;
+
+ private:
+  Cluster cluster_;
+  std::unique_ptr<Runner> runner_;
+};
+
+constexpr int kRequests = 12;
+
+TEST(Shortcuts, SkippingRepeatsChangesNoReplay) {
+  int pipelines = 0, with_regions = 0;
+  for (int seed = 0; seed < kRequests; ++seed) {
+    SCOPED_TRACE(seed);
+    const auto [graph, options] = RandomRequest(seed);
+    ComparingRunner runner(options.cluster);
+    ASSERT_TRUE(MakePlan(graph, options, runner).ok());
+    pipelines += runner.pipelines;
+    with_regions += runner.with_regions;
+  }
+  EXPECT_GT(pipelines, 10);
+  EXPECT_GT(with_regions, 10);
+}
+
+TEST(Shortcuts, ThreadsChangeNoPlan) {
+  for (int seed = 0; seed < kRequests; ++seed) {
+    Request request = RandomRequest(seed);
+    const auto facts = [&](int threads) {
+      request.options.threads = threads;
+      const Plan plan = *MakePlan(request.graph, request.options,
+                                  *MakeFakeRunner(request.options.cluster.device.type));
+      std::vector<double> others;
+      for (const RunnerUp& other : plan.runners_up) others.push_back(other.step_seconds);
+      return std::tuple(plan.step.total(), plan.peak, plan.gap, plan.sequence, plan.program.mesh,
+                        others);
+    };
+    const auto alone = facts(1);
+    for (int threads : {2, 6}) EXPECT_EQ(facts(threads), alone) << seed << " on " << threads;
+  }
+}
+
+}  // namespace
+}  // namespace meshplan
