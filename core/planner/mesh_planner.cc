@@ -61,24 +61,27 @@ Layout MeshPlanner::LayoutOf(const Candidate& candidate) const {
   return layout;
 }
 
+absl::StatusOr<Plan> MeshPlanner::Replayed(const Layout& layout) const {
+  const Program program = Lower(model_, layout);
+  ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
+  absl::StatusOr<Plan> plan(std::in_place);
+  plan->peak = replay.peak;
+  plan->step = StepTime(program, replay, optimizer_, timing_);
+  plan->step_by_origin = StepOrigins(program, replay, timing_);
+  plan->timeline = Timeline(replay, plan->step, timing_);
+  plan->host_bytes = replay.offloaded_bytes;
+  plan->recompute_flop = RecomputeFlop(program, replay);
+  plan->stages = StageSummaries(program, replay, timing_);
+  plan->unmeasured = std::move(replay.unmeasured);
+  return plan;
+}
+
 absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
   const Layout layout = LayoutOf(candidate);
   std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
   key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
   key.push_back(candidate.joins_layers);
-  const absl::StatusOr<Plan>& replayed = replayed_.Get(key, [&]() -> absl::StatusOr<Plan> {
-    const Program program = Lower(model_, layout);
-    ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
-    const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
-    return Plan{.peak = replay.peak,
-                .step = step,
-                .step_by_origin = StepOrigins(program, replay, timing_),
-                .timeline = Timeline(replay, step, timing_),
-                .host_bytes = replay.offloaded_bytes,
-                .recompute_flop = RecomputeFlop(program, replay),
-                .stages = StageSummaries(program, replay, timing_),
-                .unmeasured = std::move(replay.unmeasured)};
-  });
+  const absl::StatusOr<Plan>& replayed = replayed_.Get(key, [&] { return Replayed(layout); });
   RETURN_IF_ERROR(replayed.status());
   candidate.planner = this;
   candidate.replayed = &*replayed;

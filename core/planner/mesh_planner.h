@@ -109,6 +109,7 @@ class MeshPlanner {
                           Deadline& deadline, absl::FunctionRef<void(const Candidate&)> offer);
   absl::Status SpareFlop(int64_t budget, Deadline& deadline, Candidate& best);
   absl::StatusOr<RegionSearches*> SearchesFor(const Solution& solution);
+  absl::StatusOr<Plan> Replayed(const Layout& layout) const;
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
   absl::StatusOr<Candidate> Evaluate(Candidate seed, const Recomputation& recomputation);
   static std::vector<int> KeyOf(const Solution& solution, const Checkpoints& checkpoints = {});
