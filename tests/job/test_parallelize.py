@@ -14,6 +14,7 @@ import meshplan
 from meshplan import _detect
 from meshplan._verify import ranks
 from meshplan._verify.runs import whole
+from tests.docs.manual import examples, shrunk
 from tests.examples import ROOT
 from tests.job import models
 
@@ -32,10 +33,8 @@ ROWS = 3 * models.ROWS + 1
 
 
 def torchrun(folder, processes):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.S)[1]
-    for large, small in {"256, 4096": "6, 12", "500": "3", "2e-5": "1e-3"}.items():
-        assert large in script
-        script = script.replace(large, small)
+    small = {"256, 4096": "6, 12", "500": "3", "2e-5": "1e-3"}
+    script = shrunk(examples("training.md", "python")[0], small)
     (folder / "train.py").write_text(PREAMBLE.format(rows=ROWS) + script + REPORT)
     command = [
         "torchrun",

@@ -2,42 +2,17 @@
 
 import json
 import re
-import shlex
 import subprocess
 
 import pytest
 
-from tests.examples import HIDDEN, ROOT, ROWS, WIDTH, analyze_request
+from tests.examples import ROOT, analyze_request
 from tests.servers import refusal
 
 
 def grpcurl(server, *arguments):
     command = ["grpcurl", "-plaintext", *arguments[:-1], server.address, arguments[-1]]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def test_the_readmes_grpcurl_calls(start_server, tmp_path):
-    section = (ROOT / "README.md").read_text().split("## With grpcurl")[1].split("\n## ")[0]
-    script = "".join(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)).replace("\\\n", "")
-    start, *calls = (line.removeprefix("./dev run ") for line in script.splitlines())
-    program, *flags = shlex.split(start)
-    address = flags[flags.index("--listen") + 1]
-    # The README's port may be taken.
-    flags[flags.index(address)] = "127.0.0.1:0"
-    server = start_server(*flags, program=program, cwd=tmp_path)
-    assert all(address in call for call in calls)
-    analyzed, planned = (
-        json.loads(
-            subprocess.check_output(call.replace(address, server.address), shell=True, cwd=ROOT)
-        )
-        for call in calls
-    )
-    hidden, active, _, _ = analyzed["analysis"]["nodes"]
-    assert int(hidden["fwd_flop"]) == 2 * ROWS * WIDTH * HIDDEN
-    assert int(active["saved_size"]) == 4 * ROWS * HIDDEN
-    assert "elementwise_cost" in active
-    assert 0 < int(planned["plan"]["peak_bytes"]) <= 2**30
-    assert planned["plan"]["blocks"]
 
 
 def test_health_and_reflection(server):

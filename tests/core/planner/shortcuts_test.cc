@@ -99,7 +99,7 @@ class ComparingRunner : public Runner {
   std::unique_ptr<Runner> runner_;
 };
 
-constexpr int kRequests = 12;
+constexpr int kRequests = 24;
 
 TEST(Shortcuts, SkippingRepeatsChangesNoReplay) {
   int pipelines = 0, with_regions = 0;

@@ -44,6 +44,8 @@ _PASSES = {
 }
 # A budget this many times the peak would flatten a chart, so it is left off the scale.
 _FAR_BUDGET = 4
+# So would the plans for the very smallest budgets, if they are this many times as slow.
+_FAR_SLOWER = 2.5
 
 
 def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
@@ -106,7 +108,7 @@ def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
     unit, scale = duration_unit(max(each.end for each in passes))
     figure = _figure(110 + min(36 * meshes, 420), barmode="overlay", bargap=0.18)
     is_sparse = len(passes) <= 100 * meshes
-    for is_backward, name, colour in ((False, "forward", _BLUE), (True, "backward", _TEAL)):
+    for is_backward, name, colour in ((False, "forward", _BLUE), (True, "backward", _ORANGE)):
         drawn = [each for each in passes if each.is_backward == is_backward]
         figure.add_bar(
             name=name,
@@ -116,8 +118,8 @@ def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
             x=[(each.end - each.start) / scale for each in drawn],
             marker={
                 "color": colour,
-                "opacity": [1 - 0.4 * (each.stage // meshes % 2) for each in drawn],
-                "line": {"color": "white", "width": 1 if is_sparse else 0.3},
+                "opacity": [1 - 0.3 * (each.stage // meshes % 2) for each in drawn],
+                "line": {"color": "white", "width": 1 if is_sparse else 0},
             },
             text=[each.micro_batch for each in drawn] if is_sparse else None,
             textposition="inside",
@@ -128,20 +130,23 @@ def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
             hoverinfo="text",
         )
     figure.update_layout(uniformtext={"minsize": 9, "mode": "hide"})
-    figure.update_xaxes(title_text=unit, rangemode="tozero")
+    figure.update_xaxes(title_text=f"time in a step, {unit}", rangemode="tozero")
     figure.update_yaxes(
         title_text="mesh", autorange="reversed", dtick=-(-meshes // 16), showgrid=False
     )
     return _json(figure)
 
 
-def time_against_memory(plans: Plans, curve: Plans) -> Chart:
-    """A lone plan is shown among its alternatives, and two beside each other."""
+def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
+    """A lone plan is shown among its alternatives, if it has any, and two beside each other."""
     plan = plans[0]
     others = [each for each in plan.runners_up if each.step_seconds and len(plans) == 1]
     advice = [plan.advice] if plan.HasField("advice") and len(plans) == 1 else []
     points: list[Any] = [*plans, *curve, *others, *advice]
+    if len(points) == 1:
+        return None
     peak, slowest = max(p.peak_bytes for p in points), max(p.step_seconds for p in points)
+    slowest = min(slowest, _FAR_SLOWER * max(each.step_seconds for each in plans))
     (x_unit, x_scale), (y_unit, y_scale) = size_unit(peak), duration_unit(slowest)
     figure = _figure(340, showlegend=True)
 
@@ -226,7 +231,7 @@ def _mark_budget(figure: go.Figure, axis: str, budget: int, peak: int, scale: fl
         figure.add_annotation(label, xref="paper", x=0.005, y=at, yanchor="bottom")
     else:
         figure.add_vline(at, line=line)
-        figure.add_annotation(label, yref="paper", x=at, y=0.02, xanchor="right", xshift=-4)
+        figure.add_annotation(label, yref="paper", x=at, y=0.98, xanchor="left", xshift=4)
     return max(budget, peak)
 
 

@@ -3,7 +3,7 @@
 "use strict";
 
 const MAX_ROWS = 1500;
-const FIRST_ROWS = 32; // At first, modules that hold others are unfolded, up to this many rows.
+const FIRST_ROWS = 32; // At first, whole levels of modules are unfolded, up to this many rows.
 
 function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -65,14 +65,14 @@ class Tree {
 
   unfoldFirstLevels() {
     this.unfold(1);
-    let room = FIRST_ROWS - childrenOf(this.root).length;
-    const queue = [...childrenOf(this.root)];
-    for (const row of queue) {
-      const children = childrenOf(row);
-      if (children.length > room || !children.some((child) => childrenOf(child).length)) continue;
-      row.open = true;
-      room -= children.length;
-      queue.push(...children);
+    let level = childrenOf(this.root);
+    let room = FIRST_ROWS - level.length;
+    while (level.length) {
+      const holders = level.filter((row) => childrenOf(row).some((x) => childrenOf(x).length));
+      level = holders.flatMap(childrenOf);
+      room -= level.length;
+      if (room < 0) break;
+      for (const row of holders) row.open = true;
     }
     this.render();
   }

@@ -1,0 +1,117 @@
+"""The manual's commands, as a reader would paste them, with models of two layers."""
+
+import json
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from tests.docs.manual import PAGES, examples
+from tests.examples import EXAMPLES, HIDDEN, ROOT, ROWS, WIDTH
+
+# An example that has these words is only parsed here.
+ELSEWHERE = {
+    "README.md": {"./dev test": "it runs this test"},
+    "deploy.md": {"": "tests/deploy runs what needs no container engine"},
+    "devices.md": {"gpu": "it needs a GPU"},
+    "install.md": {"": "tests/deploy/test_packages.py"},
+    "service.md": {"cmake": "tests/client/test_cpp.py"},
+}
+ADDRESS = "127.0.0.1:50051"
+MODEL = """
+import torch
+
+def example():
+    layers = torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8)
+    return CrossEntropy(torch.nn.Sequential(*layers)), (torch.randn(8, 16), torch.arange(8)), {}
+
+class CrossEntropy(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x, labels):
+        return torch.nn.functional.cross_entropy(self.model(x), labels)
+
+small_example = example
+"""
+
+
+def shell(script, folder):
+    command = ["bash", "-euo", "pipefail", "-c", script]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def runnable(name):
+    skipped = ELSEWHERE.get(name, {})
+    return [text for text in examples(name, "sh") if not any(words in text for words in skipped)]
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """With what other pages take as given: the files that cli.md's first commands write."""
+    folder = tmp_path_factory.mktemp("checkout")
+    config = shutil.copytree(EXAMPLES, folder / "docs/examples") / "llama3-8b.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
+    for name in ("train.py", "my_model.py"):
+        (folder / name).write_text(MODEL)
+    shell(runnable("cli.md")[0], folder)
+    return folder
+
+
+@pytest.fixture
+def follow(checkout, start_server, tmp_path):
+    """Runs a page's examples in turn, and returns what each printed."""
+    folder = shutil.copytree(checkout, tmp_path / "checkout")
+
+    def follow(name):
+        address, printed = None, []
+        for text in runnable(name):
+            script = text.replace("./dev run ", "")
+            if script.startswith(("meshplan-server", "meshplan serve")):
+                # The manual's port may be taken.
+                words = shlex.split(script.replace(ADDRESS, "127.0.0.1:0"))
+                flags = words[2:] if words[1] == "serve" else words[1:]
+                address = start_server(*flags, cwd=folder).address
+            else:
+                assert address or ADDRESS not in script
+                printed.append(shell(script.replace(ADDRESS, address or ""), folder))
+        return printed
+
+    return follow
+
+
+@pytest.mark.parametrize(
+    "name",
+    [page.name for page in PAGES[1:] if runnable(page.name)],
+)
+def test_a_pages_commands_succeed(follow, name):
+    assert all(follow(name))
+
+
+def test_the_readmes_commands(follow):
+    report, calls = follow("README.md")
+    assert "Plan for 64 x h100-80gb" in report and report.endswith("plan.html\n")
+    analyzed, end = json.JSONDecoder().raw_decode(calls)
+    hidden, active, _, _ = analyzed["analysis"]["nodes"]
+    assert int(hidden["fwd_flop"]) == 2 * ROWS * WIDTH * HIDDEN
+    assert int(active["saved_size"]) == 4 * ROWS * HIDDEN
+    assert "elementwise_cost" in active
+    plan = json.loads(calls[end:])["plan"]
+    assert 0 < int(plan["peak_bytes"]) <= 2**30 and plan["blocks"]
+
+
+def test_the_demo():
+    assert shell("./dev demo", ROOT).startswith("Plan for 64 x h100-80gb in 8 nodes")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_transcripts_are_true_and_the_other_examples_parse(page):
+    for text in examples(page.name, "console"):
+        command, printed = text.removeprefix("$ ").split("\n", 1)
+        assert shell(command, ROOT) == printed
+    for text in examples(page.name, "sh"):
+        subprocess.run(["bash", "-n"], input=text, text=True, check=True)

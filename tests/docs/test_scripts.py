@@ -1,0 +1,78 @@
+"""The manual's Python. tests/job/test_parallelize.py runs its training script under torchrun."""
+
+import pytest
+import torch
+from torch import nn
+
+import meshplan
+from tests.docs.manual import PAGES, examples, shrunk
+from tests.job import models
+
+
+@pytest.fixture
+def run(client, server, tmp_path, monkeypatch):
+    """Runs a script among these names, and returns all names."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MESHPLAN_SERVER", server.address)
+
+    def run(script, **names):
+        names |= {"torch": torch, "meshplan": meshplan, "client": client}
+        exec(script, names)
+        return names
+
+    return run
+
+
+def test_no_script_is_left_out():
+    counts = {page.name: len(examples(page.name, "python")) for page in PAGES}
+    tested = {"README.md": 1, "cli.md": 1, "operators.md": 1, "training.md": 2, "weights.md": 1}
+    assert {name: count for name, count in counts.items() if count} == tested
+
+
+@pytest.mark.parametrize("budget", ["20GiB", "1KiB"])
+def test_planning_from_python(run, budget):
+    [script] = examples("cli.md", "python")
+    script = shrunk(script, {"8x8": "1x2", "20GiB": budget})
+    names = run(script, model=models.build("gpt2"), args=(), kwargs=models.largest())
+    assert meshplan.Plan.load("plan.pb") == names["plan"]
+
+
+def test_planning_ahead_and_a_checkpoint(run):
+    (reference := models.base("llama")).save_pretrained("source")
+    script = shrunk(examples("training.md", "python")[1], {"h100-80gb:8x8": "cpu:1x1"})
+    given = {"model": models.build("llama"), "largest": models.largest(), "pad": models.PAD}
+    planned = run(script, source="source", **given)["planned"]
+    batch = models.collate(models.ragged(4))
+    torch.testing.assert_close(planned.step(**batch), reference(**batch).loss)
+
+    optimizer = torch.optim.AdamW(planned.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    [script] = examples("weights.md", "python")
+    names = run(script, planned=planned, optimizer=optimizer, scheduler=scheduler, step=7)
+    assert names["step"] == 7
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return torch.ops.manual.swiglu(self.gate(x), self.up(x)).sum()
+
+
+def test_a_custom_operator(run):
+    @torch.library.custom_op("manual::swiglu", mutates_args=())
+    def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return gate * up
+
+    swiglu.register_fake(lambda gate, up: torch.empty_like(gate))
+    swiglu.register_autograd(
+        lambda ctx, grad: tuple(grad * each for each in reversed(ctx.saved_tensors)),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    )
+    [script] = examples("operators.md", "python")
+    script = shrunk(script, {"ops.demo": "ops.manual", "h100-80gb:1x8": "cpu:1x1"})
+    model, args = Gated(), (torch.randn(4, 8),)
+    expected = model(*args)
+    torch.testing.assert_close(run(script, model=model, args=args)["planned"].step(*args), expected)
