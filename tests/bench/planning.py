@@ -46,8 +46,8 @@ def cold_plan(graph, nodes, **options):
 
 def show(name, cost, remark=""):
     found = cost.result.proto
-    gap = "cut short" if found.warnings else f"{found.gap:.1%}"
-    print(f"  {name:38} {cost.seconds:7.3f} {cost.megabytes:6.0f} {gap:>6}   {remark}", flush=True)
+    figures = f"{cost.seconds:7.3f} {cost.megabytes:6.0f} {found.gap:6.1%}"
+    print(f"  {name:38} {figures}   {remark}", *found.warnings, sep="\n    ", flush=True)
 
 
 def beside_export(model, cases):

@@ -439,6 +439,26 @@ def test_a_custom_backward_is_not_lost_silently():
         capture(lambda m, x: Reversal.apply(m.linear(x)).sum())
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_custom_backward_that_never_runs_is_no_loss():
+    capture(lambda m, x: m.linear(Reversal.apply(x)).sum())
+    capture(lambda m, x: (m.linear(x) * torch.no_grad()(Reversal.apply)(m.linear.bias)).sum())
+
+
+DEEP = """
+import threading, torch, meshplan
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), *(torch.nn.Tanh() for _ in range(1500)))
+threading.stack_size(256 << 10)  # As a graph of 48,000 nodes finds the usual stack.
+def capture():
+    print(len(meshplan.capture(model, (torch.ones(2),), evaluation=False).proto.nodes))
+threading.Thread(target=capture).start()
+"""
+
+
+def test_depth_takes_no_stack():
+    assert int(subprocess.check_output([sys.executable, "-c", DEEP])) > 1500
+
+
 def test_importing_meshplan_does_not_import_torch():
     code = "import sys, meshplan; meshplan.Graph, meshplan.Infeasible; exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,7 +10,8 @@ PAGE = ROOT / "docs/api.md"
 PACKAGE = ".meshplan.v1."
 INTRODUCTION = """# API reference
 
-`./dev lint --fix` writes this page from [the protos](../proto/meshplan/v1), so change their comments and not this text.
+`./dev lint --fix` writes this page from [the protos](../proto/meshplan/v1),
+so change their comments and not this text.
 [service.md](service.md) has examples, limits and errors.
 """
 

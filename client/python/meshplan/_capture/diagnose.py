@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -93,14 +94,20 @@ def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     return traceback.StackSummary.from_list(frames[-1:])
 
 
-def warn_of_custom_gradients(loss: Tensor) -> None:
+@contextlib.contextmanager
+def warning_of_custom_gradients() -> Iterator[None]:
     """Export records the forward of an `autograd.Function`, and silently drops its backward."""
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        if (function := pending.pop()) is not None and function not in seen:
-            seen.add(function)
-            pending += [following for following, _ in function.next_functions]
-    names = {f._forward_cls.__name__ for f in seen if hasattr(f, "_forward_cls")}
+    # A walk over the autograd graph would give each node a Python object. Those are freed
+    # recursively, which overflows the stack for a deep model.
+    calls: list[Any] = []
+
+    def note(call: Any) -> None:
+        if torch.is_grad_enabled():
+            calls.append(call)
+
+    with mock.patch.object(torch.autograd.function.BackwardCFunction, "__init__", note):
+        yield
+    names = {call._forward_cls.__name__ for call in calls if any(call.needs_input_grad)}
     # That of a custom operator stays with the operator.
     for name in sorted(name for name in names if not name.startswith("GeneratedBackwardFor_")):
         warnings.warn(

@@ -102,10 +102,10 @@ class _Loss(nn.Module):
             libraries.as_in_training(self.model),
             _KeepingContiguous(),
             folding.Folding(),
+            diagnose.warning_of_custom_gradients(),
         ):
             result = self.model(*args, **kwargs)
             loss = results.find_loss(result)
-        diagnose.warn_of_custom_gradients(loss)
         return loss, *results.find_outputs(result, self.outputs)
 
 
