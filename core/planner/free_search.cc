@@ -34,7 +34,8 @@ std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
       {loser.pipeline_seconds - winner.pipeline_seconds, "waiting in the pipeline"}};
   if (loser.total() < winner.total() * (1 + kSignificant)) return "no faster";
   const auto& [seconds, where] = *std::ranges::max_element(excesses);
-  return absl::StrFormat("%.3g s more %s", seconds, where);
+  return seconds < 0.999 ? absl::StrFormat("%.3g ms more %s", seconds * 1e3, where)
+                         : absl::StrFormat("%.2f s more %s", seconds, where);
 }
 
 class FreeSearch {

@@ -18,7 +18,7 @@ std::array<int, 4> SizesByRole(const StandardLayout& layout) {
 }
 
 template <typename Option, typename Predicate>
-void Prefer(std::vector<Option>& options, Predicate is_wanted) {
+void Prefer(std::vector<Option>& options, const Predicate& is_wanted) {
   if (absl::c_any_of(options, is_wanted)) std::erase_if(options, std::not_fn(is_wanted));
 }
 
@@ -94,7 +94,7 @@ void Roles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>& opt
   for (int axis = 0; axis < roles_.size(); ++axis) {
     Prefer(options, [&](const ParameterOption& option) {
       const AxisPlacement& placement = option.placement[axis];
-      return Suits(parameter, axis, placement) && !(is_tied && placement.split.dim > 0);
+      return Suits(parameter, axis, placement) && (!is_tied || placement.split.dim <= 0);
     });
   }
   if (is_tied && !options.empty()) {

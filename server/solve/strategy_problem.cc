@@ -58,6 +58,7 @@ struct Field {
 };
 
 // Collects the format's fields from RapidJSON's events, and passes over any others.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): that is how RapidJSON calls them.
 class Document : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Document> {
  public:
   bool Default() { return Skip(0) || Mismatch(); }
@@ -232,6 +233,7 @@ class Document : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, Document
   Row row_;
   absl::Status status_;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 rapidjson::ParseResult Parse(InflatingStream& bytes, Document& document) {
   constexpr unsigned kFlags = rapidjson::kParseFullPrecisionFlag;

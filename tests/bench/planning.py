@@ -100,5 +100,5 @@ def run():
     graph = capture("llama3-8b", 6400, 4096)
     growth((f"{8 * nodes:,} devices", graph, nodes, {}) for nodes in (8, 800))
     print("a long graph on mesh 32x8, within the default limits")
-    graph = capture(*small, 1300)
+    graph = capture(*small, 1490)
     show(f"{len(graph.proto.nodes):,} nodes", calls.cold(plan(graph, 32, **GIVEN), warm_up))

@@ -56,6 +56,7 @@ struct Interleaving {
     }
     std::ranges::sort(timed, {}, &std::pair<int, StepAction>::first);
     std::vector<StepAction> actions;
+    actions.reserve(timed.size());
     for (const auto& [time, action] : timed) actions.push_back(action);
     return actions;
   }

@@ -70,7 +70,7 @@ class ComparingRunner : public Runner {
   absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
     const Replay whole = *ReplayOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
                                              /*skips_repeats=*/false);
-    const Replay quick = *runner_->ReplayProgram(program, optimizer);
+    Replay quick = *runner_->ReplayProgram(program, optimizer);
     const Timing timing(cluster_, program.mesh);
     const auto facts = [&](const Replay& replay) {
       std::vector<MemoryByKind> peaks = replay.mesh_peaks;
@@ -123,6 +123,7 @@ TEST(Shortcuts, ThreadsChangeNoPlan) {
       const Plan plan = *MakePlan(request.graph, request.options,
                                   *MakeFakeRunner(request.options.cluster.device.type));
       std::vector<double> others;
+      others.reserve(plan.runners_up.size());
       for (const RunnerUp& other : plan.runners_up) others.push_back(other.step_seconds);
       return std::tuple(plan.step.total(), plan.peak, plan.gap, plan.sequence, plan.program.mesh,
                         others);

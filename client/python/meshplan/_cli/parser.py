@@ -47,7 +47,8 @@ _EXAMPLES = {
         plans show 5f0c1a9e --output plan.pb
         plans report 5f0c1a9e --run-id 4711 --step-seconds 560ms --peak-bytes 45.2GiB""",
     "solve": """
-        solve chain chain.json --json""",
+        solve chain chain.json --json
+        solve strategies problem.json.gz --time-limit 30""",
 }
 
 
