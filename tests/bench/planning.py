@@ -85,14 +85,14 @@ def run():
     beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
     beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
 
-    for title, scales in [("with ten times the memory", True), ("in the same memory", False)]:
-        print(f"llama3-8b on mesh 32x8, and ten times its layers {title}")
+    for title, share in [("all activations fit", 2250 << 20), ("memory is short", 230 << 20)]:
+        print(f"llama3-8b on mesh 32x8, and ten times its layers and budget; {title}")
         growth(
             (
                 f"{layers} layers",
                 capture(*small, layers),
                 32,
-                GIVEN | ({"memory_budget": 72 * layers // 32 << 30} if scales else {}),
+                GIVEN | {"memory_budget": share * layers},
             )
             for layers in (32, 320)
         )

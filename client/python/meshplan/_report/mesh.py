@@ -9,7 +9,7 @@ from meshplan._render.blocks import collective_name
 from meshplan._render.text import bandwidth, listed
 from meshplan.v1 import plan_pb2
 
-_MAX_NODES = 6
+_MAX_NODES = 5
 _MAX_DEVICES = 16  # Of a node.
 
 
