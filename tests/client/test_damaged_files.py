@@ -9,7 +9,7 @@ import pytest
 
 import meshplan
 from meshplan import _cluster_file
-from meshplan._cli.solve import solve_chain
+from meshplan._cli.solve import solve
 from meshplan._weights.files import Folder
 from tests.examples import EXAMPLES, ROOT
 
@@ -84,7 +84,7 @@ READERS = {
     "graph.json": meshplan.Graph.load,
     "plan.pb": meshplan.Plan.load,
     "plan.json": meshplan.Plan.load,
-    "chain.json": lambda path: solve_chain(argparse.Namespace(file=path, json=True)),
+    "chain.json": lambda path: solve(argparse.Namespace(problem="chain", file=path, json=True)),
     "cluster.yaml": _cluster_file.read,
     "run.txt": lambda path: _cluster_file.read(path.with_name("cluster.yaml")),
     "part.safetensors": read_weights,
