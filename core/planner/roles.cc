@@ -22,6 +22,14 @@ void Prefer(std::vector<Option>& options, const Predicate& is_wanted) {
   if (absl::c_any_of(options, is_wanted)) std::erase_if(options, std::not_fn(is_wanted));
 }
 
+// The first segment reads it, or the last.
+bool IsOutsideLayers(const Model& model, ValueId parameter) {
+  const auto& segments = model.partition.segments;
+  return absl::c_any_of(model.readers[parameter], [&](NodeId reader) {
+    return reader <= segments.front().nodes.back() || reader >= segments.back().nodes.front();
+  });
+}
+
 }  // namespace
 
 Roles::Roles(const StandardLayout& layout, const Model& model, const Rows& rows)
@@ -70,7 +78,7 @@ bool Roles::Suits(ValueId value, int axis, const AxisPlacement& placement) const
 }
 
 // Within tensor parallelism, only the gradient of a norm over a split sequence is summed.
-Storage Roles::StorageOf(const Placement& placement, bool is_tied) const {
+Storage Roles::StorageOf(ValueId parameter, const Placement& placement) const {
   const bool accumulates = model_->micro_batches() > 1;
   const bool shards = layout_.zero > 0 || layout_.fsdp > 1;
   Storage storage;
@@ -84,7 +92,11 @@ Storage Roles::StorageOf(const Placement& placement, bool is_tied) const {
     storage.gather = accumulates ? Gather::kPerStep : Gather::kPerPass;
     return storage;
   }
-  if (!is_full || is_tied) storage.gather = accumulates ? Gather::kPerStep : Gather::kPerMicroBatch;
+  if (!is_full || model_->partition.tied[parameter]) {
+    storage.gather = accumulates ? Gather::kPerStep : Gather::kPerMicroBatch;
+  } else if (layout_.pp == 1 && IsOutsideLayers(*model_, parameter)) {
+    storage.gather = Gather::kPerMicroBatch;  // As the root unit of FSDP keeps them.
+  }
   storage.reduces_each = accumulates && (is_full || layout_.zero == 2);
   return storage;
 }
@@ -103,7 +115,7 @@ void Roles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>& opt
     });
   }
   Prefer(options, [&](const ParameterOption& option) {
-    return option.storage == StorageOf(option.placement, is_tied);
+    return option.storage == StorageOf(parameter, option.placement);
   });
 }
 

@@ -34,7 +34,7 @@ class Roles {
   enum Role { kData, kShardedData, kContext, kTensor };
 
   bool Suits(ValueId value, int axis, const AxisPlacement& placement) const;
-  Storage StorageOf(const Placement& placement, bool is_tied) const;
+  Storage StorageOf(ValueId parameter, const Placement& placement) const;
 
   StandardLayout layout_;
   const Model* model_;

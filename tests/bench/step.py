@@ -12,9 +12,9 @@ import meshplan
 from meshplan._verify import ranks
 from tests import zoo
 
-RANKS, ROWS, ROUNDS = 2, 8, 30
+RANKS, ROWS, ROUNDS = 2, 8, 60
 # The width and the sequence length. The first is so small that the host's work is most of a step.
-SIZES = [(64, 32), (256, 128)]
+SIZES = [(64, 32), (256, 128), (512, 256)]
 
 
 def build(width, length):
