@@ -13,6 +13,7 @@ NAMES = [
     "step",
     "service",
     "published",
+    "layouts",
 ]
 
 
