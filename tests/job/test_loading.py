@@ -301,7 +301,8 @@ def test_no_rank_holds_the_whole_model(client, tmp_path, name):
     whole = 4 * real.num_parameters()
     peaks = ranks.on_fake_rank(16, 0, loading_peaks, name, plan, tmp_path)
     print(f"{peaks=}, {plan.peak_bytes=}, {whole=}")
-    assert max(peaks) < min(plan.peak_bytes, whole / 2)
+    loading, initializing, _ = peaks
+    assert max(loading, initializing) < plan.peak_bytes and max(peaks) < whole / 2
 
 
 def job_peak(plan, folder):

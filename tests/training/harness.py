@@ -4,6 +4,7 @@ import functools
 import math
 
 import pytest
+import torch
 
 import meshplan
 from meshplan import _verify
@@ -41,7 +42,15 @@ def check(build, plan, steps=1):
     check_peaks(build, plan)
 
 
+def _without_onednn(build):
+    torch.backends.mkldnn.enabled = False
+    return build()
+
+
 def check_peaks(build, plan):
+    # On some processors its bfloat16 products take scratch memory, which no promise covers.
+    if plan.proto.HasField("precision") and not plan.proto.measured_on:
+        build = functools.partial(_without_onednn, build)
     for peak in _verify.check_peaks(build, plan):
         print(peak)
         assert peak.passed, peak

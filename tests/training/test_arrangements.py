@@ -73,8 +73,8 @@ def test_a_large_model_reaches_a_quarter_of_the_peak_rate(client, name, rows, to
     graph = capture(name, rows, tokens)
     plan = client.plan(graph, f"h100-80gb:{nodes}x8", precision="bf16-mixed")
     assert plan.peak_bytes <= plan.proto.memory_budget and not plan.warnings
-    totals = client.analyze(graph, device="h100-80gb").totals
-    flop = float(totals.fwd_matmul_flop) + totals.bwd_matmul_flop
+    totals = client.analyze(capture(name, 1, tokens), device="h100-80gb").totals
+    flop = rows * (totals.fwd_matmul_flop + totals.bwd_matmul_flop)  # It can pass 64 bits.
     share = flop / plan.step_seconds / (8 * nodes * plan.proto.cluster.device.half_flop_per_second)
     print(f"{name}: {plan.step_seconds:.3g} s, {share:.0%} of the peak rate")
     assert share >= 0.25
