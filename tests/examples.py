@@ -1,5 +1,6 @@
 """The requests in docs/examples, as messages that a test may change."""
 
+import os
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -8,6 +9,8 @@ from meshplan.v1 import planner_pb2
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "docs/examples"
+# Others' data, which is not in the repository. What needs it is skipped without it.
+DATA = Path(os.getenv("MESHPLAN_DATA", ROOT.parent / "shared/data"))
 
 # The graph is a two-layer MLP, with nodes "hidden", "active", "logits" and "loss".
 ROWS, WIDTH, HIDDEN = 8192, 1024, 4096

@@ -37,13 +37,13 @@ def compare(client, rows):
 
 
 def run():
-    if not published.DATA.exists():
-        print(f"layouts: skipped, since there is no {published.DATA}")
+    if not published.RUNS.exists():
+        print(f"layouts: skipped, since there is no {published.RUNS}")
         return
     print("layouts: predicted seconds of a step, with the same kernels")
     print(f"  {'':48} {'published':>9} {'planned':>9} {'ratio':>6}")
     with meshplan.Client() as client:
-        ratios = [compare(client, rows) for rows in jobs(json.loads(published.DATA.read_text()))]
+        ratios = [compare(client, rows) for rows in jobs(json.loads(published.RUNS.read_text()))]
     ratios = [ratio for ratio in ratios if ratio is not None]
     low, median, high = min(ratios), statistics.median(ratios), max(ratios)
     print(f"{len(ratios)} jobs: from {low:.3f} to {high:.3f}, with a median of {median:.3f}")

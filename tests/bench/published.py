@@ -5,7 +5,6 @@ A row's `attention` and `precision` say which kernels it ran. Its `source` and `
 
 import functools
 import json
-import os
 import re
 import statistics
 import sys
@@ -16,9 +15,9 @@ import meshplan
 from meshplan import _files, _units
 from meshplan.v1 import cluster_pb2, layout_pb2
 from tests.bench import published_models, published_plot
-from tests.examples import ROOT
+from tests.examples import DATA, ROOT
 
-DATA = Path(os.getenv("MESHPLAN_DATA", ROOT.parent / "shared/data")) / "published_runs.json"
+RUNS = DATA / "published_runs.json"
 PLOT = ROOT / "build/published.svg"
 
 # A preset, and how the GPU differs from it.
@@ -162,15 +161,15 @@ def summary(pairs):
 
 def run(path=None):
     """Prints a line of JSON for each row, and a summary to standard error."""
-    if path is None and not DATA.exists():
-        print(f"published: skipped, since there is no {DATA}", file=sys.stderr)
+    if path is None and not RUNS.exists():
+        print(f"published: skipped, since there is no {RUNS}", file=sys.stderr)
         return
     try:
-        rows = _files.parse_json(Path(path or DATA).read_bytes())
+        rows = _files.parse_json(Path(path or RUNS).read_bytes())
     except (OSError, ValueError) as error:
-        sys.exit(f"published: {path or DATA}: {error}")
+        sys.exit(f"published: {path or RUNS}: {error}")
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        sys.exit(f"published: {path or DATA} must hold a list of runs")
+        sys.exit(f"published: {path or RUNS} must hold a list of runs")
     lines = []
     for line in predictions(rows):
         print(json.dumps(line), flush=True)

@@ -5,19 +5,18 @@ import json
 import os
 import subprocess
 import time
-from pathlib import Path
 from statistics import fmean
 
-from tests.examples import ROOT
+from tests.examples import DATA
 from tests.strategy_problems import cost_of
 
-DATA = Path(os.getenv("MESHPLAN_DATA", ROOT.parent / "shared/data")) / "iopddl"
+PROBLEMS = DATA / "iopddl"
 SHARE_OF_TIME_LIMIT = 0.25
 HIGHS_OVERTIME = 1.2  # It looks at the clock only between its phases.
 
 
 def run():
-    if not (DATA / "best.json").exists():
+    if not (PROBLEMS / "best.json").exists():
         print("strategies: skipped, since there is no iopddl/best.json in MESHPLAN_DATA")
         return
     print(f"strategies: the contest's best cost over the cost found, on {os.cpu_count()} cores")
@@ -25,14 +24,14 @@ def run():
         f"{'':4} {'nodes':>6} {'limit':>6} {'took':>6} {'cost':>16}",
         f"{'gap':>7} {'score':>7} {'HiGHS':>7}",
     )
-    scores = [compare(*entry) for entry in json.loads((DATA / "best.json").read_text()).items()]
+    scores = [compare(*entry) for entry in json.loads((PROBLEMS / "best.json").read_text()).items()]
     ours, theirs = map(fmean, zip(*scores, strict=True))
     print(f"{'mean':50} {ours:7.4f} {theirs:7.4f}")
 
 
 def compare(name, published):
     """Prints a row, and returns both scores. No answer that fits scores 0."""
-    path, seconds = DATA / f"{name}.json.gz", SHARE_OF_TIME_LIMIT * published["time_limit_s"]
+    path, seconds = PROBLEMS / f"{name}.json.gz", SHARE_OF_TIME_LIMIT * published["time_limit_s"]
     start = time.perf_counter()
     result = solve(path, seconds)
     took = time.perf_counter() - start

@@ -1,16 +1,14 @@
 """`meshplan solve chain`."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
 from meshplan._cli.main import main
-from tests.examples import EXAMPLES, ROOT
+from tests.examples import DATA, EXAMPLES
 
 CHAIN = json.loads((EXAMPLES / "chain.json").read_text())
-CHAINS = Path(os.getenv("MESHPLAN_DATA", ROOT.parent / "shared/data")) / "chains.json"
+CHAINS = DATA / "chains.json"
 
 
 @pytest.fixture

@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import itertools
-from pathlib import Path
 
 import pytest
 
 import meshplan
 from meshplan._cli.models import from_hf_config
+from tests.examples import EXAMPLES
 from tests.training import harness
 from tests.training.test_plans import tiny
-
-EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
 def capture(name, rows, tokens):
