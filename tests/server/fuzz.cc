@@ -1,6 +1,9 @@
 // For libFuzzer: the validation of requests, and each parser of users' text. An input's first byte
 // chooses the target. test_fuzzing.py has the seeds.
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <cstdint>
 #include <sstream>
 #include <string>
@@ -18,6 +21,7 @@
 #include "server/jobs/fit.h"
 #include "server/jobs/request.h"
 #include "server/solve/chain_problem.h"
+#include "server/solve/strategy_problem.h"
 
 namespace meshplan {
 namespace {
@@ -65,6 +69,14 @@ absl::Status SolveChain(std::string_view text) {
   return absl::OkStatus();
 }
 
+absl::Status ReadStrategies(std::string_view bytes) {
+  const int file = memfd_create("problem", 0);
+  CHECK_EQ(pwrite(file, bytes.data(), bytes.size(), 0), std::ssize(bytes));
+  ASSIGN_OR_RETURN(const strategies::Problem problem, ReadStrategyProblem(file));
+  strategies::CostOf(problem, strategies::Leanest(problem));  // It reads a cost of each edge.
+  return absl::OkStatus();
+}
+
 constexpr absl::Status (*kTargets[])(std::string_view) = {
     Validate<v1::PlanRequest>,
     Validate<v1::AnalyzeRequest>,
@@ -74,6 +86,7 @@ constexpr absl::Status (*kTargets[])(std::string_view) = {
     ShardingRule,
     SolveChain,
     ValidateFit,
+    ReadStrategies,
 };
 
 void Run(uint8_t target, std::string_view bytes) {

@@ -1,6 +1,7 @@
 """Damaged input ends in an answer or in a named error."""
 
 import collections
+import gzip
 import random
 import re
 import subprocess
@@ -11,7 +12,7 @@ from grpc import StatusCode
 import meshplan
 from meshplan.v1 import graph_pb2, planner_pb2
 from tests import zoo
-from tests.examples import analyze_request, plan_request
+from tests.examples import EXAMPLES, analyze_request, plan_request
 
 EXTREMES = [0, 1, -1, 2, 3, -7, 2**31, 2**40, 2**63 - 1, -(2**63)]
 
@@ -29,6 +30,10 @@ def seeds(cluster):
     rich.graph.nodes.add(name="own", op="my.op", args=args, rule=rule, autocast="float16")
     custom = plan_request()
     custom.custom_cluster.CopyFrom(cluster)
+    fit = planner_pb2.FitRequest(
+        graph=custom.graph, device="cpu", devices_per_node=2, max_devices=6
+    )
+    problem = (EXAMPLES / "strategies.json").read_bytes()
     return [
         [request.SerializeToString() for request in (plan_request(), rich, custom)],
         [analyze_request().SerializeToString()],
@@ -40,6 +45,8 @@ def seeds(cluster):
             b"12 3 1 2 3 4 2 4 6 0 4 1 1 1 1 4 0 6 6 6 3 0 1 0 4 1 1 1 1",
             b"9 0 1 .5e1 1 2 1 0 0 1 1",
         ],
+        [fit.SerializeToString()],
+        [problem, gzip.compress(problem, mtime=0), problem.decode().encode("utf-16")],
     ]
 
 
