@@ -100,6 +100,7 @@ void Candidate::Toggle(Part& part) {
 // Toggles parts until all fits, each at most once, always the cheapest relief for the peak.
 void Candidate::Shed(std::vector<Part>& parts) {
   std::vector<std::pair<Part*, double>> reliefs;
+  reliefs.reserve(parts.size());
   for (Part& part : parts) reliefs.emplace_back(&part, 0);
   for (int moment = -1; !fits() && !reliefs.empty();) {
     if (moment < 0 || excess_.Peak({moment, moment + 1}) <= 0) {

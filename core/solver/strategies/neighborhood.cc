@@ -80,7 +80,8 @@ class Narrowing {
   double Work(Variable v) const {
     double work = sizes_[v];
     for (Variable n : neighbours_[v]) {
-      if ((work *= sizes_[n]) > kHopeless) return kHopeless;
+      work *= sizes_[n];
+      if (work > kHopeless) return kHopeless;
     }
     return work;
   }
