@@ -1,13 +1,12 @@
 """What one call costs a server."""
 
-import re
 import statistics
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import meshplan
-from tests.servers import Server
+from tests.servers import Server, resident_bytes
 
 
 class Cost(NamedTuple):
@@ -29,19 +28,14 @@ def cold(call, warm_up):
         pids = [server.process.pid, *server.workers()]
         for pid in pids:
             Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
-        before = sum(_resident_bytes(pid, "VmRSS") for pid in pids)
+        before = sum(resident_bytes(pid, "VmRSS") for pid in pids)
         start = time.perf_counter()
         result = call(client)
         taken = time.perf_counter() - start
-        grown = sum(_resident_bytes(pid, "VmHWM") for pid in pids) - before
+        grown = sum(resident_bytes(pid, "VmHWM") for pid in pids) - before
         return Cost(taken, grown / 1e6, result)
 
 
 def median(costs):
     times, sizes, results = zip(*costs, strict=True)
     return Cost(statistics.median(times), statistics.median(sizes), results[0])
-
-
-def _resident_bytes(pid, field):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
