@@ -73,8 +73,7 @@ absl::StatusOr<MeshPlanner::RegionSearches*> MeshPlanner::SearchesFor(const Solu
 // No region changes the time without regions, or the memory of the update.
 bool MeshPlanner::IsWorthRegions(const Candidate& seed, int64_t budget,
                                  const std::optional<Candidate>& best) const {
-  const auto update = static_cast<Moment>(seed.solution.choices.size());
-  return seed.solution.BytesAt(update) <= budget * 1.01 &&
+  return seed.solution.update_bytes() <= budget * 1.01 &&
          (!best || PlainCost(seed) <= Cost(*best) * (1 - kSignificant));
 }
 

@@ -1,5 +1,6 @@
 #include "core/solver/problem.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace meshplan {
@@ -23,38 +24,25 @@ Choice MakeChoice(const Subproblem& subproblem, int variant, Assignment values) 
   return {variant, std::move(values), cost};
 }
 
-Cost LiveAt(Moment moment, int stage, int stages) {
-  if (moment == stages) return {.resident = 1, .gradient = 1, .update = 1};
-  if (stage > moment) return {.resident = 1, .gradient = 1};
-  return {.resident = 1, .kept = 1, .working = stage == moment ? 1.0 : 0.0};
+std::array<std::pair<double Cost::*, Span>, 5> Lifetimes(int stage, int stages) {
+  const Moment own = BackwardOf(stage, stages), update = stages, end = update + 1;
+  return {{{&Cost::resident, {0, end}},
+           {&Cost::kept, {0, own + 1}},
+           {&Cost::working, {own, own + 1}},
+           {&Cost::gradient, {own + 1, end}},
+           {&Cost::update, {update, end}}}};
 }
 
 Solution::Solution(std::vector<Choice> all, double traffic_weight) : choices(std::move(all)) {
   const int stages = static_cast<int>(choices.size());
-  for (const Choice& choice : choices) {
-    seconds += choice.cost.seconds + traffic_weight * choice.cost.traffic_seconds;
-  }
-  peak_moment = stages;
-  peak_bytes = BytesAt(stages);
-  double live = 0;  // Between two backwards.
-  for (const Choice& choice : choices) live += choice.cost.resident + choice.cost.kept;
-  for (Moment moment = stages - 1; moment >= 0; --moment) {
-    const Cost& cost = choices[moment].cost;
-    if (live + cost.working > peak_bytes) {
-      peak_bytes = live + cost.working;
-      peak_moment = moment;
-    }
-    live += cost.gradient - cost.kept;
-  }
-}
-
-double Solution::BytesAt(Moment moment) const {
-  const int stages = static_cast<int>(choices.size());
-  double bytes = 0;
+  Tally live(stages + 1);
   for (int stage = 0; stage < stages; ++stage) {
-    bytes += choices[stage].cost.Dot(LiveAt(moment, stage, stages));
+    const Cost& cost = choices[stage].cost;
+    seconds += cost.seconds + traffic_weight * cost.traffic_seconds;
+    for (const auto& [kind, span] : Lifetimes(stage, stages)) live.Add(span, cost.*kind);
   }
-  return bytes;
+  bytes = std::move(live).ByMoment();
+  peak_bytes = std::ranges::max(bytes);
 }
 
 }  // namespace meshplan

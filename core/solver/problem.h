@@ -1,15 +1,15 @@
 #ifndef MESHPLAN_CORE_SOLVER_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PROBLEM_H_
 
-#include <limits>
+#include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "core/solver/elimination.h"
+#include "core/solver/profile.h"
 
 namespace meshplan {
-
-inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // What a stage costs in time, and in memory by when it is live:
 //
@@ -61,23 +61,23 @@ struct Choice {
 
 Choice MakeChoice(const Subproblem& subproblem, int variant, Assignment values);
 
-// A time at which memory may peak: i for the backward of stage i, and the number of stages for the
+// The moments of a step are the backwards of its stages, the last stage's first, and then the
 // update. Forward never holds more than backward.
-using Moment = int;
+inline Moment BackwardOf(int stage, int stages) { return stages - 1 - stage; }
 
-// The weights that pick the bytes of `stage` that are live at `moment`.
-Cost LiveAt(Moment moment, int stage, int stages);
+// When each kind of a stage's memory is live.
+std::array<std::pair<double Cost::*, Span>, 5> Lifetimes(int stage, int stages);
 
 // A choice for each stage.
 struct Solution {
   Solution(std::vector<Choice> choices, double traffic_weight);
 
-  double BytesAt(Moment moment) const;
+  double update_bytes() const { return bytes.back(); }
 
   std::vector<Choice> choices;
-  double seconds = 0;  // With traffic at its weight.
+  double seconds = 0;         // With traffic at its weight.
+  std::vector<double> bytes;  // By moment.
   double peak_bytes = 0;
-  Moment peak_moment = 0;
 };
 
 }  // namespace meshplan

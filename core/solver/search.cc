@@ -12,9 +12,10 @@ namespace meshplan {
 namespace {
 
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
-constexpr int kMaxMoments = 4;
 constexpr int kMaxSmallestMoments = 8;
-constexpr int kMaxPrices = 16;
+constexpr int kMaxRounds = 24;
+// Times the fair price: so high that memory decides, and so low that floats still tell times apart.
+constexpr double kHighPrice = 1e4;
 constexpr int kWidth = 128;
 
 // Limits on the proof of optimality.
@@ -52,11 +53,12 @@ Search::Search(const Problem& problem, double traffic_weight)
       mixer_(problem, traffic_weight),
       inputs_(problem.subproblems.size()),
       outputs_(problem.subproblems.size()),
-      free_(SolveAt(0, 0)) {}
+      free_(SolveAt(Prices())) {}
 
 // Also gives the mixer the best of every variant between the solution's inputs and outputs.
-PricedProblem Search::SolveAt(Moment moment, double price) {
-  PricedProblem priced(problem_, eliminations_, traffic_weight_, moment, price);
+PricedProblem Search::SolveAt(const Prices& prices) {
+  PricedProblem priced(problem_, eliminations_, traffic_weight_, prices);
+  outcomes_.push_back({priced.best().seconds, priced.best().bytes});
   std::set<std::tuple<int, int, int>> seen;
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
     const Assignment& values = priced.best().choices[stage].values;
@@ -87,13 +89,15 @@ void Search::AddCrossings(const PricedProblem& priced) {
   }
 }
 
+// At this price, the fastest solution's memory is worth as much as its time.
+double Search::FairPrice() const {
+  return std::max(free_.best().seconds, 1e-9) / std::max(free_.best().peak_bytes, 1.0);
+}
+
 // The problem at a price that leaves the fewest bytes at `moment`.
 const PricedProblem& Search::LeastAt(Moment moment) {
   if (!least_.contains(moment)) {
-    // High enough that memory decides, and low enough that floats still tell times apart.
-    const Solution& fastest = free_.best();
-    const double price = 1e4 * std::max(fastest.seconds, 1e-9) / std::max(fastest.peak_bytes, 1.0);
-    least_.emplace(moment, SolveAt(moment, price));
+    least_.emplace(moment, SolveAt(Prices::OnlyAt(moment, kHighPrice * FairPrice())));
   }
   return least_.at(moment);
 }
@@ -103,37 +107,64 @@ const PricedProblem& Search::LeastAt(Moment moment) {
 void Search::AddSmallestChoices() {
   const std::vector<Choice>& choices = free_.best().choices;
   const int stages = static_cast<int>(choices.size());
-  std::map<int, Moment> last_stage;  // By subproblem.
-  for (int stage = 0; stage < stages; ++stage) last_stage[problem_.stages[stage]] = stage;
-  std::vector<Moment> moments;
-  std::ranges::copy(std::views::values(last_stage), std::back_inserter(moments));
-  std::ranges::stable_sort(moments, std::greater(), [&](Moment moment) {
-    return choices[moment].cost.kept + choices[moment].cost.working;
+  std::map<int, int> last_stages;  // By subproblem.
+  for (int stage = 0; stage < stages; ++stage) last_stages[problem_.stages[stage]] = stage;
+  std::vector<int> fullest;
+  std::ranges::copy(std::views::values(last_stages), std::back_inserter(fullest));
+  std::ranges::stable_sort(fullest, std::greater(), [&](int stage) {
+    return choices[stage].cost.kept + choices[stage].cost.working;
   });
-  moments.resize(std::min<size_t>(moments.size(), kMaxSmallestMoments));
-  moments.insert(moments.end(), {stages - 1, stages});
-  for (Moment moment : moments) LeastAt(moment);
+  fullest.resize(std::min<size_t>(fullest.size(), kMaxSmallestMoments));
+  for (int stage : fullest) LeastAt(BackwardOf(stage, stages));
+  for (Moment moment : {0, stages}) LeastAt(moment);
   for (const PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
 }
 
-// Returns the problem at the price that gives the best bound for the bytes at `moment`, or nothing
-// if these are no constraint or cannot be met. If the side that meets it is too large at another
-// moment, `next` becomes that moment.
-std::optional<PricedProblem> Search::BalancePrice(Moment moment, double budget, Moment& next) {
-  Solution large = free_.best(), small = LeastAt(moment).best();
-  const auto point_on = [&] { next = small.peak_bytes > budget ? small.peak_moment : moment; };
-  point_on();
-  if (large.BytesAt(moment) <= budget || small.BytesAt(moment) > budget) return std::nullopt;
-  for (int round = 1;; ++round) {
-    const double price = std::max(small.seconds - large.seconds, 0.0) /
-                         (large.BytesAt(moment) - small.BytesAt(moment));
-    PricedProblem priced = SolveAt(moment, price);
-    const auto cost = [&](const Solution& s) { return s.seconds + price * s.BytesAt(moment); };
-    const bool settled = cost(priced.best()) >= cost(small) * (1 - kRounding);
-    (priced.best().BytesAt(moment) <= budget ? small : large) = priced.best();
-    point_on();
-    if (settled || round == kMaxPrices) return priced;
+// To solve the problem at each step of the prices would take too long, so the known outcomes stand
+// in for it.
+Search::Hope Search::MostHopeful(double budget) const {
+  constexpr int kSteps = 400;
+  constexpr double kFirstStep = 2, kLastStep = 1e-6;
+  std::vector<Profile> excesses;
+  excesses.reserve(outcomes_.size());
+  for (const Outcome& outcome : outcomes_) {
+    excesses.emplace_back(outcome.bytes)
+        .Add({0, static_cast<Moment>(outcome.bytes.size())}, -budget);
   }
+  Prices prices(FairPrice(), kHighPrice * FairPrice());
+  const auto bound_of = [&](const Outcome& outcome) {
+    return outcome.seconds + prices.WorthOf(outcome.bytes) - prices.total() * budget;
+  };
+  Hope best;
+  PriceSteps steps;
+  const double decay = std::pow(kLastStep / kFirstStep, 1.0 / kSteps);
+  for (double step = kFirstStep; step > kLastStep; step *= decay) {
+    const auto cheapest = std::ranges::min_element(outcomes_, {}, bound_of);
+    if (bound_of(*cheapest) > best.bound) best = {prices, bound_of(*cheapest)};
+    steps.Take(excesses[cheapest - outcomes_.begin()], step, prices);
+  }
+  return best;
+}
+
+// Solves the problem at the most hopeful prices, until that finds nothing new. Returns it at those
+// that gave the best bound, or nothing if no blend of solutions meets the budget.
+std::optional<PricedProblem> Search::BalancePrices(double budget) {
+  std::optional<PricedProblem> tightest;
+  for (int round = 0; round < kMaxRounds; ++round) {
+    const Hope hope = MostHopeful(budget);
+    // A blend that fits would be no slower than the slowest of its parts.
+    const bool can_fit = hope.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
+    PricedProblem priced = SolveAt(hope.prices);
+    const double cost = priced.best().seconds + hope.prices.WorthOf(priced.best().bytes);
+    const bool is_settled = cost >= (hope.bound + hope.prices.total() * budget) * (1 - kRounding);
+    if (is_settled) AddCrossings(priced);
+    if (is_settled && hope.prices.size() > 1) AddSmallestChoices();
+    if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
+      tightest.emplace(std::move(priced));
+    }
+    if (is_settled) break;
+  }
+  return tightest;
 }
 
 // A faster solution within the budget has a priced cost that exceeds the best by at most the gap.
@@ -163,19 +194,8 @@ Search::Result Search::Fastest(double budget) {
   if (free_.best().peak_bytes <= budget) {
     result.solution = free_.best();
   } else {
-    // Lowering one peak can uncover another, which then gets its own price.
-    std::optional<PricedProblem> tightest;
-    std::set<Moment> seen;
-    for (Moment moment = free_.best().peak_moment;
-         seen.size() < kMaxMoments && seen.insert(moment).second;) {
-      std::optional<PricedProblem> priced = BalancePrice(moment, budget, moment);
-      if (!priced) continue;
-      AddCrossings(*priced);
-      if (priced->Bound(budget) <= result.bound) continue;
-      result.bound = priced->Bound(budget);
-      tightest.emplace(*std::move(priced));
-    }
-    if (seen.size() > 1) AddSmallestChoices();
+    const std::optional<PricedProblem> tightest = BalancePrices(budget);
+    if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
     result.solution = mixer_.Fastest(budget, kWidth).solution;
     if (!result.solution && Smallest().peak_bytes <= budget) {
       result.solution = Smallest();

@@ -8,17 +8,17 @@
 
 #include "core/solver/elimination.h"
 #include "core/solver/mixing.h"
-#include "core/solver/pricing.h"
+#include "core/solver/priced_problem.h"
 #include "core/solver/problem.h"
 
 namespace meshplan {
 
 // Finds the fastest solution of a problem whose peak is within a budget.
 //
-// It puts a price on the bytes live at the peak, and moves it to where the best solution that is
-// too large and the best that fits cost the same. That price gives the lower bound. The choices met
-// on the way are then mixed against the exact peak. In a small problem, all choices that the bound
-// leaves open are mixed too, which proves the result optimal.
+// It puts prices on the bytes live at the moments that overflow, and moves them to where the lower
+// bound that they give is highest. The choices met on the way are then mixed against the exact
+// peak. In a small problem, all choices that the bound leaves open are mixed too, which proves the
+// result optimal.
 //
 // Calls build on what earlier ones found. The same calls give the same results.
 class Search {
@@ -45,10 +45,23 @@ class Search {
   const Mixer& mixer() const { return mixer_; }
 
  private:
-  PricedProblem SolveAt(Moment moment, double price);
+  // A solution without its choices.
+  struct Outcome {
+    double seconds = 0;
+    std::vector<double> bytes;  // By moment.
+  };
+  // Prices, and the bound that they would give if the known outcomes were the only ones.
+  struct Hope {
+    Prices prices;
+    double bound = -kInfinity;
+  };
+
+  Hope MostHopeful(double budget) const;
+  PricedProblem SolveAt(const Prices& prices);
+  double FairPrice() const;
   const PricedProblem& LeastAt(Moment moment);
   void AddSmallestChoices();
-  std::optional<PricedProblem> BalancePrice(Moment moment, double budget, Moment& next);
+  std::optional<PricedProblem> BalancePrices(double budget);
   void AddCrossings(const PricedProblem& priced);
   void Prove(const PricedProblem& priced, double budget, Result& result);
 
@@ -57,6 +70,7 @@ class Search {
   std::vector<Elimination> eliminations_;
   Mixer mixer_;
   std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
+  std::vector<Outcome> outcomes_;                // Of the same.
   PricedProblem free_;                           // With no price on memory.
   std::map<Moment, PricedProblem> least_;
   std::optional<Solution> smallest_;

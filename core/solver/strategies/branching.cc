@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <utility>
 
-#include "core/solver/problem.h"
 #include "core/solver/strategies/candidate.h"
 
 namespace meshplan::strategies {
@@ -58,20 +56,17 @@ std::vector<std::vector<bool>> Branching::Allowed(const Branch& branch) const {
 
 // False only if nothing fits, and exact once each variable has one value.
 bool Branching::CanFit(const std::vector<std::vector<bool>>& allowed) const {
-  std::vector<double> usage(model_.room.size() + 1);
+  Tally usage(model_.room.size());
   for (Variable v = 0; v < model_.size(); ++v) {
     for (const auto& [span, usages] : model_.variables[v].loads) {
       double least = kInfinity;
       for (int value = 0; value < usages.size(); ++value) {
         if (allowed[v][value]) least = std::min(least, usages[value]);
       }
-      usage[span.begin] += least;
-      usage[span.end] -= least;
+      usage.Add(span, least);
     }
   }
-  usage.pop_back();
-  std::partial_sum(usage.begin(), usage.end(), usage.begin());
-  return std::ranges::equal(usage, model_.room, std::less_equal());
+  return std::ranges::equal(std::move(usage).ByMoment(), model_.room, std::less_equal());
 }
 
 void Branching::Explore(Branch branch) {

@@ -6,9 +6,9 @@
 #include <queue>
 #include <vector>
 
+#include "core/solver/prices.h"
 #include "core/solver/strategies/incumbent.h"
 #include "core/solver/strategies/model.h"
-#include "core/solver/strategies/prices.h"
 #include "core/solver/strategies/relaxation.h"
 
 namespace meshplan::strategies {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/solver/problem.h"
-
 namespace meshplan::strategies {
 
 // What toggling it changes.
@@ -103,11 +101,11 @@ void Candidate::Shed(std::vector<Part>& parts) {
   reliefs.reserve(parts.size());
   for (Part& part : parts) reliefs.emplace_back(&part, 0);
   for (int moment = -1; !fits() && !reliefs.empty();) {
-    if (moment < 0 || excess_.Peak({moment, moment + 1}) <= 0) {
+    if (moment < 0 || excess_.At(moment) <= 0) {
       moment = excess_.PeakMoment();
       for (auto& [part, relief] : reliefs) relief = -part->UsageAt(moment);
     }
-    const double needed = excess_.Peak({moment, moment + 1});
+    const double needed = excess_.At(moment);
     const auto best = std::ranges::min_element(reliefs, {}, [&](const auto& entry) {
       return entry.second > 0 ? entry.first->cost / std::min(entry.second, needed) : kInfinity;
     });

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "core/solver/elimination.h"
+#include "core/solver/prices.h"
+#include "core/solver/profile.h"
 #include "core/solver/strategies/model.h"
-#include "core/solver/strategies/prices.h"
-#include "core/solver/strategies/profile.h"
 
 namespace meshplan::strategies {
 
@@ -21,8 +21,8 @@ class Candidate {
   const Profile& excess() const { return excess_; }
   bool fits() const { return excess_.Peak() <= 0; }
 
-  // Fitting comes first, then being close to it, then cost.
-  bool IsBetterThan(const Candidate& other) const { return Rank() < other.Rank(); }
+  // The lower, the better: fitting comes first, then being close to it, then cost.
+  std::pair<double, double> Rank() const { return {std::max(0.0, excess_.Peak()), cost_}; }
 
   void Assign(const Assignment& values);
 
@@ -34,7 +34,6 @@ class Candidate {
  private:
   struct Part;
 
-  std::pair<double, double> Rank() const { return {std::max(0.0, excess_.Peak()), cost_}; }
   std::vector<Part> PartsOf(const Assignment& other) const;
   void Toggle(Part& part);
   void Shed(std::vector<Part>& parts);

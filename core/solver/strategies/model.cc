@@ -1,7 +1,7 @@
 #include "core/solver/strategies/model.h"
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 #include <string_view>
 #include <utility>
 
@@ -59,6 +59,14 @@ std::shared_ptr<const Matrix> MatrixPool::Get(int rows, const std::vector<double
   return known.emplace_back(std::make_shared<const Matrix>(std::move(matrix)));
 }
 
+void Model::Choice::Charge(const Prices& prices, std::vector<double>& charges) const {
+  for (const auto& [span, usages] : loads) {
+    const double price = prices.Of(span);
+    if (price == 0) continue;
+    for (int value = 0; value < usages.size(); ++value) charges[value] += price * usages[value];
+  }
+}
+
 void Model::AddLink(Variable row, Variable column, std::shared_ptr<const Matrix> matrix) {
   const int link = static_cast<int>(links.size());
   variables[row].arcs.push_back({column, link, true, matrix.get()});
@@ -76,17 +84,29 @@ double Model::CostOf(const Assignment& values) const {
 }
 
 std::vector<double> Model::Excess(const Assignment& values) const {
-  std::vector<double> excess(room.size() + 1);
+  Tally usage(room.size());
   for (Variable v = 0; v < size(); ++v) {
-    for (const auto& [span, usages] : variables[v].loads) {
-      excess[span.begin] += usages[values[v]];
-      excess[span.end] -= usages[values[v]];
-    }
+    for (const auto& [span, usages] : variables[v].loads) usage.Add(span, usages[values[v]]);
   }
-  excess.pop_back();
-  std::partial_sum(excess.begin(), excess.end(), excess.begin());
+  std::vector<double> excess = std::move(usage).ByMoment();
   std::ranges::transform(excess, room, excess.begin(), std::minus());
   return excess;
+}
+
+// The first price is what a typical variable would pay to keep its memory. Above the ceiling a unit
+// of memory outweighs any cost, and the search's floats would overflow.
+Prices Model::FirstPrices() const {
+  double log_sum = 0, weight = 0;
+  for (const Choice& choice : variables) {
+    if (choice.loads.empty()) continue;
+    double usage = 0, cost = std::ranges::max(choice.costs);
+    for (const Load& load : choice.loads) usage += std::ranges::max(load.usages);
+    for (const Arc& arc : choice.arcs) cost += std::ranges::max(arc.matrix->costs);
+    if (usage == 0 || cost >= kCeiling) continue;
+    log_sum += usage * std::log((cost + 1) / usage);
+    weight += usage;
+  }
+  return Prices(weight > 0 ? std::exp(log_sum / weight) : 1, kCeiling);
 }
 
 ScaledModel::ScaledModel(const Problem& problem, std::optional<Total> known_cost) {

@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "core/solver/elimination.h"
+#include "core/solver/prices.h"
 #include "core/solver/strategies/problem.h"
 #include "core/solver/strategies/timeline.h"
 
@@ -57,6 +58,9 @@ struct Model {
   struct Choice {
     int size() const { return static_cast<int>(costs.size()); }
 
+    // Adds what each value pays for its loads.
+    void Charge(const Prices& prices, std::vector<double>& charges) const;
+
     std::vector<double> costs;  // By value.
     std::vector<Load> loads;
     std::vector<Arc> arcs;
@@ -73,6 +77,9 @@ struct Model {
 
   // By moment, the usage less the room. The values fit if none is positive.
   std::vector<double> Excess(const Assignment& values) const;
+
+  // None yet, but on the scale of this model.
+  Prices FirstPrices() const;
 
   std::vector<Choice> variables;
   std::vector<Link> links;

@@ -185,7 +185,7 @@ Assignment Neighborhood::Best(const Prices& prices) const {
   for (int i = 0; i < free_.size(); ++i) {
     const auto& [v, values] = free_[i];
     charges.assign(model_.variables[v].size(), 0);
-    prices.Charge(v, charges);
+    model_.variables[v].Charge(prices, charges);
     for (int j = 0; int value : values) tables[i][j++] += charges[value] - charges[center_[v]];
   }
   const Assignment best = elimination_->Solve(std::move(tables)).Best(0, 0);

@@ -7,8 +7,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "core/solver/elimination.h"
+#include "core/solver/prices.h"
 #include "core/solver/strategies/model.h"
-#include "core/solver/strategies/prices.h"
 
 namespace meshplan::strategies {
 

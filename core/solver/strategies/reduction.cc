@@ -7,8 +7,8 @@
 
 #include "absl/time/clock.h"
 #include "core/solver/problem.h"
+#include "core/solver/profile.h"
 #include "core/solver/strategies/moments.h"
-#include "core/solver/strategies/profile.h"
 
 namespace meshplan::strategies {
 namespace {

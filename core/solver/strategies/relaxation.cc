@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "core/solver/min_plus.h"
-#include "core/solver/problem.h"
 
 namespace meshplan::strategies {
 
@@ -33,9 +32,9 @@ void Relaxation::SetPrices(const Prices& prices) {
   for (Variable v = 0; v < model_->size(); ++v) {
     most_loads = std::max(most_loads, model_->variables[v].loads.size());
     costs_[v] = model_->variables[v].costs;
-    prices.Charge(v, costs_[v]);
+    model_->variables[v].Charge(prices, costs_[v]);
   }
-  worth_of_room_ = prices.WorthOfRoom();
+  worth_of_room_ = prices.WorthOf(model_->room);
   longest_sum_ = model_->size() + model_->links.size() + prices.size() + most_loads;
 }
 

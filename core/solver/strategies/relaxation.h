@@ -5,8 +5,8 @@
 
 #include "absl/types/span.h"
 #include "core/solver/elimination.h"
+#include "core/solver/prices.h"
 #include "core/solver/strategies/model.h"
-#include "core/solver/strategies/prices.h"
 #include "core/solver/strategies/residual.h"
 
 namespace meshplan::strategies {

@@ -15,7 +15,7 @@ Searcher::Searcher(const Model& model, Incumbent& incumbent, int index)
       index_(index),
       random_(index),
       relaxation_(model),
-      prices_(model),
+      prices_(model.FirstPrices()),
       branching_(model, incumbent),
       step_start_(absl::Now()) {}
 

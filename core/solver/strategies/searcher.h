@@ -4,12 +4,12 @@
 #include <optional>
 
 #include "absl/time/time.h"
+#include "core/solver/prices.h"
 #include "core/solver/strategies/branching.h"
 #include "core/solver/strategies/candidate.h"
 #include "core/solver/strategies/incumbent.h"
 #include "core/solver/strategies/model.h"
 #include "core/solver/strategies/neighborhood.h"
-#include "core/solver/strategies/prices.h"
 #include "core/solver/strategies/relaxation.h"
 
 namespace meshplan::strategies {

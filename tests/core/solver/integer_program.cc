@@ -25,10 +25,14 @@ class IntegerProgram {
   }
 
   std::optional<double> Solve(double traffic_weight, double budget) {
-    for (Moment moment = 0; moment <= stages_ && budget < kNoBudget; ++moment) {
+    // One row for the backward of each stage, and one for the update.
+    for (int moment = 0; moment <= stages_ && budget < kNoBudget; ++moment) {
       Row& row = rows_.emplace_back(Row{-kInfinity, 1});
       for (int i = 0; i < columns_.size(); ++i) {
-        const double bytes = columns_[i].cost.Dot(LiveAt(moment, columns_[i].stage, stages_));
+        const auto& [is_integer, stage, cost] = columns_[i];
+        double bytes = cost.resident + (moment == stages_ ? cost.update : 0);
+        bytes += stage > moment || moment == stages_ ? cost.gradient : cost.kept;
+        if (stage == moment) bytes += cost.working;
         if (bytes != 0) row.terms.emplace_back(i, bytes / budget);
       }
     }

@@ -104,7 +104,9 @@ TEST(Search, ThePricedBoundIsNeverAboveTheOptimum) {
     for (const auto& [seconds, budget] : BruteForce(problem, 1)) {
       for (Moment moment = 0; moment <= problem.stages.size(); ++moment) {
         for (double price : {0.0, 0.25, 4.0}) {
-          EXPECT_LE(PricedProblem(problem, eliminations, 1, moment, price).Bound(budget), seconds);
+          EXPECT_LE(
+              PricedProblem(problem, eliminations, 1, Prices::OnlyAt(moment, price)).Bound(budget),
+              seconds);
         }
       }
     }

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "absl/functional/function_ref.h"
-#include "core/solver/problem.h"
 #include "core/solver/strategies/candidate.h"
 #include "core/solver/strategies/exhaustive.h"
 #include "core/solver/strategies/neighborhood.h"
@@ -42,28 +41,6 @@ void ForEachReduction(
 
 constexpr Recipe kDense{.nodes = 8, .edges = 20, .ties = 0, .forbidden = 0};
 
-TEST(Profile, AgreesWithAPlainList) {
-  Random random(0);
-  for (int size : {1, 2, 5, 16, 37}) {
-    std::vector<double> heights(size, -3);
-    Profile profile(heights);
-    const auto any_span = [&] {
-      const int begin = random() % size;
-      return Span{begin, static_cast<int>(begin + 1 + random() % (size - begin))};
-    };
-    for (int step = 0; step < 200; ++step) {
-      const Span raised = any_span(), asked = any_span();
-      const double amount = random() % 21 - 10.0;
-      profile.Add(raised, amount);
-      for (int moment = raised.begin; moment < raised.end; ++moment) heights[moment] += amount;
-      ASSERT_EQ(profile.Peak(), std::ranges::max(heights));
-      ASSERT_EQ(heights[profile.PeakMoment()], profile.Peak());
-      ASSERT_EQ(profile.Peak(asked),
-                *std::max_element(heights.begin() + asked.begin, heights.begin() + asked.end));
-    }
-  }
-}
-
 TEST(Reduce, KeepsCostsMemoryAndAnOptimum) {
   ForEachReduction({}, [](const Problem& problem, const Reduction& reduction, Total offset,
                           double optimum) {
@@ -88,7 +65,7 @@ TEST(Relaxation, NeverBoundsAboveTheOptimum) {
       const Model& model = reduction.model;
       if (model.size() == 0) return;
       Relaxation relaxation(model);
-      Prices prices(model);
+      Prices prices = model.FirstPrices();
       PriceSteps steps;
       for (int sweep = 0; sweep < 30; ++sweep) {
         relaxation.SetPrices(prices);
@@ -116,7 +93,7 @@ TEST(Neighborhood, IsExactWhenWholeAndNeverWorseThanItsCenter) {
         return values;
       };
       const Neighborhood::Shape shape{model.size(), 1, max_work, 0.5};
-      return model.CostOf(Neighborhood(model, center, shape, in_order, random).Best(Prices(model)));
+      return model.CostOf(Neighborhood(model, center, shape, in_order, random).Best(Prices()));
     };
     EXPECT_EQ(best(1e9), least);
     EXPECT_LE(best(8), model.CostOf(center));
@@ -132,8 +109,8 @@ TEST(Candidate, MixesOnlyForTheBetterAndKeepsItsAccounts) {
       Assignment other;
       for (const Model::Choice& choice : model.variables) other.push_back(random() % choice.size());
       const Candidate before = candidate;
-      candidate.Mix(other, Prices(model));
-      EXPECT_FALSE(before.IsBetterThan(candidate));
+      candidate.Mix(other, Prices());
+      EXPECT_LE(candidate.Rank(), before.Rank());
       EXPECT_EQ(candidate.cost(), model.CostOf(candidate.values()));
       EXPECT_EQ(candidate.fits(), Validate(problem, candidate.values()).has_value());
     }

@@ -1,11 +1,17 @@
-#include "core/solver/strategies/profile.h"
+#include "core/solver/profile.h"
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
+#include <utility>
 
-#include "core/solver/problem.h"
+namespace meshplan {
 
-namespace meshplan::strategies {
+std::vector<double> Tally::ByMoment() && {
+  changes_.pop_back();
+  std::partial_sum(changes_.begin(), changes_.end(), changes_.begin());
+  return std::move(changes_);
+}
 
 Profile::Profile(absl::Span<const double> heights)
     : leaves_(static_cast<int>(std::bit_ceil(heights.size()))),
@@ -35,7 +41,7 @@ void Profile::Add(Span span, double amount) {
   }
 }
 
-int Profile::PeakMoment() const {
+Moment Profile::PeakMoment() const {
   size_t node = 1;
   while (node < leaves_) node = 2 * node + (peaks_[2 * node + 1] > peaks_[2 * node] ? 1 : 0);
   return static_cast<int>(node) - leaves_;
@@ -49,4 +55,4 @@ double Profile::Peak(Span span, int node, Span covered) const {
                                  Peak(span, 2 * node + 1, {middle, covered.end}));
 }
 
-}  // namespace meshplan::strategies
+}  // namespace meshplan

@@ -1,29 +1,30 @@
-#ifndef MESHPLAN_CORE_SOLVER_PRICING_H_
-#define MESHPLAN_CORE_SOLVER_PRICING_H_
+#ifndef MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
+#define MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "core/solver/elimination.h"
+#include "core/solver/prices.h"
 #include "core/solver/problem.h"
 
 namespace meshplan {
 
-// A problem without its budget, solved with a price on memory instead: it minimizes
-// seconds + price * the bytes live at one moment. Stages that are of one kind and on one side of
-// the moment are solved once, into a matrix from input to output, and the matrices are chained.
+// A problem without its budget, solved with prices on memory instead: it minimizes its seconds plus
+// the worth of the bytes at each moment. Stages that are of one kind and pay the same prices are
+// solved once, into a matrix from input to output, and the matrices are chained.
 //
 // It refers to `problem` and to `eliminations`, which has one for each subproblem.
 class PricedProblem {
  public:
   PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                double traffic_weight, Moment moment, double price);
+                double traffic_weight, const Prices& prices);
 
   const Solution& best() const { return best_; }
 
   // No solution within `budget` takes fewer seconds.
-  double Bound(double budget) const { return bound_ - price_ * budget; }
+  double Bound(double budget) const { return bound_ - total_price_ * budget; }
 
   // Equal for stages that have the same best choices.
   int KindOf(int stage) const { return kind_of_[stage]; }
@@ -41,12 +42,13 @@ class PricedProblem {
   };
 
   const Subproblem& SubproblemOf(int stage) const;
-  void SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight, Moment moment);
+  void SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
+                  const Prices& prices);
   std::vector<std::vector<double>> CostsToEnd(Table Kind::* matrix) const;
   std::vector<Choice> BestChoices() const;
 
   const Problem& problem_;
-  double price_;
+  double total_price_;
   std::vector<Kind> kinds_;
   std::vector<int> kind_of_;
   std::vector<std::vector<double>> to_end_;  // By stage and input: the least cost from there on.
@@ -56,4 +58,4 @@ class PricedProblem {
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_SOLVER_PRICING_H_
+#endif  // MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_

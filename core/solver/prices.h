@@ -1,28 +1,27 @@
-#ifndef MESHPLAN_CORE_SOLVER_STRATEGIES_PRICES_H_
-#define MESHPLAN_CORE_SOLVER_STRATEGIES_PRICES_H_
+#ifndef MESHPLAN_CORE_SOLVER_PRICES_H_
+#define MESHPLAN_CORE_SOLVER_PRICES_H_
 
 #include <vector>
 
-#include "core/solver/strategies/model.h"
-#include "core/solver/strategies/profile.h"
+#include "absl/types/span.h"
+#include "core/solver/profile.h"
 
-namespace meshplan::strategies {
+namespace meshplan {
 
-// What a unit of memory costs at each moment. With prices in place of the limit a model is only a
-// sum of tables, and its least cost, less the worth of the room, bounds the model's from below.
-// Few moments have a price. It refers to the model.
+// What a unit of memory costs at each moment. With prices in place of its limit a problem is only a
+// sum of tables, and the least of that, less the worth of the limit, bounds the problem from below.
+// Few moments have a price.
 class Prices {
  public:
-  // None yet.
-  explicit Prices(const Model& model);
+  // None yet. The first moment to overflow is given `first`, and all together stay below `most`.
+  explicit Prices(double first = 1, double most = kInfinity) : first_(first), most_(most) {}
+
+  static Prices OnlyAt(Moment moment, double price);
 
   // Of one unit held for the span.
   double Of(Span span) const;
 
-  // Adds what each value of the variable pays for its loads.
-  void Charge(Variable v, std::vector<double>& costs) const;
-
-  double WorthOfRoom() const;
+  double WorthOf(absl::Span<const double> by_moment) const;
 
   void Scale(double factor);
 
@@ -37,9 +36,8 @@ class Prices {
  private:
   void Sum();
 
-  const Model* model_;
-  double first_;                    // What the first moment to overflow is given.
-  std::vector<int> moments_;        // In order.
+  double first_, most_;
+  std::vector<Moment> moments_;     // In order.
   std::vector<double> prices_;      // For each of those.
   std::vector<double> sums_ = {0};  // Of the prices before each, and of all.
 };
@@ -53,6 +51,6 @@ class PriceSteps {
   double distance_ = 0;
 };
 
-}  // namespace meshplan::strategies
+}  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_SOLVER_STRATEGIES_PRICES_H_
+#endif  // MESHPLAN_CORE_SOLVER_PRICES_H_

@@ -1,45 +1,30 @@
-#include "core/solver/strategies/prices.h"
+#include "core/solver/prices.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-namespace meshplan::strategies {
+namespace meshplan {
 
-// The first price is what a typical variable would pay to keep its memory.
-Prices::Prices(const Model& model) : model_(&model) {
-  double log_sum = 0, weight = 0;
-  for (const Model::Choice& choice : model.variables) {
-    if (choice.loads.empty()) continue;
-    double usage = 0, cost = std::ranges::max(choice.costs);
-    for (const Load& load : choice.loads) usage += std::ranges::max(load.usages);
-    for (const Arc& arc : choice.arcs) cost += std::ranges::max(arc.matrix->costs);
-    if (usage == 0 || cost >= kCeiling) continue;
-    log_sum += usage * std::log((cost + 1) / usage);
-    weight += usage;
-  }
-  first_ = weight > 0 ? std::exp(log_sum / weight) : 1;
+Prices Prices::OnlyAt(Moment moment, double price) {
+  Prices prices;
+  prices.moments_ = {moment};
+  prices.prices_ = {price};
+  prices.Sum();
+  return prices;
 }
 
 double Prices::Of(Span span) const {
-  const auto before = [&](int moment) {
+  const auto before = [&](Moment moment) {
     return sums_[std::ranges::lower_bound(moments_, moment) - moments_.begin()];
   };
   return before(span.end) - before(span.begin);
 }
 
-void Prices::Charge(Variable v, std::vector<double>& costs) const {
-  for (const auto& [span, usages] : model_->variables[v].loads) {
-    const double price = Of(span);
-    if (price == 0) continue;
-    for (int value = 0; value < usages.size(); ++value) costs[value] += price * usages[value];
-  }
-}
-
 // From the sums, so that their rounding is the same as in `Of`.
-double Prices::WorthOfRoom() const {
+double Prices::WorthOf(absl::Span<const double> by_moment) const {
   double worth = 0;
-  for (int i = 0; i < size(); ++i) worth += (sums_[i + 1] - sums_[i]) * model_->room[moments_[i]];
+  for (int i = 0; i < size(); ++i) worth += (sums_[i + 1] - sums_[i]) * by_moment[moments_[i]];
   return worth;
 }
 
@@ -58,14 +43,14 @@ void Prices::Adjust(const Profile& excess, double scale, double step) {
   int kept = 0;
   for (int i = 0; i < size(); ++i) {
     moments_[kept] = moments_[i];
-    prices_[kept] = prices_[i] * growth(excess.Peak({moments_[i], moments_[i] + 1}));
+    prices_[kept] = prices_[i] * growth(excess.At(moments_[i]));
     if (prices_[kept] > kNegligible * before) ++kept;
   }
   moments_.resize(kept);
   prices_.resize(kept);
 
   if (excess.Peak() > 0) {
-    const int peak = excess.PeakMoment();
+    const Moment peak = excess.PeakMoment();
     const size_t i = std::ranges::lower_bound(moments_, peak) - moments_.begin();
     if (i == size() || moments_[i] != peak) {
       moments_.insert(moments_.begin() + i, peak);
@@ -74,8 +59,7 @@ void Prices::Adjust(const Profile& excess, double scale, double step) {
     prices_[i] += std::max(0., kPeakShare * before - prices_[i]) * (growth(excess.Peak()) - 1);
   }
   Sum();
-  // Above this a unit of memory outweighs any cost, and the search's floats would overflow.
-  if (total() > kCeiling) Scale(0.5 * kCeiling / total());
+  if (total() > most_) Scale(0.5 * most_ / total());
 }
 
 void Prices::Sum() {
@@ -91,4 +75,4 @@ void PriceSteps::Take(const Profile& excess, double step, Prices& prices) {
   prices.Adjust(excess, distance_, step);
 }
 
-}  // namespace meshplan::strategies
+}  // namespace meshplan

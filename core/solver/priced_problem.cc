@@ -1,4 +1,4 @@
-#include "core/solver/pricing.h"
+#include "core/solver/priced_problem.h"
 
 #include <algorithm>
 #include <map>
@@ -31,9 +31,9 @@ void KeepLeast(Table& least, const Table& other) {
 }  // namespace
 
 PricedProblem::PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                             double traffic_weight, Moment moment, double price)
-    : problem_(problem), price_(price), best_({}, traffic_weight) {
-  SolveKinds(eliminations, traffic_weight, moment);
+                             double traffic_weight, const Prices& prices)
+    : problem_(problem), total_price_(prices.total()), best_({}, traffic_weight) {
+  SolveKinds(eliminations, traffic_weight, prices);
   to_end_ = CostsToEnd(&Kind::costs);
   bound_ = CostsToEnd(&Kind::bounds)[0][0];
   best_ = Solution(BestChoices(), traffic_weight);
@@ -44,12 +44,12 @@ const Subproblem& PricedProblem::SubproblemOf(int stage) const {
 }
 
 void PricedProblem::SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
-                               Moment moment) {
+                               const Prices& prices) {
   const int stages = static_cast<int>(problem_.stages.size());
   std::map<std::tuple<int, double, double>, int> known;
   for (int stage = 0; stage < stages; ++stage) {
     Cost weights{.seconds = 1, .traffic_seconds = traffic_weight};
-    weights.Add(LiveAt(moment, stage, stages), price_);
+    for (const auto& [kind, span] : Lifetimes(stage, stages)) weights.*kind = prices.Of(span);
     const int index = problem_.stages[stage];
     const auto [found, is_new] =
         known.try_emplace({index, weights.kept, weights.working}, kinds_.size());
