@@ -17,7 +17,6 @@ namespace meshplan {
 namespace {
 
 namespace autograd = torch::autograd;
-using Tensors = std::vector<at::Tensor>;
 
 thread_local const SavedTensorHooks::Pack* current_pack = nullptr;
 

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/types/span.h"
+#include "core/analysis/torch_types.h"
 
 // What Python's `torch.autograd` offers, on LibTorch's internal interfaces.
 namespace meshplan {
@@ -28,9 +29,8 @@ absl::Status RunBackward(absl::Span<const at::Tensor> outputs,
 
 // Returns the data of `outputs` as the results of a custom autograd function of `inputs`.
 // `backward` turns the outputs' gradients into the inputs'.
-std::vector<at::Tensor> RecordFunction(
-    absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
-    std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)> backward);
+Tensors RecordFunction(absl::Span<const at::Tensor> inputs, absl::Span<const at::Tensor> outputs,
+                       std::function<Tensors(Tensors)> backward);
 
 // Calls `hook` when the gradient of `tensor` is complete, before it is used.
 void BeforeBackwardOf(const at::Tensor& tensor, std::function<void()> hook);

@@ -24,6 +24,10 @@ int64_t CheckedProduct(int64_t product, Factors... factors) {
   return product;
 }
 
+inline int64_t RoundUp(int64_t value, int64_t unit) {
+  return CheckedSum(value, unit - 1) / unit * unit;
+}
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_ANALYSIS_CHECKED_H_

@@ -13,8 +13,6 @@
 namespace meshplan {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 int64_t SizeOf(absl::Span<const at::Tensor> tensors) {
   int64_t bytes = 0;
   for (const at::Tensor& tensor : tensors) {

@@ -7,14 +7,14 @@
 
 #include "absl/types/span.h"
 #include "core/analysis/fake_device.h"
+#include "core/analysis/torch_types.h"
 #include "core/graph/graph.h"
 
 namespace meshplan {
 
 // Does what a rule says, as one kernel in forward and one in backward. It throws as LibTorch does.
 // `rule` must last until backward has ended.
-std::vector<at::Tensor> RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands,
-                                    FakeDevice& device);
+Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, FakeDevice& device);
 
 }  // namespace meshplan
 

@@ -22,9 +22,6 @@ namespace {
 
 using Key = c10::DispatchKey;
 
-constexpr char kNeedsValues[] =
-    "its result depends on the values in a tensor, which a graph does not have";
-
 thread_local FakeDevice* current_device = nullptr;
 
 void DeleteBlock(void* block) { delete static_cast<Memory::Block*>(block); }

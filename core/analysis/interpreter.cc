@@ -30,11 +30,6 @@ class Autocast {
 
 }  // namespace
 
-absl::Status NodeError(const Node& node, std::string_view message) {
-  const std::string op = absl::StrCat(node.op, node.overload.empty() ? "" : ".", node.overload);
-  return Invalid("node ", Quoted(node.name), " (", Quoted(op), "): ", message);
-}
-
 absl::StatusOr<Interpreter> Interpreter::Create(const Graph& graph, at::Device device) {
   constexpr NodeId kNever = -1;
   Interpreter interpreter(graph, device);
@@ -46,7 +41,7 @@ absl::StatusOr<Interpreter> Interpreter::Create(const Graph& graph, at::Device d
     for (ValueId value : node.outputs) last_use[value] = id;
     if (node.collective) continue;
     absl::StatusOr<Operator> op = Operator::Bind(node);
-    if (!op.ok()) return NodeError(node, op.status().message());
+    if (!op.ok()) return Invalid(Mention(node), ": ", op.status().message());
     interpreter.steps_[id].op = *std::move(op);
   }
   for (ValueId value : graph.outputs) last_use[value] = kNever;
@@ -56,23 +51,32 @@ absl::StatusOr<Interpreter> Interpreter::Create(const Graph& graph, at::Device d
   return interpreter;
 }
 
-absl::StatusOr<std::vector<at::Tensor>> Interpreter::Run(absl::Span<const at::Tensor> inputs,
-                                                         const Hooks& hooks) const {
+std::vector<bool> Interpreter::WrittenValues() const {
+  std::vector<bool> is_written(graph_->value_names.size());
+  for (const Step& step : steps_) {
+    if (!step.op) continue;
+    for (ValueId value : step.op->WrittenOperands()) is_written[value] = true;
+  }
+  return is_written;
+}
+
+absl::StatusOr<Tensors> Interpreter::Run(absl::Span<const at::Tensor> inputs,
+                                         const Hooks& hooks) const {
   const absl::Cleanup forget_casts = [] { at::autocast::clear_cache(); };
-  std::vector<at::Tensor> values(graph_->value_names.size());
+  Tensors values(graph_->value_names.size());
   for (size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].value] = inputs[i];
   for (NodeId id = 0; id < steps_.size(); ++id) {
     const absl::Status status = Catch([&] { RunNode(id, hooks, values); });
-    if (!status.ok()) return NodeError(graph_->nodes[id], status.message());
+    if (!status.ok()) return Invalid(Mention(graph_->nodes[id]), ": ", status.message());
     for (ValueId value : steps_[id].dropped) values[value].reset();
   }
-  std::vector<at::Tensor> outputs;
+  Tensors outputs;
   outputs.reserve(graph_->outputs.size());
   for (ValueId value : graph_->outputs) outputs.push_back(values[value]);
   return outputs;
 }
 
-void Interpreter::RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>& values) const {
+void Interpreter::RunNode(NodeId id, const Hooks& hooks, Tensors& values) const {
   const Node& node = graph_->nodes[id];
   if (LastNode::kept != nullptr) LastNode::kept->Set(node);
   const c10::AutoGradMode grad_mode(!node.no_grad);
@@ -80,7 +84,7 @@ void Interpreter::RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>
   if (node.autocast) autocast.emplace(device_.type(), *node.autocast);
 
   if (hooks.before) hooks.before(id);
-  std::vector<at::Tensor> outputs;
+  Tensors outputs;
   if (node.collective) {
     TORCH_CHECK(hooks.run_collective, "only a program may have collectives");
     outputs = {hooks.run_collective(*node.collective, values[node.Operands().at(0)])};

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "core/analysis/operator.h"
+#include "core/analysis/torch_types.h"
 #include "core/graph/graph.h"
 
 namespace meshplan {
@@ -23,9 +24,7 @@ class Interpreter {
     std::function<void(NodeId)> before;
     std::function<void(NodeId, absl::Span<const at::Tensor> outputs)> after;
     // In place of `Operator::Call`.
-    std::function<std::vector<at::Tensor>(const Node&, const Operator&,
-                                          absl::Span<const at::Tensor> values)>
-        call;
+    std::function<Tensors(const Node&, const Operator&, absl::Span<const at::Tensor> values)> call;
     std::function<at::Tensor(const Collective&, const at::Tensor&)> run_collective;
     // Autocast casts a weight once for all nodes, as in a model. In a program each node casts anew.
     bool shares_casts = false;
@@ -37,9 +36,11 @@ class Interpreter {
   const Graph& graph() const { return *graph_; }
   const Operator& op(NodeId node) const { return *steps_[node].op; }  // Not for a collective.
 
+  // By ValueId, whether a node's schema says that it is changed in place.
+  std::vector<bool> WrittenValues() const;
+
   // From the graph's inputs to its outputs.
-  absl::StatusOr<std::vector<at::Tensor>> Run(absl::Span<const at::Tensor> inputs,
-                                              const Hooks& hooks) const;
+  absl::StatusOr<Tensors> Run(absl::Span<const at::Tensor> inputs, const Hooks& hooks) const;
 
  private:
   struct Step {
@@ -49,15 +50,12 @@ class Interpreter {
 
   Interpreter(const Graph& graph, at::Device device) : graph_(&graph), device_(device) {}
 
-  void RunNode(NodeId id, const Hooks& hooks, std::vector<at::Tensor>& values) const;
+  void RunNode(NodeId id, const Hooks& hooks, Tensors& values) const;
 
   const Graph* graph_;
   at::Device device_;
   std::vector<Step> steps_;  // By NodeId.
 };
-
-// An INVALID_ARGUMENT that names the node and its operator.
-absl::Status NodeError(const Node& node, std::string_view message);
 
 }  // namespace meshplan
 

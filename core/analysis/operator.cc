@@ -66,7 +66,7 @@ absl::Status CheckAllowed(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (IsAmong(schema, kAssertions)) return absl::OkStatus();
   if (op.hasTag(at::Tag::data_dependent_output)) {
-    return Invalid("its result depends on the values in a tensor, which a graph does not have");
+    return Invalid(kNeedsValues);
   }
   const auto holds_tensors = [](const c10::Argument& result) {
     const c10::Type& type = *result.type();
@@ -273,8 +273,7 @@ std::vector<ValueId> Operator::WrittenOperands() const {
   return written.Operands();
 }
 
-std::vector<at::Tensor> Operator::Call(absl::Span<const at::Tensor> values,
-                                       at::Device device) const {
+Tensors Operator::Call(absl::Span<const at::Tensor> values, at::Device device) const {
   const c10::FunctionSchema& schema = handle_->schema();
   if (schema.returns().empty()) return {};  // An assertion.
 
@@ -286,7 +285,7 @@ std::vector<at::Tensor> Operator::Call(absl::Span<const at::Tensor> values,
   }
   handle_->callBoxed(stack);
 
-  std::vector<at::Tensor> outputs;
+  Tensors outputs;
   for (const c10::IValue& result : stack) {
     if (result.isTensor()) outputs.push_back(result.toTensor());
     if (!result.isTensorList()) continue;

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "core/analysis/torch_types.h"
 #include "core/graph/graph.h"
 
 namespace c10 {
@@ -32,7 +33,7 @@ class Operator {
 
   // The tensors that it returns, with lists flattened. `values` is indexed by ValueId. It throws
   // what LibTorch throws.
-  std::vector<at::Tensor> Call(absl::Span<const at::Tensor> values, at::Device device) const;
+  Tensors Call(absl::Span<const at::Tensor> values, at::Device device) const;
 
  private:
   Operator() = default;

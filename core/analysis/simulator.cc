@@ -11,8 +11,6 @@
 namespace meshplan {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 Graph CallOf(Node node, const Operator& op, absl::Span<const at::Tensor> values) {
   node.args = op.args();
   std::vector<Input> operands;

@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/operator.h"
+#include "core/analysis/torch_types.h"
 #include "core/graph/measurement.h"
 
 namespace meshplan {
@@ -25,8 +26,7 @@ class Simulator {
       : device_(device), calibration_(calibration) {}
 
   // For `Interpreter::Hooks::call`.
-  std::vector<at::Tensor> Call(const Node& node, const Operator& op,
-                               absl::Span<const at::Tensor> values);
+  Tensors Call(const Node& node, const Operator& op, absl::Span<const at::Tensor> values);
 
   // For `RunBackward`.
   void BeforeFunction(std::optional<uint64_t> function);

@@ -3,9 +3,13 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <vector>
+
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "core/graph/tensor_type.h"
+
+using Tensors = std::vector<at::Tensor>;
 
 // Between LibTorch's types and ours.
 namespace meshplan {
@@ -15,6 +19,9 @@ at::ScalarType ToTorch(DType dtype);
 // These throw for an element type that graphs do not have.
 DType DTypeOf(at::ScalarType type);
 TensorType TypeOf(const at::TensorBase& tensor);
+
+inline constexpr char kNeedsValues[] =
+    "its result depends on the values in a tensor, which a graph does not have";
 
 // Runs `body`. What it throws becomes an INVALID_ARGUMENT of one line.
 absl::Status Catch(absl::FunctionRef<void()> body);

@@ -21,8 +21,6 @@
 namespace meshplan {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
   if (std::ranges::find(storages, storage) == storages.end()) storages.push_back(storage);
 }
@@ -47,11 +45,7 @@ class Tracer {
 
  private:
   absl::StatusOr<Tensors> MakeInputs(const Interpreter& interpreter) {
-    std::vector<bool> is_written(graph_.value_names.size());
-    for (NodeId id = 0; id < graph_.nodes.size(); ++id) {
-      if (graph_.nodes[id].collective) continue;
-      for (ValueId value : interpreter.op(id).WrittenOperands()) is_written[value] = true;
-    }
+    const std::vector<bool> is_written = interpreter.WrittenValues();
     Tensors inputs;
     for (const Input& input : graph_.inputs) {
       const absl::Status status = Catch([&] {
@@ -163,7 +157,7 @@ class Tracer {
     });
     if (status.ok()) status = Catch(finish_node);
     if (status.ok() || !current) return status;
-    return NodeError(graph_.nodes[*current], absl::StrCat("in backward: ", status.message()));
+    return Invalid(Mention(graph_.nodes[*current]), ": in backward: ", status.message());
   }
 
   int64_t BackwardBytes(const Node& node) {

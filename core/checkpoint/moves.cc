@@ -12,9 +12,9 @@ namespace {
 using Step = Tape::Step;
 
 // Live bytes at each of a run of steps.
-class Profile {
+class LiveBytes {
  public:
-  Profile(int begin, int end) : begin_(begin), changes_(end - begin + 1) {}
+  LiveBytes(int begin, int end) : begin_(begin), changes_(end - begin + 1) {}
 
   // From `from` to `to`, both included, as far as these are in the run.
   void Add(int from, int to, int64_t bytes) {
@@ -117,7 +117,7 @@ class Rerun {
   const Tape& tape_;
   int last_;
   Move move_;
-  Profile forward_, again_, backward_;
+  LiveBytes forward_, again_, backward_;
 };
 
 }  // namespace
@@ -125,7 +125,7 @@ class Rerun {
 Move PlainMove(const Tape& tape, int begin, int end) {
   Move move{.region = {begin, end, /*recompute=*/false},
             .holds = Earlier(tape, begin, end, &Step::saves)};
-  Profile forward(begin, end), backward(begin, end);
+  LiveBytes forward(begin, end), backward(begin, end);
   for (int index : Made(tape, begin, end)) {
     const Tape::Buffer& buffer = tape.buffers[index];
     const bool is_saved = buffer.first_saver < end;

@@ -24,6 +24,9 @@ struct Device {
   int multiprocessors = 1;
   double attention_efficiency = 0.5;  // The share that PyTorch's flash attention reaches.
   bool emulates_bfloat16 = false;
+
+  // Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
+  bool overlaps_traffic() const { return type == DeviceType::kCuda; }
 };
 
 struct Link {

@@ -109,6 +109,11 @@ double Timing::OffloadSeconds(double buffers, double bytes) const {
   return 2 * (buffers * (kLaunchSeconds + host.latency_seconds) + sending);
 }
 
+double Timing::ExposedSeconds(double traffic_seconds, double busy_seconds) const {
+  const double hidden = device().overlaps_traffic() ? std::min(traffic_seconds, busy_seconds) : 0;
+  return traffic_seconds - (1 - kOverlapLoss) * hidden;
+}
+
 double Timing::KernelSeconds(const Work& work) const {
   double seconds = 0;
   for (const Kernel& kernel : work.kernels) seconds += Seconds(kernel);

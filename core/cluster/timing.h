@@ -55,6 +55,10 @@ class Timing {
 
   double KernelSeconds(const Work& work) const;
   double TransferSeconds(const Work& work) const;
+  double Seconds(const Work& work) const { return KernelSeconds(work) + TransferSeconds(work); }
+
+  // The part of FSDP2's traffic that shows, when the device is busy for so long meanwhile.
+  double ExposedSeconds(double traffic_seconds, double busy_seconds) const;
 
  private:
   Cluster cluster_;

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "core/graph/status.h"
+
 namespace meshplan {
 namespace {
 
@@ -35,6 +38,11 @@ const Argument* Node::Find(std::string_view argument) const {
 
 Argument* Node::Find(std::string_view argument) {
   return const_cast<Argument*>(std::as_const(*this).Find(argument));
+}
+
+std::string Mention(const Node& node) {
+  const std::string op = absl::StrCat(node.op, node.overload.empty() ? "" : ".", node.overload);
+  return absl::StrCat("node ", Quoted(node.name), " (", Quoted(op), ")");
 }
 
 ValueId Graph::AddValue(std::string name) {

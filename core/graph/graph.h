@@ -114,6 +114,9 @@ struct Node {
   Argument* Find(std::string_view argument);
 };
 
+// For a message: `node "y" ("aten.add.Tensor")`.
+std::string Mention(const Node& node);
+
 // A forward pass. Every value is defined once, by an input or a node, before any node reads it.
 struct Graph {
   std::vector<std::string> value_names;

@@ -73,6 +73,7 @@ Partition PartitionGraph(const Graph& graph, const Trace& trace) {
       partition.side_nodes.push_back(id);
       continue;
     }
+    partition.searched_nodes.push_back(id);
     segments.back().nodes.push_back(id);
     for (ValueId operand : node.Operands()) {
       has_weight |= is_parameter[operand] && trace.values[operand].type.rank() >= 2;

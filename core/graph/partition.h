@@ -24,9 +24,10 @@ struct Partition {
     std::vector<ValueId> parameters;  // In the order of their first use.
   };
 
-  std::vector<bool> searched;      // By ValueId.
-  std::vector<bool> tied;          // By ValueId: a parameter that several segments read.
-  std::vector<NodeId> side_nodes;  // Those that compute side values.
+  std::vector<bool> searched;          // By ValueId.
+  std::vector<bool> tied;              // By ValueId: a parameter that several segments read.
+  std::vector<NodeId> side_nodes;      // Those that compute side values.
+  std::vector<NodeId> searched_nodes;  // The others: those of all segments, in order.
   std::vector<Segment> segments;
 };
 

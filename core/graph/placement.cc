@@ -1,9 +1,16 @@
 #include "core/graph/placement.h"
 
+#include <functional>
+
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace meshplan {
+
+int64_t DevicesOf(const Mesh& mesh) {
+  return absl::c_accumulate(mesh, int64_t{1}, std::multiplies());
+}
 
 int64_t GroupSize(const Mesh& mesh, const Axes& axes) {
   int64_t size = 1;
@@ -32,6 +39,13 @@ TensorType LocalType(const TensorType& global, const Placement& placement, const
     }
   }
   return local;
+}
+
+int64_t ShardElements(const TensorType& type, int64_t shards) {
+  const int64_t elements = type.elements();
+  if (shards == 1 || elements == 0) return elements;
+  const int64_t rows = type.shape[0];
+  return elements / rows * ((rows + shards - 1) / shards);
 }
 
 std::string ShardingSpec(const Placement& placement, int rank) {

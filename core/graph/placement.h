@@ -17,6 +17,8 @@ using Mesh = absl::InlinedVector<int, kMaxMeshAxes>;
 // Indices of mesh axes, ascending.
 using Axes = absl::InlinedVector<int, kMaxMeshAxes>;
 
+int64_t DevicesOf(const Mesh& mesh);
+
 // The number of devices that differ only along `axes`.
 int64_t GroupSize(const Mesh& mesh, const Axes& axes);
 
@@ -58,6 +60,9 @@ Axes AxesOf(const Placement& placement, AxisPlacement::Kind kind);
 
 // What one device holds of a tensor. Its dimensions lie in memory in the order of the global ones.
 TensorType LocalType(const TensorType& global, const Placement& placement, const Mesh& mesh);
+
+// The elements that a device stores of a parameter whose rows are cut into `shards` padded parts.
+int64_t ShardElements(const TensorType& type, int64_t shards);
 
 // A letter for each dimension: "R", or "S" and its axes. Axes of partial sums follow "+P".
 // For example "S0RS1" and "S0R+P1".

@@ -120,6 +120,15 @@ struct Program {
   std::string loss;
   std::vector<ProgramOutput> outputs;
   std::shared_ptr<const Program> evaluation;
+
+  // By parameter: its group, or null.
+  std::vector<const ParameterGroup*> GroupsByParameter() const {
+    std::vector<const ParameterGroup*> found(parameters.size());
+    for (const ParameterGroup& group : groups) {
+      for (int member : group.parameters) found[member] = &group;
+    }
+    return found;
+  }
 };
 
 }  // namespace meshplan

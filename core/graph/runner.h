@@ -70,7 +70,7 @@ struct Recording {
 
   Replay replay;
   std::vector<Node> nodes;             // By origin.
-  std::vector<int64_t> storage_bytes;  // In the order in which they were made.
+  std::vector<int64_t> storage_bytes;  // By StorageId.
 };
 
 // Runs graphs and programs for one type of device. The planner knows LibTorch only through this.

@@ -70,7 +70,7 @@ std::optional<Advice> Advise(const Plan& estimate, int64_t rows, Estimator& esti
   for (Advice& advice :
        Changes(*estimate.layout, static_cast<int>(std::min<int64_t>(rows, 1 << 30)))) {
     if (deadline.Check()) break;
-    const absl::StatusOr<MeshPlanner::Candidate> changed = estimator.Estimate(advice.layout);
+    const absl::StatusOr<Candidate> changed = estimator.Estimate(advice.layout);
     if (!changed.ok() || changed->peak_bytes() > estimate.memory_budget ||
         changed->seconds() > to_beat * (1 - kSignificant)) {
       continue;

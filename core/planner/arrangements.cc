@@ -30,10 +30,6 @@ std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
 
 }  // namespace
 
-int64_t DevicesOf(const Mesh& mesh) {
-  return absl::c_accumulate(mesh, int64_t{1}, std::multiplies());
-}
-
 std::vector<double> InFlight(const Arrangement& arrangement) {
   const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
   std::vector<double> counts;

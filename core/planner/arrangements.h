@@ -11,8 +11,6 @@
 
 namespace meshplan {
 
-int64_t DevicesOf(const Mesh& mesh);
-
 // For each mesh, how many micro-batches' activations of all its stages it holds at once.
 std::vector<double> InFlight(const Arrangement& arrangement);
 

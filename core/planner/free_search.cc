@@ -9,11 +9,9 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/cord.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "core/graph/status.h"
+#include "core/planner/infeasible.h"
 #include "core/planner/layout_tape.h"
 #include "core/planner/race.h"
 
@@ -21,7 +19,6 @@ namespace meshplan {
 namespace {
 
 constexpr int kMaxDescents = 32;
-constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
 
 std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
   const std::pair<double, std::string_view> excesses[] = {
@@ -154,7 +151,7 @@ class FreeSearch {
     for (MeshPlanner* planner : planners) {
       ASSIGN_OR_RETURN(Candidate candidate, planner->Smallest());
       host_bytes = std::min(host_bytes, candidate.replayed->host_bytes);
-      if (candidate.replayed->host_bytes > HostBudget(options_.cluster)) continue;
+      if (candidate.host_excess_bytes > 0) continue;
       if (!smallest || candidate.peak_bytes() < smallest->peak_bytes()) smallest = candidate;
     }
     if (!smallest) {
@@ -205,28 +202,6 @@ absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& 
 absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,
                                                   Deadline& deadline) {
   return FreeSearch(workload, deadline).Seconds(budget);
-}
-
-absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest) {
-  std::string message =
-      absl::StrFormat("no plan fits in %d bytes; the smallest memory_budget that fits is %d bytes",
-                      budget, smallest);
-  if (!options.pins.empty()) {
-    absl::StrAppend(&message, ", with the pins ",
-                    absl::StrJoin(options.pins, ", ", [](std::string* out, const Pin& pin) {
-                      out->append(Quoted(pin.pattern));
-                    }));
-  }
-  absl::Status status = absl::FailedPreconditionError(message);
-  status.SetPayload(kMinBudgetPayload, absl::Cord(absl::StrCat(smallest)));
-  return status;
-}
-
-std::optional<int64_t> MinMemoryBudget(const absl::Status& status) {
-  const std::optional<absl::Cord> payload = status.GetPayload(kMinBudgetPayload);
-  int64_t budget = 0;
-  if (payload && absl::SimpleAtoi(std::string(*payload), &budget)) return budget;
-  return std::nullopt;
 }
 
 }  // namespace meshplan

@@ -7,7 +7,6 @@
 #include "absl/status/statusor.h"
 #include "core/planner/aim.h"
 #include "core/planner/plan.h"
-#include "core/planner/planner.h"
 #include "core/planner/workload.h"
 
 namespace meshplan {
@@ -20,9 +19,6 @@ absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& 
 // Its step time alone, or nothing if the joint search finds no plan.
 absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,
                                                   Deadline& deadline);
-
-// The refusal of a budget, with the smallest that succeeds.
-absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest);
 
 }  // namespace meshplan
 

@@ -15,14 +15,6 @@ namespace {
 // So that of two equally fast plans, the one with fewer regions and fewer segments wins.
 constexpr double kBorderSeconds = 1e-7, kCutSeconds = 2e-6;
 
-std::vector<NodeId> SearchedNodes(const Model& model) {
-  std::vector<NodeId> nodes;
-  for (const Partition::Segment& segment : model.partition.segments) {
-    std::ranges::copy(segment.nodes, std::back_inserter(nodes));
-  }
-  return nodes;
-}
-
 class TapeMaker {
  public:
   TapeMaker(const Model& model, const Layout& layout, const Recording& recording,
@@ -185,7 +177,7 @@ Tape TapeOf(const Model& model, const Layout& layout, const Pins& pins, const Re
 }
 
 Checkpoints ByNode(Checkpoints checkpoints, const Model& model) {
-  const std::vector<NodeId> nodes = SearchedNodes(model);
+  const std::vector<NodeId>& nodes = model.partition.searched_nodes;
   for (Region& region : checkpoints.regions) {
     region.begin = nodes[region.begin];
     region.end = nodes[region.end - 1] + 1;

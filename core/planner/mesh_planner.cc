@@ -10,25 +10,12 @@
 #include "core/graph/status.h"
 #include "core/planner/arrangements.h"
 #include "core/planner/blocks.h"
-#include "core/planner/layout_tape.h"
 #include "core/planner/node_plans.h"
-#include "core/planner/step_time.h"
 #include "core/sharding/lowering.h"
 #include "core/solver/pipeline.h"
+#include "core/solver/search.h"
 
 namespace meshplan {
-
-std::vector<int> MeshPlanner::KeyOf(const Solution& solution, const Checkpoints& checkpoints) {
-  std::vector<int> key;
-  for (const Choice& choice : solution.choices) {
-    key.insert(key.end(), choice.values.begin(), choice.values.end());
-  }
-  for (const auto& [begin, end, recompute, offload] : checkpoints.regions) {
-    key.insert(key.end(), {-1, begin, end, recompute, offload});
-  }
-  key.insert(key.end(), checkpoints.keep.begin(), checkpoints.keep.end());
-  return key;
-}
 
 MeshPlanner::MeshPlanner(const Workload& workload, const Workload::Part& part,
                          Arrangement arrangement)
@@ -37,9 +24,8 @@ MeshPlanner::MeshPlanner(const Workload& workload, const Workload::Part& part,
       model_(part.model),
       arrangement_(std::move(arrangement)),
       pins_(part.pins),
-      optimizer_(workload.options().optimizer),
-      timing_(workload.TimingOn(arrangement_.mesh)),
-      runner_(workload.runner()) {}
+      evaluator_(model_, pins_, space_, workload.options().optimizer,
+                 workload.TimingOn(arrangement_.mesh), workload.runner()) {}
 
 absl::StatusOr<std::unique_ptr<MeshPlanner>> MeshPlanner::Make(Workload& workload,
                                                                Arrangement arrangement,
@@ -47,61 +33,15 @@ absl::StatusOr<std::unique_ptr<MeshPlanner>> MeshPlanner::Make(Workload& workloa
   ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement.micro_batches));
   auto planner = absl::WrapUnique(new MeshPlanner(workload, *part, std::move(arrangement)));
   if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
-  ASSIGN_OR_RETURN(planner->space_, MakeSpace(part->model, planner->pins_, planner->optimizer_,
-                                              planner->timing_, workload.runner()));
+  ASSIGN_OR_RETURN(planner->space_,
+                   MakeSpace(part->model, planner->pins_, workload.options().optimizer,
+                             workload.TimingOn(planner->arrangement_.mesh), workload.runner()));
   return planner;
 }
 
-Layout MeshPlanner::LayoutOf(const Candidate& candidate) const {
-  Layout layout = meshplan::LayoutOf(space_, candidate.solution, model_);
-  if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
-  layout.cuts = candidate.cuts;
-  layout.meshes = arrangement_.meshes;
-  if (candidate.joins_layers) layout.joined = InsideLayers(model_);
-  return layout;
-}
-
-absl::StatusOr<Plan> MeshPlanner::Replayed(const Layout& layout) const {
-  const Program program = Lower(model_, layout);
-  ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
-  absl::StatusOr<Plan> plan(std::in_place);
-  plan->peak = replay.peak;
-  plan->step = StepTime(program, replay, optimizer_, timing_);
-  plan->step_by_origin = StepOrigins(program, replay, timing_);
-  plan->timeline = Timeline(replay, plan->step, timing_);
-  plan->host_bytes = replay.offloaded_bytes;
-  plan->recompute_flop = RecomputeFlop(program, replay);
-  plan->stages = StageSummaries(program, replay, timing_);
-  plan->unmeasured = std::move(replay.unmeasured);
-  return plan;
-}
-
 absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
-  const Layout layout = LayoutOf(candidate);
-  std::vector<int> key = KeyOf(candidate.solution, layout.checkpoints);
-  key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
-  key.push_back(candidate.joins_layers);
-  const absl::StatusOr<Plan>& replayed = replayed_.Get(key, [&] { return Replayed(layout); });
-  RETURN_IF_ERROR(replayed.status());
   candidate.planner = this;
-  candidate.replayed = &*replayed;
-  return candidate;
-}
-
-absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate seed,
-                                                const Recomputation& recomputation) {
-  seed.checkpoints = ByNode(recomputation.checkpoints, model_);
-  return Evaluate(std::move(seed));
-}
-
-bool MeshPlanner::Fits(const Candidate& candidate, int64_t budget) const {
-  return candidate.peak_bytes() <= budget &&
-         candidate.replayed->host_bytes <= HostBudget(timing_.cluster());
-}
-
-void MeshPlanner::Offer(const Candidate& candidate, int64_t budget,
-                        std::optional<Candidate>& best) const {
-  if (Fits(candidate, budget) && CanBeat(candidate.seconds(), best)) best = candidate;
+  return evaluator_.Evaluate(std::move(candidate));
 }
 
 absl::StatusOr<std::vector<Candidate>> MeshPlanner::Propose(double traffic_weight, int64_t budget,
@@ -147,7 +87,7 @@ absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Dea
     ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
                                                           .cuts = search.cuts(),
                                                           .traffic_weight = traffic_weight}));
-    if (!goes_on(candidate) || (round > 0 && Fits(candidate, budget))) break;
+    if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
       const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
       allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
@@ -160,67 +100,57 @@ absl::StatusOr<Candidate> MeshPlanner::With(Checkpoints checkpoints, std::vector
   return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
                    .checkpoints = std::move(checkpoints),
                    .cuts = std::move(cuts),
-                   .joins_layers = !OverlapsTraffic(timing_.device())});
+                   .joins_layers = !overlaps_traffic()});
+}
+
+absl::Status MeshPlanner::Refine(int64_t budget, Deadline& deadline, Lookahead& lookahead,
+                                 std::optional<Candidate>& best) {
+  if (arrangement_.meshes > 1) return absl::OkStatus();
+  RETURN_IF_ERROR(refiner_.Refine(budget, deadline, lookahead, best));
+  if (best) best->planner = this;
+  return absl::OkStatus();
 }
 
 absl::Status MeshPlanner::JoinLayers(int64_t budget, Candidate& best) {
-  if (OverlapsTraffic(timing_.device()) || best.replayed->step.parameter_traffic_seconds == 0)
+  if (overlaps_traffic() || best.replayed->step.parameter_traffic_seconds == 0)
     return absl::OkStatus();
   Candidate joined = best;
   joined.joins_layers = true;
   ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
-  if (Fits(joined, budget) && joined.seconds() < best.seconds()) best = std::move(joined);
+  if (joined.Fits(budget) && joined.seconds() < best.seconds()) best = std::move(joined);
   return absl::OkStatus();
-}
-
-// In the joint search's estimates: with the first keep mode of each segment, and as it is.
-double MeshPlanner::PlainCost(const Candidate& candidate) const {
-  std::vector<Choice> choices;
-  for (int index : space_.problem.stages) {
-    const Assignment& values = candidate.solution.choices[choices.size()].values;
-    choices.push_back(MakeChoice(space_.problem.subproblems[index], 0, values));
-  }
-  return Solution(std::move(choices), candidate.traffic_weight).seconds;
-}
-
-double MeshPlanner::Cost(const Candidate& candidate) const {
-  if (!candidate.checkpoints) return candidate.solution.seconds;
-  const TimeByKind& step = candidate.replayed->step;
-  return PlainCost(candidate) + step.recompute_seconds + step.offload_seconds;
 }
 
 absl::StatusOr<Candidate> MeshPlanner::Smallest() {
   const auto size = [&](const Candidate& candidate) {
-    const int64_t excess = candidate.replayed->host_bytes - HostBudget(timing_.cluster());
-    return std::tuple(std::max<int64_t>(excess, 0), candidate.peak_bytes(), candidate.seconds());
+    return std::tuple(candidate.host_excess_bytes, candidate.peak_bytes(), candidate.seconds());
   };
   Search search(space_.problem, 1);
   ASSIGN_OR_RETURN(Candidate smallest, Evaluate({.solution = search.Smallest()}));
-  const auto take = [&](const absl::StatusOr<Candidate>& other) {
-    if (other.ok() && size(*other) < size(smallest)) smallest = *other;
-    return other.status();
+  const auto take = [&](const Candidate& other) {
+    if (size(other) < size(smallest)) smallest = other;
   };
   const double estimate = smallest.solution.peak_bytes;
   for (double factor : {1.01, 1.03, 1.08, 1.2}) {  // Estimates can be off by this much.
-    RETURN_IF_ERROR(take(Evaluate({.solution = *search.Fastest(estimate * factor).solution})));
+    ASSIGN_OR_RETURN(const Candidate other,
+                     Evaluate({.solution = *search.Fastest(estimate * factor).solution}));
+    take(other);
   }
-  ASSIGN_OR_RETURN(RegionSearches* const searches, SearchesFor(smallest.solution));
-  for (const auto& found : {searches->flat.Smallest(), searches->nested.Smallest()}) {
-    if (found) RETURN_IF_ERROR(take(Evaluate(smallest, *found)));
-  }
+  ASSIGN_OR_RETURN(const std::vector<Candidate> with_regions, refiner_.Smallest(smallest));
+  std::ranges::for_each(with_regions, take);
   return smallest;
 }
 
 Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
-  Layout layout = LayoutOf(candidate);
-  Plan plan = *candidate.replayed;
+  Layout layout = evaluator_.LayoutOf(candidate);
+  Plan plan{*candidate.replayed};
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
   workload_.Complete(part_, layout, plan);
   layout.joined.clear();  // Blocks describe the model's segments.
   plan.blocks =
       Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
-  plan.nodes = NodePlans(model_, layout, runner_);
+  plan.nodes = NodePlans(model_, layout, workload_.runner());
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
   for (Period& period : plan.timeline) {
     if (period.pass == Period::kForward || period.pass == Period::kBackward) {
@@ -237,8 +167,8 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
   double bound = candidate.bound;
   if (candidate.checkpoints || bound == 0) {
     Search search(space_.relaxed, candidate.traffic_weight);
-    bound = search.Fastest(1.0 * (budget - space_.fixed_bytes) * arrangement_.meshes).bound;
-    if (std::isinf(bound)) bound = search.Fastest(bound).bound;
+    bound = search.Bound(1.0 * (budget - space_.fixed_bytes) * arrangement_.meshes);
+    if (std::isinf(bound)) bound = search.Bound(kInfinity);
   }
   plan.gap = Gap(candidate, bound).value_or(0);
   return plan;
@@ -246,7 +176,7 @@ Plan MeshPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
 
 std::optional<double> MeshPlanner::Gap(const Candidate& candidate, double bound) const {
   if (bound <= 0) return std::nullopt;
-  return std::max(Cost(candidate) / bound - 1, 0.0);
+  return std::max(evaluator_.EstimatedSeconds(candidate) / bound - 1, 0.0);
 }
 
 }  // namespace meshplan

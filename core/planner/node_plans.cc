@@ -95,30 +95,28 @@ std::vector<NodePlan> NodePlans(const Model& model, const Layout& layout, Runner
   NodeDescriber describer(model);
   const std::vector<int> reruns = Reruns(model, layout.checkpoints);
   absl::flat_hash_map<ValueId, Placement> held = layout.shared;
-  for (const Partition::Segment& segment : model.partition.segments) {
-    for (NodeId id : segment.nodes) {
-      const Node& node = model.graph.nodes[id];
-      const Strategy& strategy = *layout.strategies[id];
-      NodePlan plan = describer.Describe(id);
-      plan.reruns = reruns[id];
-      NoteRegions(model, id, layout.checkpoints.regions, plan);
-      const std::vector<ValueId> operands = node.Operands();
-      for (size_t i = 0; i < operands.size(); ++i) {
-        if (!model.partition.searched[operands[i]]) continue;
-        CountConversion(model, operands[i], held.at(operands[i]), strategy.operands[i], layout.mesh,
-                        plan);
-      }
-      if (!strategy.lowered_axes.empty())
-        CountLowering(model, id, strategy, layout.mesh, runner, plan);
-      for (size_t i = 0; i < node.outputs.size(); ++i) {
-        const ValueId value = node.outputs[i];
-        const Placement& made = strategy.outputs[i];
-        CountConversion(model, value, made, held.try_emplace(value, made).first->second,
-                        layout.mesh, plan);
-        plan.sharding_spec.push_back(ShardingSpec(made, model.type(value).rank()));
-      }
-      plans.push_back(std::move(plan));
+  for (NodeId id : model.partition.searched_nodes) {
+    const Node& node = model.graph.nodes[id];
+    const Strategy& strategy = *layout.strategies[id];
+    NodePlan plan = describer.Describe(id);
+    plan.reruns = reruns[id];
+    NoteRegions(model, id, layout.checkpoints.regions, plan);
+    const std::vector<ValueId> operands = node.Operands();
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!model.partition.searched[operands[i]]) continue;
+      CountConversion(model, operands[i], held.at(operands[i]), strategy.operands[i], layout.mesh,
+                      plan);
     }
+    if (!strategy.lowered_axes.empty())
+      CountLowering(model, id, strategy, layout.mesh, runner, plan);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const ValueId value = node.outputs[i];
+      const Placement& made = strategy.outputs[i];
+      CountConversion(model, value, made, held.try_emplace(value, made).first->second, layout.mesh,
+                      plan);
+      plan.sharding_spec.push_back(ShardingSpec(made, model.type(value).rank()));
+    }
+    plans.push_back(std::move(plan));
   }
   return plans;
 }

@@ -7,7 +7,6 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "core/planner/arrangements.h"
-#include "core/planner/step_time.h"
 
 namespace meshplan {
 namespace {
@@ -78,7 +77,7 @@ Outlook::Outlook(const Workload& workload) : workload_(workload) {
       const NodeTrace& node = model.trace.nodes[id];
       forward.Add(node.forward);
       backward.Add(node.backward);
-      seconds += timing.KernelSeconds(node.forward) + timing.KernelSeconds(node.backward);
+      seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
       for (StorageId storage : node.saved) {
         if (counted.insert(storage).second) saved += model.trace.storage_bytes[storage];
       }
@@ -155,13 +154,10 @@ void Outlook::Consider(bool splits_weights, int64_t budget, Guess& guess) const 
     // What is cheap to recompute goes first.
     const double dropped = std::max(fixed + most_kept - budget, 0.0) / (most_kept - least_kept);
     const double busy = slots * (share * (both + dropped * dropped * forward) + sending);
-    const double traffic = own_segments * cost.traffic_seconds;
-    const double hidden =
-        OverlapsTraffic(timing.device())
-            ? std::min(traffic, micro_batches > 1 && !storage.reduces_each ? busy / slots : busy)
-            : 0;
-    guess.seconds = std::min(
-        guess.seconds, busy + own_segments * cost.seconds + traffic - (1 - kOverlapLoss) * hidden);
+    const double exposed =
+        timing.ExposedSeconds(own_segments * cost.traffic_seconds,
+                              micro_batches > 1 && !storage.reduces_each ? busy / slots : busy);
+    guess.seconds = std::min(guess.seconds, busy + own_segments * cost.seconds + exposed);
   }
 }
 

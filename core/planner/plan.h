@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -177,27 +178,37 @@ struct Advice {
   int64_t peak_bytes = 0;
 };
 
-struct Plan {
-  int64_t memory_budget = 0;
+// The best plan so far, if there is one.
+struct SearchProgress {
+  std::optional<double> step_seconds, gap;
+};
+using SearchObserver = std::function<void(const SearchProgress&)>;
+
+// What the replay of a program tells.
+struct Prediction {
   MemoryByKind peak;
   TimeByKind step;
   TimeByOrigin step_by_origin;
+  std::vector<Period> timeline;
+  int64_t host_bytes = 0, recompute_flop = 0;
+  std::vector<StageSummary> stages;
+  std::vector<Graph> unmeasured;  // As in the replay.
+};
+
+struct Plan : Prediction {
+  int64_t memory_budget = 0;
   double gap = 0;
   bool cut_short = false;  // By the time limit, so another run may give another plan.
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;
-  std::vector<Period> timeline;
   std::string sequence;
-  int64_t host_bytes = 0, recompute_flop = 0;
-  std::vector<StageSummary> stages;
   Axes data_axes;
   std::vector<RunnerUp> runners_up;
   std::optional<StandardLayout> layout;
   std::optional<double> free_step_seconds;
   std::optional<Advice> advice;
   Program program;
-  std::vector<Graph> unmeasured;  // Of the program, as in its replay.
 };
 
 }  // namespace meshplan

@@ -1,25 +1,16 @@
 #ifndef MESHPLAN_CORE_PLANNER_PLANNER_H_
 #define MESHPLAN_CORE_PLANNER_PLANNER_H_
 
-#include <cstdint>
-#include <functional>
-#include <optional>
-
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
 #include "core/graph/runner.h"
+#include "core/planner/infeasible.h"
 #include "core/planner/plan.h"
 
 namespace meshplan {
 
 // Checks what can be checked without the graph.
 absl::Status ValidateOptions(const PlanOptions& options);
-
-// The best plan so far, if there is one.
-struct SearchProgress {
-  std::optional<double> step_seconds, gap;
-};
-using SearchObserver = std::function<void(const SearchProgress&)>;
 
 // Finds the fastest plan whose replayed peak is within the budget. `graph` is valid, and `runner`
 // stands for the cluster's device. Unless the time limit cuts it short, the result is
@@ -32,9 +23,6 @@ using SearchObserver = std::function<void(const SearchProgress&)>;
 // With `options.layout`, the plan is that layout's, and its peak may exceed the budget.
 absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Runner& runner,
                               const SearchObserver& observe = {});
-
-// The budget with which a request that failed for lack of memory succeeds.
-std::optional<int64_t> MinMemoryBudget(const absl::Status& status);
 
 }  // namespace meshplan
 

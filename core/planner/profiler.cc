@@ -54,10 +54,8 @@ NodeCost Profiler::Summarize(NodeId id, const Graph& graph, const Trace& trace) 
   NodeCost cost;
   for (NodeId local = 0; local < graph.nodes.size(); ++local) {
     const NodeTrace& node = trace.nodes[local];
-    cost.forward_seconds +=
-        timing_.KernelSeconds(node.forward) + timing_.TransferSeconds(node.forward);
-    cost.backward_seconds +=
-        timing_.KernelSeconds(node.backward) + timing_.TransferSeconds(node.backward);
+    cost.forward_seconds += timing_.Seconds(node.forward);
+    cost.backward_seconds += timing_.Seconds(node.backward);
     for (const Kernel& kernel : node.forward.kernels) {
       if (!kernel.is_costly()) continue;
       cost.keepable_seconds += timing_.Seconds(kernel);

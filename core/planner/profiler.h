@@ -22,8 +22,7 @@ struct NodeCost {
   double forward_seconds = 0, backward_seconds = 0;
   // Of the matmul and attention kernels in forward: their time, and the size of their results.
   double keepable_seconds = 0, keepable_bytes = 0;
-  double internal_bytes =
-      0;  // Saved for backward, besides what the model's node saves of its values.
+  double internal_bytes = 0;   // Saved for backward, besides the values of the model's node.
   double temporary_bytes = 0;  // Needed at once in forward or backward, parameters apart.
 };
 

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "core/graph/status.h"
-#include "core/planner/step_time.h"
 
 namespace meshplan {
 namespace {
@@ -100,7 +99,7 @@ class Racer {
       // Overlap does not add up over choices, so the search runs with traffic as if all of it were
       // hidden and as if none were.
       for (double weight : {kOverlapLoss, 1.0}) {
-        if (weight < 1 && !OverlapsTraffic(field_.options().cluster.device)) continue;
+        if (weight < 1 && !field_.options().cluster.device.overlaps_traffic()) continue;
         heats->second.emplace_back(
             lookahead_, [this, index, weight, deadline = deadline_](std::stop_token stop) {
               return Propose(guesses_[index].arrangement, weight, deadline.Or(std::move(stop)));
@@ -122,9 +121,9 @@ class Racer {
     Entrant entrant{guess.arrangement, guess.seconds};
     for (Heat& heat : heats) {
       if (entrant.outrun && entrant.outrun->seconds() > 1.2 * rival_seconds_) break;
-      RETURN_IF_ERROR(heat.Get().status());
-      for (const Candidate& candidate : *heat.Get()) {
-        candidate.planner->Offer(candidate, budget_, entrant.best);
+      ASSIGN_OR_RETURN(const std::vector<Candidate> tries, heat.Get());
+      for (const Candidate& candidate : tries) {
+        Offer(candidate, budget_, entrant.best);
         if (IsInReach(candidate)) continue;
         if (!entrant.outrun || candidate.seconds() < entrant.outrun->seconds())
           entrant.outrun = candidate;

@@ -77,7 +77,7 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
     }
   }
   if (!choice.strategies.empty()) return choice;
-  return Invalid("node ", Quoted(node.name), " (", node.op, ") cannot run ",
+  return Invalid(Mention(node), " cannot run ",
                  broken ? absl::StrCat("with the placement of ", broken->source) : "on its own");
 }
 

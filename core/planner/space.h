@@ -15,8 +15,8 @@ namespace meshplan {
 struct Space {
   Mesh mesh;
   Problem problem;
-  Problem
-      relaxed;  // With a last variant that keeps nothing, so that its bound covers long regions.
+  // With a last variant that keeps nothing, so that its bound covers long regions.
+  Problem relaxed;
   std::vector<SegmentSpace> segments;  // One for each subproblem.
   int64_t fixed_bytes = 0;  // Of what no choice changes: the batch, buffers and the like.
 };

@@ -92,7 +92,7 @@ absl::StatusOr<MeshPlanner*> Estimator::PlannerOf(StandardLayout layout) {
   return planners_.emplace_back(layout, std::move(planner)).second.get();
 }
 
-absl::StatusOr<MeshPlanner::Candidate> Estimator::Estimate(const StandardLayout& layout) {
+absl::StatusOr<Candidate> Estimator::Estimate(const StandardLayout& layout) {
   RETURN_IF_ERROR(ValidateLayout(layout, workload_.options().cluster));
   ASSIGN_OR_RETURN(MeshPlanner* const planner, PlannerOf(layout));
   const Model& model = planner->model();
@@ -117,7 +117,7 @@ absl::StatusOr<MeshPlanner::Candidate> Estimator::Estimate(const StandardLayout&
 }
 
 absl::StatusOr<Plan> Estimator::MakePlan(const StandardLayout& layout, int64_t budget) {
-  ASSIGN_OR_RETURN(const MeshPlanner::Candidate candidate, Estimate(layout));
+  ASSIGN_OR_RETURN(const Candidate candidate, Estimate(layout));
   Plan plan = candidate.planner->MakePlan(candidate, budget);
   plan.layout = layout;
   return plan;

@@ -23,7 +23,7 @@ class Estimator {
   explicit Estimator(Workload& workload) : workload_(workload) {}
 
   // In any memory. The error says why the model cannot run so.
-  absl::StatusOr<MeshPlanner::Candidate> Estimate(const StandardLayout& layout);
+  absl::StatusOr<Candidate> Estimate(const StandardLayout& layout);
 
   absl::StatusOr<Plan> MakePlan(const StandardLayout& layout, int64_t budget);
 

@@ -22,10 +22,6 @@ void AddTime(TimeByKind& sum, const TimeByKind& time, double times = 1) {
   for (auto kind : kTimeKinds) sum.*kind += times * time.*kind;
 }
 
-double WorkSeconds(const Work& work, const Timing& timing) {
-  return timing.KernelSeconds(work) + timing.TransferSeconds(work);
-}
-
 // How often the mean device runs the work of all segments.
 double RunsPerMesh(const Program& program) {
   return 1.0 * program.schedule.micro_batches / program.schedule.meshes;
@@ -60,8 +56,7 @@ class StageTimer {
     if (stage_.prologue)
       time.compute_seconds = timing_.KernelSeconds(replay_.stage_prologues[index_]);
     const auto send_beside = [&](double traffic, double busy) {
-      const double hidden = OverlapsTraffic(timing_.device()) ? std::min(traffic, busy) : 0;
-      time.parameter_traffic_seconds += traffic - (1 - kOverlapLoss) * hidden;
+      time.parameter_traffic_seconds += timing_.ExposedSeconds(traffic, busy);
     };
     const auto part_of = [&](const std::vector<int>& groups) {
       ParameterTime sum = TimeGroups(groups);
@@ -144,17 +139,14 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
       }
     }
   }
-  const ParameterGroup none;
-  std::vector<const ParameterGroup*> groups(program.parameters.size(), &none);
-  for (const ParameterGroup& group : program.groups) {
-    for (int member : group.parameters) groups[member] = &group;
-  }
+  const std::vector<const ParameterGroup*> groups = program.GroupsByParameter();
   for (int index = 0; index < groups.size(); ++index) {
-    const auto [use, option] = UseIn(program, index, *groups[index]);
+    const auto [use, option] =
+        UseIn(program, index, groups[index] ? *groups[index] : ParameterGroup());
     const std::set<int>& meshes = readers[program.parameters[index].name];
     for (int mesh : meshes) {
       once[mesh].optimizer_seconds += UpdateSeconds(use, option, optimizer, timing);
-      if (groups[index] == &none)
+      if (!groups[index])
         each[mesh].compute_seconds += TimeParameter(use, option, 0, timing).each.copies;
       if (meshes.size() > 1 && use.is_trained) {
         once[mesh].pipeline_seconds += timing.SendSeconds(StoredBytes(use, option, timing.mesh()));
@@ -203,9 +195,8 @@ std::vector<StageSummary> StageSummaries(const Program& program, const Replay& r
     StageSummary summary{.mesh = mesh, .peak_bytes = replay.mesh_peaks[mesh].total()};
     for (int at = program.stages[index].begin; at < program.stages[index].end; ++at) {
       const SegmentReplay& work = replay.segments[at];
-      summary.forward_seconds += WorkSeconds(work.forward, timing);
-      summary.backward_seconds +=
-          WorkSeconds(work.recompute, timing) + WorkSeconds(work.backward, timing);
+      summary.forward_seconds += timing.Seconds(work.forward);
+      summary.backward_seconds += timing.Seconds(work.recompute) + timing.Seconds(work.backward);
     }
     summaries.push_back(std::move(summary));
   }
@@ -232,7 +223,7 @@ TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Tim
 }
 
 std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const Timing& timing) {
-  const auto seconds = [&](const Work& work) { return WorkSeconds(work, timing); };
+  const auto seconds = [&](const Work& work) { return timing.Seconds(work); };
   const SegmentReplay& prologue = replay.prologue;
   std::vector<Period> periods = {
       {Period::kPrologue, 0, "", seconds(prologue.forward), prologue.forward_peak}};

@@ -11,9 +11,6 @@
 
 namespace meshplan {
 
-// Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
-inline bool OverlapsTraffic(const Device& device) { return device.type == DeviceType::kCuda; }
-
 // The time of a step, from the kernels and collectives of its replay.
 TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
                     const Timing& timing);

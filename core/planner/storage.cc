@@ -3,7 +3,6 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
 #include "core/graph/status.h"
-#include "core/planner/arrangements.h"
 #include "core/sharding/strategy.h"
 
 namespace meshplan {
@@ -54,11 +53,10 @@ struct Sizes {
 };
 
 Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
-  TensorType type = LocalType(use.type, option.placement, mesh);
-  const double used = type.elements();
+  const TensorType type = LocalType(use.type, option.placement, mesh);
   const int64_t shards = GroupSize(mesh, option.storage.shard_axes);
-  if (shards > 1) type.shape[0] = (type.shape[0] + shards - 1) / shards;
-  return {used, 1.0 * type.elements(), 1.0 * type.elements() * shards};
+  const double shard = ShardElements(type, shards);
+  return {1.0 * type.elements(), shard, shard * shards};
 }
 
 // In multiples of the parameter's size.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/graph/status.h"
-#include "core/planner/free_search.h"
+#include "core/planner/infeasible.h"
 #include "core/planner/outlook.h"
 #include "core/planner/targets.h"
 
@@ -55,7 +55,7 @@ class TargetSearch {
       for (StandardLayout::Recompute mode : RecomputeModes(*options.target)) {
         if (deadline_.Check()) return runs;
         layout.recompute = mode;
-        const absl::StatusOr<MeshPlanner::Candidate> found = estimator_.Estimate(layout);
+        const absl::StatusOr<Candidate> found = estimator_.Estimate(layout);
         if (!found.ok()) break;
         runs = true;
         smallest_ = std::min(smallest_.value_or(found->peak_bytes()), found->peak_bytes());

@@ -106,10 +106,9 @@ void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) cons
   plan.warnings = MissingRuleWarnings(whole().model);
   if (const std::optional<NodeId> id = whole().rows.interaction; id && part.model.part) {
     const Node& node = whole().model.graph.nodes[*id];
-    plan.warnings.push_back(
-        absl::StrCat("the rows of the batch interact in node ", Quoted(node.name), " (", node.op,
-                     "), so ", part.model.micro_batches(),
-                     " micro-batches give another loss and other gradients than one batch"));
+    plan.warnings.push_back(absl::StrCat(
+        "the rows of the batch interact in ", Mention(node), ", so ", part.model.micro_batches(),
+        " micro-batches give another loss and other gradients than one batch"));
   }
   if (!graph_->evaluation) return;
   absl::StatusOr<Program> evaluation = Evaluation(part, layout, plan.program);

@@ -20,11 +20,9 @@ namespace {
 std::map<std::tuple<std::string_view, std::string_view, int>, NodeId> ByPlace(const Model& model) {
   std::map<std::pair<std::string_view, std::string_view>, int> calls;
   std::map<std::tuple<std::string_view, std::string_view, int>, NodeId> places;
-  for (const Partition::Segment& segment : model.partition.segments) {
-    for (NodeId id : segment.nodes) {
-      const Node& node = model.graph.nodes[id];
-      places[{node.module_path, node.op, calls[{node.module_path, node.op}]++}] = id;
-    }
+  for (NodeId id : model.partition.searched_nodes) {
+    const Node& node = model.graph.nodes[id];
+    places[{node.module_path, node.op, calls[{node.module_path, node.op}]++}] = id;
   }
   return places;
 }

@@ -30,14 +30,7 @@ class MicroBatcher {
         rows_(rows),
         mesh_{count, count},
         local_(whole, mesh_),
-        part_{&whole, count, rows.count / count},
-        producers_(whole.graph.value_names.size()),
-        written_(whole.trace.storage_bytes.size()) {
-    for (NodeId id : whole.partition.side_nodes) {
-      for (ValueId output : whole.graph.nodes[id].outputs) producers_[output] = id;
-      for (StorageId storage : whole.trace.nodes[id].written) written_[storage] = true;
-    }
-  }
+        part_{&whole, count, rows.count / count} {}
 
   absl::StatusOr<Model> Run(Runner& runner) && {
     for (const Input& input : whole_.graph.inputs) {
@@ -45,9 +38,7 @@ class MicroBatcher {
       const ValueId value = made_[{input.value, {}}] = AddSource(input.value, {});
       (local_.graph().inputs.back() = input).value = value;
     }
-    for (const Partition::Segment& segment : whole_.partition.segments) {
-      for (NodeId id : segment.nodes) RETURN_IF_ERROR(AddSearched(id));
-    }
+    for (NodeId id : whole_.partition.searched_nodes) RETURN_IF_ERROR(AddSearched(id));
     Graph& graph = local_.graph();
     for (ValueId output : whole_.graph.outputs) {
       const RowDigits digits =
@@ -99,13 +90,14 @@ class MicroBatcher {
 
   // The labels of a contrastive loss count the rows of the part that it compares.
   bool IsRowNumbers(ValueId value) const {
-    return producers_[value] && whole_.graph.nodes[*producers_[value]].op == "aten.arange" &&
-           whole_.graph.nodes[*producers_[value]].overload.empty();
+    return whole_.producers[value] &&
+           whole_.graph.nodes[*whole_.producers[value]].op == "aten.arange" &&
+           whole_.graph.nodes[*whole_.producers[value]].overload.empty();
   }
 
   ValueId RowNumbersOfPart(ValueId value) {
     const ValueId numbers =
-        local_.AddNode(*producers_[value], {.outputs = {PlacementOf({})}}, {}).front();
+        local_.AddNode(*whole_.producers[value], {.outputs = {PlacementOf({})}}, {}).front();
     local_.graph().nodes.back().Find("end")->data = whole_.type(value).shape[0] / part_.count;
     return numbers;
   }
@@ -115,7 +107,7 @@ class MicroBatcher {
     if (const auto found = made_.find({value, digits}); found != made_.end()) return found->second;
     const std::optional<Strategy> strategy = StrategyOfPart(value, digits);
     if (!strategy) return made_[{value, digits}] = AddSource(value, digits);
-    const NodeId id = *producers_[value];
+    const NodeId id = *whole_.producers[value];
     const Node& node = whole_.graph.nodes[id];
     const auto digits_of = [](const Placement& placement) {
       return placement[0].kind == AxisPlacement::kShard ? RowDigits{placement[0].split}
@@ -132,16 +124,14 @@ class MicroBatcher {
 
   // What is random or written happens once in a step, and so does what needs the whole batch.
   std::optional<Strategy> StrategyOfPart(ValueId value, const RowDigits& digits) const {
-    if (!producers_[value] || (digits.empty() && whole_.reads_batch[value])) return std::nullopt;
-    const NodeId id = *producers_[value];
-    const Node& node = whole_.graph.nodes[id];
-    const auto is_written = [&](ValueId each) { return written_[whole_.storage(each)]; };
-    if (whole_.trace.nodes[id].is_random || absl::c_any_of(node.Operands(), is_written) ||
-        absl::c_any_of(node.outputs, is_written)) {
+    const std::optional<NodeId> id = whole_.producers[value];
+    if (!id || whole_.partition.searched[value] || !whole_.is_pure[*id] ||
+        (digits.empty() && whole_.reads_batch[value])) {
       return std::nullopt;
     }
+    const Node& node = whole_.graph.nodes[*id];
     const int index = absl::c_find(node.outputs, value) - node.outputs.begin();
-    Strategy strategy = StrategyFor(whole_.rules[id], index, PlacementOf(digits), mesh_);
+    Strategy strategy = StrategyFor(whole_.rules[*id], index, PlacementOf(digits), mesh_);
     if (strategy.outputs[index] != PlacementOf(digits)) return std::nullopt;
     return strategy;
   }
@@ -159,8 +149,6 @@ class MicroBatcher {
   const Mesh mesh_;
   LocalGraph local_;
   MicroBatch part_;
-  std::vector<std::optional<NodeId>> producers_;  // By ValueId, for side values.
-  std::vector<bool> written_;                     // By StorageId.
   std::map<std::pair<ValueId, RowDigits>, ValueId> made_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -64,19 +65,15 @@ void PropagateBlocks(Model& model) {
   for (const Rule& rule : model.rules) {
     model.factor_blocks.emplace_back(rule.factors.size(), BlockCounts{1});
   }
-  std::vector<NodeId> makers(model.trace.values.size());
-  std::vector<NodeId> pending;
-  for (NodeId id = 0; id < model.rules.size(); ++id) {
-    for (ValueId output : model.graph.nodes[id].outputs) makers[output] = id;
-    pending.push_back(id);
-  }
+  std::vector<NodeId> pending(model.rules.size());
+  std::iota(pending.begin(), pending.end(), 0);
   std::vector<bool> is_pending(pending.size(), true);
   const auto revisit = [&](NodeId id) {
     if (!is_pending[id]) pending.push_back(id);
     is_pending[id] = true;
   };
   const auto learned = [&](ValueId value) {
-    revisit(makers[value]);
+    if (const std::optional<NodeId> producer = model.producers[value]) revisit(*producer);
     std::ranges::for_each(model.readers[value], revisit);
   };
   while (!pending.empty()) {
@@ -96,7 +93,10 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
     model.readers[operand].push_back(id);
     reads_batch |= model.reads_batch[operand];
   }
-  for (ValueId output : node.outputs) model.reads_batch[output] = reads_batch;
+  for (ValueId output : node.outputs) {
+    model.producers[output] = id;
+    model.reads_batch[output] = reads_batch;
+  }
   const NodeTrace& facts = model.trace.nodes[id];
   std::optional<Rule> rule;
   if (!facts.written.empty()) {
@@ -146,6 +146,8 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
 absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner) {
   Model model{.graph = std::move(graph)};
   ASSIGN_OR_RETURN(model.trace, runner.TraceGraph(model.graph));
+  model.is_pure = PureNodes(model.graph, model.trace);
+  model.producers.resize(model.graph.value_names.size());
   model.readers.resize(model.graph.value_names.size());
   model.reads_batch.resize(model.graph.value_names.size());
   for (const Input& input : model.graph.inputs) {

@@ -40,6 +40,8 @@ struct Model {
   std::vector<bool> has_rule;  // By NodeId. A node without one has a rule that splits nothing.
   std::vector<std::vector<BlockCounts>> value_blocks;   // By ValueId and dimension.
   std::vector<std::vector<BlockCounts>> factor_blocks;  // By NodeId and factor.
+  std::vector<bool> is_pure;                            // By NodeId, as `PureNodes` says.
+  std::vector<std::optional<NodeId>> producers;         // By ValueId. An input has none.
   std::vector<std::vector<NodeId>> readers;  // By ValueId: a node for each time that it is read.
   std::vector<bool> reads_batch;             // By ValueId: it depends on a user input.
 

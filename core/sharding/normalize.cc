@@ -174,12 +174,7 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
     DropEmptyParts(graph.nodes[id], trace);
   }
   RETURN_IF_ERROR(CheckWrites(graph, trace));
-  std::vector<bool> written(trace.storage_bytes.size());
-  for (const NodeTrace& node : trace.nodes) {
-    for (StorageId storage : node.written) written[storage] = true;
-  }
-  const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
-
+  const std::vector<bool> pure = PureNodes(graph, trace);
   const std::vector<bool> searched = SearchedValues(graph);
   std::vector<bool> is_weight(searched.size());
   for (const Input& input : graph.inputs) is_weight[input.value] = searched[input.value];
@@ -192,15 +187,13 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   for (NodeId id = 0; id < nodes.size(); ++id) {
     Node& node = nodes[id];
     node.MapOperands([&](ValueId operand) { return same_as[operand]; });
-    const bool is_pure = !trace.nodes[id].is_random && absl::c_none_of(node.outputs, is_written) &&
-                         absl::c_none_of(node.Operands(), is_written);
-    if (is_pure && !node.outputs.empty() && !searched[node.outputs.front()]) {
+    if (pure[id] && !node.outputs.empty() && !searched[node.outputs.front()]) {
       const auto first =
           side_values.try_emplace(Key().Add(node, std::identity()).bytes(), node.outputs).first;
       for (size_t i = 0; i < node.outputs.size(); ++i) same_as[node.outputs[i]] = first->second[i];
     }
     const bool is_costly =
-        is_pure && trace.nodes[id].forward.is_costly() && !node.Operands().empty();
+        pure[id] && trace.nodes[id].forward.is_costly() && !node.Operands().empty();
     if (is_costly && leader && IsSibling(node, graph.nodes[*leader], is_weight)) {
       graph.nodes.insert(graph.nodes.begin() + ++*leader, node);
       required.insert(required.begin() + *leader, false);

@@ -13,14 +13,7 @@ namespace {
 class PrologueBuilder {
  public:
   PrologueBuilder(const Model& model, const Mesh& mesh)
-      : model_(model),
-        mesh_(mesh),
-        local_(model, mesh),
-        written_(model.trace.storage_bytes.size()) {
-    for (NodeId id : model.partition.side_nodes) {
-      for (StorageId storage : model.trace.nodes[id].written) written_[storage] = true;
-    }
-  }
+      : model_(model), mesh_(mesh), local_(model, mesh) {}
 
   Prologue Build(const std::vector<Demand>& demands) && {
     for (const Demand& demand : demands) Want(demand);
@@ -42,8 +35,6 @@ class PrologueBuilder {
   }
 
  private:
-  bool IsWritten(ValueId value) const { return written_[model_.storage(value)]; }
-
   void Want(const Demand& demand) { sources_[demand.value].try_emplace(demand.placement, whole_); }
 
   // The ways in which a node must run for its readers, all of which have been planned. Random
@@ -51,10 +42,8 @@ class PrologueBuilder {
   std::vector<Strategy> Plan(NodeId id) {
     const Node& node = model_.graph.nodes[id];
     const std::vector<ValueId> operands = node.Operands();
-    const auto is_written = [&](ValueId value) { return IsWritten(value); };
     std::vector<Strategy> strategies;
-    if (model_.trace.nodes[id].is_random || absl::c_any_of(operands, is_written) ||
-        absl::c_any_of(node.outputs, is_written)) {
+    if (!model_.is_pure[id]) {
       strategies.push_back(StrategyFor(model_.rules[id], 0, whole_, mesh_));
     } else {
       for (int i = 0; i < node.outputs.size(); ++i) {
@@ -94,7 +83,7 @@ class PrologueBuilder {
   const Mesh& mesh_;
   const Placement whole_ = Placement(mesh_.size());
   LocalGraph local_;
-  std::vector<bool> written_;  // By StorageId.
+
   // By value and wanted placement: the placement in which it is computed, and then sliced.
   std::map<ValueId, std::map<Placement, Placement>> sources_;
   std::map<Demand, ValueId> made_;

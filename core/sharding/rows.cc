@@ -23,9 +23,6 @@ class RowFinder {
   explicit RowFinder(const Model& model) : model_(model) {
     rows_.of_value.resize(model.graph.value_names.size());
     rows_.of_loops.resize(model.graph.nodes.size());
-    for (const Partition::Segment& segment : model.partition.segments) {
-      absl::c_copy(segment.nodes, std::back_inserter(searched_));
-    }
   }
 
   Rows Run() && {
@@ -168,7 +165,7 @@ class RowFinder {
   }
 
   const Model& model_;
-  std::vector<NodeId> searched_;
+  const std::vector<NodeId>& searched_ = model_.partition.searched_nodes;
   Rows rows_;
 };
 

@@ -243,6 +243,19 @@ std::optional<Graph> RemoveWrites(const Graph& graph, const Trace& trace) {
   return WriteRemover(graph, trace).Run();
 }
 
+std::vector<bool> PureNodes(const Graph& graph, const Trace& trace) {
+  std::vector<bool> written(trace.storage_bytes.size()), pure;
+  for (const NodeTrace& node : trace.nodes) {
+    for (StorageId storage : node.written) written[storage] = true;
+  }
+  const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
+  for (NodeId id = 0; const Node& node : graph.nodes) {
+    pure.push_back(!trace.nodes[id++].is_random && absl::c_none_of(node.outputs, is_written) &&
+                   absl::c_none_of(node.Operands(), is_written));
+  }
+  return pure;
+}
+
 absl::Status CheckWrites(const Graph& graph, const Trace& trace) {
   const std::vector<bool> searched = SearchedValues(graph);
   std::vector<bool> read_by_searched(trace.storage_bytes.size());
@@ -254,9 +267,8 @@ absl::Status CheckWrites(const Graph& graph, const Trace& trace) {
     for (StorageId target : trace.nodes[id].written) {
       if (!read_by_searched[target]) continue;
       const Node& write = graph.nodes[WriteRemover(graph, trace).Obstacle(target).value_or(id)];
-      return Invalid("node ", Quoted(write.name), " (", write.op,
-                     ") writes in place into a tensor ",
-                     "that takes part in training, which cannot be planned; write it out of place");
+      return Invalid(Mention(write), " writes in place into a tensor that takes part in training, ",
+                     "which cannot be planned; write it out of place");
     }
   }
   return absl::OkStatus();

@@ -18,6 +18,10 @@ namespace meshplan {
 // A storage keeps all its writes if one has no such form. Returns nothing if no node changes.
 std::optional<Graph> RemoveWrites(const Graph& graph, const Trace& trace);
 
+// By NodeId, whether it draws no random numbers and touches no storage that is ever written. Only
+// such a node may run in parts, more than once, or in another place.
+std::vector<bool> PureNodes(const Graph& graph, const Trace& trace);
+
 // Only side values may still be written, and only before a searched node reads them: the prologue
 // runs in order. Converting or recomputing a searched value would lose or repeat a write.
 absl::Status CheckWrites(const Graph& graph, const Trace& trace);

@@ -14,6 +14,7 @@ namespace {
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 constexpr int kMaxSmallestMoments = 8;
 constexpr int kMaxRounds = 24;
+constexpr double kCloseEnough = 2e-4;  // Of the bound.
 // Times the fair price: so high that memory decides, and so low that floats still tell times apart.
 constexpr double kHighPrice = 1e4;
 constexpr int kWidth = 128;
@@ -146,32 +147,36 @@ Search::Hope Search::MostHopeful(double budget) const {
   return best;
 }
 
-// Solves the problem at the most hopeful prices, until that finds nothing new. Returns it at those
-// that gave the best bound, or nothing if no blend of solutions meets the budget.
+// Solves the problem at the most hopeful prices, until it leaves little to hope for. Returns it at
+// those that gave the best bound, or nothing if no blend of solutions meets the budget.
 std::optional<PricedProblem> Search::BalancePrices(double budget) {
   std::optional<PricedProblem> tightest;
-  for (int round = 0; round < kMaxRounds; ++round) {
+  for (int round = 1;; ++round) {
     const Hope hope = MostHopeful(budget);
     // A blend that fits would be no slower than the slowest of its parts.
     const bool can_fit = hope.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
     PricedProblem priced = SolveAt(hope.prices);
-    const double cost = priced.best().seconds + hope.prices.WorthOf(priced.best().bytes);
-    const bool is_settled = cost >= (hope.bound + hope.prices.total() * budget) * (1 - kRounding);
-    if (is_settled) AddCrossings(priced);
-    if (is_settled && hope.prices.size() > 1) AddSmallestChoices();
+    const double worth = hope.prices.total() * budget;
+    const double reached = priced.best().seconds + hope.prices.WorthOf(priced.best().bytes) - worth;
+    const bool is_last =
+        round == kMaxRounds || reached >= hope.bound * (1 - kCloseEnough) - worth * kRounding;
+    if (is_last) AddCrossings(priced);
+    if (is_last && hope.prices.size() > 1) AddSmallestChoices();
     if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
       tightest.emplace(std::move(priced));
     }
-    if (is_settled) break;
+    if (is_last) return tightest;
   }
-  return tightest;
+}
+
+bool Search::IsProvable() const {
+  return SolutionBits(problem_) <= kMaxProofBits &&
+         std::ranges::all_of(eliminations_, &Elimination::exact);
 }
 
 // A faster solution within the budget has a priced cost that exceeds the best by at most the gap.
 // If all choices within that slack can be mixed, the result is optimal.
 void Search::Prove(const PricedProblem& priced, double budget, Result& result) {
-  if (SolutionBits(problem_) > kMaxProofBits) return;
-  if (!std::ranges::all_of(eliminations_, &Elimination::exact)) return;
   const double best = result.solution ? result.solution->seconds : kInfinity;
   const double slack = best - priced.Bound(budget) + kRounding * priced.Bound(0);
   int choices = 0;
@@ -201,12 +206,18 @@ Search::Result Search::Fastest(double budget) {
       result.solution = Smallest();
       KeepFaster(result.solution, mixer_.Fastest(budget, kWidth).solution);
     }
-    Prove(tightest ? *tightest : free_, budget, result);
+    if (IsProvable()) Prove(tightest ? *tightest : free_, budget, result);
   }
   if (result.solution && result.bound > result.solution->seconds * (1 - kRounding)) {
     result.bound = result.solution->seconds;
   }
   return result;
+}
+
+double Search::Bound(double budget) {
+  if (free_.best().peak_bytes <= budget || IsProvable()) return Fastest(budget).bound;
+  const std::optional<PricedProblem> tightest = BalancePrices(budget);
+  return std::max(free_.Bound(budget), tightest ? tightest->Bound(budget) : 0);
 }
 
 Solution Search::Smallest() {

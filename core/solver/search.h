@@ -35,6 +35,9 @@ class Search {
 
   Result Fastest(double budget);
 
+  // Its bound alone, which takes less time.
+  double Bound(double budget);
+
   // The peak of the fastest solution of all.
   double free_peak_bytes() const { return free_.best().peak_bytes; }
 
@@ -63,6 +66,7 @@ class Search {
   void AddSmallestChoices();
   std::optional<PricedProblem> BalancePrices(double budget);
   void AddCrossings(const PricedProblem& priced);
+  bool IsProvable() const;
   void Prove(const PricedProblem& priced, double budget, Result& result);
 
   const Problem& problem_;

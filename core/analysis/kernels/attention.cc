@@ -3,6 +3,7 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/empty_like.h>
 
+#include "core/analysis/checked.h"
 #include "core/analysis/kernels/meta.h"
 
 namespace meshplan {
@@ -36,8 +37,6 @@ at::Tensor SequenceMajor(const at::Tensor& like, int64_t width) {
 }
 
 at::Tensor SequenceMajor(const at::Tensor& like) { return SequenceMajor(like, like.size(3)); }
-
-int64_t RoundUp(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
 
 Returned CpuFlash(const KernelCall& call) {
   const at::Tensor query = CheckedOperands(call).query;

@@ -128,13 +128,13 @@ void Attention(const KernelCall& call, const Footprint&, const Footprint&, Kerne
                                query.size(3) + value.size(3));
 }
 
-struct Rule {
+struct CostRule {
   Correction correct = Arithmetic;  // Null if no kernel runs.
   Kernel::Kind kind = Kernel::kOther;
 };
 
-Rule RuleFor(const KernelCall& call) {
-  static const auto& rules = *new absl::flat_hash_map<std::string_view, Rule>{
+CostRule CostRuleFor(const KernelCall& call) {
+  static const auto& rules = *new absl::flat_hash_map<std::string_view, CostRule>{
       {"aten::mm", {Matmul<0>, Kernel::kMatmul}},
       {"aten::bmm", {Matmul<0>, Kernel::kMatmul}},
       {"aten::mv", {Matmul<0>, Kernel::kMatmul}},
@@ -213,7 +213,7 @@ Rule RuleFor(const KernelCall& call) {
       {"aten::new_empty_strided", {nullptr}},
   };
   const auto found = rules.find(call.schema().name());
-  return found == rules.end() ? Rule() : found->second;
+  return found == rules.end() ? CostRule() : found->second;
 }
 
 // By storages, since schemas do not mark all views: `_unsafe_view`'s does not.
@@ -232,10 +232,10 @@ bool ReturnsOnlyViews(const KernelCall& call, c10::ArrayRef<c10::IValue> results
 
 }  // namespace
 
-Kernel::Kind KindOf(const KernelCall& call) { return RuleFor(call).kind; }
+Kernel::Kind KindOf(const KernelCall& call) { return CostRuleFor(call).kind; }
 
 std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> results) {
-  const Rule rule = RuleFor(call);
+  const CostRule rule = CostRuleFor(call);
   if (rule.correct == nullptr || ReturnsOnlyViews(call, results)) return std::nullopt;
   const Footprint read(call.args()), written(results);
   if (!written.largest.defined()) return std::nullopt;

@@ -7,6 +7,7 @@
 #include <ATen/ops/ones.h>
 
 #include "core/analysis/kernels/meta.h"
+#include "core/analysis/torch_types.h"
 
 namespace meshplan {
 namespace {
@@ -36,7 +37,7 @@ at::Tensor Broadcast(c10::ArrayRef<at::Tensor> operands, at::ScalarType dtype) {
 
 // Any pointwise operator: functional, in place, or with `out`.
 Returned Pointwise(const KernelCall& call) {
-  std::vector<at::Tensor> read, written;
+  Tensors read, written;
   for (size_t i = 0; i < call.args().size(); ++i) {
     const c10::Argument& formal = call.schema().arguments()[i];
     ForEachTensor(call.args().slice(i, 1), [&](const at::Tensor& tensor) {

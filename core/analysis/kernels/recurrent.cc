@@ -10,8 +10,6 @@ namespace {
 
 constexpr int64_t kLstmGates = 4, kGruGates = 3;
 
-int64_t RoundUp(int64_t value, int64_t unit) { return CheckedSum(value, unit - 1) / unit * unit; }
-
 // oneDNN pads a row to whole cache lines, and by one more where its length would be a multiple
 // of 256.
 int64_t PaddedRowBytes(int64_t width, int64_t element_size) {

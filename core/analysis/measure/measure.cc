@@ -16,14 +16,12 @@
 namespace meshplan {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 // A call runs until it has done either, and its times are the medians.
 constexpr int kMaxRuns = 9;
 constexpr double kEnoughSeconds = 0.1;
 
 // The distinct storages of some tensors.
-class Storages {
+class StorageSet {
  public:
   void Add(const at::Tensor& tensor) {
     const c10::Storage& storage = tensor.storage();
@@ -100,7 +98,7 @@ class Bench {
   }
 
   Tensors Forward(const Tensors& inputs, Measurement& measurement) {
-    Storages saved;
+    StorageSet saved;
     const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
       if (tensor.device() == device_) saved.Add(tensor);
       return SavedTensorHooks::Keep(tensor);
@@ -140,7 +138,7 @@ class Bench {
     pass.seconds = watch_->Seconds([&] { status = RunBackward(roots, incoming, [](auto) {}); });
     TORCH_CHECK(status.ok(), "in backward: ", status.message());
     // Not by the live bytes, as backward also frees what forward saved.
-    Storages made;
+    StorageSet made;
     for (const at::Tensor& gradient : gradients) made.Add(gradient);
     for (const at::Tensor& gradient : incoming) made.Remove(gradient);
     pass.made_bytes = made.bytes();

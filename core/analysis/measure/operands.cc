@@ -10,8 +10,6 @@
 namespace meshplan {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
 // Undefined unless the call's node has a tensor of this name.
 at::Tensor Named(const Graph& call, const Tensors& operands, std::string_view name) {
   const Argument* argument = call.nodes.front().Find(name);

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "core/analysis/torch_types.h"
 #include "core/graph/graph.h"
 
 namespace meshplan {
@@ -15,7 +16,7 @@ at::Tensor MakeUp(const TensorType& type, int64_t integer, at::Device device);
 
 // Such tensors for the inputs of a call. Integers that decide how much work there is are spread as
 // in training.
-std::vector<at::Tensor> MakeUpOperands(const Graph& call, int64_t integer, at::Device device);
+Tensors MakeUpOperands(const Graph& call, int64_t integer, at::Device device);
 
 }  // namespace meshplan
 

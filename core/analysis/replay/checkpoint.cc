@@ -6,10 +6,10 @@
 #include <memory>
 #include <utility>
 
+#include "core/analysis/torch_types.h"
+
 namespace meshplan {
 namespace {
-
-using Tensors = std::vector<at::Tensor>;
 
 // Ends a recomputation from inside LibTorch. It is no std::exception, so it passes for no error.
 struct StopRecomputation {};

@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "core/analysis/autograd.h"
 #include "core/analysis/fake_device.h"
+#include "core/analysis/torch_types.h"
 
 namespace meshplan {
 
@@ -31,13 +32,13 @@ class KeptResults {
 
 // From a region's inputs to its outputs. It is called a second time in backward, and what it then
 // throws must pass.
-using RegionBody = std::function<std::vector<at::Tensor>(absl::Span<const at::Tensor>, bool again)>;
+using RegionBody = std::function<Tensors(absl::Span<const at::Tensor>, bool again)>;
 
 // Runs `body` as `torch.utils.checkpoint(use_reentrant=False)` does. It gets `inputs`, and only
 // `saved` is saved: the same tensors, or copies of those that it writes. When backward first needs
 // anything else, it runs again on those, up to its last saved tensor.
-std::vector<at::Tensor> RunCheckpointed(RegionBody body, absl::Span<const at::Tensor> inputs,
-                                        absl::Span<const at::Tensor> saved, FakeDevice& device);
+Tensors RunCheckpointed(RegionBody body, absl::Span<const at::Tensor> inputs,
+                        absl::Span<const at::Tensor> saved, FakeDevice& device);
 
 }  // namespace meshplan
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/analysis/autograd.h"
+#include "core/analysis/torch_types.h"
 
 namespace meshplan {
 namespace {
@@ -99,7 +100,7 @@ at::Tensor RunCollective(const Collective& collective, const at::Tensor& input,
   at::Tensor output = Change{forward_kind, axis, size, source, target}.Run(input, device);
   if (!input.requires_grad() || !c10::GradMode::is_enabled()) return output;
   const Change backward = {backward_kind, axis, size, target, source};
-  return RecordFunction({input}, {output}, [backward, &device](std::vector<at::Tensor> gradients) {
+  return RecordFunction({input}, {output}, [backward, &device](Tensors gradients) {
     return std::vector{backward.Run(gradients[0], device)};
   })[0];
 }

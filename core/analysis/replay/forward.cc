@@ -21,10 +21,9 @@ T OrThrow(absl::StatusOr<T> result) {
 // Those that a node changes in place. Normalizations' schemas do not say that they do.
 std::vector<int> WrittenInputs(const Interpreter& interpreter) {
   const Graph& graph = interpreter.graph();
-  std::vector<bool> is_written(graph.value_names.size());
+  std::vector<bool> is_written = interpreter.WrittenValues();
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     if (graph.nodes[id].collective) continue;
-    for (ValueId value : interpreter.op(id).WrittenOperands()) is_written[value] = true;
     for (const Argument& arg : interpreter.op(id).args()) {
       const auto* value = std::get_if<Argument::Value>(&arg.data);
       if (value != nullptr && arg.name.starts_with("running_")) is_written[value->id] = true;
@@ -102,9 +101,8 @@ void ForwardPass::TakeMicroBatch(const Stage& stage, NamedTensors& values) const
   }
 }
 
-ForwardPass::Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs,
-                                           NamedTensors values,
-                                           absl::Span<const std::string> results) {
+Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, NamedTensors values,
+                              absl::Span<const std::string> results) {
   const Stage& stage = program_.stages[index];
   FindReaders(stage, results);
   device_.set_work(&recorder_.replay().stage_prologues[index]);
@@ -183,8 +181,8 @@ void ForwardPass::RunRegion(absl::Span<const Region> regions, Context context,
   if (offload) offload->Send(recorder_.replay());
 }
 
-ForwardPass::Tensors ForwardPass::RunSegment(const Segment& segment, const Context& context,
-                                             const NamedTensors& values) {
+Tensors ForwardPass::RunSegment(const Segment& segment, const Context& context,
+                                const NamedTensors& values) {
   Tensors inputs = LookUp(segment.inputs, values);
   if (context.again) {  // It goes round FSDP2's hooks, which are for one forward and one backward.
     auto units = std::views::filter(
@@ -247,8 +245,8 @@ void ForwardPass::LeaveGroup(int group, absl::Span<at::Tensor> outputs) {
   recorder_.EndSpan({PassEvent::kPostForward, group});
 }
 
-ForwardPass::Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
-                                           const Tensors& inputs) {
+Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
+                              const Tensors& inputs) {
   const FakeDevice::Interceptor in_kept_node = [&](auto& stack, absl::FunctionRef<void()> run) {
     context.again ? context.kept->Restore(stack) : context.kept->Keep(stack, run);
   };
@@ -297,8 +295,7 @@ bool ForwardPass::IsReadFrom(std::string_view name, int segment) const {
   return found != last_reader_.end() && found->second >= segment;
 }
 
-ForwardPass::Tensors ForwardPass::LookUp(absl::Span<const std::string> names,
-                                         const NamedTensors& values) const {
+Tensors ForwardPass::LookUp(absl::Span<const std::string> names, const NamedTensors& values) const {
   Tensors tensors;
   for (const std::string& name : names) {
     const NamedTensors& home = parameters_.contains(name) ? parameters_ : values;

@@ -17,6 +17,7 @@
 #include "core/analysis/replay/recorder.h"
 #include "core/analysis/replay/repeats.h"
 #include "core/analysis/simulator.h"
+#include "core/analysis/torch_types.h"
 #include "core/graph/program.h"
 
 namespace meshplan {
@@ -36,12 +37,10 @@ class ForwardPass {
 
   // One micro-batch, from the values of the whole batch and what the stage has received. Returns
   // the values named by `results`, of which only the first has a gradient.
-  std::vector<at::Tensor> RunStage(int index, absl::Span<const Repeats::Run> runs,
-                                   NamedTensors values, absl::Span<const std::string> results);
+  Tensors RunStage(int index, absl::Span<const Repeats::Run> runs, NamedTensors values,
+                   absl::Span<const std::string> results);
 
  private:
-  using Tensors = std::vector<at::Tensor>;
-
   // What a run of segments is a part of.
   struct Context {
     bool again = false;  // A recomputation.

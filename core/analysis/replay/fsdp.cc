@@ -7,13 +7,6 @@
 
 namespace meshplan {
 
-int64_t ShardElements(const TensorType& type, int64_t shards) {
-  const int64_t elements = type.elements();
-  if (shards == 1 || elements == 0) return elements;
-  const int64_t rows = type.shape[0];
-  return elements / rows * ((rows + shards - 1) / shards);
-}
-
 std::vector<int> UnitsOf(const Program& program, const Stage& stage) {
   std::vector<int> groups = stage.shared_groups;
   for (int index = stage.begin; index < stage.end; ++index) {

@@ -11,9 +11,6 @@
 
 namespace meshplan {
 
-// The elements that a device stores of a parameter whose rows are cut into `shards` padded parts.
-int64_t ShardElements(const TensorType& type, int64_t shards);
-
 // The groups that are a stage's units: the shared ones, and then its segments'.
 std::vector<int> UnitsOf(const Program& program, const Stage& stage);
 

@@ -211,7 +211,7 @@ class Repeats::Finder {
   std::vector<const Segment*> calls_;  // The stages' prologues and segments, in order.
   std::vector<int> first_calls_;       // By piece, and for the end.
   absl::flat_hash_map<std::string_view, Life> lives_;
-  int reach_ = 0;  // So many pieces on either side can matter to one.
+  int& reach_ = repeats_.reach_;
 };
 
 int Repeats::Order::Add(int index) {
@@ -241,7 +241,10 @@ std::vector<Repeats::Run> Repeats::RunsOf(int stage) const {
 
 PassSpan Repeats::Moved(PassSpan span, const Piece& piece) const {
   const Piece& twin = pieces_[piece.twin];
-  if (span.segment >= 0) *span.segment += piece.begin - twin.begin;
+  if (span.segment >= 0) {
+    const int from = std::exchange(*span.segment, *span.segment + piece.begin - twin.begin);
+    if (span.node) span.node = Moved(*span.node, from, *span.segment);
+  }
   int& index = span.event.index;
   if (span.event.kind == PassEvent::kGradient) {
     index = parameters_.Shifted(index, piece.parameters - twin.parameters);
@@ -249,6 +252,50 @@ PassSpan Repeats::Moved(PassSpan span, const Piece& piece) const {
     index = groups_.Shifted(index, piece.groups - twin.groups);
   }
   return span;
+}
+
+// The backward of a segment's hooks belongs to the last node before it.
+NodeId Repeats::Moved(NodeId origin, int from_segment, int to_segment) const {
+  const std::vector<NodeId>& from = program_.segments[from_segment].origins;
+  if (origin < from.front()) return program_.segments[to_segment - 1].origins.back();
+  return program_.segments[to_segment]
+      .origins[std::ranges::lower_bound(from, origin) - from.begin()];
+}
+
+// A storage is known by the piece that makes it, and by how many that one has made before. Without
+// regions, each piece is one segment.
+void Repeats::FillNodes(Recording& recording) const {
+  using Name = std::pair<int, int>;
+  const std::vector<Recording::Node> nodes = std::exchange(recording.nodes, {});
+  const std::vector<int64_t> bytes = std::exchange(recording.storage_bytes, {});
+  recording.nodes.resize(program_.segments.back().origins.back() + 1);
+  std::vector<int> ran, turns(pieces_.size());  // The pieces that ran, and the place of each there.
+  absl::flat_hash_map<StorageId, Name> names;   // With a turn for the piece.
+  absl::flat_hash_map<Name, StorageId> ids;
+  for (int piece = 0; piece < pieces_.size(); ++piece) {
+    const int twin = pieces_[piece].twin;
+    if (twin == piece) {
+      turns[piece] = static_cast<int>(ran.size());
+      ran.push_back(piece);
+    }
+    int made = 0;
+    const auto rename = [&](StorageId& storage) {
+      const auto [name, is_first] = names.try_emplace(storage, turns[twin], made);
+      made += is_first;
+      const auto [turn, number] = name->second;
+      const int distance = turns[twin] - turn;
+      const auto [id, is_new] =
+          ids.try_emplace({distance <= reach_ ? piece - distance : ran[turn], number}, ids.size());
+      if (is_new) recording.storage_bytes.push_back(bytes[storage]);
+      storage = id->second;
+    };
+    for (NodeId last = -1; NodeId origin : program_.segments[twin].origins) {
+      if (std::exchange(last, origin) == origin) continue;
+      Recording::Node& node = recording.nodes[Moved(origin, twin, piece)] = nodes[origin];
+      for (auto* list : {&node.used, &node.saved, &node.results})
+        std::ranges::for_each(*list, rename);
+    }
+  }
 }
 
 // It starts at `level` bytes, where the pieces that ran started at `run_level`.
@@ -274,8 +321,10 @@ void Repeats::FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind 
   }
 }
 
-void Repeats::Fill(std::vector<StageTimeline>& stages, Replay& replay) const {
+void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) const {
+  Replay& replay = recording.replay;
   if (runs_.size() > 1) {
+    if (!recording.nodes.empty()) FillNodes(recording);
     auto& [forward, backward, output_bytes] = stages.front();
     const MemoryByKind run_level = forward.spans.back().end;
     FillPass(forward, {}, {}, /*is_backward=*/false);

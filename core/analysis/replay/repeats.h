@@ -37,8 +37,8 @@ class Repeats {
   int TwinOf(int stage) const;
   std::vector<Run> RunsOf(int stage) const;
 
-  // Gives what did not run the spans and the work of its twin.
-  void Fill(std::vector<StageTimeline>& stages, Replay& replay) const;
+  // Gives what did not run the spans, the work and the recorded nodes of its twin.
+  void Fill(std::vector<StageTimeline>& stages, Recording& recording) const;
 
  private:
   class Finder;
@@ -63,12 +63,15 @@ class Repeats {
 
   // A span of the piece's twin, as the piece's own.
   PassSpan Moved(PassSpan span, const Piece& piece) const;
+  NodeId Moved(NodeId origin, int from_segment, int to_segment) const;
+  void FillNodes(Recording& recording) const;
   void FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind level,
                 bool is_backward) const;
 
   const Program& program_;
   std::vector<Piece> pieces_;
   std::vector<Run> runs_;  // Of a single stage.
+  int reach_ = 0;          // So many pieces on either side can matter to one.
   Order groups_, parameters_;
 };
 

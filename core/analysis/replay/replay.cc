@@ -99,7 +99,7 @@ class Replayer {
     }
     std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
     replay.unmeasured = simulator_.TakeUnmeasured();
-    repeats_.Fill(timeline.stages, replay);
+    repeats_.Fill(timeline.stages, recording_);
     AccountForStep(program_, timeline, optimizer, device_.type(), recording_);
     return std::move(recording_);
   }
@@ -107,10 +107,7 @@ class Replayer {
  private:
   // As the segments see them. The ledger counts them, and their gradients.
   NamedTensors MakeParameters() {
-    std::vector<const ParameterGroup*> groups(program_.parameters.size());
-    for (const ParameterGroup& group : program_.groups) {
-      for (int member : group.parameters) groups[member] = &group;
-    }
+    const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
     NamedTensors named;
     for (int i = 0; i < program_.parameters.size(); ++i) {
       const auto& [name, input, placement] = program_.parameters[i];
@@ -182,7 +179,7 @@ class Replayer {
       names.push_back(output.value);
       copies.push_back(output.rows ? program_.schedule.micro_batches : 1);
     }
-    const std::vector<at::Tensor> results =
+    const Tensors results =
         forward_.RunStage(stage, repeats_.RunsOf(stage), std::move(values), names);
     for (size_t i = 0; i < copies.size(); ++i) {
       const auto bytes = static_cast<int64_t>(results[i + 1].nbytes());
@@ -235,8 +232,9 @@ absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer opti
 }
 
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
-                                             DeviceType device, const Calibration* calibration) {
-  return Run(program, optimizer, device, calibration, /*by_node=*/true, /*skips_repeats=*/false);
+                                             DeviceType device, const Calibration* calibration,
+                                             bool skips_repeats) {
+  return Run(program, optimizer, device, calibration, /*by_node=*/true, skips_repeats);
 }
 
 }  // namespace meshplan

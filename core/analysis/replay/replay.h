@@ -16,7 +16,8 @@ absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer opti
                                           bool skips_repeats = true);
 
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
-                                             DeviceType device, const Calibration* calibration);
+                                             DeviceType device, const Calibration* calibration,
+                                             bool skips_repeats = true);
 
 }  // namespace meshplan
 

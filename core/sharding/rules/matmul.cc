@@ -40,8 +40,8 @@ std::optional<Rule> Equation(const Call& call) {
   std::string equation =
       absl::StrReplaceAll(std::get<std::string>(call.node.Find("equation")->data),
                           {{" ", ""}, {"...", "."}, {"->", ">"}});
-  if (equation.find('>') ==
-      std::string::npos) {  // Then the result has the letters that occur once.
+  // Without an arrow, the result has the letters that occur once.
+  if (equation.find('>') == std::string::npos) {
     std::string result;
     for (const char letter : equation) {
       if (absl::ascii_isalpha(letter) && std::ranges::count(equation, letter) == 1)

@@ -37,6 +37,8 @@ std::optional<Rule> Pointwise(const Call& call) {
   return std::ranges::all_of(call.operands, broadcasts) ? WholeAlong(call, 0, 0) : std::nullopt;
 }
 
+// An op that computes element by element needs no row: the trace says that it is pointwise. These
+// only split as such an op does. They are views, casts or fills, and have no elementwise cost.
 RuleTable PointwiseRules() {
   return {
       {"aten._to_copy", Pointwise},

@@ -80,23 +80,22 @@ void SubstituteLinks(const Model& model, const std::vector<Source>& sources, Mod
 
 // What every value uses is taken from the room instead.
 void SubstituteLoads(const Model& model, const std::vector<Source>& sources, Model& result) {
-  std::vector<double> taken(model.room.size() + 1);
+  Tally taken(model.room.size());
   for (Variable v = 0; v < model.size(); ++v) {
     for (const auto& [span, usages] : model.variables[v].loads) {
       Load load{span};
       load.usages.reserve(sources[v].values.size());
       for (int value : sources[v].values) load.usages.push_back(usages[value]);
       const auto [least, most] = std::ranges::minmax(load.usages);
-      taken[span.begin] += least;
-      taken[span.end] -= least;
+      taken.Add(span, least);
       if (least == most) continue;
       for (double& usage : load.usages) usage -= least;
       result.variables[sources[v].variable].loads.push_back(std::move(load));
     }
   }
-  std::partial_sum(taken.begin(), taken.end(), taken.begin());
   result.room = model.room;
-  std::ranges::transform(result.room, taken, result.room.begin(), std::minus());
+  std::ranges::transform(result.room, std::move(taken).ByMoment(), result.room.begin(),
+                         std::minus());
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // What makes the planner fast must not change its plans.
 
+#include <map>
 #include <memory>
 #include <random>
 #include <string>
@@ -65,7 +66,32 @@ class ComparingRunner : public Runner {
     return runner_->TraceGraph(graph);
   }
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
-    return runner_->RecordProgram(program, optimizer);
+    const Recording whole = *RecordOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
+                                                /*skips_repeats=*/false);
+    Recording quick = *runner_->RecordProgram(program, optimizer);
+    const Timing timing(cluster_, program.mesh);
+    const auto facts = [&](const Recording& recording) {
+      std::map<StorageId, int64_t> numbers;
+      std::vector<std::vector<double>> nodes;
+      for (const Recording::Node& node : recording.nodes) {
+        std::vector<double>& row = nodes.emplace_back(1, timing.Seconds(node.forward));
+        for (int64_t bytes :
+             {node.forward_start, node.forward_peak, node.backward_start, node.backward_peak})
+          row.push_back(bytes);
+        row.push_back(node.saving_kernels ? *node.saving_kernels : -1.0);
+        for (const auto* list : {&node.used, &node.saved, &node.results}) {
+          row.push_back(list->size());
+          for (StorageId storage : *list) {
+            row.push_back(numbers.try_emplace(storage, numbers.size()).first->second);
+            row.push_back(recording.storage_bytes[storage]);
+          }
+        }
+      }
+      return nodes;
+    };
+    EXPECT_TRUE(facts(quick) == facts(whole));
+    shortened += quick.storage_bytes.size() < whole.storage_bytes.size();
+    return quick;
   }
   absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
     const Replay whole = *ReplayOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
@@ -81,7 +107,7 @@ class ComparingRunner : public Runner {
         peaks.insert(peaks.end(), {segment.forward_peak, segment.backward_peak});
         regathered.push_back(segment.regathered);
         for (const Work* work : {&segment.forward, &segment.backward, &segment.recompute}) {
-          seconds.push_back(timing.KernelSeconds(*work) + timing.TransferSeconds(*work));
+          seconds.push_back(timing.Seconds(*work));
         }
       }
       return std::tuple(peaks, seconds, regathered, replay.offloaded_bytes);
@@ -92,7 +118,7 @@ class ComparingRunner : public Runner {
     return quick;
   }
 
-  int pipelines = 0, with_regions = 0;
+  int pipelines = 0, with_regions = 0, shortened = 0;
 
  private:
   Cluster cluster_;
@@ -101,8 +127,8 @@ class ComparingRunner : public Runner {
 
 constexpr int kRequests = 24;
 
-TEST(Shortcuts, SkippingRepeatsChangesNoReplay) {
-  int pipelines = 0, with_regions = 0;
+TEST(Shortcuts, SkippingRepeatsChangesNoReplayOrRecording) {
+  int pipelines = 0, with_regions = 0, shortened = 0;
   for (int seed = 0; seed < kRequests; ++seed) {
     SCOPED_TRACE(seed);
     const auto [graph, options] = RandomRequest(seed);
@@ -110,9 +136,11 @@ TEST(Shortcuts, SkippingRepeatsChangesNoReplay) {
     ASSERT_TRUE(MakePlan(graph, options, runner).ok());
     pipelines += runner.pipelines;
     with_regions += runner.with_regions;
+    shortened += runner.shortened;
   }
   EXPECT_GT(pipelines, 10);
   EXPECT_GT(with_regions, 10);
+  EXPECT_GT(shortened, 5);
 }
 
 TEST(Shortcuts, ThreadsChangeNoPlan) {
