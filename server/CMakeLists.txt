@@ -33,7 +33,7 @@ target_compile_options(meshplan_server_proto PRIVATE -w -O0) # These only wrap t
 target_link_libraries(meshplan_server_proto PUBLIC meshplan_proto gRPC::grpc++)
 
 add_library(meshplan_convert convert/analysis.cc convert/graph.cc convert/measurement.cc
-            convert/options.cc convert/plan.cc)
+            convert/options.cc convert/plan.cc convert/program.cc)
 target_link_libraries(meshplan_convert PUBLIC meshplan_planner meshplan_server_proto)
 
 add_library(meshplan_rpc rpc/listener.cc rpc/security.cc rpc/status.cc)

@@ -57,11 +57,11 @@ target_sources(
           kernels/reduction.cc
           kernels/spatial.cc
           memory.cc
+          replay/account.cc
           replay/checkpoint.cc
           replay/collective.cc
           replay/forward.cc
           replay/fsdp.cc
-          replay/ledger.cc
           replay/offload.cc
           replay/optimizer.cc
           replay/recorder.cc

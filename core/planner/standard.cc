@@ -56,16 +56,16 @@ absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster
     if (size < 1) return Invalid("layout.", name, " is ", size, ", but must be positive");
     devices *= size;
   }
-  if (devices != cluster.devices()) {
-    return Invalid("layout: dp x fsdp x cp x tp x pp is ", absl::StrFormat("%.0f", devices),
-                   ", but the cluster has ", cluster.devices(), " devices");
-  }
   if (layout.zero < 0 || layout.zero > 3)
     return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
   if (layout.interleave < 1)
     return Invalid("layout.interleave is ", layout.interleave, ", but must be positive");
   if (layout.micro_batch < 0)
     return Invalid("layout.micro_batch is ", layout.micro_batch, ", but must be positive");
+  if (devices != cluster.devices()) {
+    return Invalid("layout: dp x fsdp x cp x tp x pp is ", absl::StrFormat("%.0f", devices),
+                   ", but the cluster has ", cluster.devices(), " devices");
+  }
   return absl::OkStatus();
 }
 

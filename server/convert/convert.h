@@ -42,6 +42,7 @@ v1::Input ToProto(const Input& input, const std::string& name);
 v1::FixedArgument ToProto(const FixedArgument& argument);
 v1::Split ToProto(const Split& split);
 v1::CollectiveKind ToProto(CollectiveKind kind);
+v1::Gather ToProto(Gather gather);
 v1::KeepMode ToProto(KeepMode keep);
 v1::StandardLayout ToProto(const StandardLayout& layout);
 

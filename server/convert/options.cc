@@ -110,23 +110,17 @@ absl::StatusOr<std::optional<Precision>> ReadPrecision(const v1::PlanRequest& re
   return precision;
 }
 
-absl::StatusOr<int> ReadCount(std::string_view field, int count, int if_zero) {
-  if (count < 0) return Invalid(field, " is ", count, ", but must be positive");
-  return count == 0 ? if_zero : count;
-}
-
+// `ValidateOptions` checks its numbers.
 absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
-  StandardLayout layout{.zero = proto.zero(), .sequence_parallel = proto.sequence_parallel()};
-  ASSIGN_OR_RETURN(layout.dp, ReadCount("layout.dp", proto.dp(), 1));
-  ASSIGN_OR_RETURN(layout.fsdp, ReadCount("layout.fsdp", proto.fsdp(), 1));
-  ASSIGN_OR_RETURN(layout.tp, ReadCount("layout.tp", proto.tp(), 1));
-  ASSIGN_OR_RETURN(layout.cp, ReadCount("layout.cp", proto.cp(), 1));
-  ASSIGN_OR_RETURN(layout.pp, ReadCount("layout.pp", proto.pp(), 1));
-  ASSIGN_OR_RETURN(layout.micro_batch, ReadCount("layout.micro_batch", proto.micro_batch(), 0));
-  ASSIGN_OR_RETURN(layout.interleave, ReadCount("layout.interleave", proto.interleave(), 1));
-  if (layout.zero < 0 || layout.zero > 3) {
-    return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
-  }
+  StandardLayout layout{.zero = proto.zero(),
+                        .micro_batch = proto.micro_batch(),
+                        .sequence_parallel = proto.sequence_parallel()};
+  Override(proto.dp(), layout.dp);
+  Override(proto.fsdp(), layout.fsdp);
+  Override(proto.tp(), layout.tp);
+  Override(proto.cp(), layout.cp);
+  Override(proto.pp(), layout.pp);
+  Override(proto.interleave(), layout.interleave);
   if (!proto.recompute().empty()) {
     ASSIGN_OR_RETURN(layout.recompute,
                      ReadChoice<StandardLayout::Recompute>("layout.recompute", proto.recompute(),
@@ -220,7 +214,7 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
     ASSIGN_OR_RETURN(options.optimizer,
                      ReadChoice<Optimizer>("optimizer", proto.optimizer(), kOptimizers));
   }
-  ASSIGN_OR_RETURN(options.micro_batches, ReadCount("micro_batches", proto.micro_batches(), 0));
+  options.micro_batches = proto.micro_batches();
   ASSIGN_OR_RETURN(options.precision, ReadPrecision(proto));
   if (!proto.target().empty()) {
     ASSIGN_OR_RETURN(options.target, ReadChoice<Target>("target", proto.target(), kTargets));

@@ -1,84 +1,9 @@
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {
 namespace {
-
-v1::Gather GatherOf(const Storage& storage) {
-  return static_cast<v1::Gather>(static_cast<int>(storage.gather) + 1);
-}
-
-void WriteParameter(const Parameter& parameter, v1::Parameter& proto) {
-  *proto.mutable_input() = ToProto(parameter.input, parameter.name);
-  for (const AxisPlacement& axis : parameter.placement) {
-    v1::AxisPlacement& value = *proto.add_placement();
-    v1::AxisPlacement& gradient = *proto.add_gradient_placement();
-    if (axis.kind == AxisPlacement::kShard) {
-      *value.mutable_split() = *gradient.mutable_split() = ToProto(axis.split);
-    } else if (axis.kind == AxisPlacement::kBroadcast) {
-      gradient.set_partial(true);
-    }
-  }
-}
-
-void WriteGroup(const ParameterGroup& group, v1::ParameterGroup& proto) {
-  Assign(group.parameters, proto.mutable_parameters());
-  Assign(group.storage.shard_axes, proto.mutable_shard_axes());
-  Assign(group.storage.replicate_axes, proto.mutable_replicate_axes());
-  proto.set_gather(GatherOf(group.storage));
-  proto.set_reduce_per_micro_batch(group.storage.reduces_each);
-  if (group.compute_dtype) proto.set_compute_dtype(group.compute_dtype->name());
-  if (group.reduce_dtype) proto.set_reduce_dtype(group.reduce_dtype->name());
-}
-
-void WriteSegment(const Segment& segment, v1::Segment& proto) {
-  proto.set_graph(segment.graph);
-  Assign(segment.inputs, proto.mutable_inputs());
-  Assign(segment.outputs, proto.mutable_outputs());
-  Assign(segment.groups, proto.mutable_groups());
-}
-
-// The message counts segments from the stage's first.
-void WriteRegion(const Program& program, const Region& region, int first, v1::Region& proto) {
-  proto.set_begin(region.begin - first);
-  proto.set_end(region.end - first);
-  for (int index = region.begin; index < region.end; ++index) {
-    for (NodeId node : program.segments[index].keep) {
-      v1::NodeIndex& kept = *proto.add_keep();
-      kept.set_segment(index - first);
-      kept.set_node(node);
-    }
-  }
-  if (region.offload) *proto.mutable_offload() = proto.keep();
-}
-
-void WriteStage(const Program& program, const Stage& stage, v1::Stage& proto) {
-  Assign(stage.shared_groups, proto.mutable_groups());
-  if (stage.prologue) WriteSegment(*stage.prologue, *proto.mutable_prologue());
-  for (int index = stage.begin; index < stage.end; ++index) {
-    WriteSegment(program.segments[index], *proto.add_segments());
-  }
-  for (const Region& region : program.regions) {
-    if (region.begin < stage.begin || region.begin >= stage.end) continue;
-    if (region.recompute) WriteRegion(program, region, stage.begin, *proto.add_regions());
-    if (!region.offload) continue;
-    v1::Span& span = *proto.add_offloads();
-    span.set_begin(region.begin - stage.begin);
-    span.set_end(region.end - stage.begin);
-  }
-}
-
-void WriteSchedule(const Program& program, v1::Schedule& proto) {
-  const auto& [micro_batches, meshes, splits] = program.schedule;
-  proto.set_kind(meshes == 1                       ? v1::SCHEDULE_KIND_SEQUENTIAL
-                 : meshes == program.stages.size() ? v1::SCHEDULE_KIND_1F1B
-                                                   : v1::SCHEDULE_KIND_INTERLEAVED_1F1B);
-  proto.set_micro_batches(micro_batches);
-  proto.set_meshes(meshes);
-  for (const auto& [name, split] : splits) (*proto.mutable_splits())[name] = ToProto(split);
-}
 
 void WriteBlock(const Block& block, v1::Block& proto) {
   proto.set_name(block.name);
@@ -94,7 +19,7 @@ void WriteBlock(const Block& block, v1::Block& proto) {
     entry.set_sharding_spec(layout.sharding_spec);
     Assign(layout.storage.shard_axes, entry.mutable_shard_axes());
     Assign(layout.storage.replicate_axes, entry.mutable_replicate_axes());
-    if (!layout.storage.shard_axes.empty()) entry.set_gather(GatherOf(layout.storage));
+    if (!layout.storage.shard_axes.empty()) entry.set_gather(ToProto(layout.storage.gather));
   }
   for (const CollectiveCount& collective : block.collectives) {
     v1::CollectiveCount& entry = *proto.add_collectives();
@@ -184,38 +109,6 @@ void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrig
 }
 
 }  // namespace
-
-v1::Program ToProto(const Program& program) {
-  v1::Program proto;
-  proto.set_format_version(kFormatVersion);
-  for (int index = 0; index < program.mesh.size(); ++index) {
-    v1::MeshAxis& axis = *proto.mutable_mesh()->add_axes();
-    axis.set_name(absl::StrCat("axis", index));
-    axis.set_size(program.mesh[index]);
-  }
-  for (const auto& [name, input] : program.inputs) *proto.add_inputs() = ToProto(input, name);
-  for (const FixedArgument& fixed : program.fixed_arguments) {
-    *proto.add_fixed_arguments() = ToProto(fixed);
-  }
-  for (const Parameter& each : program.parameters) WriteParameter(each, *proto.add_parameters());
-  for (const ParameterGroup& group : program.groups) WriteGroup(group, *proto.add_groups());
-  for (const Graph& graph : program.graphs) *proto.add_graphs() = ToProto(graph);
-  WriteSegment(program.prologue, *proto.mutable_prologue());
-  for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
-  WriteSchedule(program, *proto.mutable_schedule());
-  proto.set_loss(program.loss);
-  for (const auto& [name, value, rows] : program.outputs) {
-    v1::Output& output = *proto.add_outputs();
-    output.set_name(name);
-    output.set_value(value);
-    if (rows) *output.mutable_rows() = ToProto(*rows);
-  }
-  if (program.evaluation) {
-    *proto.mutable_evaluation() =
-        program.evaluation->stages.empty() ? v1::Program() : ToProto(*program.evaluation);
-  }
-  return proto;
-}
 
 v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   const v1::PlanRequest request = ToProto(options);

@@ -163,7 +163,7 @@ std::string WorkerProcess::WhereItWas() const {
       .read(reinterpret_cast<char*>(&last), sizeof last);
   last.name.back() = last.op.back() = '\0';
   if (last.op.front() == '\0') return " before its first node";
-  return absl::StrCat(" at node ", Quoted(last.name.data()), " (", Quoted(last.op.data()), ")");
+  return " at " + Mention({.name = last.name.data(), .op = last.op.data()});
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ std::string PlanWithInfo(const Record& record) {
 absl::StatusOr<std::string> GetPlan(const Backend& backend, const RpcPtr& call,
                                     const v1::GetPlanRequest& request) {
   ASSIGN_OR_RETURN(const Address address, PlanAddress(backend, *call, "id", request.id()));
-  ASSIGN_OR_RETURN(const bool with_detail, WithDetail(request.view()));
+  ASSIGN_OR_RETURN(const bool with_detail, WantsDetail(request.view()));
   const absl::StatusOr<Record> record = backend.records.Get(address, with_detail);
   RETURN_IF_ERROR(Named(address, record.status()));
   return PlanWithInfo(*record);

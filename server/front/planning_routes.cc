@@ -41,30 +41,36 @@ absl::StatusOr<Answer> Labelled(const Backend& backend, std::string_view tenant,
   return answer;
 }
 
-absl::StatusOr<std::string> Respond(const Backend& backend, const Rpc& call,
-                                    absl::StatusOr<Answer> answer, const LabelMap& labels,
-                                    bool with_detail) {
-  RETURN_IF_ERROR(answer.status());
-  ASSIGN_OR_RETURN(answer, Labelled(backend, call.caller().tenant, *std::move(answer), labels));
-  return answer->Response(with_detail);
+using Leave = std::function<void()>;
+
+// Gives `take` the labelled answer: at once from the store, or on another thread once its job has
+// ended. Returns how to leave that job.
+absl::StatusOr<Leave> Ask(const Backend& backend, const RpcPtr& call, Request request,
+                          std::function<void(absl::StatusOr<Answer>)> take) {
+  ASSIGN_OR_RETURN(auto stored, LookUp(backend, *call, request, request.with_detail));
+  const auto label = [&backend, call, labels = request.labels,
+                      take = std::move(take)](absl::StatusOr<Answer> answer) {
+    if (answer.ok()) answer = Labelled(backend, call->caller().tenant, *std::move(answer), labels);
+    take(std::move(answer));
+  };
+  if (stored) {
+    label(*std::move(stored));
+    return Leave([] {});
+  }
+  return backend.board.Join(std::move(request), call->caller(),
+                            [call, label](const JobBoard::SharedAnswer& answer) {
+                              call->Resume([label, answer] { label(*answer); });
+                            });
 }
 
 template <typename Message>
 absl::Status AnswerOrWait(const Backend& backend, const RpcPtr& call, const Message& given) {
   ASSIGN_OR_RETURN(Request request, ReadRequest(given, call->caller().tenant, backend.limits));
-  ASSIGN_OR_RETURN(auto stored, LookUp(backend, *call, request, request.with_detail));
-  const auto respond = [&backend, call, labels = request.labels,
-                        with_detail = request.with_detail](absl::StatusOr<Answer> answer) {
-    call->Finish(Respond(backend, *call, std::move(answer), labels, with_detail));
+  const auto respond = [call,
+                        with_detail = request.with_detail](const absl::StatusOr<Answer>& answer) {
+    answer.ok() ? call->Finish(answer->Response(with_detail)) : call->Finish(answer.status());
   };
-  if (stored) {
-    respond(*std::move(stored));
-    return absl::OkStatus();
-  }
-  const auto on_answer = [call, respond](const JobBoard::SharedAnswer& answer) {
-    call->Resume([respond, answer] { respond(*answer); });
-  };
-  ASSIGN_OR_RETURN(auto leave, backend.board.Join(std::move(request), call->caller(), on_answer));
+  ASSIGN_OR_RETURN(Leave leave, Ask(backend, call, std::move(request), respond));
   call->OnCancel(std::move(leave));
   return absl::OkStatus();
 }
@@ -78,7 +84,6 @@ absl::Status Estimate(const Backend& backend, const RpcPtr& call, const v1::Plan
 // one thread, before that thread counts it.
 struct FitCall {
   void Note(size_t size, absl::StatusOr<Answer> answer) {
-    if (answer.ok()) answer = Labelled(backend, call->caller().tenant, *std::move(answer), labels);
     if (answer.ok()) answer->content.detail = {};
     outcomes[size].answer = std::move(answer);
     if (++answered < outcomes.size()) return;
@@ -86,39 +91,28 @@ struct FitCall {
     response.ok() ? call->Finish(response->SerializeAsString()) : call->Finish(response.status());
   }
 
-  const Backend& backend;
   const RpcPtr call;
-  const LabelMap labels;
   std::vector<SizeOutcome> outcomes;
   std::atomic<size_t> answered = 0;
 };
 
 absl::Status Fit(const Backend& backend, const RpcPtr& call, const v1::FitRequest& given) {
   ASSIGN_OR_RETURN(auto requests, ReadRequests(given, call->caller().tenant, backend.limits));
-  const auto fit = std::make_shared<FitCall>(backend, call, requests.front().labels);
+  const auto fit = std::make_shared<FitCall>(call);
   for (const Request& request : requests) {
     const v1::Cluster& cluster = request.options.plan().custom_cluster();
     fit->outcomes.push_back({cluster.nodes() * cluster.devices_per_node(), cluster.nodes()});
   }
-  std::vector<std::function<void()>> leaves;
-  const auto ask = [&](size_t size) -> absl::Status {
-    ASSIGN_OR_RETURN(auto stored, LookUp(backend, *call, requests[size], /*with_detail=*/false));
-    if (stored) {
-      fit->Note(size, *std::move(stored));
-      return absl::OkStatus();
-    }
-    const auto on_answer = [fit, size](const JobBoard::SharedAnswer& answer) {
-      fit->call->Resume([fit, size, answer] { fit->Note(size, *answer); });
-    };
-    ASSIGN_OR_RETURN(auto leave,
-                     backend.board.Join(std::move(requests[size]), call->caller(), on_answer));
-    leaves.push_back(std::move(leave));
-    return absl::OkStatus();
-  };
+  std::vector<Leave> leaves;
   absl::Status status;
-  for (size_t size = 0; size < requests.size() && status.ok(); ++size) status = ask(size);
+  for (size_t size = 0; size < requests.size() && status.ok(); ++size) {
+    absl::StatusOr<Leave> leave =
+        Ask(backend, call, std::move(requests[size]), std::bind_front(&FitCall::Note, fit, size));
+    status = leave.status();
+    if (leave.ok()) leaves.push_back(*std::move(leave));
+  }
   auto leave_all = [leaves = std::move(leaves)] {
-    for (const std::function<void()>& leave : leaves) leave();
+    for (const Leave& leave : leaves) leave();
   };
   status.ok() ? call->OnCancel(std::move(leave_all)) : leave_all();
   return status;

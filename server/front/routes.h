@@ -16,6 +16,7 @@
 #include "server/jobs/request.h"
 #include "server/jobs/results.h"
 #include "server/jobs/scheduler.h"
+#include "server/jobs/wire.h"
 #include "server/store/ledger.h"
 #include "server/store/records.h"
 

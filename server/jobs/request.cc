@@ -53,11 +53,6 @@ std::string Request::Serialized() const {
          options.plan().SerializeAsString();
 }
 
-absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
-                   google::protobuf::Message& message) {
-  return ParseWithin(bytes, limits.graph, limits.fields, message);
-}
-
 absl::StatusOr<Request> ReadRequest(const v1::AnalyzeRequest& given, std::string_view tenant,
                                     const RequestLimits& limits) {
   ASSIGN_OR_RETURN(CanonicalGraph graph, ReadGraphOf(given, limits));
@@ -93,7 +88,7 @@ absl::StatusOr<Request> ReadRequest(const v1::PlanRequest& given, std::string_vi
                    Invalid("time_limit is ", given.time_limit(), ", but the limit is ",
                            absl::ToDoubleSeconds(limits.max_time_limit)));
   }
-  ASSIGN_OR_RETURN(request.with_detail, WithDetail(given.view()));
+  ASSIGN_OR_RETURN(request.with_detail, WantsDetail(given.view()));
   ASSIGN_OR_RETURN(request.labels, ReadLabels(given.labels(), limits));
   v1::PlanRequest& canonical = *request.options.mutable_plan();
   canonical = ToProto(options);
@@ -132,7 +127,7 @@ absl::StatusOr<LabelMap> ReadLabels(const google::protobuf::Map<std::string, std
   return labels;
 }
 
-absl::StatusOr<bool> WithDetail(v1::PlanView view) {
+absl::StatusOr<bool> WantsDetail(v1::PlanView view) {
   if (!v1::PlanView_IsValid(view)) return InField("view", Invalid("view ", view, " is unknown"));
   return view == v1::PLAN_VIEW_FULL;
 }

@@ -2,7 +2,6 @@
 #define MESHPLAN_SERVER_JOBS_REQUEST_H_
 
 #include <cstdint>
-#include <limits>
 #include <string>
 #include <string_view>
 
@@ -10,25 +9,12 @@
 #include "absl/time/time.h"
 #include "core/graph/status.h"
 #include "core/graph/validate.h"
+#include "server/jobs/limits.h"
 #include "server/rpc/status.h"
 #include "server/store/records.h"
 #include "server/worker/worker.pb.h"
 
 namespace meshplan {
-
-struct RequestLimits {
-  GraphLimits graph;
-  int64_t fields = 16'000'000;
-  int64_t devices = 1 << 20;
-  int labels = 64;
-  absl::Duration default_time_limit = absl::Seconds(60);
-  absl::Duration max_time_limit = absl::Hours(1);
-
-  static constexpr RequestLimits None() {
-    constexpr int kMax = std::numeric_limits<int>::max();
-    return {GraphLimits::None(), kMax, kMax, kMax, absl::Seconds(60), absl::InfiniteDuration()};
-  }
-};
 
 // A valid graph in its canonical spelling.
 struct CanonicalGraph {
@@ -58,9 +44,6 @@ struct Request {
   std::string Serialized() const;
 };
 
-absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
-                   google::protobuf::Message& message);
-
 // Each validates. An INVALID_ARGUMENT names the field or node.
 absl::StatusOr<Request> ReadRequest(const v1::AnalyzeRequest& given, std::string_view tenant,
                                     const RequestLimits& limits);
@@ -70,7 +53,7 @@ absl::StatusOr<CanonicalGraph> ReadGraph(const v1::Graph& given, const RequestLi
 absl::StatusOr<std::string> ReadFingerprint(std::string_view field, std::string_view given);
 absl::StatusOr<LabelMap> ReadLabels(const google::protobuf::Map<std::string, std::string>& given,
                                     const RequestLimits& limits);
-absl::StatusOr<bool> WithDetail(v1::PlanView view);
+absl::StatusOr<bool> WantsDetail(v1::PlanView view);
 // For what is stored as text, such as an id.
 absl::Status CheckName(std::string_view field, std::string_view name, const RequestLimits& limits);
 

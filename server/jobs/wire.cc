@@ -14,7 +14,7 @@ using google::protobuf::io::CodedOutputStream;
 using Wire = google::protobuf::internal::WireFormatLite;
 
 struct Counts {
-  int64_t parts = 0, nodes = 0, inputs = 0;
+  int64_t fields = 0, nodes = 0, inputs = 0;
 };
 
 // False if the bytes are malformed, or nested too deeply. `type` is null inside an unknown group.
@@ -22,7 +22,7 @@ bool Count(CodedInputStream& in, const Descriptor* type, Counts& counts) {
   if (!in.IncrementRecursionDepth()) return false;
   const bool is_graph = type == v1::Graph::descriptor();
   while (const uint32_t tag = in.ReadTag()) {
-    ++counts.parts;
+    ++counts.fields;
     const int number = Wire::GetTagFieldNumber(tag);
     const auto* field = type != nullptr ? type->FindFieldByNumber(number) : nullptr;
     const Wire::WireType wire_type = Wire::GetTagWireType(tag);
@@ -45,15 +45,15 @@ bool Count(CodedInputStream& in, const Descriptor* type, Counts& counts) {
 
 }  // namespace
 
-absl::Status ParseWithin(std::string_view bytes, const GraphLimits& limits, int64_t max_parts,
-                         google::protobuf::Message& message) {
+absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
+                   google::protobuf::Message& message) {
   CodedInputStream in(reinterpret_cast<const uint8_t*>(bytes.data()),
                       static_cast<int>(bytes.size()));
   Counts counts;
   const bool is_well_formed = Count(in, message.GetDescriptor(), counts);
-  RETURN_IF_ERROR(CheckLimit("the size of graph.nodes", counts.nodes, limits.nodes));
-  RETURN_IF_ERROR(CheckLimit("the size of graph.inputs", counts.inputs, limits.inputs));
-  RETURN_IF_ERROR(CheckLimit("the number of fields in the request", counts.parts, max_parts));
+  RETURN_IF_ERROR(CheckLimit("the size of graph.nodes", counts.nodes, limits.graph.nodes));
+  RETURN_IF_ERROR(CheckLimit("the size of graph.inputs", counts.inputs, limits.graph.inputs));
+  RETURN_IF_ERROR(CheckLimit("the number of fields in the request", counts.fields, limits.fields));
   if (is_well_formed && message.ParseFromString(bytes)) return absl::OkStatus();
   return Invalid("the message is no valid ", message.GetTypeName(),
                  ": it is malformed, nested too deeply, or has text that is not UTF-8");

@@ -8,13 +8,14 @@
 #include "absl/status/status.h"
 #include "core/graph/validate.h"
 #include "google/protobuf/message.h"
+#include "server/jobs/limits.h"
 
 namespace meshplan {
 
-// Parses a caller's bytes, once it has counted a graph's nodes and inputs, and the parts: the
-// fields at any depth. An empty node is 2 bytes on the wire, and over 100 in memory.
-absl::Status ParseWithin(std::string_view bytes, const GraphLimits& limits, int64_t max_parts,
-                         google::protobuf::Message& message);
+// Parses a caller's bytes, once it has counted a graph's nodes and inputs, and the fields at
+// any depth. An empty node is 2 bytes on the wire, and over 100 in memory.
+absl::Status Parse(std::string_view bytes, const RequestLimits& limits,
+                   google::protobuf::Message& message);
 
 // The bytes of a message's field that holds `inner`. Joining the bytes of messages merges them, so
 // stored ones can be sent without being parsed.

@@ -11,6 +11,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 import meshplan
+from meshplan import _connection
 from meshplan.v1 import plan_pb2, planner_pb2_grpc
 from tests.examples import HIDDEN, ROWS, WIDTH, plan_request
 from tests.servers import children, is_running, wait_for
@@ -132,6 +133,15 @@ def test_a_call_waits_for_a_server_that_starts_late(start_server, tmp_path_facto
         call = pool.submit(patient.analyze, GRAPH)
         start_server("--listen", address)
         assert call.result().nodes
+
+
+@pytest.mark.parametrize(("address", "has_hint"), [("planner", True), ("planner:50051", False)])
+def test_an_address_without_a_port_gets_a_hint(monkeypatch, tmp_path, address, has_hint):
+    absent = grpc.insecure_channel(f"unix:{tmp_path}/absent")
+    monkeypatch.setattr(_connection, "_channel", lambda *_: absent)
+    with meshplan.Client(address, retry_seconds=0) as client, pytest.raises(OSError) as raised:
+        client.analyze(GRAPH)
+    assert ("has no port" in str(raised.value)) == has_hint
 
 
 def test_only_unavailable_and_errors_with_a_delay_are_retried(tmp_path_factory):

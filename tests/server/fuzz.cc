@@ -20,6 +20,7 @@
 #include "server/front/tokens.h"
 #include "server/jobs/fit.h"
 #include "server/jobs/request.h"
+#include "server/jobs/wire.h"
 #include "server/solve/chain_problem.h"
 #include "server/solve/strategy_problem.h"
 

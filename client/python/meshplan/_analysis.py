@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require_type
 from meshplan._plan import Plan
 from meshplan.v1 import analysis_pb2
 
@@ -73,8 +73,7 @@ class Analysis:
 
 def add_plan_fields(analysis: analysis_pb2.Analysis, plan: Plan) -> None:
     """The other sizes and the FLOPs stay those of the whole node."""
-    if not isinstance(plan, Plan):
-        raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
+    require_type("plan", plan, Plan, "a meshplan.Plan")
     if plan.proto.graph_fingerprint != analysis.graph_fingerprint:
         raise InvalidRequest("plan is for another graph")
     nodes = {node.name: node for node in analysis.nodes}

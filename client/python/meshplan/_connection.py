@@ -102,6 +102,8 @@ class Connection:
         message = error.details()
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             message = f"the server at {self._address} is unavailable: {message}"
+            if ":" not in self._address:
+                message += ". Its address has no port, so 443 was tried"
         raise exception_for(error.code().value[0], message, details) from None
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from meshplan._apply import failures
-from meshplan._apply.mesh import has_peers
+from meshplan._apply import ranks
+from meshplan._apply.ranks import has_peers
 
 Nodes = Sequence[Sequence[int]]
 
@@ -20,7 +20,7 @@ def ranks_by_node() -> Nodes:
     size = dist.get_world_size() if dist.is_initialized() else 1
     if has_peers():
         # Containers can share a host name, and torchrun tells them apart.
-        names: Sequence[object] = failures.from_all((socket.gethostname(), os.getenv("GROUP_RANK")))
+        names: Sequence[object] = ranks.from_all((socket.gethostname(), os.getenv("GROUP_RANK")))
     else:
         names = [rank // int(os.getenv("LOCAL_WORLD_SIZE", size)) for rank in range(size)]
     nodes: dict[object, list[int]] = {}

@@ -1,7 +1,9 @@
-"""The errors that a caller can act on."""
+"""The errors that a caller can act on, and how they are raised and worded."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from types import UnionType
 
 _MOST_NAMES = 8
 
@@ -37,3 +39,22 @@ class Infeasible(Exception):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise InvalidRequest(problem)
+
+
+@contextlib.contextmanager
+def within(field: str) -> Iterator[None]:
+    """Puts the name of a field before the message of an InvalidRequest."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{field}: {error}") from None
+
+
+def require_type(name: str, value: object, kind: type | UnionType, what: str) -> None:
+    """`what` is the kind in words, such as "a mapping"."""
+    require(isinstance(value, kind), f"{name} must be {what}, not a {type(value).__name__}")

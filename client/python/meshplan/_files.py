@@ -1,10 +1,12 @@
 """Graphs and plans as files: JSON if the name ends in ".json", and binary protobuf otherwise."""
 
+import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from google.protobuf import json_format, unknown_fields
 from google.protobuf.message import DecodeError
@@ -48,23 +50,34 @@ def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
         data = f"{json_format.MessageToJson(message, preserving_proto_field_name=True)}\n".encode()
     else:
         data = message.SerializeToString(deterministic=True)
-    replace(path, data)
+    with replacing(path) as file:
+        file.write(data)
 
 
-def replace(path: Path, data: bytes) -> None:
-    """Writes the file in one step, so that no reader sees a part of it."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete and on disk."""
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-        path.write_bytes(data)
+        with path.open("wb") as file:
+            yield file
         return
     target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f"{uuid.uuid4().hex}.partial")  # Several ranks may write one path.
     try:
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        if error.errno and error.filename in (None, str(draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # Not every folder can.
+        stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
+        os.fsync(folder)
 
 
 def decode(data: bytes) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from meshplan import _detect
-from meshplan._apply import apply, failures
+from meshplan._apply import apply, failures, ranks
 from meshplan._apply.planned import PlannedModel
 from meshplan._capture import capture
 from meshplan._capture.rules import Rule
@@ -45,7 +45,7 @@ def parallelize(
         nodes = _detect.ranks_by_node()
         _detect.take_local_gpu(nodes)
         with failures.agreeing():
-            if failures.rank() == 0:
+            if ranks.rank() == 0:
                 graph = capture(
                     model,
                     args,
@@ -56,7 +56,7 @@ def parallelize(
                     rules=rules,
                 )
                 plan = _plan(graph, _detect.cluster(nodes) if cluster is None else cluster, options)
-        plan = failures.from_rank(0, plan)
+        plan = ranks.from_rank(0, plan)
     assert plan is not None
     trusted = (rules or ()) if custom_ops is None else custom_ops
     return apply(model, plan, weights=weights, seed=seed, compile=compile, custom_ops=trusted)

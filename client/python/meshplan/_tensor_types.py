@@ -27,6 +27,11 @@ def type_of(tensor: torch.Tensor) -> graph_pb2.TensorType:
     return graph_pb2.TensorType(dtype=name_of(tensor.dtype), shape=tensor.shape, strides=strides)
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of a contiguous tensor, in the one dtype that every backend and file takes."""
+    return tensor.view(-1).view(torch.uint8)
+
+
 def check_type(what: str, tensor: torch.Tensor, planned: graph_pb2.TensorType) -> None:
     """Refuses a tensor of another dtype or shape."""
     found = f"{name_of(tensor.dtype)}{list(tensor.shape)}"

@@ -144,7 +144,7 @@ class Repeats::Finder {
     return reads_far;
   }
 
-  // Only what a pass sees of them. The ledger deals with their storage.
+  // Only what a pass sees of them. The account deals with their storage.
   void AddGroups(const std::vector<int>& groups, const Piece& piece, Key& key) {
     key.Add(groups.size());
     for (int index : groups) {

@@ -11,8 +11,8 @@
 #include "core/analysis/autograd.h"
 #include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
+#include "core/analysis/replay/account.h"
 #include "core/analysis/replay/forward.h"
-#include "core/analysis/replay/ledger.h"
 #include "core/analysis/replay/recorder.h"
 #include "core/analysis/replay/repeats.h"
 #include "core/analysis/simulator.h"
@@ -105,7 +105,7 @@ class Replayer {
   }
 
  private:
-  // As the segments see them. The ledger counts them, and their gradients.
+  // As the segments see them. The account counts them, and their gradients.
   NamedTensors MakeParameters() {
     const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
     NamedTensors named;

@@ -4,22 +4,24 @@ A plan is untrusted. `validate` checks its structure, `operators` decides what i
 `graphs` lets none of its text become an identifier in generated code.
 """
 
+import hashlib
 import numbers
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
-from meshplan._apply import failures, loading, validate
+from meshplan._apply import failures, loading, ranks, validate
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh, choose_device
 from meshplan._apply.planned import PlannedModel
-from meshplan._apply.root import Code, Root
+from meshplan._apply.root import Programs, Root
 from meshplan._apply.weights import Weights
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require, require_type
 from meshplan._operators import operator_name
 from meshplan._plan import Plan
 from meshplan._weights.given import Source
+from meshplan.v1 import plan_pb2
 
 __all__ = ["apply"]
 
@@ -51,24 +53,30 @@ def apply(
             _check_types(model, plan, seed, custom_ops)
             trusted = {operator_name("each of custom_ops", op) for op in custom_ops}
             validate.check_plan(plan.proto)
-        validate.check_ranks_agree(plan.proto, seed := int(seed))
+        _check_ranks_agree(plan.proto, seed := int(seed))
         with failures.agreeing():
             tensors = Weights(model, plan.proto)
             device = choose_device(model, plan.proto.cluster.device.type)
         mesh = Mesh(plan.proto.program, device)
         with failures.agreeing():
-            code = Code(plan.proto.program, mesh, trusted, compile)
+            programs = Programs(plan.proto.program, mesh, trusted, compile)
             batch = BatchReader(model, plan.proto, mesh)
         loading.load(model, tensors, mesh, weights, seed)
-        return PlannedModel(model, plan, mesh, tensors, batch, Root(code, tensors, mesh), seed)
+        return PlannedModel(model, plan, mesh, tensors, batch, Root(programs, tensors, mesh), seed)
 
 
 def _check_types(model: object, plan: object, seed: object, custom_ops: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if not isinstance(plan, Plan):
-        raise InvalidRequest(f"plan must be a meshplan.Plan, not a {type(plan).__name__}")
+    require_type("model", model, nn.Module, "a torch.nn.Module")
+    require_type("plan", plan, Plan, "a meshplan.Plan")
     if not isinstance(seed, numbers.Integral):
         raise InvalidRequest(f"seed must be an integer, not {seed!r}")
     if isinstance(custom_ops, str) or not isinstance(custom_ops, Iterable):
         raise InvalidRequest(f"custom_ops must be a list of operators, not {custom_ops!r}")
+
+
+def _check_ranks_agree(plan: plan_pb2.Plan, seed: int) -> None:
+    program = plan.program.SerializeToString(deterministic=True)
+    own = hashlib.sha256(program).digest(), plan.format_version, seed
+    first = ranks.from_rank(0, own)
+    with failures.agreeing():
+        require(own == first, "the ranks were given different plans or seeds")

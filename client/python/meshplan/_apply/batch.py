@@ -1,6 +1,5 @@
 """Checks a step's arguments against the captured ones, and makes the global batch of them."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,12 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshplan import _arguments
-from meshplan._apply import failures, shards, validate
+from meshplan._apply import failures, validate
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.structure import USER_KINDS
-from meshplan._apply.validate import require
-from meshplan._errors import InvalidRequest
-from meshplan._tensor_types import name_of, named
+from meshplan._errors import InvalidRequest, require, within
+from meshplan._tensor_types import as_bytes, name_of, named
 from meshplan.v1 import graph_pb2, plan_pb2
 
 
@@ -33,12 +31,12 @@ class BatchReader:
 
         self.rows = _count_rows(tensors)
         self._axes = sorted(axis for axis in plan.data_axes if mesh.sizes[axis : axis + 1] != [1])
-        with validate.within("data_axes"):
+        with within("data_axes"):
             validate.check_axes(self._axes, mesh.sizes)
-        while self.rows % math.prod(mesh.sizes[axis] for axis in self._axes):
+        while self.rows % mesh.size(self._axes):
             self._axes.pop()  # It splits inside the rows.
-        self.data_size = math.prod(mesh.sizes[axis] for axis in self._axes)
-        self.data_rank = shards.position(mesh, self._axes)
+        self.data_size = mesh.size(self._axes)
+        self.data_rank = mesh.position(self._axes)
         share = self.rows // self.data_size
         self.own_rows = slice(self.data_rank * share, (self.data_rank + 1) * share)
 
@@ -122,7 +120,7 @@ class BatchReader:
         length = whole.nbytes // self.data_size
         start = self.data_rank * length
         for axis in reversed(self._axes if length else []):
-            data = whole.view(-1).view(torch.uint8)  # As bytes, which every backend has.
+            data = as_bytes(whole)
             own = data.narrow(0, start, length)
             start -= self._mesh.coordinate(axis) * length
             length *= self._mesh.sizes[axis]

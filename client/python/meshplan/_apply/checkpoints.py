@@ -21,10 +21,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from meshplan._apply import failures, storage
-from meshplan._apply.validate import require, within
+from meshplan._apply import failures, ranks, storage
 from meshplan._apply.weights import Stored
-from meshplan._errors import InvalidRequest, some_of
+from meshplan._errors import InvalidRequest, require, some_of, within
 from meshplan._weights.patchwork import Patchwork
 
 # In PyTorch's optimizers these are plain tensors, even beside a parameter of their shape.
@@ -42,10 +41,10 @@ def save(
         entries = {key: entry for part in parts for key, entry in part.entries()}
     # Rank 0's account of an object would lack what other stages of a pipeline have in theirs.
     keys = [key for part in parts if isinstance(part, _Object) for key in part.tensors]
-    differing = sorted(set(keys).symmetric_difference(failures.from_rank(0, keys)))
+    differing = sorted(set(keys).symmetric_difference(ranks.from_rank(0, keys)))
     with failures.agreeing():
         require(not differing, f"only some ranks have {some_of(differing)}, which cannot be saved")
-    storage.write(path, entries | ({"progress": progress} if failures.rank() == 0 else {}))
+    storage.write(path, entries | ({"progress": progress} if ranks.rank() == 0 else {}))
 
 
 def load(
@@ -54,7 +53,7 @@ def load(
     """Returns the progress, or None. A checkpoint that does not fit changes nothing."""
     with failures.agreeing():
         parts, contents = _parts(model, objects), storage.contents(path)
-    found = set(failures.from_all(contents is not None))
+    found = set(ranks.from_all(contents is not None))
     with failures.agreeing():
         require(len(found) == 1, f"only some ranks see a checkpoint in {path}")
         if contents is None:
@@ -217,11 +216,11 @@ class _Object:
                 require(_layout(tensor) in self._shards, f"{key} is laid out as no parameter is")
 
     def entries(self) -> Entries:
-        if failures.rank() == 0:
+        if ranks.rank() == 0:
             yield self._prefix, pytree.tree_map_only(Tensor, lambda _: None, self._state)
         for key, tensor in self.tensors.items():
             if not isinstance(tensor, DTensor):
-                if failures.rank() == 0:
+                if ranks.rank() == 0:
                     yield key, Patchwork.whole(tensor)
             elif (shard := self._shards[_layout(tensor)]).is_first:
                 yield key, shard.of(tensor)

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshplan._apply.groups import local
-from meshplan._apply.mesh import has_peers
-from meshplan._apply.validate import require
+from meshplan._apply.ranks import has_peers
 from meshplan._apply.weights import Stored
+from meshplan._errors import require
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshplan._apply import validate
 from meshplan._apply.mesh import Mesh
+from meshplan._errors import require
 from meshplan.v1 import placement_pb2
 from meshplan.v1.placement_pb2 import Split
 
@@ -115,11 +116,11 @@ class _Collective(torch.autograd.Function):
 
 def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> _Direction:
     """A differentiable function that does what `message` says, and saves nothing."""
-    validate.require(message.axes, "its collective has no axis")
+    require(message.axes, "its collective has no axis")
     validate.check_axes(message.axes, mesh.sizes)
     (axis,) = message.axes
-    validate.require(message.size == mesh.sizes[axis], "its collective's size is not its axis's")
-    validate.require(
+    require(message.size == mesh.sizes[axis], "its collective's size is not its axis's")
+    require(
         message.forward in _KINDS and message.backward in _KINDS, "its collective has no valid kind"
     )
     place = mesh.process_group(axis), message.size, mesh.coordinate(axis)

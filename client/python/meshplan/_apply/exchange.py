@@ -8,8 +8,10 @@ from torch import Tensor
 
 from meshplan._apply import structure
 from meshplan._apply.groups import local
-from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.ranks import has_peers
 from meshplan._apply.weights import Weights
+from meshplan._tensor_types import as_bytes
 from meshplan.v1 import program_pb2
 
 
@@ -72,6 +74,6 @@ class Broadcaster:
             for name, (shape, dtype) in each.items():
                 if source != mesh.index:
                     results[name] = torch.empty(shape, dtype=dtype, device=mesh.device)
-                as_bytes = results[name].view(-1).view(torch.uint8)  # Every backend has those.
-                dist.broadcast(as_bytes, group=mesh.pipeline_group(), group_src=source)
+                data = as_bytes(results[name])
+                dist.broadcast(data, group=mesh.pipeline_group(), group_src=source)
         return results

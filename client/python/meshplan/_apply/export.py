@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshplan._apply import failures
+from meshplan._apply import failures, ranks
 from meshplan._apply.weights import Weights
 from meshplan._weights.pretrained import Tensors, export_for
 
@@ -24,11 +24,11 @@ def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, fo
     state = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
     export = None
     with failures.agreeing():
-        if failures.rank() == 0:
+        if ranks.rank() == 0:
             folder.mkdir(parents=True, exist_ok=True)
             like = functools.cache(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
             export = export_for(model, {name: like(tensor) for name, tensor in state.items()})
-    wanted = failures.from_rank(0, [] if export is None else export.wanted)
+    wanted = ranks.from_rank(0, [] if export is None else export.wanted)
     gather = _gathering(weights, device, 0)
     values: Iterator[Tensors] = ({n: gather(state[n]).cpu() for n in names} for names in wanted)
     problem = None

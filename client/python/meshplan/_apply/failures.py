@@ -2,53 +2,22 @@
 
 import contextlib
 import datetime
-import functools
 import os
 import pickle
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import all_reduce
 
-from meshplan._apply.mesh import has_peers
+from meshplan._apply.ranks import from_rank, has_peers, host_group, rank
 
 # How long a rank that has failed between collectives waits for the others to fail too.
 _GRACE_SECONDS = 5
 _UNUSED_TAG = 2**30
-
-Value = TypeVar("Value")
-
-
-def rank() -> int:
-    """A process without real peers does for itself what rank 0 does for all."""
-    return dist.get_rank() if has_peers() else 0
-
-
-def host_group() -> dist.ProcessGroup | None:
-    """One for CPU tensors, through which ranks agree without waiting for their GPUs."""
-    is_default = not has_peers() or "cpu:" in dist.get_backend_config()
-    return None if is_default else _gloo_beside(dist.group.WORLD)
-
-
-def from_rank(source: int, value: Value) -> Value:
-    """The value that rank `source` has given."""
-    values = [value]
-    if has_peers():
-        dist.broadcast_object_list(values, source, host_group())
-    return values[0]
-
-
-def from_all(value: Value) -> list[Value]:
-    """The values that the ranks have given."""
-    if not has_peers():
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value, host_group())
-    return values
 
 
 @contextlib.contextmanager
@@ -144,8 +113,3 @@ def _raise(packed: bytes, own: Exception | None) -> NoReturn:
     error.meshplan_rank = origin
     error.add_note(f"It arose on rank {origin}.")
     raise error from error.__cause__
-
-
-@functools.lru_cache(maxsize=1)
-def _gloo_beside(world: dist.ProcessGroup | None) -> Any:
-    return dist.new_group(backend="gloo")

@@ -21,6 +21,7 @@ from meshplan._apply.collectives import build_collective
 from meshplan._apply.kept import KeptResults
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
+from meshplan._errors import require, within
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
@@ -61,13 +62,13 @@ def build_graph(
     values: dict[str, fx.Node] = {}
 
     def define(name: str, value: fx.Node) -> None:
-        validate.require(name not in values, f"{name!r} is defined twice")
+        require(name not in values, f"{name!r} is defined twice")
         values[name] = value
 
     for index, value in enumerate(message.inputs):
         define(value.name, graph.placeholder(f"input_{index}"))
     for index, node in enumerate(message.nodes):
-        with validate.within(f"node {node.name!r}"):
+        with within(f"node {node.name!r}"):
             target, args, kwargs = _operation(node, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
             returns_one = not isinstance(target, OpOverload) or _returns_one_tensor(target)
@@ -81,11 +82,11 @@ def build_graph(
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
-            validate.require(len(names) == 1 or not returns_one, "it has one output")
+            require(len(names) == 1 or not returns_one, "it has one output")
             for position, name in enumerate(names):
                 item = operator.getitem, (result, position)
                 define(name, result if returns_one else graph.call_function(*item))
-    with validate.within("outputs"):
+    with within("outputs"):
         graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
     code: Code = fx.GraphModule(torch.nn.Module(), graph).forward
     return torch.compile(code, dynamic=False) if compile else code
@@ -95,7 +96,7 @@ def _operation(
     node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh, custom_ops: Collection[str]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     if node.op == _COLLECTIVE_OP:
-        validate.require(len(node.args) == 1, "a collective has one argument")
+        require(len(node.args) == 1, "a collective has one argument")
         operand = operators.look_up(values, node.args[0].value)
         return build_collective(node.collective, mesh), (operand,), {}
     op = operators.resolve(node, custom_ops)

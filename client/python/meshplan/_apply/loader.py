@@ -8,7 +8,7 @@ import torch
 
 from meshplan._apply import failures
 from meshplan._apply.batch import BatchReader
-from meshplan._apply.validate import require
+from meshplan._errors import require
 
 
 class Loader:

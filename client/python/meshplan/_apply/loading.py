@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from torch._guards import active_fake_mode
 
-from meshplan._apply import failures
-from meshplan._apply.mesh import Mesh, has_peers
-from meshplan._apply.validate import require, within
+from meshplan._apply import failures, ranks
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.ranks import has_peers
 from meshplan._apply.weights import Stored, Weights
-from meshplan._errors import InvalidRequest, some_of
+from meshplan._errors import InvalidRequest, require, some_of, within
+from meshplan._tensor_types import as_bytes
 from meshplan._weights.given import Given, Source
 from meshplan._weights.initial import Initializer
 from meshplan._weights.patchwork import Patchwork
@@ -27,7 +28,7 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
         given = None if source is None else Given(model, list(weights.held.values()), source)
     supplied = set() if given is None else {name for name in weights.held if name in given}
     real = {name for name, held in weights.held.items() if not held.tensor.is_meta}
-    supplied_to_first, kept = failures.from_rank(0, (supplied, real - supplied))
+    supplied_to_first, kept = ranks.from_rank(0, (supplied, real - supplied))
     with failures.agreeing():
         require(supplied == supplied_to_first, "the ranks were given different weights")
 
@@ -61,7 +62,7 @@ def _check_complete(
         problem = f"they have no value for {some_of(unset)}"
         raise InvalidRequest(f"{problem}, and {unused}" if unused else problem)
     for problem in (unused, f"the model keeps its own {some_of(lacking)}" if lacking else ""):
-        if problem and failures.rank() == 0:
+        if problem and ranks.rank() == 0:
             warnings.warn(f"weights: {problem}", stacklevel=4)
 
 
@@ -87,7 +88,7 @@ def _copy_from_rank_0(stored: Stored, device: torch.device) -> None:
         if whole.is_meta:
             whole = torch.empty(whole.shape, dtype=stored.tensor.dtype, device=device)
         whole = whole.to(device, stored.tensor.dtype).contiguous()
-        dist.broadcast(whole.view(-1).view(torch.uint8), 0)  # As bytes, which every backend has.
+        dist.broadcast(as_bytes(whole), 0)
     # A kept buffer may be an expanded view, which cannot be written.
     if stored.tensor is not stored.held.tensor or not torch.equal(stored.tensor, whole):
         stored.patchwork.copy_from(Patchwork.whole(whole))

@@ -21,11 +21,6 @@ def world_size(program: program_pb2.Program) -> int:
     return mesh_count(program) * math.prod(axis.size for axis in program.mesh.axes)
 
 
-def has_peers() -> bool:
-    """Whether other ranks really exist. On the `fake` process group they do not."""
-    return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
-
-
 def choose_device(model: nn.Module, planned_type: str) -> torch.device:
     """The current GPU if the plan is for GPUs and there is one, and else the model's device."""
     if planned_type == "cuda" and torch.cuda.is_available():
@@ -84,6 +79,17 @@ class Mesh:
 
     def coordinate(self, axis: int) -> int:
         return self._mesh.get_local_rank(self._names[axis])
+
+    def size(self, axes: Iterable[int]) -> int:
+        """The number of devices that differ only along `axes`."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def position(self, axes: Iterable[int]) -> int:
+        """This rank's index among those, with the first of `axes` outermost."""
+        index = 0
+        for axis in axes:
+            index = index * self.sizes[axis] + self.coordinate(axis)
+        return index
 
     def process_group(self, axis: int) -> dist.ProcessGroup:
         return self._mesh.get_group(self._names[axis])

@@ -11,7 +11,8 @@ from torch._ops import OpOverload
 
 from meshplan import _own_operators
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.validate import check_axes, require
+from meshplan._apply.validate import check_axes
+from meshplan._errors import require
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
@@ -99,11 +100,7 @@ def _decode(argument: graph_pb2.Argument, values: Mapping[str, fx.Node], mesh: M
             return mesh.device
         case "coordinate":
             check_axes(argument.coordinate.axes, mesh.sizes)
-            return functools.reduce(
-                lambda outer, axis: outer * mesh.sizes[axis] + mesh.coordinate(axis),
-                argument.coordinate.axes,
-                0,
-            )
+            return mesh.position(argument.coordinate.axes)
         case "layout":
             require(argument.layout == "strided", f"layout {argument.layout!r} is not supported")
             return torch.strided

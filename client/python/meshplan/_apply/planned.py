@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from meshplan._apply import checkpoints, clipping, export, failures
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.loader import Loader
-from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import default_generator
+from meshplan._apply.ranks import has_peers
 from meshplan._apply.root import Root
-from meshplan._apply.validate import require
 from meshplan._apply.weights import Stored, Weights
+from meshplan._errors import require
 from meshplan._files import StrPath
 from meshplan._plan import Plan
 

@@ -28,8 +28,8 @@ class _Built:
     stages: Sequence[Stage]  # This mesh's.
 
 
-class Code:
-    """A program's graphs, checked and built. That comes before the model is changed."""
+class Programs:
+    """Those for training and evaluation, checked and built before the model is changed."""
 
     def __init__(
         self, program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str], compile: bool
@@ -48,15 +48,17 @@ class Code:
 class Root:
     """Every rank makes the same calls, and gets the same results."""
 
-    def __init__(self, code: Code, weights: Weights, mesh: Mesh) -> None:
-        self._device, self._ties = mesh.device, Ties(code.training.program, weights, mesh)
-        self._training = _Loop(code.training, StageTrainer, weights, weights.buffers, mesh)
+    def __init__(self, programs: Programs, weights: Weights, mesh: Mesh) -> None:
+        self._device, self._ties = mesh.device, Ties(programs.training.program, weights, mesh)
+        self._training = _Loop(programs.training, StageTrainer, weights, weights.buffers, mesh)
         buffers = (
-            weights.buffers if code.evaluation is code.training else weights.evaluation_buffers
+            weights.buffers
+            if programs.evaluation is programs.training
+            else weights.evaluation_buffers
         )
         self._evaluation = None
-        if code.evaluation is not None:
-            self._evaluation = _Loop(code.evaluation, StageRunner, weights, buffers, mesh)
+        if programs.evaluation is not None:
+            self._evaluation = _Loop(programs.evaluation, StageRunner, weights, buffers, mesh)
 
     def train(self, batch: Mapping[str, Tensor], key: tuple[int, ...]) -> Result:
         """Adds to the gradients. `key` tells this step's random numbers from any other's."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from meshplan._apply import operators, structure, validate
 from meshplan._apply.graphs import Code, build_graph
 from meshplan._apply.mesh import Mesh
+from meshplan._errors import within
 from meshplan.v1 import graph_pb2, program_pb2
 
 # Normalizations update these, and their schemas do not say so.
@@ -121,7 +122,7 @@ class Builder:
         """`needed` are the values that are read after it."""
         if (key := (segment.graph, keep, compile)) not in self._built:
             graph = self._program.graphs[segment.graph]
-            with validate.within(f"{self._field}.graphs[{segment.graph}]"):
+            with within(f"{self._field}.graphs[{segment.graph}]"):
                 code = build_graph(graph, keep, self._mesh, self._custom_ops, compile)
             self._built[key] = code, _written_inputs(graph)
         code, written = self._built[key]

@@ -13,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from meshplan._apply.mesh import Mesh, has_peers
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.ranks import has_peers
+from meshplan._tensor_types import as_bytes
 from meshplan._weights.patchwork import Patchwork
 from meshplan.v1 import program_pb2
 
@@ -51,7 +53,7 @@ class Shard:
             Patchwork.whole(whole).copy_from(self.of(tensor))
         if has_peers():
             # One rank gives each byte and the others 0, so the sum is exact for any dtype.
-            data = whole.view(-1).view(torch.uint8)
+            data = as_bytes(whole)
             if to is None:
                 dist.all_reduce(data)
             else:
@@ -82,14 +84,6 @@ def parameter_shard(
             runs[placement.split.dim] = [range(start, start + length) for start in starts]
     if shard_axes and shape[0]:  # FSDP2 chunks the rows, and leaves the last ranks fewer or none.
         (rows,) = runs[0]
-        length = math.ceil(len(rows) / math.prod(mesh.sizes[axis] for axis in shard_axes))
-        runs[0] = [rows[position(mesh, shard_axes) * length :][:length]]
+        length = math.ceil(len(rows) / mesh.size(shard_axes))
+        runs[0] = [rows[mesh.position(sorted(shard_axes)) * length :][:length]]
     return Shard(shape, runs, mesh.index == home and not any(map(mesh.coordinate, copies)))
-
-
-def position(mesh: Mesh, axes: Sequence[int]) -> int:
-    """This rank's index among those that differ from it only along `axes`."""
-    index = 0
-    for axis in sorted(axes):
-        index = index * mesh.sizes[axis] + mesh.coordinate(axis)
-    return index

@@ -21,10 +21,10 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.storage import WriteResult
 
-from meshplan._apply import failures
-from meshplan._apply.mesh import has_peers
+from meshplan._apply import ranks
+from meshplan._apply.ranks import has_peers
 from meshplan._errors import InvalidRequest
-from meshplan._weights.files import replacing
+from meshplan._files import replacing
 from meshplan._weights.patchwork import Patchwork
 
 Contents = Mapping[str, metadata.STORAGE_TYPES]
@@ -39,7 +39,7 @@ def write(folder: Path, entries: Mapping[str, Any]) -> None:
             {},
             storage_writer=_Writer(folder),
             planner=_SavePlanner(entries),
-            process_group=failures.host_group(),
+            process_group=ranks.host_group(),
             no_dist=not has_peers(),
         )
 

@@ -1,46 +1,16 @@
 """Checks a plan by itself, before anything is built from it."""
 
-import contextlib
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 
 from meshplan import _files
 from meshplan._apply import mesh, structure
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require, within
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
 
 _MAX_DEPTH = 32  # Of regions. Each level takes several of Python's frames.
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise InvalidRequest(problem)
-
-
-@contextlib.contextmanager
-def within(field: str) -> Iterator[None]:
-    """Puts the name of a field before the message of an InvalidRequest."""
-    try:
-        yield
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{field}: {error}") from None
-
-
-def check_ranks_agree(plan: plan_pb2.Plan, seed: int) -> None:
-    """Raises on every rank if two of them would run different programs."""
-    if not mesh.has_peers():
-        return
-    digest = hashlib.sha256(plan.program.SerializeToString(deterministic=True))
-    digest.update(f"{plan.format_version} {seed}".encode())
-    device = dist.distributed_c10d._get_object_coll_device()
-    own = torch.tensor(list(digest.digest()), device=device)
-    extremes = torch.stack([own, -own])
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    require(torch.equal(extremes[0], -extremes[1]), "the ranks were given different plans or seeds")
 
 
 def check_plan(plan: plan_pb2.Plan) -> None:

@@ -14,8 +14,7 @@ from meshplan._apply import shards
 from meshplan._apply.groups import Group, make_group
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.structure import local_groups, local_parameters
-from meshplan._apply.validate import require
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require
 from meshplan._state import Held, held_tensors
 from meshplan._tensor_types import check_type, named
 from meshplan._weights.patchwork import Patchwork

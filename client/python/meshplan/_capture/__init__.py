@@ -12,7 +12,7 @@ from meshplan._capture.convert import convert
 from meshplan._capture.export import Exported, export
 from meshplan._capture.padding import pads_by_place
 from meshplan._capture.rules import Rule, Rules
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require_type
 from meshplan._graph import Graph
 from meshplan.v1 import graph_pb2
 
@@ -44,12 +44,9 @@ def capture(
         rules: By operator, an `OpRule` or a function from the operator's arguments to one.
     """
     kwargs = {} if kwargs is None else kwargs
-    if not isinstance(model, nn.Module):
-        raise InvalidRequest(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    if not isinstance(args, tuple | list):
-        raise InvalidRequest(f"args must be a tuple such as (x,), not a {type(args).__name__}")
-    if not isinstance(kwargs, Mapping):
-        raise InvalidRequest(f"kwargs must be a mapping, not a {type(kwargs).__name__}")
+    require_type("model", model, nn.Module, "a torch.nn.Module")
+    require_type("args", args, tuple | list, "a tuple such as (x,)")
+    require_type("kwargs", kwargs, Mapping, "a mapping")
     names = _output_names(outputs)
     pads = pads_by_place(model, _arguments.leaves(args, kwargs), {} if pad is None else pad)
     checked = Rules({} if rules is None else rules)

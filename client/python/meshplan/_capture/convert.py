@@ -15,7 +15,7 @@ from meshplan._capture import diagnose
 from meshplan._capture.export import PREFIX, Exported
 from meshplan._capture.rules import Rules
 from meshplan._files import FORMAT_VERSION
-from meshplan._tensor_types import name_of, type_of
+from meshplan._tensor_types import as_bytes, name_of, type_of
 from meshplan.v1 import graph_pb2
 
 _MAX_CONSTANT_BYTES = 1 << 20
@@ -113,7 +113,7 @@ class _Writer:
                 reader,
             )
         tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
-        data = bytes(tensor.view(-1).view(torch.uint8).tolist())
+        data = bytes(as_bytes(tensor).tolist())
         return self._add_input(
             self._unique("constant"), graph_pb2.INPUT_KIND_CONSTANT, tensor, data=data
         )

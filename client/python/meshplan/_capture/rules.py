@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from meshplan import _own_operators
 from meshplan._capture import diagnose
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require_type
 from meshplan._operators import operator_name
 from meshplan._rule import OpRule
 from meshplan._tensor_types import type_of
@@ -24,8 +24,7 @@ Rule = OpRule | Callable[..., OpRule]
 
 class Rules:
     def __init__(self, given: Mapping[Any, Rule]) -> None:
-        if not isinstance(given, Mapping):
-            raise InvalidRequest(f"rules must be a mapping, not a {type(given).__name__}")
+        require_type("rules", given, Mapping, "a mapping")
         self._given = {operator_name("a key of rules", op): rule for op, rule in given.items()}
         self._unused = set(self._given)
 

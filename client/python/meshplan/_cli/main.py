@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from meshplan._cli import graphs, planning
+from meshplan._cli import BAD_INPUT, FAILED, INFEASIBLE, INTERRUPTED, graphs, planning
 from meshplan._cli.parser import make_parser
 from meshplan._cli.plans import plans
 from meshplan._cli.report import report
@@ -18,7 +18,6 @@ from meshplan._cli.verify import verify
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._render.text import printable, size
 
-_FAILED, _BAD_INPUT, _INFEASIBLE, _INTERRUPTED = 1, 2, 3, 130
 _BAD_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 
 
@@ -26,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments:
         make_parser().print_help(sys.stderr)
-        return _BAD_INPUT
+        return BAD_INPUT
     if arguments[0] == "help":
         arguments = [*arguments[1:], "--help"]
     if arguments[0] == "serve":  # The server reads its own flags.
@@ -40,25 +39,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _COMMANDS[options.command](options)
         sys.stdout.flush()
     except InvalidRequest as error:
-        return _fail(error, _BAD_INPUT)
+        return _fail(error, BAD_INPUT)
     except Infeasible as error:
         if options.command == "solve":  # Its sizes have no unit.
-            return _fail(error, _INFEASIBLE)
+            return _fail(error, INFEASIBLE)
         if options.json:
             print(json.dumps({"min_memory_budget": error.min_memory_budget}))
-        return _fail(f"{error} ({size(error.min_memory_budget)})", _INFEASIBLE)
+        return _fail(f"{error} ({size(error.min_memory_budget)})", INFEASIBLE)
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _FAILED
+        return FAILED
     except OSError as error:
         if error.filename is None:
-            return _fail(error, _FAILED)
-        status = _BAD_INPUT if isinstance(error, _BAD_PATH) else _FAILED
+            return _fail(error, FAILED)
+        status = BAD_INPUT if isinstance(error, _BAD_PATH) else FAILED
         return _fail(f"{error.filename}: {error.strerror}", status)
     except RuntimeError as error:
-        return _fail(error, _FAILED)
+        return _fail(error, FAILED)
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     return 0
 
 

@@ -63,7 +63,7 @@ class _Parser(argparse.ArgumentParser):
             epilog=examples and f"examples:{examples}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # A later option would change what an abbreviation means.
-            **{key: value for key, value in options.items() if key != "allow_abbrev"},
+            **options,
         )
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -170,13 +170,13 @@ def make_parser() -> argparse.ArgumentParser:
     solve = commands.add_parser("solve", help="run a solver alone, on a problem from a file")
     problems = solve.add_subparsers(dest="problem", metavar="PROBLEM", required=True)
     chain = problems.add_parser(
-        "chain", help="the fastest checkpointing of a chain within a budget", allow_abbrev=False
+        "chain", help="the fastest checkpointing of a chain within a budget"
     )
     add = chain.add_argument
     add("file", metavar="FILE", help="JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
     add("--json", action="store_true", help="print the result as JSON")
     strategies = problems.add_parser(
-        "strategies", help="a strategy for each node, within a memory limit", allow_abbrev=False
+        "strategies", help="a strategy for each node, within a memory limit"
     )
     add = strategies.add_argument
     add("file", metavar="FILE", help="JSON in the IOPDDL contest's format, plain or gzipped")

@@ -36,7 +36,8 @@ def report(options: argparse.Namespace) -> None:
     if options.output == "-":
         sys.stdout.buffer.write(page.encode())
         return
-    _files.replace(output, page.encode())
+    with _files.replacing(output) as file:
+        file.write(page.encode())
     if options.json:
         print(json.dumps({"output": options.output, "plan_ids": [plan.id for plan in plans]}))
     else:

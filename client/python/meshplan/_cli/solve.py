@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from meshplan import _files
+from meshplan._cli import BAD_INPUT, INFEASIBLE
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._programs import find_program
 
 _TIMES, _SIZES = ("ftime", "btime"), ("x", "xbar", "ftmp", "btmp")
-_BAD_INPUT, _INFEASIBLE = 2, 3
 _LONGEST_START_SECONDS = 1.0
 
 
@@ -56,9 +56,9 @@ def _run(options: argparse.Namespace, *arguments: str, **source: Any) -> Any:
     """The solver's result, which it prints if JSON is asked for."""
     command = [find_program("meshplan-solve"), options.problem, *arguments]
     run = subprocess.run(command, text=True, capture_output=True, **source)
-    if run.returncode == _BAD_INPUT:
+    if run.returncode == BAD_INPUT:
         raise InvalidRequest(f"{options.file}: {run.stderr.strip()}")
-    if run.returncode not in (0, _INFEASIBLE):
+    if run.returncode not in (0, INFEASIBLE):
         raise RuntimeError(f"the solver failed with status {run.returncode}: {run.stderr.strip()}")
     result = json.loads(run.stdout)
     if options.json:

@@ -8,11 +8,10 @@ from rich.table import Table
 
 from meshplan import _settings
 from meshplan._render.facts import describe_mesh
-from meshplan._render.text import duration, literal, size, table
+from meshplan._render.text import bar, duration, literal, size, table
 from meshplan.v1 import plan_pb2, planner_pb2
 
 _MAX_STAGES = 8
-_BAR_WIDTH = 24
 
 
 def render_stages(plan: plan_pb2.Plan) -> list[RenderableType]:
@@ -71,6 +70,6 @@ def render_fit(rows: Sequence[planner_pb2.FitRow]) -> Table:
             size(row.peak_bytes),
             f"{efficiency:.0%}",
             literal(row.plan_id[:12]),
-            literal("━" * round(efficiency * _BAR_WIDTH), "cyan"),
+            bar(efficiency),
         )
     return grid

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from meshplan._render.facts import mesh_of
+from meshplan._render.facts import cluster_of, mesh_of
 from meshplan._render.text import duration, literal, size
 from meshplan.v1 import catalog_pb2, plan_pb2
 
@@ -15,11 +15,11 @@ def render_listing(plans: Sequence[catalog_pb2.StoredPlan], has_more: bool) -> R
         return literal("No stored plan matches.")
     table = _table("Id", "Stored, UTC", "Cluster", "Mesh", "Predicted", "Last run", "Labels")
     for stored in plans:
-        plan, info, cluster = stored.plan, stored.info, stored.plan.cluster
+        plan, info = stored.plan, stored.info
         cells = (
             plan.id[:12],
             f"{info.create_time.ToDatetime():%Y-%m-%d %H:%M}",
-            f"{cluster.device.name}:{cluster.nodes}x{cluster.devices_per_node}",
+            cluster_of(plan),
             mesh_of(plan).replace(" x ", "x"),
             f"{duration(plan.step_seconds)}, {size(plan.peak_bytes)}",
             _in_short(info.runs[-1]) if info.runs else "",

@@ -144,6 +144,10 @@ def describe_mesh(sizes: Iterable[int], meshes: int = 1, interleave: int = 1) ->
     return f"{meshes} meshes of {mesh}" + (f", {interleave} stages each" if interleave > 1 else "")
 
 
+def cluster_of(plan: plan_pb2.Plan) -> str:
+    return f"{plan.cluster.device.name}:{plan.cluster.nodes}x{plan.cluster.devices_per_node}"
+
+
 def mesh_of(plan: plan_pb2.Plan) -> str:
     sizes = (axis.size for axis in plan.mesh.axes)
     return describe_mesh(sizes, meshes(plan), len(plan.stages) // meshes(plan))

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 WIDTH = 100
+_BAR_WIDTH = 24
 
 _SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _TIME_UNITS = ("us", "ms", "s")
@@ -37,6 +38,11 @@ def table(*titles: str) -> Table:
         for title in titles
     )
     return Table(*columns, box=None, pad_edge=False)
+
+
+def bar(share: float) -> Text:
+    """For the last column of a table."""
+    return Text("━" * round(share * _BAR_WIDTH), "cyan")
 
 
 def size(count: int) -> str:

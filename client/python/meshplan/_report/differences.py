@@ -65,10 +65,9 @@ def by_module(first: plan_pb2.Plan, second: plan_pb2.Plan) -> list[Difference]:
 
 
 def _choices(plan: plan_pb2.Plan) -> dict[str, str]:
-    cluster = plan.cluster
     return {
         "Id": plan.id[:12],
-        "Cluster": f"{cluster.device.name}:{cluster.nodes}x{cluster.devices_per_node}",
+        "Cluster": facts.cluster_of(plan),
         "Mesh": facts.mesh_of(plan),
         "Micro-batches": f"{plan.micro_batches or 1:,}",
         "Optimizer": plan.optimizer,

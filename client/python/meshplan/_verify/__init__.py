@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from meshplan._apply.mesh import world_size
 from meshplan._apply.structure import mesh_count
@@ -43,8 +43,7 @@ def check_numbers(
     expected = runs.train(job, None)
     found = ranks.on_gloo(world_size(plan.proto.program), runs.train, job, plan)
     # Over few samples, a batch norm magnifies rounding.
-    kind = nn.modules.batchnorm._BatchNorm
-    limit = 5e-2 if any(isinstance(module, kind) for module in build()[0].modules()) else 1e-3
+    limit = 5e-2 if expected.has_batch_norm else 1e-3
     loss_limit, floor = 1e-4, 1e-3
     if plan.proto.HasField("precision"):
         rounding = torch.finfo(named(torch.dtype, plan.proto.precision.compute_dtype)).eps

@@ -43,6 +43,7 @@ class Training:
     losses: list[float]
     gradients: Mapping[str, Tensor | None]  # Of the last step.
     state: Mapping[str, Tensor | None]  # After it.
+    has_batch_norm: bool
 
 
 def without_dropout(build: Build) -> tuple[nn.Module, Any, Any]:
@@ -75,7 +76,9 @@ def train(job: Job, plan: Plan | None) -> Training:
         if optimizer:
             optimizer.step()
     gradients = {name: whole(each.grad) for name, each in (planned or model).named_parameters()}
-    return Training(losses, gradients, planned.full_state_dict() if planned else model.state_dict())
+    state = planned.full_state_dict() if planned else model.state_dict()
+    norms = (isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return Training(losses, gradients, state, any(norms))
 
 
 def whole(tensor: Tensor | None) -> Tensor | None:

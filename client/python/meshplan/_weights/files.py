@@ -4,7 +4,6 @@ The library maps a file as one allocation of PyTorch's, and writes only tensors 
 memory. Either would hold a whole model.
 """
 
-import contextlib
 import json
 import math
 import mmap
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from meshplan._errors import InvalidRequest
+from meshplan._tensor_types import as_bytes
 
 MODEL_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -146,25 +146,6 @@ def _read_header(path: Path) -> dict[str, _Entry]:
     return entries
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 class Writer:
     """Writes tensors like those of `types` to an open file, in any order."""
 
@@ -186,4 +167,4 @@ class Writer:
 
     def write(self, key: str, tensor: Tensor) -> None:
         self._file.seek(self._start + self._offsets[key])
-        self._file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        self._file.write(as_bytes(tensor.cpu().contiguous()).numpy().data)

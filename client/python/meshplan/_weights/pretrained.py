@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._errors import InvalidRequest
+from meshplan._files import replacing
 from meshplan._weights import conversions, files
 
 Tensors = dict[str, Tensor]
@@ -45,7 +46,7 @@ class _Plain(Export):
             for names in self.wanted
             for key, like in self._as_stored({name: self._types[name] for name in names}).items()
         }
-        with files.replacing(folder / files.MODEL_FILE) as file:
+        with replacing(folder / files.MODEL_FILE) as file:
             writer = files.Writer(file, types)
             for tensors in map(self._as_stored, values):
                 while tensors:

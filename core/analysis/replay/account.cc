@@ -1,4 +1,4 @@
-#include "core/analysis/replay/ledger.h"
+#include "core/analysis/replay/account.h"
 
 #include <algorithm>
 #include <map>
@@ -47,10 +47,10 @@ void KeepLarger(MemoryByKind& peak, const MemoryByKind& found) {
 }
 
 // The account of the first device of one mesh.
-class Ledger {
+class MeshAccount {
  public:
-  Ledger(const Program& program, const StepTimeline& timeline, int mesh, DeviceType device,
-         Recording& recording)
+  MeshAccount(const Program& program, const StepTimeline& timeline, int mesh, DeviceType device,
+              Recording& recording)
       : program_(program),
         timeline_(timeline),
         mesh_(mesh),
@@ -263,7 +263,7 @@ void AccountForStep(const Program& program, const StepTimeline& timeline, Optimi
   const std::vector<StoredParameters> parameters = ParametersByMesh(program);
   for (int mesh = 0; mesh < parameters.size(); ++mesh) {
     replay.mesh_peaks.push_back(
-        Ledger(program, timeline, mesh, device, recording).Run(parameters[mesh], optimizer));
+        MeshAccount(program, timeline, mesh, device, recording).Run(parameters[mesh], optimizer));
     KeepLarger(replay.peak, replay.mesh_peaks.back());
   }
 }

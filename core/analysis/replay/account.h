@@ -1,5 +1,5 @@
-#ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_LEDGER_H_
-#define MESHPLAN_CORE_ANALYSIS_REPLAY_LEDGER_H_
+#ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_ACCOUNT_H_
+#define MESHPLAN_CORE_ANALYSIS_REPLAY_ACCOUNT_H_
 
 #include <vector>
 
@@ -23,4 +23,4 @@ void AccountForStep(const Program& program, const StepTimeline& timeline, Optimi
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_ANALYSIS_REPLAY_LEDGER_H_
+#endif  // MESHPLAN_CORE_ANALYSIS_REPLAY_ACCOUNT_H_
