@@ -178,11 +178,19 @@ def refusal(*flags):
     return done.stderr
 
 
-def certify(folder, name):
+def certify(folder, name, host="IP:127.0.0.1"):
     """Makes a certificate that is its own authority, and returns its file and its key's."""
     certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
     options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 1"
-    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName={host}"]
     command = ["openssl", "req", *options.split(), *names, "-out", certificate, "-keyout", key]
     subprocess.run(command, check=True, capture_output=True)
     return certificate, key
+
+
+def schedule(program, fingerprint, clusters, **variables):
+    """Starts the C++ client's example."""
+    variables = {f"MESHPLAN_{name.upper()}": str(value) for name, value in variables.items()}
+    options = {"env": os.environ | variables, "text": True, "stdout": subprocess.PIPE}
+    command = [program, "job-7", fingerprint, *clusters]
+    return subprocess.Popen(command, stderr=subprocess.STDOUT, **options)

@@ -14,13 +14,13 @@ from tests import zoo
 
 _WIDTH = 128
 _IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "vocab_size": zoo.VOCAB}
-_ENCODER = {
+ENCODER = {
     "hidden_size": _WIDTH,
     "intermediate_size": 256,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
-_DECODER = _ENCODER | {"num_key_value_heads": 2, "head_dim": 32}
+_DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 32}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _SEQ2SEQ = {"d_model": _WIDTH, "decoder_start_token_id": 0} | {
     f"{side}_{field}": value
@@ -29,7 +29,7 @@ _SEQ2SEQ = {"d_model": _WIDTH, "decoder_start_token_id": 0} | {
 }
 _T5 = {"d_model": _WIDTH, "d_kv": 32, "d_ff": 256, "num_layers": 2, "num_heads": 4}
 _T5 |= {"num_decoder_layers": 2, "decoder_start_token_id": 0}
-_PATCHES = _ENCODER | {"image_size": 64, "patch_size": 8}
+_PATCHES = ENCODER | {"image_size": 64, "patch_size": 8}
 
 
 def _tokens(seq=64):
@@ -57,8 +57,8 @@ def _picture(kind, **config):
     return partial(_hf, hf.AutoModelForImageClassification, inputs, kind, num_labels=10, **config)
 
 
-_causal = partial(_text, hf.AutoModelForCausalLM)
-_masked = partial(_text, hf.AutoModelForMaskedLM)
+causal = partial(_text, hf.AutoModelForCausalLM)
+masked = partial(_text, hf.AutoModelForMaskedLM)
 _seq2seq = partial(_text, hf.AutoModelForSeq2SeqLM)
 
 
@@ -71,7 +71,7 @@ def _whisper():
 
 
 def _clip():
-    config = hf.CLIPConfig(text_config=_ENCODER | _IDS, vision_config=_PATCHES, projection_dim=64)
+    config = hf.CLIPConfig(text_config=ENCODER | _IDS, vision_config=_PATCHES, projection_dim=64)
     inputs = {"input_ids": _tokens(), "pixel_values": _images()}
     return zoo.HfLoss(hf.CLIPModel(config), return_loss=True), (), inputs
 
@@ -108,17 +108,17 @@ _timm = partial(partial, _classifier, timm.create_model)
 ARCHITECTURES = {
     "transformers": {
         **{
-            kind: _causal(kind, **_DECODER)
+            kind: causal(kind, **_DECODER)
             for kind in (
                 *("cohere", "gemma", "gemma2", "glm4", "granite", "mistral", "olmo2", "phi"),
                 *("phi3", "qwen2", "qwen3", "smollm3", "stablelm", "starcoder2"),
             )
         },
-        "bloom": _causal("bloom", hidden_size=_WIDTH, n_layer=2, n_head=4),
-        "codegen": _causal("codegen", n_embd=_WIDTH, n_layer=2, n_head=4, rotary_dim=16),
-        "deepseek_v3": _causal(
+        "bloom": causal("bloom", hidden_size=_WIDTH, n_layer=2, n_head=4),
+        "codegen": causal("codegen", n_embd=_WIDTH, n_layer=2, n_head=4, rotary_dim=16),
+        "deepseek_v3": causal(
             "deepseek_v3",
-            **_ENCODER,
+            **ENCODER,
             num_key_value_heads=4,
             first_k_dense_replace=1,
             moe_intermediate_size=64,
@@ -129,13 +129,13 @@ ARCHITECTURES = {
             kv_lora_rank=32,
             q_lora_rank=64,
         ),
-        "falcon": _causal("falcon", **_ENCODER),
-        "gpt_bigcode": _causal("gpt_bigcode", n_embd=_WIDTH, n_layer=2, n_head=4),
-        "gpt_neox": _causal("gpt_neox", **_ENCODER),
-        "gpt_oss": _causal("gpt_oss", **_DECODER, num_local_experts=4, num_experts_per_tok=2),
-        "gptj": _causal("gptj", n_embd=_WIDTH, n_layer=2, n_head=4, rotary_dim=16),
-        "mamba": _causal("mamba", hidden_size=64, num_hidden_layers=2),
-        "mamba2": _causal(
+        "falcon": causal("falcon", **ENCODER),
+        "gpt_bigcode": causal("gpt_bigcode", n_embd=_WIDTH, n_layer=2, n_head=4),
+        "gpt_neox": causal("gpt_neox", **ENCODER),
+        "gpt_oss": causal("gpt_oss", **_DECODER, num_local_experts=4, num_experts_per_tok=2),
+        "gptj": causal("gptj", n_embd=_WIDTH, n_layer=2, n_head=4, rotary_dim=16),
+        "mamba": causal("mamba", hidden_size=64, num_hidden_layers=2),
+        "mamba2": causal(
             "mamba2",
             hidden_size=64,
             num_hidden_layers=2,
@@ -145,10 +145,10 @@ ARCHITECTURES = {
             state_size=16,
             chunk_size=32,
         ),
-        "mpt": _causal("mpt", d_model=_WIDTH, n_layers=2, n_heads=4),
-        "olmoe": _causal("olmoe", **_ENCODER, num_experts=4, num_experts_per_tok=2),
-        "qwen3_moe": _causal("qwen3_moe", **_DECODER, **_EXPERTS),
-        "qwen3_next": _causal(
+        "mpt": causal("mpt", d_model=_WIDTH, n_layers=2, n_heads=4),
+        "olmoe": causal("olmoe", **ENCODER, num_experts=4, num_experts_per_tok=2),
+        "qwen3_moe": causal("qwen3_moe", **_DECODER, **_EXPERTS),
+        "qwen3_next": causal(
             "qwen3_next",
             **_DECODER,
             **_EXPERTS,
@@ -159,13 +159,13 @@ ARCHITECTURES = {
             linear_num_value_heads=4,
         ),
         **{
-            kind: _masked(kind, **_ENCODER)
+            kind: masked(kind, **ENCODER)
             for kind in ("albert", "deberta-v2", "electra", "mpnet", "roberta", "roformer")
         },
-        "distilbert": _masked("distilbert", dim=_WIDTH, hidden_dim=256, n_layers=2, n_heads=4),
-        "fnet": _masked("fnet", **_ENCODER),
-        "modernbert": _masked(
-            "modernbert", **_ENCODER, local_attention=32, cls_token_id=1, sep_token_id=2
+        "distilbert": masked("distilbert", dim=_WIDTH, hidden_dim=256, n_layers=2, n_heads=4),
+        "fnet": masked("fnet", **ENCODER),
+        "modernbert": masked(
+            "modernbert", **ENCODER, local_attention=32, cls_token_id=1, sep_token_id=2
         ),
         **{kind: _seq2seq(kind, **_SEQ2SEQ) for kind in ("bart", "marian", "pegasus")},
         "mt5": _seq2seq("mt5", **_T5),

@@ -44,7 +44,7 @@ def measure(model: nn.Module, args=(), kwargs=None, by_allocator=False) -> Step:
     flops = _matmul_flops(forward)
     model.zero_grad()
     gc.collect()
-    peak = _allocated_peak if by_allocator else _tracked_peak
+    peak = _allocators_peak if by_allocator else _tracked_peak
     peak_bytes = peak(forward, model, [*args, *kwargs.values()])
     return Step(sum(parameters.values()), sum(buffers.values()), saved_bytes, peak_bytes, *flops)
 
@@ -131,10 +131,15 @@ def _tracked_peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> i
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
-def _allocated_peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
+def allocated_peak(run: Callable[[], object]) -> int:
+    """The most bytes that `run` holds at once, beyond those that were live before it."""
+    gc.collect()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        forward().backward()
+        run()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(each.nbytes() for each in events if each.name() == "[memory]"))
+
+
+def _allocators_peak(forward: Forward, model: nn.Module, inputs: list[Tensor]) -> int:
     held = _storages([*model.parameters(), *model.buffers(), *inputs])
-    return sum(held.values()) + max(itertools.accumulate(changes))
+    return sum(held.values()) + allocated_peak(lambda: forward().backward())

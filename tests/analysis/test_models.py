@@ -10,6 +10,7 @@ from torch.nn import functional as F
 import meshplan
 from tests import zoo
 from tests.analysis import architectures, eager
+from tests.marks import mostly_full
 
 # Capture differentiates the forward of Bloom's own GELU, as it does for any autograd.Function.
 SAVES_MORE = {"bloom"}
@@ -18,10 +19,6 @@ DISTURBED = {"mamba"}
 # In eager mode its layers share one table of indices, through a Python cache.
 CACHING = {"beit"}
 QUICK = {"llama", "gpt2", "mixtral", "lstm", "unet"}
-
-
-def cases(names, quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
 
 
 def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **options):
@@ -38,7 +35,9 @@ def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **op
 
 @pytest.mark.parametrize(
     "name",
-    cases([n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], QUICK),
+    mostly_full(
+        [n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], *QUICK
+    ),
 )
 def test_a_model_equals_eager(client, name):
     assert_equals_eager(
@@ -51,7 +50,8 @@ def test_a_model_equals_eager(client, name):
 
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
 @pytest.mark.parametrize(
-    "name", cases(["llama", "gpt2", "mixtral", "bert", "t5", "vit", "unet", "transformer"], {"vit"})
+    "name",
+    mostly_full(["llama", "gpt2", "mixtral", "bert", "t5", "vit", "unet", "transformer"], "vit"),
 )
 def test_half_precision_equals_eager(client, name, precision):
     assert_equals_eager(client, *architectures.in_precision(zoo.build(name), precision))

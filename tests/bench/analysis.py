@@ -13,7 +13,7 @@ DEVICE, RUNS = "h100-80gb", 5
 
 
 def llama(layers):
-    return zoo._large("llama", 4096, 14336, layers, 32, 8, 128256)()
+    return zoo.large("llama", 4096, 14336, layers, 32, 8, 128256)()
 
 
 def fake_step_seconds():

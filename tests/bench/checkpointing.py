@@ -1,8 +1,6 @@
 """Plans beside PyTorch's own checkpointing, at the same measured peak."""
 
 import functools
-import gc
-import itertools
 import statistics
 import time
 
@@ -15,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import meshplan
+from tests.analysis.eager import allocated_peak
 from tests.training import harness
 
 aten = torch.ops.aten
@@ -54,12 +53,7 @@ class Trainer:
         self.run = prepare(self.model)
         self.step()
         held = [*self.model.parameters(), *self.model.buffers(), *self.args, *self.kwargs.values()]
-        gc.collect()
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.step()
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        changes = (event.nbytes() for event in events if event.name() == "[memory]")
-        self.peak = sum(x.nbytes for x in held) + max(itertools.accumulate(changes))
+        self.peak = sum(x.nbytes for x in held) + allocated_peak(self.step)
         with Flops() as flops:
             self.step()
         self.flops = flops.total

@@ -1,35 +1,22 @@
 """Planning beside torch.export of the same model, and how it grows with layers and devices."""
 
 import functools
-import json
 import statistics
-import tempfile
-from pathlib import Path
 
 import torch
 
-import meshplan
-from meshplan._cli.models import from_hf_config
 from tests.bench import calls
-from tests.examples import EXAMPLES
+from tests.language_models import capture, example
 
 RUNS = 3
 MIXED = {"precision": "bf16-mixed"}
 GIVEN = {"mesh": (32, 8), "micro_batches": 1}
-
-
-def example(name, rows, tokens, layers=None):
-    config = json.loads((EXAMPLES / f"{name}.json").read_text())
-    config["num_hidden_layers"] = layers or config["num_hidden_layers"]
-    with tempfile.NamedTemporaryFile("w") as file:
-        json.dump(config, file)
-        file.flush()
-        return from_hf_config(Path(file.name), rows, tokens)
-
-
-@functools.cache
-def capture(*model):
-    return meshplan.capture(*example(*model), evaluation=False)
+# For 32 layers and for 320.
+BUDGETS = {
+    "all activations fit in both": ("72000MiB", "720000MiB"),
+    "memory is short in both": ("7360MiB", "73600MiB"),
+    "in the default budget, which is short only for the second": (None, None),
+}
 
 
 def plan(graph, nodes, **options):
@@ -85,16 +72,11 @@ def run():
     beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
     beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
 
-    for title, share in [("all activations fit", 2250 << 20), ("memory is short", 230 << 20)]:
-        print(f"llama3-8b on mesh 32x8, and ten times its layers and budget; {title}")
+    for title, budgets in BUDGETS.items():
+        print(f"llama3-8b on mesh 32x8, and ten times its layers; {title}")
         growth(
-            (
-                f"{layers} layers",
-                capture(*small, layers),
-                32,
-                GIVEN | {"memory_budget": share * layers},
-            )
-            for layers in (32, 320)
+            (f"{layers} layers", capture(*small, layers), 32, GIVEN | {"memory_budget": budget})
+            for layers, budget in zip((32, 320), budgets, strict=True)
         )
     print("llama3-8b, 6,400 x 4,096 tokens, all searched")
     graph = capture("llama3-8b", 6400, 4096)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import meshplan
 from meshplan.v1 import planner_pb2
-from tests.bench.planning import capture
+from tests.language_models import capture
 from tests.servers import METRICS, QUEUED, Server
 from tests.stores import Postgres, SqliteStore
 

@@ -19,7 +19,7 @@ SIZES = [(64, 32), (256, 128), (512, 256)]
 
 def build(width, length):
     torch.manual_seed(0)
-    return zoo._causal("llama", ROWS, length, **zoo._decoder(width, 2 * width, 4, 8, 4, zoo.VOCAB))
+    return zoo.causal("llama", ROWS, length, **zoo.decoder(width, 2 * width, 4, 8, 4, zoo.VOCAB))
 
 
 def by_hand(model, batch):

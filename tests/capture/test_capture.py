@@ -18,6 +18,7 @@ from torch._subclasses import FakeTensorMode
 import meshplan
 from meshplan.v1 import graph_pb2
 from tests import zoo
+from tests.marks import mostly_full
 
 X = torch.ones(4, 8)
 
@@ -58,12 +59,7 @@ def assert_well_formed(graph):
     assert graph.outputs[0] in defined
 
 
-QUICK = ("llama", "gpt2")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in zoo.RUNNABLE]
-)
+@pytest.mark.parametrize("name", mostly_full(zoo.RUNNABLE, "llama", "gpt2"))
 def test_meta_and_real_models_give_one_graph(name):
     model, args, kwargs = zoo.build(name)
     graph = meshplan.capture(model, args, kwargs)
@@ -334,7 +330,7 @@ def test_python_may_read_what_depends_on_neither_batch_nor_state():
 
 
 def test_a_stock_decoder_has_no_cache_and_no_dense_mask():
-    config = hf.LlamaConfig(**zoo._SMALL)
+    config = hf.LlamaConfig(**zoo.SMALL)
     with torch.device("meta"):
         model, tokens = hf.LlamaForCausalLM(config), torch.zeros(2, 16, dtype=torch.long)
     inputs = {"input_ids": tokens, "labels": tokens}

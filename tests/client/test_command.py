@@ -9,11 +9,10 @@ import sys
 import pytest
 
 import meshplan
-from meshplan._cli.main import main
 from meshplan._cli.parser import make_parser
 from meshplan.v1 import graph_pb2
 from tests.examples import EXAMPLES, HIDDEN, ROOT, WIDTH, plan_request
-from tests.training.test_budgets import selu, stack
+from tests.training.models import selu, stack
 
 MODULE = """
 import torch
@@ -32,24 +31,16 @@ TINY_LLAMA = json.loads((EXAMPLES / "llama3-8b.json").read_text()) | {"num_hidde
 
 
 @pytest.fixture
-def run(server, tmp_path, monkeypatch, capsys):
-    """Runs a command in this process, which has already paid for importing torch."""
+def run(command, server, tmp_path, monkeypatch):
+    """Runs a command line in a folder that has mlp.json and my_model.py."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MESHPLAN_SERVER", server.address)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "my_model", raising=False)
     meshplan.Graph(plan_request().graph).save("mlp.json")
     (tmp_path / "my_model.py").write_text(MODULE)
 
-    def command(line):
-        try:
-            status = main(line.split())
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return command
+    return lambda line: command(*line.split())
 
 
 def test_the_launcher_plans_with_a_private_server(tmp_path):

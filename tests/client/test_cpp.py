@@ -7,7 +7,7 @@ import pytest
 
 import meshplan
 from tests.examples import ROOT, plan_request
-from tests.servers import METRICS, certify
+from tests.servers import METRICS, certify, schedule
 
 TOKEN = "0123456789abcdef"
 CLUSTERS = ["h100-80gb:4x8", "h100-80gb:1x1", "a100-40gb:1x1"]
@@ -21,20 +21,13 @@ def large_graph():
     return meshplan.Graph(graph)
 
 
-def schedule(program, fingerprint, clusters=CLUSTERS, **variables):
-    variables = {f"MESHPLAN_{name.upper()}": str(value) for name, value in variables.items()}
-    options = {"env": os.environ | variables, "text": True, "stdout": subprocess.PIPE}
-    command = [program, "job-7", fingerprint, *clusters]
-    return subprocess.Popen(command, stderr=subprocess.STDOUT, **options)
-
-
 def test_the_example_waits_out_an_absent_server_and_a_rate_limit(start_server, tmp_path):
     (tmp_path / "tokens").write_text(f"ann {TOKEN}")
     flags = [f"--listen=unix:{tmp_path}/s", f"--store={tmp_path}/db", f"--tokens={tmp_path}/tokens"]
     address, credentials = f"unix:{tmp_path}/s", meshplan.Credentials(TOKEN)
     with start_server(*flags), meshplan.Client(address, credentials=credentials) as client:
         fingerprint = client.put_graph(large_graph())
-    process = schedule("example_scheduler", fingerprint, server=address, token=TOKEN)
+    process = schedule("example_scheduler", fingerprint, CLUSTERS, server=address, token=TOKEN)
     start_server(*flags, "--max_job_burst=1", "--max_job_rate=3")
     output = process.communicate(timeout=60)[0]
     with meshplan.Client(address, credentials=credentials) as client:
@@ -54,7 +47,10 @@ def test_other_errors_are_not_retried(start_server, tmp_path):
         ({}, "UNAUTHENTICATED"),
         ({"tls_cert": ann[0], "tls_key": ann[1]}, "NOT_FOUND"),
     ):
-        assert words in schedule("example_scheduler", "0" * 64, **tls, **more).communicate()[0]
+        assert (
+            words
+            in schedule("example_scheduler", "0" * 64, CLUSTERS, **tls, **more).communicate()[0]
+        )
     assert server.metric("meshplan_calls_total") == 2
 
 
@@ -68,5 +64,5 @@ def test_the_installed_package_builds_the_example(client, server, tmp_path):
     ):
         subprocess.run(["cmake", *arguments], check=True)
     fingerprint = client.put_graph(large_graph())
-    process = schedule(tmp_path / "example_scheduler", fingerprint, server=server.address)
+    process = schedule(tmp_path / "example_scheduler", fingerprint, CLUSTERS, server=server.address)
     assert "run plan" in process.communicate()[0]

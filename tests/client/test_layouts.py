@@ -5,7 +5,6 @@ import json
 import pytest
 
 import meshplan
-from meshplan._cli.main import main
 from tests.bench import published, published_models
 
 CLUSTER = "a100-40gb:2x2"
@@ -19,15 +18,8 @@ def graph(client):
 
 
 @pytest.fixture
-def run(server, graph, capsys):
-    def command(name, *flags):
-        try:
-            status = main([name, graph, f"--server={server.address}", *flags])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return command
+def run(command, server, graph):
+    return lambda name, *flags: command(name, graph, f"--server={server.address}", *flags)
 
 
 @pytest.mark.parametrize("target", ["torchtitan", "megatron", "deepspeed"])
@@ -92,9 +84,9 @@ def test_the_commands_print_settings_and_sizes(run, client):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not published.DATA.exists(), reason="there are no published runs")
+@pytest.mark.skipif(not published.RUNS.exists(), reason="there are no published runs")
 def test_published_runs_are_predicted():
-    rows = json.loads(published.DATA.read_text())
+    rows = json.loads(published.RUNS.read_text())
     lines = list(published.predictions(rows))
     assert not [line for line in lines if "error" in line]
     pairs = published.compared(rows, lines)

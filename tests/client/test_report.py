@@ -202,13 +202,9 @@ def test_a_summary_and_a_plan_of_an_earlier_version_are_shown(files, capsys):
         ("{kept} {kept} {kept}", "unrecognized"),
     ],
 )
-def test_a_mistake_is_named(files, capsys, line, words):
-    try:
-        status = main(["report", *line.format(**vars(files)).split()])
-    except SystemExit as stop:
-        status = stop.code
-    assert status == 2
-    assert words in capsys.readouterr().err
+def test_a_mistake_is_named(command, files, line, words):
+    status, _, error = command("report", *line.format(**vars(files)).split())
+    assert status == 2 and words in error
 
 
 def numbers_in(message):

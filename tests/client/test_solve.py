@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from meshplan._cli.main import main
 from tests.examples import DATA, EXAMPLES
 
 CHAIN = json.loads((EXAMPLES / "chain.json").read_text())
@@ -12,10 +11,10 @@ CHAINS = DATA / "chains.json"
 
 
 @pytest.fixture
-def solve(tmp_path, capsys):
+def solve(command, tmp_path):
     def run(fields, *flags, encoding="utf-8"):
         (tmp_path / "chain.json").write_text(json.dumps(fields), encoding)
-        return main(["solve", "chain", str(tmp_path / "chain.json"), *flags]), *capsys.readouterr()
+        return command("solve", "chain", tmp_path / "chain.json", *flags)
 
     return run
 

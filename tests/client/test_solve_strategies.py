@@ -8,7 +8,6 @@ import random
 
 import pytest
 
-from meshplan._cli.main import main
 from tests.examples import EXAMPLES
 from tests.strategy_problems import cost_of
 
@@ -19,12 +18,10 @@ GZIPPED = gzip.compress(TEXT.encode())
 
 
 @pytest.fixture
-def solve(tmp_path, capsys):
+def solve(command, tmp_path):
     def run(data, *flags):
         (tmp_path / "problem").write_bytes(data)
-        return main(
-            ["solve", "strategies", str(tmp_path / "problem"), *flags]
-        ), *capsys.readouterr()
+        return command("solve", "strategies", tmp_path / "problem", *flags)
 
     return run
 
@@ -158,6 +155,6 @@ def test_the_time_limit_must_be_positive_and_finite(solve, seconds):
     assert (status, out) == (2, "") and "--time-limit" in error
 
 
-def test_a_missing_file_is_named(tmp_path, capsys):
-    assert main(["solve", "strategies", str(tmp_path / "absent.json")]) == 2
-    assert "absent.json" in capsys.readouterr().err
+def test_a_missing_file_is_named(command, tmp_path):
+    status, _, error = command("solve", "strategies", tmp_path / "absent.json")
+    assert status == 2 and "absent.json" in error

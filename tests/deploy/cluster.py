@@ -5,7 +5,7 @@ import json
 
 import yaml
 
-from tests.deploy.peers import DEPLOY, certify
+from tests.deploy.peers import DEPLOY, tls_secret
 from tests.servers import wait_for
 
 _TOKEN = "the-administrator-of-the-tests"
@@ -15,7 +15,7 @@ _CONTROLLERS = "deployment,replicaset,statefulset,job,disruption,serviceaccount"
 class Cluster:
     def __init__(self, sandbox):
         self.sandbox = sandbox
-        files = sandbox.files(**certify("localhost"), tokens=f"{_TOKEN},admin,1,system:masters")
+        files = sandbox.files(**tls_secret("localhost"), tokens=f"{_TOKEN},admin,1,system:masters")
         crt, key, self._config = files / "tls.crt", files / "tls.key", files / "kubeconfig"
         server = {"server": "https://localhost:6443", "certificate-authority": str(crt)}
         config = {

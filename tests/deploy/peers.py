@@ -2,9 +2,11 @@
 
 import json
 import shutil
-import subprocess
+import tempfile
+from pathlib import Path
 
 from tests.examples import EXAMPLES, ROOT
+from tests.servers import certify
 
 DEPLOY = ROOT / "deploy"
 TOKEN = "a-token-for-the-tests"
@@ -15,14 +17,11 @@ def conda():
     return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])))
 
 
-def certify(host):
-    """The files of a TLS Secret. The certificate is its own authority."""
-    options = "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 1 -keyout -"
-    names = ["-subj", "/CN=research", "-addext", f"subjectAltName=DNS:{host}"]
-    command = ["openssl", "req", *options.split(), *names]
-    text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    key, start, rest = text.partition("-----BEGIN CERTIFICATE")
-    return {"tls.crt": start + rest, "tls.key": key}
+def tls_secret(host):
+    """The files of a TLS Secret."""
+    with tempfile.TemporaryDirectory() as folder:
+        certificate, key = certify(Path(folder), "research", f"DNS:{host}")
+        return {"tls.crt": certificate.read_text(), "tls.key": key.read_text()}
 
 
 def start_postgresql(sandbox, env, is_ready):

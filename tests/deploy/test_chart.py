@@ -13,9 +13,9 @@ from tests.deploy.peers import (
     TOKEN,
     assert_plans,
     caller,
-    certify,
     plan,
     start_postgresql,
+    tls_secret,
 )
 from tests.deploy.sandbox import stop
 from tests.examples import ROOT
@@ -91,8 +91,8 @@ def test_the_smallest_release_plans_and_can_grow(cluster, sandbox):
 
 def test_a_release_with_everything_measures_on_its_workers(cluster, sandbox):
     namespace = cluster.namespace("large")
-    own, front = certify("meshplan.large.svc"), certify("front")
-    pool = certify("*.meshplan-gpu.large.svc")
+    own, front = tls_secret("meshplan.large.svc"), tls_secret("front")
+    pool = tls_secret("*.meshplan-gpu.large.svc")
     placement = {
         "nodeSelector": {"pool": "planning"},
         "tolerations": [{"key": "dedicated", "operator": "Exists"}],
@@ -150,7 +150,7 @@ def test_a_release_with_everything_measures_on_its_workers(cluster, sandbox):
 
 def test_a_release_with_its_own_database_and_client_certificates(cluster, sandbox):
     namespace = cluster.namespace("own")
-    own, client = certify("meshplan.own.svc"), certify("client")
+    own, client = tls_secret("meshplan.own.svc"), tls_secret("client")
     url = f"postgresql://planner:{urllib.parse.quote(PASSWORD, safe='')}@database/planner"
     security = {
         "tlsSecret": namespace.secret("tls", own),

@@ -8,8 +8,8 @@ from tests.deploy.peers import (
     TOKEN,
     assert_plans,
     caller,
-    certify,
     start_postgresql,
+    tls_secret,
 )
 from tests.deploy.sandbox import stop
 
@@ -28,7 +28,7 @@ def test_it_needs_a_password(sandbox):
 
 
 def test_its_services_plan(sandbox):
-    own = certify("localhost")
+    own = tls_secret("localhost")
     secrets = sandbox.files(**own, tokens=f"research {TOKEN}\n")
     env = {"POSTGRES_PASSWORD": PASSWORD, "MESHPLAN_SECRETS": str(secrets)}
     services = json.loads(sandbox.run(*CONFIG, "--format=json", env=env))["services"]

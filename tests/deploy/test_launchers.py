@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import meshplan
-from tests.deploy.peers import DEPLOY, TOKEN, certify
+from tests.deploy.peers import DEPLOY, TOKEN, tls_secret
 from tests.training import programs
 
 pytestmark = pytest.mark.full
@@ -52,7 +52,7 @@ def test_the_slurm_job_trains(sandbox):
 
 
 def test_the_kubernetes_job_trains(cluster, sandbox):
-    service, own = cluster.namespace("meshplan"), certify("meshplan.meshplan.svc")
+    service, own = cluster.namespace("meshplan"), tls_secret("meshplan.meshplan.svc")
     tokens = service.secret("tokens", {"tokens": f"research {TOKEN}\n"})
     service.install({"security": {"tlsSecret": service.secret("tls", own), "tokensSecret": tokens}})
     command, options = service.container(*service.pods("meshplan", 1), sandbox)

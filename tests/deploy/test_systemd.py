@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.peers import DEPLOY, TOKEN, assert_plans, caller, certify
+from tests.deploy.peers import DEPLOY, TOKEN, assert_plans, caller, tls_secret
 from tests.deploy.sandbox import stop
 
 pytestmark = pytest.mark.full
@@ -50,7 +50,7 @@ def test_its_command_line_plans(sandbox):
 
 
 def test_its_flags_for_other_machines_work(sandbox):
-    own, flags = certify("planner"), re.sub("#(?=--(listen|t))", "", FLAGS)
+    own, flags = tls_secret("planner"), re.sub("#(?=--(listen|t))", "", FLAGS)
     start(sandbox, own | {"server.flags": flags, "tokens": f"research {TOKEN}\n"})
     sandbox.resolve("planner")
     assert_plans(sandbox, caller(sandbox, "planner:50051", own))

@@ -15,6 +15,7 @@ import meshplan
 from meshplan.v1 import analysis_pb2
 from tests import zoo
 from tests.analysis import eager
+from tests.marks import mostly_full
 from tests.servers import Server, certify, wait_for
 
 MEASURED = analysis_pb2.ORIGIN_MEASURED
@@ -65,13 +66,7 @@ def connect(start_server):
         yield lambda *flags: clients.enter_context(meshplan.Client(start_server(*flags).address))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(n, marks=() if n in ("llama", "unet") else pytest.mark.full)
-        for n in zoo.RUNNABLE
-    ],
-)
+@pytest.mark.parametrize("name", mostly_full(zoo.RUNNABLE, "llama", "unet"))
 def test_the_cpu_measures_a_whole_model(connect, name):
     model, args, kwargs = zoo.build(name)
     analysis = connect().analyze(meshplan.capture(model, args, kwargs), "cpu", measure=True)

@@ -19,23 +19,6 @@ ELSEWHERE = {
     "service.md": {"cmake": "tests/client/test_cpp.py"},
 }
 ADDRESS = "127.0.0.1:50051"
-MODEL = """
-import torch
-
-def example():
-    layers = torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 8)
-    return CrossEntropy(torch.nn.Sequential(*layers)), (torch.randn(8, 16), torch.arange(8)), {}
-
-class CrossEntropy(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, x, labels):
-        return torch.nn.functional.cross_entropy(self.model(x), labels)
-
-small_example = example
-"""
 
 
 def shell(script, folder):
@@ -56,8 +39,9 @@ def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     config = shutil.copytree(EXAMPLES, folder / "docs/examples") / "llama3-8b.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
+    script = (ROOT / "deploy/launchers/train.py").read_text()
     for name in ("train.py", "my_model.py"):
-        (folder / name).write_text(MODEL)
+        (folder / name).write_text(f"{script}\nsmall_example = example\n")
     shell(runnable("cli.md")[0], folder)
     return folder
 

@@ -15,8 +15,8 @@ import meshplan
 from meshplan._apply import failures
 from meshplan._verify import ranks
 from meshplan._weights import files
-from tests.job import test_batches
-from tests.job.test_batches import ROWS, Tagger, collate, rows
+from tests.job import tagger
+from tests.job.tagger import ROWS, Tagger, collate, rows
 
 
 def outcome(call):
@@ -31,7 +31,7 @@ def only_on(rank, context):
 
 def parallelize(model=None, **options):
     largest = collate([torch.zeros(12, dtype=torch.long)] * ROWS)
-    options = {"pad": test_batches.PAD, "evaluation": False, "mesh": (2,)} | options
+    options = {"pad": tagger.PAD, "evaluation": False, "mesh": (2,)} | options
     return meshplan.parallelize(model or Tagger(), kwargs=largest, **options)
 
 
@@ -124,9 +124,9 @@ def fail_between_collectives(plan, fault):
     [(torch.tensor([99]), IndexError), pytest.param(None, TypeError, marks=pytest.mark.full)],
 )
 def test_a_bad_token_or_sample_on_one_rank_leaves_none_waiting(client, fault, kind):
-    graph = test_batches.capture(Tagger(), evaluation=False)
+    graph = tagger.capture(Tagger(), evaluation=False)
     pins = {"*": {"storage": "sharded"}}
-    plan = test_batches.plan_on(client, graph, (2, 2), [0, 1], pins=pins)
+    plan = tagger.plan_on(client, graph, (2, 2), [0, 1], pins=pins)
     found = ranks.on_gloo(4, fail_between_collectives, plan, fault)
     assert found == [found[0]] * 4 and found[0][0] is kind
 
@@ -139,7 +139,7 @@ def save_and_die(plan, folder):
 
 
 def test_a_process_that_is_killed_while_saving_leaves_the_last_checkpoint(client, tmp_path):
-    plan = client.plan(test_batches.capture(Tagger(), evaluation=False), "cpu:1x1")
+    plan = client.plan(tagger.capture(Tagger(), evaluation=False), "cpu:1x1")
     with pytest.raises(RuntimeError, match="SIGKILL"):
         ranks.on_gloo(1, save_and_die, plan, tmp_path)
     planned = meshplan.apply(Tagger().to("meta"), plan, seed=3)

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import itertools
 import json
 
 import pytest
@@ -17,9 +16,10 @@ import meshplan
 from meshplan._verify import ranks
 from tests import zoo
 from tests.analysis import architectures
+from tests.analysis.eager import allocated_peak
 from tests.job import models
 from tests.job.models import apply, plan_for
-from tests.training import test_parameters
+from tests.training import products
 
 
 def tensors(model):
@@ -125,8 +125,8 @@ OTHERS = {
     **architectures.ARCHITECTURES["transformers"],
     **{name: zoo.RUNNABLE[name] for name in ("gemma3", "opt", "bert", "t5", "vit")},
     # Several of the model's tensors in one stored tensor, and the reverse.
-    "nomic_bert": architectures._masked("nomic_bert", **architectures._ENCODER),
-    "olmo_hybrid": architectures._causal("olmo_hybrid", **architectures._ENCODER),
+    "nomic_bert": architectures.masked("nomic_bert", **architectures.ENCODER),
+    "olmo_hybrid": architectures.causal("olmo_hybrid", **architectures.ENCODER),
 }
 ONLY_CONSTRUCTED = {"clip": "logit_scale"}
 
@@ -248,9 +248,9 @@ def test_other_weights_are_refused(weights, message):
 
 def through_every_layout(plans, count, folder):
     """DTensor's own `full_tensor` is the judge of where each element went."""
-    real = test_parameters.build(count, 18)[0]
+    real = products.build(count, 18)[0]
     with torch.device("meta"):
-        first, second = (test_parameters.Products(count, 18) for _ in plans)
+        first, second = (products.Products(count, 18) for _ in plans)
     meshplan.apply(first, plans[0], weights=real.state_dict()).save(folder)
     zeros = {name: torch.zeros(18, 18) for name in real.state_dict()}
     (planned := meshplan.apply(second, plans[1], weights=zeros)).load(folder)
@@ -260,37 +260,28 @@ def through_every_layout(plans, count, folder):
     torch.testing.assert_close(planned.full_state_dict(), real.state_dict(), atol=0, rtol=0)
 
     # Only rank 0 needs the values of a real model.
-    own = test_parameters.build(count, 18)[0].to("meta" if dist.get_rank() else "cpu")
+    own = products.build(count, 18)[0].to("meta" if dist.get_rank() else "cpu")
     state = meshplan.apply(own, plans[0]).full_state_dict()
     torch.testing.assert_close(state, real.state_dict(), atol=0, rtol=0)
 
 
 def test_every_layout_is_loaded_saved_and_gathered(tmp_path):
-    roles = list(test_parameters.layouts(2))
-    plans = [
-        test_parameters.products_plan((2, 2), each, 18, "none") for each in (roles, roles[::-1])
-    ]
+    roles = list(products.layouts(2))
+    plans = [products.products_plan((2, 2), each, 18, "none") for each in (roles, roles[::-1])]
     ranks.on_gloo(4, through_every_layout, plans, len(roles), tmp_path)
 
 
 WIDE = {"hidden_size": 192, "intermediate_size": 384, "num_hidden_layers": 4}
 
 
-def peak(run):
-    gc.collect()
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        result = run()
-    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return result, max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
-
-
 def loading_peaks(name, plan, folder):
     def load(**options):
         return meshplan.apply(models.build(name, **WIDE), plan, **options)
 
-    planned, loading = peak(lambda: load(weights=folder))
+    loading, planned = allocated_peak(lambda: load(weights=folder)), load(weights=folder)
     own = sum(each.to_local().nbytes for each in planned.parameters())
-    return loading, peak(load)[1], own + peak(lambda: planned.save_pretrained(folder / "final"))[1]
+    saving = own + allocated_peak(lambda: planned.save_pretrained(folder / "final"))
+    return loading, allocated_peak(load), saving
 
 
 @pytest.mark.parametrize("name", ["llama", pytest.param("mixtral", marks=pytest.mark.full)])
@@ -317,7 +308,7 @@ def job_peak(plan, folder):
             optimizer.zero_grad()
             planned.evaluate_local(**batch)
 
-    return peak(job)[1]
+    return allocated_peak(job)
 
 
 @pytest.mark.full
@@ -332,11 +323,11 @@ def test_a_whole_job_in_mixed_precision_keeps_the_promise(client, tmp_path):
 
 def shard_without_values(plan):
     with torch.device("meta"):
-        model = test_parameters.Products(1, 1 << 40)
+        model = products.Products(1, 1 << 40)
     with FakeTensorMode(allow_non_fake_inputs=True):
         return next(meshplan.apply(model, plan).parameters()).to_local().shape
 
 
 def test_fake_tensors_stand_for_a_model_of_any_size():
-    plan = test_parameters.products_plan((512,), [("shard",)], 1 << 40, "none")
+    plan = products.products_plan((512,), [("shard",)], 1 << 40, "none")
     assert ranks.on_fake_rank(512, 7, shard_without_values, plan) == (1 << 31, 18)

@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import meshplan
 from meshplan._verify import ranks
 from tests.job import models
+from tests.marks import mostly_full
 
 DATA = models.ragged(4 * models.ROWS + 1)  # The last batch has one row.
 MAX_NORM = 0.05
@@ -95,11 +96,7 @@ def check_job(name, plans, folder, **options):
     assert len(list((folder / "checkpoint").iterdir())) == second + 1
 
 
-def cases(*quick):
-    return [pytest.param(n, marks=() if n in quick else pytest.mark.full) for n in models.CONFIGS]
-
-
-@pytest.mark.parametrize("name", cases("gpt2", "lora"))
+@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "gpt2", "lora"))
 def test_a_job_moves_from_2_split_ranks_to_3_sharded_ones(client, tmp_path, name):
     graph = models.capture(models.build(name))
     early = models.split(client, graph, name, 2)
@@ -108,7 +105,7 @@ def test_a_job_moves_from_2_split_ranks_to_3_sharded_ones(client, tmp_path, name
     check_job(name, [(2, early), (3, models.sharded(client, graph, 3))], tmp_path)
 
 
-@pytest.mark.parametrize("name", cases("mixtral"))
+@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "mixtral"))
 def test_a_job_moves_from_2_sharded_ranks_to_3_split_ones(client, tmp_path, name):
     graph = models.capture(models.build(name))
     plans = [(2, models.sharded(client, graph, 2)), (3, models.split(client, graph, name, 3))]
@@ -125,7 +122,7 @@ def test_a_job_moves_from_one_device_to_two_axes(client, tmp_path, options):
     check_job("gpt2", [(1, models.sharded(client, graph, 1)), (4, late)], tmp_path, **options)
 
 
-@pytest.mark.parametrize("name", cases("gpt2"))
+@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "gpt2"))
 def test_a_job_moves_between_pipelines(client, tmp_path, name):
     """In the last batch, all micro-batches but one are only padding."""
     graph = models.capture(models.build(name))

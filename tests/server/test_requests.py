@@ -11,9 +11,8 @@ from google.rpc import error_details_pb2
 
 import meshplan
 from meshplan.v1 import graph_pb2, planner_pb2
-from tests.client.test_cpp import schedule
 from tests.examples import analyze_request, plan_request
-from tests.servers import detail, failure, resident_bytes, wait_for
+from tests.servers import detail, failure, resident_bytes, schedule, wait_for
 
 INVALID = grpc.StatusCode.INVALID_ARGUMENT
 

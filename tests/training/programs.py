@@ -1,4 +1,4 @@
-"""Plans written by hand, to test `apply` apart from the planner."""
+"""Reads programs, and writes them by hand to test `apply` apart from the planner."""
 
 import meshplan
 from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
@@ -65,3 +65,20 @@ def add_node(graph, op, *operands, **fields):
         args=[{"value": operand} for operand in operands],
         **fields,
     ).name
+
+
+def ops(program):
+    return {node.op for graph in program.graphs for node in graph.nodes}
+
+
+def placement(program, suffix):
+    return next(p.placement for p in program.parameters if p.input.name.endswith(suffix))
+
+
+def edit(plan, path, value):
+    """Sets a field of the program, given as "graphs.1.nodes.0.op". A list replaces a list."""
+    message, (*steps, field) = plan.proto.program, path.split(".")
+    for step in steps:
+        message = message[int(step)] if step.isdigit() else getattr(message, step)
+    message.ClearField(field)
+    message.MergeFrom(type(message)(**{field: value}))

@@ -7,16 +7,9 @@ import itertools
 import pytest
 
 import meshplan
-from meshplan._cli.models import from_hf_config
-from tests.examples import EXAMPLES
+from tests.language_models import capture
 from tests.training import harness
-from tests.training.test_plans import tiny
-
-
-def capture(name, rows, tokens):
-    return meshplan.capture(
-        *from_hf_config(EXAMPLES / f"{name}.json", rows, tokens), evaluation=False
-    )
+from tests.training.models import tiny
 
 
 @pytest.mark.parametrize("kind", ["gpt2", pytest.param("llama", marks=pytest.mark.full)])

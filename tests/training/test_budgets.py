@@ -13,9 +13,9 @@ from meshplan import _verify
 from meshplan._verify import runs
 from meshplan.v1 import plan_pb2
 from tests import zoo
+from tests.marks import mostly_full
 from tests.training import harness
-from tests.training.test_architectures import models
-from tests.training.test_plans import tiny
+from tests.training.models import Gru, deep_llama, selu, stack, tiny
 
 FAMILIES = ["llama", "gpt2", "mixtral", "bert", "t5", "vit", "swin_t", "resnet50", "unet", "lstm"]
 
@@ -49,7 +49,7 @@ def measuring():
 
 
 @pytest.mark.parametrize("optimizer", ["none", pytest.param("adamw", marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", models(FAMILIES, "unet"))
+@pytest.mark.parametrize("name", mostly_full(FAMILIES, "unet"))
 def test_one_device_keeps_five_budgets(measuring, name, optimizer):
     check_budgets(measuring, name, (1,), optimizer)
 
@@ -59,11 +59,6 @@ def test_one_device_keeps_five_budgets(measuring, name, optimizer):
 @pytest.mark.parametrize("name", ["llama", "t5", "unet"])
 def test_2x2_keeps_five_budgets(measuring, name, optimizer):
     check_budgets(measuring, name, (2, 2), optimizer)
-
-
-def deep_llama(layers=32):
-    sizes = {"hidden_size": 48, "intermediate_size": 96, "vocab_size": 64}
-    return tiny(batch=8, seq=64, num_hidden_layers=layers, **sizes)
 
 
 @pytest.mark.parametrize("layers", [4, pytest.param(32, marks=pytest.mark.full)])
@@ -79,30 +74,6 @@ def test_a_llama_keeps_15_budgets_and_is_never_faster_in_less(client, layers):
         assert runs.steady_peak(job, each) <= each.proto.memory_budget
     for smaller, larger in itertools.pairwise(plans):
         assert smaller.step_seconds >= larger.step_seconds
-
-
-class Stack(nn.Module):
-    """Residual blocks, between two narrow layers."""
-
-    def __init__(self, block, depth=6):
-        super().__init__()
-        self.stem, self.head = nn.Linear(4, 32), nn.Linear(32, 4)
-        self.blocks = nn.ModuleList(block() for _ in range(depth))
-
-    def forward(self, x):
-        x = self.stem(x)
-        for block in self.blocks:
-            x = x + block(x)
-        return self.head(x).square().mean()
-
-
-def stack(block, depth=6):
-    torch.manual_seed(0)
-    return Stack(block, depth), (torch.randn(1024, 4),), {}
-
-
-def selu():
-    return nn.Sequential(nn.Linear(32, 64), nn.SELU(inplace=True), nn.Linear(64, 32))
 
 
 def dropout():
@@ -132,17 +103,6 @@ class Router(nn.Module):
         weights, chosen = (scores + torch.randn_like(scores)).topk(2)
         picked = self.experts(x).view(-1, 4, 32).take_along_dim(chosen[..., None], 1)
         return (F.gelu(picked) * weights.softmax(1)[..., None]).sum(1)
-
-
-class Gru(nn.Module):
-    """Its kernels change the results of its products in place."""
-
-    def __init__(self):
-        super().__init__()
-        self.cell, self.out = nn.GRUCell(32, 32), nn.Linear(32, 32)
-
-    def forward(self, x):
-        return self.out(self.cell(x, x))
 
 
 @pytest.mark.parametrize("block", [selu, dropout, Counting, Router, Gru])

@@ -11,15 +11,16 @@ import meshplan
 from meshplan._cli.main import main
 from meshplan.v1 import placement_pb2
 from tests import zoo
-from tests.training import harness, test_plans
-from tests.training.test_architectures import ops, placement, tensor_parallel
+from tests.training import harness, models
+from tests.training.models import tensor_parallel
+from tests.training.programs import ops, placement
 
 
 @functools.cache
 def decoder(name, batch, seq, **changes):
     with torch.device("meta"):
         if changes:
-            return meshplan.capture(*zoo._causal(name, batch, seq, **changes))
+            return meshplan.capture(*zoo.causal(name, batch, seq, **changes))
         tokens = torch.zeros(batch, seq, dtype=torch.long)
     return meshplan.capture(
         zoo.build(name, "meta")[0], kwargs={"input_ids": tokens, "labels": tokens}
@@ -28,7 +29,7 @@ def decoder(name, batch, seq, **changes):
 
 def one_layer(width, heads, kv_heads, batch=2, seq=48, vocabulary=512):
     return decoder(
-        "llama", batch, seq, **zoo._decoder(width, 2 * width, 1, heads, kv_heads, vocabulary)
+        "llama", batch, seq, **zoo.decoder(width, 2 * width, 1, heads, kv_heads, vocabulary)
     )
 
 
@@ -89,7 +90,7 @@ def test_a_long_sequence_is_split_inside_attention(client):
 
 @pytest.mark.parametrize("mesh", [(3,), (5,), (6,), (7,), (2, 3)], ids=str)
 def test_twelve_heads_get_a_plan_on_any_count_of_devices(client, mesh):
-    build = functools.partial(test_plans.tiny, hidden_size=768, num_hidden_layers=1)
+    build = functools.partial(models.tiny, hidden_size=768, num_hidden_layers=1)
     assert not harness.make_plan(client, build, mesh, 0.9).warnings
 
 
@@ -214,7 +215,7 @@ WITHOUT_SUM = {
 
 
 def small():
-    return test_plans.tiny(batch=8, seq=64)
+    return models.tiny(batch=8, seq=64)
 
 
 def test_verify_passes_a_plan_and_fails_a_wrong_collective(server, client, tmp_path, capsys):

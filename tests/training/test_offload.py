@@ -6,8 +6,7 @@ import pytest
 
 import meshplan
 from tests.training import harness
-from tests.training.test_budgets import Gru, deep_llama, stack
-from tests.training.test_plans import tiny
+from tests.training.models import Gru, deep_llama, stack, tiny
 
 
 @pytest.mark.parametrize(

@@ -5,46 +5,18 @@ import random
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import meshplan
 from tests import zoo
 from tests.training import harness
-from tests.training.test_architectures import tensor_parallel
+from tests.training.models import TRANSFORMERS, tensor_parallel, tiny
 
 llama = functools.partial(harness.without_dropout, "llama")
 gpt2 = functools.partial(harness.without_dropout, "gpt2")
 
 
 decoders = pytest.mark.parametrize("build", [llama, gpt2], ids=["llama", "gpt2"])
-
-
-def tiny(kind="llama", batch=4, seq=32, **changes):
-    """A small Hugging Face model without dropout, whose rows have ever more labels of -100."""
-    torch.manual_seed(0)
-    config = hf.AutoConfig.for_model(
-        kind,
-        **{
-            "hidden_size": 96,
-            "intermediate_size": 192,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 12,
-            "num_key_value_heads": 4 if kind not in ("gpt_neox", "opt", "bert", "gpt2") else 12,
-            "vocab_size": 384,
-            "max_position_embeddings": seq,
-            "bos_token_id": 1,
-            "eos_token_id": 2,
-            "pad_token_id": 0,
-        }
-        | changes,
-    )
-    config.update({key: 0.0 for key in config.to_dict() if "dropout" in key or "pdrop" in key})
-    family = hf.AutoModelForMaskedLM if kind == "bert" else hf.AutoModelForCausalLM
-    model = zoo.HfLoss(family.from_config(config), use_cache=False)
-    tokens, labels = torch.randint(3, config.vocab_size, (2, batch, seq))
-    ignored = torch.arange(seq) >= torch.linspace(seq, 0, batch)[:, None]
-    return model, (), {"input_ids": tokens.clone(), "labels": labels.masked_fill(ignored, -100)}
 
 
 def check(client, build, mesh, budget=None, steps=1, **options):
@@ -125,19 +97,6 @@ def test_an_operator_without_a_rule_is_named_and_trains(client):
     harness.check(without_a_rule, plan)
 
 
-FAMILIES = {
-    "llama": {},
-    "gpt2": {"vocab_size": 383},
-    "qwen2": {},
-    "mistral": {"sliding_window": 16},
-    "gemma": {"head_dim": 16},
-    "gpt_neox": {},
-    "opt": {"ffn_dim": 192, "word_embed_proj_dim": 96},
-    "phi": {},
-    "bert": {},
-}
-
-
 def random_pins(generator, model, mesh):
     """Each rule holds for a module of every layer. Some cannot be met."""
     names = sorted({name.split(".")[-2] for name, p in model.named_parameters() if p.ndim == 2})
@@ -156,12 +115,12 @@ def random_pins(generator, model, mesh):
 
 @pytest.mark.full
 @pytest.mark.parametrize("mesh", [(4,), (2, 2), (1, 4), (3,)], ids=str)
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", TRANSFORMERS)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_requests_train(client, kind, mesh, seed):
     generator = random.Random(f"{kind} {mesh} {seed}")
     batch, seq = generator.choice([(2, 96), (12, 24), (24, 48)])
-    build = functools.partial(tiny, kind, batch, seq, **FAMILIES[kind])
+    build = functools.partial(tiny, kind, batch, seq, **TRANSFORMERS[kind])
     options = {
         "optimizer": generator.choice(["none", "sgd", "adamw"]),
         "pins": random_pins(generator, build()[0], mesh),

@@ -8,7 +8,7 @@ import pytest
 
 import meshplan
 from meshplan.v1 import plan_pb2, planner_pb2
-from tests.training import harness, test_odd_models, test_plans
+from tests.training import harness, models, odd_models
 
 
 def check(build, mesh, seed):
@@ -24,7 +24,7 @@ def check(build, mesh, seed):
 
 
 def decoder(kind):
-    return functools.partial(test_plans.tiny, kind, 12, 24, **test_plans.FAMILIES[kind])
+    return functools.partial(models.tiny, kind, 12, 24, **models.TRANSFORMERS[kind])
 
 
 @pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full)])
@@ -33,7 +33,7 @@ def test_a_random_layout_trains(kind):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", test_plans.FAMILIES)
+@pytest.mark.parametrize("kind", models.TRANSFORMERS)
 @pytest.mark.parametrize(
     ("mesh", "seed"), [((3,), 1), ((2, 2), 2), ((2, 3), 3), ((2, 2, 2), 4)], ids=str
 )
@@ -42,7 +42,7 @@ def test_random_layouts_of_transformers_train(kind, mesh, seed):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("function", test_odd_models.FUNCTIONS)
+@pytest.mark.parametrize("function", odd_models.FUNCTIONS)
 @pytest.mark.parametrize("seed", range(2))
 def test_random_layouts_of_odd_models_train(function, seed):
-    check(functools.partial(test_odd_models.build, function), (2, 2), seed)
+    check(functools.partial(odd_models.build, function), (2, 2), seed)

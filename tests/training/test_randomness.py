@@ -12,7 +12,7 @@ import meshplan
 from meshplan._verify import ranks, runs
 from tests import zoo
 from tests.training import harness
-from tests.training.test_architectures import tensor_parallel
+from tests.training.models import tensor_parallel
 
 
 class Masks(nn.Module):

@@ -13,7 +13,8 @@ from torch import nn
 
 import meshplan
 from meshplan._verify import ranks
-from tests.training import programs, test_parameters
+from tests.training import products, programs
+from tests.training.programs import edit
 
 X = torch.ones(2, 4)
 
@@ -35,15 +36,6 @@ def good_plan():
 @pytest.fixture
 def plan(good_plan):
     return copy.deepcopy(good_plan)
-
-
-def edit(plan, path, value):
-    """Sets a field of the program, given as "graphs.1.nodes.0.op". A list replaces a list."""
-    message, (*steps, field) = plan.proto.program, path.split(".")
-    for step in steps:
-        message = message[int(step)] if step.isdigit() else getattr(message, step)
-    message.ClearField(field)
-    message.MergeFrom(type(message)(**{field: value}))
 
 
 NODE, STAGE = "graphs.1.nodes.0", "stages.0"
@@ -207,9 +199,9 @@ def test_a_plan_for_another_device_warns(plan):
 
 def refusals_on_two_ranks():
     def plan(mesh, role="shard"):
-        return test_parameters.products_plan(mesh, [(role,)], 18, "none")
+        return products.products_plan(mesh, [(role,)], 18, "none")
 
-    model, _, _ = test_parameters.build(1, 18)
+    model, _, _ = products.build(1, 18)
     with pytest.raises(meshplan.InvalidRequest, match="world size of 3, but this one is 2"):
         meshplan.apply(model, plan([3]))
     with pytest.raises(meshplan.InvalidRequest, match="different plans or seeds"):

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import meshplan
+from tests.marks import mostly_full
 from tests.training import harness
-from tests.training.test_plans import tiny
+from tests.training.models import tiny
 
 
 def narrowed(kind):
@@ -32,13 +33,9 @@ def test_both_captures_give_one_promise_and_one_loss(client, kind):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "unet",
-        *(
-            pytest.param(name, marks=pytest.mark.full)
-            for name in ("mixtral", "bert", "t5", "vit", "swin_t", "resnet50", "lstm", "gemma3")
-        ),
-    ],
+    mostly_full(
+        ["unet", "mixtral", "bert", "t5", "vit", "swin_t", "resnet50", "lstm", "gemma3"], "unet"
+    ),
 )
 def test_the_loss_stays_near_that_in_float32(client, name):
     build = functools.partial(harness.without_dropout, name)

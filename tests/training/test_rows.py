@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshplan
+from tests.marks import mostly_full
 from tests.training import harness
-from tests.training.test_plans import tiny
+from tests.training.models import tiny
 
 ROWS, WIDTH = 64, 16
 
@@ -114,13 +115,7 @@ def masked(kind):
     )
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "llama",
-        *(pytest.param(kind, marks=pytest.mark.full) for kind in ("gpt2", "bert", "mixtral")),
-    ],
-)
+@pytest.mark.parametrize("kind", mostly_full(["llama", "gpt2", "bert", "mixtral"], "llama"))
 def test_a_language_model_with_a_padding_mask_accumulates(client, kind):
     build = functools.partial(masked, kind)
     plan = harness.make_plan(client, build, (2,), micro_batches=2)

@@ -13,7 +13,7 @@ from meshplan._verify import ranks
 from meshplan._verify.runs import whole
 from meshplan.v1 import graph_pb2, program_pb2
 from tests.training import programs
-from tests.training.test_refusals import edit
+from tests.training.programs import edit
 
 ROWS, WIDTH, LAYERS = 24, 5, 6
 WEIGHTS = [f"weights.{index % (LAYERS - 1)}" for index in range(LAYERS)]  # The ends are tied.

@@ -8,7 +8,7 @@ import torch
 
 import meshplan
 from tests.training import harness
-from tests.training.test_plans import tiny
+from tests.training.models import tiny
 
 MIXED = {"precision": "bf16-mixed"}
 
