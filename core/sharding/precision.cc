@@ -69,11 +69,7 @@ class Retyper {
 
     Argument* stated = node.Find("dtype");
     if (auto* target = stated != nullptr ? std::get_if<DType>(&stated->data) : nullptr) {
-      if (node.op == "aten.to" && *target == DType::kFloat32 && dtype == DType::kFloat32 &&
-          Captured(first) == DType::kFloat32 && !widened_.contains(first)) {
-        *target = compute_;
-      }
-      if (node.op == "aten.to") widened_[node.outputs.front()] = first;
+      if (node.op == "aten.to") *target = CastTarget(node, first, *target);
       dtype = *target;
     }
     for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -87,6 +83,20 @@ class Retyper {
         *number = std::clamp(*number, -Largest(), Largest());
       }
     }
+  }
+
+  // What a call of `to` that was captured with the dtype `stated` is taken to mean.
+  DType CastTarget(const Node& node, ValueId operand, DType stated) {
+    const ValueId result = node.outputs.front();
+    const bool was_no_cast = stated == Captured(operand), is_widened = widened_.contains(operand);
+    // `x.to(device)` is captured so, with the dtype that `x` had.
+    if (node.overload == "dtype_layout" && was_no_cast) {
+      if (is_widened) widened_.emplace(result, ValueId{widened_.at(operand)});
+      return dtypes_[operand];
+    }
+    widened_[result] = operand;
+    const bool is_wide = stated == DType::kFloat32 && dtypes_[operand] == DType::kFloat32;
+    return was_no_cast && is_wide && !is_widened ? compute_ : stated;
   }
 
   DType WorkingDType(const Node& node, const NodeTrace& facts,

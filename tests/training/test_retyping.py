@@ -8,7 +8,7 @@ import torch
 import meshplan
 from tests.marks import mostly_full
 from tests.training import harness
-from tests.training.models import tiny
+from tests.training.models import TRANSFORMERS, tiny
 
 
 def narrowed(kind):
@@ -19,7 +19,10 @@ def narrowed(kind):
     return model, args, kwargs
 
 
-@pytest.mark.parametrize("kind", ["llama", pytest.param("gpt2", marks=pytest.mark.full)])
+# BERT computes its loss in the dtype of its capture.
+@pytest.mark.parametrize(
+    "kind", mostly_full(sorted(TRANSFORMERS.keys() - {"bert"}), "llama", "gpt2")
+)
 def test_both_captures_give_one_promise_and_one_loss(client, kind):
     results = []
     for build in (functools.partial(tiny, kind), functools.partial(narrowed, kind)):
