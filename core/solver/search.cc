@@ -14,7 +14,9 @@ namespace {
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 constexpr int kMaxSmallestMoments = 8;
 constexpr int kMaxRounds = 24;
-constexpr double kCloseEnough = 2e-4;  // Of the bound.
+// The share of the bound that may be left, which grows by a factor in each round. One price settles
+// in a few rounds. Several creep for dozens, which barely change the solution.
+constexpr double kCloseEnough = 2e-4, kImpatience = 1.5;
 // Times the fair price: so high that memory decides, and so low that floats still tell times apart.
 constexpr double kHighPrice = 1e4;
 constexpr int kWidth = 128;
@@ -151,15 +153,17 @@ Search::Hope Search::MostHopeful(double budget) const {
 // those that gave the best bound, or nothing if no blend of solutions meets the budget.
 std::optional<PricedProblem> Search::BalancePrices(double budget) {
   std::optional<PricedProblem> tightest;
-  for (int round = 1;; ++round) {
+  double reached = -kInfinity, tolerance = kCloseEnough;
+  for (int round = 1;; ++round, tolerance *= kImpatience) {
     const Hope hope = MostHopeful(budget);
     // A blend that fits would be no slower than the slowest of its parts.
     const bool can_fit = hope.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
     PricedProblem priced = SolveAt(hope.prices);
     const double worth = hope.prices.total() * budget;
-    const double reached = priced.best().seconds + hope.prices.WorthOf(priced.best().bytes) - worth;
+    reached =
+        std::max(reached, priced.best().seconds + hope.prices.WorthOf(priced.best().bytes) - worth);
     const bool is_last =
-        round == kMaxRounds || reached >= hope.bound * (1 - kCloseEnough) - worth * kRounding;
+        round == kMaxRounds || reached >= hope.bound * (1 - tolerance) - worth * kRounding;
     if (is_last) AddCrossings(priced);
     if (is_last && hope.prices.size() > 1) AddSmallestChoices();
     if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
