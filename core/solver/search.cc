@@ -141,7 +141,8 @@ Search::Hope Search::MostHopeful(double budget) const {
   Hope best;
   PriceSteps steps;
   const double decay = std::pow(kLastStep / kFirstStep, 1.0 / kSteps);
-  for (double step = kFirstStep; step > kLastStep; step *= decay) {
+  double step = kFirstStep;
+  for (int taken = 0; taken < kSteps; ++taken, step *= decay) {
     const auto cheapest = std::ranges::min_element(outcomes_, {}, bound_of);
     if (bound_of(*cheapest) > best.bound) best = {prices, bound_of(*cheapest)};
     steps.Take(excesses[cheapest - outcomes_.begin()], step, prices);

@@ -40,7 +40,8 @@ TEST(Profile, AgreesWithAPlainListAndWithATally) {
 TEST(PriceSteps, SettleWhereEachChoiceIsEven) {
   Prices prices;
   PriceSteps steps;
-  for (double step = 1; step > 1e-4; step *= 0.97) {
+  double step = 1;
+  for (int taken = 0; taken < 300; ++taken, step *= 0.97) {
     const auto excess = [&](Moment moment, double cost) {
       return prices.Of({moment, moment + 1}) * 2 < cost ? 1.0 : -1.0;
     };
