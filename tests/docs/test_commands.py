@@ -19,6 +19,11 @@ ELSEWHERE = {
     "service.md": {"cmake": "tests/client/test_cpp.py"},
 }
 ADDRESS = "127.0.0.1:50051"
+# `verify` needs real weights, and the launcher's own example is on the meta device.
+SMALL_EXAMPLE = """
+def small_example():
+    return Classifier(), (), collate(list(dataset()[:BATCH]))
+"""
 
 
 def shell(script, folder):
@@ -41,7 +46,7 @@ def checkout(tmp_path_factory):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
     script = (ROOT / "deploy/launchers/train.py").read_text()
     for name in ("train.py", "my_model.py"):
-        (folder / name).write_text(f"{script}\nsmall_example = example\n")
+        (folder / name).write_text(script + SMALL_EXAMPLE)
     shell(runnable("cli.md")[0], folder)
     return folder
 
