@@ -3,12 +3,15 @@
 import functools
 import statistics
 
+import pytest
 import torch
 
+import meshplan
 from tests.bench import calls
 from tests.language_models import capture, example
 
 RUNS = 3
+TURNS = 7
 MIXED = {"precision": "bf16-mixed"}
 GIVEN = {"mesh": (32, 8), "micro_batches": 1}
 # For 32 layers and for 320.
@@ -23,12 +26,20 @@ def plan(graph, nodes, **options):
     return lambda client: client.plan(graph, f"h100-80gb:{nodes}x8", **options)
 
 
+def refusal(graph, nodes, **options):
+    def call(client):
+        with pytest.raises(meshplan.Infeasible):
+            plan(graph, nodes, **options)(client)
+
+    return call
+
+
 def warm_up(client):
     client.analyze(capture("llama3-8b", 1, 128, 1), "h100-80gb")
 
 
-def cold_plan(graph, nodes, **options):
-    return calls.median(calls.cold(plan(graph, nodes, **options), warm_up) for _ in range(RUNS))
+def cold(call):
+    return calls.median(calls.cold(call, warm_up) for _ in range(RUNS))
 
 
 def show(name, cost, remark=""):
@@ -44,21 +55,22 @@ def beside_export(model, cases):
     name, rows, tokens = model
     print(f"{name}, {rows:,} x {tokens:,} tokens; torch.export takes {baseline:.2f} s")
     for case, nodes, options in cases:
-        cost = cold_plan(graph, nodes, **options)
+        cost = cold(plan(graph, nodes, **options))
         show(f"{8 * nodes:,} devices, {case}", cost, f"{cost.seconds / baseline:.2f} of export")
 
 
 def growth(cases):
-    first = None
-    for name, graph, nodes, options in cases:
-        cost = cold_plan(graph, nodes, **options)
-        first = first or cost
-        time, memory = cost.seconds / first.seconds, cost.megabytes / first.megabytes
-        show(name, cost, f"{time:.1f}x the time, {memory:.1f}x the memory" * (cost != first))
+    """The cases take turns, so that a slow spell of the machine does not fall on one alone."""
+    turns = [[calls.cold(call, warm_up) for call in cases.values()] for _ in range(TURNS)]
+    first, second = map(calls.median, zip(*turns, strict=True))
+    time, memory = second.seconds / first.seconds, second.megabytes / first.megabytes
+    smaller, larger = cases
+    show(smaller, first)
+    show(larger, second, f"{time:.1f}x the time, {memory:.1f}x the memory")
 
 
 def run():
-    print(f"planning: a cold Plan for H100s with AdamW; medians of {RUNS} runs")
+    print(f"planning: a cold Plan for H100s with AdamW; medians of {RUNS}, for growth of {TURNS}")
     print(f"  {'':38} {'seconds':>7} {'MB':>6} {'gap':>6}")
     small = ("llama3-8b", 64, 4096)
     beside_export(
@@ -69,18 +81,22 @@ def run():
             ("in 20 GiB", 8, {"memory_budget": "20GiB"}),
         ],
     )
+    refused = cold(refusal(capture(*small), 8, memory_budget="1GiB"))
+    print(f"  {'64 devices, refused in 1 GiB':38} {refused.seconds:7.3f} {refused.megabytes:6.0f}")
     beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
     beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
 
     for title, budgets in BUDGETS.items():
         print(f"llama3-8b on mesh 32x8, and ten times its layers; {title}")
         growth(
-            (f"{layers} layers", capture(*small, layers), 32, GIVEN | {"memory_budget": budget})
-            for layers, budget in zip((32, 320), budgets, strict=True)
+            {
+                f"{layers} layers": plan(capture(*small, layers), 32, memory_budget=budget, **GIVEN)
+                for layers, budget in zip((32, 320), budgets, strict=True)
+            }
         )
     print("llama3-8b, 6,400 x 4,096 tokens, all searched")
     graph = capture("llama3-8b", 6400, 4096)
-    growth((f"{8 * nodes:,} devices", graph, nodes, {}) for nodes in (8, 800))
+    growth({f"{8 * nodes:,} devices": plan(graph, nodes) for nodes in (8, 800)})
     print("a long graph on mesh 32x8, within the default limits")
     graph = capture(*small, 1490)
     show(f"{len(graph.proto.nodes):,} nodes", calls.cold(plan(graph, 32, **GIVEN), warm_up))
