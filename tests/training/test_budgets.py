@@ -61,18 +61,30 @@ def test_2x2_keeps_five_budgets(measuring, name, optimizer):
     check_budgets(measuring, name, (2, 2), optimizer)
 
 
-@pytest.mark.parametrize("layers", [4, pytest.param(32, marks=pytest.mark.full)])
-def test_a_llama_keeps_15_budgets_and_is_never_faster_in_less(client, layers):
-    graph = meshplan.capture(*deep_llama(layers))
-    plan = functools.partial(client.plan, graph, "cpu:1x1", optimizer="none")
+@pytest.fixture(scope="module", params=[4, pytest.param(32, marks=pytest.mark.full)])
+def llama(request):
+    return functools.partial(deep_llama, request.param)
+
+
+def plans_at_15_budgets(client, build, **options):
+    graph = meshplan.capture(*build())
+    plan = functools.partial(client.plan, graph, "cpu:1x1", optimizer="none", **options)
+    most = plan().peak_bytes
     with pytest.raises(meshplan.Infeasible) as raised:
         plan(memory_budget=1)
-    least, most = raised.value.min_memory_budget, plan().peak_bytes
-    job = runs.Job(functools.partial(deep_llama, layers), "none", 1, ())
-    plans = [plan(memory_budget=round(least * (most / least) ** (i / 14))) for i in range(15)]
-    for each in plans:
-        assert runs.steady_peak(job, each) <= each.proto.memory_budget
-    for smaller, larger in itertools.pairwise(plans):
+    least = raised.value.min_memory_budget
+    return [plan(memory_budget=round(least * (most / least) ** (i / 14))) for i in range(15)]
+
+
+def test_a_llama_keeps_15_budgets(measuring, llama):
+    # The smallest plan can peak inside attention, whose workspace counts only if it is measured.
+    for plan in plans_at_15_budgets(measuring, llama, measure=True):
+        peak = runs.steady_peak(runs.Job(llama, "none", 1, ()), plan)
+        assert 0.97 * plan.peak_bytes <= peak <= plan.proto.memory_budget
+
+
+def test_a_llama_is_never_faster_in_less(client, llama):
+    for smaller, larger in itertools.pairwise(plans_at_15_budgets(client, llama)):
         assert smaller.step_seconds >= larger.step_seconds
 
 

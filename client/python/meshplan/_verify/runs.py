@@ -87,6 +87,7 @@ def whole(tensor: Tensor | None) -> Tensor | None:
 
 def steady_peak(job: Job, plan: Plan) -> int:
     """The allocator's peak in the last step, with all that is live since the model was built."""
+    gc.collect()  # Older garbage would be freed in the profile, and subtracted from the peak.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model, args, kwargs = job.build()
         planned = apply(model, plan, custom_ops=job.custom_ops)
