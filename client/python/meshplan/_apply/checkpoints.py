@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -33,11 +33,15 @@ Entries = Iterator[tuple[str, Any]]
 
 
 def save(
-    path: Path, model: Mapping[str, Stored], objects: Mapping[str, Any], progress: Any
+    path: Path,
+    model: nn.Module,
+    stored: Mapping[str, Stored],
+    objects: Mapping[str, Any],
+    progress: Any,
 ) -> None:
     """`objects` are optimizers and others with a `state_dict`, by the start of their keys."""
     with failures.agreeing():
-        parts = _parts(model, objects)
+        parts = _parts(model, stored, objects)
         entries = {key: entry for part in parts for key, entry in part.entries()}
     # Rank 0's account of an object would lack what other stages of a pipeline have in theirs.
     keys = [key for part in parts if isinstance(part, _Object) for key in part.tensors]
@@ -48,11 +52,15 @@ def save(
 
 
 def load(
-    path: Path, model: Mapping[str, Stored], objects: Mapping[str, Any], missing_ok: bool
+    path: Path,
+    model: nn.Module,
+    stored: Mapping[str, Stored],
+    objects: Mapping[str, Any],
+    missing_ok: bool,
 ) -> Any:
     """Returns the progress, or None. A checkpoint that does not fit changes nothing."""
     with failures.agreeing():
-        parts, contents = _parts(model, objects), storage.contents(path)
+        parts, contents = _parts(model, stored, objects), storage.contents(path)
     found = set(ranks.from_all(contents is not None))
     with failures.agreeing():
         require(len(found) == 1, f"only some ranks see a checkpoint in {path}")
@@ -93,7 +101,11 @@ class _Part(Protocol):
     def restore(self, saved: _Saved) -> None: ...
 
 
-def _parts(model: Mapping[str, Stored], objects: Mapping[str, Any]) -> list[_Part]:
+def _parts(
+    module: nn.Module, stored: Mapping[str, Stored], objects: Mapping[str, Any]
+) -> list[_Part]:
+    names = module.state_dict(keep_vars=True)
+    model = {name: each for name, each in stored.items() if name in names}
     parts: list[_Part] = [_Model(model)]
     for prefix, each in objects.items():
         parts.append((_Optimizer if isinstance(each, Optimizer) else _Object)(prefix, each, model))

@@ -1,5 +1,6 @@
 """Gives each rank's shards their first values."""
 
+import os
 import warnings
 from collections.abc import Collection
 
@@ -32,6 +33,7 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
     with failures.agreeing():
         require(supplied == supplied_to_first, "the ranks were given different weights")
 
+    weights.source = source if isinstance(source, str | os.PathLike) else None
     weights.place(mesh, kept)
     if active_fake_mode():  # One process stands for a rank of a large job, and has no values.
         for name in weights.stored:

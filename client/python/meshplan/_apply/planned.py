@@ -17,7 +17,7 @@ from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import default_generator
 from meshplan._apply.ranks import has_peers
 from meshplan._apply.root import Root
-from meshplan._apply.weights import Stored, Weights
+from meshplan._apply.weights import Weights
 from meshplan._errors import require
 from meshplan._files import StrPath
 from meshplan._plan import Plan
@@ -121,7 +121,8 @@ class PlannedModel:
                 )
             generators = {name: each.get_state() for name, each in self._generators().items()}
             progress = {"step": int(step), "steps_run": self._steps, "generators": generators}
-            checkpoints.save(folder, self._persistent(), _objects(optimizer, stateful), progress)
+            objects = _objects(optimizer, stateful)
+            checkpoints.save(folder, self._model, self._weights.stored, objects, progress)
 
     def load(
         self,
@@ -136,8 +137,8 @@ class PlannedModel:
         what you trust: parts of a checkpoint are pickled.
         """
         with failures.communicating():
-            objects = _objects(optimizer, stateful)
-            progress = checkpoints.load(_path(path), self._persistent(), objects, missing_ok)
+            stored, objects = self._weights.stored, _objects(optimizer, stateful)
+            progress = checkpoints.load(_path(path), self._model, stored, objects, missing_ok)
         if progress is None:
             return 0
         self._steps = progress["steps_run"]
@@ -167,10 +168,6 @@ class PlannedModel:
             loss, self.outputs = run(batch, (self._seed, self._steps))
         self._steps += trains
         return loss
-
-    def _persistent(self) -> dict[str, Stored]:
-        names = self._model.state_dict(keep_vars=True)
-        return {name: stored for name, stored in self._weights.stored.items() if name in names}
 
     def _generators(self) -> dict[str, torch.Generator]:
         """One device draws from PyTorch's generator, where a mesh seeds each call."""

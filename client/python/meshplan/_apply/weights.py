@@ -15,6 +15,7 @@ from meshplan._apply.groups import Group, make_group
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.structure import local_groups, local_parameters
 from meshplan._errors import InvalidRequest, require
+from meshplan._files import StrPath
 from meshplan._state import Held, held_tensors
 from meshplan._tensor_types import check_type, named
 from meshplan._weights.patchwork import Patchwork
@@ -53,6 +54,7 @@ class Weights:
         self.buffers: dict[str, Tensor] = {}  # With the constants.
         self.evaluation_buffers: dict[str, Tensor] = {}  # Its literals may reuse names.
         self.stored: dict[str, Stored] = {}
+        self.source: StrPath | None = None  # The folder or file that they were read from.
         self._model, self._program = model, plan.program
         require(model not in _DISTRIBUTED, "the model is already distributed: apply a plan once")
 
