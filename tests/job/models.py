@@ -118,3 +118,29 @@ def assert_same(found, expected, tolerance=1e-3):
     for name, tensor in expected.items():
         distance = (found[name].double() - tensor.double()).norm()
         assert distance <= tolerance * tensor.double().norm(), name
+
+
+def tensors(model):
+    return dict(model.named_buffers()) | model.state_dict()
+
+
+def assert_drawn_alike(model, real):
+    """What the constructor sets is equal, and what it draws has its mean and spread."""
+    found = tensors(model)
+    for name, expected in tensors(real).items():
+        if expected.numel() < 2 or not expected.is_floating_point() or not expected.std():
+            assert expected.numel() == 1 or torch.equal(found[name], expected), name
+        elif name not in real.state_dict():
+            assert torch.equal(found[name], expected), name
+        else:
+            error = 6 * expected.std() / expected.numel() ** 0.5
+            assert abs(found[name].mean() - expected.mean()) < 1.5 * error, name
+            assert abs(found[name].std() - expected.std()) < error, name
+
+
+def snapshot(folder):
+    """Everything in it, with None for a folder."""
+    return {
+        str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
+        for path in folder.rglob("*")
+    }

@@ -18,12 +18,8 @@ from tests import zoo
 from tests.analysis import architectures
 from tests.analysis.eager import allocated_peak
 from tests.job import models
-from tests.job.models import apply, plan_for
+from tests.job.models import apply, assert_drawn_alike, plan_for, tensors
 from tests.training import products
-
-
-def tensors(model):
-    return dict(model.named_buffers()) | model.state_dict()
 
 
 def initial_weights(plans):
@@ -42,20 +38,6 @@ def test_one_seed_gives_the_same_weights_on_1_2_and_4_ranks(client, names):
     expected = initial_weights({name: plan_for(models.build(name)) for name in names})
     for found in ranks.on_gloo(2, initial_weights, two) + ranks.on_gloo(4, initial_weights, four):
         torch.testing.assert_close(found, expected, atol=0, rtol=0)
-
-
-def assert_drawn_alike(model, real):
-    """What the constructor sets is equal, and what it draws has its mean and spread."""
-    found = tensors(model)
-    for name, expected in tensors(real).items():
-        if expected.numel() < 2 or not expected.is_floating_point() or not expected.std():
-            assert expected.numel() == 1 or torch.equal(found[name], expected), name
-        elif name not in real.state_dict():
-            assert torch.equal(found[name], expected), name
-        else:
-            error = 6 * expected.std() / expected.numel() ** 0.5
-            assert abs(found[name].mean() - expected.mean()) < 1.5 * error, name
-            assert abs(found[name].std() - expected.std()) < error, name
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)
