@@ -10,22 +10,22 @@ from torch import Tensor, nn
 
 from meshplan._apply import failures, ranks
 from meshplan._apply.weights import Weights
+from meshplan._weights import companions
 from meshplan._weights.pretrained import Tensors, export_for
 
 
 def full_state_dict(model: nn.Module, weights: Weights, device: torch.device) -> dict[str, Any]:
     gather = functools.cache(_gathering(weights, device, None))  # Tied names share one copy.
-    state = model.state_dict(keep_vars=True)
+    state = _state(model, weights)
     return {name: gather(x) if isinstance(x, Tensor) else x for name, x in state.items()}
 
 
 def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, folder: Path) -> None:
     """Rank 0 is sent a tensor at a time, and writes it."""
-    state = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Tensor)}
+    state = {n: x for n, x in _state(model, weights).items() if isinstance(x, Tensor)}
     export = None
     with failures.agreeing():
         if ranks.rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
             like = functools.cache(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
             export = export_for(model, {name: like(tensor) for name, tensor in state.items()})
     wanted = ranks.from_rank(0, [] if export is None else export.wanted)
@@ -34,7 +34,7 @@ def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, fo
     problem = None
     try:
         if export is not None:
-            export.write(folder, values)
+            export.write(folder, companions.origins(model, weights.source), values)
     except Exception as error:
         problem = error
     for each in values:  # The others send it all, whatever has become of the file.
@@ -42,6 +42,12 @@ def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, fo
     with failures.agreeing():
         if problem is not None:
             raise problem
+
+
+def _state(model: nn.Module, weights: Weights) -> dict[str, Any]:
+    """The `state_dict`, with this rank's data in place of the objects that the model holds."""
+    data = {id(stored.held.tensor): stored.tensor for stored in weights.stored.values()}
+    return {name: data.get(id(x), x) for name, x in model.state_dict(keep_vars=True).items()}
 
 
 def _gathering(

@@ -20,8 +20,8 @@ from meshplan._errors import InvalidRequest
 from meshplan._tensor_types import as_bytes
 
 MODEL_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_ADAPTER_FILE = "adapter_model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 # What reading JSON of an unexpected form can raise.
 _BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -104,7 +104,7 @@ def _files(path: Path) -> list[Path]:
         )
     if (path / MODEL_FILE).exists():
         names = {MODEL_FILE}
-    elif (index := path / _INDEX_FILE).exists():
+    elif (index := path / INDEX_FILE).exists():
         try:
             names = {str(name) for name in json.loads(index.read_bytes())["weight_map"].values()}
         except _BAD_JSON:
@@ -113,8 +113,8 @@ def _files(path: Path) -> list[Path]:
             raise InvalidRequest(f"{index} names {lacking[0]!r}, which is not in its folder")
     else:
         names = {file.name for file in path.glob("*.safetensors")}
-    if (path / _ADAPTER_FILE).exists():
-        names.add(_ADAPTER_FILE)
+    if (path / ADAPTER_FILE).exists():
+        names.add(ADAPTER_FILE)
     if not names:
         raise InvalidRequest(f"{path} has no .safetensors file")
     return [path / name for name in sorted(names)]

@@ -1,5 +1,6 @@
 """The values that a caller gives as `weights`, under the model's own names."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from meshplan._weights.adapters import Adapters
 from meshplan._weights.conversions import Recipe
 from meshplan._weights.files import Folder
 from meshplan._weights.patchwork import Patchwork
+from meshplan._weights.state_dicts import stored_names, with_extra_state
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -27,7 +29,7 @@ class Given:
         stored = _open(source)
         adapters = Adapters(model)
         names = [name for held in tensors for name in held.names]
-        converted = {}
+        own_keys, converted = stored_names(model, tensors), {}
         if found := conversions.find_pretrained(model):
             prefix = adapters.base_name(found[0])
             inside = {adapters.base_name(n).removeprefix(prefix) for n in names}
@@ -37,7 +39,8 @@ class Given:
 
         def recipe(name: str) -> Recipe | None:
             base = adapters.base_name(name)
-            keys = [key for key in (name, adapters.saved_name(name), base) if key in stored]
+            known = own_keys.get(name, name), name, adapters.saved_name(name), base
+            keys = [key for key in known if key in stored]
             if base in converted and keys[:1] in ([], [base]):
                 return converted[base]
             return Recipe.as_stored(stored, keys[0]) if keys else None
@@ -49,13 +52,25 @@ class Given:
             for name in reversed(held.names)  # Of tied names, the first that is stored counts.
             if name in by_name
         }
-        self.unused = sorted(set(stored).difference(*(each.keys for each in by_name.values())))
+        values: Mapping[str, object] = source if isinstance(source, Mapping) else stored
+        extra = {
+            f"{path}._extra_state".lstrip("."): x for path, x in with_extra_state(model).items()
+        }
+        self._extra_states = [
+            (module, values[key]) for key, module in extra.items() if key in stored
+        ]
+        self.unused = sorted(set(stored).difference(extra, *(x.keys for x in by_name.values())))
         if not self._recipes:
             others = some_of(self.unused) or "nothing"
             raise InvalidRequest(f"they have none of the model's {some_of(names)}, but {others}")
 
     def __contains__(self, name: str) -> bool:
         return name in self._recipes
+
+    def set_extra_states(self) -> None:
+        """Gives modules the extra state that is among the values, as `load_state_dict` does."""
+        for module, state in self._extra_states:
+            module.set_extra_state(copy.deepcopy(state))
 
     def read(self, held: Held) -> Patchwork:
         name, tensor = held.names[0], held.tensor

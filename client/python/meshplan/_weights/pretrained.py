@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._errors import InvalidRequest
-from meshplan._files import replacing
-from meshplan._weights import conversions, files
+from meshplan._weights import companions, conversions, files, staging
 
 Tensors = dict[str, Tensor]
+
+# What a loader would prefer to a model's file, or would put on top of it.
+_RIVALS = (files.INDEX_FILE, "model-*-of-*.safetensors", "adapter_config.json", files.ADAPTER_FILE)
 
 
 class Export(abc.ABC):
@@ -20,8 +22,22 @@ class Export(abc.ABC):
 
     wanted: Sequence[Sequence[str]]
 
+    def write(self, folder: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        """`sources` are the folders that the model was loaded from."""
+
+        def stale(draft: Path) -> list[Path]:
+            patterns = _RIVALS if (draft / files.MODEL_FILE).exists() else ()
+            rivals = [file for pattern in patterns for file in folder.glob(pattern)]
+            return rivals + companions.superseded(draft, folder)
+
+        with staging.staged(folder, stale) as draft:
+            self._fill(draft, sources, values)
+            companions.copy_to(draft, folder, sources)
+            if (folder / "README.md").exists():  # PEFT writes a blank model card.
+                (draft / "README.md").unlink(missing_ok=True)
+
     @abc.abstractmethod
-    def write(self, folder: Path, values: Iterator[Tensors]) -> None: ...
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None: ...
 
 
 def export_for(model: nn.Module, types: Tensors) -> Export:
@@ -40,13 +56,13 @@ class _Plain(Export):
     def __init__(self, types: Tensors) -> None:
         self.wanted, self._types = [[name] for name in types], types
 
-    def write(self, folder: Path, values: Iterator[Tensors]) -> None:
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
         types = {
             key: like
             for names in self.wanted
             for key, like in self._as_stored({name: self._types[name] for name in names}).items()
         }
-        with replacing(folder / files.MODEL_FILE) as file:
+        with (draft / files.MODEL_FILE).open("wb") as file:
             writer = files.Writer(file, types)
             for tensors in map(self._as_stored, values):
                 while tensors:
@@ -67,20 +83,21 @@ class _Pretrained(_Plain):
         sets = conversions.stored_together(model, (name for name in names if name not in skipped))
         self.wanted = [[prefix + name for name in each] for each in sets]
 
-    def write(self, folder: Path, values: Iterator[Tensors]) -> None:
-        super().write(folder, values)
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        super()._fill(draft, sources, values)
         config = copy.deepcopy(self._model.config)
         config.architectures = [type(self._model).__name__]
         # Loading converts to it, so it must not round the master weights.
-        dtypes = [each.dtype for each in self._model.parameters() if each.is_floating_point()]
+        likes = (self._types.get(self._prefix + n, x) for n, x in self._model.named_parameters())
+        dtypes = [like.dtype for like in likes if like.is_floating_point()]
         config.dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
         if self._model.is_remote_code():
             from transformers.dynamic_module_utils import custom_object_save
 
-            custom_object_save(self._model, folder, config=config)
-        config.save_pretrained(folder)
+            custom_object_save(self._model, draft, config=config)
+        config.save_pretrained(draft)
         if self._model.can_generate():
-            self._model.generation_config.save_pretrained(folder)
+            companions.write_generation_config(self._model, draft, sources)
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         inside = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
@@ -101,6 +118,6 @@ class _Adapters(Export):
         }
         self.wanted = [[name] for name, like in types.items() if id(like) in saved]
 
-    def write(self, folder: Path, values: Iterator[Tensors]) -> None:
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
         adapters = {name: tensor for each in values for name, tensor in each.items()}
-        self._model.save_pretrained(str(folder), state_dict=self._types | adapters)
+        self._model.save_pretrained(str(draft), state_dict=self._types | adapters)
