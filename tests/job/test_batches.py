@@ -56,7 +56,8 @@ def test_the_loader_starts_anywhere_and_can_be_read_again(one_device):
     assert len(loader) == 3 and list(loader) == list(loader)
     assert list(loader)[1:] == list(planned.loader(range(17), list, seed=1, start=1))
     assert list(loader) != list(planned.loader(range(17), list, seed=2))
-    assert not list(planned.loader(range(17), list, start=9)) + list(planned.loader([], list))
+    assert list(planned.loader(range(17), list, seed=1, start=7)) == list(loader)[1:]
+    assert not list(planned.loader([], list, start=9))
     for options, message in [
         ({"dataset": iter([])}, "dataset must have a length"),
         ({"start": -1}, "start must be a count"),
