@@ -28,12 +28,17 @@ class Recipe:
         return Recipe([key], lambda: Patchwork.whole(stored[key]))
 
 
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a model of transformers."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, kind)
+
+
 def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
     """The start of its tensors' names and the model of transformers, if `model` has just one."""
-    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     outermost: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
-        if isinstance(module, kind) and not path.startswith(tuple(outermost)):
+        if is_pretrained(module) and not path.startswith(tuple(outermost)):
             outermost[f"{path}." if path else ""] = module
     return outermost.popitem() if len(outermost) == 1 else None
 

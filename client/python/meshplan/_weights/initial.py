@@ -5,30 +5,28 @@ others draws no numbers, so a value depends neither on the mesh nor on what else
 """
 
 import contextlib
-import functools
 import hashlib
-import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from meshplan._errors import InvalidRequest
 from meshplan._state import held_tensors
-from meshplan._weights import conversions
+from meshplan._weights import conversions, initializers
 from meshplan._weights.adapters import Adapters
-
-Step = Callable[[], object]
-
-_RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
+from meshplan._weights.initializers import Step, Steps
+from meshplan._weights.overrides import Overrides
+from meshplan._weights.state_dicts import stored_names
 
 
 class Initializer:
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._model, self._seed, self._adapters = model, seed, Adapters(model)
         self._stand_ins = {held.names[0]: held for held in held_tensors(model)}
-        self._persistent = set(model.state_dict(keep_vars=True))
+        self._originals = {name: held.tensor for name, held in self._stand_ins.items()}
+        self._persistent = stored_names(model, self._stand_ins.values())
         _, pretrained = conversions.find_pretrained(model) or ("", None)
         self._optional = list(getattr(pretrained, "_keys_to_ignore_on_load_missing", None) or ())
 
@@ -43,49 +41,88 @@ class Initializer:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Surrounds calls of `value`, and shields the model's own tensors from them."""
-        originals = [(held, held.tensor) for held in self._stand_ins.values()]
         try:
-            for held, tensor in originals:
-                held.replace(_like(tensor, torch.empty_like(tensor, device="meta")))
+            if any(tensor.is_meta for tensor in self._originals.values()):
+                self._overrides = Overrides(self._model, self._adapters)
+                for held in self._stand_ins.values():
+                    held.replace(_like(held.tensor, torch.empty_like(held.tensor, device="meta")))
             yield
         finally:
-            for held, tensor in originals:
-                held.replace(tensor)
+            for name, held in self._stand_ins.items():
+                held.replace(self._originals[name])
 
     def value(self, name: str) -> Tensor | None:
-        """A whole tensor on the CPU, or None if the initializers leave any of it unset."""
-        held = self._stand_ins[name]
+        """A whole tensor on the CPU, or None if the initializers leave any of it unset.
+
+        Raises InvalidRequest if other code has set it too.
+        """
         # A constructor ties tensors after it has initialized each under its own name.
-        for alias, steps in ((each, s) for each in held.names for s in self._attempts(each)):
-            if held.tensor.is_floating_point():
-                value = self._run(alias, steps, torch.nan)
-                is_set = not (value.is_meta or value.isnan().any())
-            else:
-                value, again = self._run(alias, steps, 0), self._run(alias, steps, 1)
-                is_set = not value.is_meta and torch.equal(value, again)
-            if is_set:
-                return value
+        aliases = sorted(self._stand_ins[name].names, key=self._is_borrowed)
+        for alias in aliases:
+            steps = self._steps(alias)
+            for attempt in steps.attempts():
+                if (value := self._set_by(alias, attempt)) is not None:
+                    is_visited = bool(steps.visits) and attempt[0] is steps.visits[0]
+                    self._check_not_overridden(name, alias, is_visited)
+                    return value
         return None
 
-    def _attempts(self, name: str) -> list[list[Step]]:
-        """What a constructor runs that may write the tensor: in its module, then in outer ones."""
+    def _set_by(self, name: str, steps: Sequence[Step]) -> Tensor | None:
+        if getattr(*self._slot(name)).is_floating_point():
+            value = self._run(name, steps, torch.nan)
+            return None if value.is_meta or value.isnan().any() else value
+        value, again = self._run(name, steps, 0), self._run(name, steps, 1)
+        return None if value.is_meta or not torch.equal(value, again) else value
+
+    def _check_not_overridden(self, name: str, alias: str, is_visited: bool) -> None:
+        steps = self._steps(alias)
+        # On the meta device, transformers leaves out its `_init_weights`.
+        if any(map(conversions.is_pretrained, modules := self._around(alias))):
+            repeated = [step for step in steps.all if step not in steps.visits]
+        else:
+            others = [each for each in self._stand_ins[name].names if each != alias]
+            repeated = steps.all + [step for each in others for step in self._steps(each).visits]
+        count = self._count_writes(alias, repeated)
+        if cause := self._overrides.find(self._originals[name], alias, modules, count, is_visited):
+            raise InvalidRequest(
+                f"{name!r} is on the meta device, and got its value from {cause}, which cannot be "
+                "run again. Move that code to the reset_parameters of its module or of one around "
+                "it, build the model on a real device on rank 0, or pass the value in weights"
+            )
+
+    def _count_writes(self, name: str, steps: Sequence[Step]) -> int:
+        """By how much the steps raise the version of a tensor on the meta device."""
+        stand_in = getattr(*self._slot(name))
+        before: int = stand_in._version
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("meta"):
+            for step in steps:
+                with contextlib.suppress(Exception):  # Then no constructor has run it there.
+                    step()
+        current = getattr(*self._slot(name))
+        setattr(*self._slot(name), stand_in)
+        return int(stand_in._version - before if current is stand_in else current._version)
+
+    def _steps(self, name: str) -> Steps:
+        modules = self._around(name)
+        if not self._adapters.is_added(name):
+            return Steps.along(modules, name, self._overrides.reaching(modules))
+        adapt = self._adapters.initializer(name)
+        return Steps([*initializers.resets(modules[0]), adapt] if adapt else [], [])
+
+    def _around(self, name: str) -> list[nn.Module]:
+        """The tensor's module, then the outer ones."""
         path = name.split(".")[:-1]
-        modules = [self._model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1)]
-        resets = [step for module in modules for step in _methods(module, _RESETS)]
-        if self._adapters.is_added(name):
-            adapt = self._adapters.initializer(name)
-            return [[*resets, adapt]] if adapt else []
-        # As in transformers, a model's `_init_weights(module)` then visits each of its modules.
-        visits: list[Step] = []
-        for index, module in enumerate(modules):
-            visitors = (v for m in modules[index:] for v in _methods(m, ["_init_weights"], module))
-            visits += list(visitors)[:1]
-        # It mostly overwrites what the resets draw, so trying without them halves the time.
-        return [steps for steps in (visits, resets and resets + visits) if steps]
+        return [self._model.get_submodule(".".join(path[:n])) for n in range(len(path), -1, -1)]
+
+    def _slot(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self._model.get_submodule(path), attribute
+
+    def _is_borrowed(self, name: str) -> bool:
+        return self._slot(name) in self._overrides.writes.borrowed
 
     def _run(self, name: str, steps: Sequence[Step], fill: float) -> Tensor:
-        path, _, attribute = name.rpartition(".")
-        module = self._model.get_submodule(path)
+        module, attribute = self._slot(name)
         stand_in = getattr(module, attribute)
         is_narrow = stand_in.is_floating_point() and stand_in.itemsize < 4
         dtype = torch.float32 if is_narrow else stand_in.dtype
@@ -105,17 +142,6 @@ class Initializer:
             raise InvalidRequest(f"{name!r} cannot be initialized: {error!r}") from error
         finally:
             setattr(module, attribute, stand_in)
-
-
-def _methods(module: nn.Module, names: Sequence[str], *args: object) -> Iterator[Step]:
-    """Calls of those methods that the module has, and that take these arguments."""
-    for name in names:
-        if hasattr(type(module), name):  # Not those that a wrapper takes from what it wraps.
-            try:
-                inspect.signature(getattr(module, name)).bind(*args)
-            except TypeError:
-                continue
-            yield functools.partial(getattr(module, name), *args)
 
 
 def _like(original: Tensor, data: Tensor) -> Tensor:
