@@ -64,7 +64,8 @@ bool IsWritten(const c10::Argument& formal) {
 
 absl::Status CheckAllowed(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  if (IsAmong(schema, kAssertions)) return absl::OkStatus();
+  if (IsAmong(schema, kAssertions) || schema.name().starts_with("meshplan::"))
+    return absl::OkStatus();
   if (op.hasTag(at::Tag::data_dependent_output)) {
     return Invalid(kNeedsValues);
   }

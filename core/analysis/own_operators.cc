@@ -63,6 +63,8 @@ void Register() {
       "causal_attention(Tensor query, Tensor key, Tensor value, int part, float dropout_p, "
       "float? scale, bool enable_gqa) -> Tensor",
       CausalAttention);
+  // It has no kernel: a simulation follows the node's backward.
+  library.def("with_backward(Tensor[] values, Tensor[] sources, Tensor[] saved) -> Tensor[]");
 }
 
 }  // namespace

@@ -1,10 +1,15 @@
 #include "core/analysis/simulator.h"
 
+#include <ATen/core/Reduction.h>
+
 #include <algorithm>
+#include <array>
 
 #include "absl/cleanup/cleanup.h"
 #include "core/analysis/autograd.h"
 #include "core/analysis/custom_op.h"
+#include "core/analysis/interpreter.h"
+#include "core/analysis/replay/collective.h"
 #include "core/analysis/torch_types.h"
 #include "core/graph/key.h"
 
@@ -21,14 +26,46 @@ Graph CallOf(Node node, const Operator& op, absl::Span<const at::Tensor> values)
 }
 
 // On the CPU, `one_hot` would read its operand's values to check them.
-Tensors Run(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
-            const FakeDevice& device) {
-  const int64_t classes = node.op == "aten.one_hot" ? std::get<int64_t>(op.args()[1].data) : 0;
-  if (classes <= 0) return op.Call(values, device.device());
-  const at::Tensor& indices = values[node.Operands().front()];
+at::Tensor OneHot(const at::Tensor& indices, int64_t classes) {
   at::DimVector shape(indices.sizes());
   shape.push_back(classes);
-  return {indices.new_zeros(shape).scatter_(-1, indices.unsqueeze(-1), 1)};
+  return indices.new_zeros(shape).scatter_(-1, indices.unsqueeze(-1), 1);
+}
+
+// A smoothed mean over weighted classes selects the valid labels, whose number depends on values.
+bool SelectsLabels(const Node& bound) {
+  return std::holds_alternative<Argument::Value>(bound.Find("weight")->data) &&
+         bound.Find("reduction")->data == Argument{int64_t{at::Reduction::Mean}}.data &&
+         bound.Find("label_smoothing")->data != Argument{0.0}.data;
+}
+
+// A product's backward looks for zeros in its input. With some, it works in up to five more tensors
+// like that input, and in masks and counts of 11 bytes an element.
+Tensors Product(const at::Tensor& input, const at::Tensor& result) {
+  if (!result.requires_grad()) return {result};
+  return RecordFunction({input}, {result.detach()},
+                        [saved = std::array{SavedTensorHooks::Save(input),
+                                            SavedTensorHooks::Save(result)}](Tensors) mutable {
+                          const at::Tensor input = std::exchange(saved, {})[0]().detach();
+                          const at::Tensor work = input.new_empty(
+                              {input.numel(), 5 * input.element_size() + 11}, at::kByte);
+                          return Tensors{input.clone()};
+                        });
+}
+
+Tensors Run(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
+            const FakeDevice& device) {
+  if (node.op == "aten.prod" || node.op == "aten.cumprod") {
+    return Product(values[node.Operands().front()], op.Call(values, device.device()).front());
+  }
+  const int64_t classes = node.op == "aten.one_hot" ? std::get<int64_t>(op.args()[1].data) : 0;
+  if (classes > 0) return {OneHot(values[node.Operands().front()], classes)};
+  if (node.op != "aten.cross_entropy_loss") return op.Call(values, device.device());
+  Node sum{.op = node.op, .args = op.args()};
+  if (!SelectsLabels(sum)) return op.Call(values, device.device());
+  sum.Find("reduction")->data = int64_t{at::Reduction::Sum};
+  const at::Tensor total = Operator::Bind(sum)->Call(values, device.device()).front();
+  return {total.div(total.new_empty({}))};
 }
 
 // Keeps this many more bytes until the backward of the node that returned `outputs`.
@@ -49,10 +86,11 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
   const absl::Cleanup restore = [this, outer = device_.SwapCorrection({})] {
     device_.SwapCorrection(outer);
   };
-  if (node.is_custom()) {
+  if (node.is_custom() || node.backward) {
     Tensors operands;
     for (ValueId id : node.Operands()) operands.push_back(values[id]);
-    return RunCustomOp(*node.rule, operands, device_);
+    return node.backward ? WithBackward(node, operands)
+                         : RunCustomOp(*node.rule, operands, device_);
   }
   if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
 
@@ -69,6 +107,32 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
   functions_.push_back({begin, NextSequenceNumber(), {{source, entry->backward_scale}, backward}});
   if (measurement_ != nullptr) SaveBytes(entry->unseen_bytes, outputs, device_);
   return outputs;
+}
+
+Tensors Simulator::WithBackward(const Node& node, absl::Span<const at::Tensor> operands) {
+  const auto results = operands.first(node.outputs.size());
+  const auto sources = operands.subspan(results.size(), node.backward->outputs.size());
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(sources, &at::Tensor::requires_grad)) {
+    Tensors outputs;
+    for (const at::Tensor& result : results) outputs.push_back(result.detach());
+    return outputs;
+  }
+  std::vector<SavedTensorHooks::Unpack> saved;
+  for (const at::Tensor& tensor : operands.subspan(results.size() + sources.size())) {
+    saved.push_back(SavedTensorHooks::Save(tensor));
+  }
+  auto backward = [this, graph = node.backward, saved = std::move(saved)](Tensors inputs) mutable {
+    for (const SavedTensorHooks::Unpack& unpack : std::exchange(saved, {})) {
+      inputs.push_back(unpack().detach());
+    }
+    const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
+      return RunCollective(collective, input, device_);
+    };
+    return OrThrow(OrThrow(Interpreter::Create(*graph, device_.device()))
+                       .Run(inputs, {.call = std::bind_front(&Simulator::Call, this),
+                                     .run_collective = run_collective}));
+  };
+  return RecordFunction(sources, results, std::move(backward));
 }
 
 void Simulator::BeforeFunction(std::optional<uint64_t> function) {

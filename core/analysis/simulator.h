@@ -44,6 +44,9 @@ class Simulator {
     FakeDevice::Correction correction;
   };
 
+  // For a node with a backward graph, which then runs on the same device.
+  Tensors WithBackward(const Node& node, absl::Span<const at::Tensor> operands);
+
   // The entry that corrects a call, if there is one, and how.
   std::pair<const Calibration::Entry*, Pace::Source> LookUp(Graph call);
 

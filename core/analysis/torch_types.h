@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "core/graph/tensor_type.h"
 
 using Tensors = std::vector<at::Tensor>;
@@ -25,6 +26,13 @@ inline constexpr char kNeedsValues[] =
 
 // Runs `body`. What it throws becomes an INVALID_ARGUMENT of one line.
 absl::Status Catch(absl::FunctionRef<void()> body);
+
+// The reverse of `Catch`, for code that LibTorch calls.
+template <typename T>
+T OrThrow(absl::StatusOr<T> result) {
+  TORCH_CHECK(result.ok(), result.status().message());
+  return *std::move(result);
+}
 
 // Without it, LibTorch's warnings would go to the standard error of a server.
 c10::WarningHandler* SilentHandler();

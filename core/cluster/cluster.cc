@@ -185,11 +185,11 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster) {
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes) {
   if (mesh.size() > kMaxMeshAxes) {
     return Invalid("mesh has ", mesh.size(), " axes, but the limit is ", kMaxMeshAxes);
   }
-  double devices = 1;  // A product of six ints can overflow any integer.
+  double devices = meshes;  // A product of six ints can overflow any integer.
   for (int size : mesh) {
     if (size < 1) return Invalid("mesh has an axis of size ", size, ", but sizes must be positive");
     devices *= size;

@@ -67,7 +67,7 @@ absl::StatusOr<Cluster> ParseCluster(std::string_view text);
 absl::Status ValidateCluster(const Cluster& cluster);
 
 // Checks that the mesh has exactly the cluster's devices.
-absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster);
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes = 1);
 
 }  // namespace meshplan
 

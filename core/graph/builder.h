@@ -31,7 +31,8 @@ class GraphBuilder {
   void AddNode(Node node);
   void AddOutput(std::string_view name);
   void AddFixedArgument(FixedArgument argument);
-  void NameOutputs(std::vector<std::string> names) { graph_.output_names = std::move(names); }
+  void NameOutput(std::string name) { graph_.output_names.push_back({std::move(name)}); }
+  void SetLossKey(std::string key) { graph_.loss_key = std::move(key); }
 
   // Reports the first fault, as `ValidateGraph` does.
   absl::StatusOr<Graph> Build(const GraphLimits& limits = {}) &&;

@@ -42,7 +42,17 @@ Argument* Node::Find(std::string_view argument) {
 
 std::string Mention(const Node& node) {
   const std::string op = absl::StrCat(node.op, node.overload.empty() ? "" : ".", node.overload);
-  return absl::StrCat("node ", Quoted(node.name), " (", Quoted(op), ")");
+  const std::string module =
+      node.module_path.empty() ? "" : " of module " + Quoted(node.module_path);
+  return absl::StrCat("node ", Quoted(node.name), " (", Quoted(op), ")", module);
+}
+
+bool UpdatesStatistics(const Node& bound) {
+  const Argument* mean = bound.Find("running_mean");
+  if (mean == nullptr || !std::holds_alternative<Argument::Value>(mean->data)) return false;
+  return std::ranges::any_of(bound.args, [](const Argument& arg) {
+    return arg == Argument{true, "training"} || arg == Argument{true, "use_input_stats"};
+  });
 }
 
 ValueId Graph::AddValue(std::string name) {

@@ -57,10 +57,13 @@ struct Input {
   InputKind kind = InputKind::kUser;
   TensorType type;
   bool requires_grad = false;
-  std::vector<std::string> aliases;  // The model's other names for this tensor.
-  std::string argument;              // For a user input, its place in the model's call.
-  std::string data;                  // For a small constant, its elements.
-  std::optional<double> pad;         // For a user input, what fills a smaller tensor up.
+  std::vector<std::string> aliases;   // The model's other names for this tensor.
+  std::string argument;               // For a user input, its place in the model's call.
+  std::string data;                   // For a small constant, its elements.
+  std::optional<double> pad;          // For a user input, what fills a smaller tensor up.
+  std::optional<DType> stored_dtype;  // Of a parameter that is cast to `type` for use.
+
+  DType stored() const { return stored_dtype.value_or(type.dtype); }
 
   bool operator==(const Input&) const = default;
 };
@@ -85,6 +88,12 @@ struct OpRule {
 // The op of a node that has a `collective`. Its one argument is the tensor.
 inline constexpr std::string_view kCollectiveOp = "meshplan.collective";
 
+// The op of a node that has a `backward`. Its arguments are three lists of tensors: values, which
+// it returns as they are; sources, which get gradients; and what is saved for computing those.
+inline constexpr std::string_view kWithBackwardOp = "meshplan.with_backward";
+
+struct Graph;
+
 struct Node {
   std::string name;
   std::string op;        // "aten.add"
@@ -95,6 +104,10 @@ struct Node {
   bool no_grad = false;
   std::optional<DType> autocast;
   std::optional<OpRule> rule;
+  // From the gradients of the outputs, and the saved tensors, to the gradients of the sources.
+  std::shared_ptr<const Graph> backward;
+  bool keeps_dtype = false;      // A precision does not narrow it.
+  bool balances_router = false;  // It is part of a router's balancing loss.
 
   // Only in programs.
   std::optional<Collective> collective;
@@ -114,8 +127,17 @@ struct Node {
   Argument* Find(std::string_view argument);
 };
 
-// For a message: `node "y" ("aten.add.Tensor")`.
+// For a message: `node "y" ("aten.add.Tensor") of module "layers.3"`.
 std::string Mention(const Node& node);
+
+// Whether it changes a normalization's running statistics, which no schema says.
+bool UpdatesStatistics(const Node& bound);
+
+// What an output after the loss is called.
+struct OutputName {
+  std::string name;
+  bool is_update = false;  // It is the value that the pass leaves in the input of this name.
+};
 
 // A forward pass. Every value is defined once, by an input or a node, before any node reads it.
 struct Graph {
@@ -124,7 +146,9 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> outputs;  // The first is the loss.
   std::vector<FixedArgument> fixed_arguments;
-  std::vector<std::string> output_names;  // The caller's, for the outputs after the loss.
+  std::vector<OutputName> output_names;
+  std::string loss_key;           // Where the model's result has the loss, if the caller named it.
+  std::optional<DType> autocast;  // That which was around the capture.
   // The model in eval mode, if it was captured. One without nodes says that it is this one.
   std::shared_ptr<const Graph> evaluation;
 

@@ -40,6 +40,7 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
   for (int axis : node.seed_axes.value_or(Axes())) Add(axis);
   Add(node.rule.has_value());
   if (node.rule) Add(*node.rule);
+  if (node.backward) Add(*node.backward);  // The op says whether there is one.
   return *this;
 }
 

@@ -87,7 +87,8 @@ struct Stage {
   std::vector<int> shared_groups;
 };
 
-// How a batch passes through the stages: in turn on one mesh, and else one forward, one backward.
+// How a batch passes through the stages: in turn on one mesh or with one micro-batch, and else one
+// forward, one backward.
 struct Schedule {
   int micro_batches = 1;
   int meshes = 1;  // Stage i runs on mesh i modulo this number.
@@ -98,6 +99,7 @@ struct Schedule {
 struct ProgramOutput {
   std::string name, value;
   std::optional<Split> rows;  // Without them, it is the mean over the micro-batches.
+  bool is_update = false;     // As in `OutputName`.
 };
 
 // What every rank runs in a training step: the prologue, and for each micro-batch its stages'
@@ -120,6 +122,8 @@ struct Program {
   std::string loss;
   std::vector<ProgramOutput> outputs;
   std::shared_ptr<const Program> evaluation;
+  // By mesh, or empty: what a device still holds of earlier programs' weights and optimizer state.
+  std::vector<int64_t> idle_bytes;
 
   // By parameter: its group, or null.
   std::vector<const ParameterGroup*> GroupsByParameter() const {

@@ -121,6 +121,26 @@ class Validator {
     RETURN_IF_ERROR(CheckLimit("the size of outputs", node.outputs.size(), limits_.list_length));
     for (ValueId value : node.outputs) RETURN_IF_ERROR(Define("an output's name", value));
     if (node.rule) RETURN_IF_ERROR(CheckRule(node), "in its rule, ");
+    return node.backward || node.op == kWithBackwardOp ? CheckBackward(node) : absl::OkStatus();
+  }
+
+  // The backward graph itself has been checked when it was built.
+  static absl::Status CheckBackward(const Node& node) {
+    if (!node.backward || node.op != kWithBackwardOp || node.rule) {
+      return Invalid("backward must be set exactly for ", kWithBackwardOp, ", which takes no rule");
+    }
+    std::vector<size_t> sizes;
+    for (const Argument& arg : node.args) {
+      const auto* list = std::get_if<Argument::List>(&arg.data);
+      if (list != nullptr && arg.name.empty()) sizes.push_back(list->size());
+    }
+    const Graph& backward = *node.backward;
+    if (node.args.size() != 3 || sizes.size() != 3 || sizes[0] != node.outputs.size() ||
+        sizes[0] + sizes[2] != backward.inputs.size() || sizes[1] != backward.outputs.size()) {
+      return Invalid("its arguments must be three lists, by position: a value for each output, a ",
+                     "source for each output of backward, and the inputs of backward that follow ",
+                     "the values' gradients");
+    }
     return absl::OkStatus();
   }
 
@@ -210,9 +230,10 @@ class Validator {
       return Invalid("graph.output_names has ", graph_.output_names.size(), " names for ",
                      graph_.outputs.size() - 1, " outputs after the loss");
     }
-    for (const std::string& name : graph_.output_names) {
-      RETURN_IF_ERROR(CheckLength("a name in graph.output_names", name));
+    for (const OutputName& output : graph_.output_names) {
+      RETURN_IF_ERROR(CheckLength("a name in graph.output_names", output.name));
     }
+    RETURN_IF_ERROR(CheckLength("graph.loss_key", graph_.loss_key));
     return CheckLimit("the size of graph.fixed_arguments", graph_.fixed_arguments.size(),
                       limits_.list_length);
   }

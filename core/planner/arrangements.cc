@@ -41,15 +41,14 @@ std::vector<double> InFlight(const Arrangement& arrangement) {
   return counts;
 }
 
-std::string_view PipelineObstacle(const Model& model, const Rows& rows,
-                                  const Arrangement& arrangement) {
+std::string_view PipelineObstacle(const Model& model, const Arrangement& arrangement) {
   const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
   const std::vector<Partition::Segment>& segments = model.partition.segments;
   if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
-  if (rows.interaction) return "the rows of its batch interact";
   if (int64_t{meshes} * interleave > segments.size()) return "it has too few layers for the stages";
-  if (micro_batches < meshes) return "a pipeline needs a micro-batch for each mesh";
-  if (interleave > 1 && micro_batches % meshes != 0) {
+  if (micro_batches > 1 && micro_batches < meshes)
+    return "a pipeline needs a micro-batch for each mesh";
+  if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
     return "interleaving needs the same number of micro-batches for each mesh";
   }
   for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {
@@ -63,24 +62,34 @@ std::string_view PipelineObstacle(const Model& model, const Rows& rows,
   return "";
 }
 
-std::vector<Arrangement> Arrangements(const Model& model, const Rows& rows,
-                                      const PlanOptions& options) {
+std::vector<Arrangement> Arrangements(const Workload& workload) {
+  const PlanOptions& options = workload.options();
+  const auto& [model, rows, pins] = workload.whole();
   const auto devices = static_cast<int>(options.cluster.devices());
+  const bool may_accumulate = options.per_micro_batch || !(rows.interaction || rows.router);
   const std::vector<int> counts =
-      options.micro_batches > 0 ? std::vector{options.micro_batches}
-                                : Divisors(rows.interaction ? 1 : rows.max_parts, kMaxMicroBatches);
+      workload.micro_batches() > 0
+          ? std::vector{workload.micro_batches()}
+          : Divisors(may_accumulate ? rows.max_parts : 1, kMaxMicroBatches);
+  std::vector<Arrangement> arrangements;
+  if (const std::optional<Residence>& residence = options.residence) {
+    for (int count : counts) {
+      const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
+      if (PipelineObstacle(model, only).empty()) arrangements.push_back(only);
+    }
+    return arrangements;
+  }
   const bool may_pipeline =
       options.mesh.empty() &&
       absl::c_none_of(options.pins, [](const Pin& pin) { return pin.offload == true; });
-  std::vector<Arrangement> arrangements;
   for (int meshes : Divisors(devices, may_pipeline ? kMaxMeshes : 1)) {
     const std::vector<Mesh> shapes =
         options.mesh.empty() ? MeshesOf(devices / meshes, options.cluster.devices_per_node)
                              : std::vector{options.mesh};
     for (int micro_batches : counts) {
+      if (micro_batches < meshes) continue;  // The meshes would only wait for each other.
       for (int interleave = 1; interleave <= kMaxInterleave; ++interleave) {
-        if (!PipelineObstacle(model, rows, {{}, meshes, interleave, micro_batches}).empty())
-          continue;
+        if (!PipelineObstacle(model, {{}, meshes, interleave, micro_batches}).empty()) continue;
         for (const Mesh& mesh : shapes)
           arrangements.push_back({mesh, meshes, interleave, micro_batches});
       }

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/planner/plan.h"
+#include "core/planner/workload.h"
 #include "core/sharding/model.h"
-#include "core/sharding/rows.h"
 
 namespace meshplan {
 
@@ -15,13 +15,11 @@ namespace meshplan {
 std::vector<double> InFlight(const Arrangement& arrangement);
 
 // Why the model cannot run as this pipeline, or an empty text.
-std::string_view PipelineObstacle(const Model& model, const Rows& rows,
-                                  const Arrangement& arrangement);
+std::string_view PipelineObstacle(const Model& model, const Arrangement& arrangement);
 
 // All that the options leave open. A mesh has one axis, or a second one inside the nodes. Those
 // without a pipeline and with the fewest micro-batches come first.
-std::vector<Arrangement> Arrangements(const Model& model, const Rows& rows,
-                                      const PlanOptions& options);
+std::vector<Arrangement> Arrangements(const Workload& workload);
 
 }  // namespace meshplan
 

@@ -50,6 +50,24 @@ Path ModuleOf(const Model& model, const Partition::Segment& segment) {
   return module.value_or(Path());
 }
 
+// The numbered module that a segment lies in, such as "layers.3", or the first of those that it
+// spans. Empty if there is none.
+Path LayerOf(const Model& model, const Partition::Segment& segment) {
+  const auto is_number = [](const std::string& part) {
+    return absl::c_all_of(part, absl::ascii_isdigit);
+  };
+  Path module = ModuleOf(model, segment);
+  if (const auto number = absl::c_find_if(module, is_number); number != module.end()) {
+    return {module.begin(), number + 1};
+  }
+  for (ValueId parameter : segment.parameters) {
+    Path name = NameIn(model, segment, parameter);
+    const auto number = absl::c_find_if(name, is_number);
+    if (number != name.end() && model.type(parameter).rank() > 1) return {name.begin(), number + 1};
+  }
+  return {};
+}
+
 std::vector<ParameterLayout> Parameters(const Model& model, const Layout& layout,
                                         const Partition::Segment& segment, const Path& module) {
   std::vector<ParameterLayout> layouts;
@@ -188,11 +206,8 @@ std::vector<int> LayerBorders(const Model& model) {
   Path last;
   int end = 0;
   for (int index = 0; index < count; ++index) {
-    Path layer = ModuleOf(model, model.partition.segments[index]);
-    const auto number = absl::c_find_if(
-        layer, [](const std::string& part) { return absl::c_all_of(part, absl::ascii_isdigit); });
-    if (number == layer.end()) continue;
-    layer.erase(number + 1, layer.end());
+    const Path layer = LayerOf(model, model.partition.segments[index]);
+    if (layer.empty()) continue;
     if (layer != std::exchange(last, layer)) borders.push_back(index);
     end = index + 1;
   }

@@ -26,6 +26,7 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   Layout layout = meshplan::LayoutOf(space_, candidate.solution, model_);
   if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
   layout.cuts = candidate.cuts;
+  layout.idle_bytes = pins_.idle_bytes;
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);
   return layout;

@@ -41,6 +41,7 @@ absl::StatusOr<std::unique_ptr<MeshPlanner>> MeshPlanner::Make(Workload& workloa
 
 absl::StatusOr<Candidate> MeshPlanner::Evaluate(Candidate candidate) {
   candidate.planner = this;
+  if (!pins_.cuts.empty()) candidate.cuts = pins_.cuts;
   return evaluator_.Evaluate(std::move(candidate));
 }
 
@@ -80,7 +81,7 @@ absl::Status MeshPlanner::FitPipeline(double traffic_weight, int64_t budget, Dea
   constexpr int kMaxPipelineRounds = 4;
   std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
   const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
-                              arrangement_.interleave, allowed.front());
+                              arrangement_.interleave, allowed.front(), pins_.cuts);
   for (int round = 0; round < kMaxPipelineRounds && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
     if (!result) break;
@@ -136,6 +137,7 @@ absl::StatusOr<Candidate> MeshPlanner::Smallest() {
                      Evaluate({.solution = *search.Fastest(estimate * factor).solution}));
     take(other);
   }
+  if (arrangement_.meshes > 1) return smallest;
   ASSIGN_OR_RETURN(const std::vector<Candidate> with_regions, refiner_.Smallest(smallest));
   std::ranges::for_each(with_regions, take);
   return smallest;

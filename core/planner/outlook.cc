@@ -95,8 +95,7 @@ Outlook::Outlook(const Workload& workload) : workload_(workload) {
 
 std::vector<Outlook::Guess> Outlook::Guesses(int64_t budget) const {
   std::vector<Guess> guesses;
-  const Workload::Part& whole = workload_.whole();
-  for (Arrangement& arrangement : Arrangements(whole.model, whole.rows, workload_.options())) {
+  for (Arrangement& arrangement : Arrangements(workload_)) {
     Guess& guess = guesses.emplace_back(std::move(arrangement));
     for (bool splits_weights : {false, true}) Consider(splits_weights, budget, guess);
   }

@@ -25,6 +25,7 @@ struct PlacementPin {
 
 struct ParameterPin : PlacementPin {
   std::optional<bool> sharded;
+  std::optional<ParameterOption> resident;  // Of its storage, only the axes are fixed.
 };
 
 // The user's pins, applied to a model.
@@ -35,6 +36,9 @@ struct Pins {
   std::vector<PlacementPin> inputs;                   // By segment, with one more for the loss.
   absl::flat_hash_map<NodeId, PlacementPin> queries;  // Of attention nodes.
   std::optional<Roles> roles;                         // Of a standard layout.
+  std::vector<int> cuts;                              // Of a residence, as in a layout,
+  std::vector<int64_t> idle_bytes;                    // and so are these.
+  bool sums_under_autocast = true;  // Whether devices may hold terms of what autocast narrows.
 };
 
 // Checks what can be checked without the model.

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -49,6 +50,22 @@ struct StandardLayout {
   bool operator==(const StandardLayout&) const = default;
 };
 
+// Where a running job keeps one parameter.
+struct ResidentParameter {
+  std::vector<std::optional<Split>> splits;  // By mesh axis.
+  Axes shard_axes, replicate_axes;
+  std::vector<int> meshes;
+  DType dtype;
+  int64_t stored_bytes = 0;
+  bool was_trained = false;
+};
+
+struct Residence {
+  int meshes = 1, interleave = 1;
+  std::map<std::string, ResidentParameter, std::less<>> parameters;
+  bool has_new_autocast = false;
+};
+
 enum class Target { kTorchtitan, kMegatron, kDeepSpeed };
 
 struct PlanOptions {
@@ -59,6 +76,8 @@ struct PlanOptions {
   std::vector<Pin> pins;
   absl::Duration time_limit = absl::InfiniteDuration();
   int micro_batches = 0;  // 0: searched.
+  bool per_micro_batch = false;
+  std::optional<Residence> residence;
   std::optional<Precision> precision;
   std::optional<Target> target;
   // If set, the plan is an estimate of this layout. It is compared with others if `advise`.

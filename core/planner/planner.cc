@@ -7,8 +7,10 @@
 #include "core/graph/status.h"
 #include "core/graph/validate.h"
 #include "core/planner/advice.h"
+#include "core/planner/arrangements.h"
 #include "core/planner/free_search.h"
 #include "core/planner/pins.h"
+#include "core/planner/residence.h"
 #include "core/planner/standard.h"
 #include "core/planner/target_search.h"
 #include "core/planner/workload.h"
@@ -41,7 +43,9 @@ absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& 
 
 absl::Status ValidateOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(ValidateCluster(options.cluster));
-  if (!options.mesh.empty()) RETURN_IF_ERROR(ValidateMesh(options.mesh, options.cluster));
+  if (options.residence) RETURN_IF_ERROR(ValidateResidence(options));
+  const int meshes = options.residence ? options.residence->meshes : 1;
+  if (!options.mesh.empty()) RETURN_IF_ERROR(ValidateMesh(options.mesh, options.cluster, meshes));
   RETURN_IF_ERROR(CheckLimit("the number of mesh axes larger than 1",
                              std::ranges::count_if(options.mesh, [](int size) { return size > 1; }),
                              kMaxSearchedAxes));
@@ -65,7 +69,12 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   RETURN_IF_ERROR(ValidateOptions(options));
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
                    Workload::Make(graph, options, runner));
-  RETURN_IF_ERROR(workload->PartOf(std::max(options.micro_batches, 1)).status());
+  if (const std::optional<Residence>& residence = options.residence) {
+    const std::string_view why = PipelineObstacle(
+        workload->whole().model, {options.mesh, residence->meshes, residence->interleave,
+                                  std::max(workload->micro_batches(), 1)});
+    if (!why.empty()) return Invalid("residence: the model cannot run in its pipeline: ", why);
+  }
   const int64_t memory = options.cluster.device.memory_bytes;
   const int64_t budget =
       options.memory_budget.value_or(static_cast<int64_t>(memory * kDefaultBudgetShare));

@@ -154,8 +154,8 @@ class Racer {
 }  // namespace
 
 bool Field::IsPlain(const Arrangement& arrangement) const {
-  return arrangement.meshes == 1 &&
-         arrangement.micro_batches == std::max(options().micro_batches, 1);
+  return (arrangement.meshes == 1 || options().residence) &&
+         arrangement.micro_batches == std::max(workload_.micro_batches(), 1);
 }
 
 absl::StatusOr<MeshPlanner*> Field::PlannerOf(const Arrangement& arrangement) {

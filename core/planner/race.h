@@ -23,7 +23,7 @@ class Field {
   const PlanOptions& options() const { return workload_.options(); }
   const Outlook& outlook() const { return outlook_; }
 
-  // It has no pipeline, and accumulates only if it must. These get the benefit of the doubt, since
+  // It has a pipeline and accumulates only if it must. These get the benefit of the doubt, since
   // the outlook knows little about odd models.
   bool IsPlain(const Arrangement& arrangement) const;
 

@@ -61,6 +61,12 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   std::vector<Strategy> strategies = Strategies(model.rules[id], model.factor_blocks[id],
                                                 context.timing.mesh(), on_parameters_alone);
   if (context.pins.roles) context.pins.roles->NarrowNode(id, strategies);
+  if (node.autocast && model.type(node.outputs.front()).dtype == *node.autocast &&
+      !context.pins.sums_under_autocast) {
+    std::erase_if(strategies, [](const Strategy& strategy) {
+      return !AxesOf(strategy.outputs.front(), AxisPlacement::kPartial).empty();
+    });
+  }
   const auto broken_by = [&](const Strategy& strategy) {
     return BrokenPin(context, id, operands, strategy);
   };

@@ -33,6 +33,11 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
     if (model.input(value)) {
       const ParameterPin& pin = pins.parameters[value];
       key.Add(pin.split_dims).Add(pin.sharded ? *pin.sharded : -1).Add(Owns(model, index, value));
+      key.Add(model.input(value)->stored().name()).Add(pin.resident.has_value());
+      if (const auto& resident = pin.resident) {
+        const Axes& sharded = resident->storage.shard_axes;
+        key.Add(std::vector{resident->placement}).Add(Shape(sharded.begin(), sharded.end()));
+      }
     }
     return found->second;
   };
@@ -71,7 +76,7 @@ absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer 
     if (input.kind != InputKind::kParameter) {
       space.fixed_bytes += input.type.bytes();
     } else if (whole.readers[input.value].empty()) {
-      space.fixed_bytes += input.type.elements() * whole.StoredDType(input).bytes();
+      space.fixed_bytes += input.type.elements() * input.stored().bytes();
     }
   }
   return space;

@@ -69,6 +69,12 @@ absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster
   return absl::OkStatus();
 }
 
+Workload::Granted Estimator::MicroBatchesOf(const StandardLayout& layout) {
+  if (layout.micro_batch == 0) return {};
+  return workload_.Grant(static_cast<int>(workload_.whole().rows.count / layout.dp / layout.fsdp /
+                                          layout.micro_batch));
+}
+
 absl::StatusOr<MeshPlanner*> Estimator::PlannerOf(StandardLayout layout) {
   layout.recompute = Recompute::kNone;
   for (const auto& [known, planner] : planners_) {
@@ -81,10 +87,9 @@ absl::StatusOr<MeshPlanner*> Estimator::PlannerOf(StandardLayout layout) {
     return Invalid("layout: dp x fsdp x micro_batch is ", at_once,
                    ", which does not divide the batch's ", rows.count, " rows");
   }
-  const Arrangement arrangement{
-      Roles::MeshOf(layout), layout.pp, layout.interleave,
-      layout.micro_batch == 0 ? 1 : static_cast<int>(rows.count / at_once)};
-  if (const std::string_view why = PipelineObstacle(model, rows, arrangement); !why.empty()) {
+  const Arrangement arrangement{Roles::MeshOf(layout), layout.pp, layout.interleave,
+                                MicroBatchesOf(layout).micro_batches};
+  if (const std::string_view why = PipelineObstacle(model, arrangement); !why.empty()) {
     return Invalid("layout: the model cannot run with pp ", layout.pp, ", interleave ",
                    layout.interleave, " and ", arrangement.micro_batches, " micro-batches: ", why);
   }
@@ -120,6 +125,10 @@ absl::StatusOr<Plan> Estimator::MakePlan(const StandardLayout& layout, int64_t b
   ASSIGN_OR_RETURN(const Candidate candidate, Estimate(layout));
   Plan plan = candidate.planner->MakePlan(candidate, budget);
   plan.layout = layout;
+  if (const std::string why = MicroBatchesOf(layout).why; !why.empty()) {
+    plan.layout->micro_batch = 0;
+    plan.warnings.push_back(why);
+  }
   return plan;
 }
 

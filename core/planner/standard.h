@@ -28,6 +28,7 @@ class Estimator {
   absl::StatusOr<Plan> MakePlan(const StandardLayout& layout, int64_t budget);
 
  private:
+  Workload::Granted MicroBatchesOf(const StandardLayout& layout);
   absl::StatusOr<MeshPlanner*> PlannerOf(StandardLayout layout);
 
   Workload& workload_;

@@ -158,7 +158,7 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
 }  // namespace
 
 // The busiest mesh runs all its micro-batches back to back. Before and after that, it waits while
-// one micro-batch passes through one stage of each other mesh.
+// one micro-batch passes through one stage of each other mesh, or if it is alone through all.
 TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
                     const Timing& timing) {
   const int meshes = program.schedule.meshes, micro_batches = program.schedule.micro_batches;
@@ -181,8 +181,9 @@ TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer opti
       micro_batches * timing.OffloadSeconds(replay.offloaded_storages, replay.offloaded_bytes);
   AddTime(step, *busiest, micro_batches);
   for (const TimeByKind& other : each) {
-    if (&other != &*busiest)
-      step.pipeline_seconds += other.total() * meshes / program.stages.size();
+    if (&other == &*busiest) continue;
+    step.pipeline_seconds +=
+        other.total() * (micro_batches == 1 ? 1 : 1.0 * meshes / program.stages.size());
   }
   return step;
 }

@@ -38,10 +38,9 @@ bool Obeys(const ParameterPin& pin, const ParameterOption& option, const Mesh& m
          (!pin.split_dims.empty() || AxesOf(placement, AxisPlacement::kShard).empty());
 }
 
-bool SuitsTied(bool is_pinned, const ParameterOption& option, const Mesh& mesh) {
-  const auto& [placement, storage] = option;
+bool SuitsTied(bool is_pinned, const Placement& placement, const Mesh& mesh) {
   const auto is_plain = [&](int axis) { return is_pinned && placement[axis].split.blocks == 1; };
-  return LooseAxes(placement, mesh) == 0 && (storage.holds() || storage.shard_axes.empty()) &&
+  return LooseAxes(placement, mesh) == 0 &&
          absl::c_all_of(AxesOf(placement, AxisPlacement::kShard), is_plain);
 }
 
@@ -102,7 +101,7 @@ std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipel
     if (accumulates && mask == 0) continue;
     if (accumulates) add(kPerStep, true);
     // In a pipeline, other micro-batches run between one's forward and its backward.
-    if (mask != 0 && !is_pipelined) add(kPerMicroBatch, accumulates);
+    if (mask != 0 && !(is_pipelined && accumulates)) add(kPerMicroBatch, accumulates);
     add(kPerPass, accumulates);
   }
   return storages;
@@ -120,17 +119,22 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
   }
   const bool is_tied = model.partition.tied[parameter];
   const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
-  const bool is_cast = model.StoredDType(input) != input.type.dtype;
+  const bool is_cast = input.stored() != input.type.dtype;
   std::vector<ParameterOption> options;
   for (const Placement& placement :
-       Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
+       pin.resident ? std::vector{pin.resident->placement}
+                    : Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
     for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
                                            model.micro_batches(), is_pipelined, is_cast)) {
       const ParameterOption option{placement, storage};
-      if (CanRun(input, option) && Obeys(pin, option, mesh) &&
-          (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), option, mesh))) {
-        options.push_back(option);
-      }
+      const bool is_allowed =
+          pin.resident
+              ? storage.shard_axes == pin.resident->storage.shard_axes
+              : Obeys(pin, option, mesh) &&
+                    (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
+      // A tied parameter stays gathered around all its readers.
+      const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();
+      if (is_allowed && stays && CanRun(input, option)) options.push_back(option);
     }
   }
   if (pins.roles) pins.roles->NarrowParameter(parameter, options);
@@ -144,9 +148,8 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
 ParameterUse UseOf(const Model& model, ValueId parameter) {
   const Input& input = *model.input(parameter);
   const bool is_mixed = model.precision && input.type.dtype == model.precision->compute;
-  return {input.type, model.StoredDType(input),
-          is_mixed ? model.precision->reduce : input.type.dtype, input.requires_grad,
-          model.micro_batches()};
+  return {input.type, input.stored(), is_mixed ? model.precision->reduce : input.type.dtype,
+          input.requires_grad, model.micro_batches()};
 }
 
 ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
@@ -197,6 +200,8 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   }
   return time;
 }
+
+int StateCopies(Optimizer optimizer) { return static_cast<int>(ShapeOf(optimizer).state); }
 
 double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
   return SizesOf(use, option, mesh).shard * use.stored.bytes();

@@ -55,6 +55,9 @@ struct ParameterTime {
 ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& option,
                             double latency_share, const Timing& timing);
 
+// The optimizer's state, in multiples of a parameter's stored size.
+int StateCopies(Optimizer optimizer);
+
 // What one device stores of it.
 double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh);
 

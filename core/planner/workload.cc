@@ -7,6 +7,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/memory/memory.h"
 #include "core/graph/status.h"
+#include "core/planner/residence.h"
 #include "core/planner/targets.h"
 #include "core/sharding/evaluation.h"
 #include "core/sharding/micro_batch.h"
@@ -26,16 +27,11 @@ std::optional<Precision> PrecisionOf(const Graph& graph, const PlanOptions& opti
 }
 
 absl::StatusOr<Model> CutBatch(const Model& whole, const Rows& rows, int count, Runner& runner) {
-  if (rows.count % count != 0) {
-    return Invalid("micro_batches is ", count, ", which does not divide the batch's ", rows.count,
-                   " rows");
-  }
   if (rows.max_parts % count != 0) {
-    return Invalid("micro_batches is ", count, ", but the model's shapes allow only divisors of ",
-                   rows.max_parts);
+    return Invalid("the model's shapes allow only divisors of ", rows.max_parts);
   }
-  ASSIGN_OR_RETURN(Model model, MicroBatchOf(whole, rows, count, runner), "micro_batches is ",
-                   count, ", but the model cannot run on a part of its batch: ");
+  ASSIGN_OR_RETURN(Model model, MicroBatchOf(whole, rows, count, runner),
+                   "the model cannot run on a part of its batch: ");
   return model;
 }
 
@@ -60,7 +56,12 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       options_(&options),
       runner_(&runner),
       rewrites_{PrecisionOf(graph, options),
-                BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {}
+                BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
+  if (!options.residence) return;
+  for (const auto& [name, parameter] : options.residence->parameters) {
+    rewrites_.stored[name] = parameter.dtype;
+  }
+}
 
 absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
                                                          const PlanOptions& options,
@@ -68,7 +69,25 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
   auto workload = absl::WrapUnique(new Workload(graph, options, runner));
   ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
   ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
+  if (options.micro_batches == 0) return workload;
+  if (const int64_t rows = workload->whole_.rows.count; rows % options.micro_batches != 0) {
+    return Invalid("micro_batches is ", options.micro_batches,
+                   ", which does not divide the batch's ", rows, " rows");
+  }
+  workload->granted_ = workload->Grant(options.micro_batches);
   return workload;
+}
+
+Workload::Granted Workload::Grant(int wanted) {
+  std::string why;
+  if (const std::optional<NodeId> id = whole_.rows.interaction; id && !options_->per_micro_batch) {
+    why = absl::StrCat("the rows of the batch interact in ", Mention(whole_.model.graph.nodes[*id]),
+                       ". To compute that for each micro-batch, set per_micro_batch");
+  } else {
+    why = PartOf(wanted).status().message();
+  }
+  if (wanted == 1 || why.empty()) return {wanted};
+  return {1, absl::StrCat("the batch runs whole and not in ", wanted, " micro-batches: ", why)};
 }
 
 Timing Workload::TimingOn(const Mesh& mesh) const {
@@ -77,6 +96,7 @@ Timing Workload::TimingOn(const Mesh& mesh) const {
 
 absl::StatusOr<Workload::Part> Workload::Described(Model model) const {
   ASSIGN_OR_RETURN(Pins pins, ResolvePins(*options_, model));
+  if (options_->residence) RETURN_IF_ERROR(PinResidence(*options_, model, pins));
   Rows rows = FindRows(model);
   return Part{std::move(model), std::move(rows), std::move(pins)};
 }
@@ -94,28 +114,39 @@ absl::StatusOr<const Workload::Part*> Workload::PartOf(int micro_batches) {
 absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& layout,
                                              const Program& program) const {
   if (graph_->evaluation->nodes.empty()) return Program();
-  ASSIGN_OR_RETURN(const Model whole, BuildModel(*graph_->evaluation, *runner_, rewrites_));
+  Rewrites rewrites = rewrites_;
+  for (const Input& input : whole_.model.graph.inputs) {
+    const std::string& name = whole_.model.graph.value_names[input.value];
+    rewrites.used[name] = input.type.dtype;
+    rewrites.stored[name] = input.stored();
+  }
+  ASSIGN_OR_RETURN(const Model whole, BuildModel(*graph_->evaluation, *runner_, rewrites));
   if (!part.model.part) return LowerEvaluation(whole, part.model, layout, program);
-  ASSIGN_OR_RETURN(const Model model,
-                   CutBatch(whole, FindRows(whole), part.model.micro_batches(), *runner_));
+  const Rows rows = FindRows(whole);
+  if (rows.interaction && !options_->per_micro_batch) {
+    return Invalid("the rows of the batch interact in ",
+                   Mention(whole.graph.nodes[*rows.interaction]));
+  }
+  ASSIGN_OR_RETURN(const Model model, CutBatch(whole, rows, part.model.micro_batches(), *runner_));
   return LowerEvaluation(model, part.model, layout, program);
 }
 
 void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
   plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);
-  if (const std::optional<NodeId> id = whole().rows.interaction; id && part.model.part) {
-    const Node& node = whole().model.graph.nodes[*id];
-    plan.warnings.push_back(absl::StrCat(
-        "the rows of the batch interact in ", Mention(node), ", so ", part.model.micro_batches(),
-        " micro-batches give another loss and other gradients than one batch"));
+  if (!granted_.why.empty()) plan.warnings.push_back(granted_.why);
+  if (whole().rows.router && part.model.part && !options_->per_micro_batch) {
+    plan.warnings.push_back(
+        absl::StrCat("the rows of the batch interact in the routers' balancing loss, so that is "
+                     "its mean over the ",
+                     part.model.micro_batches(), " micro-batches that were asked for"));
   }
   if (!graph_->evaluation) return;
   absl::StatusOr<Program> evaluation = Evaluation(part, layout, plan.program);
   if (evaluation.ok()) {
     plan.program.evaluation = std::make_shared<const Program>(*std::move(evaluation));
   } else {
-    plan.warnings.push_back(absl::StrCat("the plan cannot evaluate the model in eval mode: ",
+    plan.warnings.push_back(absl::StrCat("evaluating will need a server for a program of its own: ",
                                          evaluation.status().message()));
   }
 }

@@ -2,6 +2,7 @@
 #define MESHPLAN_CORE_PLANNER_WORKLOAD_H_
 
 #include <memory>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "core/graph/runner.h"
@@ -35,6 +36,16 @@ class Workload {
   // One of so many micro-batches. The error says why the batch cannot be cut so.
   absl::StatusOr<const Part*> PartOf(int micro_batches);
 
+  // The number of micro-batches for a caller who asks for `wanted`, which divides the rows. It is 1
+  // if more would train something else than one batch does, and `why` then says so.
+  struct Granted {
+    int micro_batches = 1;
+    std::string why;
+  };
+  Granted Grant(int wanted);
+  // That of the options, or 0 if they leave it to the search.
+  int micro_batches() const { return granted_.micro_batches; }
+
   // Adds what a plan of `part` has besides its training program: that for evaluation, the axes
   // that deal out rows, and warnings.
   void Complete(const Part& part, const Layout& layout, Plan& plan) const;
@@ -51,6 +62,7 @@ class Workload {
   Runner* runner_;
   Rewrites rewrites_;
   Part whole_;
+  Granted granted_{0};
   Memo<int, absl::StatusOr<Part>> parts_;
 };
 

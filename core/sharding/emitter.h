@@ -14,7 +14,11 @@ class Emitter {
  public:
   Emitter(Graph& graph, const Node& origin)
       : graph_(graph),
-        like_{.name = origin.name, .module_path = origin.module_path, .no_grad = origin.no_grad} {}
+        like_{.name = origin.name,
+              .module_path = origin.module_path,
+              .no_grad = origin.no_grad,
+              .keeps_dtype = origin.keeps_dtype,
+              .balances_router = origin.balances_router} {}
 
   // `op` is like "add.Tensor", and is ATen's unless it is like "meshplan::routed_linear". Returns
   // the first output. The others have the next ids.

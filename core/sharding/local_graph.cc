@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "core/sharding/backward.h"
 #include "core/sharding/emitter.h"
 
 namespace meshplan {
@@ -83,6 +84,10 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   } else {
     if (rule.localize) rule.localize(node, call.outputs.front());
     if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
+    if (node.backward) {
+      node.backward =
+          std::make_shared<const Graph>(LowerBackward(*model_.backwards.at(id), strategy, mesh_));
+    }
     for (ValueId& output : node.outputs) output = graph_.AddValue(model_.graph.value_names[output]);
     outputs = graph_.nodes.emplace_back(std::move(node)).outputs;
   }

@@ -6,6 +6,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -26,6 +27,7 @@ class Lowering {
 
   Program Run() && {
     program_.mesh = layout_.mesh;
+    program_.idle_bytes = layout_.idle_bytes;
     program_.fixed_arguments = batch_.graph.fixed_arguments;
     program_.schedule = {model_.micro_batches(), layout_.meshes};
     AddInputs();
@@ -35,9 +37,9 @@ class Lowering {
     AddRegions();
     program_.loss = names_.at(model_.graph.outputs.front());
     for (size_t i = 1; i < model_.graph.outputs.size(); ++i) {
-      program_.outputs.push_back({model_.graph.output_names[i - 1],
-                                  names_.at(model_.graph.outputs[i]),
-                                  model_.part ? model_.part->outputs[i] : std::nullopt});
+      const auto& [name, is_update] = model_.graph.output_names[i - 1];
+      program_.outputs.push_back({name, names_.at(model_.graph.outputs[i]),
+                                  model_.part ? model_.part->outputs[i] : std::nullopt, is_update});
     }
     program_.prologue = AddPrologue(batch_, model_.part ? sources_ : sides_, batch_names_);
     return std::move(program_);
@@ -65,7 +67,7 @@ class Lowering {
       const auto shared = layout_.shared.find(input.value);
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
       placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
-      input.type.dtype = model_.StoredDType(input);
+      input.type.dtype = input.stored();
       program_.parameters.push_back({name, input, placements_[input.value]});
     }
   }
@@ -188,7 +190,7 @@ class Lowering {
       held[value] = {local.AddInput(value, placements_.at(value)), placements_.at(value)};
       segment.inputs.push_back(names_.at(value));
       if (const Input* parameter = model_.input(value); parameter && IsCastInGraph(*parameter)) {
-        local.graph().inputs.back().type.dtype = model_.StoredDType(*parameter);
+        local.graph().inputs.back().type.dtype = parameter->stored();
         uncast.insert(value);
       }
     }
@@ -230,7 +232,7 @@ class Lowering {
   }
 
   bool IsCastInGraph(const Input& parameter) const {
-    return model_.StoredDType(parameter) != parameter.type.dtype &&
+    return parameter.stored() != parameter.type.dtype &&
            !layout_.storage.at(parameter.value).needs_group();
   }
 
@@ -246,7 +248,7 @@ class Lowering {
   // Groups the parameters that are stored alike. The largest group is the outermost, since that is
   // the one which FSDP2 prefetches in backward.
   std::vector<int> AddGroups(const std::vector<ValueId>& parameters) {
-    std::map<std::pair<Storage, std::string_view>, int> index;
+    std::map<std::tuple<Storage, std::string_view, std::string_view>, int> index;
     std::map<int, int64_t> bytes;
     std::vector<int> groups;
     for (ValueId parameter : parameters) {
@@ -255,9 +257,9 @@ class Lowering {
       const TensorType type =
           LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
       const Input& input = *model_.input(parameter);
-      const DType stored = model_.StoredDType(input);
+      const DType stored = input.stored();
       const auto [group, is_new] =
-          index.try_emplace({storage, stored.name()}, program_.groups.size());
+          index.try_emplace({storage, stored.name(), type.dtype.name()}, program_.groups.size());
       if (is_new) {
         ParameterGroup& added = program_.groups.emplace_back(ParameterGroup{.storage = storage});
         if (stored != type.dtype) added.compute_dtype = type.dtype;

@@ -30,6 +30,7 @@ struct Layout {
   int meshes = 1;
   // The segments that continue the one before, so that FSDP2 has fewer and larger units.
   std::set<int> joined;
+  std::vector<int64_t> idle_bytes;  // As in the program.
 };
 
 // The program's segments are the model's, joined, and cut wherever a region begins or ends.

@@ -38,7 +38,9 @@ class MicroBatcher {
       const ValueId value = made_[{input.value, {}}] = AddSource(input.value, {});
       (local_.graph().inputs.back() = input).value = value;
     }
-    for (NodeId id : whole_.partition.searched_nodes) RETURN_IF_ERROR(AddSearched(id));
+    for (NodeId id = 0; id < whole_.graph.nodes.size(); ++id) {
+      if (RunsOnPart(id)) RETURN_IF_ERROR(AddSearched(id));
+    }
     Graph& graph = local_.graph();
     for (ValueId output : whole_.graph.outputs) {
       const RowDigits digits =
@@ -55,6 +57,15 @@ class MicroBatcher {
   }
 
  private:
+  // A router balances a part's own tokens, so it counts those too.
+  bool RunsOnPart(NodeId id) const {
+    const Node& node = whole_.graph.nodes[id];
+    const auto has = [&](const std::vector<bool>& property) {
+      return absl::c_any_of(node.outputs, [&](ValueId output) { return property[output]; });
+    };
+    return has(whole_.partition.searched) || (node.balances_router && has(whole_.reads_batch));
+  }
+
   absl::Status AddSearched(NodeId id) {
     const Node& node = whole_.graph.nodes[id];
     const Rule& rule = whole_.rules[id];
@@ -76,6 +87,7 @@ class MicroBatcher {
     }
     for (ValueId output : node.outputs)
       strategy.outputs.push_back(PlacementOf(rows_.of_value[output]));
+    if (node.backward) return AddWithBackward(id, std::move(strategy), std::move(operands));
     std::vector<ValueId> outputs = local_.AddNode(id, strategy, operands);
     const bool is_sum = !loops.empty() && !rule.averages && !rule.factors[loops.front().dim].whole;
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -84,6 +96,36 @@ class MicroBatcher {
         outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, part_.count}, node);
       }
       made_[{node.outputs[i], digits}] = outputs[i];
+    }
+    return absl::OkStatus();
+  }
+
+  // A part has only a term of the gradient of what has no rows. If that is a term itself, all parts
+  // have the same one, so scaling it up around the node gives the backward graph the whole
+  // gradient.
+  absl::Status AddWithBackward(NodeId id, Strategy strategy, std::vector<ValueId> operands) {
+    const Node& node = whole_.graph.nodes[id];
+    const auto is_term = [&](size_t i) {
+      return i < node.outputs.size() && rows_.is_term[node.outputs[i]];
+    };
+    for (size_t i = 0; i < operands.size(); ++i) {
+      AxisPlacement& axis = strategy.operands[i].front();
+      if (is_term(i)) {
+        operands[i] = local_.Apply("div.Scalar", {Value{operands[i]}, part_.count}, node);
+      } else if (axis.kind == AxisPlacement::kReplicate) {
+        axis.kind = AxisPlacement::kBroadcast;
+      }
+      if (i < node.outputs.size()) strategy.outputs[i] = strategy.operands[i];
+    }
+    std::vector<ValueId> outputs = local_.AddNode(id, strategy, operands);
+    const auto is_collective = [](const Node& inner) { return inner.collective.has_value(); };
+    if (absl::c_any_of(local_.graph().nodes.back().backward->nodes, is_collective)) {
+      return Invalid("the backward of ", Mention(node), " needs the whole batch");
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (is_term(i))
+        outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, part_.count}, node);
+      made_[{node.outputs[i], rows_.of_value[node.outputs[i]]}] = outputs[i];
     }
     return absl::OkStatus();
   }

@@ -7,6 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/graph/status.h"
+#include "core/sharding/backward.h"
 #include "core/sharding/normalize.h"
 #include "core/sharding/precision.h"
 #include "core/sharding/rules/rules.h"
@@ -101,6 +102,8 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   std::optional<Rule> rule;
   if (!facts.written.empty()) {
     rule = WholeRule(call);  // Only side values are still written, and those are computed whole.
+  } else if (node.backward) {
+    rule = BackwardRule(call);
   } else if (node.rule && !node.rule->sharding.empty()) {
     ASSIGN_OR_RETURN(rule, CheckedEinsum(call, node.rule->sharding), "node ", Quoted(node.name),
                      ": its rule's sharding ", Quoted(node.rule->sharding), " ");
@@ -133,8 +136,10 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   };
   RETURN_IF_ERROR(take(RemoveWrites(graph, trace)));
   if (const auto& precision = rewrites.precision) {
-    RETURN_IF_ERROR(take(Retyped(graph, trace, precision->compute)), "precision: in ",
-                    precision->compute.name(), ", ");
+    ASSIGN_OR_RETURN(std::optional<Graph> retyped,
+                     Retyped(graph, trace, precision->compute, rewrites.used, runner));
+    RETURN_IF_ERROR(take(std::move(retyped)), "precision: in ", precision->compute.name(), ", ");
+    ChooseStoredDTypes(precision->master, rewrites.stored, graph);
   }
   if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
   ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace));
@@ -153,7 +158,14 @@ absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner) {
   for (const Input& input : model.graph.inputs) {
     model.reads_batch[input.value] = input.kind == InputKind::kUser;
   }
-  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) RETURN_IF_ERROR(AddNodeFacts(model, id));
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
+    RETURN_IF_ERROR(AddNodeFacts(model, id));
+    const Node& node = model.graph.nodes[id];
+    if (!node.backward) continue;
+    ASSIGN_OR_RETURN(Model backward, BackwardModel(node, model.trace, runner), Mention(node),
+                     ": in backward: ");
+    model.backwards[id] = std::make_shared<const Model>(std::move(backward));
+  }
   model.partition = PartitionGraph(model.graph, model.trace);
   PropagateBlocks(model);
   return model;

@@ -1,6 +1,8 @@
 #ifndef MESHPLAN_CORE_SHARDING_MODEL_H_
 #define MESHPLAN_CORE_SHARDING_MODEL_H_
 
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "core/graph/partition.h"
 #include "core/graph/runner.h"
 #include "core/graph/trace.h"
+#include "core/sharding/precision.h"
 #include "core/sharding/rule.h"
 #include "core/sharding/strategy.h"
 
@@ -45,15 +48,13 @@ struct Model {
   std::vector<std::vector<NodeId>> readers;  // By ValueId: a node for each time that it is read.
   std::vector<bool> reads_batch;             // By ValueId: it depends on a user input.
 
-  std::optional<Precision> precision;  // The graph's parameters then have its compute dtype.
+  std::map<NodeId, std::shared_ptr<const Model>>
+      backwards;  // Of the nodes that have a backward graph.
+
+  std::optional<Precision> precision;  // The graph's parameters then have the dtypes of their use.
   std::optional<MicroBatch> part;
 
   int micro_batches() const { return part ? part->count : 1; }
-  DType StoredDType(const Input& parameter) const {
-    return precision && parameter.requires_grad && parameter.type.dtype == precision->compute
-               ? precision->master
-               : parameter.type.dtype;
-  }
 
   const TensorType& type(ValueId value) const { return trace.values[value].type; }
   bool requires_grad(ValueId value) const { return trace.values[value].requires_grad; }
@@ -70,6 +71,9 @@ struct Model {
 struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
+  // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
+  // unless it needs a wider one. Those that are left out follow from the graph.
+  DTypesByName used, stored;
 };
 
 absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner, const Rewrites& rewrites = {});

@@ -138,8 +138,8 @@ Graph Pruned(Graph graph, std::vector<bool> required) {
   for (ValueId output : graph.outputs) needed[output] = true;
   required.resize(nodes.size());
   for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
-    required[id] =
-        required[id] || absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
+    required[id] = required[id] || UpdatesStatistics(nodes[id]) ||
+                   absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
     if (!required[id]) continue;
     for (ValueId operand : nodes[id].Operands()) needed[operand] = true;
   }

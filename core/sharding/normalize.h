@@ -22,7 +22,8 @@ namespace meshplan {
 // way.
 absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace);
 
-// Keeps the required nodes and what they and the outputs need, and numbers the values anew.
+// Keeps the required nodes, those that update statistics, and what they and the outputs need. It
+// numbers the values anew.
 Graph Pruned(Graph graph, std::vector<bool> required = {});
 
 }  // namespace meshplan

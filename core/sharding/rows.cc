@@ -3,25 +3,19 @@
 #include <algorithm>
 #include <numeric>
 #include <ranges>
-#include <string_view>
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "core/sharding/rules/rules.h"
 
 namespace meshplan {
 namespace {
-
-// They are linear in all their operands together, or the products in any one of them.
-constexpr std::string_view kLinear[] = {
-    "aten.add",   "aten.alias", "aten.cat",     "aten.clone", "aten.detach",    "aten.flatten",
-    "aten.mean",  "aten.neg",   "aten.reshape", "aten.rsub",  "aten.select",    "aten.squeeze",
-    "aten.stack", "aten.sub",   "aten.sum",     "aten.to",    "aten.unsqueeze", "aten.view"};
-constexpr std::string_view kProducts[] = {"aten.div", "aten.dot", "aten.matmul", "aten.mul"};
 
 class RowFinder {
  public:
   explicit RowFinder(const Model& model) : model_(model) {
     rows_.of_value.resize(model.graph.value_names.size());
+    rows_.is_term.resize(model.graph.value_names.size());
     rows_.of_loops.resize(model.graph.nodes.size());
   }
 
@@ -126,27 +120,32 @@ class RowFinder {
 
   // A sum or mean over a part's rows is a term of that over the batch. Terms may only pass through
   // linear ops, since the loss is the mean of the parts' losses.
-  bool Interacts(NodeId id, const std::vector<bool>& is_term) const {
+  bool Interacts(NodeId id) const {
     const Node& node = model_.graph.nodes[id];
     const Rule& rule = model_.rules[id];
     const RowDigits& loops = rows_.of_loops[id];
     const std::vector<ValueId> operands = node.Operands();
-    const auto terms = absl::c_count_if(operands, [&](ValueId value) { return is_term[value]; });
-    if (loops.empty()) {
-      if (terms == 0 || absl::c_linear_search(kLinear, node.op)) return false;
-      return terms > 1 || !absl::c_linear_search(kProducts, node.op) ||
-             (node.op == "aten.div" && !is_term[operands.front()]);
+    std::vector<bool> reads_term;
+    reads_term.reserve(operands.size());
+    for (ValueId operand : operands) reads_term.push_back(rows_.is_term[operand]);
+    if (node.backward) {  // It only passes terms on, unless it saves one.
+      reads_term.erase(reads_term.begin(),
+                       reads_term.begin() + node.outputs.size() + node.backward->outputs.size());
     }
-    return terms > 0 || loops.size() > 1 || HasWholeRows(id) ||
+    const bool has_terms = absl::c_linear_search(reads_term, true);
+    if (loops.empty()) return has_terms && LinearityIn(node, reads_term) == Linearity::kNone;
+    return has_terms || loops.size() > 1 || HasWholeRows(id) ||
            (rule.factors[loops.front().dim].lowered) ||
            (rule.addend && DigitsIn(rule, rule.outputs.front(), loops).empty());
   }
 
   void Judge() {
-    std::vector<bool> is_term(rows_.of_value.size());
+    std::vector<bool>& is_term = rows_.is_term;
     int64_t parts = 0;
     for (NodeId id : searched_) {
-      if (!rows_.interaction && Interacts(id, is_term)) rows_.interaction = id;
+      const Node& node = model_.graph.nodes[id];
+      std::optional<NodeId>& first = node.balances_router ? rows_.router : rows_.interaction;
+      if (!first && Interacts(id)) first = id;
       bool reads_term = false;
       ForEachTensor(id, [&](ValueId value, const Rule::Tensor& /*tensor*/, bool is_output) {
         const RowDigits& digits = rows_.of_value[value];
@@ -156,6 +155,9 @@ class RowFinder {
         const bool is_parameter = model_.input(value) && model_.partition.searched[value];
         if (digits.size() > (is_parameter ? 0 : 2)) parts = 1;
       });
+      for (size_t i = 0; node.backward && i < node.outputs.size(); ++i) {
+        is_term[node.outputs[i]] = is_term[node.Operands()[i]];
+      }
       for (const auto& [factor, blocks] : rows_.of_loops[id]) {
         const int64_t size = model_.rules[id].factors[factor].size;
         parts = std::gcd(parts, size % blocks == 0 ? size / blocks : 1);

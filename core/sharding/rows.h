@@ -19,11 +19,13 @@ struct Rows {
   int64_t count = 1;
   std::vector<RowDigits> of_value;  // By ValueId, for searched values.
   std::vector<RowDigits> of_loops;  // By NodeId, for searched nodes. A `dim` is a factor.
+  std::vector<bool> is_term;        // By ValueId: it is the mean of what the batch's parts give.
 
   // The batch can be cut into any number of equal parts that divides this.
   int64_t max_parts = 1;
-  // The first node that gives something else on parts of the batch than on the whole.
-  std::optional<NodeId> interaction;
+  // The first node that gives something else on parts of the batch than on the whole: outside the
+  // balancing loss of a router, and inside it.
+  std::optional<NodeId> interaction, router;
 
   // Whether this split of a value deals out its rows.
   bool Splits(ValueId value, const Split& split) const;

@@ -71,6 +71,8 @@ struct Rule {
   std::optional<int> addend;
   // The op takes the mean, not the sum, over the factors that its outputs lack.
   bool averages = false;
+  // Its outputs are its first operands, so one that lacks a factor is whole and no partial sum.
+  bool returns_operands = false;
   // Rewrites a node whose arguments state sizes, given the local shape of its first output.
   std::function<void(Node&, const Shape&)> localize;
   // Emits what one device runs in place of the node, whose one output it returns. The call is

@@ -34,7 +34,9 @@ Strategy FromLoops(const Rule& rule, const Placement& loops) {
     }));
   }
   for (const Rule::Tensor& output : rule.outputs) {
-    strategy.outputs.push_back(place(output, [](int) { return AxisPlacement::kPartial; }));
+    strategy.outputs.push_back(place(output, [&](int) {
+      return rule.returns_operands ? AxisPlacement::kBroadcast : AxisPlacement::kPartial;
+    }));
   }
   return strategy;
 }
@@ -79,6 +81,29 @@ std::vector<Placement> Enumerate(const Shape& sizes, const std::vector<BlockCoun
   return placements;
 }
 
+// Gives the axes that `loops` has left the splits of one tensor, where the rule allows without its
+// lowering.
+void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placement,
+           const Mesh& mesh, Placement& loops) {
+  for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
+    const Split& split = placement[axis].split;
+    int64_t before = 1;
+    for (int factor : tensor[split.dim]) {
+      const auto [size, whole, lowered] = rule.factors[factor];
+      const Split loop{factor, split.blocks / before};
+      const auto is_in_the_way = [&](int other) {
+        return other == axis || !AreDisjoint(loops[other].split, mesh[other], loop, mesh[axis]);
+      };
+      if (!whole && !lowered && split.blocks % before == 0 &&
+          size % (loop.blocks * mesh[axis]) == 0 &&
+          absl::c_none_of(AxesOf(loops, AxisPlacement::kShard), is_in_the_way)) {
+        loops[axis] = {AxisPlacement::kShard, loop};
+      }
+      before *= size;
+    }
+  }
+}
+
 }  // namespace
 
 bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size) {
@@ -102,17 +127,15 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
 
 Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh) {
   Placement loops(mesh.size());
-  for (int axis : AxesOf(wanted, AxisPlacement::kShard)) {
-    const Split& split = wanted[axis].split;
-    int64_t before = 1;
-    for (int factor : rule.outputs[output][split.dim]) {
-      const auto [size, whole, lowered] = rule.factors[factor];
-      if (!whole && !lowered && split.blocks % before == 0 &&
-          size % (split.blocks / before * mesh[axis]) == 0) {
-        loops[axis] = {AxisPlacement::kShard, {factor, split.blocks / before}};
-      }
-      before *= size;
-    }
+  Adopt(rule, rule.outputs[output], wanted, mesh, loops);
+  return FromLoops(rule, loops);
+}
+
+Strategy StrategyFollowing(const Rule& rule, absl::Span<const Placement> operands,
+                           const Mesh& mesh) {
+  Placement loops(mesh.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Adopt(rule, rule.operands[i], operands[i], mesh, loops);
   }
   return FromLoops(rule, loops);
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
 #include "core/graph/placement.h"
 #include "core/sharding/rule.h"
 
@@ -32,6 +33,10 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
 // The strategy that makes one output with as many of the splits of `wanted` as the rule allows
 // without its lowering.
 Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh);
+
+// The same for the splits that the operands already have. Earlier operands have their way first.
+Strategy StrategyFollowing(const Rule& rule, absl::Span<const Placement> operands,
+                           const Mesh& mesh);
 
 // All placements of a tensor but partial ones. The first is replicated. `blocks` has an entry for
 // each dimension.

@@ -1,5 +1,6 @@
 #include "core/sharding/writes.h"
 
+#include <memory>
 #include <numeric>
 #include <string>
 #include <string_view>
@@ -25,7 +26,7 @@ constexpr Names kAlsoOutOfPlace = {
     "addmm_",     "baddbmm_",    "bernoulli_",   "cumsum_",         "feature_dropout_",
     "index_add_", "index_copy_", "index_fill_",  "index_put_",      "masked_scatter_",
     "normal_",    "scatter_",    "scatter_add_", "scatter_reduce_", "tril_",
-    "triu_",      "uniform_"};
+    "triu_",      "uniform_",    "renorm_",      "addmv_",          "addr_"};
 constexpr Names kReshapes = {"_unsafe_view", "flatten",   "reshape", "squeeze",
                              "unflatten",    "unsqueeze", "view"};
 constexpr Names kSwaps = {"mT", "numpy_T", "t", "transpose"};
@@ -47,36 +48,72 @@ void MakeOutOfPlace(Node& node) {
   node.autocast.reset();           // It leaves an op in place alone.
 }
 
+// By StorageId, whether a write changes it once a node that depends on a parameter has used it.
+std::vector<bool> WrittenInTraining(const Graph& graph, const Trace& trace) {
+  std::vector<bool> is_searched(trace.storage_bytes.size()), is_used = is_searched, found = is_used;
+  const auto storage = [&](ValueId value) { return trace.values[value].storage; };
+  for (const Input& input : graph.inputs) {
+    is_searched[storage(input.value)] = input.kind == InputKind::kParameter;
+  }
+  for (NodeId id = 0; id < graph.nodes.size(); ++id) {
+    const std::vector<ValueId> operands = graph.nodes[id].Operands();
+    if (absl::c_any_of(operands, [&](ValueId value) { return is_searched[storage(value)]; })) {
+      for (ValueId operand : operands) is_used[storage(operand)] = true;
+      for (ValueId output : graph.nodes[id].outputs) is_searched[storage(output)] = true;
+    }
+    for (StorageId written : trace.nodes[id].written) found[written] = is_used[written];
+  }
+  return found;
+}
+
+// A backward graph that returns the gradient that it is given.
+std::shared_ptr<const Graph> IdentityBackward() {
+  return std::make_shared<const Graph>(
+      Graph{.value_names = {"gradient"}, .inputs = {Input()}, .outputs = {0}});
+}
+
 class WriteRemover {
  public:
-  WriteRemover(const Graph& graph, const Trace& trace)
+  // With `has_updates`, others read the inputs after the graph.
+  WriteRemover(const Graph& graph, const Trace& trace, bool has_updates = true)
       : old_(graph),
         trace_(trace),
+        has_updates_(has_updates),
         values_(graph.value_names.size()),
         storages_(trace.storage_bytes.size()) {
-    for (ValueId id = 0; id < values_.size(); ++id) values_[id].current = id;
-    for (const Input& input : graph.inputs) StorageOf(input.value).keeps_writes = true;
+    for (ValueId id = 0; id < values_.size(); ++id) {
+      values_[id] = {.storage = trace.values[id].storage, .current = id};
+    }
+    const std::vector<bool> is_late = WrittenInTraining(graph, trace);
+    for (const Input& input : graph.inputs) {
+      StorageOf(input.value).has_owner = true;
+      StorageOf(input.value).keeps_writes = has_updates && !is_late[values_[input.value].storage];
+    }
     for (NodeId id = 0; id < graph.nodes.size(); ++id) Inspect(id);
   }
 
-  std::optional<Graph> Run() && {
+  bool changes() const {
     const auto changes = [&](const Storage& s) { return s.is_written && !s.keeps_writes; };
     const auto is_view = [](const Node& node) { return IsAmong(node, kInPlaceViews); };
-    if (absl::c_none_of(storages_, changes) && absl::c_none_of(old_.nodes, is_view)) return {};
+    return absl::c_any_of(storages_, changes) || absl::c_any_of(old_.nodes, is_view);
+  }
+
+  Graph Run() && {
     graph_ = {.value_names = old_.value_names,
               .inputs = old_.inputs,
               .fixed_arguments = old_.fixed_arguments,
               .output_names = old_.output_names};
     for (NodeId id = 0; id < old_.nodes.size(); ++id) {
-      if (Writes(id) && !storages_[trace_.nodes[id].written.front()].keeps_writes) {
+      const std::vector<ValueId>& outputs = old_.nodes[id].outputs;
+      if (Writes(id) && CanRemove(id) && !StorageOf(outputs.front()).keeps_writes) {
         Write(id);
         continue;
       }
       graph_.nodes.push_back(Updated(id));
-      for (ValueId output : old_.nodes[id].outputs)
-        values_[output].version = StorageOf(output).version;
+      for (ValueId output : outputs) values_[output].version = StorageOf(output).version;
     }
     for (ValueId output : old_.outputs) graph_.outputs.push_back(Current(output).id);
+    if (has_updates_) AddUpdates();
     return std::move(graph_);
   }
 
@@ -86,6 +123,7 @@ class WriteRemover {
  private:
   struct Facts {
     NodeId producer = -1;
+    StorageId storage = 0;
     std::optional<ValueId> base;  // The operand of which it is an alias.
     ValueId current = 0;          // What stands for it, at this version of its storage.
     int version = 0;
@@ -96,7 +134,7 @@ class WriteRemover {
     std::optional<NodeId> obstacle;
   };
 
-  Storage& StorageOf(ValueId value) { return storages_[trace_.values[value].storage]; }
+  Storage& StorageOf(ValueId value) { return storages_[values_[value].storage]; }
   const TensorType& TypeOf(ValueId value) const { return trace_.values[value].type; }
   const Node& ProducerOf(ValueId value) const { return old_.nodes[values_[value].producer]; }
   bool Writes(NodeId id) const {
@@ -107,20 +145,29 @@ class WriteRemover {
     const Node& node = old_.nodes[id];
     const std::vector<ValueId> operands = node.Operands();
     for (ValueId output : node.outputs) {
-      Storage& storage = StorageOf(output);
-      values_[output].producer = id;
-      if (!operands.empty() && &StorageOf(operands.front()) == &storage) {
-        values_[output].base = operands.front();
+      Facts& facts = values_[output];
+      facts.producer = id;
+      if (node.backward) {  // A write into its result must not get round its gradient.
+        facts.storage = static_cast<StorageId>(storages_.size());
+        storages_.push_back({.has_owner = true});
+      } else if (!operands.empty() &&
+                 trace_.values[operands.front()].storage == trace_.values[output].storage) {
+        facts.base = operands.front();
+        facts.storage = values_[operands.front()].storage;
       } else {
+        Storage& storage = StorageOf(output);
         storage.keeps_writes |= std::exchange(storage.has_owner, true);
       }
     }
     if (!Writes(id)) return;
-    for (StorageId written : trace_.nodes[id].written) {
-      storages_[written].is_written = true;
+    for (ValueId operand : operands) {
+      if (!absl::c_linear_search(trace_.nodes[id].written, trace_.values[operand].storage))
+        continue;
+      Storage& storage = StorageOf(operand);
+      storage.is_written = true;
       if (CanRemove(id)) continue;
-      storages_[written].keeps_writes = true;
-      storages_[written].obstacle = id;
+      storage.keeps_writes = true;
+      storage.obstacle = id;
     }
   }
 
@@ -129,18 +176,33 @@ class WriteRemover {
     const bool has_form = IsAmong(node, kFills) || IsAmong(node, kAlsoOutOfPlace) ||
                           (trace_.nodes[id].is_pointwise && node.op.ends_with('_'));
     if (!has_form || node.outputs.size() != 1 || !values_[node.outputs.front()].base) return false;
-    for (ValueId value = *values_[node.outputs.front()].base;; value = *values_[value].base) {
-      // A write that autograd does not see leaves the gradient its old way.
-      const bool is_unseen =
-          node.no_grad || (values_[value].base && NameOf(ProducerOf(value)).starts_with("detach"));
-      if (is_unseen && trace_.values[values_[value].base.value_or(value)].requires_grad)
-        return false;
-      if (!values_[value].base) return true;
+    for (ValueId value = *values_[node.outputs.front()].base; values_[value].base;
+         value = *values_[value].base) {
       const Node& view = ProducerOf(value);
       if (!IsItsBase(value) && !IsAmong(view, kReshapes) && !IsAmong(view, kSwaps) &&
           !IsAmong(view, {"permute", "select", "slice"})) {
         return false;
       }
+    }
+    return true;
+  }
+
+  // Whether autograd misses the write that made `value`, though what it changed has a gradient.
+  bool IsUnseen(ValueId value) const {
+    bool is_hidden = ProducerOf(value).no_grad;
+    for (; values_[value].base; value = *values_[value].base) {
+      is_hidden |= NameOf(ProducerOf(value)).starts_with("detach");
+      if (is_hidden && trace_.values[*values_[value].base].requires_grad) return true;
+    }
+    return false;
+  }
+
+  void AddUpdates() {
+    graph_.outputs.resize(1 + graph_.output_names.size());
+    for (const Input& input : old_.inputs) {
+      if (input.kind == InputKind::kUser || StorageOf(input.value).version == 0) continue;
+      graph_.outputs.push_back(Current(input.value).id);
+      graph_.output_names.push_back({old_.value_names[input.value], /*is_update=*/true});
     }
   }
 
@@ -181,6 +243,14 @@ class WriteRemover {
     std::vector<std::pair<ValueId, Value>> changed = {{output, Result(id, emitter)}};
     for (ValueId value = output; values_[value].base; value = *values_[value].base) {
       changed.emplace_back(*values_[value].base, BaseWith(value, changed.back().second, emitter));
+    }
+    if (IsUnseen(output)) {  // Its views are then taken again, when they are read.
+      const auto [root, elements] = changed.back();
+      using List = Argument::List;
+      changed = {{root, emitter.Op("meshplan::with_backward",
+                                   {List{{elements}}, List{{Current(root)}}, List()})}};
+      emitter.last().backward = IdentityBackward();
+      emitter.last().no_grad = false;
     }
     const int version = ++StorageOf(output).version;
     for (const auto& [value, now] : changed) {
@@ -232,15 +302,41 @@ class WriteRemover {
 
   const Graph& old_;
   const Trace& trace_;
+  const bool has_updates_;
   std::vector<Facts> values_;      // By ValueId of the old graph.
   std::vector<Storage> storages_;  // By StorageId.
   Graph graph_;
 };
 
+// Any other reader would run in the prologue, and so not see what a normalization has left there.
+absl::Status CheckStatistics(const Graph& graph, const Trace& trace) {
+  std::vector<const Node*> updater(trace.storage_bytes.size());
+  for (const Node& node : graph.nodes) {
+    const bool updates = UpdatesStatistics(node);
+    for (const Argument& arg : node.args) {
+      const auto* value = std::get_if<Value>(&arg.data);
+      if (value == nullptr) continue;
+      const Node*& last = updater[trace.values[value->id].storage];
+      if (arg.name.starts_with("running_")) {
+        if (updates) last = &node;
+      } else if (last != nullptr) {
+        return Invalid(Mention(node), " reads the running statistics that ", Mention(*last),
+                       " has just updated, which cannot be planned; read them before that");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::optional<Graph> RemoveWrites(const Graph& graph, const Trace& trace) {
-  return WriteRemover(graph, trace).Run();
+  WriteRemover remover(graph, trace);
+  return remover.changes() ? std::optional(std::move(remover).Run()) : std::nullopt;
+}
+
+Graph WithoutWrites(const Graph& graph, const Trace& trace) {
+  return WriteRemover(graph, trace, /*has_updates=*/false).Run();
 }
 
 std::vector<bool> PureNodes(const Graph& graph, const Trace& trace) {
@@ -250,13 +346,16 @@ std::vector<bool> PureNodes(const Graph& graph, const Trace& trace) {
   }
   const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
   for (NodeId id = 0; const Node& node : graph.nodes) {
-    pure.push_back(!trace.nodes[id++].is_random && absl::c_none_of(node.outputs, is_written) &&
+    const NodeTrace& facts = trace.nodes[id++];
+    pure.push_back(!facts.is_random && !UpdatesStatistics({.args = facts.args}) &&
+                   absl::c_none_of(node.outputs, is_written) &&
                    absl::c_none_of(node.Operands(), is_written));
   }
   return pure;
 }
 
 absl::Status CheckWrites(const Graph& graph, const Trace& trace) {
+  RETURN_IF_ERROR(CheckStatistics(graph, trace));
   const std::vector<bool> searched = SearchedValues(graph);
   std::vector<bool> read_by_searched(trace.storage_bytes.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {

@@ -91,7 +91,8 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
 }
 
 PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
-                               std::vector<double> in_flight, int interleave, double budget)
+                               std::vector<double> in_flight, int interleave, double budget,
+                               const std::vector<int>& cuts)
     : in_flight_(std::move(in_flight)),
       interleave_(interleave),
       traffic_weight_(traffic_weight),
@@ -100,12 +101,13 @@ PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
       seed_(FastestOrSmallest(search_, budget * in_flight_.size())) {
   const std::vector<double> budgets(in_flight_.size(), budget);
   const Cost time{.seconds = 1, .traffic_seconds = traffic_weight};
-  cuts_ = CutsBy(seed_, time);
+  cuts_ = cuts.empty() ? CutsBy(seed_, time) : cuts;
   std::optional<Result> first = Fastest(budgets);
   if (!first) {
     search_.Smallest();  // For its choices.
     first = Fastest(budgets);
   }
+  if (!cuts.empty()) return;
   // Meshes that recompute more should get less. If nothing fits, memory decides alone.
   std::vector<int> other = first ? CutsBy(first->solution, time)
                                  : CutsBy(seed_, {.resident = 1, .kept = 1, .gradient = 1});

@@ -28,9 +28,9 @@ class PipelineSearch {
   };
 
   // `in_flight` says for each mesh how many times it holds what its stages keep. The cuts are made
-  // for `budget` on every mesh.
+  // for `budget` on every mesh, unless they are given.
   PipelineSearch(Problem problem, double traffic_weight, std::vector<double> in_flight,
-                 int interleave, double budget);
+                 int interleave, double budget, const std::vector<int>& cuts = {});
 
   const std::vector<int>& cuts() const { return cuts_; }
   std::optional<Result> Fastest(absl::Span<const double> budgets) const;

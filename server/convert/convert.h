@@ -16,7 +16,7 @@
 namespace meshplan {
 
 // Of graphs, programs and plans.
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 
 // A request's graph, so without collectives and seeding.
 absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limits);
@@ -28,7 +28,7 @@ v1::PlanRequest ToProto(const PlanOptions& options);
 
 v1::Analysis ToProto(const Analysis& analysis);
 v1::Program ToProto(const Program& program);
-// Without the id and the graph's fingerprint.
+// Without the id, the graph and its fingerprint.
 v1::Plan ToProto(const Plan& plan, const PlanOptions& options);
 
 // A graph of one node that has no rule.
@@ -40,6 +40,7 @@ worker::Measurement ToProto(const Measurement& measurement);  // Without its cal
 v1::TensorType ToProto(const TensorType& type);
 v1::Input ToProto(const Input& input, const std::string& name);
 v1::FixedArgument ToProto(const FixedArgument& argument);
+absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name);
 v1::Split ToProto(const Split& split);
 v1::CollectiveKind ToProto(CollectiveKind kind);
 v1::Gather ToProto(Gather gather);

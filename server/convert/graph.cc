@@ -21,11 +21,6 @@ constexpr std::array<std::string_view, 4> kMemoryFormats = {"contiguous_format",
 static_assert(static_cast<int>(InputKind::kConstant) + 1 == v1::InputKind_MAX);
 static_assert(static_cast<int>(CollectiveKind::kAllToAll) + 1 == v1::CollectiveKind_MAX);
 
-absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name) {
-  if (const std::optional<DType> dtype = DType::Named(name)) return *dtype;
-  return Invalid(field, " is ", Quoted(name), ", which is no dtype such as float32 or int64");
-}
-
 absl::StatusOr<TensorType> ReadType(std::string_view field, const v1::TensorType& proto) {
   ASSIGN_OR_RETURN(const DType dtype, ReadDType(absl::StrCat(field, ".dtype"), proto.dtype()));
   return TensorType{dtype, Shape(proto.shape().begin(), proto.shape().end()),
@@ -119,7 +114,15 @@ absl::StatusOr<OpRule> ReadRule(const v1::OpRule& proto) {
   return rule;
 }
 
-absl::StatusOr<Node> ReadNode(const v1::Node& proto, GraphBuilder& builder) {
+absl::StatusOr<Graph> ReadBackward(const v1::Graph& proto, const GraphLimits& limits) {
+  if (proto.has_evaluation() || std::ranges::any_of(proto.nodes(), &v1::Node::has_backward)) {
+    return Invalid("it cannot hold further graphs");
+  }
+  return FromProto(proto, limits);
+}
+
+absl::StatusOr<Node> ReadNode(const v1::Node& proto, const GraphLimits& limits,
+                              GraphBuilder& builder) {
   if (proto.has_collective() || proto.op() == kCollectiveOp) {
     return Invalid("a collective belongs in a plan's program, not in a request's graph");
   }
@@ -130,7 +133,9 @@ absl::StatusOr<Node> ReadNode(const v1::Node& proto, GraphBuilder& builder) {
             .op = proto.op(),
             .overload = proto.overload() == "default" ? "" : proto.overload(),
             .module_path = proto.module_path(),
-            .no_grad = proto.no_grad()};
+            .no_grad = proto.no_grad(),
+            .keeps_dtype = proto.keeps_dtype(),
+            .balances_router = proto.balances_router()};
   ASSIGN_OR_RETURN(node.args, ReadArguments(proto.args(), builder));
   for (const std::string& name : proto.outputs()) node.outputs.push_back(builder.Value(name));
   if (!proto.autocast().empty()) {
@@ -138,6 +143,10 @@ absl::StatusOr<Node> ReadNode(const v1::Node& proto, GraphBuilder& builder) {
   }
   if (proto.has_rule()) {
     ASSIGN_OR_RETURN(node.rule, ReadRule(proto.rule()));
+  }
+  if (proto.has_backward()) {
+    ASSIGN_OR_RETURN(Graph backward, ReadBackward(proto.backward(), limits), "backward: ");
+    node.backward = std::make_shared<const Graph>(std::move(backward));
   }
   return node;
 }
@@ -211,8 +220,21 @@ void WriteNode(const Node& node, const Graph& graph, v1::Node& proto) {
   proto.set_no_grad(node.no_grad);
   if (node.autocast) proto.set_autocast(node.autocast->name());
   if (node.rule) WriteRule(*node.rule, *proto.mutable_rule());
+  if (node.backward) *proto.mutable_backward() = meshplan::ToProto(*node.backward);
+  proto.set_keeps_dtype(node.keeps_dtype);
+  proto.set_balances_router(node.balances_router);
   if (node.collective) *proto.mutable_collective() = ToProto(*node.collective);
   if (node.seed_axes) Assign(*node.seed_axes, proto.mutable_seeding()->mutable_axes());
+}
+
+// The oldest format that can hold it, so that a stored graph keeps its fingerprint.
+int FormatOf(const Graph& graph) {
+  const auto is_newer = [](const Node& node) {
+    return node.backward || node.keeps_dtype || node.balances_router;
+  };
+  return graph.loss_key.empty() && !graph.autocast && std::ranges::none_of(graph.nodes, is_newer)
+             ? 1
+             : 2;
 }
 
 }  // namespace
@@ -228,15 +250,20 @@ absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limit
     builder.AddInput(std::move(read));
   }
   for (const v1::Node& node : proto.nodes()) {
-    ASSIGN_OR_RETURN(Node read, ReadNode(node, builder), "node ", Quoted(node.name()), ": ");
+    ASSIGN_OR_RETURN(Node read, ReadNode(node, limits, builder), "node ", Quoted(node.name()),
+                     ": ");
     builder.AddNode(std::move(read));
   }
   for (const std::string& name : proto.outputs()) builder.AddOutput(name);
   for (const v1::FixedArgument& fixed : proto.fixed_arguments()) {
     builder.AddFixedArgument({fixed.argument(), fixed.value()});
   }
-  builder.NameOutputs({proto.output_names().begin(), proto.output_names().end()});
+  for (const std::string& name : proto.output_names()) builder.NameOutput(name);
+  builder.SetLossKey(proto.loss_key());
   ASSIGN_OR_RETURN(Graph graph, std::move(builder).Build(limits));
+  if (!proto.autocast().empty()) {
+    ASSIGN_OR_RETURN(graph.autocast, ReadDType("graph.autocast", proto.autocast()));
+  }
   if (!proto.has_evaluation()) return graph;
   if (proto.evaluation().has_evaluation()) return Invalid("graph.evaluation has one of its own");
   Graph evaluation;
@@ -249,7 +276,7 @@ absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limit
 
 v1::Graph ToProto(const Graph& graph) {
   v1::Graph proto;
-  proto.set_format_version(kFormatVersion);
+  proto.set_format_version(FormatOf(graph));
   for (const Input& input : graph.inputs) {
     *proto.add_inputs() = ToProto(input, graph.value_names[input.value]);
   }
@@ -258,9 +285,16 @@ v1::Graph ToProto(const Graph& graph) {
   for (const FixedArgument& fixed : graph.fixed_arguments) {
     *proto.add_fixed_arguments() = ToProto(fixed);
   }
-  Assign(graph.output_names, proto.mutable_output_names());
+  for (const OutputName& output : graph.output_names) proto.add_output_names(output.name);
+  proto.set_loss_key(graph.loss_key);
+  if (graph.autocast) proto.set_autocast(graph.autocast->name());
   if (graph.evaluation) *proto.mutable_evaluation() = ToProto(*graph.evaluation);
   return proto;
+}
+
+absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name) {
+  if (const std::optional<DType> dtype = DType::Named(name)) return *dtype;
+  return Invalid(field, " is ", Quoted(name), ", which is no dtype such as float32 or int64");
 }
 
 v1::TensorType ToProto(const TensorType& type) {

@@ -154,6 +154,49 @@ absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
   return pin;
 }
 
+// `ValidateOptions` checks its numbers.
+absl::StatusOr<Residence> ReadResidence(const v1::Residence& proto) {
+  Residence residence{.has_new_autocast = proto.has_new_autocast()};
+  Override(proto.meshes(), residence.meshes);
+  Override(proto.interleave(), residence.interleave);
+  for (const v1::ResidentParameter& given : proto.parameters()) {
+    ResidentParameter& parameter = residence.parameters[given.name()] = {
+        .shard_axes = {given.shard_axes().begin(), given.shard_axes().end()},
+        .replicate_axes = {given.replicate_axes().begin(), given.replicate_axes().end()},
+        .meshes = {given.meshes().begin(), given.meshes().end()},
+        .stored_bytes = given.stored_bytes(),
+        .was_trained = given.was_trained()};
+    for (const v1::AxisPlacement& axis : given.placement()) {
+      parameter.splits.push_back(
+          axis.has_split() ? std::optional(Split{axis.split().dim(), axis.split().blocks()})
+                           : std::nullopt);
+    }
+    ASSIGN_OR_RETURN(parameter.dtype, ReadDType("dtype", given.dtype()), "residence: parameter ",
+                     Quoted(given.name()), ": ");
+  }
+  return residence;
+}
+
+void WriteResidence(const Residence& residence, v1::Residence& proto) {
+  proto.set_has_new_autocast(residence.has_new_autocast);
+  proto.set_meshes(residence.meshes);
+  proto.set_interleave(residence.interleave);
+  for (const auto& [name, parameter] : residence.parameters) {
+    v1::ResidentParameter& entry = *proto.add_parameters();
+    entry.set_name(name);
+    for (const std::optional<Split>& split : parameter.splits) {
+      v1::AxisPlacement& axis = *entry.add_placement();
+      if (split) *axis.mutable_split() = ToProto(*split);
+    }
+    Assign(parameter.shard_axes, entry.mutable_shard_axes());
+    Assign(parameter.replicate_axes, entry.mutable_replicate_axes());
+    Assign(parameter.meshes, entry.mutable_meshes());
+    entry.set_dtype(parameter.dtype.name());
+    entry.set_stored_bytes(parameter.stored_bytes);
+    entry.set_was_trained(parameter.was_trained);
+  }
+}
+
 void WriteLink(const Link& link, v1::Link& proto) {
   proto.set_bytes_per_second(link.bytes_per_second);
   proto.set_latency_seconds(link.latency_seconds);
@@ -215,6 +258,10 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
                      ReadChoice<Optimizer>("optimizer", proto.optimizer(), kOptimizers));
   }
   options.micro_batches = proto.micro_batches();
+  options.per_micro_batch = proto.per_micro_batch();
+  if (proto.has_residence()) {
+    ASSIGN_OR_RETURN(options.residence, ReadResidence(proto.residence()));
+  }
   ASSIGN_OR_RETURN(options.precision, ReadPrecision(proto));
   if (!proto.target().empty()) {
     ASSIGN_OR_RETURN(options.target, ReadChoice<Target>("target", proto.target(), kTargets));
@@ -243,6 +290,8 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   if (options.memory_budget) proto.set_memory_budget_bytes(*options.memory_budget);
   proto.set_optimizer(kOptimizers[static_cast<int>(options.optimizer)]);
   proto.set_micro_batches(options.micro_batches);
+  proto.set_per_micro_batch(options.per_micro_batch);
+  if (options.residence) WriteResidence(*options.residence, *proto.mutable_residence());
   if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());
   if (options.target) proto.set_target(kTargets[static_cast<int>(*options.target)]);
   if (options.layout) *proto.mutable_layout() = ToProto(*options.layout);

@@ -66,7 +66,7 @@ void WriteStage(const Program& program, const Stage& stage, v1::Stage& proto) {
 
 void WriteSchedule(const Program& program, v1::Schedule& proto) {
   const auto& [micro_batches, meshes, splits] = program.schedule;
-  proto.set_kind(meshes == 1                       ? v1::SCHEDULE_KIND_SEQUENTIAL
+  proto.set_kind(meshes == 1 || micro_batches == 1 ? v1::SCHEDULE_KIND_SEQUENTIAL
                  : meshes == program.stages.size() ? v1::SCHEDULE_KIND_1F1B
                                                    : v1::SCHEDULE_KIND_INTERLEAVED_1F1B);
   proto.set_micro_batches(micro_batches);
@@ -97,10 +97,11 @@ v1::Program ToProto(const Program& program) {
   for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
   WriteSchedule(program, *proto.mutable_schedule());
   proto.set_loss(program.loss);
-  for (const auto& [name, value, rows] : program.outputs) {
+  for (const auto& [name, value, rows, is_update] : program.outputs) {
     v1::Output& output = *proto.add_outputs();
     output.set_name(name);
     output.set_value(value);
+    output.set_is_update(is_update);
     if (rows) *output.mutable_rows() = ToProto(*rows);
   }
   if (program.evaluation) {

@@ -39,6 +39,7 @@ absl::StatusOr<v1::PlanRequest> SharedOptions(const v1::FitRequest& given) {
   if (given.has_custom_precision()) *request.mutable_custom_precision() = given.custom_precision();
   request.set_optimizer(given.optimizer());
   request.set_micro_batches(given.micro_batches());
+  request.set_per_micro_batch(given.per_micro_batch());
   request.set_target(given.target());
   request.set_time_limit(given.time_limit());
   *request.mutable_labels() = given.labels();

@@ -92,6 +92,7 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   }
   RETURN_IF_ERROR(plan.status());
   v1::Plan& proto = *result.mutable_plan() = ToProto(*plan, options);
+  *proto.mutable_graph() = request.graph();
   Assign(MeasuredOn(job), proto.mutable_measured_on());
   result.set_cut_short(plan->cut_short);
   if (request.measure()) AskToMeasure(plan->unmeasured, result);

@@ -139,6 +139,7 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::bmm", {Matmul<0>, Kernel::kMatmul}},
       {"aten::mv", {Matmul<0>, Kernel::kMatmul}},
       {"aten::dot", {Matmul<0>, Kernel::kMatmul}},
+      {"aten::vdot", {Matmul<0>, Kernel::kMatmul}},
       {"aten::addmm", {Matmul<1>, Kernel::kMatmul}},
       {"aten::addmm_", {Matmul<1>, Kernel::kMatmul}},
       {"aten::addmv", {Matmul<1>, Kernel::kMatmul}},

@@ -5,8 +5,8 @@
 namespace meshplan {
 namespace {
 
-Returned Dot(const KernelCall& call) {
-  const at::Tensor a = call.Tensor("self"), b = call.Tensor("tensor");
+Returned Dot(const KernelCall& call, std::string_view second) {
+  const at::Tensor a = call.Tensor("self"), b = call.Tensor(second);
   TORCH_CHECK(a.dim() == 1 && a.sizes() == b.sizes() && a.dtype() == b.dtype(),
               "it needs two vectors of one size and dtype");
   return {a.new_empty({})};
@@ -87,7 +87,8 @@ Returned FourierToReal(const KernelCall& call) {
 
 std::vector<MetaKernel> LinearAlgebraKernels() {
   return {
-      {"aten::dot", Dot},
+      {"aten::dot", [](const KernelCall& call) { return Dot(call, "tensor"); }},
+      {"aten::vdot", [](const KernelCall& call) { return Dot(call, "other"); }},
       {"aten::_grouped_mm", GroupedMatmul},
       {"aten::linalg_solve_triangular", SolveTriangular},
       {"aten::linalg_matrix_exp", ContiguousSelf},

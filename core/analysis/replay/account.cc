@@ -65,13 +65,14 @@ class MeshAccount {
   MemoryByKind Run(const StoredParameters& parameters, Optimizer optimizer) && {
     const auto [state_bytes, step_bytes] = MemoryOf(optimizer, Store(parameters), device_);
     held_ += {.optimizer_bytes = state_bytes};
+    if (!program_.idle_bytes.empty()) held_ += {.optimizer_bytes = program_.idle_bytes[mesh_]};
     Reach(memory_.TakePeak() + timeline_.prologue_peak, &replay_.prologue.forward_peak);
     held_ += timeline_.after_prologue;
 
     for (const StepAction& action : ActionsOf(program_, mesh_)) Act(action);
 
-    // Only a single micro-batch frees the prologue's values itself.
-    if (program_.schedule.micro_batches > 1) {
+    // Only a single pass frees the prologue's values itself.
+    if (program_.schedule.micro_batches * program_.stages.size() > 1) {
       held_.activation_bytes -= timeline_.after_prologue.activation_bytes;
     }
     for (int stage = 0; stage < timeline_.stages.size(); ++stage) {

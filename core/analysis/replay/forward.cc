@@ -12,12 +12,6 @@
 namespace meshplan {
 namespace {
 
-template <typename T>
-T OrThrow(absl::StatusOr<T> result) {
-  TORCH_CHECK(result.ok(), result.status().message());
-  return *std::move(result);
-}
-
 // Those that a node changes in place. Normalizations' schemas do not say that they do.
 std::vector<int> WrittenInputs(const Interpreter& interpreter) {
   const Graph& graph = interpreter.graph();

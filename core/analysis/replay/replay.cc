@@ -67,9 +67,9 @@ class Replayer {
   absl::StatusOr<Recording> Run(Optimizer optimizer) && {
     const auto stages = static_cast<int>(program_.stages.size());
     const auto& [micro_batches, meshes, splits] = program_.schedule;
-    TORCH_CHECK(meshes > 0 && micro_batches >= meshes &&
-                    (stages == meshes || (meshes > 1 && stages > 0 && stages % meshes == 0 &&
-                                          micro_batches % meshes == 0)),
+    TORCH_CHECK(meshes > 0 && stages > 0 && stages % meshes == 0 && (meshes > 1 || stages == 1) &&
+                    (micro_batches == 1 || (micro_batches >= meshes &&
+                                            (stages == meshes || micro_batches % meshes == 0))),
                 "no schedule runs ", micro_batches, " micro-batches through ", stages,
                 " stages on ", meshes, " meshes");
     Replay& replay = recording_.replay;
@@ -90,10 +90,10 @@ class Replayer {
     std::vector<std::pair<int64_t, int64_t>> offloaded(meshes);
     for (int stage = 0; stage < stages; ++stage) {
       if (repeats_.TwinOf(stage) != stage) continue;
-      // A single micro-batch frees each value after its last reader.
+      // A single pass frees each value after its last reader.
       ASSIGN_OR_RETURN(
           timeline.stages[stage],
-          RunMicroBatch(stage, micro_batches == 1 ? std::exchange(values, {}) : values));
+          RunMicroBatch(stage, micro_batches * stages == 1 ? std::exchange(values, {}) : values));
       offloaded[stage % meshes].first += std::exchange(replay.offloaded_bytes, 0);
       offloaded[stage % meshes].second += std::exchange(replay.offloaded_storages, 0);
     }

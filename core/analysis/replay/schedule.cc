@@ -22,6 +22,20 @@ std::vector<StepAction> AlternatingActions(int meshes, int mesh, int micro_batch
   return actions;
 }
 
+// A single micro-batch goes forward through all stages, and then back.
+std::vector<StepAction> SequentialActions(int meshes, int mesh, int stages) {
+  std::vector<StepAction> actions;
+  for (bool is_backward : {false, true}) {
+    for (int own = mesh; own < stages; own += meshes) {
+      const int stage = is_backward ? stages - meshes + 2 * mesh - own : own;
+      for (bool only_receives : {true, false}) {
+        actions.push_back({stage, is_backward, true, true, only_receives});
+      }
+    }
+  }
+  return actions;
+}
+
 // Interleaved 1F1B runs in time slots, and what a mesh computes in one is received at its end.
 // Two meshes with two stages each, by stage and micro-batch:
 //
@@ -67,6 +81,7 @@ struct Interleaving {
 std::vector<StepAction> ActionsOf(const Program& program, int mesh) {
   const auto& [micro_batches, meshes, splits] = program.schedule;
   const auto stages = static_cast<int>(program.stages.size());
+  if (micro_batches == 1) return SequentialActions(meshes, mesh, stages);
   if (stages == meshes) {
     return AlternatingActions(meshes, mesh, std::min(micro_batches, meshes - mesh + 2));
   }

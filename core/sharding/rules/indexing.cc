@@ -19,6 +19,14 @@ std::optional<Rule> ByIndexTensor(const Call& call) {
   return is_aligned ? Along("dim")(call) : std::nullopt;
 }
 
+// Each device may add its part of the source, if the index covers all of that.
+std::optional<Rule> ScatterAdd(const Call& call) {
+  std::optional<Rule> rule = ByIndexTensor(call);
+  if (!rule || call.operands[1] != call.operands[2]) return rule;
+  const Labels target = WholeAt(call.rank(), call.Ints("dim")), source = Iota(call.rank());
+  return WithAddend(LabeledRule(call, {target, source, source, target}), 0);
+}
+
 std::optional<Rule> Stack(const Call& call) {
   const int64_t dim = call.Int("dim");
   std::vector<Labels> labels(call.operands.size() + 1, Iota(call.rank()));
@@ -46,7 +54,9 @@ std::optional<Rule> Repeat(const Call& call) {
 }
 
 std::optional<Rule> RepeatEach(const Call& call) {
-  if (call.operands.size() > 1 || !call.Has("dim") || call.rank() == 0) return std::nullopt;
+  const bool flattens = !call.Has("dim") && call.rank() > 1;
+  if (call.operands.size() > 1 || call.node.overload == "Tensor" || flattens || call.rank() == 0)
+    return std::nullopt;
   const int dim = call.Dim("dim");
   std::optional<Rule> rule = Along("dim")(call);
   if (!rule || call.outputs[0][dim] == 0) return rule;
@@ -141,7 +151,13 @@ Value EmbedOwnRows(const Call& call, const Parts& parts, Emitter& e) {
 }
 
 std::optional<Rule> Embedding(const Call& call) {
-  if (call.Bool("scale_grad_by_freq")) return std::nullopt;  // It counts over the whole batch.
+  // It counts over the whole batch.
+  if (call.Bool("scale_grad_by_freq")) {
+    const Labels indices(call.operands[1].size(), kWhole);
+    Labels rows = indices;
+    rows.push_back(0);
+    return LabeledRule(call, {{kWhole, 0}, indices, rows});
+  }
   std::optional<Rule> rule = Einsum(call, "v h, ... -> ... h");
   if (rule) rule->Lower(rule->operands[0][0], EmbedOwnRows);
   return rule;
@@ -184,7 +200,7 @@ RuleTable IndexingRules() {
       {"aten.rot90", Along("dims")},
       {"aten.gather", ByIndexTensor},
       {"aten.scatter", ByIndexTensor},
-      {"aten.scatter_add", ByIndexTensor},
+      {"aten.scatter_add", ScatterAdd},
       {"aten.scatter_reduce", ByIndexTensor},
       {"aten.index_add", IndexUpdate},
       {"aten.index_copy", IndexUpdate},

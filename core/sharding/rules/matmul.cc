@@ -121,6 +121,7 @@ RuleTable MatmulRules() {
       {"aten.bmm", Einsum("b m k, b k n -> b m n")},
       {"aten.cdist", Einsum("... m _, ... n _ -> ... m n")},
       {"aten.dot", Einsum("k, k ->")},
+      {"aten.vdot", Einsum("k, k ->")},
       {"aten.einsum", Equation},
       {"aten.linear", Linear},
       {"aten.matmul", Matmul},

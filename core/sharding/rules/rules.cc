@@ -2,7 +2,9 @@
 
 #include <numeric>
 
+#include "absl/algorithm/container.h"
 #include "absl/base/no_destructor.h"
+#include "absl/container/flat_hash_set.h"
 
 namespace meshplan {
 
@@ -24,6 +26,30 @@ std::optional<Rule> FindRule(const Call& call, bool is_pointwise) {
   }
   if (call.operands.empty()) return WholeRule(call);
   return is_pointwise ? Pointwise(call) : std::nullopt;
+}
+
+Linearity LinearityIn(const Node& node, const std::vector<bool>& is_term) {
+  static const absl::NoDestructor<absl::flat_hash_set<std::string_view>> kSums(
+      {"aten._to_copy",   "aten.add",     "aten.alias",     "aten.cat",       "aten.clone",
+       "aten.contiguous", "aten.detach",  "aten.expand",    "aten.flatten",   "aten.mean",
+       "aten.neg",        "aten.permute", "aten.reshape",   "aten.rsub",      "aten.select",
+       "aten.slice",      "aten.squeeze", "aten.stack",     "aten.sub",       "aten.sum",
+       "aten.t",          "aten.to",      "aten.transpose", "aten.unsqueeze", "aten.view"});
+  constexpr std::string_view kProducts[] = {"aten.div", "aten.dot", "aten.matmul", "aten.mul"};
+  const Call call{node};
+  const auto terms = absl::c_count(is_term, true);
+  const Argument* stated = node.Find("dtype");
+  const auto* dtype = stated != nullptr ? std::get_if<DType>(&stated->data) : nullptr;
+  const bool rounds =
+      call.Has("rounding_mode") || (dtype != nullptr && !dtype->is_differentiable());
+  if (terms == 0 || rounds) return Linearity::kNone;
+  if (kSums->contains(node.op)) {
+    const bool adds_number = call.Has("other") && is_term.size() == 1;
+    return terms == is_term.size() && !adds_number ? Linearity::kLinear : Linearity::kAffine;
+  }
+  const bool is_product = terms == 1 && absl::c_linear_search(kProducts, node.op) &&
+                          (node.op != "aten.div" || is_term.front());
+  return is_product ? Linearity::kLinear : Linearity::kNone;
 }
 
 std::optional<Rule> WholeAlong(const Call& call, int begin, int end) {

@@ -15,6 +15,16 @@ namespace meshplan {
 // without operands.
 std::optional<Rule> FindRule(const Call& call, bool is_pointwise);
 
+// How an op's result depends on some of its operands, the terms, while the others stay fixed.
+enum class Linearity {
+  kNone,    // There are no terms, or it is neither of these.
+  kAffine,  // The mean of results is the result of the means.
+  kLinear,  // The sum of results is the result of the sums, too.
+};
+
+// `is_term` is by operand. The node's arguments are bound.
+Linearity LinearityIn(const Node& node, const std::vector<bool>& is_term);
+
 // Rules by op, for all overloads of each.
 using RuleTable = absl::flat_hash_map<std::string_view, RuleMaker>;
 
