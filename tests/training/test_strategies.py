@@ -11,9 +11,9 @@ from torch.utils import _pytree as pytree
 
 import meshplan
 from meshplan._apply.graphs import Call, build_graph
+from meshplan._apply.matching import literal
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
-from meshplan._apply.weights import _literal
 from meshplan._verify import ranks
 from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
 from tests.training import op_samples
@@ -71,7 +71,7 @@ def run(graph, values, mesh):
 def wrong_strategies(program):
     mesh, (whole, *graphs) = Mesh(program, torch.device("cpu")), program.graphs
     values = dict(Samples().named_parameters())
-    values |= {x.name: _literal(x) for x in whole.inputs if x.name not in values}
+    values |= {x.name: literal(x) for x in whole.inputs if x.name not in values}
     names = [name for node in whole.nodes for name in node.outputs or [node.name]]
     everything = graph_pb2.Graph(inputs=whole.inputs, nodes=whole.nodes, outputs=names)
     torch.manual_seed(0)

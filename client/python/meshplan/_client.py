@@ -8,6 +8,7 @@ from typing import Any, Self
 from meshplan import _files, _requests
 from meshplan._analysis import Analysis, add_plan_fields
 from meshplan._connection import Connection, Credentials, Refused
+from meshplan._errors import Infeasible
 from meshplan._graph import Graph
 from meshplan._operation import OnProgress, Operation
 from meshplan._plan import Plan, received_plan
@@ -70,6 +71,7 @@ class Client:
         optimizer: str = "adamw",
         precision: _requests.Precision | None = None,
         micro_batches: int | None = None,
+        per_micro_batch: bool = False,
         target: str | None = None,
         pins: _requests.Pins | None = None,
         time_limit: float | None = None,
@@ -90,6 +92,9 @@ class Client:
             optimizer: "adamw", "sgd" or "none".
             precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
             micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
+                Where the batch's rows interact, as in a batch norm, the plan has one part.
+            per_micro_batch: Accept that such a model takes its statistics over each micro-batch,
+                so that it may accumulate and be pipelined.
             target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
                 can run. See `Plan.layout` and `Plan.settings`.
             pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},
@@ -110,6 +115,7 @@ class Client:
             optimizer=optimizer,
             precision=precision,
             micro_batches=micro_batches,
+            per_micro_batch=per_micro_batch,
             target=target,
             pins=pins,
             time_limit=time_limit,
@@ -168,8 +174,8 @@ class Client:
 
         Args:
             device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
-            options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`
-                and `time_limit`, as in `plan`. The time limit is for each size.
+            options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`,
+                `per_micro_batch` and `time_limit`, as in `plan`. The time limit is for each size.
         """
         request = _requests.fit_request(graph, device, devices_per_node, max_devices, **options)
         response = self._call(self._stub.Fit, request)
@@ -266,3 +272,28 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Residence) -> Plan:
+    """A plan for a job that is running under `first`, and whose model now has this graph."""
+    plan = first.proto
+    request = _requests.plan_request(
+        graph,
+        plan.cluster,
+        mesh=[axis.size for axis in plan.program.mesh.axes],
+        memory_budget=max(plan.memory_budget, plan.peak_bytes),  # An estimate may be over it.
+        optimizer=plan.optimizer,
+        precision=plan.precision if plan.HasField("precision") else None,
+        micro_batches=plan.micro_batches,
+        per_micro_batch=plan.per_micro_batch,
+    )
+    request.residence.CopyFrom(residence)
+    offloaded = plan.host_bytes * plan.cluster.devices_per_node  # Pins need no host_memory.
+    request.custom_cluster.host_memory_bytes = max(plan.cluster.host_memory_bytes, offloaded)
+    try:
+        return received_plan(client._call(client._stub.Plan, request).plan)
+    except Infeasible:
+        if plan.per_micro_batch:  # Another number of them would train another model.
+            raise
+    request.micro_batches = 0
+    return received_plan(client._call(client._stub.Plan, request).plan)

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from meshplan._errors import InvalidRequest
 from meshplan.v1 import graph_pb2, plan_pb2
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _VERSION_KEYS = ("format_version", "formatVersion")
 
 StrPath = str | os.PathLike[str]

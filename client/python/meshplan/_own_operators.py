@@ -12,6 +12,9 @@ from torch.nn import functional as F
 from torch.nn.attention.bias import causal_lower_right
 
 NAMESPACE = "meshplan"
+# These are no registered operators: the node says what each does.
+COLLECTIVE, WITH_BACKWARD = "meshplan.collective", "meshplan.with_backward"
+OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 
 
 def routed_linear(

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from meshplan import _detect
-from meshplan._apply import apply, failures, ranks
+from meshplan import _arguments, _cluster_file, _detect
+from meshplan._apply import failures, ranks, take_over
 from meshplan._apply.planned import PlannedModel
-from meshplan._capture import capture
+from meshplan._capture import record
 from meshplan._capture.rules import Rule
 from meshplan._graph import Graph
 from meshplan._plan import Plan
@@ -22,12 +22,13 @@ def parallelize(
     kwargs: Mapping[str, Any] | None = None,
     *,
     pad: Mapping[str, float] | None = None,
+    loss: str | int | None = None,
     outputs: Iterable[str] = (),
     evaluation: bool = True,
     rules: Mapping[Any, Rule] | None = None,
     cluster: Any = None,
     weights: Source | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     compile: bool = False,
     custom_ops: Iterable[object] | None = None,
     **options: Any,
@@ -44,22 +45,37 @@ def parallelize(
     with failures.communicating():
         nodes = _detect.ranks_by_node()
         _detect.take_local_gpu(nodes)
+        with failures.agreeing() as claims:
+            outputs = (
+                outputs
+                if isinstance(outputs, str) or not isinstance(outputs, Iterable)
+                else list(outputs)
+            )
+            shared = {"pad": pad, "loss": loss, "outputs": outputs, "evaluation": evaluation}
+            shared |= {} if _cluster_file.is_path(cluster) else {"cluster": cluster}
+            shared |= {k: x for k, x in options.items() if k not in ("progress", "labels")}
+            shared["args or kwargs"] = _types(args, kwargs)
+            claims |= {
+                f"the ranks were given different values for {k}": x for k, x in shared.items()
+            }
         with failures.agreeing():
             if ranks.rank() == 0:
-                graph = capture(
-                    model,
-                    args,
-                    kwargs,
-                    pad=pad,
-                    outputs=outputs,
-                    evaluation=evaluation,
-                    rules=rules,
+                graph = record(
+                    model, args, kwargs, pad, loss, outputs, evaluation, rules, is_for_steps=True
                 )
                 plan = _plan(graph, _detect.cluster(nodes) if cluster is None else cluster, options)
         plan = ranks.from_rank(0, plan)
     assert plan is not None
     trusted = (rules or ()) if custom_ops is None else custom_ops
-    return apply(model, plan, weights=weights, seed=seed, compile=compile, custom_ops=trusted)
+    return take_over(model, plan, weights, seed, compile, trusted, rules or {})
+
+
+def _types(args: object, kwargs: object) -> dict[str, object]:
+    """What counts of an example. Capture refuses a malformed one."""
+    if not (isinstance(args, tuple | list) and isinstance(kwargs, Mapping | None)):
+        return {}
+    leaves = _arguments.leaves(args, kwargs or {}).items()
+    return {place: (x.shape, x.dtype) if isinstance(x, Tensor) else x for place, x in leaves}
 
 
 def _plan(graph: Graph, cluster: Any, options: Mapping[str, Any]) -> Plan:

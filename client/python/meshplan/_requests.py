@@ -159,6 +159,7 @@ def _shared_fields(
     optimizer: str = "adamw",
     precision: Precision | None = None,
     micro_batches: int | None = None,
+    per_micro_batch: bool = False,
     target: str | None = None,
     time_limit: float | None = None,
     labels: Mapping[str, str] | None = None,
@@ -167,6 +168,7 @@ def _shared_fields(
     fields: dict[str, Any] = {
         "optimizer": text("optimizer", optimizer),
         "labels": labels_of(labels),
+        "per_micro_batch": bool(per_micro_batch),
     }
     if isinstance(memory_budget, str):
         fields["memory_budget"] = text("memory_budget", memory_budget)

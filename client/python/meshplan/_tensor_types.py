@@ -27,6 +27,12 @@ def type_of(tensor: torch.Tensor) -> graph_pb2.TensorType:
     return graph_pb2.TensorType(dtype=name_of(tensor.dtype), shape=tensor.shape, strides=strides)
 
 
+def meta_tensor(type: graph_pb2.TensorType) -> torch.Tensor:
+    """The inverse of `type_of`."""
+    whole = torch.empty(tuple(type.shape), dtype=named(torch.dtype, type.dtype), device="meta")
+    return whole.new_empty_strided(whole.shape, tuple(type.strides)) if type.strides else whole
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a contiguous tensor, in the one dtype that every backend and file takes."""
     return tensor.view(-1).view(torch.uint8)

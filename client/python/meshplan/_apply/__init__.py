@@ -6,22 +6,28 @@ A plan is untrusted. `validate` checks its structure, `operators` decides what i
 
 import hashlib
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from meshplan._apply import failures, loading, ranks, validate
+from meshplan._apply import clipping, failures, loading, matching, ranks, validate
 from meshplan._apply.batch import BatchReader
-from meshplan._apply.mesh import Mesh, choose_device
+from meshplan._apply.mesh import Mesh, choose_device, world_size
 from meshplan._apply.planned import PlannedModel
-from meshplan._apply.root import Programs, Root
+from meshplan._apply.randomness import Seed
+from meshplan._apply.root import Programs
+from meshplan._apply.steps import Stepper
+from meshplan._apply.traces import Traces
+from meshplan._apply.variants import Variant, Variants
 from meshplan._apply.weights import Weights
-from meshplan._errors import InvalidRequest, require, require_type
+from meshplan._capture.rules import Rule
+from meshplan._errors import InvalidRequest, require_type
 from meshplan._operators import operator_name
 from meshplan._plan import Plan
 from meshplan._weights.given import Source
-from meshplan.v1 import plan_pb2
 
 __all__ = ["apply"]
 
@@ -31,52 +37,87 @@ def apply(
     plan: Plan,
     *,
     weights: Source | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     compile: bool = False,
     custom_ops: Iterable[object] = (),
 ) -> PlannedModel:
     """Makes `model` ready to train with `plan`. Every rank calls it, after `init_process_group`.
 
-    It takes over the model's tensors, and each rank keeps only its part, so make the optimizer
-    afterwards. It raises InvalidRequest on every rank, and leaves the model as it was, for a plan
-    that is malformed or for another model or world size, and for a tensor that gets no value.
+    Each rank keeps only its part of the model's tensors, in the same `Parameter` objects. It raises
+    InvalidRequest on every rank, and leaves the model as it was, for a plan that is malformed or
+    for other tensors or another world size, and for a tensor that gets no value. The first step
+    traces the model, and gets a new program if it no longer computes what the plan was made for.
 
     Args:
         weights: A folder of safetensors files, or a mapping, of which each rank reads its part.
             Left out, a real model keeps rank 0's values, and one on meta is initialized.
-        seed: Seeds that initialization, and on a mesh the random operators.
+        seed: Seeds that initialization, and on a mesh the random operators. Left out, it is drawn
+            from rank 0's generator, so `torch.manual_seed` decides it.
         compile: Each segment goes through `torch.compile`, and the promised peak does not hold.
         custom_ops: The operators that the plan may call besides PyTorch's own.
     """
+    return take_over(model, plan, weights, seed, compile, custom_ops, rules=None)
+
+
+def take_over(
+    model: nn.Module,
+    plan: Plan,
+    source: Source | None,
+    seed: int | None,
+    compile: bool,
+    custom_ops: Iterable[object],
+    rules: Mapping[Any, Rule] | None,
+) -> PlannedModel:
+    """`apply`, with the `rules` of the capture if they are known."""
     with torch.device("cpu"), failures.communicating():  # The caller's device may still be meta.
-        with failures.agreeing():
+        with failures.agreeing() as claims:
             _check_types(model, plan, seed, custom_ops)
             trusted = {operator_name("each of custom_ops", op) for op in custom_ops}
             validate.check_plan(plan.proto)
-        _check_ranks_agree(plan.proto, seed := int(seed))
+            digest = hashlib.sha256(
+                plan.proto.program.SerializeToString(deterministic=True)
+            ).digest()
+            claims["the ranks were given different plans or seeds"] = (
+                digest,
+                plan.proto.format_version,
+                seed is None or int(seed),
+            )
+            claims["the ranks were given different values for compile"] = bool(compile)
         with failures.agreeing():
-            tensors = Weights(model, plan.proto)
+            weights, traces = Weights(model, plan.proto), Traces(model, plan.proto, rules)
             device = choose_device(model, plan.proto.cluster.device.type)
+            is_alone = world_size(plan.proto.program) == 1
+            if (
+                not is_alone
+                or plan.proto.HasField("precision")
+                or any(x.device != device for x in model.parameters())
+            ):
+                matching.check_separate(weights.held.values())
         mesh = Mesh(plan.proto.program, device)
         with failures.agreeing():
-            programs = Programs(plan.proto.program, mesh, trusted, compile)
+            first = Variant(plan, Programs(plan.proto.program, mesh, trusted, compile))
             batch = BatchReader(model, plan.proto, mesh)
-        loading.load(model, tensors, mesh, weights, seed)
-        return PlannedModel(model, plan, mesh, tensors, batch, Root(programs, tensors, mesh), seed)
+        needs_seed = not is_alone or any(held.tensor.is_meta for held in weights.held.values())
+        drawn = Seed(_draw_seed(needs_seed) if seed is None else int(seed), seed is not None)
+        loading.load(model, weights, mesh, source, drawn.value)
+        if mesh.count > 1:
+            clipping.extend_stock_norm(weights, device)
+        stepper = Stepper(
+            batch, traces, Variants(first, weights, mesh, trusted, compile), weights, mesh
+        )
+        return PlannedModel(model, plan, mesh, weights, batch, stepper, drawn)
+
+
+def _draw_seed(is_needed: bool) -> int:
+    """If nothing needs it the generator stays as it is, so that one device draws as eager does."""
+    with unset_fake_temporarily(), torch.random.fork_rng(devices=[], enabled=not is_needed):
+        return ranks.from_rank(0, int(torch.randint(2**62, ())))
 
 
 def _check_types(model: object, plan: object, seed: object, custom_ops: object) -> None:
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("plan", plan, Plan, "a meshplan.Plan")
-    if not isinstance(seed, numbers.Integral):
+    if not isinstance(seed, numbers.Integral | None):
         raise InvalidRequest(f"seed must be an integer, not {seed!r}")
     if isinstance(custom_ops, str) or not isinstance(custom_ops, Iterable):
         raise InvalidRequest(f"custom_ops must be a list of operators, not {custom_ops!r}")
-
-
-def _check_ranks_agree(plan: plan_pb2.Plan, seed: int) -> None:
-    program = plan.program.SerializeToString(deterministic=True)
-    own = hashlib.sha256(program).digest(), plan.format_version, seed
-    first = ranks.from_rank(0, own)
-    with failures.agreeing():
-        require(own == first, "the ranks were given different plans or seeds")

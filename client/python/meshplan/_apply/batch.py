@@ -1,5 +1,6 @@
 """Checks a step's arguments against the captured ones, and makes the global batch of them."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,12 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshplan import _arguments
-from meshplan._apply import failures, validate
+from meshplan._apply import validate
 from meshplan._apply.mesh import Mesh
+from meshplan._apply.ranks import has_peers
 from meshplan._apply.structure import USER_KINDS
 from meshplan._errors import InvalidRequest, require, within
-from meshplan._tensor_types import as_bytes, name_of, named
-from meshplan.v1 import graph_pb2, plan_pb2
+from meshplan._tensor_types import as_bytes, meta_tensor, name_of, named
+from meshplan.v1 import graph_pb2, plan_pb2, program_pb2
+
+_MAX_SAMPLE = 1 << 16
 
 
 class BatchReader:
@@ -26,7 +30,11 @@ class BatchReader:
     def __init__(self, model: nn.Module, plan: plan_pb2.Plan, mesh: Mesh) -> None:
         self._mesh, self._by_keyword = mesh, _arguments.naming_by_keyword(model)
         tensors = [value for value in plan.program.inputs if value.kind in USER_KINDS]
-        self._tensors = {self._by_keyword(value.argument or value.name): value for value in tensors}
+        self._tensors = {self._place(value): value for value in tensors}
+        places = [x.argument or x.name for x in tensors] + [
+            x.argument for x in plan.program.fixed_arguments
+        ]
+        self._heads = [place.partition(".")[0] for place in places]
         self._fixed = {self._by_keyword(f.argument): f.value for f in plan.program.fixed_arguments}
 
         self.rows = _count_rows(tensors)
@@ -43,16 +51,45 @@ class BatchReader:
     def read(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_local: bool
     ) -> dict[str, Tensor]:
-        """The global batch on this rank's device, by the names in the program. All must call it."""
+        """By place, tensors of the global shapes on this rank's device, with what it was given."""
         rows = self.own_rows if is_local else slice(0, self.rows)
-        with failures.agreeing():
-            given = self._check(args, kwargs)
-            batch = {place: self._pad(place, given[place], rows) for place in self._tensors}
-            counts = {place: len(given[place]) for place in batch if self._has_rows(place)}
-            require(len(set(counts.values())) <= 1, f"the arguments differ in their rows: {counts}")
-        for place in counts if is_local else ():
+        given = self._check(args, kwargs)
+        batch = {place: self._pad(place, given[place], rows) for place in self._tensors}
+        counts = {place: len(given[place]) for place in batch if self._has_rows(place)}
+        require(len(set(counts.values())) <= 1, f"the arguments differ in their rows: {counts}")
+        return batch
+
+    def claims(self, batch: Mapping[str, Tensor], is_local: bool) -> dict[str, object]:
+        """Checksums of what all ranks must have been given alike."""
+        advice = "" if is_local else ": give `step` the global batch, or `step_local` a rank's rows"
+        return {
+            f"the ranks were given different values for {place!r}{advice}": _checksum(tensor)
+            for place, tensor in batch.items()
+            if has_peers() and not (is_local and self._has_rows(place))
+        }
+
+    def complete(
+        self, batch: Mapping[str, Tensor], is_local: bool, program: program_pb2.Program
+    ) -> dict[str, Tensor]:
+        """The global batch, by the names in the program. All must call it."""
+        for place in filter(self._has_rows, batch) if is_local else ():
             self._gather_rows(batch[place].detach())
-        return {value.name: batch[place] for place, value in self._tensors.items()}
+        return {x.name: batch[self._place(x)] for x in program.inputs if x.kind in USER_KINDS}
+
+    def as_captured(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """A call that has been read, as the capture's was: by position or keyword, and as large."""
+
+        def enlarge(place: str, leaf: Any) -> Any:
+            value = self._tensors.get(self._by_keyword(place))
+            return leaf if value is None else meta_tensor(value.type)
+
+        args, kwargs = _arguments.map_leaves(enlarge, args, kwargs)
+        given = {self._by_keyword(str(position)): x for position, x in enumerate(args)} | kwargs
+        count = max((int(head) + 1 for head in self._heads if head.isdigit()), default=0)
+        args = [given.pop(self._by_keyword(str(position))) for position in range(count)]
+        return args, {head: given[head] for head in (*self._heads, *given) if head in given}
 
     def without_rows(self, batch: Any) -> Any:
         """From a collated batch of one row, that of a rank to which none falls."""
@@ -66,6 +103,9 @@ class BatchReader:
         # Its keys or positions are those of a step's arguments.
         (result,), _ = _arguments.map_leaves(lambda at, x: cut(at[2:] or "0", x), [batch], {})
         return result
+
+    def _place(self, value: graph_pb2.Input) -> str:
+        return self._by_keyword(value.argument or value.name)
 
     def _has_rows(self, place: str) -> bool:
         return self._tensors[place].type.shape[:1] == [self.rows]
@@ -91,8 +131,9 @@ class BatchReader:
             require(isinstance(tensor, Tensor), f"{what} must be a tensor, not a {kind}")
             require(not tensor.is_meta, f"{what} is on the meta device")
             require(
-                value.requires_grad or not tensor.requires_grad,
-                f"{what} requires a gradient, and did not at capture: detach it",
+                not tensor.requires_grad,
+                f"{what} requires a gradient, which a step gives only to parameters: detach it, and "
+                "call requires_grad_ in forward if the loss needs its gradient",
             )
         return given
 
@@ -127,6 +168,13 @@ class BatchReader:
             dist.all_gather_single(
                 data.narrow(0, start, length), own, self._mesh.process_group(axis)
             )
+
+
+def _checksum(tensor: Tensor) -> int:
+    """Of a sample, which tells two batches apart as well as all of a large one would."""
+    flat = tensor.reshape(-1)
+    sample = flat[:: len(flat) // _MAX_SAMPLE | 1].cpu().contiguous()
+    return zlib.crc32(as_bytes(sample).numpy())
 
 
 def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:

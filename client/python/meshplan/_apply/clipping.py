@@ -1,17 +1,24 @@
 """The gradients' norm over all meshes and stages."""
 
+import functools
+import math
 import numbers
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import clip_grad
 
 from meshplan._apply.groups import local
-from meshplan._apply.ranks import has_peers
-from meshplan._apply.weights import Stored
+from meshplan._apply.ranks import has_peers, rank
+from meshplan._apply.weights import Stored, Weights
 from meshplan._errors import require
+
+_PIPELINED = weakref.WeakKeyDictionary[Weights, torch.device]()
 
 
 @torch.no_grad()
@@ -20,22 +27,62 @@ def clip(tensors: Iterable[Stored], max_norm: float, device: torch.device) -> Te
         isinstance(max_norm, numbers.Real | Tensor) and max_norm >= 0,
         f"max_norm must be a number that is not negative, not {max_norm!r}",
     )
-    # By dtype, as the kernels for lists need them. Each element is counted on one rank.
-    own, counted = defaultdict(list), defaultdict(list)
-    for stored in tensors:
-        if stored.tensor.grad is not None:
-            own[stored.tensor.dtype].append(gradient := local(stored.tensor.grad))
-            if stored.shard.is_first:
-                counted[stored.tensor.dtype].append(gradient)
-
-    squares = torch.zeros((), dtype=torch.float64, device=device)
-    for dtype, gradients in counted.items():
-        norms = torch._foreach_norm(gradients, 2, torch.promote_types(dtype, torch.float32))
-        squares += torch.stack(norms).double().square().sum()
-    if has_peers():
-        dist.all_reduce(squares)
-    norm = squares.sqrt()
+    gradients = [
+        (local(x.tensor.grad), x.shard.is_first) for x in tensors if x.tensor.grad is not None
+    ]
+    norm = _norm([gradient for gradient, is_first in gradients if is_first], 2, device)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # As in torch.nn.utils.
-    for dtype, gradients in own.items():
-        torch._foreach_mul_(gradients, factor.to(torch.promote_types(dtype, torch.float32)))
+    for dtype, own in _by_dtype([gradient for gradient, _ in gradients]).items():
+        torch._foreach_mul_(own, factor.to(torch.promote_types(dtype, torch.float32)))
     return norm.float()
+
+
+def extend_stock_norm(weights: Weights, device: torch.device) -> None:
+    """Makes `torch.nn.utils.clip_grad_norm_` count the stages of this pipeline that a rank lacks.
+
+    Nothing about a gradient could tell it of them, so the function behind it is wrapped.
+    """
+    _PIPELINED[weights] = device
+    _wrap_stock_norm()
+
+
+@functools.cache
+def _wrap_stock_norm() -> None:
+    stock = clip_grad._get_total_norm
+
+    @functools.wraps(stock)
+    @torch.no_grad()
+    def total_norm(
+        tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
+    ) -> Tensor:
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        for weights, device in _PIPELINED.items():
+            is_first = {id(x.tensor.grad): x.shard.is_first for x in weights.stored.values()}
+            # A rank whose stages have none of the parameters must take part too.
+            if not tensors or not is_first.keys().isdisjoint(map(id, tensors)):
+                own = [local(x) for x in tensors if is_first.get(id(x), rank() == 0)]
+                norm = _norm(own, float(norm_type), device).float()
+                return stock([norm], norm_type, error_if_nonfinite)
+        return stock(tensors, norm_type, error_if_nonfinite, foreach)
+
+    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
+
+
+def _norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
+    """Over all ranks, each of which gives other elements."""
+    norms = [torch.zeros((), dtype=torch.float64, device=device)]
+    for dtype, own in _by_dtype([each for each in tensors if each.numel()]).items():
+        norms += torch._foreach_norm(own, order, torch.promote_types(dtype, torch.float32))
+    stacked, is_maximum = torch.stack(norms), math.isinf(order)
+    total = stacked.max() if is_maximum else stacked.pow(order).sum()
+    if has_peers():
+        dist.all_reduce(total, dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM)
+    return total if is_maximum else total ** (1 / order)
+
+
+def _by_dtype(tensors: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
+    """As the kernels for lists need them."""
+    found = defaultdict(list)
+    for tensor in tensors:
+        found[tensor.dtype].append(tensor)
+    return found

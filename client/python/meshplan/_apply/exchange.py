@@ -1,7 +1,5 @@
 """What the meshes of a pipeline tell each other at the end of a step."""
 
-from collections import defaultdict
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,6 +8,7 @@ from meshplan._apply import structure
 from meshplan._apply.groups import local
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.ranks import has_peers
+from meshplan._apply.step import Key
 from meshplan._apply.weights import Weights
 from meshplan._tensor_types import as_bytes
 from meshplan.v1 import program_pb2
@@ -20,23 +19,15 @@ class Ties:
 
     def __init__(self, program: program_pb2.Program, weights: Weights, mesh: Mesh) -> None:
         """Every rank makes one."""
-        homes = defaultdict(list)
-        for home in range(mesh.count):
-            for index in structure.used_parameters(program, home):
-                homes[index].append(home)
-        tied = {index: tuple(homes[index]) for index in sorted(homes) if len(homes[index]) > 1}
-        groups = {meshes: mesh.new_group(meshes) for meshes in dict.fromkeys(tied.values())}
-
-        stored = dict(weights.ungrouped)
-        for group in weights.groups.values():
-            stored |= group.by_name()
         self._sums: list[tuple[Tensor, dist.ProcessGroup]] = []
         self._copies: list[Tensor] = []  # Those that an earlier mesh has.
-        for index, meshes in tied.items():
-            parameter = stored.get(program.parameters[index].input.name)
-            if parameter is not None and parameter.requires_grad:
-                self._sums.append((parameter, groups[meshes]))
-                self._copies += [parameter] if mesh.index != meshes[0] else []
+        read = set[int]().union(*(structure.used_parameters(program, x) for x in range(mesh.count)))
+        for name in (program.parameters[index].input.name for index in sorted(read)):
+            parameter, meshes = weights.stored[name].tensor, weights.home(name).meshes
+            if len(meshes) > 1 and parameter.requires_grad:
+                group = mesh.group_of(meshes)
+                self._sums += [(parameter, group)] if mesh.index in meshes else []
+                self._copies += [parameter] if mesh.index in meshes[1:] else []
 
     def start_step(self) -> None:
         """Each mesh has all that earlier steps have left in `.grad`, and the sum needs it once."""
@@ -52,14 +43,14 @@ class Ties:
 
 
 class Broadcaster:
-    """Gives the loss and the outputs to the meshes that have not computed them."""
+    """Gives the results of a step to the meshes that have not computed them."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         # For each mesh, the shape and dtype of its results, which no program states.
-        self._types: list[dict[str | None, tuple[torch.Size, torch.dtype]]] = []
+        self._types: list[dict[Key, tuple[torch.Size, torch.dtype]]] = []
 
-    def share(self, own: dict[str | None, Tensor]) -> dict[str | None, Tensor]:
+    def share(self, own: dict[Key, Tensor]) -> dict[Key, Tensor]:
         mesh = self._mesh
         if mesh.count == 1:
             return own

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import hashlib
 import os
 import pickle
 import time
@@ -13,7 +14,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import all_reduce
 
-from meshplan._apply.ranks import from_rank, has_peers, host_group, rank
+from meshplan._apply.ranks import from_all, from_rank, has_peers, host_group, rank
+from meshplan._errors import InvalidRequest
 
 # How long a rank that has failed between collectives waits for the others to fail too.
 _GRACE_SECONDS = 5
@@ -21,20 +23,22 @@ _UNUSED_TAG = 2**30
 
 
 @contextlib.contextmanager
-def agreeing() -> Iterator[None]:
+def agreeing() -> Iterator[dict[str, object]]:
     """Surrounds code without collectives. If it fails anywhere, all raise the lowest rank's error.
 
-    The ranks stay in step, so they can catch it and go on.
+    The ranks stay in step, so they can catch it and go on. The code may put values that must be
+    equal on all ranks in the dictionary, each under the message for when it is not.
     """
+    claims: dict[str, object] = {}
     if not has_peers():
-        yield
+        yield claims
         return
     try:
-        yield
+        yield claims
     except Exception as error:
-        _vote(error)
+        _vote(error, claims)
     else:
-        _vote(None)
+        _vote(None, claims)
 
 
 @contextlib.contextmanager
@@ -52,12 +56,23 @@ def communicating() -> Iterator[None]:
         _raise(_first_error(_pack(error)), error)
 
 
-def _vote(error: Exception | None) -> None:
-    size = dist.get_world_size()
-    lowest = torch.tensor([size if error is None else rank()], device="cpu")
-    all_reduce(lowest, dist.ReduceOp.MIN, host_group())
-    if int(lowest) < size:
-        _raise(from_rank(int(lowest), b"" if error is None else _pack(error)), error)
+def _vote(error: Exception | None, claims: dict[str, object]) -> None:
+    size, texts = dist.get_world_size(), {key: repr(value) for key, value in claims.items()}
+    digest = int.from_bytes(hashlib.blake2b(repr(texts).encode(), digest_size=7).digest())
+    ballot = torch.tensor([size if error is None else rank(), digest, -digest], device="cpu")
+    all_reduce(ballot, dist.ReduceOp.MIN, host_group())
+    lowest, least, most = ballot.tolist()
+    if lowest < size:
+        _raise(from_rank(lowest, b"" if error is None else _pack(error)), error)
+    if least != -most:
+        first, *others = from_all(texts)
+        origin, key = next(
+            (origin, key)
+            for origin, other in enumerate(others, 1)
+            for key in first | other
+            if first.get(key) != other.get(key)
+        )
+        _raise(pickle.dumps((origin, InvalidRequest(key))), None)
 
 
 def _first_error(own: bytes) -> bytes:

@@ -9,13 +9,13 @@ from torch import Tensor, UntypedStorage
 from torch.utils.checkpoint import checkpoint
 
 from meshplan._apply import offload
-from meshplan._apply.graphs import Call
+from meshplan._apply.access import Access
+from meshplan._apply.graphs import Call, Calls
 from meshplan._apply.groups import Body, gathering, local
 from meshplan._apply.kept import KeptResults
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
 from meshplan._apply.segments import Part, Region, Segment, Stage
-from meshplan._apply.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ class ForwardPass:
     evaluation, which has no regions.
     """
 
-    def __init__(self, weights: Weights, mesh: Mesh, key: tuple[int, ...]) -> None:
-        self._weights, self._mesh, self._key = weights, mesh, key
+    def __init__(self, access: Access, mesh: Mesh, key: tuple[int, ...], calls: Calls) -> None:
+        self._access, self._mesh, self._key, self._calls = access, mesh, key, calls
         self._evaluates = not torch.is_grad_enabled()
         self._parameters: dict[str, Tensor] = {}
         self._randomness: dict[int, Randomness] = {}
@@ -46,7 +46,7 @@ class ForwardPass:
 
     def run_stage(self, stage: Stage, values: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Its result, and then its outputs. It empties `values`."""
-        ungrouped = self._weights.ungrouped
+        ungrouped = self._access.ungrouped
         self._parameters = {n: local(ungrouped[n]) for n in stage.reads if n in ungrouped}
         self.run(stage.prologue, values)
 
@@ -119,7 +119,7 @@ class ForwardPass:
             self._stay(gathered)
             given = gathered | dict(zip(passed, inputs, strict=True))
             return segment.code(
-                Call(randomness, context.kept, context.again),
+                Call(randomness, context.kept, context.again, self._calls),
                 *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
             )
 
@@ -127,5 +127,5 @@ class ForwardPass:
         return gathering(callers, body)({}, *(values[name] for name in passed))
 
     def _callers(self, indices: Sequence[int], context: _Context) -> list[Body]:
-        groups = (self._weights.groups[index] for index in indices)
+        groups = (self._access.groups[index] for index in indices)
         return [group.borrow if context.again or self._evaluates else group for group in groups]

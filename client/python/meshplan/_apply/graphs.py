@@ -5,10 +5,11 @@ are only ever keys of a dictionary here, and its other text reaches the source t
 """
 
 import contextlib
+import functools
 import keyword
 import operator
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,12 +23,12 @@ from meshplan._apply.kept import KeptResults
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.randomness import Randomness
 from meshplan._errors import require, within
+from meshplan._own_operators import COLLECTIVE, OPAQUE_CALL, WITH_BACKWARD
 from meshplan._tensor_types import named
 from meshplan.v1 import graph_pb2
 
 Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
-
-_COLLECTIVE_OP = "meshplan.collective"
+Calls = Mapping[int, Callable[..., Sequence[Tensor]]]  # The user's opaque code, by number.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Call:
     randomness: Randomness
     kept: KeptResults | None = None  # Of the region that it lies in.
     again: bool = False
+    calls: Calls = field(default_factory=dict)
 
     def keeping(self) -> contextlib.AbstractContextManager[Any]:
         assert self.kept is not None
@@ -55,7 +57,8 @@ def build_graph(
 ) -> Code:
     """`keep` are the nodes that keep their results for a recomputation.
 
-    Those, collectives and random nodes stay eager, and `compile` takes the runs between them.
+    Those, collectives, random nodes and the user's own gradients stay eager, and `compile` takes the
+    runs between them.
     """
     graph = fx.Graph()
     call = graph.placeholder("call")
@@ -69,16 +72,22 @@ def build_graph(
         define(value.name, graph.placeholder(f"input_{index}"))
     for index, node in enumerate(message.nodes):
         with within(f"node {node.name!r}"):
-            target, args, kwargs = _operation(node, values, mesh, custom_ops)
+            is_users = node.op in (WITH_BACKWARD, OPAQUE_CALL)
+            if is_users:
+                target, args, kwargs = _users_code(node, index, call, values, mesh, custom_ops)
+            else:
+                target, args, kwargs = _operation(node, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
-            returns_one = not isinstance(target, OpOverload) or _returns_one_tensor(target)
+            returns_one = (
+                _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_users
+            )
             # `torch.ops.aten.random_.from` would be a syntax error.
             is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
             if node.no_grad or node.autocast or is_keyword or not returns_one:
                 target = _in_modes(target, node, mesh, flatten=not returns_one)
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
-            if compile and (scopes or node.op == _COLLECTIVE_OP):
+            if compile and (scopes or is_users or node.op == COLLECTIVE):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
@@ -95,12 +104,64 @@ def build_graph(
 def _operation(
     node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh, custom_ops: Collection[str]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    if node.op == _COLLECTIVE_OP:
+    if node.op == COLLECTIVE:
         require(len(node.args) == 1, "a collective has one argument")
         operand = operators.look_up(values, node.args[0].value)
         return build_collective(node.collective, mesh), (operand,), {}
     op = operators.resolve(node, custom_ops)
     return op, *operators.bind(op, node, values, mesh)
+
+
+def _users_code(
+    node: graph_pb2.Node,
+    index: int,
+    call: fx.Node,
+    values: dict[str, fx.Node],
+    mesh: Mesh,
+    custom_ops: Collection[str],
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """A plan only numbers an opaque call. The code is what this process's own trace has found."""
+    lists = [[operators.look_up(values, x.value) for x in arg.list.items] for arg in node.args]
+    if node.op == OPAQUE_CALL:
+        require(len(lists) == 2, "an opaque call has a number and a list of tensors")
+        number = node.args[0].integer
+
+        def opaque_call(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+            require(number in call.calls, f"the model has no opaque call {number}")
+            return call.calls[number](*tensors)
+
+        return opaque_call, (call, *lists[1]), {}
+
+    require(len(lists) == 3, "it needs values, sources and saved tensors")
+    require(
+        not any(x.HasField("backward") for x in node.backward.nodes), "its backward has another"
+    )
+    with within("backward"):
+        code = build_graph(node.backward, (), mesh, custom_ops)
+
+    def with_backward(
+        call: Call, results: list[Tensor], sources: list[Tensor], saved: list[Tensor]
+    ) -> Any:
+        backward = functools.partial(code, Call(call.randomness.inside(index)))
+        return _WithBackward.apply(backward, results, saved, *sources)  # type: ignore[no-untyped-call]
+
+    return with_backward, (call, *lists), {}
+
+
+class _WithBackward(torch.autograd.Function):
+    """Autograd sees only the sources, since the other tensors come in lists."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, backward: Code, results: list[Tensor], saved: list[Tensor], *_: Tensor
+    ) -> Any:
+        ctx.code = backward
+        ctx.save_for_backward(*(each.detach() for each in saved))
+        return tuple(each.detach() for each in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, None, *ctx.code(*gradients, *ctx.saved_tensors)
 
 
 def _returns_one_tensor(op: OpOverload) -> bool:

@@ -47,9 +47,6 @@ class CastGroup:
         self._parameters, self._dtype = dict(parameters), named(torch.dtype, message.compute_dtype)
         self._casts: dict[str, Tensor] = {}
 
-    def by_name(self) -> dict[str, nn.Parameter]:
-        return self._parameters
-
     def __call__(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
         self._casts = self._casts or self._cast()
         return body(self._casts, *inputs)
@@ -67,30 +64,30 @@ class CastGroup:
 
 
 class FsdpGroup(nn.Module):
-    """Gathers its parameters around a call, and reduces their gradients after its backward."""
+    """Gathers its parameters around a call, and reduces their gradients after its backward.
+
+    The parameters outlive it, and the groups of several programs may share them.
+    """
 
     def __init__(
         self,
         message: program_pb2.ParameterGroup,
-        parameters: Mapping[str, nn.Parameter],
+        parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
         mesh: Mesh,
     ) -> None:
+        """For each parameter: its type as segments see it, on meta, and what `sharded_room` gave."""
         super().__init__()
         self._names = list(parameters)
-        self.weights = nn.ParameterList(parameters.values())
-        devices = mesh.flattened(message.replicate_axes, message.shard_axes)
-        policy = MixedPrecisionPolicy(
-            param_dtype=_dtype(message.compute_dtype),
-            reduce_dtype=_dtype(message.reduce_dtype),
-            cast_forward_inputs=False,  # It would round RoPE's tables.
-        )
+        self.weights = nn.ParameterList(used for used, _ in parameters.values())
         self._stays = message.gather == program_pb2.GATHER_PER_STEP
         self._reduces_each = message.reduce_per_micro_batch
-        if message.shard_axes:
-            per_pass = message.gather == program_pb2.GATHER_PER_PASS
-            fully_shard(self, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
-        else:
-            replicate(self, mesh=devices, mp_policy=policy)
+        units = _shard(self, message, mesh)
+        for index, (unit, (_, stored)) in enumerate(zip(units, parameters.values(), strict=True)):
+            self.weights[index] = unit.sharded_param = stored
+            padded = unit.padded_sharded_param_size.numel()
+            unit._sharded_param_data = (
+                cast(DTensor, stored)._local_tensor.detach().as_strided((padded,), (1,), 0)
+            )
         self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
         # The program has already divided the loss by the count over the whole batch.
         cast(FSDPModule, self).set_gradient_divide_factor(1)
@@ -129,23 +126,43 @@ class FsdpGroup(nn.Module):
 
     def drop_unreduced(self) -> None:
         """Forgets the gradients of a step that has failed, which FSDP2's own reset leaves."""
-        for unit in cast(FSDPModule, self)._get_fsdp_state()._fsdp_param_groups:
-            for parameter in unit.fsdp_params:
-                parameter.unsharded_accumulated_grad = None
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter.unsharded_param.grad = None
+        for parameter in _fsdp_parameters(self):
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter.unsharded_param.grad = None
 
 
 Group = CastGroup | FsdpGroup
 
 
-def make_group(
-    message: program_pb2.ParameterGroup, parameters: Mapping[str, nn.Parameter], mesh: Mesh
-) -> Group:
-    """`parameters` are placed on the mesh axes that are not the group's own."""
-    if message.shard_axes or message.replicate_axes:
-        return FsdpGroup(message, parameters, mesh)
-    return CastGroup(message, parameters)
+def sharded_room(used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh) -> nn.Parameter:
+    """Zeros, stored as FSDP2 stores a parameter that segments see as `used`, which is on meta."""
+    holder = nn.Module()
+    holder.weight = used
+    (unit,) = _shard(holder, group, mesh)
+    padded = torch.zeros(unit.padded_sharded_param_size, dtype=used.dtype, device=mesh.device)
+    own = padded[: len(unit.sharded_param._local_tensor)]
+    return nn.Parameter(unit.to_sharded_dtensor(own), used.requires_grad)
+
+
+def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -> list[Any]:
+    devices = mesh.flattened(message.replicate_axes, message.shard_axes)
+    policy = MixedPrecisionPolicy(
+        param_dtype=_dtype(message.compute_dtype),
+        reduce_dtype=_dtype(message.reduce_dtype),
+        cast_forward_inputs=False,  # It would round RoPE's tables.
+    )
+    if message.shard_axes:
+        per_pass = message.gather == program_pb2.GATHER_PER_PASS
+        fully_shard(module, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
+    else:
+        replicate(module, mesh=devices, mp_policy=policy)
+    return _fsdp_parameters(module)
+
+
+def _fsdp_parameters(module: nn.Module) -> list[Any]:
+    units = cast(FSDPModule, module)._get_fsdp_state()._fsdp_param_groups
+    return [parameter for unit in units for parameter in unit.fsdp_params]
 
 
 def _dtype(name: str) -> torch.dtype | None:

@@ -15,6 +15,7 @@ _aten = torch.ops.aten
 # The kernels whose results a kept node keeps.
 _KEPT_KERNELS = {
     _aten.dot,
+    _aten.vdot,
     _aten.mv,
     _aten.addmv,
     _aten.mm,

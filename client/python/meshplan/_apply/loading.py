@@ -33,11 +33,12 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
     with failures.agreeing():
         require(supplied == supplied_to_first, "the ranks were given different weights")
 
-    weights.source = source if isinstance(source, str | os.PathLike) else None
+    weights.source = os.path.abspath(source) if isinstance(source, str | os.PathLike) else None
     weights.place(mesh, kept)
     if active_fake_mode():  # One process stands for a rank of a large job, and has no values.
-        for name in weights.stored:
+        for name in weights.held:
             weights.hand_over(name)
+        weights.follow()
         return
     with failures.agreeing():
         own = {n: x for n, x in weights.stored.items() if n not in kept and not x.tensor.is_meta}
@@ -49,10 +50,14 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
                     stored.patchwork.copy_from(given.read(stored.held))
         _initialize({name: own[name] for name in own if name not in supplied}, initializer)
 
-    for name, stored in weights.stored.items():
+    for name in weights.held:
         if name in kept:
-            _copy_from_rank_0(stored, mesh.device)
+            _copy_from_rank_0(weights.stored[name], mesh.device)
         weights.hand_over(name)
+    weights.follow()
+    if given is not None:
+        with failures.agreeing():
+            given.set_extra_states()
 
 
 def _check_complete(

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -57,7 +57,11 @@ class Mesh:
             shape = tuple(grid.values())
             with unset_fake_temporarily():  # A mesh reads its ranks from a tensor.
                 self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
-        # Every rank must take part in making a process group, even one for another mesh.
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.prepare(program)
+
+    def prepare(self, program: program_pb2.Program) -> None:
+        """Every rank must take part in making a process group, even one for another mesh."""
         for axes in dict.fromkeys(
             tuple(axes)
             for each in program.groups
@@ -70,12 +74,13 @@ class Mesh:
         """The devices with this one's coordinates, one of each mesh. There must be several."""
         return self._mesh.get_group(PIPELINE_AXIS)
 
-    def new_group(self, meshes: Sequence[int]) -> dist.ProcessGroup:
+    def group_of(self, meshes: tuple[int, ...]) -> dist.ProcessGroup:
         """The part of the pipeline group in these meshes. Every rank calls it, in them or not."""
-        size = math.prod(self.sizes)
-        ranks = [[mesh * size + place for mesh in meshes] for place in range(size)]
-        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(ranks)[0]
-        return group
+        if meshes not in self._groups:
+            size = math.prod(self.sizes)
+            ranks = [[mesh * size + place for mesh in meshes] for place in range(size)]
+            self._groups[meshes] = dist.new_subgroups_by_enumeration(ranks)[0]
+        return self._groups[meshes]
 
     def coordinate(self, axis: int) -> int:
         return self._mesh.get_local_rank(self._names[axis])

@@ -28,21 +28,40 @@ class Pipeline:
         posts: list[list[dist.P2POp]] = []
         count = len(runners) * mesh.count
         self._stages = [_Stage(runner, count, mesh, posts) for runner in runners]
-        self._schedule = (
-            Schedule1F1B(self._stages[0], micro_batches, scale_grads=False)
-            if len(runners) == 1
-            else _LockstepInterleaved1F1B([*self._stages], micro_batches, scale_grads=False)
-        )
+        self._schedule: Any = None
+        if micro_batches > 1 and len(runners) == 1:
+            self._schedule = Schedule1F1B(self._stages[0], micro_batches, scale_grads=False)
+        elif micro_batches > 1:
+            self._schedule = _LockstepInterleaved1F1B(
+                [*self._stages], micro_batches, scale_grads=False
+            )
 
     def run(self, step: Step) -> None:
         for stage in self._stages:
             stage.step = step
         try:
-            self._schedule.step(return_outputs=False)
+            self._schedule.step(return_outputs=False) if self._schedule else self._in_turn()
         finally:
             for stage in self._stages:
                 stage.clear_runtime_states()
                 del stage.step
+
+    def _in_turn(self) -> None:
+        """A single micro-batch goes forward through all stages, and then back."""
+        for stage in self._stages:
+            _exchange(stage.get_fwd_recv_ops(0))
+            stage.forward_one_chunk(0)
+            _exchange(stage.get_fwd_send_ops(0))
+        for stage in reversed(self._stages):
+            _exchange(stage.get_bwd_recv_ops(0))
+            stage.backward_one_chunk(0)
+            _exchange(stage.get_bwd_send_ops(0))
+
+
+def _exchange(posts: list[dist.P2POp]) -> None:
+    for work in dist.batch_isend_irecv(posts) if posts else ():
+        work.wait()
+    posts.clear()
 
 
 class _LockstepInterleaved1F1B(ScheduleInterleaved1F1B):

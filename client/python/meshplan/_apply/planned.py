@@ -1,5 +1,6 @@
 """What `meshplan.apply` returns."""
 
+import contextlib
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,11 +13,11 @@ from torch.optim import Optimizer
 
 from meshplan._apply import checkpoints, clipping, export, failures
 from meshplan._apply.batch import BatchReader
-from meshplan._apply.loader import Loader
+from meshplan._apply.loader import Loader, Passes
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.randomness import default_generator
+from meshplan._apply.randomness import Seed, default_generator
 from meshplan._apply.ranks import has_peers
-from meshplan._apply.root import Root
+from meshplan._apply.steps import Stepper
 from meshplan._apply.weights import Weights
 from meshplan._errors import require
 from meshplan._files import StrPath
@@ -29,7 +30,7 @@ class PlannedModel:
     If a call fails on one rank, it raises the same error on all.
 
     Attributes:
-        plan: The plan.
+        plan: That of the latest step. It changes when the model does.
         data_size: The number of parts into which the rows of a batch are cut.
         data_rank: Which of them this rank takes. Ranks with an equal one take the same rows.
         outputs: Those named at capture, from the latest step or evaluation.
@@ -42,20 +43,23 @@ class PlannedModel:
         mesh: Mesh,
         weights: Weights,
         batch: BatchReader,
-        root: Root,
-        seed: int,
+        stepper: Stepper,
+        seed: Seed,
     ) -> None:
         self.plan, self.data_rank, self.data_size = plan, batch.data_rank, batch.data_size
         self.outputs: dict[str, Tensor] = {}
         self._model, self._device, self._weights = model, mesh.device, weights
-        self._batch, self._root, self._seed, self._steps = batch, root, seed, 0
+        self._batch, self._stepper, self._seed = batch, stepper, seed
+        self._steps = self._evaluations = 0
+        self._passes = Passes()
 
     def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Runs forward and backward on the global batch, adds to `.grad`, and returns the loss.
 
-        The arguments are those of the capture, equal on every rank: tensors of the same dtypes and
-        shapes, or smaller ones if they have a `pad`, and the same other values. Raises
-        InvalidRequest otherwise.
+        It runs the model as it is now: modes, attributes, hooks and frozen weights take effect at
+        once. The arguments are those of the capture, equal on every rank: tensors of the same
+        dtypes and shapes, or smaller ones if they have a `pad`, and the same other values. Raises
+        InvalidRequest otherwise, or if no program can stand for the model, and changes nothing.
         """
         return self._run(args, kwargs, trains=True, is_local=False)
 
@@ -78,12 +82,13 @@ class PlannedModel:
         seed: int | None = None,
         start: int = 0,
     ) -> Loader:
-        """One pass over `dataset` from global batch `start`, as this rank's collated rows.
+        """The rest of the epoch in which global batch `start` lies, as this rank's collated rows.
 
-        It is in order without a `seed`. Global batch k is the same on every cluster. The short
-        last one is kept, and a rank to which none of it falls gets tensors without rows.
+        `start` counts the batches of all epochs so far. It is in order without a `seed`. Global
+        batch k is the same on every cluster. The short last one is kept, and a rank to which none
+        of it falls gets tensors without rows.
         """
-        return Loader(self._batch, dataset, collate_fn, seed, start)
+        return Loader(self._batch, dataset, collate_fn, seed, start, self._passes)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The master weights with their global shapes: DTensors, or plain tensors on one device.
@@ -113,7 +118,7 @@ class PlannedModel:
         One that is there stays valid until the new one is complete. `step` is by default the
         number of steps so far. Each of `stateful`, such as a scheduler, has a `state_dict`.
         """
-        with failures.communicating():
+        with self._with_current_tensors():
             with failures.agreeing():
                 folder, step = _path(path), self._steps if step is None else step
                 require(
@@ -121,6 +126,7 @@ class PlannedModel:
                 )
             generators = {name: each.get_state() for name, each in self._generators().items()}
             progress = {"step": int(step), "steps_run": self._steps, "generators": generators}
+            progress |= {"seed": self._seed.value, "loader_seeds": self._passes.seeds}
             objects = _objects(optimizer, stateful)
             checkpoints.save(folder, self._model, self._weights.stored, objects, progress)
 
@@ -136,19 +142,22 @@ class PlannedModel:
         Without a checkpoint it raises FileNotFoundError, or with `missing_ok` returns 0. Load only
         what you trust: parts of a checkpoint are pickled.
         """
-        with failures.communicating():
+        with self._with_current_tensors():
             stored, objects = self._weights.stored, _objects(optimizer, stateful)
             progress = checkpoints.load(_path(path), self._model, stored, objects, missing_ok)
         if progress is None:
             return 0
         self._steps = progress["steps_run"]
+        self._passes.resume(progress.get("loader_seeds"))
+        if not self._seed.is_given:  # A checkpoint that lacks it is from when the default was 0.
+            self._seed = Seed(progress.get("seed", 0), is_given=False)
         for name, generator in self._generators().items():
             generator.set_state(progress["generators"].get(name, generator.get_state()))
         return int(progress["step"])
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict`, with whole, plain tensors on every rank."""
-        with failures.communicating():
+        with self._with_current_tensors():
             return export.full_state_dict(self._model, self._weights, self._device)
 
     def save_pretrained(self, path: StrPath) -> None:
@@ -156,18 +165,26 @@ class PlannedModel:
 
         Any other model gets its `state_dict` as model.safetensors. No rank holds the whole model.
         """
-        with failures.communicating():
+        with self._with_current_tensors():
             export.save_pretrained(self._model, self._weights, self._device, _path(path))
 
     def _run(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool, is_local: bool
     ) -> Tensor:
         with failures.communicating():
-            batch, self.outputs = self._batch.read(args, kwargs, is_local), {}
-            run = self._root.train if trains else self._root.evaluate
-            loss, self.outputs = run(batch, (self._seed, self._steps))
+            self.outputs = {}
+            key = (self._seed.value, self._steps, *(() if trains else (-1, self._evaluations)))
+            plan, (loss, self.outputs) = self._stepper.run(args, kwargs, trains, is_local, key)
+        self.plan = plan if trains else self.plan
         self._steps += trains
+        self._evaluations = 0 if trains else self._evaluations + 1
         return loss
+
+    @contextlib.contextmanager
+    def _with_current_tensors(self) -> Iterator[None]:
+        with failures.communicating():
+            self._stepper.follow_model()
+            yield
 
     def _generators(self) -> dict[str, torch.Generator]:
         """One device draws from PyTorch's generator, where a mesh seeds each call."""

@@ -3,10 +3,19 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from meshplan._apply.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Seed:
+    """What the random numbers of a run follow from. A checkpoint's replaces one that is not given."""
+
+    value: int
+    is_given: bool
 
 
 class Randomness:
@@ -15,6 +24,10 @@ class Randomness:
     def __init__(self, mesh: Mesh, key: tuple[int, ...]) -> None:
         self._mesh, self._key = mesh, key
         self._starts: dict[int, torch.Generator] = {}
+
+    def inside(self, node: int) -> "Randomness":
+        """Those of a node's backward graph."""
+        return Randomness(self._mesh, (*self._key, node))
 
     @contextlib.contextmanager
     def drawing(self, node: int, axes: Sequence[int]) -> Iterator[None]:

@@ -29,6 +29,8 @@ class Shard:
     runs: Sequence[Sequence[range]]
     # Of the ranks that store equal copies, this one speaks for all.
     is_first: bool
+    # The mesh axes along which ranks have different parts.
+    axes: Sequence[int] = ()
 
     def of(self, tensor: Tensor) -> Patchwork:
         """Views of what this rank has of `tensor`."""
@@ -61,16 +63,16 @@ class Shard:
         return whole
 
 
-def whole_shard(shape: Sequence[int], mesh: Mesh, home: int) -> Shard:
-    """Of a tensor that is not split. `home` is the pipeline's mesh whose copy counts."""
-    is_first = mesh.index == home and not any(map(mesh.coordinate, mesh.axes))
+def whole_shard(shape: Sequence[int], mesh: Mesh) -> Shard:
+    """Of a tensor that every rank has."""
+    is_first = mesh.index == 0 and not any(map(mesh.coordinate, mesh.axes))
     return Shard(tuple(shape), [[range(size)] for size in shape], is_first)
 
 
 def parameter_shard(
     parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, home: int
 ) -> Shard:
-    """`shard_axes` are those of its group."""
+    """`shard_axes` are those of its group, and `home` is the pipeline's mesh whose copy counts."""
     shape = tuple(parameter.input.type.shape)
     runs = [[range(size)] for size in shape]
     copies = set(mesh.axes).difference(shard_axes)
@@ -86,4 +88,5 @@ def parameter_shard(
         (rows,) = runs[0]
         length = math.ceil(len(rows) / mesh.size(shard_axes))
         runs[0] = [rows[mesh.position(sorted(shard_axes)) * length :][:length]]
-    return Shard(shape, runs, mesh.index == home and not any(map(mesh.coordinate, copies)))
+    is_first = mesh.index == home and not any(map(mesh.coordinate, copies))
+    return Shard(shape, runs, is_first, [axis for axis in mesh.axes if axis not in copies])

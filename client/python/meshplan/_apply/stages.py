@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
+from meshplan._apply.access import Access
 from meshplan._apply.forward import ForwardPass
 from meshplan._apply.groups import CastGroup, FsdpGroup
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.segments import Stage
 from meshplan._apply.step import Step
-from meshplan._apply.weights import Weights
 from meshplan._tensor_types import check_type
 
 _Pass = Callable[[], tuple[Tensor, ...]]
@@ -22,8 +22,8 @@ _Pass = Callable[[], tuple[Tensor, ...]]
 class StageRunner:
     """It evaluates: nothing waits for backward, which does nothing."""
 
-    def __init__(self, stage: Stage, weights: Weights, mesh: Mesh) -> None:
-        self.stage, self._weights, self._mesh = stage, weights, mesh
+    def __init__(self, stage: Stage, access: Access, mesh: Mesh) -> None:
+        self.stage, self._access, self._mesh = stage, access, mesh
 
     def forward(self, step: Step, index: int, received: Tensor | None = None) -> Tensor | None:
         """Runs micro-batch `index`, and returns what the next stage gets, if there is one."""
@@ -50,7 +50,7 @@ class StageRunner:
         if stage.received is not None and received is not None:
             values[stage.received.name] = received
         key = (*step.key, index) if step.count > 1 else step.key
-        forward = ForwardPass(self._weights, self._mesh, key)
+        forward = ForwardPass(self._access, self._mesh, key, step.calls)
         result, *outputs = caller(lambda: forward.run_stage(stage, values))
         for output, value in zip(stage.outputs, outputs, strict=True):
             step.add_output(index, output, value)
@@ -66,9 +66,9 @@ class StageRunner:
 class StageTrainer(StageRunner):
     """Backward takes the micro-batches in the order of forward."""
 
-    def __init__(self, stage: Stage, weights: Weights, mesh: Mesh) -> None:
-        super().__init__(stage, weights, mesh)
-        groups = [weights.groups[index] for index in stage.groups]
+    def __init__(self, stage: Stage, access: Access, mesh: Mesh) -> None:
+        super().__init__(stage, access, mesh)
+        groups = [access.groups[index] for index in stage.groups]
         self._casts = [group for group in groups if isinstance(group, CastGroup)]
         self._groups = [group for group in groups if isinstance(group, FsdpGroup)]
         self._root = _FsdpRoot(self._groups, mesh)

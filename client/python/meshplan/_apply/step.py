@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 from meshplan._apply import collectives, structure
+from meshplan._apply.graphs import Calls
 from meshplan.v1 import program_pb2
+
+# What names a result: whether it is an update of the model's state, and its name. None is the loss.
+Key = tuple[bool, str] | None
 
 
 class Step:
@@ -15,22 +19,29 @@ class Step:
     Attributes:
         key: It tells this step's random numbers from any other's.
         count: The number of micro-batches.
+        calls: The user's code that its nodes call.
     """
 
     def __init__(
-        self, program: program_pb2.Program, values: dict[str, Tensor], key: tuple[int, ...]
+        self,
+        program: program_pb2.Program,
+        values: dict[str, Tensor],
+        key: tuple[int, ...],
+        calls: Calls,
     ) -> None:
         """It takes over `values`: the inputs and what the prologue has made of them."""
         self.key, self.count = key, structure.micro_batch_count(program)
+        self.calls, self._is_one_pass = calls, self.count * len(program.stages) == 1
         self._values, self._splits = values, program.schedule.splits
-        self._wholes: dict[str | None, Tensor] = {}
-        self._sums: dict[str | None, tuple[Tensor, torch.dtype]] = {}
+        self._wholes: dict[Key, Tensor] = {}
+        self._sums: dict[Key, tuple[Tensor, torch.dtype]] = {}
 
     def micro_batch(self, index: int, names: Collection[str]) -> dict[str, Tensor]:
         """Its part of those values that have these names."""
         values = {name: value for name, value in self._values.items() if name in names}
-        if self.count == 1:
+        if self._is_one_pass:
             self._values.clear()  # So that each is freed after its last reader.
+        if self.count == 1:
             return values
         for name in values.keys() & self._splits:
             split = self._splits[name]
@@ -42,24 +53,27 @@ class Step:
         self._add_term(None, loss.detach())
 
     def add_output(self, index: int, output: program_pb2.Output, value: Tensor) -> None:
+        key = output.is_update, output.name
         if not output.HasField("rows"):
-            self._add_term(output.name, value)
+            # A count that an update holds must stay exact.
+            is_count = output.is_update and not (value.is_floating_point() or value.is_complex())
+            self._add_term(key, value.double() if is_count and self.count > 1 else value)
             return
-        if output.name not in self._wholes:
+        if key not in self._wholes:
             shape = list(value.shape)
             shape[output.rows.dim] *= self.count
-            self._wholes[output.name] = value.new_empty(shape)
-        own = collectives.parts(self._wholes[output.name], output.rows, self.count)[index]
+            self._wholes[key] = value.new_empty(shape)
+        own = collectives.parts(self._wholes[key], output.rows, self.count)[index]
         own.copy_(value.view(own.shape))
 
-    def finish(self) -> dict[str | None, Tensor]:
-        """The outputs that this rank has computed, by name, and under None the loss."""
+    def finish(self) -> dict[Key, Tensor]:
+        """The results that this rank has computed."""
         self._values.clear()
         for name, (total, dtype) in self._sums.items():
             self._wholes[name] = total.div_(self.count).to(dtype) if self.count > 1 else total
         return self._wholes
 
-    def _add_term(self, name: str | None, term: Tensor) -> None:
+    def _add_term(self, name: Key, term: Tensor) -> None:
         if name in self._sums:
             self._sums[name][0].add_(term)
             return

@@ -8,7 +8,7 @@ from meshplan import _files
 from meshplan._apply import mesh, structure
 from meshplan._errors import InvalidRequest, require, within
 from meshplan._tensor_types import named
-from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, planner_pb2, program_pb2
 
 _MAX_DEPTH = 32  # Of regions. Each level takes several of Python's frames.
 
@@ -35,6 +35,32 @@ def check_plan(plan: plan_pb2.Plan) -> None:
         _check_evaluation(program)
 
 
+def check_residence(
+    program: program_pb2.Program, first: program_pb2.Program, residence: planner_pb2.Residence
+) -> None:
+    """A later program must run on the first one's meshes, and move no parameter."""
+    meshes = structure.mesh_count(first)
+    require(
+        (program.mesh, structure.mesh_count(program)) == (first.mesh, meshes),
+        "a later program has another mesh",
+    )
+    groups = {member: group for group in program.groups for member in group.parameters}
+    readers = [structure.used_parameters(program, index) for index in range(meshes)]
+    resident = {each.name: each for each in residence.parameters}
+    for index, parameter in enumerate(program.parameters):
+        used = {number for number, own in enumerate(readers) if index in own}
+        if used and (home := resident.get(parameter.input.name)) is not None:
+            require(
+                (list(home.placement), (list(home.shard_axes), list(home.replicate_axes)))
+                == (
+                    list(parameter.placement),
+                    _storage(groups.get(index, program_pb2.ParameterGroup())),
+                )
+                and used <= set(home.meshes),
+                f"a later program would move {home.name!r}",
+            )
+
+
 def check_axes(axes: Sequence[int], sizes: Sequence[int]) -> None:
     """They must be distinct axes of the mesh, with more than one device each."""
     _check_indices("axis", axes, len(sizes))
@@ -54,6 +80,7 @@ def _unsupported(program: program_pb2.Program) -> Iterator[str]:
     known.DiscardUnknownFields()
     graphs = [*program.graphs, *program.evaluation.graphs]
     nodes = [node for graph in graphs for node in graph.nodes]
+    nodes += [inner for node in nodes for inner in node.backward.nodes]
     features = {
         "fields of a newer format": known.ByteSize() != program.ByteSize(),
         "a collective on several axes": any(len(node.collective.axes) > 1 for node in nodes),
@@ -195,7 +222,8 @@ def _check_schedule(program: program_pb2.Program) -> None:
     meshes, count = structure.mesh_count(program), structure.micro_batch_count(program)
     require(min(schedule.meshes, schedule.micro_batches) >= 0, "its counts cannot be negative")
     fits = {
-        program_pb2.SCHEDULE_KIND_SEQUENTIAL: stages == meshes == 1,
+        program_pb2.SCHEDULE_KIND_SEQUENTIAL: stages == meshes == 1
+        or (count == 1 < meshes and stages % meshes == 0),
         program_pb2.SCHEDULE_KIND_1F1B: 1 < stages == meshes <= count,
         program_pb2.SCHEDULE_KIND_INTERLEAVED_1F1B: 1 < meshes < stages
         and stages % meshes == count % meshes == 0,
@@ -239,10 +267,15 @@ def _check_received(value: graph_pb2.Input) -> None:
 
 
 def _check_outputs(program: program_pb2.Program, computed: set[str], field: str) -> None:
-    names: set[str] = set()
+    names: dict[bool, set[str]] = {False: set(), True: set()}
+    state = [x for x in program.inputs if x.kind not in structure.USER_KINDS]
+    known = {x.name for x in (*state, *(each.input for each in program.parameters))}
     for index, output in enumerate(program.outputs):
         with within(f"{field}.outputs[{index}]"):
-            _define(names, [output.name])
+            _define(names[output.is_update], [output.name])
+            require(
+                not output.is_update or output.name in known, "it updates nothing that is there"
+            )
             require(output.value in computed, f"no segment computes {output.value!r}")
             if output.HasField("rows"):
                 _check_split(output.rows)

@@ -1,31 +1,26 @@
-"""Takes over a model's tensors, and places them as a program says."""
+"""Keeps a model's tensors distributed, as the user replaces, ties, freezes and adds them."""
 
-import math
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from meshplan._apply import shards
-from meshplan._apply.groups import Group, make_group
+from meshplan._apply import matching, ranks, shards, structure
+from meshplan._apply.homes import Home, homes_in
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.structure import local_groups, local_parameters
-from meshplan._errors import InvalidRequest, require
+from meshplan._apply.mixing import let_plain_tensors_mix
+from meshplan._apply.parameters import become, data_of
+from meshplan._errors import require
 from meshplan._files import StrPath
 from meshplan._state import Held, held_tensors
-from meshplan._tensor_types import check_type, named
+from meshplan._tensor_types import as_bytes, named
 from meshplan._weights.patchwork import Patchwork
-from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
-
-_KINDS = {
-    graph_pb2.INPUT_KIND_PARAMETER: "parameter",
-    graph_pb2.INPUT_KIND_BUFFER: "buffer",
-    graph_pb2.INPUT_KIND_CONSTANT: "tensor attribute",
-}
+from meshplan.v1 import graph_pb2, plan_pb2, planner_pb2, program_pb2
 
 # A pipeline leaves other stages' parameters on meta, where they would pass for uninitialized.
 _DISTRIBUTED = weakref.WeakSet[nn.Module]()
@@ -33,7 +28,10 @@ _DISTRIBUTED = weakref.WeakSet[nn.Module]()
 
 @dataclass(frozen=True)
 class Stored:
-    """What this rank has of one of the model's tensors."""
+    """What this rank has of one of the model's tensors.
+
+    `held.tensor` is the user's object, and `tensor` has the data. They differ for a DTensor.
+    """
 
     held: Held
     tensor: Tensor  # On the meta device if only other meshes of a pipeline have it.
@@ -45,189 +43,167 @@ class Stored:
 
 
 class Weights:
-    """The tensors that a program reads besides the batch. They are there after `place`."""
+    """The model's tensors, which are in `stored` after `place`.
+
+    Attributes:
+        source: The folder or file that they were read from.
+        version: It counts the times that a parameter has got new storage.
+    """
 
     def __init__(self, model: nn.Module, plan: plan_pb2.Plan) -> None:
         """Refuses a model that the plan is not for, and changes nothing."""
-        self.groups: dict[int, Group] = {}  # This mesh's, by their index in the program.
-        self.ungrouped: dict[str, Tensor] = {}  # The other parameters.
-        self.buffers: dict[str, Tensor] = {}  # With the constants.
-        self.evaluation_buffers: dict[str, Tensor] = {}  # Its literals may reuse names.
-        self.stored: dict[str, Stored] = {}
-        self.source: StrPath | None = None  # The folder or file that they were read from.
-        self._model, self._program = model, plan.program
         require(model not in _DISTRIBUTED, "the model is already distributed: apply a plan once")
-
-        programs = plan.program, plan.program.evaluation
-        self._literals = [
-            {x.name: _literal(x) for x in p.inputs if _is_literal(x)} for p in programs
-        ]
-        planned = [parameter.input for parameter in plan.program.parameters]
-        known = {value.name for value in planned}
-        planned += [
-            x for p in programs for x in p.inputs if x.kind in _KINDS and not _is_literal(x)
-        ]
-        found = {held.names[0]: held for held in held_tensors(model)}
-        for value in planned:
-            _check(value, found.get(value.name), plan.HasField("precision"))
-        for name, _ in model.named_parameters():
-            require(name in known, f"the model has a parameter {name!r}, and the plan does not")
-        read = {value.name for value in planned}
-        self.held = {
-            name: held
-            for name, held in found.items()
-            if name in read or held.kind != graph_pb2.INPUT_KIND_CONSTANT
-        }
+        self.held = matching.planned_tensors(model, plan)
+        self.stored: dict[str, Stored] = {}
+        self.source: StrPath | None = None
+        self.version = 0
+        self._model, self._plan = model, plan
+        self._homes = WeakIdKeyDictionary()  # By the user's parameter, wherever the model has it.
+        self._trained = WeakIdKeyDictionary()  # Those that may have optimizer state.
+        self._state: dict[str, Tensor] = {}  # The buffers and all tensor attributes.
 
     def place(self, mesh: Mesh, kept: Collection[str]) -> None:
         """Makes room for this rank's shards, and leaves the model as it is.
 
         They have no values yet. A `kept` tensor that needs no change is its own room.
         """
-        program = self._program
-        homes = _homes(program, mesh)
-        axes = {index: group.shard_axes for group in program.groups for index in group.parameters}
-        tensors = dict(self._place_parameters(mesh, kept))
-        for index, parameter in enumerate(program.parameters):
-            name = parameter.input.name
-            if (tensor := tensors.get(name)) is None:
-                original = self.held[name].tensor
-                tensor = torch.empty_like(original, dtype=_dtype(parameter), device="meta")
-                tensor = nn.Parameter(tensor, original.requires_grad)
-            shard = shards.parameter_shard(parameter, axes.get(index, ()), mesh, homes[name])
-            self.stored[name] = Stored(self.held[name], tensor, shard)
-
-        state = {}
+        self._mesh, homes = mesh, dict(homes_in(self._plan.program))
         for name, held in self.held.items():
-            if name not in self.stored:
-                state[name] = _room(held.tensor, held.tensor.dtype, mesh, name in kept)
-                shard = shards.whole_shard(held.tensor.shape, mesh, homes.get(name, 0))
-                self.stored[name] = Stored(held, state[name], shard)
-        self.buffers, self.evaluation_buffers = (
-            state | {name: tensor.to(mesh.device) for name, tensor in literals.items()}
-            for literals in self._literals
-        )
+            if (home := homes.get(name)) is not None:
+                room = home.room(held.tensor, _dtype(home), mesh, name in kept)
+                self._homes[held.tensor] = home
+            elif name in kept and not held.tensor.is_meta:
+                room = held.tensor.to(mesh.device)
+            else:
+                room = torch.empty_like(held.tensor, device=mesh.device)
+            self.stored[name] = Stored(held, room, self._shard(held))
+        if mesh.axes:
+            let_plain_tensors_mix()
 
     def hand_over(self, name: str) -> None:
         """Puts a stored tensor in the model, which frees the original."""
-        self.held[name].replace(self.stored[name].tensor)
+        self._settle(self.held[name], self.stored[name].tensor)
         if self.stored[name].tensor.is_meta:
             _DISTRIBUTED.add(self._model)
 
-    def _place_parameters(self, mesh: Mesh, kept: Collection[str]) -> Iterator[tuple[str, Tensor]]:
-        program = self._program
-        parameters = {i: program.parameters[i] for i in local_parameters(program, mesh.index)}
-        for index in local_groups(program, mesh.index):
-            message = program.groups[index]
-            axes = set(mesh.axes).difference(message.shard_axes, message.replicate_axes)
-            members = [parameters.pop(member) for member in message.parameters]
-            self.groups[index] = make_group(
-                message, {p.input.name: self._split(p, axes, mesh) for p in members}, mesh
-            )
-            yield from self.groups[index].by_name().items()
-        for parameter in parameters.values():
-            name = parameter.input.name
-            if any(placement.HasField("split") for placement in parameter.placement):
-                self.ungrouped[name] = self._split(parameter, mesh.axes, mesh)
+    def changes(self) -> list[str]:
+        """The names of the parameters for which `follow` will communicate."""
+        return [name for name, _ in self._replacements(held_tensors(self._model))]
+
+    def follow(self) -> None:
+        """Takes the model's tensors as they are now. Every rank calls it, with equal `changes`.
+
+        A parameter that has replaced another moves into a home like that one's. One that is new
+        stays whole until a program gives it a home.
+        """
+        found = held_tensors(self._model)
+        replacements = dict(self._replacements(found))
+        before, self.stored, self.held = self.stored, {}, {}
+        self._state = {
+            x.names[0]: x.tensor for x in found if x.kind != graph_pb2.INPUT_KIND_PARAMETER
+        }
+        for held in found:
+            name = held.names[0]
+            if held.kind == graph_pb2.INPUT_KIND_CONSTANT and name not in before:
+                continue
+            self.held[name] = held
+            if name in replacements:
+                dtype = (
+                    before[name].tensor.dtype
+                    if self._plan.HasField("precision")
+                    else held.tensor.dtype
+                )
+                self._move_in(held, replacements[name], dtype)
             else:
-                self.ungrouped[name] = self._whole(parameter, mesh, name in kept)
-        yield from self.ungrouped.items()
+                self.stored[name] = Stored(held, data_of(held.tensor), self._shard(held))
+            if self._plan.HasField("precision") and held.tensor.requires_grad:
+                self.widen(name, named(torch.dtype, self._plan.precision.master_dtype))
 
-    def _split(
-        self, parameter: program_pb2.Parameter, axes: Collection[int], mesh: Mesh
-    ) -> nn.Parameter:
-        """Contiguous room for this rank's part: a DTensor over `axes`, if there are any."""
-        whole = torch.empty(tuple(parameter.input.type.shape), device="meta")
-        shape = list(whole.shape)
-        for axis in axes:
-            if parameter.placement[axis].HasField("split"):
-                shape[parameter.placement[axis].split.dim] //= mesh.sizes[axis]
-        own = torch.empty(shape, dtype=_dtype(parameter), device=mesh.device)
-        if axes:
-            placements = [_dtensor_placement(parameter.placement[axis]) for axis in sorted(axes)]
-            own = DTensor.from_local(
-                own, mesh.submesh(axes), placements, shape=whole.shape, stride=whole.stride()
+    def widen(self, name: str, dtype: torch.dtype) -> None:
+        """Gives a frozen parameter a master weight, if it is stored narrower than that."""
+        old = self.stored[name]
+        home = self._homes.get(old.held.tensor)
+        if (
+            home is None
+            or not old.tensor.is_floating_point()
+            or old.tensor.itemsize >= dtype.itemsize
+        ):
+            return
+        room = home.room(old.tensor, dtype, self._mesh)
+        old.shard.of(room).copy_from(old.patchwork)
+        self._settle(old.held, room)
+
+    def prepare(self, program: program_pb2.Program) -> None:
+        """Gives a later program's new parameters their homes. Every rank calls it."""
+        for name, home in homes_in(program):
+            if self.held[name].tensor in self._homes:
+                self.widen(name, _dtype(home))
+            else:
+                self._move_in(self.held[name], home, _dtype(home))
+
+    def note_trained(self) -> None:
+        self._trained.update((x.tensor, True) for x in self.held.values() if x.tensor.requires_grad)
+
+    def home(self, name: str) -> Home:
+        home: Home = self._homes[self.held[name].tensor]
+        return home
+
+    def residence(self) -> planner_pb2.Residence:
+        program = self._plan.program
+        meshes = structure.mesh_count(program)
+        residence = planner_pb2.Residence(meshes=meshes, interleave=len(program.stages) // meshes)
+        for name, stored in self.stored.items():
+            if (home := self._homes.get(stored.held.tensor)) is not None:
+                residence.parameters.append(home.message(name, stored.tensor.dtype, self._mesh))
+                residence.parameters[-1].was_trained = stored.held.tensor in self._trained
+        return residence
+
+    def state(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """The model's own buffers and tensor attributes, on this rank's device."""
+        state = {name: self._state[name] for name in names}
+        for name, tensor in state.items():
+            if tensor.device != self._mesh.device:
+                require(not tensor.is_meta, f"{name!r} is on the meta device, and has no value")
+                become(tensor, tensor.to(self._mesh.device))
+        return state
+
+    def _shard(self, held: Held) -> shards.Shard:
+        home = self._homes.get(held.tensor)
+        return home.shard(self._mesh) if home else shards.whole_shard(held.tensor.shape, self._mesh)
+
+    def _settle(self, held: Held, room: Tensor) -> None:
+        self.version += room is not data_of(held.tensor) and isinstance(room, nn.Parameter)
+        become(held.tensor, room)
+        self.stored[held.names[0]] = Stored(held, data_of(held.tensor), self._shard(held))
+
+    def _replacements(self, found: Iterable[Held]) -> Iterator[tuple[str, Home]]:
+        for held in found:
+            old = self.held.get(held.names[0])
+            home = (
+                None if old is None or held.tensor in self._homes else self._homes.get(old.tensor)
             )
-        return nn.Parameter(own, self.held[parameter.input.name].tensor.requires_grad)
+            if (
+                home
+                and held.kind == graph_pb2.INPUT_KIND_PARAMETER
+                and home.shape == held.tensor.shape
+            ):
+                yield held.names[0], home
 
-    def _whole(self, parameter: program_pb2.Parameter, mesh: Mesh, is_kept: bool) -> nn.Parameter:
-        """Room with the model's own strides, for which the program's views are valid."""
-        original = self.held[parameter.input.name].tensor
-        own = _room(original, _dtype(parameter), mesh, is_kept)
-        if mesh.axes:
-            own = DTensor.from_local(own.detach(), mesh.submesh(mesh.axes))
-        elif isinstance(own, nn.Parameter):
-            return own
-        return nn.Parameter(own.detach(), original.requires_grad)
-
-
-def _room(original: Tensor, dtype: torch.dtype, mesh: Mesh, is_kept: bool) -> Tensor:
-    if is_kept and not original.is_meta:
-        return original.to(mesh.device, dtype)
-    return torch.empty_like(original, dtype=dtype, device=mesh.device)
-
-
-def _homes(program: program_pb2.Program, mesh: Mesh) -> dict[str, int]:
-    """For each tensor, one mesh of the pipeline that is sure to have its current value."""
-    homes = {
-        name: index % mesh.count
-        for index, stage in enumerate(program.stages)
-        for segment in stage.segments
-        for name in segment.inputs
-    }
-    for index in range(mesh.count):
-        homes |= {program.parameters[i].input.name: index for i in local_parameters(program, index)}
-    return homes
+    def _move_in(self, held: Held, home: Home, dtype: torch.dtype) -> None:
+        """It gets the value of the first rank that has one."""
+        whole = held.tensor.detach()
+        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+        has_value = ranks.from_all(not whole.is_meta)
+        require(any(has_value), f"{held.names[0]!r} is on the meta device, and has no value")
+        if ranks.has_peers():
+            whole = torch.empty_like(whole, device=self._mesh.device) if whole.is_meta else whole
+            whole = whole.to(self._mesh.device, dtype).contiguous()
+            dist.broadcast(as_bytes(whole), has_value.index(True))
+        room = home.room(held.tensor, dtype, self._mesh)
+        home.shard(self._mesh).of(room).copy_from(Patchwork.whole(whole))
+        self._homes[held.tensor] = home
+        self._settle(held, room)
 
 
-def _dtype(parameter: program_pb2.Parameter) -> torch.dtype:
-    return named(torch.dtype, parameter.input.type.dtype)
-
-
-def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
-    if not placement.HasField("split"):
-        return Replicate()
-    dim, blocks = placement.split.dim, placement.split.blocks
-    return Shard(dim) if blocks == 1 else _StridedShard(dim, split_factor=blocks)
-
-
-def _is_literal(value: graph_pb2.Input) -> bool:
-    return value.kind == graph_pb2.INPUT_KIND_CONSTANT and (
-        bool(value.data) or 0 in value.type.shape
-    )
-
-
-def _literal(value: graph_pb2.Input) -> Tensor:
-    dtype, shape = named(torch.dtype, value.type.dtype), tuple(value.type.shape)
-    require(
-        min(shape, default=0) >= 0 and len(value.data) == math.prod(shape) * dtype.itemsize,
-        f"constant {value.name!r}: its data does not fit its type",
-    )
-    if not value.data:
-        return torch.empty(shape, dtype=dtype)
-    return torch.frombuffer(bytearray(value.data), dtype=dtype).view(shape).clone()
-
-
-def _check(value: graph_pb2.Input, held: Held | None, has_precision: bool) -> None:
-    what = f"{_KINDS.get(value.kind, 'parameter')} {value.name!r}"
-    if held is None or held.kind != value.kind:
-        raise InvalidRequest(f"the plan is for another model: this one has no {what}")
-    tensor, is_parameter = held.tensor, value.kind == graph_pb2.INPUT_KIND_PARAMETER
-    require(not isinstance(tensor, DTensor), f"{what} is already distributed: apply a plan once")
-    dtype = named(torch.dtype, value.type.dtype)
-    if has_precision and is_parameter and tensor.is_floating_point() and dtype.is_floating_point:
-        check_type(what, torch.empty_like(tensor, dtype=dtype, device="meta"), value.type)
-    else:
-        check_type(what, tensor, value.type)
-    require(
-        set(held.names[1:]) == set(value.aliases),
-        f"{what} is tied to {held.names[1:]}, but in the plan to {list(value.aliases)}",
-    )
-    if is_parameter:
-        trained = (
-            value.requires_grad if value.HasField("requires_grad") else tensor.is_floating_point()
-        )
-        require(
-            tensor.requires_grad == trained,
-            f"{what} has requires_grad={tensor.requires_grad}, but the plan is for {trained}",
-        )
+def _dtype(home: Home) -> torch.dtype:
+    return named(torch.dtype, home.parameter.input.type.dtype)

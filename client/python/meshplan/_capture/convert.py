@@ -1,233 +1,240 @@
-"""Writes an exported program as a flat `meshplan.v1.Graph`."""
+"""Writes an exported program as a `meshplan.v1.Graph`, with its markers resolved."""
 
-import operator
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._subclasses import FakeTensor
-from torch.utils import _pytree as pytree
+from torch import Tensor, fx, nn
 
-from meshplan._capture import diagnose
-from meshplan._capture.export import PREFIX, Exported
+from meshplan._capture import derivative, folding, libraries, markers
+from meshplan._capture.diagnose import PREFIX
+from meshplan._capture.export import Exported
+from meshplan._capture.givens import Given
+from meshplan._capture.gradients import Site, Untraceable
 from meshplan._capture.rules import Rules
-from meshplan._files import FORMAT_VERSION
-from meshplan._tensor_types import as_bytes, name_of, type_of
+from meshplan._capture.writer import Value, Writer
+from meshplan._errors import InvalidRequest
+from meshplan._own_operators import OPAQUE_CALL, WITH_BACKWARD
+from meshplan._tensor_types import name_of, type_of
 from meshplan.v1 import graph_pb2
 
-_MAX_CONSTANT_BYTES = 1 << 20
+_aten = torch.ops.aten
 
 
-def convert(exported: Exported, rules: Rules, pads: Mapping[str, float]) -> graph_pb2.Graph:
-    writer, graph = _Writer(exported.device_type, rules), exported.program.graph
-    inputs = writer.add_inputs(exported, pads)
-    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in graph.nodes:
-        if node.op == "call_function":
-            values[node] = writer.call(node, *fx.node.map_arg((node.args, node.kwargs), values.get))
-    writer.graph.outputs.extend(values[x].name for x in exported.results)
-    writer.graph.output_names.extend(exported.outputs)
-    rules.check_all_used()
+def convert(
+    model: nn.Module,
+    exported: Exported,
+    sites: Sequence[Site],
+    givens: Sequence[Given],
+    rules: Rules,
+    pads: Mapping[str, float],
+    device: torch.device,
+) -> graph_pb2.Graph:
+    is_autocast = torch.is_autocast_enabled(device.type)  # The caller's, which export leaves out.
+    autocast = name_of(torch.get_autocast_dtype(device.type)) if is_autocast else ""
+    writer = Writer(device.type, autocast, rules, libraries.keeps_float32(model))
+    graph = exported.program.graph
+    values = dict(
+        zip(graph.find_nodes(op="placeholder"), _add_inputs(writer, exported, pads), strict=True)
+    )
+    for node in graph.find_nodes(op="call_function", target=markers.given):
+        name = givens[node.args[0]].name
+        values[node] = writer.add_input(name, graph_pb2.INPUT_KIND_CONSTANT, node.meta["val"])
+    forward = _Forward(writer, values, sites, graph)
+    forward.add_all(forward.nodes)
+    writer.graph.outputs.extend(forward.hooked(node).name for node in exported.results)
+    writer.graph.torch_version, writer.graph.autocast = torch.__version__, autocast
     return writer.graph
 
 
-@dataclass(frozen=True)
-class _Value:
-    """A tensor of the graph."""
+def _add_inputs(writer: Writer, exported: Exported, pads: Mapping[str, float]) -> list[Value]:
+    """Returns a value for each placeholder of the program."""
+    program = exported.program
+    specs = program.graph_signature.input_specs
+    targets = {spec.target for spec in specs}
+    # Reserved first, since `apply` finds the model's tensors by these names.
+    writer.reserve(name for held in exported.state for name in held.names)
 
-    name: str
+    state: dict[str | None, Value] = {}
+    for held in exported.state:
+        names = [PREFIX + name for name in held.names]
+        if held.kind != graph_pb2.INPUT_KIND_CONSTANT or not targets.isdisjoint(names):
+            value = writer.add_input(held.names[0], held.kind, held.tensor, aliases=held.names[1:])
+            state |= dict.fromkeys(names, value)
 
-
-@dataclass(frozen=True)
-class _Number:
-    """A Python value that `node` takes from a tensor. Only assertions may read it."""
-
-    node: fx.Node
-
-
-class _Writer:
-    def __init__(self, device_type: str, rules: Rules) -> None:
-        self.graph = graph_pb2.Graph(format_version=FORMAT_VERSION, torch_version=torch.__version__)
-        self._device_type, self._rules = device_type, rules
-        self._names: set[str] = set()
-        self._suffixes = Counter[str]()
-        self._no_grad = False
-        # One for each open `autocast`. The first is the caller's, which export does not record.
-        self._autocasts = [self._autocast(None, torch.is_autocast_enabled(device_type))]
-
-    def add_inputs(self, exported: Exported, pads: Mapping[str, float]) -> list[_Value]:
-        """Returns a value for each placeholder of the program."""
-        program = exported.program
-        specs = program.graph_signature.input_specs
-        targets = {spec.target for spec in specs}
-        # Reserved first, since `apply` finds the model's tensors by these names.
-        self._names.update(name for held in exported.state for name in held.names)
-
-        state: dict[str | None, _Value] = {}
-        for held in exported.state:
-            names = [PREFIX + name for name in held.names]
-            if held.kind != graph_pb2.INPUT_KIND_CONSTANT or not targets.isdisjoint(names):
-                value = self._add_input(
-                    held.names[0], held.kind, held.tensor, aliases=held.names[1:]
-                )
-                state |= dict.fromkeys(names, value)
-
-        batch = []
-        for place, leaf in exported.arguments.items():
-            if isinstance(leaf, Tensor):
-                name = self._unique(f"arg{place}" if place[:1].isdigit() else place)
-                fields = {"argument": place, "pad": pads.get(place)}
-                batch.append(self._add_input(name, graph_pb2.INPUT_KIND_USER, leaf, **fields))
-            else:
-                self.graph.fixed_arguments.add(argument=place, value=repr(leaf))
-
-        placeholders = program.graph.find_nodes(op="placeholder")
-        for spec, node in zip(specs, placeholders, strict=True):
-            if spec.target is not None and spec.target not in state:
-                state[spec.target] = self._add_constant(program.constants[spec.target], node)
-        given = iter(batch)
-        return [next(given) if spec.target is None else state[spec.target] for spec in specs]
-
-    def _add_input(
-        self, name: str, kind: graph_pb2.InputKind, tensor: Tensor, **fields: Any
-    ) -> _Value:
-        added = self.graph.inputs.add(name=name, kind=kind, type=type_of(tensor), **fields)
-        if kind == graph_pb2.INPUT_KIND_PARAMETER or tensor.requires_grad:
-            added.requires_grad = tensor.requires_grad
-        return _Value(name)
-
-    def _add_constant(self, tensor: Any, node: fx.Node) -> _Value:
-        """Adds a tensor that is no attribute of a module, such as a literal, with its elements."""
-        reader = next(iter(node.users), node)
-        if isinstance(tensor, FakeTensor):
-            reason = "it reads a tensor that export lost track of. Use .detach() in place of .data"
-            raise diagnose.refusal(reason, reader)
-        is_plain = type(tensor) is Tensor and not (tensor.is_meta or tensor.requires_grad)
-        if not is_plain or tensor.nbytes > _MAX_CONSTANT_BYTES:
-            raise diagnose.refusal(
-                "it reads a tensor that is neither an argument nor a small constant. Register it "
-                "as a parameter or buffer, and read it as an attribute of its module",
-                reader,
-            )
-        tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
-        data = bytes(as_bytes(tensor).tolist())
-        return self._add_input(
-            self._unique("constant"), graph_pb2.INPUT_KIND_CONSTANT, tensor, data=data
-        )
-
-    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        """Adds a node if it computes tensors, and returns what stands for its result."""
-        if node.target is operator.getitem:
-            return args[0][args[1]]
-        if node.target is torch._C._set_grad_enabled:
-            self._no_grad = not args[0]
-        elif node.target is torch.amp.autocast_mode._enter_autocast:
-            device_type, dtype, enabled, *_ = args
-            applies = device_type == self._device_type
-            self._autocasts.append(
-                self._autocast(dtype, enabled) if applies else self._autocasts[-1]
-            )
-        elif node.target is torch.amp.autocast_mode._exit_autocast:
-            self._autocasts.pop()
+    batch = []
+    for place, leaf in exported.arguments.items():
+        if isinstance(leaf, Tensor):
+            name = writer.unique(f"arg{place}" if place[:1].isdigit() else place)
+            fields = {"argument": place, "pad": pads.get(place)}
+            batch.append(writer.add_input(name, graph_pb2.INPUT_KIND_USER, leaf, **fields))
         else:
-            return self._call_operator(node, args, kwargs)
-        return None
+            writer.graph.fixed_arguments.add(argument=place, value=repr(leaf))
 
-    def _autocast(self, dtype: torch.dtype | None, enabled: bool) -> str:
-        return name_of(dtype or torch.get_autocast_dtype(self._device_type)) if enabled else ""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(specs, placeholders, strict=True):
+        if spec.target is not None and spec.target not in state:
+            state[spec.target] = writer.add_constant(program.constants[spec.target], node)
+    given = iter(batch)
+    return [next(given) if spec.target is None else state[spec.target] for spec in specs]
 
-    def _call_operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        result = node.meta.get("val")
-        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        schema = node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
-        if not tensors and not (schema and schema.is_mutable):
-            # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.
-            return next((arg for arg in args if isinstance(arg, _Number)), _Number(node))
-        if not tensors or not schema:
-            raise diagnose.refusal(
-                f"{node.target} is not supported. Use operators that return tensors, and "
-                "torch.where in place of control flow",
-                node,
-            )
-        if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
-            raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
-        if not any(isinstance(leaf, _Value) for leaf in pytree.tree_leaves((args, kwargs))):
-            args = self._with_first_as_tensor(node, args)
-        return self._add_node(node, node.target, args, kwargs)
 
-    def _with_first_as_tensor(self, node: fx.Node, args: Any) -> Any:
-        """Python lets numbers stand for all of an operator's tensors, as in `torch.div(7, 2)`."""
-        formals = node.target._schema.arguments  # type: ignore[union-attr]
-        if not args or not isinstance(formals[0].type, torch.TensorType):
-            return args
-        return self._add_constant(torch.tensor(args[0]), node), *args[1:]
+class _Pass:
+    """Writes traced nodes into one graph. `values` has what stands for each that is written."""
 
-    def _add_node(self, node: fx.Node, target: Any, args: Any, kwargs: Any) -> Any:
-        schema = target._schema
-        op = schema.name.replace("::", ".")
-        path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
-        # Export does not record `inference_mode`, but the results show it.
-        inferred = pytree.tree_any_only(Tensor, Tensor.is_inference, node.meta["val"])
-        added = self.graph.nodes.add(
-            name=self._unique(op.partition(".")[2]),
-            op=op,
-            overload=schema.overload_name,
-            module_path=path[len(PREFIX) :],
-            no_grad=self._no_grad or inferred,
-            autocast=self._autocasts[-1],
+    def __init__(self, writer: Writer, values: dict[fx.Node, Any]) -> None:
+        self.writer, self.values = writer, values
+        self._no_grad: set[fx.Node] = set()
+
+    def add_all(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes:
+            if node.op == "call_function" and node not in self.values:
+                self.values[node] = self._add(node, *self._arguments(node))
+                if self.writer.no_grad:
+                    self._no_grad.add(node)
+
+    def _arguments(self, node: fx.Node) -> Any:
+        return fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+
+    def _add(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target is markers.grad:
+            return self._add_derivative(node)
+        if node.target is markers.ctc_loss:
+            return self._add_ctc_loss(node, *args)
+        return self.writer.call(node, args, kwargs)
+
+    def _add_derivative(self, call: fx.Node) -> list[Value]:
+        graph, given = derivative.derive(call, self._no_grad)
+        placeholders = graph.find_nodes(op="placeholder")
+        inner = _Pass(
+            self.writer, {x: self.values[y] for x, y in zip(placeholders, given, strict=True)}
         )
-        for name, value in (*(("", arg) for arg in args), *kwargs.items()):
-            _write_argument(added.args.add(name=name), value, node)
-        self._rules.write(node, target, added)
-        if isinstance(node.meta["val"], Tensor):
-            return _Value(added.name)
+        no_grad, self.writer.no_grad = self.writer.no_grad, not call.args[3]
+        inner.add_all(_without_views(graph.nodes))
+        self.writer.no_grad = no_grad
+        results: Any = graph.output_node().args[0]
+        return [inner.values[node] for node in results]
 
-        def add_output(_: Tensor) -> _Value:
-            added.outputs.append(self._unique(f"{added.name}.{len(added.outputs)}"))
-            return _Value(added.outputs[-1])
+    def _add_ctc_loss(self, node: fx.Node, *args: Any) -> Any:
+        """Its rule says that it saves two tables of paths, for targets as long as they can be."""
+        log_probs, targets = (x.meta["val"] for x in node.args[:2])  # type: ignore[union-attr]
+        *tensors, blank, zero_infinity = args
+        result = node.meta["val"]
+        added, value = self.writer.add_node(
+            node, "aten.ctc_loss", "Tensor", (*tensors, blank, 0, zero_infinity), {}, result
+        )
+        paths = log_probs.shape[:2].numel() * (2 * targets.shape[-1] + 1)
+        added.rule.CopyFrom(
+            graph_pb2.OpRule(
+                outputs=[type_of(result)],
+                saved_operands=range(4),
+                saved_bytes=2 * paths * log_probs.itemsize,
+                sharding="_ n _, n _, n, n -> n" if targets.ndim == 2 else "",
+            )
+        )
+        return value
 
-        return pytree.tree_map_only(Tensor, add_output, node.meta["val"])
 
-    def _unique(self, stem: str) -> str:
-        name = stem
-        while name in self._names:
-            self._suffixes[stem] += 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self._names.add(name)
-        return name
+class _Forward(_Pass):
+    """The model's own pass. The trace has the backward of each site after it."""
+
+    def __init__(
+        self, writer: Writer, values: dict[fx.Node, Any], sites: Sequence[Site], graph: fx.Graph
+    ) -> None:
+        super().__init__(writer, values)
+        self._sites = sites
+        self.nodes: list[fx.Node] = []
+        self._backwards: dict[Any, list[fx.Node]] = defaultdict(list)
+        self._hooks: dict[Any, list[fx.Node]] = defaultdict(
+            list
+        )  # By their target, until it is read.
+        nodes = self.nodes
+        for node in graph.nodes:
+            if node.target is markers.incoming:
+                nodes = self._backwards[node.args[0]]
+            elif node.target is markers.hook:
+                self._hooks[node.args[1]].append(node)
+                continue
+            nodes.append(node)
+            if node.target is markers.outgoing:
+                nodes = self.nodes
+
+    def hooked(self, node: fx.Node) -> Any:
+        """What a reader gets through which a gradient flows. A hook sees that of all readers."""
+        for hook in reversed(self._hooks.pop(node, [])):  # The first must run first in backward.
+            value = [self.values[node]]
+            (self.values[node],) = self._add_site(hook, value, value, [node.meta["val"]])
+        return self.values[node]
+
+    def _arguments(self, node: fx.Node) -> Any:
+        has_gradient = (
+            bool(self._hooks)
+            and not self.writer.no_grad
+            and node.target is not _aten.detach.default
+            and any(x.is_floating_point() or x.is_complex() for x in folding.tensors_of(node))
+        )
+        return fx.node.map_arg(
+            (node.args, node.kwargs), self.hooked if has_gradient else self.values.__getitem__
+        )
+
+    def _add(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        if node.target is markers.call:
+            return self._add_site(node, args[1], args[2], node.meta["val"])
+        return super()._add(node, args, kwargs)
+
+    def _add_site(
+        self, marker: fx.Node, values: list[Value], sources: list[Value], types: Sequence[Tensor]
+    ) -> Any:
+        index: Any = marker.args[0]
+        site = self._sites[index]
+        if site.call is not None:
+            added, results = self.writer.add_node(
+                marker, OPAQUE_CALL, "", (index, sources), {}, list(types)
+            )
+            added.rule.outputs.extend(map(type_of, types))
+            added.rule.saved_bytes = site.call.saved_bytes
+            return results
+        if not site.reached:
+            return [
+                self.writer.add_node(marker, "aten.detach", "", (x,), {}, like)[1]
+                for x, like in zip(values, types, strict=True)
+            ]
+        try:
+            backward, saved = self._backward(self._backwards[index])
+        except (InvalidRequest, KeyError):
+            raise Untraceable(site.key) from None
+        args = values, [sources[position] for position in site.reached], saved
+        added, results = self.writer.add_node(marker, WITH_BACKWARD, "", args, {}, list(types))
+        added.backward.CopyFrom(backward)
+        return results
+
+    def _backward(self, nodes: Sequence[fx.Node]) -> tuple[graph_pb2.Graph, list[Value]]:
+        """The graph, and what it reads of the forward pass. A KeyError is what that still lacks."""
+        *nodes, end = (node for node in nodes if node.target is not markers.given)
+        if any(node.target in (markers.call, markers.hook) for node in nodes):
+            raise InvalidRequest("a backward graph cannot hold another")
+        read = dict.fromkeys(x for node in (*nodes, end) for x in node.all_input_nodes)
+        saved = [node for node in read if node not in set(nodes)]
+        writer = self.writer.for_backward()
+        inner = _Pass(writer, {})
+        for node in (*(x for x in nodes if x.target is markers.incoming), *saved):
+            name = writer.unique("saved" if node in saved else "gradient")
+            inner.values[node] = writer.add_input(
+                name, graph_pb2.INPUT_KIND_USER, node.meta["val"].detach()
+            )
+        count = len(writer.graph.inputs)
+        inner.add_all(_without_views(nodes))
+        if len(writer.graph.inputs) > count:
+            raise InvalidRequest("a backward graph cannot have constants")
+        writer.graph.outputs.extend(inner.values[node].name for node in end.args[1])  # type: ignore[union-attr, index]
+        return writer.graph, [self.values[node] for node in saved]
 
 
-def _write_argument(argument: graph_pb2.Argument, value: Any, node: fx.Node) -> None:
-    match value:
-        case None:
-            pass
-        case _Value():
-            argument.value = value.name
-        case bool():
-            argument.boolean = value
-        case int():
-            argument.integer = value
-        case float():
-            argument.real = value
-        case str():
-            argument.text = value
-        case torch.dtype():
-            argument.dtype = name_of(value)
-        case torch.device():
-            argument.device = value.type
-        case torch.layout():
-            argument.layout = name_of(value)
-        case torch.memory_format():
-            argument.memory_format = name_of(value)
-        case list() | tuple():
-            argument.list.SetInParent()
-            for item in value:
-                _write_argument(argument.list.items.add(), item, node)
-        case _Number():
-            raise diagnose.refusal(diagnose.VALUE_DEPENDENT, value.node)
-        case _:
-            reason = f"{node.target} is given a {type(value).__name__}. Pass a tensor, or nothing"
-            raise diagnose.refusal(reason, node)
+def _without_views(nodes: Any) -> list[fx.Node]:
+    """The strides of a gradient are not known, so no view of it is sure to exist."""
+    nodes = list(nodes)
+    for node in nodes:
+        if node.target in (_aten.view.default, _aten._unsafe_view.default):
+            node.target = _aten.reshape.default
+    return nodes

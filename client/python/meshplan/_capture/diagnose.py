@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import random
+import sys
 import traceback
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -15,6 +17,9 @@ from torch._subclasses import FakeTensor, fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from meshplan._errors import InvalidRequest
+
+# The exported program's names for the model's modules and tensors start with this.
+PREFIX = "model."
 
 VALUE_DEPENDENT = (
     "Python code depends on a tensor's values, which a graph does not have. Keep the value in a "
@@ -35,6 +40,7 @@ _VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputExc
 _NOT_USERS = (
     *(f"{folder}{os.sep}" for folder in (*torch.__path__, Path(__file__).parents[1])),
     contextlib.__file__,
+    random.__file__,
     "<eval_with_key>",
 )
 
@@ -55,7 +61,7 @@ def check_plain(name: str, tensor: Tensor) -> None:
 
 
 @contextlib.contextmanager
-def explaining_errors() -> Iterator[None]:
+def explaining_errors(model: nn.Module) -> Iterator[None]:
     """Turns what fails while a model is traced into an InvalidRequest with the user's line."""
     try:
         # A node would keep only the frames of functions named `forward`.
@@ -74,43 +80,61 @@ def explaining_errors() -> Iterator[None]:
             reason = SHAPE_DEPENDENT
         else:
             reason = f"{type(error).__name__}: {error}"
-        frame = _users_frame(traceback.extract_tb(error.__traceback__))
-        raise _refusal(reason, "".join(frame.format())) from error
+        raise _refusal_at(reason, model, list(traceback.walk_tb(error.__traceback__))) from error
 
 
 def refusal(reason: str, node: fx.Node) -> InvalidRequest:
     """The error for a node that a graph cannot hold."""
-    return _refusal(reason, node.meta.get("stack_trace") or "")
+    return _refusal(reason, module_path(node), node.meta.get("stack_trace") or "")
 
 
-def _refusal(reason: str, frame: str) -> InvalidRequest:
+def module_path(node: fx.Node) -> str:
+    path, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    return str(path[len(PREFIX) :])
+
+
+def locate(
+    reason: str, model: nn.Module, run: Callable[[], object], has_happened: Callable[[], bool]
+) -> InvalidRequest:
+    """The error for something that no line reports. It runs the model again, line by line."""
+    stack: list[tuple[FrameType, int]] = []
+    is_found = False
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal stack, is_found
+        is_found = is_found or (event != "call" and has_happened())
+        if is_found or frame.f_code.co_filename.startswith(_NOT_USERS):
+            return None
+        if event == "line":
+            stack = list(traceback.walk_stack(frame))[::-1]
+        return step
+
+    before = sys.gettrace()
+    sys.settrace(step)
+    try:
+        run()
+    finally:
+        sys.settrace(before)
+    return _refusal_at(reason, model, stack)
+
+
+def _refusal_at(
+    reason: str, model: nn.Module, stack: Sequence[tuple[FrameType, int]]
+) -> InvalidRequest:
+    paths = {id(vars(module)): path for path, module in model.named_modules()}
+    owners = (frame.f_locals.get("self") for frame, _ in reversed(stack))
+    found = (paths.get(id(vars(x))) for x in owners if isinstance(x, nn.Module))
+    frame = _users_frame(traceback.StackSummary.extract(iter(stack)))
+    return _refusal(reason, next(filter(None, found), ""), "".join(frame.format()))
+
+
+def _refusal(reason: str, module: str, frame: str) -> InvalidRequest:
     where = "\n  ".join(line.strip() for line in frame.strip().splitlines()[:2])
-    return InvalidRequest(f"cannot capture the model: {reason}\n{where}".strip())
+    inside = f", in its module {module!r}" if module else ""
+    return InvalidRequest(f"cannot capture the model{inside}: {reason}\n{where}".strip())
 
 
 def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     """The innermost frame of the user's own code, if there is one."""
     frames = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS)]
     return traceback.StackSummary.from_list(frames[-1:])
-
-
-@contextlib.contextmanager
-def warning_of_custom_gradients() -> Iterator[None]:
-    """Export records the forward of an `autograd.Function`, and silently drops its backward."""
-    # A walk over the autograd graph would give each node a Python object. Those are freed
-    # recursively, which overflows the stack for a deep model.
-    calls: list[Any] = []
-
-    def note(call: Any) -> None:
-        if torch.is_grad_enabled():
-            calls.append(call)
-
-    with mock.patch.object(torch.autograd.function.BackwardCFunction, "__init__", note):
-        yield
-    names = {call._forward_cls.__name__ for call in calls if any(call.needs_input_grad)}
-    # That of a custom operator stays with the operator.
-    for name in sorted(name for name in names if not name.startswith("GeneratedBackwardFor_")):
-        warnings.warn(
-            f"the backward of {name} is not captured: a plan differentiates its forward instead",
-            stacklevel=1,
-        )

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,141 +12,111 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.overrides import TorchFunctionMode
 
 from meshplan import _arguments
-from meshplan._capture import diagnose, folding, libraries, results
-from meshplan._errors import InvalidRequest
+from meshplan._capture import diagnose
 from meshplan._state import Held, held_tensors
 
-# The exported program's names for the model's modules and tensors start with this.
-PREFIX = "model."
-
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
+
+# From the arguments and keywords of a model's call to the loss and the outputs.
+Run = Callable[[list[Any], dict[str, Any]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call of a model. Only the types of its tensors count.
+
+    Attributes:
+        types: By name, what stands in for a tensor of the model that has that shape.
+    """
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    device: torch.device
+    types: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Example":
+        """For a model that is as its user has made it."""
+        leaves = _arguments.leaves(args, kwargs).items()
+        tensors = {held.names[0]: held.tensor for held in held_tensors(model)}
+        tensors |= {place: leaf for place, leaf in leaves if isinstance(leaf, Tensor)}
+        for name, tensor in tensors.items():
+            diagnose.check_plain(name, tensor)
+        return cls(args, kwargs, device_of(tensors.values()), {})
+
+
+def device_of(tensors: Any) -> torch.device:
+    """On meta, autocast does nothing and libraries take other branches, so a CPU stands in."""
+    return next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
 
 
 @dataclass(frozen=True)
 class Exported:
-    """A program from the tensors among `arguments` to the loss and the `outputs`."""
+    """A program from the tensors among `arguments` to `results`, the loss first."""
 
     program: torch.export.ExportedProgram
     state: list[Held]
     arguments: dict[str, Any]
-    outputs: Sequence[str]
-    device_type: str
-
-    @property
-    def results(self) -> Sequence[fx.Node]:
-        """The nodes of the loss and the outputs."""
-        returned: Any = self.program.graph.output_node().args[0]  # What it changes comes first.
-        return list(returned[-1 - len(self.outputs) :])
+    results: Sequence[fx.Node]
 
 
-def export(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    outputs: Sequence[str],
-    *,
-    in_eval_mode: bool = False,
-) -> Exported:
-    state, arguments = held_tensors(model), _arguments.leaves(args, kwargs)
-    batch = {place: leaf for place, leaf in arguments.items() if isinstance(leaf, Tensor)}
-    tensors = {held.names[0]: held.tensor for held in state} | batch
-    for name, tensor in tensors.items():
-        diagnose.check_plain(name, tensor)
-    # On meta, autocast does nothing and libraries take other branches, so a fake CPU stands in.
-    devices = (tensor.device for tensor in tensors.values() if not tensor.is_meta)
-    device = next(devices, torch.device("cpu"))
+def export(model: nn.Module, example: Example, run: Run) -> Exported:
+    state, arguments = held_tensors(model), _arguments.leaves(example.args, example.kwargs)
     mode = FakeTensorMode()
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        fake = FakeTensor(mode, like, device).requires_grad_(tensor.requires_grad)
+    def stand_in(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        like = tensor if like is None or like.shape != tensor.shape else like
+        meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        fake = FakeTensor(mode, meta, example.device).requires_grad_(tensor.requires_grad)
         return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
-    with _restoring(model), _training_defaults(device), _flat(), diagnose.explaining_errors():
+    count = 0
+
+    def forward(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        nonlocal count
+        given = iter(tensors)
+        call = _arguments.map_leaves(
+            lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf,
+            example.args,
+            example.kwargs,
+        )
+        # Export's own hook for assigned buffers fails on any buffer of a submodule.
+        with mock.patch.dict(nn.modules.module._global_buffer_registration_hooks, clear=True):
+            results = tuple(run(*call))
+        count = len(results)
+        return results
+
+    with (
+        _restoring(model),
+        _training_defaults(example.device),
+        _flat(),
+        diagnose.explaining_errors(model),
+    ):
         for held in state:
-            held.replace(stand_in(held.tensor))
-        if in_eval_mode:  # Only now, since some modules change their weights with their mode.
-            model.eval()
+            held.replace(stand_in(held.tensor, example.types.get(held.names[0])))
         # One stand-in for each place, or export would merge inputs that are one object.
-        inputs = tuple(stand_in(tensor) for tensor in batch.values())
-        program = torch.export.export(_Loss(model, args, kwargs, outputs), inputs, strict=False)
-    return Exported(program, state, arguments, outputs, device.type)
+        inputs = tuple(stand_in(leaf) for leaf in arguments.values() if isinstance(leaf, Tensor))
+        program = torch.export.export(_Holder(model, forward), inputs, strict=False)
+    returned: Any = program.graph.output_node().args[0]  # What it changes comes first.
+    return Exported(program, state, arguments, returned[-count:])
 
 
-class _Loss(nn.Module):
-    """A model as a function from the batch's tensors to the loss and the outputs."""
+class _Holder(nn.Module):
+    """A function of the batch's tensors, in a module that has the model's."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        outputs: Sequence[str],
-    ) -> None:
+    def __init__(self, model: nn.Module, function: Callable[..., tuple[Tensor, ...]]) -> None:
         super().__init__()
-        self.model, self.outputs = model, outputs
-        # In a partial, where export does not take the example's tensors for constants.
-        self.map_leaves = functools.partial(_arguments.map_leaves, args=args, kwargs=kwargs)
+        self.model, self.function = model, function
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        given = iter(tensors)
-        args, kwargs = self.map_leaves(
-            lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf
-        )
-        with (
-            _assignments_in_place(self.model),
-            libraries.as_in_training(self.model),
-            _KeepingContiguous(),
-            folding.Folding(),
-            diagnose.warning_of_custom_gradients(),
-        ):
-            result = self.model(*args, **kwargs)
-            loss = results.find_loss(result)
-        return loss, *results.find_outputs(result, self.outputs)
-
-
-class _KeepingContiguous(TorchFunctionMode):
-    """Records `contiguous` even where it does nothing: another device may give other strides."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.contiguous and not args[0].is_leaf:
-            func = torch.ops.aten.contiguous.default
-        return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def _assignments_in_place(model: nn.Module) -> Iterator[None]:
-    """Records `self.buffer = value` as a copy into the buffer at the end of the pass."""
-    # Export's own hook for this fails on any buffer of a submodule.
-    hooks = nn.modules.module._global_buffer_registration_hooks
-    before = [(m._buffers, dict(m._buffers)) for m in model.modules()]
-    with mock.patch.dict(hooks, clear=True):
-        yield
-    for buffers, old in before:
-        for key, tensor in old.items():
-            if tensor is not None and (new := buffers.get(key)) is not tensor:
-                if new is None or (new.shape, new.dtype) != (tensor.shape, tensor.dtype):
-                    raise InvalidRequest(
-                        f"forward gives the buffer {key!r} another shape or dtype: "
-                        "register it as it will be used"
-                    )
-                with torch.no_grad():
-                    tensor.copy_(new)
-                buffers[key] = tensor
+        return self.function(tensors)
 
 
 @contextlib.contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Undoes changes to the modules' attributes, and to the lists, dicts and sets among them."""
+    """Puts back the modules' own tensors, and the containers that export replaces with copies."""
     tables = [vars(module) for module in model.modules()]
     inner = [v for table in tables for v in table.values() if type(v) in _CONTAINERS]
     saved: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in (*tables, *inner)]

@@ -4,8 +4,9 @@ Models branch on such values all the time: whether a mask made by `triu` is caus
 positions made by `arange` are packed, whether `rand([])` is below a layer drop of 0.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-from meshplan._capture import diagnose
+from meshplan._capture import diagnose, markers
 
 _aten = torch.ops.aten
 _READS = {
@@ -42,9 +43,16 @@ class Folding(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if func in _READS and (history := _History(args[0])).steps:
-            with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+            with outside_trace():
                 return func(history.evaluate())
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Operators run on real tensors, and are not recorded."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -63,15 +71,14 @@ class _History:
         self.steps = self._find_steps(self._last) if self._last else []
 
     def _find_steps(self, last: fx.Node) -> list[fx.Node]:
-        needed, storages, steps = {last}, _storages([last]), []
+        needed, storages, steps = {last}, storages_of([last]), []
         for node in reversed(last.graph.nodes):
-            writes = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-            if node in needed or (writes and not storages.isdisjoint(_storages([node]))):
+            if node in needed or (writes(node) and not storages.isdisjoint(storages_of([node]))):
                 inputs = node.all_input_nodes
                 if not all(map(self._can_run, (node, *inputs))):
                     return []
                 needed.update(inputs)
-                storages |= _storages(inputs)
+                storages |= storages_of(inputs)
                 steps.append(node)
         return steps[::-1]
 
@@ -81,9 +88,13 @@ class _History:
     def _can_run(self, node: fx.Node) -> bool:
         if node.op == "get_attr":
             return type(constant := self._constant(node)) is Tensor and not constant.is_meta
-        sizes = [tensor.untyped_storage().nbytes() for tensor in _tensors(node)]
+        sizes = [tensor.untyped_storage().nbytes() for tensor in tensors_of(node)]
         is_small = all(isinstance(size, int) and size <= _MAX_BYTES for size in sizes)
-        return is_small and (isinstance(node.target, OpOverload) or node.target is operator.getitem)
+        return (
+            is_small
+            and not markers.is_marker(node)
+            and (isinstance(node.target, OpOverload) or node.target is operator.getitem)
+        )
 
     def evaluate(self) -> Any:
         if any(torch.Tag.nondeterministic_seeded in _tags(node) for node in self.steps):
@@ -102,7 +113,7 @@ class _History:
         draw, test = self.steps[0], self.steps[-1]
         is_threshold = draw.target is _aten.rand.default and test.target in _THRESHOLDS
         if len(self.steps) == 2 and is_threshold and callable(test.target):
-            (drawn,) = _tensors(draw)
+            (drawn,) = tensors_of(draw)
             ends = (0, 1 - torch.finfo(drawn.dtype).eps / 2)
             low, high = (
                 test.target(torch.full(drawn.shape, end, dtype=drawn.dtype), test.args[1])
@@ -113,13 +124,17 @@ class _History:
         raise diagnose.Uncapturable(diagnose.CHANCE_DEPENDENT)
 
 
+def writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
 def _tags(node: fx.Node) -> Sequence[torch.Tag]:
     return getattr(node.target, "tags", ())
 
 
-def _tensors(node: fx.Node) -> list[Tensor]:
+def tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
-def _storages(nodes: Sequence[fx.Node]) -> set[int]:
-    return {tensor.untyped_storage()._cdata for node in nodes for tensor in _tensors(node)}
+def storages_of(nodes: Sequence[fx.Node]) -> set[int]:
+    return {tensor.untyped_storage()._cdata for node in nodes for tensor in tensors_of(node)}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_impls
 
-from meshplan._capture import folding
+from meshplan._capture import folding, markers
 
 
 @contextlib.contextmanager
@@ -36,7 +36,9 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
             # The size of a `bincount` depends on the values, but no token has an unknown expert.
             if balance := getattr(sys.modules.get(module), "load_balancing_loss_func", None):
                 counting = mock.patch.object(torch, "bincount", _count_experts)
-                replace(module, "load_balancing_loss_func", counting(balance))
+                replace(module, "load_balancing_loss_func", _marked(counting(balance)))
+            # It turns autocast off only if that is on, and a precision is chosen after capture.
+            replace(module, "maybe_autocast", _autocast)
             # Some of transformers' models keep a second algorithm for exporters.
             if hasattr(sys.modules.get(module), "is_torchdynamo_exporting"):
                 replace(module, "is_torchdynamo_exporting", lambda: False)
@@ -47,6 +49,32 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
             if getattr(config, "use_cache", None) is True:
                 stack.enter_context(mock.patch.object(config, "use_cache", False))
         yield
+
+
+def keeps_float32(model: nn.Module) -> Callable[[str], bool]:
+    """Whether transformers holds the module of this path in float32, whatever the model's dtype."""
+    names = {
+        x
+        for each in model.modules()
+        for x in getattr(each, "_keep_in_fp32_modules_strict", None) or ()
+    }
+    return lambda path: any(f".{name}." in f".{path}." for name in names)
+
+
+def _autocast(
+    device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+) -> Any:
+    return torch.autocast(device_type, dtype, enabled, cache_enabled)
+
+
+def _marked(balancing_loss: Callable[..., Any]) -> Callable[..., Any]:
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        markers.balancing(True, torch.device("cpu"))
+        loss = balancing_loss(*args, **kwargs)
+        markers.balancing(False, torch.device("cpu"))
+        return loss
+
+    return marked
 
 
 def _is_unknown(tensor: Tensor | None = None) -> bool:

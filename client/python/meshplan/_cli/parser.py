@@ -258,6 +258,11 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     add("--optimizer", default="adamw", help="adamw (default), sgd or none")
     add("--precision", help="bf16-mixed (default: the model's own dtypes)")
     add(
+        "--per-micro-batch",
+        action="store_true",
+        help="let batch statistics be taken over each micro-batch",
+    )
+    add(
         "--time-limit",
         type=values.seconds,
         metavar="SECONDS",

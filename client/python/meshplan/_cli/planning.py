@@ -71,7 +71,7 @@ def fit(options: argparse.Namespace) -> None:
 
 def _training(options: argparse.Namespace) -> dict[str, Any]:
     """The options that all ways to plan have."""
-    names = ("memory_budget", "optimizer", "precision", "time_limit")
+    names = ("memory_budget", "optimizer", "precision", "per_micro_batch", "time_limit")
     return {name: getattr(options, name) for name in names} | {"labels": dict(options.label)}
 
 

@@ -1,0 +1,69 @@
+"""Calls the hooks on parameters as one process would: once a step, with the whole gradient."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.parameters import HOOKS
+from meshplan._apply.weights import Stored
+from meshplan._tensor_types import as_bytes
+from meshplan._weights.patchwork import Patchwork
+
+
+def hooked(stored: Mapping[str, Stored]) -> list[Stored]:
+    return [
+        x
+        for x in stored.values()
+        if x.tensor._backward_hooks or x.tensor._post_accumulate_grad_hooks
+    ]
+
+
+@contextlib.contextmanager
+def deferring(parameters: Sequence[Stored], mesh: Mesh) -> Iterator[None]:
+    """Surrounds a step. Autograd would call the hooks for each shard and each micro-batch."""
+    earlier = [each.tensor.grad for each in parameters]
+    tables = [getattr(each.tensor, name) or {} for each in parameters for name in HOOKS]
+    with contextlib.ExitStack() as stack:
+        for table in tables:
+            stack.callback(table.update, dict(table))
+            table.clear()
+        for each in parameters:
+            each.tensor.grad = None
+        try:
+            yield
+        except BaseException:
+            for each, gradient in zip(parameters, earlier, strict=True):
+                each.tensor.grad = gradient
+            raise
+    with torch.no_grad():
+        for each, gradient in zip(parameters, earlier, strict=True):
+            _accumulate(each, gradient, mesh)
+
+
+def _accumulate(parameter: Stored, earlier: Tensor | None, mesh: Mesh) -> None:
+    tensor = parameter.tensor
+    gradient, tensor.grad = tensor.grad, earlier
+    if gradient is None:
+        return
+    if tensor._backward_hooks:
+        whole = _whole(parameter, gradient, mesh) if isinstance(gradient, DTensor) else gradient
+        for hook in list(tensor._backward_hooks.values()):
+            whole = whole if (changed := hook(whole)) is None else changed
+        parameter.shard.of(gradient).copy_from(Patchwork.whole(whole))
+    tensor.grad = gradient if earlier is None else earlier.add_(gradient)
+    for hook in list((tensor._post_accumulate_grad_hooks or {}).values()):
+        hook(parameter.held.tensor)
+
+
+def _whole(parameter: Stored, gradient: DTensor, mesh: Mesh) -> Tensor:
+    """Only this mesh takes part, since only its ranks may know of the hook."""
+    whole = torch.zeros(gradient.shape, dtype=gradient.dtype, device=mesh.device)
+    Patchwork.whole(whole).copy_from(parameter.shard.of(gradient))
+    for axis in parameter.shard.axes:  # Each byte is 0 on all ranks but one.
+        dist.all_reduce(as_bytes(whole), group=mesh.process_group(axis))
+    return whole

@@ -1,0 +1,61 @@
+"""Tells whether two graphs compute the same."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+
+from meshplan.v1 import graph_pb2
+
+
+def digest(graph: graph_pb2.Graph) -> bytes:
+    """Without its evaluation, the order of its inputs, and the rules, which are only estimates."""
+    own = _canonical(graph)
+    own.ClearField("evaluation")
+    own.inputs.sort(key=lambda value: value.name)
+    own.fixed_arguments.sort(key=lambda fixed: fixed.argument)
+    for node in _all_nodes(own):
+        node.ClearField("rule")
+    return hashlib.sha256(own.SerializeToString(deterministic=True)).digest()
+
+
+def fingerprint_in_format_1(graph: graph_pb2.Graph) -> str:
+    """All that a plan of that format knows of its graph."""
+    own = _canonical(graph)
+    for each in (own, own.evaluation) if own.HasField("evaluation") else (own,):
+        each.ClearField("autocast")
+        for node in each.nodes:
+            node.keeps_dtype = node.balances_router = False
+    return hashlib.sha256(own.SerializeToString(deterministic=True)).hexdigest()
+
+
+def difference(old: graph_pb2.Graph, new: graph_pb2.Graph) -> str:
+    """Where two graphs first differ, for a message."""
+    for before, after in itertools.zip_longest(_canonical(old).nodes, _canonical(new).nodes):
+        if before != after:
+            node = after or before
+            return f"what it computes at {node.op} in {repr(node.module_path) if node.module_path else 'its own forward'}"
+    return "its tensors or constants"
+
+
+def _canonical(graph: graph_pb2.Graph) -> graph_pb2.Graph:
+    """A copy in the one spelling that a server gives a graph of format 1."""
+    own = graph_pb2.Graph()
+    own.CopyFrom(graph)
+    graphs = [own, *([own.evaluation] if own.HasField("evaluation") else [])]
+    graphs += [node.backward for node in own.nodes if node.HasField("backward")]
+    for each in graphs:
+        each.format_version, each.torch_version = 1, ""
+        for value in each.inputs:
+            value.requires_grad = value.requires_grad
+        for node in each.nodes:
+            node.outputs[:] = node.outputs or [node.name]
+            for argument in node.args:
+                if argument.HasField("device"):
+                    argument.device = ""
+    return own
+
+
+def _all_nodes(graph: graph_pb2.Graph) -> Iterator[graph_pb2.Node]:
+    for node in graph.nodes:
+        yield node
+        yield from node.backward.nodes

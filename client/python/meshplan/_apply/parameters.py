@@ -1,0 +1,116 @@
+"""Gives the user's own tensor objects new contents, so that all references to them stay good.
+
+A `Parameter` cannot become a DTensor: `torch.utils.swap_tensors` refuses classes with other slots.
+So on a mesh it becomes a `Forwarding` one, which hands every use on to a DTensor.
+"""
+
+import copy
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _pytree as pytree
+
+from meshplan._errors import require
+
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def _forwarded(name: str) -> Any:
+    """A property of the target. It is quicker than `__torch_function__`, which would serve too."""
+    return property(
+        operator.attrgetter(f"_target.{name}"),
+        lambda self, value: setattr(self._target, name, value),
+    )
+
+
+class Forwarding(nn.Parameter):
+    """It also passes for a DTensor in `isinstance`."""
+
+    _target: DTensor
+
+    grad = _forwarded("grad")
+    requires_grad = _forwarded("requires_grad")
+    shape = _forwarded("shape")
+    dtype = _forwarded("dtype")
+    device = _forwarded("device")
+    is_meta = _forwarded("is_meta")
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return DTensor
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self._target.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        require(
+            (value.shape, value.dtype) == (self.shape, self.dtype),
+            "a distributed parameter keeps its shape and dtype: assign a new Parameter instead",
+        )
+        self.data.copy_(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_target"), name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._target, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._target.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._target)
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        targets, named = pytree.tree_map(data_of, (args, kwargs or {}))
+        result = func(*targets, **named)
+        return args[0] if args and result is targets[0] else result
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+_foreach_supported_types.append(Forwarding)
+
+
+def data_of(tensor: Any) -> Any:
+    return tensor._target if type(tensor) is Forwarding else tensor
+
+
+def become(tensor: Tensor, contents: Tensor) -> None:
+    """Makes `tensor` stand for `contents`, with its own attributes and hooks.
+
+    `contents` is used up: afterwards it is `data_of(tensor)` that has them.
+    """
+    if contents is (old := data_of(tensor)):
+        return
+    hooks = {name: getattr(old, name) for name in HOOKS}
+    if type(tensor) is DTensor:
+        own = dict(vars(tensor))
+        torch.utils.swap_tensors(tensor, contents)  # type: ignore[no-untyped-call]
+        vars(tensor).update(own)
+    elif isinstance(contents, DTensor):
+        shell = Tensor._make_wrapper_subclass(
+            Forwarding, contents.shape, dtype=contents.dtype, device=contents.device
+        )
+        torch._C._swap_tensor_impl(tensor, shell)
+        object.__dict__["__class__"].__set__(tensor, Forwarding)
+        tensor._target = contents  # type: ignore[attr-defined]
+    else:
+        torch._C._swap_tensor_impl(tensor, contents)
+    for name, table in hooks.items():
+        if table:
+            setattr(data_of(tensor), name, table)

@@ -1,0 +1,115 @@
+"""A program for each graph that the model has had, all on one residence of its parameters."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from meshplan._apply import failures, identity, ranks, validate
+from meshplan._apply.mesh import Mesh
+from meshplan._apply.root import Programs, Root
+from meshplan._apply.traces import MAX_VARIANTS, Found
+from meshplan._apply.weights import Weights
+from meshplan._errors import Infeasible, InvalidRequest, require
+from meshplan._graph import Graph
+from meshplan._plan import Plan
+from meshplan.v1 import graph_pb2, planner_pb2
+
+
+@dataclass
+class Variant:
+    plan: Plan
+    programs: Programs
+    root: Root | None = None
+
+
+class Variants:
+    """Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        first: Variant,
+        weights: Weights,
+        mesh: Mesh,
+        custom_ops: Collection[str],
+        compile: bool,
+    ) -> None:
+        self._first, self._weights, self._mesh = first, weights, mesh
+        self._custom_ops, self._compile = custom_ops, compile
+        self._planned: dict[bool, bytes] = {}  # The digests of what the first trains and evaluates.
+        self._later: dict[bytes, Variant] = {}  # The one that was used last comes last.
+
+    def get(self, found: Found, planned: graph_pb2.Graph | None, trains: bool) -> tuple[Plan, Root]:
+        """`planned` is the graph of the first plan."""
+        if not found.digest:
+            can_run = trains or self._first.programs.evaluation is not None
+            require(can_run, "the plan cannot evaluate: its graph has no capture in eval mode")
+            variant = self._first
+        elif planned is not None and found.digest == self._digest(planned, trains):
+            variant = self._first
+        else:
+            variant = self._later.pop(found.digest, None) or self._make(found, planned)
+            self._later[found.digest] = variant
+            if len(self._later) > MAX_VARIANTS:
+                del self._later[next(iter(self._later))]
+        if variant.root is None or variant.root.version != self._weights.version:
+            self._weights.prepare(variant.plan.proto.program)
+            variant.root = Root(variant.programs, self._weights, self._mesh)
+        return variant.plan, variant.root
+
+    def _digest(self, planned: graph_pb2.Graph, trains: bool) -> bytes:
+        if trains not in self._planned:
+            graph = planned.evaluation if planned.evaluation.nodes and not trains else planned
+            can_run = trains or self._first.programs.evaluation is not None
+            self._planned[trains] = identity.digest(graph) if can_run else b""
+        return self._planned[trains]
+
+    def _make(self, found: Found, planned: graph_pb2.Graph | None) -> Variant:
+        change = found.change or (
+            identity.difference(planned, found.trace.graph) if planned else "its code"
+        )
+        plan = None
+        with failures.agreeing():
+            if ranks.rank() == 0:
+                residence = self._weights.residence()
+                residence.has_new_autocast = bool(found.autocast) and not (
+                    planned and planned.autocast
+                )
+                plan = _ask(found.trace.graph, self._first.plan, residence, change)
+        plan = ranks.from_rank(0, plan)
+        assert plan is not None
+        with failures.agreeing():
+            validate.check_plan(plan.proto)
+            validate.check_residence(
+                plan.proto.program, self._first.plan.proto.program, self._weights.residence()
+            )
+        self._mesh.prepare(plan.proto.program)
+        with failures.agreeing():
+            programs = Programs(plan.proto.program, self._mesh, self._custom_ops, self._compile)
+        return Variant(plan, programs)
+
+
+def _ask(
+    traced: graph_pb2.Graph, first: Plan, residence: planner_pb2.Residence, change: str
+) -> Plan:
+    """Asks the server in MESHPLAN_SERVER, or a private one."""
+    graph = graph_pb2.Graph()
+    graph.CopyFrom(traced)
+    graph.evaluation.SetInParent()  # The same program evaluates, if this graph is for that.
+    read = {x.value for node in graph.nodes for arg in node.args for x in (arg, *arg.list.items)}
+    for index in reversed(range(len(graph.inputs))):  # The residence has the idle ones.
+        if (
+            graph.inputs[index].kind == graph_pb2.INPUT_KIND_PARAMETER
+            and graph.inputs[index].name not in read
+        ):
+            del graph.inputs[index]
+    try:
+        from meshplan._client import Client, replan  # A rank that only trains needs no gRPC.
+
+        with Client() as client:
+            return replan(client, Graph(graph), first, residence)
+    except Infeasible as error:
+        problem = f"no program for it fits the budget. Plan with a memory_budget of at least {error.min_memory_budget} bytes"
+    except InvalidRequest as error:
+        problem = f"it cannot run with its parameters where they are: {error}. Make the change before planning"
+    except (ImportError, OSError) as error:
+        problem = f"a new program needs a server: {error}"
+    raise InvalidRequest(f"the model differs from its plan in {change}, and {problem}")

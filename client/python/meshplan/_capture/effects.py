@@ -1,0 +1,217 @@
+"""What a forward pass does to Python's state, and what a step must do in its place.
+
+| The pass | A step |
+| --- | --- |
+| sets a flag, a counter or anything else without tensors | sets it when it ends |
+| leaves a tensor in a buffer, or in an attribute that it has read | does the same |
+| leaves anything else, which no later pass reads | does nothing |
+| leaves anything else, or adds to a list each time | is refused |
+"""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses import FakeTensor
+
+from meshplan._capture import diagnose, folding, markers
+from meshplan._capture.givens import Givens
+from meshplan._watch import numbers
+from meshplan._watch.chance import Draws, Generators
+from meshplan._watch.numbers import Condition, Formula, Number, formula_of, is_number
+from meshplan._watch.tables import MISSING, Kind, Snapshot, Table, is_plain
+
+_DRAWS = (
+    "forward uses a random generator of Python, of NumPy or of its own in a way that a graph would "
+    "freeze. Draw with torch.rand and the like, or in the data loader. In a Hugging Face model, "
+    "turn SpecAugment off"
+)
+_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A step ends by giving an entry the value of `formula`, or the graph's input `given`."""
+
+    table: Table
+    key: Any
+    formula: Formula | None = None
+    given: str = ""
+
+
+class Effects:
+    """Watches one trace of a model, and leaves Python's state as it was.
+
+    Attributes:
+        counters: The paths of the numbers that the pass has read and then changed.
+        leftovers: The tables with changes that no assignment repeats, and a later pass might read.
+    """
+
+    def __init__(self, model: nn.Module, changing: Collection[str], givens: Givens) -> None:
+        """`changing` are the paths of the numbers that become inputs of the graph."""
+        modules = {f"model.{name}" if name else "model": x for name, x in model.named_modules()}
+        hooks = {x: getattr(nn.modules.module, f"_global_{x}") for x in _GLOBAL_HOOKS}
+        self.snapshot = Snapshot(modules | hooks)
+        self.assignments: list[Assignment] = []
+        self.conditions: list[Condition] = []
+        self.counters: set[str] = set()
+        self.leftovers: list[Table] = []
+        self.draws = Draws()
+        self._model, self._changing, self._givens = model, changing, givens
+        self._generators = Generators([torch.default_generator, *self.snapshot.leaves])
+        self._first_states = self._generators.states()
+        self._advances = False  # It assigns something that it has read.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._generators.untouched())
+            for table in self.snapshot.tables if self._changing else ():
+                for key, value in list(table.saved.items()):
+                    if is_number(value) and table.path_of(key) in self._changing:
+                        stack.callback(_set, table, key, value)
+                        _set(table, key, Number(_reading(table, key), self.conditions))
+            stack.callback(self.snapshot.restore)
+            stack.enter_context(self.snapshot.recording())
+            stack.enter_context(self.draws.recording(self.conditions))
+            stack.enter_context(numbers.with_math())
+            yield
+
+    def collect(self) -> None:
+        """Sorts out what the pass has changed. Call it when that has ended."""
+        reached, tensors = self.snapshot.reached(), []
+        for table, keys in self.snapshot.changes().items():
+            now = table.contents()
+            is_resized = isinstance(table.owner, list | deque | set) and len(now) != len(
+                table.saved
+            )
+            for key in keys:
+                value = now.get(key, MISSING)
+                was_read = key in reached[table] or not table.is_namespace
+                if isinstance(value, nn.Parameter):
+                    raise diagnose.Uncapturable(
+                        f"forward sets the parameter {table.path_of(key)}. Do that before the step"
+                    )
+                if isinstance(value, Tensor) and table.is_module:
+                    tensors.append((table, key, value, was_read))
+                elif outlives_trace(value) and not (is_resized or isinstance(table.owner, set)):
+                    self.assignments.append(Assignment(table, key, formula_of(value)))
+                    self._advances |= was_read
+                    if was_read and is_number(value):
+                        self.counters.add(table.path_of(key))
+                elif was_read:
+                    self.leftovers.append(table)
+        for table, key, tensor, was_read in tensors:
+            # A flag that is now set may keep the next pass from computing the tensor again.
+            if was_read or (self._advances and not tensor.requires_grad):
+                with torch.no_grad():
+                    self._givens.add(tensor.shape, tensor.dtype).copy_(tensor)
+                self.assignments.append(Assignment(table, key, given=self._givens.all[-1].name))
+
+    def check_chance(self, run: Callable[[], object]) -> None:
+        """Refuses random numbers that no step could draw again. `run` is the pass."""
+        after = self._generators.states()
+        self._generators.set_states(self._first_states)
+        self.draws.make()
+        is_explained = self._generators.states() == after
+        branches = is_explained and self.draws.branch_too_often(self.conditions)
+        if branches or not is_explained:
+            self.snapshot.restore()
+            states, count = self._generators.states(), len(self.conditions)
+
+            def has_drawn() -> bool:
+                return (
+                    len(self.conditions) > count
+                    if branches
+                    else self._generators.states() != states
+                )
+
+            raise diagnose.locate(
+                diagnose.CHANCE_DEPENDENT if branches else _DRAWS, self._model, run, has_drawn
+            )
+
+    def check_leftovers(self, run: Callable[[], object]) -> None:
+        """Runs the pass a second time, and refuses it if that depends on what the first has left."""
+        first = set(markers.traced_graph().nodes)
+        varying = first if self._advances else _varying(markers.traced_graph())
+        sizes = {table: len(table.contents()) for table in self.leftovers}
+        for each in self.assignments:  # A step does give these to the next.
+            if each.given:
+                each.table.restore([each.key])
+        last = markers.last_node()
+        run()
+        state = folding.storages_of(markers.traced_graph().find_nodes(op="placeholder"))
+        read = {x for node in markers.nodes_after(last) for x in node.all_input_nodes}
+        is_carried = any(
+            x.op == "call_function" and folding.storages_of([x]) - state for x in read & varying
+        )
+        growing = [table for table, size in sizes.items() if len(table.contents()) > size]
+        if growing or is_carried:
+            table = (growing or self.leftovers)[0]
+            self.snapshot.restore()
+            reason = (
+                f"forward keeps something in {table.path} for later, which a step cannot. Keep "
+                "state in a buffer or a tensor attribute, and log values with outputs="
+            )
+            raise diagnose.locate(
+                reason, self._model, run, lambda: bool(table.changed(table.saved))
+            )
+
+
+def outlives_trace(value: Any) -> bool:
+    """Whether it holds nothing that is only good inside the trace. A `Number` has its formula."""
+    if value is MISSING or is_plain(value):
+        return True
+    snapshot = Snapshot({"": value}, enters_modules=False)
+    reached = (table.saved.get(key) for table, keys in snapshot.reached().items() for key in keys)
+    return not any(
+        type(x) in (FakeTensor, Number, weakref.ref) for x in (*snapshot.leaves, *reached)
+    )
+
+
+def assign(assignments: Collection[Assignment], inputs: Mapping[str, Tensor]) -> None:
+    """Ends a step. `inputs` are the graph's, as the step has left them."""
+    values = [inputs[x.given] if x.formula is None else x.formula() for x in assignments]
+    for each, value in zip(assignments, values, strict=True):
+        old = each.table.getter()(each.key, MISSING)
+        if (
+            each.given
+            and isinstance(old, Tensor)
+            and not old.requires_grad
+            and (old.shape, old.dtype) == (value.shape, value.dtype)
+            and each.table.kind is Kind.MEMBERS
+        ):
+            old.copy_(value)  # So that guards find the buffer that they know.
+        elif value is not MISSING or old is not MISSING:
+            each.table.put(each.key, value)
+
+
+def _set(table: Table, key: Any, value: Any) -> None:
+    table.put(key, value)
+    table.saved[key] = value
+
+
+def _reading(table: Table, key: Any) -> Formula:
+    """The number that an entry has when a step begins."""
+    get = table.getter()
+
+    def read() -> Any:
+        is_traced = type(stand_in := table.saved[key]) is Number
+        return stand_in.value if is_traced else get(key, None)
+
+    return read
+
+
+def _varying(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that depend on an input or on chance."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if node.op == "placeholder" or is_random or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found

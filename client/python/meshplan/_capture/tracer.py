@@ -1,0 +1,186 @@
+"""Traces a model: its graph, and all else that a step needs to stand for a call of it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from meshplan._capture import folding, libraries, results
+from meshplan._capture.convert import convert
+from meshplan._capture.effects import Assignment, Effects
+from meshplan._capture.export import Example, export
+from meshplan._capture.givens import Given, Givens
+from meshplan._capture.gradients import Gradients, Untraceable
+from meshplan._capture.rewrites import Rewrites
+from meshplan._capture.rules import Rules
+from meshplan._errors import InvalidRequest
+from meshplan._watch.chance import Draws
+from meshplan._watch.guards import Guards
+from meshplan._watch.tables import Kind
+from meshplan.v1 import graph_pb2
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `capture`, checked. `pads` are by the places of arguments."""
+
+    pads: Mapping[str, float]
+    outputs: Sequence[str]
+    loss_key: str
+    rules: Rules
+
+
+@dataclass(frozen=True)
+class Trace:
+    """While `guards` hold after `draws` are made, `graph` is what a call of the model computes.
+
+    Attributes:
+        givens: The graph's inputs that each step makes anew.
+        assignments: What a step then does to Python's state.
+        calls: The user's code that the graph calls, by number.
+    """
+
+    graph: graph_pb2.Graph
+    guards: Guards
+    draws: Draws = dataclasses.field(default_factory=Draws)
+    givens: Sequence[Given] = ()
+    assignments: Sequence[Assignment] = ()
+    calls: Mapping[int, Callable[..., Sequence[Tensor]]] = dataclasses.field(default_factory=dict)
+
+
+class Tracer:
+    """It learns from each trace of one model which numbers change, and which code is opaque."""
+
+    def __init__(self, model: nn.Module, options: Options, is_for_steps: bool) -> None:
+        """If it `is_for_steps`, it refuses a model whose calls no step could stand for."""
+        self._model, self._options, self._is_for_steps = model, options, is_for_steps
+        self._first_numbers: dict[str, Any] = {}
+        self._changing: set[str] = set()
+        self._opaque: set[Hashable] = set()
+        self._has_scalar_loss = is_for_steps  # A model that is only analysed needs none.
+
+    def trace(self, example: Example, in_eval_mode: bool = False) -> Trace:
+        with unset_fake_temporarily():
+            try:
+                return self._settled(example, in_eval_mode, self._changing)
+            except InvalidRequest:
+                if not self._changing:
+                    raise
+            # The model needs the value of a number that changes, so each value gets its own graph.
+            return self._settled(example, in_eval_mode, None)
+
+    def _settled(self, example: Example, in_eval_mode: bool, changing: set[str] | None) -> Trace:
+        """Traces until a trace teaches nothing new."""
+        while True:
+            try:
+                trace, effects = self._once(example, in_eval_mode, changing or set())
+            except Untraceable as error:
+                if error.key in self._opaque:
+                    raise InvalidRequest(f"cannot capture the backward of {error.key}") from None
+                self._opaque.add(error.key)
+                continue
+            first = self._first_numbers
+            found = {k for k, x in trace.guards.numbers.items() if first.setdefault(k, x) != x}
+            if changing is None or found | effects.counters <= changing:
+                break
+            changing |= found | effects.counters
+        if effects.leftovers and self._is_for_steps:
+            self._once(example, in_eval_mode, changing or set(), checks_leftovers=True)
+        return trace
+
+    def _once(
+        self,
+        example: Example,
+        in_eval_mode: bool,
+        changing: set[str],
+        checks_leftovers: bool = False,
+    ) -> tuple[Trace, Effects]:
+        model, options = self._model, self._options
+        givens, gradients = Givens(example.device), Gradients(self._opaque, example.device)
+        watched: list[Effects] = []
+
+        def run(args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+            def call() -> Any:
+                with _in_eval_mode(model) if in_eval_mode else contextlib.nullcontext():
+                    return model(*args, **kwargs)
+
+            with libraries.as_in_training(model):
+                watched.append(effects := Effects(model, changing, givens))
+                with (
+                    effects.watching(),
+                    Rewrites(model) as rewrites,
+                    rewrites.marking_generators(),
+                    folding.Folding(),
+                    gradients.recording(),
+                    givens,
+                ):
+                    result = call()
+                    rewrites.check_finished()
+                    effects.collect()
+                    if checks_leftovers:
+                        effects.check_leftovers(call)
+                        raise _Checked
+                    gradients.trace_backwards()
+                    if self._is_for_steps:
+                        effects.check_chance(call)
+            loss = results.find_loss(result, options.loss_key, options.outputs)
+            # Some models return predictions in eval mode, and the first would pass for the loss.
+            if in_eval_mode and loss.numel() != 1 and self._has_scalar_loss:
+                raise InvalidRequest(
+                    f"it returns a tensor of shape {list(loss.shape)}, and no loss"
+                )
+            self._has_scalar_loss |= loss.numel() == 1
+            return [loss, *results.find_outputs(result, options.outputs, loss)]
+
+        try:
+            exported = export(model, example, run)
+        except _Checked:
+            return Trace(graph_pb2.Graph(), Guards({})), watched[0]
+        graph = convert(
+            model,
+            exported,
+            gradients.sites,
+            givens.all,
+            options.rules,
+            options.pads,
+            example.device,
+        )
+        graph.output_names.extend(options.outputs)
+        graph.loss_key = options.loss_key
+
+        (effects,) = watched
+        calls = {i: site.call for i, site in enumerate(gradients.sites) if site.call is not None}
+        reached = effects.snapshot.reached(
+            skipped=[x for call in calls.values() for x in call.code]
+        )
+        for table, keys in reached.items() if in_eval_mode else ():
+            if table.kind is Kind.MODULE:
+                keys.discard("training")
+        trace = Trace(
+            graph,
+            Guards(reached, model.modules(), set(changing), effects.conditions),
+            effects.draws,
+            givens.all,
+            effects.assignments,
+            {number: call.run for number, call in calls.items()},
+        )
+        return trace, effects
+
+
+class _Checked(BaseException):
+    """Ends a trace that is made only for a check."""
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """It is a part of the trace, since some modules change their weights with their mode."""
+    modes = {module: vars(module)["training"] for module in model.modules()}
+    model.eval()
+    yield
+    for module, mode in modes.items():  # Outer ones come first.
+        if vars(module)["training"] != mode:
+            module.train(mode)

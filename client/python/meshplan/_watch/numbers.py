@@ -1,0 +1,119 @@
+"""Python numbers that change from step to step, such as a temperature or a counter.
+
+While a model is traced, a `Number` stands in for each. Arithmetic on it builds a formula, which
+each step evaluates anew. Whatever else Python does with it becomes a condition of the trace:
+
+    scale = min(1, self.step / 10)    # The condition `step / 10 < 1`, and the formula `step / 10`.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy
+from torch import Tensor
+
+Formula = Callable[[], Any]
+Condition = tuple[Formula, Any]  # It holds while the formula gives this value.
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_FUNCTIONS = ("cos", "sin", "tanh", "exp", "log", "log1p", "log2", "log10", "sqrt", "pow")
+
+
+def is_number(value: Any) -> bool:
+    """Whether a `Number` may stand in for it. A flag may not: it is there to be branched on."""
+    return type(value) in (int, float) or issubclass(type(value), numpy.floating | numpy.integer)
+
+
+def formula_of(value: Any) -> Formula:
+    return value.formula if type(value) is Number else lambda: value
+
+
+class Number:
+    """It passes for an instance of its value's type, and is none, so that no use goes unseen."""
+
+    def __init__(self, formula: Formula, conditions: list[Condition]) -> None:
+        self.formula, self.value, self._conditions = formula, formula(), conditions
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def derive(self, function: Callable[..., Any], *operands: Any) -> "Number":
+        formulas = [formula_of(each) for each in operands]
+        return Number(lambda: function(*(each() for each in formulas)), self._conditions)
+
+    def settle(self) -> Any:
+        """Its value, which the trace then depends on."""
+        self._conditions.append((self.formula, self.value))
+        return self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.settle(), name)
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and all(map(numpy.isscalar, operands)):
+            return self.derive(function, *operands)
+        return getattr(function, method)(*map(settled, operands), **options)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """It lets PyTorch accept one as an argument. Capture replaces it before it comes to this."""
+        return func(*map(settled, args), **{key: settled(x) for key, x in (kwargs or {}).items()})
+
+
+def settled(value: Any) -> Any:
+    return value.settle() if type(value) is Number else value
+
+
+@contextlib.contextmanager
+def with_math() -> Iterator[None]:
+    """Lets a formula go through the functions of `math`, which would take only its value."""
+
+    def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*operands: Any) -> Any:
+            number = next((each for each in operands if type(each) is Number), None)
+            return function(*operands) if number is None else number.derive(function, *operands)
+
+        return call
+
+    with mock.patch.multiple(math, **{name: lifted(getattr(math, name)) for name in _FUNCTIONS}):
+        yield
+
+
+def _method(function: Callable[..., Any], settles: bool, is_reflected: bool = False) -> Any:
+    def method(self: Number, *others: Any) -> Any:
+        if any(isinstance(other, Tensor) for other in others):
+            return NotImplemented
+        result = self.derive(function, *((*others, self) if is_reflected else (self, *others)))
+        return result.settle() if settles or not is_number(result.value) else result
+
+    return method
+
+
+for _name in _ARITHMETIC:
+    setattr(Number, f"__{_name}__", _method(getattr(operator, _name), False))
+    setattr(Number, f"__r{_name}__", _method(getattr(operator, _name), False, is_reflected=True))
+for _function in (operator.neg, operator.pos, abs, round, math.floor, math.ceil):
+    setattr(Number, f"__{_function.__name__}__", _method(_function, False))
+for _function in (
+    *(getattr(operator, _name) for _name in _COMPARISONS),
+    operator.index,
+    bool,
+    int,
+    float,
+    hash,
+):
+    setattr(Number, f"__{_function.__name__}__", _method(_function, True))
+for _function in (str, repr, format):  # Text does not reach a graph.
+    setattr(
+        Number,
+        f"__{_function.__name__}__",
+        lambda self, *spec, _show=_function: _show(self.value, *spec),
+    )
