@@ -5,11 +5,26 @@
 #include <numeric>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
 
 namespace meshplan {
 namespace {
 
 constexpr int kMaxMeshes = 64, kMaxInterleave = 8, kMaxMicroBatches = 4096;
+
+// Each mesh of a pipeline would update its own copy of them.
+bool SharesStatistics(const Model& model) {
+  absl::flat_hash_map<ValueId, const Partition::Segment*> updaters;
+  for (const Partition::Segment& segment : model.partition.segments) {
+    for (NodeId id : segment.nodes) {
+      const Node& node = model.graph.nodes[id];
+      if (!UpdatesStatistics(node)) continue;
+      const ValueId mean = std::get<Argument::Value>(node.Find("running_mean")->data).id;
+      if (updaters.try_emplace(mean, &segment).first->second != &segment) return true;
+    }
+  }
+  return false;
+}
 
 std::vector<int> Divisors(int64_t number, int limit) {
   std::vector<int> divisors;
@@ -59,7 +74,7 @@ std::string_view PipelineObstacle(const Model& model, const Arrangement& arrange
       return "interleaved stages cannot share weights, except the first and the last";
     }
   }
-  return "";
+  return SharesStatistics(model) ? "its layers share the running statistics of a norm" : "";
 }
 
 std::vector<Arrangement> Arrangements(const Workload& workload) {

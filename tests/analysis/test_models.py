@@ -12,8 +12,6 @@ from tests import zoo
 from tests.analysis import architectures, eager
 from tests.marks import mostly_full
 
-# Capture differentiates the forward of Bloom's own GELU, as it does for any autograd.Function.
-SAVES_MORE = {"bloom"}
 # Watching with MemTracker makes autograd add their gradients out of place.
 DISTURBED = {"mamba"}
 # In eager mode its layers share one table of indices, through a Python cache.

@@ -11,6 +11,7 @@ NAMES = [
     "strategies",
     "checkpointing",
     "step",
+    "variants",
     "service",
     "published",
     "layouts",

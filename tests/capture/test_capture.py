@@ -366,10 +366,6 @@ def reads_a_large_global(_, x, large=torch.ones(1 << 20)):  # noqa: B008
     return x.sum() * large  # Here.
 
 
-def reads_data(model, x):
-    return x * model.linear.bias.data  # Here.
-
-
 def multiplies_wrongly(model, x):
     return model.linear(x.T)  # Here.
 
@@ -386,7 +382,6 @@ def uses_cond(_, x):
         (skips_by_chance, "layer drop to 0"),
         (selects, "Keep the shape fixed"),
         (reads_a_large_global, "Register it as a parameter or buffer"),
-        (reads_data, "in place of .data"),
         (multiplies_wrongly, "RuntimeError"),
     ],
 )
@@ -430,15 +425,19 @@ class Reversal(torch.autograd.Function):
         return -gradient
 
 
-def test_a_custom_backward_is_not_lost_silently():
-    with pytest.warns(UserWarning, match="the backward of Reversal is not captured"):
-        capture(lambda m, x: Reversal.apply(m.linear(x)).sum())
+def backward_graphs(function):
+    return [node.backward for node in capture(function).nodes if node.HasField("backward")]
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_custom_backward_that_never_runs_is_no_loss():
-    capture(lambda m, x: m.linear(Reversal.apply(x)).sum())
-    capture(lambda m, x: (m.linear(x) * torch.no_grad()(Reversal.apply)(m.linear.bias)).sum())
+def test_a_custom_backward_is_a_graph_of_its_own():
+    [backward] = backward_graphs(lambda m, x: Reversal.apply(m.linear(x)).sum())
+    assert [node.op for node in backward.nodes] == ["aten.neg"]
+
+
+def test_a_custom_backward_that_never_runs_is_left_out():
+    assert not backward_graphs(lambda m, x: m.linear(Reversal.apply(x)).sum())
+    unseen = torch.no_grad()(Reversal.apply)
+    assert not backward_graphs(lambda m, x: (m.linear(x) * unseen(m.linear.bias)).sum())
 
 
 DEEP = """

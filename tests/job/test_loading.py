@@ -45,7 +45,7 @@ def test_a_meta_model_is_initialized_as_its_constructor_would(name):
     torch.manual_seed(0)
     real, model, other = models.build(name, "cpu"), models.build(name), models.build(name)
     random = torch.get_rng_state()
-    apply(model), apply(other, seed=1)
+    apply(model, seed=0), apply(other, seed=1)
     assert torch.equal(torch.get_rng_state(), random)
     assert_drawn_alike(model, real)
     matrices = [x for each in (model, other) for x in each.parameters() if x.std() > 0]

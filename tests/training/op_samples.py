@@ -139,7 +139,14 @@ def indexing(x, index):
 
 def products(x, index):
     a, b = x(4, 8), x(8, 4)
-    yield from (a.mm(b), a.mv(x(8)), x(8).dot(x(8)), x(4).outer(x(8)), x(4, 4, 8).bmm(x(4, 8, 4)))
+    yield from (
+        a.mm(b),
+        a.mv(x(8)),
+        x(8).dot(x(8)),
+        x(8).vdot(x(8)),
+        x(4).outer(x(8)),
+        x(4, 4, 8).bmm(x(4, 8, 4)),
+    )
     yield from (x(4, 1, 4, 8) @ x(4, 8, 4), x(8) @ b, a @ x(8), F.linear(x(4, 4, 8), a, x(4)))
     yield from (x(*shape).addmm(a, b, beta=2) for shape in ((), (4,), (4, 1)))
     yield from (x(4).addmv(a, x(8)), x(4, 1, 4).baddbmm(x(4, 4, 8), x(4, 8, 4)))

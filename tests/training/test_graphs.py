@@ -44,7 +44,10 @@ def assorted():
 
 @pytest.mark.parametrize("keep", KEEPS)
 def test_a_graph_trains_as_its_model_does(keep):
-    harness.check_numbers(assorted, programs.one_segment(assorted, KEEPS[keep]), steps=3)
+    plan = programs.one_segment(assorted, KEEPS[keep])
+    plan.proto.graph.CopyFrom(plan.proto.program.graphs[1])
+    plan.proto.graph_fingerprint = "a step traces the model only if the plan has one"
+    harness.check_numbers(assorted, plan, steps=3)
 
 
 @pytest.mark.full

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 
-import meshplan
 from tests.training import harness
 from tests.training.odd_models import (
     FUNCTIONS,
@@ -41,9 +40,9 @@ def unseen_write(m, x, y):
     return loss(hidden, y)
 
 
-def test_a_write_that_autograd_does_not_see_is_refused(client):
-    with pytest.raises(meshplan.InvalidRequest, match=r"clamp_.*writes in place"):
-        harness.make_plan(client, functools.partial(build, unseen_write), (2,))
+def test_a_write_that_autograd_does_not_see_leaves_the_gradient_alone(client):
+    model = functools.partial(build, unseen_write)
+    harness.check_numbers(model, harness.make_plan(client, model, (2,)))
 
 
 def test_state_advances_once_a_step_on_a_mesh(client):

@@ -1,4 +1,4 @@
-"""A float32 capture under `bf16-mixed` is planned as a bfloat16 capture is."""
+"""Under `bf16-mixed`, a float32 capture runs as under autocast, and a bfloat16 one as it is."""
 
 import functools
 
@@ -19,19 +19,15 @@ def narrowed(kind):
     return model, args, kwargs
 
 
-# BERT computes its loss in the dtype of its capture.
-@pytest.mark.parametrize(
-    "kind", mostly_full(sorted(TRANSFORMERS.keys() - {"bert"}), "llama", "gpt2")
-)
-def test_both_captures_give_one_promise_and_one_loss(client, kind):
-    results = []
-    for build in (functools.partial(tiny, kind), functools.partial(narrowed, kind)):
-        plan = harness.make_plan(client, build, (1,), precision="bf16-mixed")
-        model, _, kwargs = build()
-        results.append((plan.peak_bytes, meshplan.apply(model, plan).step(**kwargs).item()))
-    model, _, kwargs = narrowed(kind)
-    assert results[0] == pytest.approx(results[1], rel=0.01)
-    assert results[0][1] == pytest.approx(model(**kwargs).item(), rel=1e-4)
+@pytest.mark.parametrize("kind", mostly_full(sorted(TRANSFORMERS), "llama", "gpt2"))
+@pytest.mark.parametrize("capture", [tiny, narrowed])
+def test_the_loss_is_that_of_plain_pytorch(client, kind, capture):
+    build = functools.partial(capture, kind)
+    plan = harness.make_plan(client, build, (1,), precision="bf16-mixed")
+    model, _, kwargs = build()
+    with torch.autocast("cpu", torch.bfloat16, enabled=capture is tiny):
+        expected = model(**kwargs).item()
+    assert meshplan.apply(model, plan).step(**kwargs).item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(

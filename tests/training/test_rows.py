@@ -90,13 +90,15 @@ def test_the_smallest_plan_accumulates_the_gradients_of_the_whole_batch(client, 
 
 
 @pytest.mark.parametrize("name", INTERACTING)
-def test_rows_that_interact_accumulate_only_by_hand_and_with_a_warning(client, name):
+def test_rows_that_interact_accumulate_only_if_that_is_accepted(client, name):
     build = functools.partial(example, INTERACTING[name])
     assert (
         harness.make_plan(client, build, (1,), "min", micro_batches=None).proto.micro_batches == 1
     )
     plan = harness.make_plan(client, build, (1,), micro_batches=4)
     assert "rows of the batch interact in node" in plan.warnings[0]
+    assert_steps_like(plan, build, 1)
+    plan = harness.make_plan(client, build, (1,), micro_batches=4, per_micro_batch=True)
     assert_steps_like(plan, build, 4)
 
 

@@ -1,7 +1,7 @@
 """Capture, plan and apply in one call."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,12 +46,10 @@ def parallelize(
         nodes = _detect.ranks_by_node()
         _detect.take_local_gpu(nodes)
         with failures.agreeing() as claims:
-            outputs = (
-                outputs
-                if isinstance(outputs, str) or not isinstance(outputs, Iterable)
-                else list(outputs)
-            )
-            shared = {"pad": pad, "loss": loss, "outputs": outputs, "evaluation": evaluation}
+            if isinstance(outputs, Iterator):  # It is read twice.
+                outputs = list(outputs)
+            shared: dict[str, object] = {"pad": pad, "loss": loss, "evaluation": evaluation}
+            shared["outputs"] = outputs
             shared |= {} if _cluster_file.is_path(cluster) else {"cluster": cluster}
             shared |= {k: x for k, x in options.items() if k not in ("progress", "labels")}
             shared["args or kwargs"] = _types(args, kwargs)

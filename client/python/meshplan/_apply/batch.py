@@ -125,15 +125,15 @@ class BatchReader:
                 f"argument {place!r} is {given[place]!r}, but the plan was made for {captured}: "
                 "a value that changes must be captured as a tensor",
             )
-        for place, value in self._tensors.items():
+        for place in self._tensors:
             what, tensor = f"argument {place!r}", given[place]
             kind = type(tensor).__name__
             require(isinstance(tensor, Tensor), f"{what} must be a tensor, not a {kind}")
             require(not tensor.is_meta, f"{what} is on the meta device")
             require(
                 not tensor.requires_grad,
-                f"{what} requires a gradient, which a step gives only to parameters: detach it, and "
-                "call requires_grad_ in forward if the loss needs its gradient",
+                f"{what} requires a gradient, which a step gives only to parameters: detach it, "
+                "and call requires_grad_ in forward if the loss needs its gradient",
             )
         return given
 
@@ -174,7 +174,7 @@ def _checksum(tensor: Tensor) -> int:
     """Of a sample, which tells two batches apart as well as all of a large one would."""
     flat = tensor.reshape(-1)
     sample = flat[:: len(flat) // _MAX_SAMPLE | 1].cpu().contiguous()
-    return zlib.crc32(as_bytes(sample).numpy())
+    return zlib.crc32(as_bytes(sample).numpy().data)
 
 
 def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:

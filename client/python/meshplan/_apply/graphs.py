@@ -57,8 +57,8 @@ def build_graph(
 ) -> Code:
     """`keep` are the nodes that keep their results for a recomputation.
 
-    Those, collectives, random nodes and the user's own gradients stay eager, and `compile` takes the
-    runs between them.
+    Those, collectives, random nodes and the user's own gradients stay eager, and `compile` takes
+    the runs between them.
     """
     graph = fx.Graph()
     call = graph.placeholder("call")

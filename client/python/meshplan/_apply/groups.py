@@ -75,7 +75,7 @@ class FsdpGroup(nn.Module):
         parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
         mesh: Mesh,
     ) -> None:
-        """For each parameter: its type as segments see it, on meta, and what `sharded_room` gave."""
+        """Each parameter comes twice: on meta as segments see it, and from `sharded_room`."""
         super().__init__()
         self._names = list(parameters)
         self.weights = nn.ParameterList(used for used, _ in parameters.values())

@@ -28,6 +28,10 @@ class Home:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.parameter.input.type.shape)
 
+    def is_like(self, other: "Home") -> bool:
+        """Whether a program that expects `other` can use a parameter here, on a mesh of both."""
+        return self._layout() == other._layout()
+
     def shard(self, mesh: Mesh) -> shards.Shard:
         return shards.parameter_shard(self.parameter, self.group.shard_axes, mesh, self.meshes[-1])
 
@@ -70,6 +74,10 @@ class Home:
             dtype=name_of(dtype),
             stored_bytes=math.prod(shape) * dtype.itemsize,
         )
+
+    def _layout(self) -> tuple[object, ...]:
+        axes = sorted(self.group.shard_axes), sorted(self.group.replicate_axes)
+        return self.shape, list(self.parameter.placement), axes
 
     def _local_shape(self, axes: Collection[int], mesh: Mesh) -> list[int]:
         shape = list(self.shape)

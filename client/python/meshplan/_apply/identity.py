@@ -33,7 +33,8 @@ def difference(old: graph_pb2.Graph, new: graph_pb2.Graph) -> str:
     for before, after in itertools.zip_longest(_canonical(old).nodes, _canonical(new).nodes):
         if before != after:
             node = after or before
-            return f"what it computes at {node.op} in {repr(node.module_path) if node.module_path else 'its own forward'}"
+            module = repr(node.module_path) if node.module_path else "its own forward"
+            return f"what it computes at {node.op} in {module}"
     return "its tensors or constants"
 
 

@@ -65,7 +65,18 @@ def _check_complete(
 ) -> None:
     lacking = [n for n in weights.held if n not in given and not initializer.is_never_stored(n)]
     unused = f"the model has no use for {some_of(given.unused)}" if given.unused else ""
-    if unset := [name for name in lacking if name not in kept]:
+    # A real model may keep a new head. One whose values are all missing or misnamed is a mistake.
+    has_some = any(name in given for name in weights.held)
+    ends = {name.partition(".")[2] for name in given.unused}
+    unset = [
+        name
+        for name in lacking
+        if name not in kept
+        or not has_some
+        or name in ends
+        or name.partition(".")[2] in given.unused
+    ]
+    if unset:
         problem = f"they have no value for {some_of(unset)}"
         raise InvalidRequest(f"{problem}, and {unused}" if unused else problem)
     for problem in (unused, f"the model keeps its own {some_of(lacking)}" if lacking else ""):

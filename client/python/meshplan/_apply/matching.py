@@ -48,7 +48,8 @@ def check_separate(tensors: Iterable[Held]) -> None:
     for names in by_start.values():
         require(
             len(names) == 1,
-            f"{some_of(names)} share their memory, which placing them would undo. Tie them as one Parameter, as in `b.weight = a.weight`",
+            f"{some_of(names)} share their memory, which placing them would undo. Tie them as "
+            "one Parameter, as in `b.weight = a.weight`",
         )
 
 

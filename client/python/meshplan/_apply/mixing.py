@@ -23,7 +23,7 @@ def let_plain_tensors_mix() -> None:
     dispatcher._custom_op_handlers[torch.ops.aten._local_scalar_dense.default] = _item
 
 
-def _item(_: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
+def _item(op_call: OpOverload, args: Sequence[Any], kwargs: Any) -> Any:
     tensor = args[0].detach()
     is_whole = all(x.is_replicate() for x in tensor.placements)
     return (tensor._local_tensor if is_whole else tensor.full_tensor()).item()
@@ -58,7 +58,7 @@ def _finish_sum(tensor: object) -> bool:
     if torch._C._storage_Use_Count(own.untyped_storage()._cdata) > 2:
         return False
     placements = [Replicate() if x.is_partial() else x for x in tensor.placements]
-    summed = tensor.detach().redistribute(placements=placements)
+    summed = tensor.redistribute(placements=placements)
     own.copy_(summed._local_tensor)
     tensor._spec = summed._spec
     return True

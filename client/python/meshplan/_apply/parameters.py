@@ -44,7 +44,7 @@ class Forwarding(nn.Parameter):
     def __class__(self) -> type:
         return DTensor
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self._target.detach()
 
@@ -63,13 +63,13 @@ class Forwarding(nn.Parameter):
         return copy.deepcopy(self._target, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._target.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._target.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._target)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         func: Callable[..., Any],
         types: Any,
@@ -100,7 +100,7 @@ def become(tensor: Tensor, contents: Tensor) -> None:
     hooks = {name: getattr(old, name) for name in HOOKS}
     if type(tensor) is DTensor:
         own = dict(vars(tensor))
-        torch.utils.swap_tensors(tensor, contents)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(tensor, contents)
         vars(tensor).update(own)
     elif isinstance(contents, DTensor):
         shell = Tensor._make_wrapper_subclass(

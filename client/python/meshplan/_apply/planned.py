@@ -127,6 +127,7 @@ class PlannedModel:
             generators = {name: each.get_state() for name, each in self._generators().items()}
             progress = {"step": int(step), "steps_run": self._steps, "generators": generators}
             progress |= {"seed": self._seed.value, "loader_seeds": self._passes.seeds}
+            progress["widened"] = sorted(self._weights.widened)
             objects = _objects(optimizer, stateful)
             checkpoints.save(folder, self._model, self._weights.stored, objects, progress)
 
@@ -143,8 +144,10 @@ class PlannedModel:
         what you trust: parts of a checkpoint are pickled.
         """
         with self._with_current_tensors():
-            stored, objects = self._weights.stored, _objects(optimizer, stateful)
-            progress = checkpoints.load(_path(path), self._model, stored, objects, missing_ok)
+            objects = _objects(optimizer, stateful)
+            progress = checkpoints.load(
+                _path(path), self._model, self._weights, objects, missing_ok
+            )
         if progress is None:
             return 0
         self._steps = progress["steps_run"]

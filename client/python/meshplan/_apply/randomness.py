@@ -12,7 +12,7 @@ from meshplan._apply.mesh import Mesh
 
 @dataclass(frozen=True)
 class Seed:
-    """What the random numbers of a run follow from. A checkpoint's replaces one that is not given."""
+    """What a run's random numbers follow from. A checkpoint's replaces one that is not given."""
 
     value: int
     is_given: bool

@@ -1,4 +1,4 @@
-"""Runs the model as it is at each call: it checks, finds the program, runs it, and applies effects."""
+"""Runs the model as it is at each call: finds its program, runs that, and applies its effects."""
 
 import contextlib
 import functools
@@ -110,7 +110,7 @@ class Stepper:
 
 @contextlib.contextmanager
 def _drawing_as_rank_0() -> Iterator[None]:
-    """The other ranks' own generators stay where they are, since their data may follow from them."""
+    """The other ranks' generators stay where they are, since their data may follow from them."""
     generators = Generators()
     with generators.untouched() if ranks.rank() else contextlib.nullcontext():
         generators.set_states(ranks.from_rank(0, generators.states()))

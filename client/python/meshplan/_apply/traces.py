@@ -107,10 +107,11 @@ class Traces:
         if again.digest != found.digest:
             self._known[trains].clear()
             self._calls[trains] = 1
+            change = identity.difference(found.trace.graph, again.trace.graph)
             raise InvalidRequest(
-                f"the model has changed in {identity.difference(found.trace.graph, again.trace.graph)}, "
-                f"through state that meshplan cannot watch, so up to {count // 2 - 1} of the latest "
-                "steps have run the old model. Keep that state in an attribute of a module"
+                f"the model has changed in {change}, through state that meshplan cannot watch, so "
+                f"up to {count // 2 - 1} of the latest steps have run the old model. Keep that "
+                "state in an attribute of a module"
             )
 
     def _autocast(self, device: torch.device) -> str:

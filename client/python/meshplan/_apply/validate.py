@@ -8,7 +8,7 @@ from meshplan import _files
 from meshplan._apply import mesh, structure
 from meshplan._errors import InvalidRequest, require, within
 from meshplan._tensor_types import named
-from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, planner_pb2, program_pb2
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
 
 _MAX_DEPTH = 32  # Of regions. Each level takes several of Python's frames.
 
@@ -35,30 +35,11 @@ def check_plan(plan: plan_pb2.Plan) -> None:
         _check_evaluation(program)
 
 
-def check_residence(
-    program: program_pb2.Program, first: program_pb2.Program, residence: planner_pb2.Residence
-) -> None:
-    """A later program must run on the first one's meshes, and move no parameter."""
-    meshes = structure.mesh_count(first)
+def check_same_meshes(program: program_pb2.Program, first: program_pb2.Program) -> None:
     require(
-        (program.mesh, structure.mesh_count(program)) == (first.mesh, meshes),
+        (program.mesh, structure.mesh_count(program)) == (first.mesh, structure.mesh_count(first)),
         "a later program has another mesh",
     )
-    groups = {member: group for group in program.groups for member in group.parameters}
-    readers = [structure.used_parameters(program, index) for index in range(meshes)]
-    resident = {each.name: each for each in residence.parameters}
-    for index, parameter in enumerate(program.parameters):
-        used = {number for number, own in enumerate(readers) if index in own}
-        if used and (home := resident.get(parameter.input.name)) is not None:
-            require(
-                (list(home.placement), (list(home.shard_axes), list(home.replicate_axes)))
-                == (
-                    list(parameter.placement),
-                    _storage(groups.get(index, program_pb2.ParameterGroup())),
-                )
-                and used <= set(home.meshes),
-                f"a later program would move {home.name!r}",
-            )
 
 
 def check_axes(axes: Sequence[int], sizes: Sequence[int]) -> None:

@@ -39,47 +39,49 @@ class Variants:
 
     def get(self, found: Found, planned: graph_pb2.Graph | None, trains: bool) -> tuple[Plan, Root]:
         """`planned` is the graph of the first plan."""
-        if not found.digest:
-            can_run = trains or self._first.programs.evaluation is not None
-            require(can_run, "the plan cannot evaluate: its graph has no capture in eval mode")
-            variant = self._first
-        elif planned is not None and found.digest == self._digest(planned, trains):
-            variant = self._first
-        else:
-            variant = self._later.pop(found.digest, None) or self._make(found, planned)
+        variant = self._later.pop(found.digest, None) or self._first_for(found, planned, trains)
+        if variant is None or variant.root is None or variant.root.version != self._weights.version:
+            if variant is None or not self._weights.suit(variant.plan.proto.program):
+                variant = self._make(found, planned)
+            self._weights.prepare(variant.plan.proto.program)
+            variant.root = Root(variant.programs, self._weights, self._mesh)
+        if variant is not self._first:
             self._later[found.digest] = variant
             if len(self._later) > MAX_VARIANTS:
                 del self._later[next(iter(self._later))]
-        if variant.root is None or variant.root.version != self._weights.version:
-            self._weights.prepare(variant.plan.proto.program)
-            variant.root = Root(variant.programs, self._weights, self._mesh)
         return variant.plan, variant.root
 
-    def _digest(self, planned: graph_pb2.Graph, trains: bool) -> bytes:
+    def _first_for(
+        self, found: Found, planned: graph_pb2.Graph | None, trains: bool
+    ) -> Variant | None:
+        can_run = trains or self._first.programs.evaluation is not None
+        if not found.digest:
+            require(can_run, "the plan cannot evaluate: its graph has no capture in eval mode")
+            return self._first
+        if planned is None or not can_run:
+            return None
         if trains not in self._planned:
             graph = planned.evaluation if planned.evaluation.nodes and not trains else planned
-            can_run = trains or self._first.programs.evaluation is not None
-            self._planned[trains] = identity.digest(graph) if can_run else b""
-        return self._planned[trains]
+            self._planned[trains] = identity.digest(graph)
+        return self._first if found.digest == self._planned[trains] else None
 
     def _make(self, found: Found, planned: graph_pb2.Graph | None) -> Variant:
-        change = found.change or (
-            identity.difference(planned, found.trace.graph) if planned else "its code"
-        )
-        plan = None
+        graph, plan = found.trace.graph, None
+        change = found.change or (identity.difference(planned, graph) if planned else "its code")
         with failures.agreeing():
             if ranks.rank() == 0:
                 residence = self._weights.residence()
-                residence.has_new_autocast = bool(found.autocast) and not (
-                    planned and planned.autocast
+                residence.has_new_autocast = bool(
+                    graph.autocast and not (planned and planned.autocast)
                 )
-                plan = _ask(found.trace.graph, self._first.plan, residence, change)
+                plan = _ask(graph, self._first.plan, residence, change)
         plan = ranks.from_rank(0, plan)
         assert plan is not None
         with failures.agreeing():
             validate.check_plan(plan.proto)
-            validate.check_residence(
-                plan.proto.program, self._first.plan.proto.program, self._weights.residence()
+            validate.check_same_meshes(plan.proto.program, self._first.plan.proto.program)
+            require(
+                self._weights.suit(plan.proto.program), "a later program would move a parameter"
             )
         self._mesh.prepare(plan.proto.program)
         with failures.agreeing():
@@ -91,25 +93,34 @@ def _ask(
     traced: graph_pb2.Graph, first: Plan, residence: planner_pb2.Residence, change: str
 ) -> Plan:
     """Asks the server in MESHPLAN_SERVER, or a private one."""
-    graph = graph_pb2.Graph()
-    graph.CopyFrom(traced)
-    graph.evaluation.SetInParent()  # The same program evaluates, if this graph is for that.
-    read = {x.value for node in graph.nodes for arg in node.args for x in (arg, *arg.list.items)}
-    for index in reversed(range(len(graph.inputs))):  # The residence has the idle ones.
-        if (
-            graph.inputs[index].kind == graph_pb2.INPUT_KIND_PARAMETER
-            and graph.inputs[index].name not in read
-        ):
-            del graph.inputs[index]
     try:
         from meshplan._client import Client, replan  # A rank that only trains needs no gRPC.
 
         with Client() as client:
-            return replan(client, Graph(graph), first, residence)
+            return replan(client, _for_residence(traced), first, residence)
     except Infeasible as error:
-        problem = f"no program for it fits the budget. Plan with a memory_budget of at least {error.min_memory_budget} bytes"
+        problem = (
+            "no program for it fits the budget. Plan with a memory_budget of at least "
+            f"{error.min_memory_budget} bytes"
+        )
     except InvalidRequest as error:
-        problem = f"it cannot run with its parameters where they are: {error}. Make the change before planning"
+        problem = (
+            f"it cannot run with its parameters where they are: {error}. Make the change before "
+            "planning"
+        )
     except (ImportError, OSError) as error:
         problem = f"a new program needs a server: {error}"
     raise InvalidRequest(f"the model differs from its plan in {change}, and {problem}")
+
+
+def _for_residence(traced: graph_pb2.Graph) -> Graph:
+    """Without the parameters that it does not read, which the residence counts."""
+    graph = graph_pb2.Graph()
+    graph.CopyFrom(traced)
+    graph.evaluation.SetInParent()  # The same program evaluates, if this graph is for that.
+    read = {x.value for node in graph.nodes for arg in node.args for x in (arg, *arg.list.items)}
+    del graph.inputs[:]
+    graph.inputs.extend(
+        x for x in traced.inputs if x.kind != graph_pb2.INPUT_KIND_PARAMETER or x.name in read
+    )
+    return Graph(graph)

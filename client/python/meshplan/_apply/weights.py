@@ -47,7 +47,8 @@ class Weights:
 
     Attributes:
         source: The folder or file that they were read from.
-        version: It counts the times that a parameter has got new storage.
+        version: It changes when a parameter's name comes to stand for other storage.
+        widened: The parameters that have got a master weight since the plan was made.
     """
 
     def __init__(self, model: nn.Module, plan: plan_pb2.Plan) -> None:
@@ -57,10 +58,11 @@ class Weights:
         self.stored: dict[str, Stored] = {}
         self.source: StrPath | None = None
         self.version = 0
+        self.widened: set[str] = set()
         self._model, self._plan = model, plan
         self._homes = WeakIdKeyDictionary()  # By the user's parameter, wherever the model has it.
         self._trained = WeakIdKeyDictionary()  # Those that may have optimizer state.
-        self._state: dict[str, Tensor] = {}  # The buffers and all tensor attributes.
+        self._state: dict[str, Held] = {}  # The buffers and all tensor attributes.
 
     def place(self, mesh: Mesh, kept: Collection[str]) -> None:
         """Makes room for this rank's shards, and leaves the model as it is.
@@ -87,8 +89,10 @@ class Weights:
             _DISTRIBUTED.add(self._model)
 
     def changes(self) -> list[str]:
-        """The names of the parameters for which `follow` will communicate."""
-        return [name for name, _ in self._replacements(held_tensors(self._model))]
+        """The names of the tensors for which `follow` will communicate."""
+        found = held_tensors(self._model)
+        names = [name for name, _ in self._replacements(found)]
+        return names + [x.names[0] for x in found if _is_spread_buffer(x)]
 
     def follow(self) -> None:
         """Takes the model's tensors as they are now. Every rank calls it, with equal `changes`.
@@ -96,48 +100,53 @@ class Weights:
         A parameter that has replaced another moves into a home like that one's. One that is new
         stays whole until a program gives it a home.
         """
-        found = held_tensors(self._model)
-        replacements = dict(self._replacements(found))
+        found, parameters = held_tensors(self._model), self._parameters()
+        replacements, has_precision = (
+            dict(self._replacements(found)),
+            self._plan.HasField("precision"),
+        )
         before, self.stored, self.held = self.stored, {}, {}
-        self._state = {
-            x.names[0]: x.tensor for x in found if x.kind != graph_pb2.INPUT_KIND_PARAMETER
-        }
+        self._state = {x.names[0]: x for x in found if x.kind != graph_pb2.INPUT_KIND_PARAMETER}
         for held in found:
             name = held.names[0]
             if held.kind == graph_pb2.INPUT_KIND_CONSTANT and name not in before:
                 continue
             self.held[name] = held
+            if _is_spread_buffer(held):
+                held.replace(_whole(held.tensor))
             if name in replacements:
-                dtype = (
-                    before[name].tensor.dtype
-                    if self._plan.HasField("precision")
-                    else held.tensor.dtype
-                )
-                self._move_in(held, replacements[name], dtype)
+                like = before[name] if has_precision else held
+                self._move_in(held, replacements[name], like.tensor.dtype)
             else:
                 self.stored[name] = Stored(held, data_of(held.tensor), self._shard(held))
-            if self._plan.HasField("precision") and held.tensor.requires_grad:
-                self.widen(name, named(torch.dtype, self._plan.precision.master_dtype))
+            if held.tensor.requires_grad:
+                self.give_master(name)
+        self.version += parameters != self._parameters()
 
-    def widen(self, name: str, dtype: torch.dtype) -> None:
-        """Gives a frozen parameter a master weight, if it is stored narrower than that."""
-        old = self.stored[name]
-        home = self._homes.get(old.held.tensor)
-        if (
-            home is None
-            or not old.tensor.is_floating_point()
-            or old.tensor.itemsize >= dtype.itemsize
-        ):
-            return
-        room = home.room(old.tensor, dtype, self._mesh)
-        old.shard.of(room).copy_from(old.patchwork)
-        self._settle(old.held, room)
+    def give_master(self, name: str) -> None:
+        """Under a precision, stores a parameter that was frozen as the trained ones are."""
+        if self._plan.HasField("precision"):
+            self._widen(name, named(torch.dtype, self._plan.precision.master_dtype))
+
+    def suit(self, program: program_pb2.Program) -> bool:
+        """Whether it can run without moving or narrowing a parameter."""
+        readers = [structure.used_parameters(program, x) for x in range(self._mesh.count)]
+        for index, (name, wanted) in enumerate(homes_in(program)):
+            meshes = {mesh for mesh, read in enumerate(readers) if index in read}
+            home = self._homes.get(self.held[name].tensor) if meshes else None
+            if home and not (
+                home.is_like(wanted)
+                and meshes.issubset(home.meshes)
+                and self.held[name].tensor.itemsize <= _dtype(wanted).itemsize
+            ):
+                return False
+        return True
 
     def prepare(self, program: program_pb2.Program) -> None:
         """Gives a later program's new parameters their homes. Every rank calls it."""
         for name, home in homes_in(program):
             if self.held[name].tensor in self._homes:
-                self.widen(name, _dtype(home))
+                self._widen(name, _dtype(home))
             else:
                 self._move_in(self.held[name], home, _dtype(home))
 
@@ -159,13 +168,33 @@ class Weights:
         return residence
 
     def state(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """The model's own buffers and tensor attributes, on this rank's device."""
-        state = {name: self._state[name] for name in names}
-        for name, tensor in state.items():
-            if tensor.device != self._mesh.device:
-                require(not tensor.is_meta, f"{name!r} is on the meta device, and has no value")
-                become(tensor, tensor.to(self._mesh.device))
+        """The model's own buffers and tensor attributes, whole and on this rank's device."""
+        state = {}
+        for name in names:
+            held = self._state[name]
+            if isinstance(held.tensor, DTensor):  # The user has made it from a parameter.
+                held.replace(_whole(held.tensor))
+            if held.tensor.device != self._mesh.device:
+                require(
+                    not held.tensor.is_meta, f"{name!r} is on the meta device, and has no value"
+                )
+                become(held.tensor, held.tensor.to(self._mesh.device))
+            state[name] = held.tensor
         return state
+
+    def _parameters(self) -> dict[str, int]:
+        return {
+            n: id(x.tensor) for n, x in self.stored.items() if isinstance(x.tensor, nn.Parameter)
+        }
+
+    def _widen(self, name: str, dtype: torch.dtype) -> None:
+        old = self.stored[name]
+        home = self._homes.get(old.held.tensor)
+        if home and old.tensor.is_floating_point() and old.tensor.itemsize < dtype.itemsize:
+            room = home.room(old.tensor, dtype, self._mesh)
+            old.shard.of(room).copy_from(old.patchwork)
+            self._settle(old.held, room)
+            self.widened.add(name)
 
     def _shard(self, held: Held) -> shards.Shard:
         home = self._homes.get(held.tensor)
@@ -191,8 +220,7 @@ class Weights:
 
     def _move_in(self, held: Held, home: Home, dtype: torch.dtype) -> None:
         """It gets the value of the first rank that has one."""
-        whole = held.tensor.detach()
-        whole = whole.full_tensor() if isinstance(whole, DTensor) else whole
+        whole = _whole(held.tensor)
         has_value = ranks.from_all(not whole.is_meta)
         require(any(has_value), f"{held.names[0]!r} is on the meta device, and has no value")
         if ranks.has_peers():
@@ -203,6 +231,15 @@ class Weights:
         home.shard(self._mesh).of(room).copy_from(Patchwork.whole(whole))
         self._homes[held.tensor] = home
         self._settle(held, room)
+
+
+def _is_spread_buffer(held: Held) -> bool:
+    return held.kind == graph_pb2.INPUT_KIND_BUFFER and isinstance(held.tensor, DTensor)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _dtype(home: Home) -> torch.dtype:

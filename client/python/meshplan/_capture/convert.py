@@ -1,7 +1,7 @@
 """Writes an exported program as a `meshplan.v1.Graph`, with its markers resolved."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,7 +89,9 @@ class _Pass:
 
     def add_all(self, nodes: Sequence[fx.Node]) -> None:
         for node in nodes:
-            if node.op == "call_function" and node not in self.values:
+            if node.op == "get_attr":  # A subgraph, whose reader is then refused.
+                self.values[node] = None
+            elif node.op == "call_function" and node not in self.values:
                 self.values[node] = self._add(node, *self._arguments(node))
                 if self.writer.no_grad:
                     self._no_grad.add(node)
@@ -146,9 +148,7 @@ class _Forward(_Pass):
         self._sites = sites
         self.nodes: list[fx.Node] = []
         self._backwards: dict[Any, list[fx.Node]] = defaultdict(list)
-        self._hooks: dict[Any, list[fx.Node]] = defaultdict(
-            list
-        )  # By their target, until it is read.
+        self._hooks: dict[Any, list[fx.Node]] = defaultdict(list)  # By target, until it is read.
         nodes = self.nodes
         for node in graph.nodes:
             if node.target is markers.incoming:
@@ -231,7 +231,7 @@ class _Forward(_Pass):
         return writer.graph, [self.values[node] for node in saved]
 
 
-def _without_views(nodes: Any) -> list[fx.Node]:
+def _without_views(nodes: Iterable[fx.Node]) -> list[fx.Node]:
     """The strides of a gradient are not known, so no view of it is sure to exist."""
     nodes = list(nodes)
     for node in nodes:

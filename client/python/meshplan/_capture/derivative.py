@@ -7,7 +7,7 @@ that the gradient goes through is computed a second time for it.
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -33,21 +33,22 @@ _DECOMPOSED = (
 
 def derive(call: fx.Node, no_grad: Collection[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:
     """The graph that computes what a `grad` marker stands for, and the nodes that it is given."""
-    outputs: Any
-    outputs, seeds, inputs, _ = call.args
-    path = _path(call, outputs, inputs, no_grad)  # type: ignore[arg-type]
-    read = [*inputs, *outputs, *seeds, *(x for node in path for x in node.all_input_nodes)]  # type: ignore[misc]
+    outputs, seeds, inputs = cast(Sequence[Sequence[fx.Node]], call.args[:3])
+    path = _path(call, outputs, inputs, no_grad)
+    read = [*inputs, *outputs, *seeds, *(x for node in path for x in node.all_input_nodes)]
     given = [node for node in dict.fromkeys(read) if node not in path]
 
     def gradients(*tensors: Tensor) -> Sequence[Tensor]:
         values: dict[Any, Any] = dict(zip(given, tensors, strict=True))
         for node in path:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            args, kwargs = cast(Any, fx.node.map_arg((node.args, node.kwargs), values.__getitem__))
             if folding.writes(node):
                 args = args[0].clone(), *args[1:]
             values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        found = ([values[x] for x in each] for each in (outputs, inputs, seeds))  # type: ignore[union-attr]
-        return torch.autograd.grad(*found, create_graph=True, materialize_grads=True)  # type: ignore[arg-type]
+        ends, starts, given_seeds = ([values[x] for x in each] for each in (outputs, inputs, seeds))
+        return torch.autograd.grad(
+            ends, starts, given_seeds, create_graph=True, materialize_grads=True
+        )
 
     try:
         with (
@@ -55,7 +56,7 @@ def derive(call: fx.Node, no_grad: Collection[fx.Node]) -> tuple[fx.Graph, list[
             torch.enable_grad(),
             torch.autocast(folding.tensors_of(call)[0].device.type, enabled=False),
         ):
-            examples = [_example(node.meta["val"], node in inputs) for node in given]  # type: ignore[operator]
+            examples = [_example(node.meta["val"], node in inputs) for node in given]
             graph: fx.Graph = make_fx(gradients, _decompositions())(*examples).graph
     except Exception as error:
         raise diagnose.refusal(f"its gradient cannot be traced: {error}", call) from error
@@ -90,16 +91,13 @@ def _path(
     path = {node: None for node in after if node in needed}
     storages = folding.storages_of(list(path))
     for node in nodes:
-        is_own = markers.is_marker(node) and not needed.isdisjoint(
-            [node, *node.all_input_nodes]
-            if node.target is markers.hook
-            else [node]
-            if node in path
-            else []
-        )
-        if is_own or (
-            folding.writes(node) and node not in path and storages & folding.storages_of([node])
-        ):
+        if node.target is markers.hook:
+            is_obstacle = not needed.isdisjoint(node.all_input_nodes)
+        elif node in path:
+            is_obstacle = markers.is_marker(node)
+        else:
+            is_obstacle = folding.writes(node) and bool(storages & folding.storages_of([node]))
+        if is_obstacle:
             reason = (
                 "a gradient inside the loss cannot pass through a custom backward, another such "
                 "gradient or a write into a view. Write that part with plain operators"

@@ -42,6 +42,7 @@ _NOT_USERS = (
     contextlib.__file__,
     random.__file__,
     "<eval_with_key>",
+    "<frozen ",
 )
 
 
@@ -137,4 +138,5 @@ def _refusal(reason: str, module: str, frame: str) -> InvalidRequest:
 def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     """The innermost frame of the user's own code, if there is one."""
     frames = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS)]
+    frames = [frame for frame in frames if frame.line] or frames  # Generated code has no lines.
     return traceback.StackSummary.from_list(frames[-1:])

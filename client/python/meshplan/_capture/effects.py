@@ -136,7 +136,7 @@ class Effects:
             )
 
     def check_leftovers(self, run: Callable[[], object]) -> None:
-        """Runs the pass a second time, and refuses it if that depends on what the first has left."""
+        """Runs the pass again, and refuses it if that depends on what the first has left."""
         first = set(markers.traced_graph().nodes)
         varying = first if self._advances else _varying(markers.traced_graph())
         sizes = {table: len(table.contents()) for table in self.leftovers}

@@ -22,11 +22,11 @@ from meshplan._capture import folding, markers, opaque
 from meshplan._capture.diagnose import Uncapturable
 from meshplan._watch.tables import Snapshot
 
-_GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+_GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
 
 class Untraceable(BaseException):
-    """Starts the trace again, with the sites of this key opaque. No model's `except` may stop it."""
+    """Starts the trace again, with this key's sites opaque. No model's `except` may stop it."""
 
     def __init__(self, key: Hashable) -> None:
         self.key = key
@@ -64,7 +64,7 @@ class Gradients(TorchFunctionMode):
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             # That of a custom operator stays with the operator.
             if function.__name__.startswith("GeneratedBackwardFor_") or opaque.is_running():
-                return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+                return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
             return self._apply(function, args, kwargs)
 
         def module_hooks(*args: Any) -> Any:
@@ -161,8 +161,8 @@ class Gradients(TorchFunctionMode):
 
     def _hook(self, tensor: Tensor, hook: Callable[[Tensor], Any]) -> Any:
         if not tensor.requires_grad:
-            return tensor.register_hook(hook)  # type: ignore[no-untyped-call]
-        key = getattr(getattr(hook, "func", hook), "__code__", type(hook))
+            return tensor.register_hook(hook)
+        key: Any = getattr(getattr(hook, "func", hook), "__code__", type(hook))
 
         def backward(gradients: list[Tensor]) -> list[Tensor]:
             if (result := hook(*gradients)) is None:

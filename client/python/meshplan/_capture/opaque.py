@@ -1,6 +1,7 @@
 """The user's own code that a step calls as it is, because a graph cannot hold it."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,7 @@ def hook_call(hook: Callable[[Tensor], Any], like: Tensor) -> Call:
     def run(tensor: Tensor) -> list[Tensor]:
         hooked = tensor.clone()
         if hooked.requires_grad:
-            hooked.register_hook(hook)  # type: ignore[no-untyped-call]
+            hooked.register_hook(hook)
         return [hooked]
 
     return Call([hook, getattr(hook, "__code__", hook)], run, [like])
@@ -107,13 +108,16 @@ class ModuleHooks:
         pre_hooks: Sequence[Any],
     ) -> None:
         self._add_call, self._code = add_call, (*hooks, *pre_hooks)
-        self._make = lambda: BackwardHook(module, hooks, pre_hooks)  # type: ignore[no-untyped-call]
-        self._inputs, self._has_input_call = 0, False
+        self._make = functools.partial(BackwardHook, module, hooks, pre_hooks)
+        self._inputs = 0
+        # The second call is given this result of the first, so that no stage ends between them.
+        self._link: list[Tensor] = []
         self._open: BackwardHook | None = None  # From a step's first call to its second.
 
     def setup_input_hook(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        self._inputs, self._has_input_call = len(args), _has_gradient(args)
-        return self._through(self._enter, args)
+        self._inputs, results = len(args), self._through(self._enter, args)
+        self._link = [x.detach() for x in results if _has_gradient([x])][:1]
+        return results
 
     def setup_output_hook(self, result: Any) -> Any:
         results = self._through(self._leave, _as_tuple(result))
@@ -121,14 +125,13 @@ class ModuleHooks:
 
     def _enter(self, args: tuple[Any, ...]) -> Any:
         self._open = self._make()
-        return self._open.setup_input_hook(args)  # type: ignore[no-untyped-call]
+        return self._open.setup_input_hook(args)
 
     def _leave(self, results: tuple[Any, ...]) -> Any:
-        if not self._has_input_call:
+        if not self._link:
             self._enter((None,) * self._inputs)
-        if self._open is None:
-            raise RuntimeError("a module with a backward hook cannot span stages of a pipeline")
-        return self._open.setup_output_hook(results)  # type: ignore[no-untyped-call]
+        assert self._open is not None
+        return self._open.setup_output_hook(results)
 
     def _through(
         self, setup: Callable[[tuple[Any, ...]], Any], items: tuple[Any, ...]
@@ -144,7 +147,7 @@ class ModuleHooks:
             ]
 
         tensors = [x for x in items if isinstance(x, Tensor)]
-        results = iter(self._add_call(Call(self._code, run, tensors), tensors))
+        results = iter(self._add_call(Call(self._code, run, tensors), tensors + self._link))
         return tuple(next(results) if isinstance(x, Tensor) else x for x in items)
 
 

@@ -47,7 +47,7 @@ def find_loss(result: Any, key: str = "", outputs: Sequence[str] = ()) -> Tensor
 
 
 def find_outputs(result: Any, names: Sequence[str], loss: Tensor) -> list[Tensor]:
-    """The result's keys or attributes. A plain tuple has none, so its other items take the names."""
+    """The result's keys or attributes. A plain tuple has none, so its other items take them."""
     fields = result
     if isinstance(result, Tensor):
         fields = {}

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from meshplan._capture import folding, markers
 from meshplan._capture.diagnose import Uncapturable
+from meshplan._errors import some_of
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
@@ -33,10 +34,11 @@ class Rewrites(TorchFunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._trained = {id(x): x.requires_grad for x in model.parameters()}
+        self._names = {id(x): name for name, x in model.named_parameters()}
         # What ops get in place of a tensor, by its id. The tensor is held so that it keeps that id.
         self._replaced: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._aliases: dict[int, tuple[Tensor, list[Tensor]]] = {}
-        self._frozen: dict[int, Tensor] = {}
+        self._frozen: set[str] = set()
 
     def marking_generators(self) -> AbstractContextManager[Any]:
         """Those that the pass makes for itself are then told from those that outlive it."""
@@ -46,7 +48,9 @@ class Rewrites(TorchFunctionMode):
 
     def check_finished(self) -> None:
         if self._frozen:
-            raise Uncapturable("forward leaves a parameter frozen. Freeze it before the step")
+            raise Uncapturable(
+                f"forward leaves {some_of(sorted(self._frozen))} frozen. Do that before the step"
+            )
 
     def __torch_function__(
         self,
@@ -82,13 +86,14 @@ class Rewrites(TorchFunctionMode):
 
     def _switch(self, parameter: Tensor, requires_grad: bool = True) -> Tensor:
         """A parameter that is frozen for a part of the pass, as a critic's is, is read detached."""
+        name = self._names[id(parameter)]
         if requires_grad and not self._trained[id(parameter)]:
-            raise Uncapturable("forward unfreezes a parameter. Unfreeze it before the step")
+            raise Uncapturable(f"forward unfreezes {name!r}. Do that before the step")
         if requires_grad:
-            self._frozen.pop(id(parameter), None)
+            self._frozen.discard(name)
             self._replaced.pop(id(parameter), None)
         elif self._trained[id(parameter)]:
-            self._frozen[id(parameter)] = parameter
+            self._frozen.add(name)
             self._replaced[id(parameter)] = parameter, parameter.detach
         return parameter
 
@@ -97,7 +102,7 @@ class Rewrites(TorchFunctionMode):
             raise Uncapturable("`.data` gets another shape or dtype. Do that before the step")
         _, aliases = self._aliases.pop(id(tensor), (None, []))
         for alias in aliases:  # They keep the old values.
-            self._replaced[id(alias)] = alias, lambda old=alias.clone(): old  # type: ignore[misc]
+            self._replaced[id(alias)] = alias, alias.clone().detach
         with torch.no_grad():
             tensor.copy_(data)
 

@@ -39,7 +39,10 @@ def check_numbers(
 
     Plain PyTorch keeps the model's dtypes, so a plan with a precision is held to its rounding.
     """
-    job = runs.Job(build, plan.proto.optimizer, steps, custom_ops)
+    graph = plan.proto.graph
+    job = runs.Job(
+        build, plan.proto.optimizer, steps, custom_ops, graph.loss_key, [*graph.output_names]
+    )
     expected = runs.train(job, None)
     found = ranks.on_gloo(world_size(plan.proto.program), runs.train, job, plan)
     # Over few samples, a batch norm magnifies rounding.

@@ -3,7 +3,7 @@
 import functools
 import gc
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class Job:
     optimizer: str
     steps: int
     custom_ops: Collection[str]
+    loss_key: str = ""
+    outputs: Sequence[str] = ()
 
     def optimizer_for(self, model: Any) -> torch.optim.Optimizer | None:
         make = _OPTIMIZERS.get(self.optimizer)
@@ -71,7 +73,7 @@ def train(job: Job, plan: Plan | None) -> Training:
         if planned:
             loss = planned.step(*args, **kwargs)
         else:
-            (loss := find_loss(model(*args, **kwargs))).backward()
+            (loss := find_loss(model(*args, **kwargs), job.loss_key, job.outputs)).backward()
         losses.append(loss.item())
         if optimizer:
             optimizer.step()

@@ -28,7 +28,7 @@ class Guards:
         changing: Collection[str] = (),
         conditions: Sequence[Condition] = (),
     ) -> None:
-        """Takes the values that are there now. `changing` are the paths of numbers that may vary."""
+        """Takes the values as they are now. `changing` are the paths of numbers that may vary."""
         self._slots: list[tuple[Table, Any]] = []
         self._changing: list[tuple[Table, Any, type]] = []
         self.numbers: dict[str, Any] = {}

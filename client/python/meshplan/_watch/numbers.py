@@ -64,7 +64,7 @@ class Number:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """It lets PyTorch accept one as an argument. Capture replaces it before it comes to this."""
+        """It lets PyTorch accept one as an argument. Capture replaces it before this runs."""
         return func(*map(settled, args), **{key: settled(x) for key, x in (kwargs or {}).items()})
 
 
@@ -83,7 +83,8 @@ def with_math() -> Iterator[None]:
 
         return call
 
-    with mock.patch.multiple(math, **{name: lifted(getattr(math, name)) for name in _FUNCTIONS}):
+    patches: Any = {name: lifted(getattr(math, name)) for name in _FUNCTIONS}
+    with mock.patch.multiple(math, **patches):
         yield
 
 
@@ -97,23 +98,22 @@ def _method(function: Callable[..., Any], settles: bool, is_reflected: bool = Fa
     return method
 
 
-for _name in _ARITHMETIC:
-    setattr(Number, f"__{_name}__", _method(getattr(operator, _name), False))
-    setattr(Number, f"__r{_name}__", _method(getattr(operator, _name), False, is_reflected=True))
-for _function in (operator.neg, operator.pos, abs, round, math.floor, math.ceil):
-    setattr(Number, f"__{_function.__name__}__", _method(_function, False))
-for _function in (
-    *(getattr(operator, _name) for _name in _COMPARISONS),
-    operator.index,
-    bool,
-    int,
-    float,
-    hash,
-):
-    setattr(Number, f"__{_function.__name__}__", _method(_function, True))
-for _function in (str, repr, format):  # Text does not reach a graph.
-    setattr(
-        Number,
-        f"__{_function.__name__}__",
-        lambda self, *spec, _show=_function: _show(self.value, *spec),
-    )
+def _text(show: Callable[..., str]) -> Any:
+    """Text does not reach a graph, so it is no condition."""
+    return lambda self, *spec: show(self.value, *spec)
+
+
+def _add_methods() -> None:
+    derived: list[Any] = [operator.neg, operator.pos, abs, round, math.floor, math.ceil]
+    settling: list[Any] = [operator.index, bool, int, float, hash]
+    methods = {x.__name__: _text(x) for x in (str, repr, format)}
+    methods |= {x.__name__: _method(x, settles=x in settling) for x in (*derived, *settling)}
+    methods |= {name: _method(getattr(operator, name), settles=True) for name in _COMPARISONS}
+    for name in _ARITHMETIC:
+        methods[name] = _method(getattr(operator, name), settles=False)
+        methods[f"r{name}"] = _method(getattr(operator, name), settles=False, is_reflected=True)
+    for name, method in methods.items():
+        setattr(Number, f"__{name}__", method)
+
+
+_add_methods()

@@ -97,7 +97,7 @@ class Table:
             self.owner[key] = value
 
     def changed(self, named: Collection[Any]) -> list[Any]:
-        """The keys that are no longer as saved. In a scope, only those that the code has `named`."""
+        """The keys that are no longer as saved. In a scope, only those that code has `named`."""
         now = self.contents()
         keys = named if self.kind is Kind.SCOPE else {**self.saved, **now}
         return [key for key in keys if now.get(key, MISSING) is not self.saved.get(key, MISSING)]

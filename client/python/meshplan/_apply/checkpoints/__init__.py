@@ -7,7 +7,7 @@ optimizer.spread.NAME       which of those were DTensors, if the parameter was o
 stateful.OBJECT             the `state_dict` of another object, less its tensors
 stateful.OBJECT[PATH]       one of those tensors
 extra_state.MODULE          what a module's `get_extra_state` gave, in the same two forms
-progress                    the step, and what the next random numbers follow from
+progress                    the step, the seeds, and which frozen weights have got a master
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from meshplan._apply import failures, ranks
 from meshplan._apply.checkpoints import checksums, folders, ownership, parts, storage
 from meshplan._apply.checkpoints.optimizers import OptimizerState
-from meshplan._apply.weights import Stored
+from meshplan._apply.weights import Stored, Weights
 from meshplan._errors import require, some_of, within
 from meshplan._weights.patchwork import Patchwork
 from meshplan._weights.state_dicts import stored_names, with_extra_state
@@ -59,13 +59,13 @@ def save(
 def load(
     path: Path,
     model: nn.Module,
-    stored: Mapping[str, Stored],
+    weights: Weights,
     objects: Mapping[str, Any],
     missing_ok: bool,
 ) -> Any:
     """Returns the progress, or None. A checkpoint that is damaged or unfit changes nothing."""
     with failures.agreeing():
-        own = _parts(model, _persistent(model, stored), objects, {})
+        own = _parts(model, _persistent(model, weights.stored), objects, {})
         metadata = folders.read_metadata(path)
     found = set(ranks.from_all(metadata and folders.save_id(metadata)))
     with failures.agreeing():
@@ -81,6 +81,10 @@ def load(
         saved = storage.Saved(path, metadata)
         for part in own:
             part.check(saved)
+    if widened := saved.objects["progress"].get("widened"):
+        for name in weights.stored.keys() & widened:
+            weights.give_master(name)
+        own = _parts(model, _persistent(model, weights.stored), objects, {})
     for part in own:
         with failures.agreeing():
             part.restore(saved)
