@@ -33,9 +33,7 @@ def assert_equals_eager(client, model, args=(), kwargs=None, saved_error=0, **op
 
 @pytest.mark.parametrize(
     "name",
-    mostly_full(
-        [n for n in (*zoo.RUNNABLE, *architectures.BUILDERS) if n not in SAVES_MORE], *QUICK
-    ),
+    mostly_full([*zoo.RUNNABLE, *architectures.BUILDERS], *QUICK),
 )
 def test_a_model_equals_eager(client, name):
     assert_equals_eager(

@@ -37,6 +37,31 @@ def assign_data(model):
     model.layers[0].bias.data = model.layers[0].bias.data * 2
 
 
+def step_by_hand(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.data = parameter.grad.data * 2
+            parameter.data -= 0.1 * parameter.grad.data
+
+
+def assign_rows(model):
+    weight = model.layers[0].weight
+    weight.data[5:11] = 0.1
+    weight.data[weight.data.abs() < 0.05] = 0
+
+
+def reset_layer(model):
+    model.layers[1].reset_parameters()
+
+
+def load_plain_weights(model):
+    model.layers[2].load_state_dict(nn.Linear(WIDTH, WIDTH).state_dict())
+
+
+def move_nowhere(model):
+    model.float()
+
+
 def add_or_remove_forward_hook(model):
     if (handle := vars(model).pop("handle", None)) is None:
         model.handle = model.layers[1].register_forward_hook(lambda *call: call[2] * 2)
@@ -100,7 +125,7 @@ def remember_weight(model):
 
 
 # These may need a weight in a stage of a pipeline that lacks it.
-WITHOUT_STAGES = [prune_once, remember_weight, swap_layers, tie_or_untie]
+WITHOUT_STAGES = [assign_rows, reset_layer, prune_once, remember_weight, swap_layers, tie_or_untie]
 ANYWHERE = [
     switch_mode,
     freeze_or_unfreeze,
@@ -108,6 +133,9 @@ ANYWHERE = [
     fill_buffers,
     clamp_weights,
     assign_data,
+    step_by_hand,
+    load_plain_weights,
+    move_nowhere,
     add_or_remove_forward_hook,
     add_parameter_hook,
     add_backward_hook,

@@ -4,6 +4,7 @@ import functools
 import random
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -25,6 +26,7 @@ def follows(change, way):
     both = Twins(way, with_settings)
     both.train()
     for _ in range(2):
+        both.backward()
         both.change(change)
         both.train()
     both.evaluate()
@@ -124,6 +126,35 @@ def test_a_number_may_be_kept_in(place):
     both = Twins("alone", lambda: Net(make()))
     assert len(plans_of(both, 3, lambda model, step: put(model.early[0], 1 / (1 + step)))) == 2
     put(both.model.early[0], 1.0)
+
+
+@pytest.mark.parametrize("make", [numpy.ones, torch.ones])
+def test_an_array_that_is_written_between_steps(make):
+    both = Twins(
+        "alone", lambda: Net(Part(lambda self, x: x * float(self.own[0][0]), own=(make(2),)))
+    )
+    for value in 2, 3:
+        for model in both.models:
+            numpy.asarray(model.early[0].own[0])[0] = value
+        both.train()
+
+
+def keeps_statistics(self, x):
+    self.load, self.size = (x > 0).sum(0), x.square().mean()
+    return x + self.shift
+
+
+def steered_by_what_it_has_kept(way):
+    both = Twins(way, lambda: Net(Part(keeps_statistics, shift=torch.zeros(WIDTH))))
+    for _ in range(3):
+        both.train()
+        for part in (model.early[0] for model in both.models):
+            part.shift -= part.load / 10 - part.size.detach()
+
+
+@pytest.mark.parametrize("way", ["alone", "accumulated", "pipeline"])
+def test_the_loop_can_read_what_the_model_leaves_in_its_attributes(server, way):
+    twins.run(server, way, steered_by_what_it_has_kept)
 
 
 def test_what_no_guard_can_see_is_found_by_a_later_trace(tmp_path):

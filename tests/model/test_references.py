@@ -59,6 +59,18 @@ def average_made_before(way):
         both.assert_close(name, actual, expected)
 
 
+def weights_swapped_for_an_evaluation(way):
+    both = Twins(way, Net)
+    both.train()
+    kept = [(x, x.data) for model in both.models for x in model.parameters()]
+    for parameter, data in kept:
+        parameter.data = data * 0.5
+    both.evaluate()
+    for parameter, data in kept:
+        parameter.data = data
+    both.train()
+
+
 def stock_clipping(way):
     both = Twins(way, Net)
     both.backward()
@@ -95,6 +107,7 @@ def optimizer_in_backward(way):
 def test_references(server, way):
     cases = [functools.partial(optimizer_made_before, name) for name in OPTIMIZERS]
     cases += [optimizer_that_has_stepped, parameters_stay_the_same_objects, average_made_before]
+    cases += [weights_swapped_for_an_evaluation]
     twins.run_each(server, way, [*cases, stock_clipping, norms_by_hand, optimizer_in_backward])
 
 
@@ -110,6 +123,17 @@ def stock_average(way):
 
 def test_the_averaged_model_of_pytorch_follows_a_sharded_one(server):
     twins.run(server, "sharded", stock_average)
+
+
+def written_through_a_view(way):
+    both = Twins(way, Net)
+    with pytest.raises(meshplan.InvalidRequest, match="view across the shards"):
+        both.model.layers[0].weight.data[3:11].zero_()
+    both.train()
+
+
+def test_a_write_that_would_reach_only_a_copy_is_refused(server):
+    twins.run(server, "sharded", written_through_a_view)
 
 
 def noisy_losses(way):

@@ -1,6 +1,7 @@
 """What no step can stand for is refused, with the module and the line, and nothing changes."""
 
 import copy
+import itertools
 import random
 
 import numpy
@@ -14,6 +15,7 @@ from tests.model.parts import Part, linear
 from tests.model.twins import WIDTH, Net, Twins, batch
 
 pytestmark = pytest.mark.usefixtures("default_server")
+TOTAL = torch.zeros(())
 
 
 def logs_to_a_list(self, x):
@@ -43,6 +45,33 @@ def branches_on_a_value(_, x):
     return x if x.sum() > 0 else -x
 
 
+def keeps_a_number(self, x):
+    self.last = x.mean().item()
+    return x
+
+
+def counts_in_an_array(self, x):
+    self.array[0] += 1
+    return x * self.array[0]
+
+
+def writes_into_a_global(_, x):
+    return x - TOTAL.add_(x.detach().mean())
+
+
+def rewinds_the_generator(_, x):
+    with torch.random.fork_rng():
+        return torch.dropout(x, 0.5, True)
+
+
+def reads_a_gradient(self, x):
+    return self.inner(x) * (1 if self.inner.bias.grad is None else 2)
+
+
+def takes_the_next(self, x):
+    return x * next(self.schedule)
+
+
 def makes_a_parameter(self, x):
     self.gain = nn.Parameter(torch.ones(WIDTH))
     return x * self.gain
@@ -62,18 +91,25 @@ def leaves_a_layer_frozen(self, x):
         (draws_from_its_generator, "'early.0'.*Leave `generator` out"),
         (draws_from_a_new_seed, "'early.0'.*Leave `generator` out"),
         (branches_on_a_value, "'early.0'.*torch.where"),
+        (keeps_a_number, "'early.0'.*early.0.last.*Keep the tensor"),
+        (counts_in_an_array, "'early.0'.*NumPy array.*buffer"),
+        (writes_into_a_global, "'early.0'.*Make it a buffer"),
+        (rewinds_the_generator, "'early.0'.*Draw once"),
+        (reads_a_gradient, "'early.0.inner.bias'.*into a buffer"),
+        (takes_the_next, "early.0.schedule.*before each step"),
         (makes_a_parameter, "early.0.gain.*before the step"),
         (leaves_a_layer_frozen, "early.0.inner.weight.*before the step"),
     ],
 )
 def test_a_refusal_names_the_module_and_says_what_to_do(function, message):
-    model = Net(Part(function, history=[], generator=torch.Generator(), inner=linear()))
+    state = {"history": [], "array": numpy.zeros(1), "schedule": itertools.count(1)}
+    model = Net(Part(function, generator=torch.Generator(), inner=linear(), **state))
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(meshplan.InvalidRequest, match=f"(?s){message}") as raised:
         meshplan.parallelize(model, kwargs=batch(0)).step(**batch(0))
-    assert "before the step" in message or function.__name__ in str(raised.value)
+    assert "before" in message or function.__name__ in str(raised.value)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not model.early[0].history
+    assert not (state["history"] or state["array"].any() or TOTAL)
     assert all(x.grad is None and x.requires_grad for x in model.parameters())
 
 

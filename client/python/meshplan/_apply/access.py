@@ -37,3 +37,8 @@ class Access:
                 self.groups[index] = FsdpGroup(message, pairs, mesh)
             else:
                 self.groups[index] = CastGroup(message, members)
+
+    def start_call(self) -> None:
+        for group in self.groups.values():
+            if isinstance(group, FsdpGroup):
+                group.follow_storage()

@@ -84,16 +84,21 @@ class FsdpGroup(nn.Module):
         units = _shard(self, message, mesh)
         for index, (unit, (_, stored)) in enumerate(zip(units, parameters.values(), strict=True)):
             self.weights[index] = unit.sharded_param = stored
-            padded = unit.padded_sharded_param_size.numel()
-            unit._sharded_param_data = (
-                cast(DTensor, stored)._local_tensor.detach().as_strided((padded,), (1,), 0)
-            )
+        self._units = units
         self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
         # The program has already divided the loss by the count over the whole batch.
         cast(FSDPModule, self).set_gradient_divide_factor(1)
         cast(FSDPModule, self).set_force_sum_reduction_for_comms(True)
         # It warns of in-place operators on the view, and a program has none.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(\w+Group\) returned a view")
+
+    def follow_storage(self) -> None:
+        """Call it before each pass. Assigning a parameter's `.data` gives it new storage."""
+        for unit in self._units:
+            own = unit.sharded_param._local_tensor
+            if unit._sharded_param_data.untyped_storage() is not own.untyped_storage():
+                padded = unit.padded_sharded_param_size.numel()
+                unit._sharded_param_data = own.detach().as_strided((padded,), (1,), 0)
 
     def by_name(self) -> dict[str, nn.Parameter]:
         """The parameters as they are stored, or inside `forward` as they are gathered."""

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types
-from torch.utils import _pytree as pytree
 
-from meshplan._errors import require
+from meshplan._apply import dtensors
 
 HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -33,7 +32,6 @@ class Forwarding(nn.Parameter):
 
     _target: DTensor
 
-    grad = _forwarded("grad")
     requires_grad = _forwarded("requires_grad")
     shape = _forwarded("shape")
     dtype = _forwarded("dtype")
@@ -50,13 +48,24 @@ class Forwarding(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        require(
-            (value.shape, value.dtype) == (self.shape, self.dtype),
-            "a distributed parameter keeps its shape and dtype: assign a new Parameter instead",
-        )
-        self.data.copy_(value)
+        dtensors.set_data(self._target, value, _padded_like)
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._target.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None and not isinstance(value, DTensor):
+            value = torch.empty_like(self._target).copy_(value)
+        self._target.grad = value
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._target[index] = value
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__tensor_flatten__":  # With it, `Module.to` would try to swap this object.
+            raise AttributeError(name)
         return getattr(object.__getattribute__(self, "_target"), name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -76,14 +85,26 @@ class Forwarding(nn.Parameter):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        targets, named = pytree.tree_map(data_of, (args, kwargs or {}))
-        result = func(*targets, **named)
+        targets = [*map(_targets_in, args)]
+        result = func(*targets, **{key: _targets_in(x) for key, x in (kwargs or {}).items()})
         return args[0] if args and result is targets[0] else result
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
 _foreach_supported_types.append(Forwarding)
+
+
+def _targets_in(argument: Any) -> Any:
+    """An optimizer's step comes here for each operator, where `pytree` would take too long."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_targets_in, argument))
+    return data_of(argument)
+
+
+def _padded_like(own: Tensor) -> Tensor:
+    """The storage of a rank's part has FSDP2's padding."""
+    return own.new_empty(0).set_(own.untyped_storage().clone(), 0, own.shape, own.stride())
 
 
 def data_of(tensor: Any) -> Any:

@@ -113,6 +113,7 @@ class _Loop:
     def run(self, given: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
         program, state = self._built.program, self._weights.state(self._state)
         values = {**given, **state, **self._built.literals}
+        self._access.start_call()
         ForwardPass(self._access, self._mesh, key, calls).run([self._built.prologue], values)
         step = Step(program, values, key, calls)
         try:

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshplan._apply import matching, ranks, shards, structure
+from meshplan._apply import dtensors, matching, ranks, shards, structure
 from meshplan._apply.homes import Home, homes_in
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.mixing import let_plain_tensors_mix
 from meshplan._apply.parameters import become, data_of
 from meshplan._errors import require
 from meshplan._files import StrPath
@@ -80,7 +79,7 @@ class Weights:
                 room = torch.empty_like(held.tensor, device=mesh.device)
             self.stored[name] = Stored(held, room, self._shard(held))
         if mesh.axes:
-            let_plain_tensors_mix()
+            dtensors.make_plain_code_work(mesh.device)
 
     def hand_over(self, name: str) -> None:
         """Puts a stored tensor in the model, which frees the original."""
@@ -113,7 +112,7 @@ class Weights:
                 continue
             self.held[name] = held
             if _is_spread_buffer(held):
-                held.replace(_whole(held.tensor))
+                held.replace(dtensors.whole(held.tensor))
             if name in replacements:
                 like = before[name] if has_precision else held
                 self._move_in(held, replacements[name], like.tensor.dtype)
@@ -173,7 +172,7 @@ class Weights:
         for name in names:
             held = self._state[name]
             if isinstance(held.tensor, DTensor):  # The user has made it from a parameter.
-                held.replace(_whole(held.tensor))
+                held.replace(dtensors.whole(held.tensor))
             if held.tensor.device != self._mesh.device:
                 require(
                     not held.tensor.is_meta, f"{name!r} is on the meta device, and has no value"
@@ -220,7 +219,7 @@ class Weights:
 
     def _move_in(self, held: Held, home: Home, dtype: torch.dtype) -> None:
         """It gets the value of the first rank that has one."""
-        whole = _whole(held.tensor)
+        whole = dtensors.whole(held.tensor)
         has_value = ranks.from_all(not whole.is_meta)
         require(any(has_value), f"{held.names[0]!r} is on the meta device, and has no value")
         if ranks.has_peers():
@@ -235,11 +234,6 @@ class Weights:
 
 def _is_spread_buffer(held: Held) -> bool:
     return held.kind == graph_pb2.INPUT_KIND_BUFFER and isinstance(held.tensor, DTensor)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _dtype(home: Home) -> torch.dtype:

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from meshplan._capture import derivative, folding, libraries, markers
-from meshplan._capture.diagnose import PREFIX
+from meshplan._capture import derivative, diagnose, folding, libraries, markers
 from meshplan._capture.export import Exported
 from meshplan._capture.givens import Given
 from meshplan._capture.gradients import Site, Untraceable
@@ -58,7 +57,7 @@ def _add_inputs(writer: Writer, exported: Exported, pads: Mapping[str, float]) -
 
     state: dict[str | None, Value] = {}
     for held in exported.state:
-        names = [PREFIX + name for name in held.names]
+        names = [diagnose.PREFIX + name for name in held.names]
         if held.kind != graph_pb2.INPUT_KIND_CONSTANT or not targets.isdisjoint(names):
             value = writer.add_input(held.names[0], held.kind, held.tensor, aliases=held.names[1:])
             state |= dict.fromkeys(names, value)
@@ -75,9 +74,21 @@ def _add_inputs(writer: Writer, exported: Exported, pads: Mapping[str, float]) -
     placeholders = program.graph.find_nodes(op="placeholder")
     for spec, node in zip(specs, placeholders, strict=True):
         if spec.target is not None and spec.target not in state:
+            _check_unwritten(node)
             state[spec.target] = writer.add_constant(program.constants[spec.target], node)
     given = iter(batch)
     return [next(given) if spec.target is None else state[spec.target] for spec in specs]
+
+
+def _check_unwritten(constant: fx.Node) -> None:
+    """A graph has its own copy of a constant. A literal in the pass is copied before any write."""
+    if all(node.target is _aten.lift_fresh_copy.default for node in constant.users):
+        return
+    storages = folding.storages_of([constant])
+    for node in filter(folding.writes, constant.graph.nodes):
+        if node.all_input_nodes and storages & folding.storages_of(node.all_input_nodes[:1]):
+            reason = "it writes into a tensor that is no attribute of a module. Make it a buffer"
+            raise diagnose.refusal(reason, node)
 
 
 class _Pass:

@@ -36,14 +36,16 @@ CHANCE_DEPENDENT = (
 )
 
 _VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
+_FOLDERS = (*torch.__path__, *sys.modules["sympy"].__path__, Path(__file__).parents[1])
 # The starts of the names of files that are not the user's.
 _NOT_USERS = (
-    *(f"{folder}{os.sep}" for folder in (*torch.__path__, Path(__file__).parents[1])),
+    *(f"{folder}{os.sep}" for folder in _FOLDERS),
     contextlib.__file__,
     random.__file__,
     "<eval_with_key>",
     "<frozen ",
 )
+_GENERATED = {("<string>", "<lambda>"), ("<string>", "__init__")}  # Named tuples and dataclasses.
 
 
 class Uncapturable(Exception):
@@ -95,7 +97,7 @@ def module_path(node: fx.Node) -> str:
 
 
 def locate(
-    reason: str, model: nn.Module, run: Callable[[], object], has_happened: Callable[[], bool]
+    reason: str, model: nn.Module, run: Callable[[], object], has_happened: Callable[[], object]
 ) -> InvalidRequest:
     """The error for something that no line reports. It runs the model again, line by line."""
     stack: list[tuple[FrameType, int]] = []
@@ -103,7 +105,7 @@ def locate(
 
     def step(frame: FrameType, event: str, _: Any) -> Any:
         nonlocal stack, is_found
-        is_found = is_found or (event != "call" and has_happened())
+        is_found = is_found or (event != "call" and bool(has_happened()))
         if is_found or frame.f_code.co_filename.startswith(_NOT_USERS):
             return None
         if event == "line":
@@ -137,6 +139,9 @@ def _refusal(reason: str, module: str, frame: str) -> InvalidRequest:
 
 def _users_frame(stack: traceback.StackSummary) -> traceback.StackSummary:
     """The innermost frame of the user's own code, if there is one."""
-    frames = [frame for frame in stack if not frame.filename.startswith(_NOT_USERS)]
-    frames = [frame for frame in frames if frame.line] or frames  # Generated code has no lines.
+    frames = [
+        x
+        for x in stack
+        if not x.filename.startswith(_NOT_USERS) and (x.filename, x.name) not in _GENERATED
+    ]
     return traceback.StackSummary.from_list(frames[-1:])

@@ -4,17 +4,22 @@
 | --- | --- |
 | sets a flag, a counter or anything else without tensors | sets it when it ends |
 | leaves a tensor in a buffer, or in an attribute that it has read | does the same |
-| leaves anything else, which no later pass reads | does nothing |
-| leaves anything else, or adds to a list each time | is refused |
+| leaves a scalar, or a small tensor without a gradient, in another attribute | does the same |
+| leaves other tensors, which no later pass reads | does nothing |
+| leaves other tensors for a later pass, or adds to a list each time | is refused |
+| keeps a tensor's `.item()`, changes an array or uses an iterator | is refused |
 """
 
 import contextlib
+import functools
+import io
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
@@ -22,6 +27,7 @@ from torch._subclasses import FakeTensor
 from meshplan._capture import diagnose, folding, markers
 from meshplan._capture.givens import Givens
 from meshplan._watch import numbers
+from meshplan._watch.arrays import stamp
 from meshplan._watch.chance import Draws, Generators
 from meshplan._watch.numbers import Condition, Formula, Number, formula_of, is_number
 from meshplan._watch.tables import MISSING, Kind, Snapshot, Table, is_plain
@@ -31,6 +37,8 @@ _DRAWS = (
     "freeze. Draw with torch.rand and the like, or in the data loader. In a Hugging Face model, "
     "turn SpecAugment off"
 )
+_MAX_KEPT_BYTES = 1 << 20  # Of a tensor that only code outside the model may read.
+_SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)  # What `.item()` gives in a trace.
 _GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
@@ -66,6 +74,9 @@ class Effects:
         self._generators = Generators([torch.default_generator, *self.snapshot.leaves])
         self._first_states = self._generators.states()
         self._advances = False  # It assigns something that it has read.
+        self._numbers_kept: list[tuple[Table, Any]] = []
+        arrays = (x for x in self.snapshot.leaves if isinstance(x, numpy.ndarray))
+        self._arrays = [(x, x.copy()) for x in arrays if stamp(x) is not None]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -77,6 +88,7 @@ class Effects:
                         stack.callback(_set, table, key, value)
                         _set(table, key, Number(_reading(table, key), self.conditions))
             stack.callback(self.snapshot.restore)
+            stack.callback(self._restore_arrays)
             stack.enter_context(self.snapshot.recording())
             stack.enter_context(self.draws.recording(self.conditions))
             stack.enter_context(numbers.with_math())
@@ -106,14 +118,50 @@ class Effects:
                         self.counters.add(table.path_of(key))
                 elif was_read:
                     self.leftovers.append(table)
+                if isinstance(value, _SYMBOLS):
+                    self._numbers_kept.append((table, key))
+        state = folding.storages_of(markers.traced_graph().find_nodes(op="placeholder"))
         for table, key, tensor, was_read in tensors:
+            is_input = tensor.untyped_storage()._cdata in state
             # A flag that is now set may keep the next pass from computing the tensor again.
-            if was_read or (self._advances and not tensor.requires_grad):
+            is_cache = self._advances and not tensor.requires_grad
+            is_logged = tensor.ndim == 0 or (
+                not tensor.requires_grad and tensor.nbytes <= _MAX_KEPT_BYTES
+            )
+            if was_read or is_cache or (is_logged and not is_input):
                 with torch.no_grad():
                     self._givens.add(tensor.shape, tensor.dtype).copy_(tensor)
                 self.assignments.append(Assignment(table, key, given=self._givens.all[-1].name))
 
-    def check_chance(self, run: Callable[[], object]) -> None:
+    def check_repeatable(self, run: Callable[[], object]) -> None:
+        """Refuses what changes Python's state in a way that a step cannot. `run` is the pass."""
+        for table, key in self._numbers_kept:
+            self.snapshot.restore()
+            reason = (
+                f"forward keeps a tensor's value in {table.path_of(key)}. Keep the tensor there"
+            )
+            raise diagnose.locate(reason, self._model, run, functools.partial(table.changed, [key]))
+        if self._restore_arrays():
+            reason = "forward writes into a NumPy array. Keep that state in a buffer"
+            raise diagnose.locate(reason, self._model, run, self._restore_arrays)
+        for table, keys in self.snapshot.reached().items():
+            for key in keys if table.is_namespace else ():
+                value = table.saved.get(key)
+                if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+                    raise diagnose.Uncapturable(
+                        f"forward uses the iterator {table.path_of(key)}, which a trace uses up. "
+                        "Set an attribute to its next value before each step"
+                    )
+        self._check_chance(run)
+
+    def _restore_arrays(self) -> bool:
+        """Returns whether any had changed."""
+        changed = [(x, old) for x, old in self._arrays if stamp(x) != stamp(old)]
+        for array, old in changed:
+            array[...] = old
+        return bool(changed)
+
+    def _check_chance(self, run: Callable[[], object]) -> None:
         """Refuses random numbers that no step could draw again. `run` is the pass."""
         after = self._generators.states()
         self._generators.set_states(self._first_states)
@@ -166,11 +214,12 @@ class Effects:
 def outlives_trace(value: Any) -> bool:
     """Whether it holds nothing that is only good inside the trace. A `Number` has its formula."""
     if value is MISSING or is_plain(value):
-        return True
+        return not isinstance(value, _SYMBOLS)
     snapshot = Snapshot({"": value}, enters_modules=False)
     reached = (table.saved.get(key) for table, keys in snapshot.reached().items() for key in keys)
     return not any(
-        type(x) in (FakeTensor, Number, weakref.ref) for x in (*snapshot.leaves, *reached)
+        type(x) in (FakeTensor, Number, weakref.ref, *_SYMBOLS)
+        for x in (*snapshot.leaves, *reached)
     )
 
 

@@ -1,7 +1,7 @@
 """Calls that `torch.export` would lose or refuse, traced as others that mean the same."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -11,11 +11,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from meshplan._capture import folding, markers
+from meshplan._capture import folding, markers, opaque
 from meshplan._capture.diagnose import Uncapturable
 from meshplan._errors import some_of
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
@@ -40,11 +41,16 @@ class Rewrites(TorchFunctionMode):
         self._aliases: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._frozen: set[str] = set()
 
-    def marking_generators(self) -> AbstractContextManager[Any]:
-        """Those that the pass makes for itself are then told from those that outlive it."""
-        return mock.patch.object(
-            torch, "Generator", _GeneratorType("Generator", (_Generator,), {"made_in": self})
-        )
+    @contextlib.contextmanager
+    def watching_generators(self) -> Iterator[None]:
+        """Marks those that the pass makes for itself, and refuses it to rewind PyTorch's own."""
+        marked = _GeneratorType("Generator", (_Generator,), {"made_in": self})
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(torch, "Generator", marked))
+            for module in torch, torch.random, torch.cuda:
+                for name in "manual_seed", "set_rng_state":
+                    stack.enter_context(mock.patch.object(module, name, _refusing(module, name)))
+            yield
 
     def check_finished(self) -> None:
         if self._frozen:
@@ -62,6 +68,11 @@ class Rewrites(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD) and id(args[0]) in self._trained:
             return self._switch(args[0], *args[1:], **kwargs)
+        if func == _GET_GRAD and id(args[0]) in self._names:
+            name = self._names[id(args[0])]
+            raise Uncapturable(
+                f"forward reads the gradient of {name!r}. Copy it into a buffer between steps"
+            )
         if self._replaced:
             args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
         if getattr(kwargs.get("generator"), "made_in", None) is self and not any(
@@ -105,6 +116,20 @@ class Rewrites(TorchFunctionMode):
             self._replaced[id(alias)] = alias, alias.clone().detach
         with torch.no_grad():
             tensor.copy_(data)
+
+
+def _refusing(module: Any, name: str) -> Callable[..., Any]:
+    stock = getattr(module, name)
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if opaque.is_running():
+            return stock(*args, **kwargs)
+        raise Uncapturable(
+            "forward sets the state of PyTorch's generator. Draw once and use the result twice, "
+            "or draw from a new torch.Generator().manual_seed(...)"
+        )
+
+    return refuse
 
 
 def _embedding(

@@ -113,7 +113,7 @@ class Tracer:
                 with (
                     effects.watching(),
                     Rewrites(model) as rewrites,
-                    rewrites.marking_generators(),
+                    rewrites.watching_generators(),
                     folding.Folding(),
                     gradients.recording(),
                     givens,
@@ -126,7 +126,7 @@ class Tracer:
                         raise _Checked
                     gradients.trace_backwards()
                     if self._is_for_steps:
-                        effects.check_chance(call)
+                        effects.check_repeatable(call)
             loss = results.find_loss(result, options.loss_key, options.outputs)
             # Some models return predictions in eval mode, and the first would pass for the loss.
             if in_eval_mode and loss.numel() != 1 and self._has_scalar_loss:

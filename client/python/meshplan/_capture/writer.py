@@ -156,6 +156,9 @@ class Writer:
                 "torch.where in place of control flow",
                 node,
             )
+        if "c10d" in schema.name.partition("::")[0]:
+            reason = "it calls torch.distributed. Leave that out: the model sees the global batch"
+            raise diagnose.refusal(reason, node)
         if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
             raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
         # Python lets numbers stand for all of an operator's tensors, as in `torch.div(7, 2)`.

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from meshplan._watch.arrays import arrays_in, stamp
 from meshplan._watch.numbers import Condition, is_number
 from meshplan._watch.tables import MEMBERS, MISSING, Reached, Table, is_plain
 
 _TYPE_OF = operator.attrgetter("shape", "dtype", "requires_grad")
-_VERSION_OF = operator.attrgetter("_version")
 
 
 class Guards:
@@ -59,7 +59,7 @@ class Guards:
             and list(map(len, self._containers)) == self._sizes
             and list(map(type, self._modules)) == self._classes
             and list(map(_TYPE_OF, self._inputs)) == self._types
-            and list(map(_VERSION_OF, self._literals)) == self._versions
+            and list(map(stamp, self._literals)) == self._stamps
             and self._numbers_hold()
         )
 
@@ -84,8 +84,8 @@ class Guards:
                 return table.path
         if list(map(type, self._modules)) != self._classes:
             return "a module's class"
-        if list(map(_VERSION_OF, self._literals)) != self._versions:
-            return "a tensor that is no attribute of a module"
+        if list(map(stamp, self._literals)) != self._stamps:
+            return "an array, or a tensor that is no attribute of a module"
         if not self._numbers_hold():
             return " or ".join(table.path_of(key) for table, key, _ in self._changing)
         self._take(values)
@@ -101,10 +101,9 @@ class Guards:
         ]
         self._inputs = [tensor for table, tensor in tensors if table.is_module]
         self._types = list(map(_TYPE_OF, self._inputs))
-        # A graph has the values of the others, if it reads them.
         known = set(map(id, self._inputs))
-        self._literals = [x for _, x in tensors if id(x) not in known and not x.is_inference()]
-        self._versions = list(map(_VERSION_OF, self._literals))
+        self._literals = [x for x in arrays_in(values) if id(x) not in known]
+        self._stamps = list(map(stamp, self._literals))
 
     def _numbers_hold(self) -> bool:
         try:
