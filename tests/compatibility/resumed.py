@@ -47,7 +47,9 @@ def train(planned, optimizer, scheduler, steps):
 def resume(plan, dropout, checkpoint):
     planned, optimizer, scheduler = start(plan, dropout)
     done = planned.load(checkpoint, optimizer, scheduler=scheduler)
-    return train(planned, optimizer, scheduler, range(done, done + 4))
+    losses = train(planned, optimizer, scheduler, range(done, done + 4))
+    assert planned.plan == plan, "it has needed a server for another program"
+    return losses
 
 
 def save(plan, checkpoint):

@@ -29,6 +29,16 @@ def test_a_plan_still_trains_within_its_promise(folder):
     harness.check(build, meshplan.Plan.load(folder / "plan.pb"))
 
 
+def with_another_activation():
+    model, args, kwargs = build()
+    model.model[1] = nn.Tanh()
+    return model, args, kwargs
+
+
+def test_a_plan_does_not_run_the_model_that_it_was_made_for_in_place_of_another(folder):
+    harness.check_numbers(with_another_activation, meshplan.Plan.load(folder / "plan.pb"))
+
+
 def test_a_graph_keeps_its_fingerprint(client, folder):
     analysis = client.analyze(meshplan.Graph.load(folder / "graph.pb"))
     plan = meshplan.Plan.load(folder / "plan.pb")

@@ -157,6 +157,13 @@ def test_an_adapters_file_beside_the_base_model_is_loaded(tmp_path):
     torch.testing.assert_close(model.state_dict(), real.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("names", [["module.bias"], ["bias", "module.weight"]])
+def test_misnamed_weights_do_not_leave_a_real_model_with_its_random_ones(names):
+    given = {name: torch.ones((2, 2) if "weight" in name else 2) for name in names}
+    with pytest.raises(meshplan.InvalidRequest, match=r"no value for 'weight'.*no use for 'module"):
+        apply(nn.Linear(2, 2), weights=given)
+
+
 def test_a_real_tensor_that_is_not_given_is_kept_with_a_warning():
     model, bias = nn.Linear(2, 2), torch.ones(2)
     weight = model.weight

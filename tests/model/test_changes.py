@@ -173,6 +173,16 @@ def test_train_turns_on_the_dropout_of_a_model_that_was_planned_in_eval_mode():
     both.train(2)
 
 
+def test_with_micro_batches_that_dropout_is_the_one_of_a_loop_that_accumulates():
+    model, data = Net(nn.Dropout()).eval(), batch(0)
+    planned = meshplan.parallelize(model, kwargs=data, micro_batches=2)
+    model.train()
+    torch.manual_seed(1)
+    expected = sum(model(x, y) for x, y in zip(*(x.chunk(2) for x in data.values()), strict=True))
+    torch.manual_seed(1)
+    torch.testing.assert_close(planned.step(**data), expected.detach() / 2)
+
+
 def under_new_autocast(way):
     both = Twins(way, Net, tolerance=0.02)
     with torch.autocast("cpu", torch.bfloat16):

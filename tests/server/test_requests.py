@@ -71,6 +71,12 @@ def test_a_graph_from_a_supported_pytorch_is_accepted(server, version):
     assert server.stub.Analyze(request).analysis == server.stub.Analyze(analyze_request()).analysis
 
 
+def resident(**fields):
+    """Options for a job on four devices, with these changes to where it keeps one weight."""
+    weight = {"name": "up.weight", "placement": [{}], "meshes": [0], "dtype": "float32"}
+    return {"mesh": [4], "residence": {"parameters": [weight | fields]}}
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
@@ -94,12 +100,42 @@ def test_a_graph_from_a_supported_pytorch_is_accepted(server, version):
         ({"pins": [{"pattern": "*", "keep": 9}]}, ["keep"]),
         ({"pins": [{"pattern": "nil", "storage": "STORAGE_SHARDED"}]}, ["nil"]),
         ({"view": 9}, ["view"]),
+        ({"residence": {}}, ["residence needs mesh"]),
+        ({"mesh": [4], "residence": {"meshes": -1}}, ["residence", "-1 meshes"]),
+        ({"mesh": [1], "residence": {"meshes": 4}}, ["residence", "too few layers"]),
+        (resident(placement=[]), ["up.weight", "each mesh axis"]),
+        (resident(placement=[{"split": {"dim": 2, "blocks": 1}}]), ["up.weight", "its shape"]),
+        (resident(shard_axes=[1]), ["up.weight", "shard_axes"]),
+        (resident(shard_axes=[0], replicate_axes=[0]), ["up.weight", "axis 0 is used twice"]),
+        (resident(meshes=[1]), ["up.weight", "meshes"]),
+        (resident(dtype="float7"), ["up.weight", "float7"]),
+        (resident(stored_bytes=-1), ["up.weight", "stored_bytes"]),
     ],
 )
 def test_a_bad_option_is_refused_by_name(server, fields, words):
     error = failure(server.stub.Plan, plan_request(**fields))
     assert error.code() == INVALID
     assert all(word in error.details() for word in words), error.details()
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_resident_parameter_stays_where_it_is(server, dim):
+    request = plan_request(
+        view="PLAN_VIEW_FULL", **resident(placement=[{"split": {"dim": dim, "blocks": 1}}])
+    )
+    placements = {
+        x.input.name: x.placement for x in server.stub.Plan(request).plan.program.parameters
+    }
+    assert placements["up.weight"] == request.residence.parameters[0].placement
+
+
+def test_a_resident_parameter_counts_with_its_optimizer_state_though_the_graph_lacks_it(server):
+    def peak(**fields):
+        request = plan_request(memory_budget="8GiB", **resident(name="idle", **fields))
+        return server.stub.Plan(request).plan.peak_bytes
+
+    assert peak(stored_bytes=1 << 20) == peak() + (1 << 20)
+    assert peak(stored_bytes=1 << 20, was_trained=True) == peak() + (3 << 20)
 
 
 def test_missing_fields_are_named(server):
