@@ -43,14 +43,15 @@ bool SelectsLabels(const Node& bound) {
 // like that input, and in masks and counts of 11 bytes an element.
 Tensors Product(const at::Tensor& input, const at::Tensor& result) {
   if (!result.requires_grad()) return {result};
-  return RecordFunction({input}, {result.detach()},
-                        [saved = std::array{SavedTensorHooks::Save(input),
-                                            SavedTensorHooks::Save(result)}](Tensors) mutable {
-                          const at::Tensor input = std::exchange(saved, {})[0]().detach();
-                          const at::Tensor work = input.new_empty(
-                              {input.numel(), 5 * input.element_size() + 11}, at::kByte);
-                          return Tensors{input.clone()};
-                        });
+  return RecordFunction(
+      {input}, {result.detach()},
+      [saved = std::array{SavedTensorHooks::Save(input), SavedTensorHooks::Save(result)}](
+          const Tensors&) mutable {
+        const at::Tensor input = std::exchange(saved, {})[0]().detach();
+        const at::Tensor work =
+            input.new_empty({input.numel(), 5 * input.element_size() + 11}, at::kByte);
+        return Tensors{input.clone()};
+      });
 }
 
 Tensors Run(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,

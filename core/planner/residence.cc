@@ -80,7 +80,8 @@ absl::StatusOr<std::vector<int>> CutsOf(const Residence& residence, const Model&
     }
     return "";
   };
-  if (segments.size() < stages) return Invalid("the model has too few layers for its stages");
+  if (segments.size() < stages)
+    return Invalid("residence: the model has too few layers for its stages");
   for (int index = 0; index < segments.size(); ++index) {
     const int later_stages = stages - 1 - static_cast<int>(cuts.size());
     const bool must_cut = later_stages == segments.size() - index;

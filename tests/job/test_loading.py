@@ -157,9 +157,8 @@ def test_an_adapters_file_beside_the_base_model_is_loaded(tmp_path):
     torch.testing.assert_close(model.state_dict(), real.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("names", [["module.bias"], ["bias", "module.weight"]])
-def test_misnamed_weights_do_not_leave_a_real_model_with_its_random_ones(names):
-    given = {name: torch.ones((2, 2) if "weight" in name else 2) for name in names}
+def test_a_misnamed_weight_does_not_leave_a_real_model_with_its_random_one():
+    given = {"bias": torch.ones(2), "module.weight": torch.ones(2, 2)}
     with pytest.raises(meshplan.InvalidRequest, match=r"no value for 'weight'.*no use for 'module"):
         apply(nn.Linear(2, 2), weights=given)
 

@@ -284,7 +284,7 @@ def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Res
         memory_budget=max(plan.memory_budget, plan.peak_bytes),  # An estimate may be over it.
         optimizer=plan.optimizer,
         precision=plan.precision if plan.HasField("precision") else None,
-        micro_batches=plan.micro_batches,
+        micro_batches=plan.micro_batches or 1,
         per_micro_batch=plan.per_micro_batch,
     )
     request.residence.CopyFrom(residence)

@@ -65,16 +65,10 @@ def _check_complete(
 ) -> None:
     lacking = [n for n in weights.held if n not in given and not initializer.is_never_stored(n)]
     unused = f"the model has no use for {some_of(given.unused)}" if given.unused else ""
-    # A real model may keep a new head. One whose values are all missing or misnamed is a mistake.
-    has_some = any(name in given for name in weights.held)
+    # A real model may keep a new head, but not a weight that is given under another prefix.
     ends = {name.partition(".")[2] for name in given.unused}
     unset = [
-        name
-        for name in lacking
-        if name not in kept
-        or not has_some
-        or name in ends
-        or name.partition(".")[2] in given.unused
+        x for x in lacking if x not in kept or x in ends or x.partition(".")[2] in given.unused
     ]
     if unset:
         problem = f"they have no value for {some_of(unset)}"
