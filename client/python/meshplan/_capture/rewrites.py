@@ -1,6 +1,7 @@
 """Calls that `torch.export` would lose or refuse, traced as others that mean the same."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -122,7 +123,8 @@ def _refusing(module: Any, name: str) -> Callable[..., Any]:
     stock = getattr(module, name)
 
     def refuse(*args: Any, **kwargs: Any) -> Any:
-        if opaque.is_running():
+        # PyTorch's compiler, which `torch.cond` calls, only puts back what it has found.
+        if opaque.is_running() or sys._getframe(1).f_globals["__name__"].startswith("torch._"):
             return stock(*args, **kwargs)
         raise Uncapturable(
             "forward sets the state of PyTorch's generator. Draw once and use the result twice, "
