@@ -7,10 +7,10 @@ import numpy
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 import meshplan
 from meshplan._verify.ranks import on_gloo
+from meshplan._verify.runs import whole
 
 ROWS, WIDTH, CLASSES = 8, 16, 4
 LAYOUTS = {
@@ -46,10 +46,6 @@ def seed(number):
     torch.manual_seed(number)
     random.seed(number)
     numpy.random.seed(number)
-
-
-def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def run(server, way, function, *args):

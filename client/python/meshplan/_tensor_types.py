@@ -1,5 +1,6 @@
 """Tensor types, between PyTorch and the API."""
 
+import zlib
 from typing import TypeVar
 
 import torch
@@ -31,6 +32,11 @@ def meta_tensor(type: graph_pb2.TensorType) -> torch.Tensor:
     """The inverse of `type_of`."""
     whole = torch.empty(tuple(type.shape), dtype=named(torch.dtype, type.dtype), device="meta")
     return whole.new_empty_strided(whole.shape, tuple(type.strides)) if type.strides else whole
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Of its elements, wherever and however they lie."""
+    return zlib.crc32(as_bytes(tensor.detach().cpu().contiguous()).numpy().data)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Checks a step's arguments against the captured ones, and makes the global batch of them."""
 
-import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from meshplan._apply.mesh import Mesh
 from meshplan._apply.ranks import has_peers
 from meshplan._apply.structure import USER_KINDS
 from meshplan._errors import InvalidRequest, require, within
-from meshplan._tensor_types import as_bytes, meta_tensor, name_of, named
+from meshplan._tensor_types import as_bytes, checksum, meta_tensor, name_of, named
 from meshplan.v1 import graph_pb2, plan_pb2, program_pb2
 
 _MAX_SAMPLE = 1 << 16
@@ -63,7 +62,7 @@ class BatchReader:
         """Checksums of what all ranks must have been given alike."""
         advice = "" if is_local else ": give `step` the global batch, or `step_local` a rank's rows"
         return {
-            f"the ranks were given different values for {place!r}{advice}": _checksum(tensor)
+            f"the ranks were given different values for {place!r}{advice}": _sample_checksum(tensor)
             for place, tensor in batch.items()
             if has_peers() and not (is_local and self._has_rows(place))
         }
@@ -170,11 +169,10 @@ class BatchReader:
             )
 
 
-def _checksum(tensor: Tensor) -> int:
-    """Of a sample, which tells two batches apart as well as all of a large one would."""
+def _sample_checksum(tensor: Tensor) -> int:
+    """A sample tells two batches apart as well as all of a large one would."""
     flat = tensor.reshape(-1)
-    sample = flat[:: len(flat) // _MAX_SAMPLE | 1].cpu().contiguous()
-    return zlib.crc32(as_bytes(sample).numpy().data)
+    return checksum(flat[:: len(flat) // _MAX_SAMPLE | 1])
 
 
 def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:

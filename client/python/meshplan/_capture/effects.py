@@ -120,7 +120,7 @@ class Effects:
                     self.leftovers.append(table)
                 if isinstance(value, _SYMBOLS):
                     self._numbers_kept.append((table, key))
-        state = folding.storages_of(markers.traced_graph().find_nodes(op="placeholder"))
+        state = folding.input_storages()
         for table, key, tensor, was_read in tensors:
             is_input = tensor.untyped_storage()._cdata in state
             # A flag that is now set may keep the next pass from computing the tensor again.
@@ -193,7 +193,7 @@ class Effects:
                 each.table.restore([each.key])
         last = markers.last_node()
         run()
-        state = folding.storages_of(markers.traced_graph().find_nodes(op="placeholder"))
+        state = folding.input_storages()
         read = {x for node in markers.nodes_after(last) for x in node.all_input_nodes}
         is_carried = any(
             x.op == "call_function" and folding.storages_of([x]) - state for x in read & varying

@@ -136,5 +136,10 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
 
 
+def input_storages() -> set[int]:
+    """Those of the model's tensors and the batch, in the graph that is being traced."""
+    return storages_of(markers.traced_graph().find_nodes(op="placeholder"))
+
+
 def storages_of(nodes: Sequence[fx.Node]) -> set[int]:
     return {tensor.untyped_storage()._cdata for node in nodes for tensor in tensors_of(node)}

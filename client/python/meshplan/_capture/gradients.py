@@ -78,12 +78,7 @@ class Gradients(TorchFunctionMode):
             yield
 
     def trace_backwards(self) -> None:
-        state = [
-            x
-            for node in markers.traced_graph().find_nodes(op="placeholder")
-            for x in folding.tensors_of(node)
-        ]
-        storages = {x.untyped_storage()._cdata for x in state}
+        storages = folding.input_storages()
         watched = set()
         was_autocast = torch.is_autocast_enabled(self._device.type)
         torch.set_autocast_enabled(self._device.type, False)

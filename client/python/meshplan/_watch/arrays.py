@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from meshplan._tensor_types import as_bytes
+from meshplan._tensor_types import checksum
 
 _MAX_BYTES = 1 << 16  # Of one that is read at each step.
 
@@ -31,7 +31,5 @@ def stamp(array: Any) -> int | None:
         and not array.is_sparse
         and array.nbytes <= _MAX_BYTES
     ):
-        return zlib.crc32(
-            as_bytes(array.detach().contiguous()).numpy().data
-        )  # `.data` counts no write.
+        return checksum(array)  # A write through `.data` leaves the counter alone.
     return None if array.is_inference() else int(array._version)
