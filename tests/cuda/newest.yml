@@ -1,0 +1,24 @@
+# The newest PyTorch that the client supports, as PyPI's wheel for CUDA.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pip
+  - pip:
+      - torch==2.16.0
+      - torchvision
+      - nvidia-cuda-crt==13.*  # Headers that the null GPU needs.
+      - googleapis-common-protos
+      - grpcio
+      - grpcio-status
+      - jinja2
+      - peft
+      - plotly
+      - protobuf
+      - pytest
+      - pytest-xdist
+      - pyyaml
+      - rich
+      - timm
+      - transformers==5.17.*

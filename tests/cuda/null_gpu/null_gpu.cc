@@ -1,0 +1,295 @@
+// A GPU whose kernels do nothing. Preloaded under a CUDA build of PyTorch, it answers for the CUDA
+// runtime, the driver, cuBLAS and cuDNN. So PyTorch's own CUDA code runs: its choice of kernels,
+// its temporaries, its streams and its caching allocator. There are no values, no kernel times, and
+// none of the workspaces that cuDNN would ask for.
+//
+// A function declares only as many of its parameters as it reads, and 0 means success.
+#include <cudnn_version.h>
+#include <dlfcn.h>
+#include <driver_types.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <mutex>
+#include <string_view>
+#include <utility>
+
+namespace {
+
+using Handle = uintptr_t;  // Also an address on the device.
+
+size_t Setting(const char* name, size_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
+}
+
+// The defaults are those of an H100 80GB.
+const size_t kTotalBytes = Setting("NULL_GPU_BYTES", 85'029'158'912);
+const size_t kContextBytes = Setting("NULL_GPU_CONTEXT_BYTES", 750'000'000);
+const int kCapability = static_cast<int>(Setting("NULL_GPU_CAPABILITY", 90));
+const int kDevices = static_cast<int>(Setting("NULL_GPU_COUNT", 1));  // They share the memory.
+constexpr int kCudaVersion = 13000, kMultiprocessors = 132, kMaxThreads = 1024, kWarpSize = 32;
+constexpr int kRegisters = 65536, kSharedBytes = 48 << 10, kMaxSharedBytes = 227 << 10;
+constexpr Handle kFirstAddress = Handle{1} << 60;  // No address on the host is this high.
+constexpr size_t kPageBytes = 2 << 20;
+
+std::atomic<Handle> next_address = kFirstAddress, next_handle = 0x1000;
+std::atomic<int64_t> launches = 0, host_waits = 0;
+thread_local int last_error = 0, current_device = 0;
+
+// Never destroyed, since PyTorch frees memory while the process exits.
+struct Memory {
+  std::mutex mutex;
+  std::map<Handle, size_t> on_device, pinned;  // Sizes by address.
+  size_t used_bytes = kContextBytes;
+}& memory = *new Memory;
+
+template <typename T, typename Value>
+int Answer(T* out, Value value) {
+  *out = static_cast<T>(value);
+  return 0;
+}
+
+int Succeed() { return 0; }
+int Wait() { return ++host_waits, 0; }
+int NewHandle(Handle* handle) { return Answer(handle, next_handle += 16); }
+size_t InPages(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
+Handle NewAddresses(size_t bytes) { return next_address.fetch_add(InPages(bytes) + kPageBytes); }
+bool IsOnDevice(const void* at) { return reinterpret_cast<Handle>(at) >= kFirstAddress; }
+
+bool IsPinned(const void* at) {
+  const std::scoped_lock lock(memory.mutex);
+  const auto address = reinterpret_cast<Handle>(at);
+  const auto next = memory.pinned.upper_bound(address);
+  return next != memory.pinned.begin() &&
+         address < std::prev(next)->first + std::prev(next)->second;
+}
+
+int Allocate(Handle* at, size_t bytes) {
+  const std::scoped_lock lock(memory.mutex);
+  if (memory.used_bytes + InPages(bytes) > kTotalBytes) return cudaErrorMemoryAllocation;
+  *at = NewAddresses(bytes);
+  memory.used_bytes += memory.on_device[*at] = InPages(bytes);
+  return 0;
+}
+
+int Release(Handle at) {
+  const std::scoped_lock lock(memory.mutex);
+  if (auto entry = memory.on_device.extract(at)) memory.used_bytes -= entry.mapped();
+  return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+// For tests. The host waits when it synchronizes, or copies into memory that is not pinned.
+int64_t null_gpu_launches() { return launches; }
+int64_t null_gpu_host_waits() { return host_waits; }
+int null_gpu_launch() { return ++launches, 0; }
+
+int cudaGetDeviceCount(int* count) { return Answer(count, kDevices); }
+int cudaGetDevice(int* device) { return Answer(device, current_device); }
+int cudaSetDevice(int device) { return Answer(&current_device, device); }
+int cudaDriverGetVersion(int* version) { return Answer(version, kCudaVersion); }
+int cudaRuntimeGetVersion(int* version) { return Answer(version, kCudaVersion); }
+
+int cudaGetDeviceProperties(cudaDeviceProp* p) {
+  *p = {};
+  const char* name = std::getenv("NULL_GPU_NAME");
+  std::string_view(name != nullptr ? name : "NVIDIA H100 80GB HBM3")
+      .copy(p->name, sizeof p->name - 1);
+  p->totalGlobalMem = kTotalBytes;
+  p->major = kCapability / 10;
+  p->minor = kCapability % 10;
+  p->multiProcessorCount = kMultiprocessors;
+  p->warpSize = kWarpSize;
+  p->l2CacheSize = 50 << 20;
+  p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = kMaxThreads;
+  p->maxThreadsDim[2] = 64;
+  p->maxThreadsPerMultiProcessor = 2 * kMaxThreads;
+  p->maxBlocksPerMultiProcessor = 32;
+  p->maxGridSize[0] = INT32_MAX;
+  p->maxGridSize[1] = p->maxGridSize[2] = UINT16_MAX;
+  p->sharedMemPerBlock = kSharedBytes;
+  p->sharedMemPerBlockOptin = p->sharedMemPerMultiprocessor = kMaxSharedBytes;
+  p->regsPerBlock = p->regsPerMultiprocessor = kRegisters;
+  return 0;
+}
+
+int cudaDeviceGetAttribute(int* value, cudaDeviceAttr which) {
+  switch (which) {
+    case cudaDevAttrComputeCapabilityMajor:
+      return Answer(value, kCapability / 10);
+    case cudaDevAttrComputeCapabilityMinor:
+      return Answer(value, kCapability % 10);
+    case cudaDevAttrMultiProcessorCount:
+      return Answer(value, kMultiprocessors);
+    case cudaDevAttrMaxGridDimX:
+      return Answer(value, INT32_MAX);
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+      return Answer(value, kSharedBytes);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+      return Answer(value, kMaxSharedBytes);
+    case cudaDevAttrWarpSize:
+      return Answer(value, kWarpSize);
+    case cudaDevAttrMaxRegistersPerBlock:
+      return Answer(value, kRegisters);
+    default:
+      return Answer(value, kMaxThreads);
+  }
+}
+
+int cuDeviceGetAttribute(int* value, cudaDeviceAttr which) {
+  const bool is_feature = which > cudaDevAttrMaxSharedMemoryPerBlockOptin;
+  return is_feature ? Answer(value, 0) : cudaDeviceGetAttribute(value, which);
+}
+int cudaDeviceGetStreamPriorityRange(int* least, int* most) {
+  return Answer(least, 0) + Answer(most, -5);
+}
+int cuDevicePrimaryCtxGetState(int /*device*/, unsigned* flags, int* is_active) {
+  return Answer(flags, 0) + Answer(is_active, 1);
+}
+int cuCtxGetCurrent(Handle* context) { return Answer(context, 16); }
+int cuDeviceGet(int* device, int ordinal) { return Answer(device, ordinal); }
+
+int cudaGetDriverEntryPoint(const char* name, void** function, uint64_t /*flags*/, int* status) {
+  Dl_info own;
+  dladdr(reinterpret_cast<void*>(Succeed), &own);
+  *function = dlsym(dlopen(own.dli_fname, RTLD_LAZY), name);
+  if (*function == nullptr) *function = reinterpret_cast<void*>(Succeed);
+  return status != nullptr ? Answer(status, 0) : 0;
+}
+int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
+                                     uint64_t flags, int* status) {
+  return cudaGetDriverEntryPoint(name, function, flags, status);
+}
+
+int cudaPeekAtLastError() { return last_error; }
+int cudaGetLastError() { return std::exchange(last_error, 0); }
+const char* cudaGetErrorString(int error) {
+  return error == cudaErrorMemoryAllocation ? "out of memory" : "error";
+}
+const char* cudaGetErrorName(int error) { return cudaGetErrorString(error); }
+
+int cudaMalloc(Handle* at, size_t bytes) { return last_error = Allocate(at, bytes); }
+int cudaFree(Handle at) { return Release(at); }
+int cuMemCreate(Handle* handle, size_t bytes) { return Allocate(handle, bytes); }
+int cuMemRelease(Handle handle) { return Release(handle); }
+int cuMemAddressReserve(Handle* at, size_t bytes) { return Answer(at, NewAddresses(bytes)); }
+int cuMemGetAllocationGranularity(size_t* bytes) { return Answer(bytes, kPageBytes); }
+int cudaGetSymbolAddress(Handle* at) { return Answer(at, kFirstAddress); }
+int cudaMemGetInfo(size_t* free, size_t* total) {
+  return Answer(free, kTotalBytes - memory.used_bytes) + Answer(total, kTotalBytes);
+}
+
+int cudaHostAlloc(void** at, size_t bytes) {
+  const std::scoped_lock lock(memory.mutex);
+  *at = std::calloc(bytes, 1);
+  memory.pinned[reinterpret_cast<Handle>(*at)] = bytes;
+  return 0;
+}
+int cudaFreeHost(void* at) {
+  const std::scoped_lock lock(memory.mutex);
+  memory.pinned.erase(reinterpret_cast<Handle>(at));
+  std::free(at);
+  return 0;
+}
+int cudaPointerGetAttributes(cudaPointerAttributes* attributes, void* at) {
+  *attributes = {};
+  if (IsOnDevice(at)) attributes->type = cudaMemoryTypeDevice;
+  if (IsPinned(at)) attributes->type = cudaMemoryTypeHost;
+  return 0;
+}
+
+// Whatever is read from the device is zeros. Large pinned buffers stay untouched, and so unmapped.
+int cudaMemcpyAsync(void* to, const void* from, size_t bytes) {
+  if (!IsOnDevice(to) && !IsOnDevice(from)) std::memmove(to, from, bytes);
+  if (!IsOnDevice(to) && IsOnDevice(from)) {
+    const bool is_pinned = IsPinned(to);
+    std::memset(to, 0, is_pinned ? std::min<size_t>(bytes, 4096) : bytes);
+    host_waits += is_pinned ? 0 : 1;
+  }
+  return null_gpu_launch();
+}
+int cudaMemcpy(void* to, const void* from, size_t bytes) {
+  return cudaMemcpyAsync(to, from, bytes) + Wait();
+}
+
+// All work is done as soon as it is queued.
+int cudaStreamCreate(Handle* stream) { return NewHandle(stream); }
+int cudaStreamCreateWithPriority(Handle* stream) { return NewHandle(stream); }
+int cudaStreamGetPriority(Handle /*stream*/, int* priority) { return Answer(priority, 0); }
+int cudaStreamIsCapturing(Handle /*stream*/, int* status) { return Answer(status, 0); }
+int cudaStreamGetCaptureInfo(Handle /*stream*/, int* status) { return Answer(status, 0); }
+int cudaStreamSynchronize() { return Wait(); }
+int cudaDeviceSynchronize() { return Wait(); }
+int cudaEventSynchronize() { return Wait(); }
+int cudaEventCreate(Handle* event) { return NewHandle(event); }
+int cudaEventCreateWithFlags(Handle* event) { return NewHandle(event); }
+// Not 0, since autotuners divide by it.
+int cudaEventElapsedTime(float* milliseconds) { return Answer(milliseconds, 10); }
+
+Handle __cudaRegisterFatBinary() { return next_handle += 16; }
+int cudaFuncGetAttributes(cudaFuncAttributes* attributes) {
+  *attributes = {};
+  attributes->maxThreadsPerBlock = kMaxThreads;
+  attributes->numRegs = 32;
+  attributes->ptxVersion = attributes->binaryVersion = kCapability;
+  return 0;
+}
+int cuModuleLoadData(Handle* module) { return NewHandle(module); }
+int cuModuleGetFunction(Handle* function) { return NewHandle(function); }
+int cuFuncGetAttribute(int* value, int which) {
+  constexpr int kThreadsPerBlock = 0, kRegistersPerThread = 4;
+  if (which == kThreadsPerBlock) return Answer(value, kMaxThreads);
+  return Answer(value, which == kRegistersPerThread ? 32 : 0);
+}
+int cuPointerGetAttribute(Handle* value, int /*which*/, Handle at) { return Answer(value, at); }
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
+  return Answer(blocks, 2);
+}
+
+// cuBLAS and cuDNN have one algorithm for everything, which needs no workspace.
+int cublasCreate_v2(Handle* handle) { return NewHandle(handle); }
+int cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, int,
+                                   Handle, int* found) {
+  return Answer(found, 1);
+}
+size_t cudnnGetVersion() { return CUDNN_VERSION; }
+size_t cudnnGetCudartVersion() { return kCudaVersion; }
+int cudnnGetProperty(int part, int* value) {
+  constexpr int kParts[] = {CUDNN_MAJOR, CUDNN_MINOR, CUDNN_PATCHLEVEL};
+  return Answer(value, kParts[part]);
+}
+int cudnnCreate(Handle* handle) { return NewHandle(handle); }
+int cudnnBackendCreateDescriptor(int /*type*/, Handle* handle) { return NewHandle(handle); }
+int cudnnBackendGetAttribute(Handle /*descriptor*/, int /*name*/, int type, int64_t wanted,
+                             int64_t* count, void* values) {
+  constexpr int kInt64 = 3, kDescriptor = 15;
+  const bool is_number = type == kInt64 && wanted == 1;
+  if (is_number) *static_cast<int64_t*>(values) = 0;
+  return count != nullptr ? Answer(count, is_number || type == kDescriptor) : 0;
+}
+int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Handle, Handle, Handle, Handle, Handle,
+                                                             Handle, Handle, Handle,
+                                                             size_t* bytes) {
+  return Answer(bytes, 0);
+}
+int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Handle, Handle, Handle, Handle, Handle,
+                                                      Handle, Handle, Handle, Handle, Handle,
+                                                      size_t* bytes) {
+  return Answer(bytes, 0);
+}
+int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Handle, Handle, Handle, Handle, Handle,
+                                                         size_t* bytes) {
+  return Answer(bytes, 0);
+}
+
+}  // extern "C"

@@ -1,0 +1,24 @@
+# The oldest PyTorch that the client supports, as PyPI's wheel for CUDA.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pip
+  - pip:
+      - torch==2.11.0
+      - torchvision==0.26.0
+      - nvidia-cuda-crt==13.0.*  # Headers that the null GPU needs.
+      - googleapis-common-protos
+      - grpcio
+      - grpcio-status
+      - jinja2
+      - peft
+      - plotly
+      - protobuf
+      - pytest
+      - pytest-xdist
+      - pyyaml
+      - rich
+      - timm
+      - transformers==5.17.*
