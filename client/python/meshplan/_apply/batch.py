@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshplan import _arguments
@@ -15,6 +14,7 @@ from meshplan._apply.ranks import has_peers
 from meshplan._apply.structure import USER_KINDS
 from meshplan._errors import InvalidRequest, require, within
 from meshplan._tensor_types import as_bytes, checksum, meta_tensor, name_of, named
+from meshplan._torch.distributed import all_gather
 from meshplan.v1 import graph_pb2, plan_pb2, program_pb2
 
 _MAX_SAMPLE = 1 << 16
@@ -164,9 +164,7 @@ class BatchReader:
             own = data.narrow(0, start, length)
             start -= self._mesh.coordinate(axis) * length
             length *= self._mesh.sizes[axis]
-            dist.all_gather_single(
-                data.narrow(0, start, length), own, self._mesh.process_group(axis)
-            )
+            all_gather(data.narrow(0, start, length), own, self._mesh.process_group(axis))
 
 
 def _sample_checksum(tensor: Tensor) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from meshplan._apply import validate
 from meshplan._apply.mesh import Mesh
 from meshplan._errors import require
+from meshplan._torch.distributed import all_gather, reduce_scatter
 from meshplan.v1 import placement_pb2
 from meshplan.v1.placement_pb2 import Split
 
@@ -72,13 +73,13 @@ class _Change:
 
     def all_gather(self, x: Tensor) -> Tensor:
         stacked = x.new_empty((self.size, *x.shape))
-        dist.all_gather_single(stacked.view(-1), x.contiguous().view(-1), group=self.group)
+        all_gather(stacked.view(-1), x.contiguous().view(-1), group=self.group)
         return _join(stacked, self.source)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         sent = parts(x, self.target, self.size).contiguous()
         own = x.new_empty(sent.shape[1:])
-        dist.reduce_scatter_single(own.view(-1), sent.view(-1), group=self.group)
+        reduce_scatter(own.view(-1), sent.view(-1), group=self.group)
         return own.flatten(self.target.dim, self.target.dim + 1)
 
     def all_to_all(self, x: Tensor) -> Tensor:

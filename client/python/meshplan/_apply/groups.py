@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from meshplan._apply.mesh import Mesh
 from meshplan._tensor_types import named
+from meshplan._torch.distributed import fsdp_parameters
 from meshplan.v1 import program_pb2
 
 # From gathered parameters by name, and a segment's other inputs, to its outputs.
@@ -131,7 +132,7 @@ class FsdpGroup(nn.Module):
 
     def drop_unreduced(self) -> None:
         """Forgets the gradients of a step that has failed, which FSDP2's own reset leaves."""
-        for parameter in _fsdp_parameters(self):
+        for parameter in fsdp_parameters(self):
             parameter.unsharded_accumulated_grad = None
             if hasattr(parameter, "_unsharded_param"):
                 parameter.unsharded_param.grad = None
@@ -162,12 +163,7 @@ def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -
         fully_shard(module, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
     else:
         replicate(module, mesh=devices, mp_policy=policy)
-    return _fsdp_parameters(module)
-
-
-def _fsdp_parameters(module: nn.Module) -> list[Any]:
-    units = cast(FSDPModule, module)._get_fsdp_state()._fsdp_param_groups
-    return [parameter for unit in units for parameter in unit.fsdp_params]
+    return fsdp_parameters(module)
 
 
 def _dtype(name: str) -> torch.dtype | None:

@@ -1,0 +1,1 @@
+"""The names of PyTorch that are private, or that differ between its supported versions."""

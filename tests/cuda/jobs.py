@@ -1,0 +1,75 @@
+"""Requests at real sizes, most of which fill their card."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+import meshplan
+from tests.cuda.cases import CASES, Case
+
+
+@dataclass(frozen=True)
+class Job:
+    """Of a job with several ranks, one runs, on the `fake` process group."""
+
+    case: Case
+    request: dict = field(default_factory=dict)
+    rank: int = 0
+    card_bytes: int | None = None  # What a smaller card would leave to the allocator.
+
+    def plan(self, client):
+        with torch.device("meta"):
+            graph = meshplan.capture(self.case.build(), (), self.case.example(), evaluation=False)
+        return client.plan(graph, **self.request)
+
+
+def job(name, nodes="1x1", batch=None, size=None, rank=0, card_bytes=None, **request):
+    case = CASES[name]
+    case = replace(case, batch=batch or case.batch, size=size or case.size)
+    return Job(case, {"cluster": f"h100-80gb:{nodes}", **request}, rank, card_bytes)
+
+
+MIXED = {"precision": "bf16-mixed"}
+CARD_24GB = {"memory_budget": 21_600_000_000, "card_bytes": 23_400_000_000}
+QUERIES_KEPT = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
+
+JOBS = {
+    "llama-1b": job("llama-1b", batch=32, **MIXED),
+    "llama-3b": job("llama-3b", batch=8, **MIXED),
+    "llama-8b-lora": job("llama-8b-lora", batch=4, size=4096),
+    "llama-1b-32k": job("llama-1b", batch=1, size=32768, **MIXED),
+    "gemma3-1b": job("gemma3-1b", batch=4, size=8192, **MIXED),
+    "gpt2-xl": job("gpt2-xl", batch=32, **MIXED),
+    "mixtral-2-layers": job("mixtral-2-layers", batch=8, **MIXED),
+    "bert-large": job("bert-large", batch=256, **MIXED),
+    "t5": job("t5", batch=128, **MIXED),
+    "vit-l": job("vit-l", batch=512, **MIXED),
+    "resnet50": job("resnet50", batch=2048, **MIXED),
+    "unet": job("unet", batch=128, **MIXED),
+    "lstm": job("lstm"),
+    "llama-8b-lora-24gb": job("llama-8b-lora", batch=2, **CARD_24GB),
+    "resnet50-24gb": job("resnet50", batch=1024, **MIXED, **CARD_24GB),
+    "unet-24gb": job("unet", batch=48, **MIXED, **CARD_24GB),
+    "llama-1b-24gb": job("llama-1b", batch=2, size=6144, **CARD_24GB),
+    "llama-1b-offload": job("llama-1b", micro_batches=1, pins={"*.mlp": {"offload": True}}),
+    "qwen3-1.7b": job("qwen3-1.7b", batch=2, size=16384, **MIXED),
+    "densenet121": job("densenet121", batch=1536, time_limit=15, **MIXED),
+    "clip-b16": job("clip-b16", batch=1536, **MIXED),
+    "demo": job("llama-8b", "8x8"),
+    "llama-8b-on-8": job("llama-8b", "1x8", batch=16, size=8192, **MIXED),
+    "llama-8b-20gib": job("llama-8b", "8x8", memory_budget="20GiB"),
+    "llama-8b-128k": job("llama-8b", "8x8", batch=1, size=131072, rank=63, **MIXED),
+    "llama-1b-queries-kept": job(
+        "llama-1b", "1x8", batch=1, size=32768, rank=7, mesh=(8,), pins=QUERIES_KEPT, **MIXED
+    ),
+    "llama-8b-pipeline": job("llama-8b", "1x8", batch=128, size=8192, **MIXED),
+    "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
+    "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
+    # Steps that the host bounds, or whose kernels no job above has.
+    "bert-base": job("bert-base"),
+    "gpt2": job("gpt2", **MIXED),
+    "llama-1b-short": job("llama-1b", batch=1, size=128),
+    "llama-1b-masked": job("llama-1b-masked"),
+    "swin-t": job("swin-t", **MIXED),
+    "efficientnet-b0": job("efficientnet-b0", **MIXED),
+}

@@ -1,0 +1,76 @@
+"""Trains a job for a few steps on CUDA, and reads what that took."""
+
+import contextlib
+import ctypes
+import math
+import time
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import meshplan
+
+STEPS = 3
+
+
+def null_gpu_count(name):
+    """None on a real GPU."""
+    count = getattr(ctypes.CDLL(None), f"null_gpu_{name}", None)
+    return count and count()
+
+
+@contextlib.contextmanager
+def as_rank(rank, plan):
+    cluster = plan.proto.cluster
+    size = math.prod((cluster.nodes, cluster.devices_per_node))
+    if size > 1:
+        dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+    yield
+    if size > 1:
+        dist.destroy_process_group()
+
+
+def train(job, plan, **options):
+    """The figures of `STEPS` steps with AdamW. The process must not have used CUDA's allocator."""
+    if job.card_bytes:
+        total_bytes = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(job.card_bytes / total_bytes)
+    with as_rank(job.rank, plan):
+        start = time.perf_counter()
+        with torch.device("meta"):
+            model = job.case.build()
+        planned = meshplan.apply(model, plan, seed=0, **options)
+        optimizer = torch.optim.AdamW(planned.parameters(), lr=1e-5)
+        batch = {name: x.cuda() for name, x in job.case.example().items()}
+        torch.cuda.synchronize()
+        figures = {"ready_seconds": time.perf_counter() - start}
+        torch.cuda.reset_peak_memory_stats()
+        steps = [_step(planned, optimizer, batch) for _ in range(STEPS)]
+    statistics = torch.cuda.memory_stats()
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    return (
+        figures
+        | steps[-1]
+        | {
+            "peak_bytes": statistics["allocated_bytes.all.peak"],
+            "reserved_bytes": statistics["reserved_bytes.all.peak"],
+            "retries": statistics["num_alloc_retries"],
+            "context_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
+            "first_step_seconds": steps[0]["step_seconds"],
+            "losses": [step["loss"] for step in steps],
+            "kept_plan": planned.plan is plan,
+        }
+    )
+
+
+def _step(planned, optimizer, batch):
+    before = {name: null_gpu_count(name) for name in ("launches", "host_waits")}
+    start = time.perf_counter()
+    loss = planned.step(**batch)
+    optimizer.step()
+    optimizer.zero_grad()
+    figures = {"host_seconds": time.perf_counter() - start}
+    figures |= {name: null_gpu_count(name) - n for name, n in before.items() if n is not None}
+    torch.cuda.synchronize()
+    return figures | {"step_seconds": time.perf_counter() - start, "loss": loss.item()}
