@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshplan
+from tests.cuda.jobs import JOBS
 
 STEPS = 3
 
@@ -59,9 +60,14 @@ def train(job, plan, **options):
             "context_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
             "first_step_seconds": steps[0]["step_seconds"],
             "losses": [step["loss"] for step in steps],
-            "kept_plan": planned.plan is plan,
+            "device": f"{torch.cuda.get_device_name()}, {total_bytes} bytes",
+            "torch": torch.__version__,
         }
     )
+
+
+def train_saved(name, path):
+    return train(JOBS[name], meshplan.Plan.load(path))
 
 
 def _step(planned, optimizer, batch):

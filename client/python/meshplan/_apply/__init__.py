@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from meshplan._apply import clipping, failures, loading, matching, ranks, validate
+from meshplan._apply import allocator, clipping, failures, loading, matching, ranks, validate
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh, choose_device, world_size
 from meshplan._apply.planned import PlannedModel
@@ -99,7 +99,8 @@ def take_over(
             batch = BatchReader(model, plan.proto, mesh)
         needs_seed = not is_alone or any(held.tensor.is_meta for held in weights.held.values())
         drawn = Seed(_draw_seed(needs_seed) if seed is None else int(seed), seed is not None)
-        loading.load(model, weights, mesh, source, drawn.value)
+        with allocator.placing(device):
+            loading.load(model, weights, mesh, source, drawn.value)
         if mesh.count > 1:
             clipping.extend_stock_norm(weights, device)
         stepper = Stepper(

@@ -1,0 +1,121 @@
+"""The GPU check: what a real GPU does, beside what was predicted. docs/devices.md has its use.
+
+`pack` needs the checkout's build. `run` needs only the checkout, the kit that `pack` made, and a
+PyTorch for CUDA with transformers, PEFT and torchvision.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import google.protobuf
+import torch
+
+import meshplan
+from tests.cuda import kernels, steps
+from tests.cuda.jobs import JOBS
+
+ROOT = Path(__file__).parents[2]
+PARTS = ("kernels", "calls", "jobs")
+
+
+def pack(kit, names):
+    """Saves the jobs' plans, and what a GPU machine may lack: Protobuf, the client and Abseil."""
+    environment = Path(os.environ["CONDA_PREFIX"])
+    folders = {
+        "google": Path(google.protobuf.__file__).parents[1],
+        "meshplan": Path(meshplan.__file__).parent,
+        "include/absl": environment / "include/absl",
+        "lib/cmake/absl": environment / "lib/cmake/absl",
+    }
+    for name, source in folders.items():
+        shutil.rmtree(kit / name, ignore_errors=True)
+        shutil.copytree(source, kit / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for library in environment.glob("lib/libabsl_*.so.*"):
+        shutil.copy(library, kit / "lib")
+    with meshplan.Client() as client:
+        for name in names:
+            JOBS[name].plan(client).save(kit / f"{name}.pb")
+
+
+def run(kit, out, names, parts):
+    """Each part has the GPU to itself, in a process of its own. Returns whether all have run."""
+    out.mkdir(parents=True, exist_ok=True)
+    # Asking CUDA itself whether there is a GPU would forbid the server to fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    multiprocessing.set_forkserver_preload(["tests.cuda.jobs", "meshplan._apply"])
+    build = _start_build(kit) if "calls" in parts else None
+    if "kernels" in parts:
+        in_new_process(_write_kernels, out / "kernels.csv")
+    have_run = True
+    if build:
+        with (out / "calls.tsv").open("w") as file:
+            program = kit / "build/bin/meshplan-gpu-check"
+            have_run = not build.wait() and not subprocess.call([program, "cuda"], stdout=file)
+    if "jobs" in parts:
+        print(f"{'measured / predicted':24}    live  reserved   step  retries", flush=True)
+        with (out / "jobs.jsonl").open("w", buffering=1) as file:
+            for name in names:
+                row = _run_job(name, kit / f"{name}.pb")
+                print(json.dumps(row), file=file)
+                print(f"{name:24}", _summary(row), flush=True)
+                have_run &= "error" not in row
+    return have_run
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+        return process.submit(function, *args).result()
+
+
+def _start_build(kit):
+    script = 'cmake -S "$1" -B "$2/build" -G Ninja "${@:3}" && ninja -C "$2/build"'
+    options = ["-DMESHPLAN_GPU_CHECK=ON", f"-DMESHPLAN_TORCH={torch.__path__[0]}"]
+    command = ["bash", "-c", script, "-", ROOT, kit, *options, f"-DCMAKE_PREFIX_PATH={kit}"]
+    return subprocess.Popen(command, stdout=sys.stderr)
+
+
+def _write_kernels(path):
+    with path.open("w") as file:
+        kernels.write(file)
+
+
+def _run_job(name, path):
+    plan = meshplan.Plan.load(path)
+    figures = ("peak_bytes", "reserved_bytes", "step_seconds")
+    row = {"job": name, "predicted": {figure: getattr(plan, figure, 0) for figure in figures}}
+    try:
+        return row | {"measured": in_new_process(steps.train_saved, name, path)}
+    except Exception as error:
+        return row | {"error": f"{type(error).__name__}: {error}"}
+
+
+def _summary(row):
+    if "error" in row:
+        return row["error"][:300]
+    ratios = (row["measured"][name] / (value or 1) for name, value in row["predicted"].items())
+    return " ".join(f"{ratio:8.3f}" for ratio in ratios) + f"{row['measured']['retries']:7}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("pack", "run"))
+    parser.add_argument("kit", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check-results"))
+    parser.add_argument("--jobs", nargs="*", choices=JOBS, default=list(JOBS), metavar="JOB")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    args = parser.parse_args()
+    if args.action == "pack":
+        pack(args.kit, args.jobs)
+    elif not run(args.kit.resolve(), args.out, args.jobs, args.parts):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
