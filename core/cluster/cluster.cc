@@ -1,6 +1,7 @@
 #include "core/cluster/cluster.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <numeric>
 #include <utility>
@@ -29,6 +30,13 @@ const std::vector<Cluster>& Presets() {
   const auto pcie = [](double bytes_per_second) { return Link{bytes_per_second, 10e-6}; };
   const auto network = [](double bits_per_second) { return Link{bits_per_second / 8, 10e-6}; };
   const auto preset = [](Device device, Link intra_node, Link inter_node, Link host) {
+    if (device.type == DeviceType::kCuda) {
+      // CUDA reports 85,029,158,912 bytes of an H100's 80 GiB, and a context takes 0.85 GB.
+      constexpr double kDriverShare = 1 - 85'029'158'912.0 / (80 * kGiB);
+      device.context_bytes = std::llround(kDriverShare * device.memory_bytes + 0.85e9);
+      const bool is_before_hopper = device.half_flop_per_second < 500e12;
+      device.blas_workspace_bytes = is_before_hopper ? 8320 << 10 : 32 << 20;
+    }
     return Cluster{std::move(device), 1, 1, std::move(intra_node), std::move(inter_node),
                    std::move(host)};
   };
@@ -176,6 +184,8 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRange("device.matmul_efficiency", device.matmul_efficiency, 0.001, 1));
   RETURN_IF_ERROR(CheckRange("device.attention_efficiency", device.attention_efficiency, 0.001, 1));
   RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
+  RETURN_IF_ERROR(CheckRange("device.context_bytes", device.context_bytes, 0, 1e18));
+  RETURN_IF_ERROR(CheckRange("device.blas_workspace_bytes", device.blas_workspace_bytes, 0, 1e12));
   if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
   if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));
   RETURN_IF_ERROR(CheckRange("host_memory_bytes", cluster.host_memory_bytes, 0, 1e18));

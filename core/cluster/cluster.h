@@ -24,6 +24,10 @@ struct Device {
   int multiprocessors = 1;
   double attention_efficiency = 0.5;  // The share that PyTorch's flash attention reaches.
   bool emulates_bfloat16 = false;
+  // What the driver, the CUDA context and the libraries' kernels take from `memory_bytes` before
+  // PyTorch's allocator gets any.
+  int64_t context_bytes = 0;
+  int64_t blas_workspace_bytes = 0;  // What PyTorch allocates for each cuBLAS handle and stream.
 
   // Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
   bool overlaps_traffic() const { return type == DeviceType::kCuda; }

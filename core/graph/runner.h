@@ -46,6 +46,10 @@ struct SegmentReplay {
 struct Replay {
   MemoryByKind peak;
   std::vector<MemoryByKind> mesh_peaks;  // The same within each mesh of the pipeline.
+  // The most that PyTorch's caching allocator takes from CUDA: on any device, and within each mesh.
+  // Other types of device have 0, and may have no list.
+  int64_t reserved_bytes = 0;
+  std::vector<int64_t> mesh_reserved_bytes;
   SegmentReplay prologue;
   std::vector<Work> stage_prologues;  // By stage, for one micro-batch.
   std::vector<SegmentReplay> segments;

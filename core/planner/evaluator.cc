@@ -37,6 +37,7 @@ absl::StatusOr<Prediction> Evaluator::Replayed(const Layout& layout) const {
   ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
   const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
   return Prediction{.peak = replay.peak,
+                    .reserved_bytes = replay.reserved_bytes,
                     .step = step,
                     .step_by_origin = StepOrigins(program, replay, timing_),
                     .timeline = Timeline(replay, step, timing_),

@@ -168,7 +168,7 @@ struct StageSummary {
   int mesh = 0;
   std::string first_module, last_module;
   double forward_seconds = 0, backward_seconds = 0;
-  int64_t peak_bytes = 0;
+  int64_t peak_bytes = 0, reserved_bytes = 0;
 };
 
 // How the devices and the batch are divided, before any tensor is placed.
@@ -206,6 +206,7 @@ using SearchObserver = std::function<void(const SearchProgress&)>;
 // What the replay of a program tells.
 struct Prediction {
   MemoryByKind peak;
+  int64_t reserved_bytes = 0;
   TimeByKind step;
   TimeByOrigin step_by_origin;
   std::vector<Period> timeline;

@@ -194,6 +194,8 @@ std::vector<StageSummary> StageSummaries(const Program& program, const Replay& r
   for (int index = 0; program.stages.size() > 1 && index < program.stages.size(); ++index) {
     const int mesh = index % program.schedule.meshes;
     StageSummary summary{.mesh = mesh, .peak_bytes = replay.mesh_peaks[mesh].total()};
+    if (!replay.mesh_reserved_bytes.empty())
+      summary.reserved_bytes = replay.mesh_reserved_bytes[mesh];
     for (int at = program.stages[index].begin; at < program.stages[index].end; ++at) {
       const SegmentReplay& work = replay.segments[at];
       summary.forward_seconds += timing.Seconds(work.forward);

@@ -59,6 +59,8 @@ absl::Status ReadDevice(const v1::Device& proto, bool has_preset, Device& device
   Override(proto.multiprocessors(), device.multiprocessors);
   Override(proto.attention_efficiency(), device.attention_efficiency);
   Override(proto.emulates_bfloat16(), device.emulates_bfloat16);
+  Override(proto.context_bytes(), device.context_bytes);
+  Override(proto.blas_workspace_bytes(), device.blas_workspace_bytes);
   return absl::OkStatus();
 }
 
@@ -215,6 +217,8 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   device.set_multiprocessors(cluster.device.multiprocessors);
   device.set_attention_efficiency(cluster.device.attention_efficiency);
   device.set_emulates_bfloat16(cluster.device.emulates_bfloat16);
+  device.set_context_bytes(cluster.device.context_bytes);
+  device.set_blas_workspace_bytes(cluster.device.blas_workspace_bytes);
   proto.set_nodes(cluster.nodes);
   proto.set_devices_per_node(cluster.devices_per_node);
   WriteLink(cluster.intra_node, *proto.mutable_intra_node());

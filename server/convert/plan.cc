@@ -82,6 +82,7 @@ void WriteStageSummary(const StageSummary& stage, v1::StageSummary& proto) {
   proto.set_forward_seconds(stage.forward_seconds);
   proto.set_backward_seconds(stage.backward_seconds);
   proto.set_peak_bytes(stage.peak_bytes);
+  proto.set_reserved_bytes(stage.reserved_bytes);
 }
 
 void WriteRunnerUp(const RunnerUp& runner_up, v1::RunnerUp& proto) {
@@ -120,6 +121,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_optimizer(request.optimizer());
   proto.set_memory_budget(plan.memory_budget);
   proto.set_peak_bytes(plan.peak.total());
+  proto.set_reserved_bytes(plan.reserved_bytes);
   WriteMemory(plan.peak, *proto.mutable_peak_by_kind());
   proto.set_step_seconds(plan.step.total());
   WriteTime(plan.step, *proto.mutable_step_by_kind());

@@ -16,6 +16,8 @@ from meshplan.v1 import cluster_pb2
 # Beside the names of the messages' fields: the keys whose values need a unit, with their fields.
 _QUANTITIES: Mapping[str, tuple[str, Callable[[str], float]]] = {
     "memory": ("memory_bytes", _units.size_bytes),
+    "context": ("context_bytes", _units.size_bytes),
+    "blas_workspace": ("blas_workspace_bytes", _units.size_bytes),
     "memory_bandwidth": ("memory_bytes_per_second", _units.bytes_per_second),
     "half_flops": ("half_flop_per_second", _units.flop_per_second),
     "float_flops": ("float_flop_per_second", _units.flop_per_second),

@@ -24,6 +24,11 @@ class Plan:
         return self.proto.peak_bytes
 
     @property
+    def reserved_bytes(self) -> int:
+        """The predicted `torch.cuda.max_memory_reserved()` of the fullest rank. 0 on the CPU."""
+        return self.proto.reserved_bytes
+
+    @property
     def step_seconds(self) -> float:
         """The predicted time of a step."""
         return self.proto.step_seconds

@@ -43,8 +43,11 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
     facts = [
         Fact("Step time", duration(plan.step_seconds), _origins(plan.step_by_origin)),
         Fact("Peak memory", size(plan.peak_bytes), memory, "it does not fit" * plan.over_budget),
-        Fact("Mesh", describe_mesh(sizes), links),
     ]
+    if plan.reserved_bytes:
+        card = size(plan.cluster.device.memory_bytes)
+        facts.append(Fact("Reserved", size(plan.reserved_bytes), f"by the allocator, of {card}"))
+    facts.append(Fact("Mesh", describe_mesh(sizes), links))
     if plan.stages:
         schedule = "interleaved 1F1B" if len(plan.stages) > meshes(plan) else "1F1B"
         where = f"on {meshes(plan)} such meshes, {schedule}"
