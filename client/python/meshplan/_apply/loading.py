@@ -79,14 +79,8 @@ def _check_complete(
 
 
 def _initialize(tensors: dict[str, Stored], initializer: Initializer) -> None:
-    unset = []
     with initializer.running():
-        for name, stored in tensors.items():
-            if (value := initializer.value(name)) is None:
-                unset.append(name)
-            else:
-                stored.patchwork.copy_from(Patchwork.whole(value))
-            del value
+        unset = [name for name, x in tensors.items() if not initializer.fill(name, x.patchwork)]
     require(
         not unset,
         f"nothing gives a value to {some_of(unset)} on the meta device. Set it in its module's "

@@ -1,7 +1,9 @@
 """Initial values for the tensors of a model on the meta device.
 
-One tensor at a time is real, and has a seed of its own. What the model's initializers do to the
-others draws no numbers, so a value depends neither on the mesh nor on what else a rank holds.
+The model's initializers run for one tensor at a time, which has a seed of its own. What they do to
+the others draws no numbers, so a value depends neither on the mesh nor on what else a rank holds.
+Most come down to a formula, from which a rank computes only its shard. The others, such as
+`orthogonal_`, need the whole tensor, and get it in host memory.
 """
 
 import contextlib
@@ -16,8 +18,11 @@ from meshplan._errors import InvalidRequest
 from meshplan._state import held_tensors
 from meshplan._weights import conversions, initializers
 from meshplan._weights.adapters import Adapters
+from meshplan._weights.formula import Formula
 from meshplan._weights.initializers import Step, Steps
 from meshplan._weights.overrides import Overrides
+from meshplan._weights.patchwork import Patchwork
+from meshplan._weights.recording import Recorder
 from meshplan._weights.state_dicts import stored_names
 
 
@@ -40,7 +45,7 @@ class Initializer:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Surrounds calls of `value`, and shields the model's own tensors from them."""
+        """Surrounds calls of `fill`, and shields the model's own tensors from them."""
         try:
             if any(tensor.is_meta for tensor in self._originals.values()):
                 self._overrides = Overrides(self._model, self._adapters)
@@ -51,11 +56,19 @@ class Initializer:
             for name, held in self._stand_ins.items():
                 held.replace(self._originals[name])
 
-    def value(self, name: str) -> Tensor | None:
-        """A whole tensor on the CPU, or None if the initializers leave any of it unset.
+    def fill(self, name: str, target: Patchwork) -> bool:
+        """Writes those parts of a tensor, or returns False if the initializers leave any unset.
 
         Raises InvalidRequest if other code has set it too.
         """
+        value = self._value(name)
+        if isinstance(value, Formula):
+            value.fill(target)
+        elif value is not None:
+            target.copy_from(Patchwork.whole(value))
+        return value is not None
+
+    def _value(self, name: str) -> Formula | Tensor | None:
         # A constructor ties tensors after it has initialized each under its own name.
         aliases = sorted(self._stand_ins[name].names, key=self._is_borrowed)
         for alias in aliases:
@@ -67,11 +80,13 @@ class Initializer:
                     return value
         return None
 
-    def _set_by(self, name: str, steps: Sequence[Step]) -> Tensor | None:
+    def _set_by(self, name: str, steps: Sequence[Step]) -> Formula | Tensor | None:
         if getattr(*self._slot(name)).is_floating_point():
-            value = self._run(name, steps, torch.nan)
+            if formula := self._record(name, steps):
+                return formula if formula.sets_all() else None
+            value = self._compute(name, steps, torch.nan)
             return None if value.is_meta or value.isnan().any() else value
-        value, again = self._run(name, steps, 0), self._run(name, steps, 1)
+        value, again = self._compute(name, steps, 0), self._compute(name, steps, 1)
         return None if value.is_meta or not torch.equal(value, again) else value
 
     def _check_not_overridden(self, name: str, alias: str, is_visited: bool) -> None:
@@ -121,27 +136,42 @@ class Initializer:
     def _is_borrowed(self, name: str) -> bool:
         return self._slot(name) in self._overrides.writes.borrowed
 
-    def _run(self, name: str, steps: Sequence[Step], fill: float) -> Tensor:
+    def _record(self, name: str, steps: Sequence[Step]) -> Formula | None:
+        stand_in = getattr(*self._slot(name))
+        recorder = Recorder(stand_in.shape, _working_dtype(stand_in))
+        with recorder.running():
+            return recorder.formula(self._run(name, steps, recorder.tensor))
+        return None
+
+    def _compute(self, name: str, steps: Sequence[Step], fill: float) -> Tensor:
+        stand_in = getattr(*self._slot(name))
+        try:
+            filled = torch.full(stand_in.shape, fill, dtype=_working_dtype(stand_in), device="cpu")
+            return self._run(name, steps, filled).expand(stand_in.shape)
+        except Exception as error:
+            raise InvalidRequest(f"{name!r} cannot be initialized: {error!r}") from error
+
+    def _run(self, name: str, steps: Sequence[Step], start: Tensor) -> Tensor:
+        """What the steps make of `start`."""
         module, attribute = self._slot(name)
         stand_in = getattr(module, attribute)
-        is_narrow = stand_in.is_floating_point() and stand_in.itemsize < 4
-        dtype = torch.float32 if is_narrow else stand_in.dtype
         key = repr((self._seed, self._adapters.base_name(name))).encode()
         try:
             with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
                 torch.default_generator.manual_seed(
                     int.from_bytes(hashlib.sha256(key).digest()[:8])
                 )
-                filled = torch.full(stand_in.shape, fill, dtype=dtype)
-                setattr(module, attribute, _like(stand_in, filled))
+                setattr(module, attribute, _like(stand_in, start))
                 for step in steps:
                     step()
             value: Tensor = getattr(module, attribute)  # A step may have assigned a new one.
-            return value.detach().expand(stand_in.shape)
-        except Exception as error:
-            raise InvalidRequest(f"{name!r} cannot be initialized: {error!r}") from error
+            return value.detach()
         finally:
             setattr(module, attribute, stand_in)
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() and tensor.itemsize < 4 else tensor.dtype
 
 
 def _like(original: Tensor, data: Tensor) -> Tensor:

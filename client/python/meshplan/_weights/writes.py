@@ -354,7 +354,8 @@ def _tensors(objects: Objects) -> Objects:
 
 def _within(objects: Objects) -> Objects:
     modules = (x for x in objects if isinstance(x, nn.Module))
-    return list(dict.fromkeys(inner for module in modules for inner in module.modules()))
+    seen = set[nn.Module]()
+    return [inner for module in modules for _, inner in module.named_modules(seen)]
 
 
 def _attributes(owners: Objects, name: str) -> Objects:
