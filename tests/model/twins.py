@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshplan
+from meshplan._apply.dtensors import whole
 from meshplan._verify.ranks import on_gloo
-from meshplan._verify.runs import whole
 
 ROWS, WIDTH, CLASSES = 8, 16, 4
 LAYOUTS = {
@@ -77,11 +77,12 @@ def _each(way, cases):
 
 
 def make_plan(way, model, example, precision=None, per_micro_batch=False, **captured):
+    """`way` is one of WAYS, or a layout."""
     graph = meshplan.capture(model, kwargs=example, **captured)
     options = {"precision": precision, "per_micro_batch": per_micro_batch}
     with meshplan.Client() as client:
-        if way in LAYOUTS:
-            return client.estimate(graph, "cpu:1x2", LAYOUTS[way], advise=False, **options)
+        if layout := way if isinstance(way, dict) else LAYOUTS.get(way):
+            return client.estimate(graph, "cpu:1x2", layout, advise=False, **options)
         if way == "alone":
             return client.plan(graph, "cpu:1x1", **options)
         return client.plan(graph, _slow_devices(client, graph), mesh=(2,), **options)

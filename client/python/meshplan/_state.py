@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from meshplan._torch.modules import BUFFERS, PARAMETERS
 from meshplan.v1 import graph_pb2
 
 
@@ -39,8 +40,8 @@ def held_tensors(model: nn.Module) -> list[Held]:
 def _slots(model: nn.Module) -> Iterator[tuple[graph_pb2.InputKind, str, nn.Module, str]]:
     modules = list(model.named_modules(remove_duplicate=False))
     for kind, attribute in (
-        (graph_pb2.INPUT_KIND_PARAMETER, "_parameters"),
-        (graph_pb2.INPUT_KIND_BUFFER, "_buffers"),
+        (graph_pb2.INPUT_KIND_PARAMETER, PARAMETERS),
+        (graph_pb2.INPUT_KIND_BUFFER, BUFFERS),
         (graph_pb2.INPUT_KIND_CONSTANT, "__dict__"),
     ):
         for path, module in modules:

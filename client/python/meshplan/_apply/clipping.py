@@ -5,18 +5,19 @@ import math
 import numbers
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.utils import clip_grad
 
 from meshplan._apply.groups import local
 from meshplan._apply.ranks import has_peers, rank
 from meshplan._apply.weights import Stored, Weights
 from meshplan._errors import require
+from meshplan._torch.modules import wrap_total_norm
+from meshplan._torch.tensors import norms, scale_all
 
 _PIPELINED = weakref.WeakKeyDictionary[Weights, torch.device]()
 
@@ -33,7 +34,7 @@ def clip(tensors: Iterable[Stored], max_norm: float, device: torch.device) -> Te
     norm = _norm([gradient for gradient, is_first in gradients if is_first], 2, device)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # As in torch.nn.utils.
     for dtype, own in _by_dtype([gradient for gradient, _ in gradients]).items():
-        torch._foreach_mul_(own, factor.to(torch.promote_types(dtype, torch.float32)))
+        scale_all(own, factor.to(torch.promote_types(dtype, torch.float32)))
     return norm.float()
 
 
@@ -48,8 +49,10 @@ def extend_stock_norm(weights: Weights, device: torch.device) -> None:
 
 @functools.cache
 def _wrap_stock_norm() -> None:
-    stock = clip_grad._get_total_norm
+    wrap_total_norm(_over_stages)
 
+
+def _over_stages(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(stock)
     @torch.no_grad()
     def total_norm(
@@ -65,15 +68,15 @@ def _wrap_stock_norm() -> None:
                 return stock([norm], norm_type, error_if_nonfinite)
         return stock(tensors, norm_type, error_if_nonfinite, foreach)
 
-    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
+    return total_norm
 
 
 def _norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
     """Over all ranks, each of which gives other elements."""
-    norms = [torch.zeros((), dtype=torch.float64, device=device)]
+    found = [torch.zeros((), dtype=torch.float64, device=device)]
     for dtype, own in _by_dtype([each for each in tensors if each.numel()]).items():
-        norms += torch._foreach_norm(own, order, torch.promote_types(dtype, torch.float32))
-    stacked, is_maximum = torch.stack(norms), math.isinf(order)
+        found += norms(own, order, torch.promote_types(dtype, torch.float32))
+    stacked, is_maximum = torch.stack(found), math.isinf(order)
     total = stacked.max() if is_maximum else stacked.pow(order).sum()
     if has_peers():
         dist.all_reduce(total, dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM)

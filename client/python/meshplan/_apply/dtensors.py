@@ -17,12 +17,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.distributed.tensor._dispatch import OpDispatcher
-from torch.utils import _pytree as pytree
 
 from meshplan._errors import require
+from meshplan._torch import pytree
+from meshplan._torch.dtensors import (
+    Handler,
+    extend_dispatcher,
+    own_part,
+    set_own_part,
+    take_placements,
+)
+from meshplan._torch.operators import OpOverload, schema
+from meshplan._torch.tensors import has_views
 
 _aten = torch.ops.aten
 _DRAWS = (
@@ -34,12 +41,10 @@ _COPIES = weakref.WeakSet[torch.UntypedStorage]()  # Of views that have had to g
 
 def make_plain_code_work(device: torch.device) -> None:
     """It holds for the whole process from then on."""
-    dispatcher: Any = DTensor._op_dispatcher
-    dispatcher.__class__ = _Dispatcher
-    dispatcher._allow_implicit_replication = True
-    dispatcher._custom_op_handlers[_aten._local_scalar_dense.default] = _item
+    handlers: dict[Any, Handler] = {_aten._local_scalar_dense.default: _item}
     if device.type == "cpu":  # Other devices' generators can skip ahead to a shard.
-        dispatcher._custom_op_handlers.update(dict.fromkeys(_DRAWS, _draw))
+        handlers |= dict.fromkeys(_DRAWS, _draw)
+    extend_dispatcher(handlers, _finish_sum, _note_copies, _check_write)
     kind: Any = DTensor
     kind.data, kind.__setitem__ = property(DTensor.detach, set_data), set_item
 
@@ -58,10 +63,10 @@ def set_data(
         (value.shape, value.dtype) == (tensor.shape, tensor.dtype),
         "a distributed tensor keeps its shape and dtype: assign a new Parameter instead",
     )
-    value, own = value.detach(), tensor._local_tensor
-    if isinstance(value, DTensor) and value._local_tensor.is_set_to(own):  # As in `x.data -= y`.
+    value, own = value.detach(), own_part(tensor)
+    if isinstance(value, DTensor) and own_part(value).is_set_to(own):  # As in `x.data -= y`.
         return
-    tensor._local_tensor = room_like(own)
+    set_own_part(tensor, room_like(own))
     tensor.detach().copy_(value)
 
 
@@ -74,7 +79,7 @@ def set_item(tensor: DTensor, index: Any, value: Any) -> None:
 
 def _item(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     is_whole = all(x.is_replicate() for x in args[0].placements)
-    return (args[0]._local_tensor if is_whole else whole(args[0])).item()
+    return (own_part(args[0]) if is_whole else whole(args[0])).item()
 
 
 def _draw(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -82,54 +87,31 @@ def _draw(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     placements = [Replicate() if x.is_partial() else x for x in like.placements]
     drawn = op(whole(like).clone(), *args[1:], **kwargs)
     spread = distribute_tensor(drawn, like.device_mesh, placements)  # From the mesh's first rank.
-    return like.copy_(spread) if op._schema.is_mutable else spread
+    return like.copy_(spread) if schema(op).is_mutable else spread
 
 
-class _Dispatcher(OpDispatcher):
-    def _propagate_op_sharding_dispatch_slow_path(
-        self, op_call: OpOverload, args: Sequence[Any], kwargs: Any, *rest: Any, **named: Any
-    ) -> object:
-        propagate: Any = super()._propagate_op_sharding_dispatch_slow_path
-        try:
-            return propagate(op_call, args, kwargs, *rest, **named)
-        except RuntimeError:
-            if not (op_call._schema.is_mutable and _finish_sum(args[0])):
-                raise
-        return op_call(*args, **kwargs)
-
-    def _dispatch_get_local_results_slow_path(
-        self, op_call: OpOverload, args: Sequence[Any], op_info: Any
-    ) -> object:
-        results = super()._dispatch_get_local_results_slow_path(op_call, tuple(args), op_info)
-        if op_call.is_view and isinstance(args[0], DTensor):
-            storages = {x.untyped_storage() for x in pytree.tree_leaves(results)}
-            _COPIES.update(storages - {args[0]._local_tensor.untyped_storage()})
-        return results
-
-    def _dispatch_fast_path_python_tail(
-        self, op_call: OpOverload, args: Sequence[Any], *rest: Any, **named: Any
-    ) -> object:
-        if op_call._opname.endswith("_") and isinstance(target := args[0], Tensor):
-            if not isinstance(target, DTensor):
-                return target
-            require(
-                target._local_tensor.untyped_storage() not in _COPIES,
-                f"{op_call} writes into a view across the shards of a DTensor, which is only a "
-                "copy. Assign to the tensor itself, as in `weight.data[2:5] = value`",
-            )
-        finish: Any = super()._dispatch_fast_path_python_tail
-        return finish(op_call, args, *rest, **named)
+def _note_copies(op: OpOverload, args: Sequence[Any], results: Any) -> None:
+    if op.is_view and isinstance(args[0], DTensor):
+        storages = {x.untyped_storage() for x in pytree.tree_leaves(results)}
+        _COPIES.update(storages - {own_part(args[0]).untyped_storage()})
 
 
-def _finish_sum(tensor: object) -> bool:
-    """Sums it in place, if it waits for that and has no view, which would be left behind."""
-    if not isinstance(tensor, DTensor) or not any(x.is_partial() for x in tensor.placements):
+def _check_write(op: OpOverload, target: DTensor) -> None:
+    require(
+        own_part(target).untyped_storage() not in _COPIES,
+        f"{op} writes into a view across the shards of a DTensor, which is only a copy. Assign to "
+        "the tensor itself, as in `weight.data[2:5] = value`",
+    )
+
+
+def _finish_sum(op: OpOverload, args: Sequence[Any]) -> bool:
+    """Sums the target of a write in place, if it waits for that and has no view to leave behind."""
+    if not (schema(op).is_mutable and isinstance(tensor := args[0], DTensor)):
         return False
-    own = tensor._local_tensor
-    if torch._C._storage_Use_Count(own.untyped_storage()._cdata) > 2:
+    if not any(x.is_partial() for x in tensor.placements) or has_views(own_part(tensor)):
         return False
     placements = [Replicate() if x.is_partial() else x for x in tensor.placements]
     summed = tensor.redistribute(placements=placements)
-    own.copy_(summed._local_tensor)
-    tensor._spec = summed._spec
+    own_part(tensor).copy_(own_part(summed))
+    take_placements(tensor, summed)
     return True

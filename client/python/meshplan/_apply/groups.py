@@ -6,19 +6,18 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from meshplan._apply.mesh import Mesh
 from meshplan._tensor_types import named
-from meshplan._torch.distributed import fsdp_parameters
+from meshplan._torch import fsdp
+from meshplan._torch.dtensors import own_part
+from meshplan._torch.tensors import make_latest
 from meshplan.v1 import program_pb2
 
 # From gathered parameters by name, and a segment's other inputs, to its outputs.
 Body = Callable[..., tuple[Tensor, ...]]
-
-_LATEST = 2**63  # Beyond the number of any function that autograd records.
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -32,7 +31,7 @@ def _urgent(tensor: Tensor) -> Tensor:
     Were it to wait, all of a micro-batch's gradients would be live beside their sums.
     """
     if tensor.grad_fn is not None:
-        tensor.grad_fn._set_sequence_nr(_LATEST)  # type: ignore[attr-defined]
+        make_latest(tensor.grad_fn)
     return tensor
 
 
@@ -96,10 +95,7 @@ class FsdpGroup(nn.Module):
     def follow_storage(self) -> None:
         """Call it before each pass. Assigning a parameter's `.data` gives it new storage."""
         for unit in self._units:
-            own = unit.sharded_param._local_tensor
-            if unit._sharded_param_data.untyped_storage() is not own.untyped_storage():
-                padded = unit.padded_sharded_param_size.numel()
-                unit._sharded_param_data = own.detach().as_strided((padded,), (1,), 0)
+            fsdp.follow_storage(unit)
 
     def by_name(self) -> dict[str, nn.Parameter]:
         """The parameters as they are stored, or inside `forward` as they are gathered."""
@@ -132,10 +128,8 @@ class FsdpGroup(nn.Module):
 
     def drop_unreduced(self) -> None:
         """Forgets the gradients of a step that has failed, which FSDP2's own reset leaves."""
-        for parameter in fsdp_parameters(self):
-            parameter.unsharded_accumulated_grad = None
-            if hasattr(parameter, "_unsharded_param"):
-                parameter.unsharded_param.grad = None
+        for unit in self._units:
+            fsdp.drop_unreduced(unit)
 
 
 Group = CastGroup | FsdpGroup
@@ -147,7 +141,7 @@ def sharded_room(used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Me
     holder.weight = used
     (unit,) = _shard(holder, group, mesh)
     padded = torch.zeros(unit.padded_sharded_param_size, dtype=used.dtype, device=mesh.device)
-    own = padded[: len(unit.sharded_param._local_tensor)]
+    own = padded[: len(own_part(unit.sharded_param))]
     return nn.Parameter(unit.to_sharded_dtensor(own), used.requires_grad)
 
 
@@ -155,15 +149,15 @@ def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -
     devices = mesh.flattened(message.replicate_axes, message.shard_axes)
     policy = MixedPrecisionPolicy(
         param_dtype=_dtype(message.compute_dtype),
-        reduce_dtype=_dtype(message.reduce_dtype),
+        reduce_dtype=_dtype(message.reduce_dtype or message.compute_dtype),
         cast_forward_inputs=False,  # It would round RoPE's tables.
     )
     if message.shard_axes:
         per_pass = message.gather == program_pb2.GATHER_PER_PASS
         fully_shard(module, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
     else:
-        replicate(module, mesh=devices, mp_policy=policy)
-    return fsdp_parameters(module)
+        fsdp.replicate(module, mesh=devices, mp_policy=policy)
+    return fsdp.records(module)
 
 
 def _dtype(name: str) -> torch.dtype | None:

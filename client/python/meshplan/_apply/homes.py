@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
 from meshplan._apply import shards, structure
 from meshplan._apply.groups import sharded_room
 from meshplan._apply.mesh import Mesh
 from meshplan._tensor_types import name_of
+from meshplan._torch.dtensors import StridedShard
 from meshplan.v1 import placement_pb2, planner_pb2, program_pb2
 
 
@@ -123,4 +123,4 @@ def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
     if not placement.HasField("split"):
         return Replicate()
     dim, blocks = placement.split.dim, placement.split.blocks
-    return Shard(dim) if blocks == 1 else _StridedShard(dim, split_factor=blocks)
+    return Shard(dim) if blocks == 1 else StridedShard(dim, split_factor=blocks)

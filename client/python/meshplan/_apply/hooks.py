@@ -9,25 +9,21 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.parameters import HOOKS
 from meshplan._apply.weights import Stored
 from meshplan._tensor_types import as_bytes
+from meshplan._torch.tensors import accumulation_hooks, gradient_hooks
 from meshplan._weights.patchwork import Patchwork
 
 
 def hooked(stored: Mapping[str, Stored]) -> list[Stored]:
-    return [
-        x
-        for x in stored.values()
-        if x.tensor._backward_hooks or x.tensor._post_accumulate_grad_hooks
-    ]
+    return [x for x in stored.values() if gradient_hooks(x.tensor) or accumulation_hooks(x.tensor)]
 
 
 @contextlib.contextmanager
 def deferring(parameters: Sequence[Stored], mesh: Mesh) -> Iterator[None]:
     """Surrounds a step. Autograd would call the hooks for each shard and each micro-batch."""
     earlier = [each.tensor.grad for each in parameters]
-    tables = [getattr(each.tensor, name) or {} for each in parameters for name in HOOKS]
+    tables = [of(x.tensor) for x in parameters for of in (gradient_hooks, accumulation_hooks)]
     with contextlib.ExitStack() as stack:
         for table in tables:
             stack.callback(table.update, dict(table))
@@ -50,13 +46,13 @@ def _accumulate(parameter: Stored, earlier: Tensor | None, mesh: Mesh) -> None:
     gradient, tensor.grad = tensor.grad, earlier
     if gradient is None:
         return
-    if tensor._backward_hooks:
+    if gradient_hooks(tensor):
         whole = _whole(parameter, gradient, mesh) if isinstance(gradient, DTensor) else gradient
-        for hook in list(tensor._backward_hooks.values()):
+        for hook in list(gradient_hooks(tensor).values()):
             whole = whole if (changed := hook(whole)) is None else changed
         parameter.shard.of(gradient).copy_from(Patchwork.whole(whole))
     tensor.grad = gradient if earlier is None else earlier.add_(gradient)
-    for hook in list((tensor._post_accumulate_grad_hooks or {}).values()):
+    for hook in list(accumulation_hooks(tensor).values()):
         hook(parameter.held.tensor)
 
 

@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import _foreach_supported_types
 
 from meshplan._apply import dtensors
-
-HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+from meshplan._torch import tensors
 
 
 def _forwarded(name: str) -> Any:
@@ -92,7 +90,7 @@ class Forwarding(nn.Parameter):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-_foreach_supported_types.append(Forwarding)
+tensors.allow_in_foreach(Forwarding)
 
 
 def _targets_in(argument: Any) -> Any:
@@ -118,20 +116,15 @@ def become(tensor: Tensor, contents: Tensor) -> None:
     """
     if contents is (old := data_of(tensor)):
         return
-    hooks = {name: getattr(old, name) for name in HOOKS}
+    hooks = tensors.gradient_hooks(old), tensors.accumulation_hooks(old)
     if type(tensor) is DTensor:
         own = dict(vars(tensor))
         torch.utils.swap_tensors(tensor, contents)
         vars(tensor).update(own)
     elif isinstance(contents, DTensor):
-        shell = Tensor._make_wrapper_subclass(
-            Forwarding, contents.shape, dtype=contents.dtype, device=contents.device
-        )
-        torch._C._swap_tensor_impl(tensor, shell)
+        tensors.swap_contents(tensor, tensors.without_storage(Forwarding, contents))
         object.__dict__["__class__"].__set__(tensor, Forwarding)
         tensor._target = contents  # type: ignore[attr-defined]
     else:
-        torch._C._swap_tensor_impl(tensor, contents)
-    for name, table in hooks.items():
-        if table:
-            setattr(data_of(tensor), name, table)
+        tensors.swap_contents(tensor, contents)
+    tensors.set_hooks(data_of(tensor), *hooks)

@@ -1,12 +1,11 @@
 """Runs micro-batches forward and backward through one stage."""
 
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 from meshplan._apply.access import Access
 from meshplan._apply.forward import ForwardPass
@@ -15,6 +14,7 @@ from meshplan._apply.mesh import Mesh
 from meshplan._apply.segments import Stage
 from meshplan._apply.step import Step
 from meshplan._tensor_types import check_type
+from meshplan._torch import fsdp
 
 _Pass = Callable[[], tuple[Tensor, ...]]
 
@@ -129,4 +129,4 @@ class _FsdpRoot(nn.Module):
     def reset(self) -> None:
         """Puts the groups back in their stored state."""
         if self.units:
-            cast(FSDPModule, self).reset_iter_state()
+            fsdp.reset(self)

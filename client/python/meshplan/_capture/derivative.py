@@ -11,11 +11,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import decomposition_table
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshplan._capture import diagnose, folding, markers
+from meshplan._torch.operators import decompositions
+from meshplan._torch.tracing import FakeTensorMode
 
 _aten = torch.ops.aten
 # Their backward reads results that have no gradient, so a second derivative would lack terms. Or a
@@ -123,9 +123,7 @@ def _check_repeatable(node: fx.Node, call: fx.Node) -> None:
 
 @functools.cache
 def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {
-        op: f for op, f in decomposition_table.items() if any(x in str(op) for x in _DECOMPOSED)
-    }
+    table = {op: f for op, f in decompositions().items() if any(x in str(op) for x in _DECOMPOSED)}
     return table | {_aten.convolution_backward.default: _convolution_backward}
 
 

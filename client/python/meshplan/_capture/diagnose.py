@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensor, fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from meshplan._errors import InvalidRequest
+from meshplan._torch import tracing
+from meshplan._torch.tracing import FakeTensor
 
 # The exported program's names for the model's modules and tensors start with this.
 PREFIX = "model."
@@ -35,7 +35,7 @@ CHANCE_DEPENDENT = (
     "layer drop to 0, or scale by a random mask as dropout does"
 )
 
-_VALUE_ERRORS = (GuardOnDataDependentSymNode, fake_tensor.DataDependentOutputException)
+_VALUE_ERRORS = (GuardOnDataDependentSymNode, tracing.DataDependentOutputException)
 _FOLDERS = (*torch.__path__, *sys.modules["sympy"].__path__, Path(__file__).parents[1])
 # The starts of the names of files that are not the user's.
 _NOT_USERS = (
@@ -68,9 +68,7 @@ def explaining_errors(model: nn.Module) -> Iterator[None]:
     """Turns what fails while a model is traced into an InvalidRequest with the user's line."""
     try:
         # A node would keep only the frames of functions named `forward`.
-        with mock.patch.object(
-            fx.proxy.TracerBase, "_filter_traceback_frames", staticmethod(_users_frame)
-        ):
+        with tracing.choosing_frames(_users_frame):
             yield
     except InvalidRequest:
         raise
@@ -79,7 +77,7 @@ def explaining_errors(model: nn.Module) -> Iterator[None]:
             reason = str(error)
         elif isinstance(error, _VALUE_ERRORS):
             reason = VALUE_DEPENDENT
-        elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+        elif isinstance(error, tracing.DynamicOutputShapeException):
             reason = SHAPE_DEPENDENT
         else:
             reason = f"{type(error).__name__}: {error}"

@@ -22,10 +22,12 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensor
 
 from meshplan._capture import diagnose, folding, markers
 from meshplan._capture.givens import Givens
+from meshplan._torch.modules import global_hooks
+from meshplan._torch.tensors import storage_id
+from meshplan._torch.tracing import FakeTensor
 from meshplan._watch import numbers
 from meshplan._watch.arrays import stamp
 from meshplan._watch.chance import Draws, Generators
@@ -39,7 +41,6 @@ _DRAWS = (
 )
 _MAX_KEPT_BYTES = 1 << 20  # Of a tensor that only code outside the model may read.
 _SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)  # What `.item()` gives in a trace.
-_GLOBAL_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,7 @@ class Effects:
     def __init__(self, model: nn.Module, changing: Collection[str], givens: Givens) -> None:
         """`changing` are the paths of the numbers that become inputs of the graph."""
         modules = {f"model.{name}" if name else "model": x for name, x in model.named_modules()}
-        hooks = {x: getattr(nn.modules.module, f"_global_{x}") for x in _GLOBAL_HOOKS}
-        self.snapshot = Snapshot(modules | hooks)
+        self.snapshot = Snapshot(modules | global_hooks())
         self.assignments: list[Assignment] = []
         self.conditions: list[Condition] = []
         self.counters: set[str] = set()
@@ -122,7 +122,7 @@ class Effects:
                     self._numbers_kept.append((table, key))
         state = folding.input_storages()
         for table, key, tensor, was_read in tensors:
-            is_input = tensor.untyped_storage()._cdata in state
+            is_input = storage_id(tensor) in state
             # A flag that is now set may keep the next pass from computing the tensor again.
             is_cache = self._advances and not tensor.requires_grad
             is_logged = tensor.ndim == 0 or (

@@ -7,15 +7,15 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses import FakeTensor, FakeTensorMode
 
 from meshplan import _arguments
 from meshplan._capture import diagnose
 from meshplan._state import Held, held_tensors
+from meshplan._torch.modules import without_buffer_hooks
+from meshplan._torch.tracing import FakeTensor, FakeTensorMode, modes_as_nodes
 
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
 
@@ -83,7 +83,7 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
             example.kwargs,
         )
         # Export's own hook for assigned buffers fails on any buffer of a submodule.
-        with mock.patch.dict(nn.modules.module._global_buffer_registration_hooks, clear=True):
+        with without_buffer_hooks():
             results = tuple(run(*call))
         count = len(results)
         return results
@@ -91,7 +91,7 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
     with (
         _restoring(model),
         _training_defaults(example.device),
-        _flat(),
+        modes_as_nodes(),
         diagnose.explaining_errors(model),
     ):
         for held in state:
@@ -129,18 +129,6 @@ def _restoring(model: nn.Module) -> Iterator[None]:
         for container, contents in saved:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(contents)
-
-
-@contextlib.contextmanager
-def _flat() -> Iterator[None]:
-    """Keeps changes of grad mode and autocast as nodes.
-
-    Export's passes would turn them into subgraphs, and lose a `no_grad` inside an `autocast`.
-    """
-    with contextlib.ExitStack() as stack:
-        for name in ("replace_set_grad_with_hop_pass", "replace_autocast_with_hop_pass"):
-            stack.enter_context(mock.patch(f"torch._export.passes.{name}.{name}", lambda *x: x))
-        yield
 
 
 @contextlib.contextmanager

@@ -4,20 +4,20 @@ Models branch on such values all the time: whether a mask made by `triu` is caus
 positions made by `arange` are packed, whether `rand([])` is below a layer drop of 0.
 """
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
 from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch
-from torch.utils import _pytree as pytree
 
 from meshplan._capture import diagnose, markers
+from meshplan._torch import pytree
+from meshplan._torch.operators import OpOverload, schema
+from meshplan._torch.tensors import storage_id
+from meshplan._torch.tracing import outside_trace
 
 _aten = torch.ops.aten
 _READS = {
@@ -46,13 +46,6 @@ class Folding(TorchFunctionMode):
             with outside_trace():
                 return func(history.evaluate())
         return func(*args, **(kwargs or {}))
-
-
-@contextlib.contextmanager
-def outside_trace() -> Iterator[None]:
-    """Operators run on real tensors, and are not recorded."""
-    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
-        yield
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -125,7 +118,7 @@ class _History:
 
 
 def writes(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
 def _tags(node: fx.Node) -> Sequence[torch.Tag]:
@@ -142,4 +135,4 @@ def input_storages() -> set[int]:
 
 
 def storages_of(nodes: Sequence[fx.Node]) -> set[int]:
-    return {tensor.untyped_storage()._cdata for node in nodes for tensor in tensors_of(node)}
+    return {storage_id(tensor) for node in nodes for tensor in tensors_of(node)}

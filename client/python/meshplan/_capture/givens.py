@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from meshplan._capture import markers
+from meshplan._torch import pytree
 from meshplan._watch.numbers import Formula, Number, settled
 
 GIVEN = "given "  # With a number, the name of such an input.

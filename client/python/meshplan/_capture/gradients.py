@@ -14,12 +14,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from meshplan._capture import folding, markers, opaque
 from meshplan._capture.diagnose import Uncapturable
+from meshplan._torch.tracing import BaseFunction
 from meshplan._watch.tables import Snapshot
 
 _GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
@@ -64,14 +65,14 @@ class Gradients(TorchFunctionMode):
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             # That of a custom operator stays with the operator.
             if function.__name__.startswith("GeneratedBackwardFor_") or opaque.is_running():
-                return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+                return super(BaseFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
             return self._apply(function, args, kwargs)
 
         def module_hooks(*args: Any) -> Any:
             return opaque.ModuleHooks(self._add_call, *args)
 
         with (
-            mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
+            mock.patch.object(BaseFunction, "apply", classmethod(apply), create=True),
             mock.patch.object(nn.modules.module, "BackwardHook", module_hooks),
             self,
         ):
@@ -126,7 +127,7 @@ class Gradients(TorchFunctionMode):
 
         context = _Context(tuple(has_gradient and getattr(x, "requires_grad", False) for x in args))
         with self._tracing(function, Snapshot({})), torch.no_grad():
-            if function.setup_context is _SingleLevelFunction.setup_context:
+            if function.setup_context is BaseFunction.setup_context:
                 result = function.forward(context, *args, **kwargs)
             else:
                 function.setup_context(context, args, result := function.forward(*args, **kwargs))
@@ -140,9 +141,7 @@ class Gradients(TorchFunctionMode):
         def backward(gradients: list[Tensor]) -> list[Any]:
             given = iter(gradients)
             found = (
-                function.vjp
-                if function.backward is _SingleLevelFunction.backward
-                else function.backward
+                function.vjp if function.backward is BaseFunction.backward else function.backward
             )(context, *(next(given) if i in values else _zeros(x) for i, x in enumerate(raw)))
             found = found if isinstance(found, tuple) else (found,)
             return [found[i] for i, arg in enumerate(args) if isinstance(arg, Tensor)]

@@ -8,9 +8,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_impls
 
 from meshplan._capture import folding, markers
+from meshplan._torch import modules
+from meshplan._torch.tracing import with_fake_kernel
 
 
 @contextlib.contextmanager
@@ -25,12 +26,10 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
         # rules out flash attention, and repeats grouped keys and values.
         replace("transformers.masking_utils", "is_tracing", _is_unknown)
         # Its experts sort all tokens of the batch, which no rule could split.
-        if moe := sys.modules.get("transformers.integrations.moe"):
-            known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
-            stack.enter_context(mock.patch.dict(known, grouped_mm=_routed_experts))
+        known = modules.expert_implementations()
+        stack.enter_context(mock.patch.dict(known, grouped_mm=_routed_experts))
         # PyTorch's check of a fake grouped product is stricter than its kernels are.
-        grouped = {torch.ops.aten._grouped_mm.default: _fake_grouped_mm}
-        stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, grouped))
+        stack.enter_context(with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm))
 
         for module in {type(each).__module__ for each in model.modules()}:
             # The size of a `bincount` depends on the values, but no token has an unknown expert.
@@ -53,11 +52,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
 
 def keeps_float32(model: nn.Module) -> Callable[[str], bool]:
     """Whether transformers holds the module of this path in float32, whatever the model's dtype."""
-    names = {
-        x
-        for each in model.modules()
-        for x in getattr(each, "_keep_in_fp32_modules_strict", None) or ()
-    }
+    names = {x for each in model.modules() for x in modules.float32_submodules(each)}
     return lambda path: any(f".{name}." in f".{path}." for name in names)
 
 
@@ -98,7 +93,7 @@ def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor)
         return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1)
 
     if module.has_gate:
-        inner = module._apply_gate(project(hidden, "gate_up_proj").flatten(0, 1))
+        inner = modules.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
     else:
         inner = module.act_fn(project(hidden, "up_proj").flatten(0, 1))
     return project(inner.unflatten(0, experts.shape), "down_proj", gates).to(hidden.dtype)

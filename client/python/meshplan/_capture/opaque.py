@@ -13,7 +13,7 @@ from torch.utils.hooks import BackwardHook
 
 from meshplan._capture.diagnose import Uncapturable
 from meshplan._capture.effects import outlives_trace
-from meshplan._capture.folding import outside_trace
+from meshplan._torch.tracing import outside_trace
 from meshplan._watch.numbers import Number, formula_of
 from meshplan._watch.tables import Snapshot
 

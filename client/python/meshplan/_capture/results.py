@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from meshplan._errors import InvalidRequest
+from meshplan._torch import pytree
+from meshplan._torch.tensors import place_in_forward
 
 # An output is made whole on every device, and stays until the next step.
 _MAX_OUTPUT_BYTES = 1 << 20
@@ -92,7 +93,11 @@ def _is_made_of(whole: Tensor, part: Tensor) -> bool:
     seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and node._sequence_nr() >= target._sequence_nr():
+        if (
+            node is not None
+            and node not in seen
+            and place_in_forward(node) >= place_in_forward(target)
+        ):
             seen.add(node)
             pending += [each for each, _ in node.next_functions]
     return target in seen

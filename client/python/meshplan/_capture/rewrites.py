@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from meshplan._capture import folding, markers, opaque
+from meshplan._capture import markers, opaque
 from meshplan._capture.diagnose import Uncapturable
 from meshplan._errors import some_of
+from meshplan._torch import pytree, tracing
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
@@ -23,7 +23,7 @@ _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, torch._C.Generator)
+        return isinstance(instance, tracing.Generator)
 
 
 class _Generator(torch.Generator):
@@ -79,7 +79,7 @@ class Rewrites(TorchFunctionMode):
         if getattr(kwargs.get("generator"), "made_in", None) is self and not any(
             isinstance(x, Tensor) for x in pytree.tree_leaves((args, kwargs))
         ):
-            with folding.outside_trace():  # Every pass draws the same.
+            with tracing.outside_trace():  # Every pass draws the same.
                 return func(*args, **kwargs)
         if func in (_GET_DATA, Tensor.detach):
             aliases = self._aliases.setdefault(id(args[0]), (args[0], []))[1]

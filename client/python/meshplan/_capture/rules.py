@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensorMode
-from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from meshplan import _own_operators
@@ -17,6 +14,10 @@ from meshplan._errors import InvalidRequest, require_type
 from meshplan._operators import operator_name
 from meshplan._rule import OpRule
 from meshplan._tensor_types import type_of
+from meshplan._torch import pytree
+from meshplan._torch.operators import NEWER_THAN_SERVER, OpOverload, schema
+from meshplan._torch.tensors import storage_id
+from meshplan._torch.tracing import FakeTensorMode
 from meshplan.v1 import graph_pb2
 
 Rule = OpRule | Callable[..., OpRule]
@@ -34,6 +35,7 @@ class Rules:
 
     def write(self, node: fx.Node, op: OpOverload, message: graph_pb2.Node) -> None:
         is_built_in = op.namespace in ("aten", _own_operators.NAMESPACE)
+        is_built_in = is_built_in and message.op not in NEWER_THAN_SERVER
         if is_built_in and message.op not in self._given:
             return
         self._unused.discard(message.op)
@@ -45,7 +47,7 @@ class Rules:
 
         fields = {k: v for k, v in dataclasses.asdict(rule).items() if v is not None}
         if not is_built_in or fields.keys() - {"sharding"}:
-            if any(formal.alias_info for formal in op._schema.arguments):
+            if any(formal.alias_info for formal in schema(op).arguments):
                 reason = f"{message.op} writes or returns an operand. Make it return new tensors"
                 raise diagnose.refusal(reason, node)
             fields = _observe(op, args, kwargs) | fields
@@ -84,10 +86,10 @@ def _observe(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
         except Exception:  # It has no backward, or none that runs without data.
             bwd_flop = 2 * fwd_flop
 
-    storages = {x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in saved}
+    storages = {storage_id(x): x.untyped_storage().nbytes() for x in saved}
 
     def take_saved(tensors: list[Tensor]) -> list[int]:
-        keys = (tensor.untyped_storage()._cdata for tensor in tensors)
+        keys = (storage_id(tensor) for tensor in tensors)
         return [index for index, key in enumerate(keys) if storages.pop(key, None) is not None]
 
     return {

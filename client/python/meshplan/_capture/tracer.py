@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from meshplan._capture import folding, libraries, results
 from meshplan._capture.convert import convert
@@ -18,6 +17,7 @@ from meshplan._capture.gradients import Gradients, Untraceable
 from meshplan._capture.rewrites import Rewrites
 from meshplan._capture.rules import Rules
 from meshplan._errors import InvalidRequest
+from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan._watch.chance import Draws
 from meshplan._watch.guards import Guards
 from meshplan._watch.tables import Kind

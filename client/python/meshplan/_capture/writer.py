@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from meshplan._capture import diagnose, markers
 from meshplan._capture.rules import Rules
 from meshplan._files import FORMAT_VERSION
 from meshplan._tensor_types import as_bytes, name_of, type_of
+from meshplan._torch import operators, pytree, tracing
 from meshplan.v1 import graph_pb2
 
 _MAX_CONSTANT_BYTES = 1 << 20
@@ -75,11 +75,11 @@ class Writer:
         """Adds a node if it computes tensors, and returns what stands for its result."""
         if node.target is operator.getitem:
             return args[0][args[1]]
-        if node.target is torch._C._set_grad_enabled:
+        if node.target is tracing.SET_GRAD_ENABLED:
             self.no_grad = not args[0]
-        elif node.target is torch.amp.autocast_mode._enter_autocast:
+        elif node.target is tracing.ENTER_AUTOCAST:
             self._autocasts.append(self._entered(*args))
-        elif node.target is torch.amp.autocast_mode._exit_autocast:
+        elif node.target is tracing.EXIT_AUTOCAST:
             self._autocasts.pop()
         elif node.target is markers.balancing:
             self._balances = args[0]
@@ -146,7 +146,7 @@ class Writer:
     def _call_operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         result, target = node.meta.get("val"), node.target
         tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        schema = target._schema if isinstance(target, torch._ops.OpOverload) else None
+        schema = operators.schema(target) if isinstance(target, operators.OpOverload) else None
         if not tensors and not (schema and schema.is_mutable):
             # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.
             return next((arg for arg in args if isinstance(arg, Unknown)), Unknown(node))

@@ -1,19 +1,17 @@
-"""Collectives and FSDP2's state."""
+"""Collectives and process groups."""
 
-from typing import Any
+import importlib
 
-import torch
 import torch.distributed as dist
-from torch import nn
+from torch._C._distributed_c10d import FileStore
 
-if torch.__version__ >= "2.13":
+__all__ = ["FileStore", "all_gather", "reduce_scatter", "register_fake_backend"]
+
+if hasattr(dist, "all_gather_single"):  # From 2.13.
     all_gather, reduce_scatter = dist.all_gather_single, dist.reduce_scatter_single
 else:
     all_gather, reduce_scatter = dist.all_gather_into_tensor, dist.reduce_scatter_tensor
 
 
-def fsdp_parameters(module: nn.Module) -> list[Any]:
-    """FSDP2's own record of each parameter of a module that has been through `fully_shard`."""
-    state = module._get_fsdp_state()  # type: ignore[operator]
-    units = state._fsdp_param_groups if torch.__version__ >= "2.13" else [state._fsdp_param_group]
-    return [parameter for unit in units for parameter in unit.fsdp_params]
+def register_fake_backend() -> None:
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")

@@ -1,7 +1,6 @@
 """Runs a function on the ranks of a new process group on this machine."""
 
 import datetime
-import importlib
 import os
 import sys
 import tempfile
@@ -11,8 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore
 from torch.multiprocessing.spawn import ProcessException, start_processes
+
+from meshplan._torch.distributed import FileStore, register_fake_backend
 
 _TIMEOUT = datetime.timedelta(minutes=10)  # Of one collective.
 
@@ -58,7 +58,7 @@ def _main(index: int, backend: str, size: int, ranks: Sequence[int], folder: Pat
     function, args = torch.load(folder / "call", weights_only=False)
     if size > 1:
         if backend == "fake":
-            importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers it.
+            register_fake_backend()
         store = FileStore(str(folder / "store"), len(ranks))
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     torch.save(function(*args), folder / str(rank))

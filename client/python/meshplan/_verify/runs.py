@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from meshplan._apply import apply
+from meshplan._apply.dtensors import whole
 from meshplan._capture.results import find_loss
 from meshplan._plan import Plan
+from meshplan._torch.modules import BatchNorm
 
 Build = Callable[[], tuple[nn.Module, Any, Any]]
 
@@ -77,14 +78,13 @@ def train(job: Job, plan: Plan | None) -> Training:
         losses.append(loss.item())
         if optimizer:
             optimizer.step()
-    gradients = {name: whole(each.grad) for name, each in (planned or model).named_parameters()}
+    gradients = {
+        name: None if each.grad is None else whole(each.grad)
+        for name, each in (planned or model).named_parameters()
+    }
     state = planned.full_state_dict() if planned else model.state_dict()
-    norms = (isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    norms = (isinstance(module, BatchNorm) for module in model.modules())
     return Training(losses, gradients, state, any(norms))
-
-
-def whole(tensor: Tensor | None) -> Tensor | None:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def steady_peak(job: Job, plan: Plan) -> int:

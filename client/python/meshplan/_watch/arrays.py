@@ -8,6 +8,7 @@ import numpy
 from torch import Tensor
 
 from meshplan._tensor_types import checksum
+from meshplan._torch.tensors import write_count
 
 _MAX_BYTES = 1 << 16  # Of one that is read at each step.
 
@@ -32,4 +33,4 @@ def stamp(array: Any) -> int | None:
         and array.nbytes <= _MAX_BYTES
     ):
         return checksum(array)  # A write through `.data` leaves the counter alone.
-    return None if array.is_inference() else int(array._version)
+    return None if array.is_inference() else write_count(array)

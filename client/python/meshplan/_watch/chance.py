@@ -13,8 +13,8 @@ from unittest import mock
 
 import numpy
 import torch
-from torch.utils import _python_dispatch
 
+from meshplan._torch.tracing import outside_trace
 from meshplan._watch.numbers import Condition, Number, formula_of, is_number
 
 _DRAWS = {
@@ -36,11 +36,11 @@ class Generators:
         self._access = [each for each in found if each is not None]
 
     def states(self) -> list[bytes]:
-        with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        with outside_trace():
             return [pickle.dumps(get()) for get, _ in self._access]
 
     def set_states(self, states: Sequence[bytes]) -> None:
-        with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        with outside_trace():
             for (_, put), state in zip(self._access, states, strict=True):
                 put(pickle.loads(state))
 

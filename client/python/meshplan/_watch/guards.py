@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from meshplan._torch.modules import MEMBERS
 from meshplan._watch.arrays import arrays_in, stamp
 from meshplan._watch.numbers import Condition, is_number
-from meshplan._watch.tables import MEMBERS, MISSING, Reached, Table, is_plain
+from meshplan._watch.tables import MISSING, Reached, Table, is_plain
 
 _TYPE_OF = operator.attrgetter("shape", "dtype", "requires_grad")
 

@@ -16,13 +16,14 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from meshplan._torch.modules import MEMBERS
+
 MISSING: Any = object()  # The value of a key that a table lacks.
 
 # A model may lead to a trainer, and that to a data set. What lies beyond is not watched.
 _MAX_DEPTH, _MAX_ITEMS = 8, 4096
 _HEAP_TYPE = 1 << 9  # The flag of a class whose methods can be replaced.
 _PLAIN = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
-MEMBERS = ("_parameters", "_buffers", "_modules")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _UNWATCHED_PACKAGES = {*sys.stdlib_module_names, "meshplan"} - {"argparse", "types", "__main__"}
 

@@ -1,0 +1,84 @@
+"""A DTensor's own part, and the places where its dispatcher can be extended."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dispatch import OpDispatcher
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+
+from meshplan._torch.operators import OpOverload
+
+__all__ = ["StridedShard"]
+
+Handler = Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]
+
+
+def own_part(tensor: DTensor) -> Tensor:
+    """The tensor that it holds, where `to_local` gives a view."""
+    return tensor._local_tensor
+
+
+def set_own_part(tensor: DTensor, own: Tensor) -> None:
+    tensor._local_tensor = own
+
+
+def take_placements(tensor: DTensor, like: DTensor) -> None:
+    tensor._spec = like._spec
+
+
+def extend_dispatcher(
+    handlers: Mapping[Any, Handler],
+    recover: Callable[[OpOverload, Sequence[Any]], bool],
+    note_redistributed: Callable[[OpOverload, Sequence[Any], Any], None],
+    check_write: Callable[[OpOverload, DTensor], None],
+) -> None:
+    """From then on a plain tensor counts as replicated, in the whole process.
+
+    Args:
+        handlers: By operator, what runs in its place.
+        recover: It is called if an operator finds no sharding. If it returns true, that runs again.
+        note_redistributed: It gets the local results of a call whose operands had to move.
+        check_write: It gets the target of an in-place operator.
+    """
+    dispatcher: Any = DTensor._op_dispatcher
+    dispatcher.__class__ = _Dispatcher
+    dispatcher.recover, dispatcher.note_redistributed = recover, note_redistributed
+    dispatcher.check_write = check_write
+    dispatcher._allow_implicit_replication = True
+    dispatcher._custom_op_handlers.update(handlers)
+
+
+class _Dispatcher(OpDispatcher):
+    recover: Any
+    note_redistributed: Any
+    check_write: Any
+
+    def _propagate_op_sharding_dispatch_slow_path(
+        self, op_call: OpOverload, args: Sequence[Any], kwargs: Any, *rest: Any, **named: Any
+    ) -> object:
+        propagate: Any = super()._propagate_op_sharding_dispatch_slow_path
+        try:
+            return propagate(op_call, args, kwargs, *rest, **named)
+        except RuntimeError:
+            if not self.recover(op_call, args):
+                raise
+        return op_call(*args, **kwargs)
+
+    def _dispatch_get_local_results_slow_path(
+        self, op_call: OpOverload, args: Sequence[Any], op_info: Any
+    ) -> object:
+        results = super()._dispatch_get_local_results_slow_path(op_call, tuple(args), op_info)
+        self.note_redistributed(op_call, args, results)
+        return results
+
+    def _dispatch_fast_path_python_tail(
+        self, op_call: OpOverload, args: Sequence[Any], *rest: Any, **named: Any
+    ) -> object:
+        if op_call._opname.endswith("_") and isinstance(target := args[0], Tensor):
+            if not isinstance(target, DTensor):
+                return target
+            self.check_write(op_call, target)
+        finish: Any = super()._dispatch_fast_path_python_tail
+        return finish(op_call, args, *rest, **named)

@@ -1,0 +1,79 @@
+"""FSDP2's state."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed._composable.replicate_with_fsdp import replicate
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+__all__ = ["replicate"]
+
+
+def records(module: nn.Module) -> list[Any]:
+    """FSDP2's own record of each parameter of a module that has been through `fully_shard`."""
+    return _records_in(_state_of(module))
+
+
+def follow_storage(record: Any) -> None:
+    """Points the flat tensor that FSDP2 gathers from at the parameter's present storage."""
+    own = record.sharded_param._local_tensor
+    if record._sharded_param_data.untyped_storage() is not own.untyped_storage():
+        padded = record.padded_sharded_param_size.numel()
+        record._sharded_param_data = own.detach().as_strided((padded,), (1,), 0)
+
+
+def drop_unreduced(record: Any) -> None:
+    if hasattr(record, "_unsharded_param"):
+        record._unsharded_param.grad = None
+    if record.unsharded_accumulated_grad is not None:  # From 2.16 it is the same gradient.
+        record.unsharded_accumulated_grad = None
+
+
+def reset(root: Any) -> None:
+    """Puts all groups below a root back in their stored state, wherever a pass has stopped."""
+    if not hasattr(root, "reset_iter_state"):  # Before 2.13.
+        _reset_by_hand(root)
+        return
+    # From 2.16 it drops the gradients of earlier steps too.
+    states = _state_of(root)._state_ctx.all_states
+    stored = [x.sharded_param for state in states for x in _records_in(state)]
+    gradients = [x.grad for x in stored]
+    root.reset_iter_state()
+    for parameter, gradient in zip(stored, gradients, strict=True):
+        parameter.grad = gradient
+
+
+def _reset_by_hand(root: nn.Module) -> None:
+    state = _state_of(root)
+    if not state._is_root:  # No pass has begun.
+        return
+    shared = state._comm_ctx
+    for stream in shared.all_gather_stream, shared.reduce_scatter_stream, shared.all_reduce_stream:
+        shared.device_handle.current_stream().wait_stream(stream)  # It may use what is dropped.
+    shared.all_gather_state, shared.post_forward_order = None, []
+    if hasattr(shared, "reduce_scatter_states"):  # From 2.12.
+        shared.reduce_scatter_states.clear()
+    else:
+        shared.reduce_scatter_state = None
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    for each in state._state_ctx.all_states:
+        each._training_state = TrainingState.IDLE
+        for group in _groups_of(each):
+            group.finalize_backward()
+            group._training_state, group._partial_reduce_output = TrainingState.IDLE, None
+            group._to_sharded()
+
+
+def _state_of(module: Any) -> Any:
+    return module._get_fsdp_state()
+
+
+def _records_in(state: Any) -> list[Any]:
+    return [record for group in _groups_of(state) for record in group.fsdp_params]
+
+
+def _groups_of(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):  # From 2.12.
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []

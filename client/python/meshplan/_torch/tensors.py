@@ -1,0 +1,82 @@
+"""Storage, autograd's records and the implementation behind a tensor."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _foreach_supported_types
+
+Subclass = TypeVar("Subclass", bound=Tensor)
+Hooks = MutableMapping[int, Callable[..., Any]]
+
+_LATEST = 2**63  # Beyond the number of any function that autograd records.
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Whether another tensor has its storage. The storage's Python object counts as a user too."""
+    return torch._C._storage_Use_Count(storage_id(tensor)) > 2
+
+
+def write_count(tensor: Tensor) -> int:
+    return int(tensor._version)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Each keeps its class and attributes."""
+    torch._C._swap_tensor_impl(first, second)
+
+
+def without_storage(kind: type[Subclass], like: Tensor) -> Subclass:
+    """It has only the shape, dtype and device of `like`."""
+    made: Any = Tensor._make_wrapper_subclass(
+        kind, like.shape, dtype=like.dtype, device=like.device
+    )
+    return made  # type: ignore[no-any-return]
+
+
+def alias_of_class(kind: type[Subclass], tensor: Tensor) -> Subclass:
+    return Tensor._make_subclass(kind, tensor)
+
+
+def gradient_hooks(tensor: Tensor) -> Hooks:
+    """Those of `register_hook`, as autograd reads them."""
+    return tensor._backward_hooks or {}
+
+
+def accumulation_hooks(tensor: Tensor) -> Hooks:
+    """Those of `register_post_accumulate_grad_hook`, as autograd reads them."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def set_hooks(tensor: Any, of_gradient: Hooks, of_accumulation: Hooks) -> None:
+    if of_gradient:
+        tensor._backward_hooks = of_gradient
+    if of_accumulation:
+        tensor._post_accumulate_grad_hooks = of_accumulation
+
+
+def place_in_forward(node: Any) -> int:
+    """Of an autograd node. Of those that are ready, backward runs the highest first."""
+    return int(node._sequence_nr())
+
+
+def make_latest(node: Any) -> None:
+    node._set_sequence_nr(_LATEST)
+
+
+def allow_in_foreach(kind: type[Tensor]) -> None:
+    """Lets optimizers choose their kernels for lists when given tensors of this class."""
+    _foreach_supported_types.append(kind)
+
+
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, order, dtype)

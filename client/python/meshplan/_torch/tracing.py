@@ -1,0 +1,71 @@
+"""Fake tensors, and the parts of `torch.export` and autograd that capture replaces."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._C import Generator
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    unset_fake_temporarily,
+)
+from torch.autograd.function import _SingleLevelFunction as BaseFunction
+from torch.utils import _python_dispatch
+
+__all__ = [
+    "BaseFunction",
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "Generator",
+    "unset_fake_temporarily",
+]
+
+# The targets of the nodes that record a change of mode.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
+
+_Patch = contextlib.AbstractContextManager[Any]
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """Operators run on real tensors, and are not recorded."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def modes_as_nodes() -> Iterator[None]:
+    """Keeps changes of grad mode and autocast as nodes.
+
+    Export's passes would turn them into subgraphs, and lose a `no_grad` inside an `autocast`.
+    """
+    from torch._export.passes import (  # They are slow to import.
+        replace_autocast_with_hop_pass,
+        replace_set_grad_with_hop_pass,
+    )
+
+    with contextlib.ExitStack() as stack:
+        for module in replace_set_grad_with_hop_pass, replace_autocast_with_hop_pass:
+            name = module.__name__.rpartition(".")[2]
+            stack.enter_context(mock.patch.object(module, name, lambda *x: x))
+        yield
+
+
+def choosing_frames(choose: Callable[[traceback.StackSummary], traceback.StackSummary]) -> _Patch:
+    """`choose` picks those that a node keeps of the stack."""
+    return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", staticmethod(choose))
+
+
+def with_fake_kernel(op: Any, kernel: Callable[..., Any]) -> _Patch:
+    """`kernel` takes the fake mode, the operator and its arguments."""
+    return mock.patch.dict(fake_impls.op_implementations_dict, {op: kernel})
