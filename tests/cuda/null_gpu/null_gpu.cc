@@ -1,21 +1,24 @@
 // A GPU whose kernels do nothing. Preloaded under a CUDA build of PyTorch, it answers for the CUDA
-// runtime, the driver, cuBLAS and cuDNN. So PyTorch's own CUDA code runs: its choice of kernels,
-// its temporaries, its streams and its caching allocator. There are no values, no kernel times, and
-// none of the workspaces that cuDNN would ask for.
+// runtime, the driver, cuBLAS, cuDNN and NCCL. So PyTorch's own CUDA code runs: its choice of
+// kernels, its temporaries, its streams, its caching allocator and its process groups. There are no
+// values, no kernel times, and none of the workspaces that cuDNN would ask for.
 //
 // A function declares only as many of its parameters as it reads, and 0 means success.
 #include <cudnn_version.h>
 #include <dlfcn.h>
 #include <driver_types.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <utility>
 
@@ -32,7 +35,6 @@ size_t Setting(const char* name, size_t otherwise) {
 const size_t kTotalBytes = Setting("NULL_GPU_BYTES", 85'029'158'912);
 const size_t kContextBytes = Setting("NULL_GPU_CONTEXT_BYTES", 750'000'000);
 const int kCapability = static_cast<int>(Setting("NULL_GPU_CAPABILITY", 90));
-const int kDevices = static_cast<int>(Setting("NULL_GPU_COUNT", 1));  // They share the memory.
 constexpr int kCudaVersion = 13000, kMultiprocessors = 132, kMaxThreads = 1024, kWarpSize = 32;
 constexpr int kRegisters = 65536, kSharedBytes = 48 << 10, kMaxSharedBytes = 227 << 10;
 constexpr Handle kFirstAddress = Handle{1} << 60;  // No address on the host is this high.
@@ -40,6 +42,7 @@ constexpr size_t kPageBytes = 2 << 20;
 
 std::atomic<Handle> next_address = kFirstAddress, next_handle = 0x1000;
 std::atomic<int64_t> launches = 0, host_waits = 0;
+std::atomic<bool> is_busy = false;
 thread_local int last_error = 0, current_device = 0;
 
 // Never destroyed, since PyTorch frees memory while the process exits.
@@ -84,16 +87,45 @@ int Release(Handle at) {
   return 0;
 }
 
+// NCCL's. Its name is the same on all of its ranks.
+struct Communicator {
+  std::string name;
+  int rank = 0;
+  int splits = 0;
+};
+struct UniqueId {
+  char text[128];
+};
+
+// Each call of NCCL becomes a line of the file in NULL_GPU_NCCL_CALLS.
+template <typename... Words>
+int Note(const Words&... words) {
+  if (const char* path = std::getenv("NULL_GPU_NCCL_CALLS")) {
+    std::ofstream file(path, std::ios::app);
+    ((file << words << ' '), ...) << '\n';
+  }
+  return 0;
+}
+
+template <typename... Words>
+int Communicate(const char* what, const Communicator* on, const Words&... words) {
+  ++launches;
+  return Note(what, on->name, on->rank, words...);
+}
+
 }  // namespace
 
 extern "C" {
 
-// For tests. The host waits when it synchronizes, or copies into memory that is not pinned.
+// For tests. The host waits when it synchronizes, or copies with memory that is not pinned.
+// While the device is set to be busy, no event has happened, as if the host were far ahead of it.
+void null_gpu_set_busy(bool busy) { is_busy = busy; }
 int64_t null_gpu_launches() { return launches; }
 int64_t null_gpu_host_waits() { return host_waits; }
 int null_gpu_launch() { return ++launches, 0; }
 
-int cudaGetDeviceCount(int* count) { return Answer(count, kDevices); }
+// They share the memory. It is read late, so that a forked rank can set it.
+int cudaGetDeviceCount(int* count) { return Answer(count, Setting("NULL_GPU_COUNT", 1)); }
 int cudaGetDevice(int* device) { return Answer(device, current_device); }
 int cudaSetDevice(int device) { return Answer(&current_device, device); }
 int cudaDriverGetVersion(int* version) { return Answer(version, kCudaVersion); }
@@ -216,6 +248,8 @@ int cudaMemcpyAsync(void* to, const void* from, size_t bytes) {
     std::memset(to, 0, is_pinned ? std::min<size_t>(bytes, 4096) : bytes);
     host_waits += is_pinned ? 0 : 1;
   }
+  // The driver stages a small copy.
+  if (IsOnDevice(to) && !IsOnDevice(from) && !IsPinned(from) && bytes > (64 << 10)) ++host_waits;
   return null_gpu_launch();
 }
 int cudaMemcpy(void* to, const void* from, size_t bytes) {
@@ -231,6 +265,7 @@ int cudaStreamGetCaptureInfo(Handle /*stream*/, int* status) { return Answer(sta
 int cudaStreamSynchronize() { return Wait(); }
 int cudaDeviceSynchronize() { return Wait(); }
 int cudaEventSynchronize() { return Wait(); }
+int cudaEventQuery() { return is_busy ? cudaErrorNotReady : 0; }
 int cudaEventCreate(Handle* event) { return NewHandle(event); }
 int cudaEventCreateWithFlags(Handle* event) { return NewHandle(event); }
 // Not 0, since autotuners divide by it.
@@ -290,6 +325,55 @@ int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Handle, Handle, Handle, Ha
 int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Handle, Handle, Handle, Handle, Handle,
                                                          size_t* bytes) {
   return Answer(bytes, 0);
+}
+
+// NCCL moves no data and waits for no rank. Its calls are noted, for a test to match them.
+int ncclGetUniqueId(UniqueId* id) {
+  *id = {};
+  (std::to_string(getpid()) + "-" + std::to_string(++next_handle)).copy(id->text, sizeof *id - 1);
+  return 0;
+}
+int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank) {
+  *made = new Communicator{id.text, rank};
+  return Note("init", id.text, rank, size);
+}
+// A rank that is in no part has a negative color. `key` is its place in the part.
+int ncclCommSplit(Communicator* whole, int color, int key, Communicator** part) {
+  const std::string name =
+      whole->name + "/" + std::to_string(whole->splits++) + "/" + std::to_string(color);
+  *part = color < 0 ? nullptr : new Communicator{name, key};
+  Note("split", whole->name, whole->rank);
+  return color < 0 ? 0 : Note("join", name, key);
+}
+int ncclCommGetAsyncError(Handle /*communicator*/, int* error) { return Answer(error, 0); }
+int ncclGroupStart() { return Note("start"); }
+int ncclGroupEnd() { return Note("end"); }
+int ncclSend(Handle, size_t count, int type, int peer, Communicator* on) {
+  return Communicate("send", on, peer, count, type);
+}
+int ncclRecv(Handle, size_t count, int type, int peer, Communicator* on) {
+  return Communicate("receive", on, peer, count, type);
+}
+int ncclAllReduce(Handle, Handle, size_t count, int type, int op, Communicator* on) {
+  return Communicate("all_reduce", on, count, type, op);
+}
+int ncclReduceScatter(Handle, Handle, size_t count, int type, int op, Communicator* on) {
+  return Communicate("reduce_scatter", on, count, type, op);
+}
+int ncclReduce(Handle, Handle, size_t count, int type, int op, int root, Communicator* on) {
+  return Communicate("reduce", on, count, type, op, root);
+}
+int ncclAllGather(Handle, Handle, size_t count, int type, Communicator* on) {
+  return Communicate("all_gather", on, count, type);
+}
+int ncclAlltoAll(Handle, Handle, size_t count, int type, Communicator* on) {
+  return Communicate("all_to_all", on, count, type);
+}
+int ncclBcast(Handle, size_t count, int type, int root, Communicator* on) {
+  return Communicate("broadcast", on, count, type, root);
+}
+int ncclBroadcast(Handle from, Handle, size_t count, int type, int root, Communicator* on) {
+  return ncclBcast(from, count, type, root, on);
 }
 
 }  // extern "C"
