@@ -9,7 +9,8 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention.bias import causal_lower_right
+
+from meshplan._cuda_attention import attention_from_last
 
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
@@ -55,19 +56,16 @@ def causal_attention(
     """Causal attention from one of the equal parts of a sequence to the whole of it."""
     rows, keys = query.size(-2), key.size(-2)
     end = (part + 1) * rows
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
-        )
-
     if query.is_cuda:
         past = key.narrow(-2, 0, end), value.narrow(-2, 0, end)
-        return attend(query, *past, causal_lower_right(rows, end))
+        return attention_from_last(query, *past, dropout_p, scale, enable_gqa)
     # In reverse order, query i sees key j if i + j < end. So all rows of the mask are one line.
     line = query.new_zeros(rows + keys)
     line[end:].fill_(-math.inf)
-    return attend(query.flip(-2), key, value, line.as_strided((rows, keys), (1, 1))).flip(-2)
+    mask = line.as_strided((rows, keys), (1, 1))
+    return F.scaled_dot_product_attention(
+        query.flip(-2), key, value, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
+    ).flip(-2)
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")

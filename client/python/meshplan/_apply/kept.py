@@ -28,6 +28,7 @@ _KEPT_KERNELS = {
     _aten._scaled_dot_product_flash_attention_for_cpu,
     _aten._scaled_dot_product_flash_attention,
     _aten._scaled_dot_product_efficient_attention,
+    _aten._efficient_attention_forward,
     _aten._scaled_dot_product_cudnn_attention,
 }
 

@@ -1,0 +1,75 @@
+"""Causal attention from a part of the sequence, on each of CUDA's kernels."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import meshplan
+from meshplan import _own_operators
+from tests.cuda.nccl import on_ranks
+from tests.cuda.steps import null_gpu_count
+from tests.job import models
+
+ROWS, PARTS = 96, 3
+# The dtypes of query and value, the heads of the keys, their width, and the kernel.
+CASES = [
+    (torch.bfloat16, torch.bfloat16, 2, 64, "flash"),
+    (torch.float16, torch.float16, 4, 20, "flash"),
+    (torch.float32, torch.bfloat16, 2, 64, "flash"),  # Under autocast.
+    (torch.float32, torch.float32, 4, 64, "efficient"),
+    (torch.float32, torch.float32, 2, 64, "softmax"),
+    (torch.float64, torch.float64, 4, 64, "softmax"),
+]
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.kernels, self.devices = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.kernels.append(str(func))
+        if isinstance(result, torch.Tensor) and result.ndim:
+            self.devices.add(result.device.type)
+        return result
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize(("dtype", "value_dtype", "heads", "width", "kernel"), CASES)
+def test_a_part_is_those_rows_of_the_whole(cuda, dtype, value_dtype, heads, width, kernel, part):
+    """Only a real GPU has the values to compare."""
+    inputs = [
+        torch.randn(2, count, ROWS * PARTS, width, dtype=each, device="cuda", requires_grad=True)
+        for count, each in [(4, dtype), (heads, dtype), (heads, value_dtype)]
+    ]
+    (query, key, value), own = inputs, slice(part * ROWS, (part + 1) * ROWS)
+    with torch.autocast("cuda", torch.bfloat16, dtype != value_dtype), Watching() as watching:
+        found = _own_operators.causal_attention(query[:, :, own], key, value, part, 0, None, True)
+    assert watching.devices == {"cuda"} and any(kernel in name for name in watching.kernels)
+    doubles = (x.double() for x in inputs)
+    expected = F.scaled_dot_product_attention(*doubles, is_causal=True, enable_gqa=True)[:, :, own]
+    assert (found.shape, found.dtype) == (expected.shape, value_dtype)
+    results = [(x.double(), *torch.autograd.grad(x.sin().sum(), inputs)) for x in (found, expected)]
+    if null_gpu_count("launches") is None:
+        tolerance = 1e-4 if value_dtype.itemsize > 2 else 5e-2
+        torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def attention_kernels_in_a_step(plan):
+    planned = meshplan.apply(models.build("llama"), plan)
+    batch = {name: torch.ones_like(x, device="cuda") for name, x in models.largest(1).items()}
+    planned.step(**batch)
+    with Watching() as watching:
+        planned.step(**batch)
+    return sum("attention" in name and "backward" not in name for name in watching.kernels)
+
+
+@pytest.mark.parametrize("precision", [None, pytest.param("bf16-mixed", marks=pytest.mark.full)])
+def test_a_region_keeps_it(null_gpu, client, precision):
+    pins = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
+    graph = models.capture(models.build("llama"), rows=1)
+    plan = client.plan(graph, "h100-80gb:1x2", mesh=(2,), pins=pins, precision=precision)
+    assert "meshplan.causal_attention" in str(plan.proto.program)
+    assert on_ranks(2, attention_kernels_in_a_step, plan) == [2, 2]  # Once in each layer.
