@@ -4,10 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshplan._apply import structure
+from meshplan._apply import ranks, structure
 from meshplan._apply.groups import local
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.ranks import has_peers
 from meshplan._apply.step import Key
 from meshplan._apply.weights import Weights
 from meshplan._tensor_types import as_bytes
@@ -54,12 +53,11 @@ class Broadcaster:
         mesh = self._mesh
         if mesh.count == 1:
             return own
-        if not has_peers():
+        if not ranks.has_peers():
             return {None: torch.zeros((), device=mesh.device)} | own
         if not self._types:
-            types = [{name: (x.shape, x.dtype) for name, x in own.items()}] * mesh.count
-            dist.all_gather_object(types, types[0], mesh.pipeline_group())
-            self._types = types
+            types = ranks.from_all({name: (x.shape, x.dtype) for name, x in own.items()})
+            self._types = [types[x] for x in dist.get_process_group_ranks(mesh.pipeline_group())]
         results = dict(own)
         for source, each in enumerate(self._types):
             for name, (shape, dtype) in each.items():

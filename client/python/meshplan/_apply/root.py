@@ -13,6 +13,7 @@ from meshplan._apply.exchange import Broadcaster, Ties
 from meshplan._apply.forward import ForwardPass
 from meshplan._apply.graphs import Calls
 from meshplan._apply.mesh import Mesh
+from meshplan._apply.pipeline import Pipeline
 from meshplan._apply.segments import Builder, Part, Stage
 from meshplan._apply.stages import StageRunner, StageTrainer
 from meshplan._apply.step import Key, Step
@@ -103,8 +104,6 @@ class _Loop:
         self._broadcaster, self._schedule = Broadcaster(mesh), self._in_turn
         self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
         if mesh.count > 1:
-            from meshplan._apply.pipeline import Pipeline  # Only now, as its import is slow.
-
             count = structure.micro_batch_count(built.program)
             self._schedule = Pipeline(self._runners, mesh, count).run
             written = {x for stage in built.stages for part in stage.parts for x in part.written}
