@@ -1,7 +1,6 @@
 """Trains a small model. Run it under torchrun."""
 
 import argparse
-import os
 from typing import Any
 
 import torch
@@ -51,8 +50,6 @@ def main() -> None:
     parser.add_argument("plan", nargs="?", help="a plan's file; without one, rank 0 makes a plan")
     parser.add_argument("--checkpoint", help="a shared folder to resume from and to save to")
     options = parser.parse_args()
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
     model, args, kwargs = example()

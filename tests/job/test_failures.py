@@ -13,6 +13,7 @@ from torch.distributed.checkpoint import filesystem
 
 import meshplan
 from meshplan._apply import failures
+from meshplan._apply.ranks import minimum
 from meshplan._verify import ranks
 from meshplan._weights import files
 from tests.job import tagger
@@ -147,3 +148,15 @@ def test_a_process_that_is_killed_while_saving_leaves_the_last_checkpoint(client
     torch.testing.assert_close(planned.full_state_dict(), Tagger().state_dict(), atol=0, rtol=0)
     planned.save(tmp_path)
     assert len(list(tmp_path.glob("*.distcp"))) == 1
+
+
+def minimum_and_its_messages(values):
+    with mock.patch.object(dist, "isend", wraps=dist.isend) as send:
+        return minimum(values[dist.get_rank()]), send.call_count
+
+
+@pytest.mark.parametrize(("size", "hops"), [(3, 2), (4, 2), (5, 3)])
+def test_the_ranks_agree_in_logarithmically_many_hops(size, hops):
+    values = (2**55 - torch.eye(size, dtype=torch.long) * 2**56).tolist()  # Each has one minimum.
+    expected = [min(column) for column in zip(*values, strict=True)]
+    assert ranks.on_gloo(size, minimum_and_its_messages, values) == [(expected, hops)] * size

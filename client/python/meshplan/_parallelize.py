@@ -44,7 +44,6 @@ def parallelize(
     plan = None
     with failures.communicating():
         nodes = _detect.ranks_by_node()
-        _detect.take_local_gpu(nodes)
         with failures.agreeing() as claims:
             if isinstance(outputs, Iterator):  # It is read twice.
                 outputs = list(outputs)

@@ -6,20 +6,21 @@ import hashlib
 import os
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
-from torch.distributed import all_reduce
 
-from meshplan._apply.ranks import from_all, from_rank, has_peers, host_group, rank
+from meshplan._apply.ranks import from_all, from_rank, has_peers, minimum, rank
 from meshplan._errors import InvalidRequest
 
 # How long a rank that has failed between collectives waits for the others to fail too.
 _GRACE_SECONDS = 5
 _UNUSED_TAG = 2**30
+
+UNKNOWN = object()  # As a claim, it is equal to any other.
 
 
 @contextlib.contextmanager
@@ -57,22 +58,25 @@ def communicating() -> Iterator[None]:
 
 
 def _vote(error: Exception | None, claims: dict[str, object]) -> None:
-    size, texts = dist.get_world_size(), {key: repr(value) for key, value in claims.items()}
+    size = dist.get_world_size()
+    texts = {key: None if value is UNKNOWN else repr(value) for key, value in claims.items()}
     digest = int.from_bytes(hashlib.blake2b(repr(texts).encode(), digest_size=7).digest())
-    ballot = torch.tensor([size if error is None else rank(), digest, -digest], device="cpu")
-    all_reduce(ballot, dist.ReduceOp.MIN, host_group())
-    lowest, least, most = ballot.tolist()
+    lowest, least, most = minimum([size if error is None else rank(), digest, -digest])
     if lowest < size:
         _raise(from_rank(lowest, b"" if error is None else _pack(error)), error)
     if least != -most:
-        first, *others = from_all(texts)
-        origin, key = next(
-            (origin, key)
-            for origin, other in enumerate(others, 1)
-            for key in first | other
-            if first.get(key) != other.get(key)
-        )
-        _raise(pickle.dumps((origin, InvalidRequest(key))), None)
+        _compare(from_all(texts))
+
+
+def _compare(texts: Sequence[Mapping[str, str | None]]) -> None:
+    """Raises for the lowest rank with a claim that differs from the first known one, if any."""
+    first: dict[str, str] = {}
+    for origin, own in enumerate(texts):
+        for key in {**texts[0], **own}:
+            text = own.get(key)
+            is_missing = key not in own or key not in texts[0]
+            if is_missing or (text is not None and text != first.setdefault(key, text)):
+                _raise(pickle.dumps((origin, InvalidRequest(key))), None)
 
 
 def _first_error(own: bytes) -> bytes:

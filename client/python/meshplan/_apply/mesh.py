@@ -1,15 +1,15 @@
 """This rank's place among the devices."""
 
 import math
-import warnings
 from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from meshplan._apply import devices, ranks
+from meshplan._apply.devices import choose_device as choose_device
 from meshplan._apply.structure import mesh_count
 from meshplan._errors import InvalidRequest
 from meshplan.v1 import program_pb2
@@ -21,20 +21,6 @@ def world_size(program: program_pb2.Program) -> int:
     return mesh_count(program) * math.prod(axis.size for axis in program.mesh.axes)
 
 
-def choose_device(model: nn.Module, planned_type: str) -> torch.device:
-    """The current GPU if the plan is for GPUs and there is one, and else the model's device."""
-    if planned_type == "cuda" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    device = next((x.device for x in model.parameters() if not x.is_meta), torch.device("cpu"))
-    if device.type != planned_type:
-        warnings.warn(
-            f"the plan is for {planned_type!r} and runs on {device.type!r}, "
-            "where its peak and step time do not hold",
-            stacklevel=3,
-        )
-    return device
-
-
 class Mesh:
     """This rank's mesh, which is number `index` of the `count` that a pipeline passes through.
 
@@ -42,7 +28,7 @@ class Mesh:
     """
 
     def __init__(self, program: program_pb2.Program, device: torch.device) -> None:
-        self.device = device
+        self.device = devices.take(device)
         self.sizes = [axis.size for axis in program.mesh.axes]
         self._names = [axis.name for axis in program.mesh.axes]
         self.count = mesh_count(program)
@@ -57,6 +43,9 @@ class Mesh:
             shape = tuple(grid.values())
             with unset_fake_temporarily():  # A mesh reads its ranks from a tensor.
                 self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
+        if self.count > 1 and ranks.has_peers():
+            # NCCL makes a group's communicator in its first call, which all ranks must be in.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.pipeline_group())
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self.prepare(program)
 
@@ -78,8 +67,8 @@ class Mesh:
         """The part of the pipeline group in these meshes. Every rank calls it, in them or not."""
         if meshes not in self._groups:
             size = math.prod(self.sizes)
-            ranks = [[mesh * size + place for mesh in meshes] for place in range(size)]
-            self._groups[meshes] = dist.new_subgroups_by_enumeration(ranks)[0]
+            members = [[mesh * size + place for mesh in meshes] for place in range(size)]
+            self._groups[meshes] = dist.new_subgroups_by_enumeration(members)[0]
         return self._groups[meshes]
 
     def coordinate(self, axis: int) -> int:
@@ -114,13 +103,13 @@ class Mesh:
         return tuple(self._names[axis] for axis in sorted(axes))
 
 
-def _check_world_size(devices: int) -> None:
+def _check_world_size(size: int) -> None:
     if not dist.is_initialized():
-        if devices > 1:
+        if size > 1:
             raise InvalidRequest(
-                f"the plan is for {devices} ranks: call torch.distributed.init_process_group first"
+                f"the plan is for {size} ranks: call torch.distributed.init_process_group first"
             )
-    elif devices != dist.get_world_size():
+    elif size != dist.get_world_size():
         raise InvalidRequest(
-            f"the plan is for a world size of {devices}, but this one is {dist.get_world_size()}"
+            f"the plan is for a world size of {size}, but this one is {dist.get_world_size()}"
         )

@@ -1,11 +1,17 @@
 """Python values between the ranks of the job. A process without peers talks to itself."""
 
 import functools
+import os
+import socket
+from collections import defaultdict
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 Value = TypeVar("Value")
+
+_MINIMUM_TAG = 2**30 + 1  # Keeps these messages apart from others on the same group.
 
 
 def has_peers() -> bool:
@@ -39,6 +45,33 @@ def from_all(value: Value) -> list[Value]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value, host_group())
     return values
+
+
+def by_node() -> list[list[int]]:
+    """The ranks of each machine."""
+    nodes = defaultdict(list)
+    # Containers can share a host name, and torchrun tells them apart.
+    for each, name in enumerate(from_all((socket.gethostname(), os.getenv("GROUP_RANK")))):
+        nodes[name].append(each)
+    return list(nodes.values())
+
+
+def minimum(values: list[int]) -> list[int]:
+    """For each position, the least that a rank has given. Every step calls it.
+
+    Gloo's all-reduce passes round a ring twice, in 2(n - 1) hops. Here a rank hears of twice as
+    many others with each hop, so 1,024 ranks need 10.
+    """
+    size, group = dist.get_world_size(), host_group()
+    least = torch.tensor(values, device="cpu")
+    heard = torch.empty_like(least)
+    for distance in (2**hop for hop in range((size - 1).bit_length())):
+        receiving = dist.irecv(heard, (rank() - distance) % size, group, _MINIMUM_TAG)
+        sending = dist.isend(least, (rank() + distance) % size, group, _MINIMUM_TAG)
+        for work in filter(None, (receiving, sending)):
+            work.wait()
+        torch.minimum(least, heard, out=least)
+    return least.tolist()
 
 
 @functools.lru_cache(maxsize=1)
