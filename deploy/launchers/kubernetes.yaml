@@ -50,10 +50,13 @@ spec:
             - {name: app, mountPath: /app, readOnly: true}
             - {name: client, mountPath: /etc/meshplan, readOnly: true}
             - {name: tmp, mountPath: /tmp}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: app, configMap: {name: train}}
         - {name: client, secret: {secretName: meshplan-client}}
         - {name: tmp, emptyDir: {}}
+        # NCCL's ranks in a pod talk through shared memory, and a container's own is only 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory}}
 ---
 # Gives the pods their names.
 apiVersion: v1

@@ -63,3 +63,12 @@ def test_the_packages_agree_with_the_server_the_client_and_the_environment():
     environment = versions(yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"])
     for name, number in (run | host).items():
         assert environment.get(name) == number, name
+
+
+def test_the_kubernetes_job_has_shared_memory_for_nccl():
+    job, _ = yaml.safe_load_all((DEPLOY / "launchers/kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    for container in pod["containers"]:
+        (mount,) = (x for x in container["volumeMounts"] if x["mountPath"] == "/dev/shm")
+        assert volumes[mount["name"]]["emptyDir"] == {"medium": "Memory"}
