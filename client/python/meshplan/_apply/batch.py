@@ -10,14 +10,11 @@ from torch import Tensor, nn
 from meshplan import _arguments
 from meshplan._apply import validate
 from meshplan._apply.mesh import Mesh
-from meshplan._apply.ranks import has_peers
 from meshplan._apply.structure import USER_KINDS
 from meshplan._errors import InvalidRequest, require, within
-from meshplan._tensor_types import as_bytes, checksum, meta_tensor, name_of, named
+from meshplan._tensor_types import as_bytes, meta_tensor, name_of, named
 from meshplan._torch.distributed import all_gather
 from meshplan.v1 import graph_pb2, plan_pb2, program_pb2
-
-_MAX_SAMPLE = 1 << 16
 
 
 class BatchReader:
@@ -49,23 +46,18 @@ class BatchReader:
 
     def read(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], is_local: bool
-    ) -> dict[str, Tensor]:
-        """By place, tensors of the global shapes on this rank's device, with what it was given."""
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Two sets of tensors by their place.
+
+        The first have the global shapes, on this rank's device, with what it was given. The second
+        are those of the arguments that all ranks must have been given alike.
+        """
         rows = self.own_rows if is_local else slice(0, self.rows)
         given = self._check(args, kwargs)
         batch = {place: self._pad(place, given[place], rows) for place in self._tensors}
         counts = {place: len(given[place]) for place in batch if self._has_rows(place)}
         require(len(set(counts.values())) <= 1, f"the arguments differ in their rows: {counts}")
-        return batch
-
-    def claims(self, batch: Mapping[str, Tensor], is_local: bool) -> dict[str, object]:
-        """Checksums of what all ranks must have been given alike."""
-        advice = "" if is_local else ": give `step` the global batch, or `step_local` a rank's rows"
-        return {
-            f"the ranks were given different values for {place!r}{advice}": _sample_checksum(tensor)
-            for place, tensor in batch.items()
-            if has_peers() and not (is_local and self._has_rows(place))
-        }
+        return batch, {x: given[x] for x in batch if not (is_local and self._has_rows(x))}
 
     def complete(
         self, batch: Mapping[str, Tensor], is_local: bool, program: program_pb2.Program
@@ -143,17 +135,28 @@ class BatchReader:
         if self._has_rows(place):
             shape[0], start = rows.stop - rows.start, rows.start
         _check_fits(f"argument {place!r}", tensor, value, shape)
+        device, is_gpu = self._mesh.device, self._mesh.device.type == "cuda"
         if list(tensor.shape) == value.type.shape:
-            moved = tensor.to(self._mesh.device)
             # The program's views are valid for the strides that were captured.
+            is_as_captured = tensor.stride() == tuple(value.type.strides)
+            moved = self._pinned(tensor, is_as_captured).to(device, non_blocking=is_gpu)
             return moved if moved.stride() == tuple(value.type.strides) else moved.contiguous()
         dtype = named(torch.dtype, value.type.dtype)
-        whole = torch.full(
-            tuple(value.type.shape), value.pad, dtype=dtype, device=self._mesh.device
-        )
+        whole = torch.full(tuple(value.type.shape), value.pad, dtype=dtype, device=device)
         if tensor.numel():
-            whole[start:][tuple(map(slice, tensor.shape))].copy_(tensor)
+            own = whole[start:][tuple(map(slice, tensor.shape))]
+            own.copy_(self._pinned(tensor, keeps_strides=False), non_blocking=is_gpu)
         return whole
+
+    def _pinned(self, tensor: Tensor, keeps_strides: bool) -> Tensor:
+        """A GPU reads pinned memory when it gets there, and the host need not wait for that.
+
+        So even a pinned tensor is copied: by then, the caller may have put the next batch in it.
+        """
+        if not tensor.is_cpu or self._mesh.device.type != "cuda":
+            return tensor
+        layout = torch.preserve_format if keeps_strides else torch.contiguous_format
+        return torch.empty_like(tensor, pin_memory=True, memory_format=layout).copy_(tensor)
 
     def _gather_rows(self, whole: Tensor) -> None:
         """Fills in the other ranks' rows, in place and from the innermost axis outwards."""
@@ -165,12 +168,6 @@ class BatchReader:
             start -= self._mesh.coordinate(axis) * length
             length *= self._mesh.sizes[axis]
             all_gather(data.narrow(0, start, length), own, self._mesh.process_group(axis))
-
-
-def _sample_checksum(tensor: Tensor) -> int:
-    """A sample tells two batches apart as well as all of a large one would."""
-    flat = tensor.reshape(-1)
-    return checksum(flat[:: len(flat) // _MAX_SAMPLE | 1])
 
 
 def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
+from typing import ClassVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -41,24 +44,47 @@ def offloading(resident: Container[UntypedStorage]) -> Iterator[Save]:
 
 
 class _Parked:
-    """A storage that several saved tensors may view. The first that is needed brings it back."""
+    """A storage that several saved tensors may view. The first that is needed brings it back.
+
+    Both copies are in order with the kernels of the step's stream, so the host waits for neither.
+    """
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self._device, self._is_away = storage.device, False
+        self._device = storage.device
         self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self._room: _HostRoom | None = None
 
     def send(self) -> None:
-        self._move(torch.device("cpu"))
+        self._room = _HostRoom(len(self._bytes), self._device)
+        self._bytes = self._room.bytes.copy_(self._bytes, non_blocking=True)
 
     def view(
         self, dtype: torch.dtype, offset: int, shape: torch.Size, strides: tuple[int, ...]
     ) -> Tensor:
-        if self._is_away:
-            self._move(self._device)
+        if self._room is not None:
+            self._bytes = self._bytes.to(self._device, non_blocking=True, copy=True)
+            self._room = None
         empty = torch.empty(0, dtype=dtype, device=self._device)
         return empty.set_(self._bytes.untyped_storage(), offset, shape, strides)
 
-    def _move(self, device: torch.device) -> None:
-        # On a GPU the copy goes through pinned memory, in order with the kernels of its stream.
-        self._bytes = self._bytes.to(device, non_blocking=True, copy=True)
-        self._is_away = not self._is_away
+
+class _HostRoom:
+    """Host memory for as long as this object lives. For a GPU it is pinned.
+
+    PyTorch reuses pinned memory only once the GPU has read it, so a host that runs ahead would keep
+    pinning more. The next copy on the same stream comes after that read, and can have it at once.
+    """
+
+    # By stream, and by the power of two to which PyTorch rounds their size.
+    _free: ClassVar = defaultdict[tuple[torch.Stream, int], list[Tensor]](list)
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        if device.type != "cuda":
+            self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
+            return
+        rounded = 1 << (size - 1).bit_length()
+        free = self._free[torch.accelerator.current_stream(device), rounded]
+        if not free:
+            free.append(torch.empty(rounded, dtype=torch.uint8, device="cpu", pin_memory=True))
+        weakref.finalize(self, free.append, whole := free.pop())
+        self.bytes = whole[:size]

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshplan._apply import failures, hooks, ranks
+from meshplan._apply import hooks, ranks
 from meshplan._apply.batch import BatchReader
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.root import Result
+from meshplan._apply.samples import Samples
 from meshplan._apply.traces import Found, Traces
 from meshplan._apply.variants import Variants
 from meshplan._apply.weights import Weights
@@ -35,11 +36,12 @@ class Stepper:
     ) -> None:
         self._batch, self._traces, self._variants = batch, traces, variants
         self._weights, self._mesh = weights, mesh
+        self._samples = Samples()
         self._draws = False  # The model draws random numbers in Python.
 
     def follow_model(self) -> None:
         """Takes over the tensors that the user has put in the model since the last call."""
-        with failures.agreeing() as claims:
+        with self._samples.agreeing(is_last=True) as claims:
             claims[_OTHER_TENSORS] = self._weights.changes()
         self._weights.follow()
 
@@ -79,8 +81,8 @@ class Stepper:
 
         None if the model turns out to draw: the ranks then try again, with the same generators.
         """
-        with failures.agreeing() as claims:
-            batch = self._batch.read(args, kwargs, is_local)
+        with self._samples.agreeing() as claims:
+            batch, shared = self._batch.read(args, kwargs, is_local)
             call = functools.partial(self._batch.as_captured, args, kwargs)
             found = self._traces.find(call, trains, self._mesh.device, may_draw=self._draws)
             if found is None:
@@ -93,7 +95,7 @@ class Stepper:
                 _OTHER_MODELS: (found.digest, numbers),
                 _OTHER_TENSORS: self._weights.changes() if self._traces.has_looked else [],
             }
-            claims |= self._batch.claims(batch, is_local)
+            self._samples.take(shared, is_local)
             if self._mesh.count == 1:
                 names = [x.held.names[0] for x in hooks.hooked(self._weights.stored)]
                 claims[
