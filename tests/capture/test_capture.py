@@ -353,7 +353,7 @@ def scales_by_item(_, x):
 
 
 def skips_by_chance(_, x):
-    if torch.rand([]) < 0.1:  # Here.
+    if torch.randn([]) < 0.1:  # Here.
         return x
     return -x
 

@@ -16,7 +16,7 @@ from meshplan._torch.operators import NEWER_THAN_SERVER
 from tests import zoo
 from tests.compatibility import test_released
 from tests.examples import ROOT
-from tests.model import twins
+from tests.model import parts, twins
 from tests.model.parts import Part
 from tests.model.twins import Net, Twins, batch
 from tests.training import models
@@ -80,6 +80,12 @@ def test_two_ranks_train_as_plain_pytorch(server, tmp_path):
 def test_one_device_trains_as_plain_pytorch(server, monkeypatch, tmp_path):
     monkeypatch.setenv("MESHPLAN_SERVER", server.address)
     trains_saves_and_loads("alone", tmp_path / "checkpoint")
+
+
+@pytest.mark.parametrize("name", parts.ALL)
+def test_the_models_own_gradients_and_effects_hold(name, server, monkeypatch):
+    monkeypatch.setenv("MESHPLAN_SERVER", server.address)
+    Twins("alone", lambda: Net(parts.ALL[name]()), evaluation=False).train(2)
 
 
 def in_the_servers_pytorch(code):

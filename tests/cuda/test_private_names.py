@@ -31,6 +31,7 @@ NAMES = {
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch.ops.aten.add": "_qualified_op_name",
     "torch.ops.aten.add.Tensor": "_opname _schema",
+    "type('Own', (torch.autograd.Function,), {})": "_backward_cls",
     "custom_op": "_opoverload",
     "tensor": "_backward_hooks _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _version",

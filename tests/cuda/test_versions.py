@@ -16,7 +16,7 @@ SUITES = [QUICK, "tests/capture", "tests/compatibility", "tests/job", "tests/mod
 def run_without_a_gpu(*arguments):
     """In a new process, since this one may have the null GPU, whose kernels do nothing."""
     env = {k: x for k, x in os.environ.items() if k not in ("LD_PRELOAD", "LD_LIBRARY_PATH")}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    command = [sys.executable, "-m", "pytest", "-q", *arguments]
     subprocess.run(command, env=env | {"CUDA_VISIBLE_DEVICES": ""}, cwd=ROOT, check=True)
 
 

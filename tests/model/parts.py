@@ -98,6 +98,10 @@ class ThroughNumpy(torch.autograd.Function):
         return gradient * torch.from_numpy(numpy.cos(ctx.saved_tensors[0].detach().numpy())) * 3
 
 
+# Libraries often keep the method, so that no later lookup finds the class.
+reverse, clipped_sign = Reverse.apply, ClippedSign.apply
+
+
 def _hook_on_activation(_, x):
     if x.requires_grad:
         x.register_hook(lambda gradient: gradient.clamp(-0.005, 0.005))
@@ -143,9 +147,9 @@ def _frozen_for_one_call(self, x):
 
 
 GRADIENTS = {
-    "reversal": lambda: Part(lambda self, x: Reverse.apply(x, self.scale), scale=0.5),
+    "reversal": lambda: Part(lambda self, x: reverse(x, self.scale), scale=0.5),
     "binary weights": lambda: Part(
-        lambda self, x: F.linear(x, ClippedSign.apply(self.inner.weight)) / 4, inner=linear()
+        lambda self, x: F.linear(x, clipped_sign(self.inner.weight)) / 4, inner=linear()
     ),
     "auxiliary loss": lambda: Part(lambda _, x: WithAuxiliaryLoss.apply(x, x.square().mean())),
     "own product": lambda: Part(_product, inner=linear()),
@@ -242,11 +246,15 @@ EFFECTS = {
         _lookup, table=nn.Embedding(4, WIDTH, 1, max_norm=1, scale_grad_by_freq=True)
     ),
     "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+    "cumulative batch norm": lambda: nn.BatchNorm1d(WIDTH, momentum=None),
     "spectral norm": lambda: parametrizations.spectral_norm(linear()),
     "old spectral norm": lambda: nn.utils.spectral_norm(linear()),
     "pruned": lambda: prune.l1_unstructured(linear(), "weight", 0.5),
     "random skip": lambda: Part(
         lambda self, x: x if random.random() < 0.5 else x + self.inner(x), inner=linear()
+    ),
+    "layer drop": lambda: Part(
+        lambda self, x: x if torch.rand([]) < 0.5 else x + self.inner(x), inner=linear()
     ),
     "random mix": lambda: Part(lambda _, x: x.lerp(x.sin(), numpy.random.beta(1, 1))),
     "fixed noise": lambda: Part(_fixed_noise),

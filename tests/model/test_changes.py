@@ -1,19 +1,24 @@
 """A change to the model takes effect at the next step."""
 
 import functools
+import os
 import random
 import types
+from unittest import mock
 
 import numpy
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 import meshplan
 from tests.marks import mostly_full
 from tests.model import changes, parts, twins
 from tests.model.parts import Part
 from tests.model.twins import WIDTH, Net, Twins, batch
+from tests.training import models
 
 pytestmark = pytest.mark.usefixtures("default_server")
 
@@ -157,6 +162,58 @@ def test_the_loop_can_read_what_the_model_leaves_in_its_attributes(server, way):
     twins.run(server, way, steered_by_what_it_has_kept)
 
 
+def relu_part():
+    return Part(lambda _, x: F.relu(x))
+
+
+PATCHES = {
+    "that the model names": (relu_part, F, "relu", torch.sin),
+    "that a library's module names": (nn.GELU, F, "gelu", lambda x, **_: x.sin()),
+    "that a library's function names": (relu_part, torch, "relu", torch.sin),
+    "that is a method of tensors": (nn.Identity, torch.Tensor, "tanh", torch.Tensor.sin),
+    "that is an operator": (
+        lambda: Part(lambda _, x: x * 3),
+        torch.Tensor,
+        "__mul__",
+        torch.Tensor.add,
+    ),
+    "of a module that forward makes": (
+        lambda: Part(lambda _, x: nn.Softsign()(x)),
+        nn.Softsign,
+        "forward",
+        lambda _, x: x.sin(),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", PATCHES)
+def test_a_patch_takes_effect_at_once_for_a_function(kind, monkeypatch):
+    make, *patch = PATCHES[kind]
+    both = Twins("alone", lambda: Net(make()))
+    both.train()
+    monkeypatch.setattr(*patch)
+    both.train()
+
+
+def test_patches_to_transformers_take_effect_at_once(monkeypatch):
+    llama = functools.partial(models.tiny, seq=8, num_hidden_layers=1)
+    both = Twins("alone", lambda: llama()[0], lambda _: llama()[2], evaluation=False)
+    both.train()
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x * 30)
+    both.train()
+    with mock.patch.dict(modeling_llama.ALL_ATTENTION_FUNCTIONS._local_mapping):
+        modeling_llama.ALL_ATTENTION_FUNCTIONS["sdpa"] = lambda _, q, *x, **k: (q.mT, None)
+        both.train()
+
+
+def test_an_environment_variable_takes_effect_at_once(monkeypatch):
+    both = Twins("alone", lambda: Net(Part(lambda _, x: x * float(os.getenv("GAIN", 1)))))
+    both.train()
+    for value in "2", "3":
+        monkeypatch.setenv("GAIN", value)
+        both.train()
+
+
 def test_what_no_guard_can_see_is_found_by_a_later_trace(tmp_path):
     (path := tmp_path / "scale").write_text("1")
     both = Twins("alone", lambda: Net(Part(lambda _, x: x * float(path.read_text()))))
@@ -202,7 +259,30 @@ def test_a_saved_plan_runs_the_model_that_it_is_given(tmp_path):
     twins.make_plan("alone", Net(nn.ReLU()), batch(0)).save(tmp_path / "plan.pb")
     model = Net(nn.GELU())
     expected = model(**batch(0))
-    planned = meshplan.apply(model, meshplan.Plan.load(tmp_path / "plan.pb"))
+    with pytest.warns(UserWarning, match="other code.*aten.gelu in 'early.0'"):
+        planned = meshplan.apply(model, meshplan.Plan.load(tmp_path / "plan.pb"))
+    torch.testing.assert_close(planned.step(**batch(0)), expected.detach())
+
+
+class Nested(Net):
+    def forward(self, pair, options):
+        return super().forward(*pair) * options["weight"]
+
+
+def test_apply_notices_other_code_behind_nested_arguments(client):
+    args = tuple(batch(0).values()), {"weight": 0.5}
+    plan = client.plan(meshplan.capture(Nested(nn.ReLU()), args), "cpu:1x1")
+    with pytest.warns(UserWarning, match="aten.gelu"):
+        meshplan.apply(Nested(nn.GELU()), plan)
+
+
+@pytest.mark.filterwarnings("error:the plan was made")
+def test_apply_traces_in_place_of_the_first_step_and_allows_for_eval_mode(monkeypatch):
+    plan = twins.make_plan("alone", with_settings(), batch(0))
+    meshplan.apply(with_settings().eval(), plan)
+    expected = (model := with_settings())(**batch(0))
+    planned = meshplan.apply(model, plan)
+    monkeypatch.setattr(torch.export, "export", None)
     torch.testing.assert_close(planned.step(**batch(0)), expected.detach())
 
 

@@ -45,6 +45,11 @@ def branches_on_a_value(_, x):
     return x if x.sum() > 0 else -x
 
 
+def branches_on_rand_after_dropout(_, x):
+    x = torch.dropout(x, 0.5, True)
+    return x if torch.rand([]) < 0.5 else -x
+
+
 def keeps_a_number(self, x):
     self.last = x.mean().item()
     return x
@@ -91,6 +96,7 @@ def leaves_a_layer_frozen(self, x):
         (draws_from_its_generator, "'early.0'.*Leave `generator` out"),
         (draws_from_a_new_seed, "'early.0'.*Leave `generator` out"),
         (branches_on_a_value, "'early.0'.*torch.where"),
+        (branches_on_rand_after_dropout, "'early.0'.*random number"),
         (keeps_a_number, "'early.0'.*early.0.last.*Keep the tensor"),
         (counts_in_an_array, "'early.0'.*NumPy array.*buffer"),
         (writes_into_a_global, "'early.0'.*Make it a buffer"),

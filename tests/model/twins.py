@@ -50,7 +50,7 @@ def seed(number):
 
 def run(server, way, function, *args):
     """Calls `function(way, *args)` on each rank that this way of training needs."""
-    return on_gloo(1 if way == "alone" else 2, _with_server, server.address, function, way, *args)
+    return on_gloo(1 if way == "alone" else 2, with_server, server.address, function, way, *args)
 
 
 def run_each(server, way, cases):
@@ -62,7 +62,7 @@ def use_server(address):
     os.environ["MESHPLAN_SERVER"] = address
 
 
-def _with_server(address, function, *args):
+def with_server(address, function, *args):
     use_server(address)
     return function(*args)
 
@@ -82,7 +82,8 @@ def make_plan(way, model, example, precision=None, per_micro_batch=False, **capt
     options = {"precision": precision, "per_micro_batch": per_micro_batch}
     with meshplan.Client() as client:
         if layout := way if isinstance(way, dict) else LAYOUTS.get(way):
-            return client.estimate(graph, "cpu:1x2", layout, advise=False, **options)
+            cluster = f"cpu:1x{torch.distributed.get_world_size()}"
+            return client.estimate(graph, cluster, layout, advise=False, **options)
         if way == "alone":
             return client.plan(graph, "cpu:1x1", **options)
         return client.plan(graph, _slow_devices(client, graph), mesh=(2,), **options)

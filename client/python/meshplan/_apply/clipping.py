@@ -14,6 +14,7 @@ from torch import Tensor
 
 from meshplan._apply.groups import local
 from meshplan._apply.ranks import has_peers, rank
+from meshplan._apply.stage_gradients import plain
 from meshplan._apply.weights import Stored, Weights
 from meshplan._errors import require
 from meshplan._torch.modules import wrap_total_norm
@@ -58,7 +59,7 @@ def _over_stages(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def total_norm(
         tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
     ) -> Tensor:
-        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        tensors = [*map(plain, [tensors] if isinstance(tensors, Tensor) else tensors)]
         for weights, device in _PIPELINED.items():
             is_first = {id(x.tensor.grad): x.shard.is_first for x in weights.stored.values()}
             # A rank whose stages have none of the parameters must take part too.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshplan._apply import dtensors
+from meshplan._apply import dtensors, stage_gradients
 from meshplan._torch import tensors
 
 
@@ -50,10 +50,11 @@ class Forwarding(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        return self._target.grad
+        return stage_gradients.as_read(self, self._target.grad)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
+        value = stage_gradients.plain(value)
         if value is not None and not isinstance(value, DTensor):
             value = torch.empty_like(self._target).copy_(value)
         self._target.grad = value

@@ -1,6 +1,9 @@
 """Finds the trace that stands for the model as it is now."""
 
+import ast
 import contextlib
+import functools
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +54,7 @@ class Traces:
     ) -> None:
         program = plan.program
         self.planned = plan.graph if plan.HasField("graph") else None
-        self.has_looked = False
+        self.has_looked = True
         self._model, self._plan = model, plan
         tensors = {held.names[0]: held.tensor for held in held_tensors(model)}
         self._device = device_of(tensors.values())
@@ -64,10 +67,13 @@ class Traces:
             plan.graph.loss_key,
             Rules(_rules_in(plan.graph) if rules is None else rules),
         )
-        self._tracer = Tracer(model, options, is_for_steps=True)
+        self._new_tracer = functools.partial(Tracer, model, options, is_for_steps=True)
+        self._tracer = self._new_tracer()
         self._known = {trains: deque[Found](maxlen=MAX_VARIANTS) for trains in (True, False)}
         self._calls = {True: 0, False: 0}
         self._generators = Generators()
+        if rules is None and self.planned is not None:  # Otherwise it has just been captured.
+            self._compare_with(self.planned)
 
     def find(self, call: Call, trains: bool, device: torch.device, may_draw: bool) -> Found | None:
         """Makes the trace's draws, or if it may not returns None. The step runs on `device`."""
@@ -114,6 +120,28 @@ class Traces:
                 "state in an attribute of a module"
             )
 
+    def _compare_with(self, planned: graph_pb2.Graph) -> None:
+        """Warns of a plan for other code. It is no error, since the model may still change."""
+        try:
+            found = self._trace(lambda: _likely_call(planned), True, planned.autocast)
+        except (ValueError, SyntaxError):  # The call was another, or the first step will refuse.
+            self._tracer = self._new_tracer()
+            return
+        if found.digest == identity.digest(planned) and not found.trace.draws:
+            self._known[True].append(found)
+            return
+        self._tracer = (
+            self._new_tracer()
+        )  # A number that changes before the first step is no input.
+        expected = planned if self._model.training else planned.evaluation
+        if expected.nodes and found.digest != identity.digest(expected) and not found.trace.draws:
+            warnings.warn(
+                "the plan was made for another model or for other code: this one differs in "
+                f"{identity.difference(expected, found.trace.graph)}. The first step will ask a "
+                "server for a program that fits it",
+                stacklevel=5,
+            )
+
     def _autocast(self, device: torch.device) -> str:
         """The caller's, or else the capture's. A precision has already done the same."""
         planned = "" if self.planned is None else self.planned.autocast
@@ -145,6 +173,30 @@ class Traces:
             if identity.fingerprint_in_format_1(graph) == self._plan.graph_fingerprint:
                 return graph
         return None
+
+
+def _likely_call(graph: graph_pb2.Graph) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The captured call, if it had only tuples and dicts. A graph does not say which they were."""
+    leaves = {
+        x.argument: meta_tensor(x.type).requires_grad_(x.requires_grad)
+        for x in graph.inputs
+        if x.argument
+    }
+    leaves |= {x.argument: ast.literal_eval(x.value) for x in graph.fixed_arguments}
+    tree: dict[str, Any] = {}
+    for place, leaf in leaves.items():
+        *outer, last = place.split(".")
+        functools.reduce(lambda inner, key: inner.setdefault(key, {}), outer, tree)[last] = leaf
+
+    def built(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        if all(key.isdigit() for key in node):
+            return tuple(built(node[key]) for key in sorted(node, key=int))
+        return {key: built(x) for key, x in node.items()}
+
+    keywords = {key: built(tree.pop(key)) for key in list(tree) if not key.isdigit()}
+    return built(tree), keywords
 
 
 def _rules_in(graph: graph_pb2.Graph) -> dict[str, Rule]:

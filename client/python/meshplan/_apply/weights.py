@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshplan._apply import dtensors, matching, ranks, shards, structure
+from meshplan._apply import dtensors, matching, ranks, shards, stage_gradients, structure
 from meshplan._apply.homes import Home, homes_in
 from meshplan._apply.mesh import Mesh
 from meshplan._apply.parameters import become, data_of
@@ -202,6 +202,8 @@ class Weights:
     def _settle(self, held: Held, room: Tensor) -> None:
         self.version += room is not data_of(held.tensor) and isinstance(room, nn.Parameter)
         become(held.tensor, room)
+        if self._mesh.count > 1 and held.kind == graph_pb2.INPUT_KIND_PARAMETER:
+            stage_gradients.watch(held.tensor, self._model)
         self.stored[held.names[0]] = Stored(held, data_of(held.tensor), self._shard(held))
 
     def _replacements(self, found: Iterable[Held]) -> Iterator[tuple[str, Home]]:

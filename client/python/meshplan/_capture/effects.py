@@ -5,7 +5,7 @@
 | sets a flag, a counter or anything else without tensors | sets it when it ends |
 | leaves a tensor in a buffer, or in an attribute that it has read | does the same |
 | leaves a scalar, or a small tensor without a gradient, in another attribute | does the same |
-| leaves other tensors, which no later pass reads | does nothing |
+| leaves other tensors, which no later pass reads | leaves an object whose use raises |
 | leaves other tensors for a later pass, or adds to a list each time | is refused |
 | keeps a tensor's `.item()`, changes an array or uses an iterator | is refused |
 """
@@ -24,7 +24,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from meshplan._capture import diagnose, folding, markers
+from meshplan._capture.discarded import discarded
 from meshplan._capture.givens import Givens
+from meshplan._state import held_tensors
+from meshplan._torch import pytree
 from meshplan._torch.modules import global_hooks
 from meshplan._torch.tensors import storage_id
 from meshplan._torch.tracing import FakeTensor
@@ -32,6 +35,7 @@ from meshplan._watch import numbers
 from meshplan._watch.arrays import stamp
 from meshplan._watch.chance import Draws, Generators
 from meshplan._watch.numbers import Condition, Formula, Number, formula_of, is_number
+from meshplan._watch.surroundings import recording_environment
 from meshplan._watch.tables import MISSING, Kind, Snapshot, Table, is_plain
 
 _DRAWS = (
@@ -58,6 +62,7 @@ class Effects:
 
     Attributes:
         counters: The paths of the numbers that the pass has read and then changed.
+        environment: The names of the variables that it has looked up.
         leftovers: The tables with changes that no assignment repeats, and a later pass might read.
     """
 
@@ -68,10 +73,12 @@ class Effects:
         self.assignments: list[Assignment] = []
         self.conditions: list[Condition] = []
         self.counters: set[str] = set()
+        self.environment: set[str] = set()
         self.leftovers: list[Table] = []
         self.draws = Draws()
         self._model, self._changing, self._givens = model, changing, givens
-        self._generators = Generators([torch.default_generator, *self.snapshot.leaves])
+        self._generators = Generators(self.snapshot.leaves)
+        self._own = {id(held.tensor) for held in held_tensors(model)}
         self._first_states = self._generators.states()
         self._advances = False  # It assigns something that it has read.
         self._numbers_kept: list[tuple[Table, Any]] = []
@@ -92,11 +99,12 @@ class Effects:
             stack.enter_context(self.snapshot.recording())
             stack.enter_context(self.draws.recording(self.conditions))
             stack.enter_context(numbers.with_math())
+            stack.enter_context(recording_environment(self.environment))
             yield
 
     def collect(self) -> None:
         """Sorts out what the pass has changed. Call it when that has ended."""
-        reached, tensors = self.snapshot.reached(), []
+        reached, tensors, others = self.snapshot.reached(), [], []
         for table, keys in self.snapshot.changes().items():
             now = table.contents()
             is_resized = isinstance(table.owner, list | deque | set) and len(now) != len(
@@ -116,8 +124,9 @@ class Effects:
                     self._advances |= was_read
                     if was_read and is_number(value):
                         self.counters.add(table.path_of(key))
-                elif was_read:
-                    self.leftovers.append(table)
+                else:
+                    self.leftovers += [table] * was_read
+                    others.append((table, key, value, was_read))
                 if isinstance(value, _SYMBOLS):
                     self._numbers_kept.append((table, key))
         state = folding.input_storages()
@@ -125,13 +134,27 @@ class Effects:
             is_input = storage_id(tensor) in state
             # A flag that is now set may keep the next pass from computing the tensor again.
             is_cache = self._advances and not tensor.requires_grad
-            is_logged = tensor.ndim == 0 or (
+            is_logged = (tensor.ndim == 0 and not tensor.retains_grad) or (
                 not tensor.requires_grad and tensor.nbytes <= _MAX_KEPT_BYTES
             )
             if was_read or is_cache or (is_logged and not is_input):
                 with torch.no_grad():
                     self._givens.add(tensor.shape, tensor.dtype).copy_(tensor)
                 self.assignments.append(Assignment(table, key, given=self._givens.all[-1].name))
+            else:
+                others.append((table, key, tensor, was_read))
+        self._discard([each for each in others if not isinstance(each[0].owner, set)])
+
+    def _discard(self, entries: Collection[tuple[Table, Any, Any, bool]]) -> None:
+        """Keeps code outside the model from taking what is there now for the result of a step."""
+        varying = folding.storages_of(list(_varying(markers.traced_graph()))) if entries else ()
+        for table, key, value, was_read in entries:
+            leaves = Snapshot({"": value}, enters_modules=False).leaves
+            made = [x for x in leaves if isinstance(x, FakeTensor) and id(x) not in self._own]
+            # The next pass may look for a constant that this one has cached.
+            if any(not was_read or storage_id(x) in varying for x in made):
+                formula = _discarding(value, table.path_of(key))
+                self.assignments.append(Assignment(table, key, formula))
 
     def check_repeatable(self, run: Callable[[], object]) -> None:
         """Refuses what changes Python's state in a way that a step cannot. `run` is the pass."""
@@ -238,6 +261,14 @@ def assign(assignments: Collection[Assignment], inputs: Mapping[str, Tensor]) ->
             old.copy_(value)  # So that guards find the buffer that they know.
         elif value is not MISSING or old is not MISSING:
             each.table.put(each.key, value)
+
+
+def _discarding(value: Any, path: str) -> Formula:
+    """Lists and dicts are made anew, since the user may clear them."""
+    stand_in = discarded(path)
+    leaves, structure = pytree.tree_flatten(value, lambda x: type(x) not in (tuple, list, dict))
+    leaves = [x if outlives_trace(x) and type(x) is not Number else stand_in for x in leaves]
+    return functools.partial(pytree.tree_unflatten, leaves, structure)
 
 
 def _set(table: Table, key: Any, value: Any) -> None:

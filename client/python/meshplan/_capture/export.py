@@ -15,7 +15,7 @@ from meshplan import _arguments
 from meshplan._capture import diagnose
 from meshplan._state import Held, held_tensors
 from meshplan._torch.modules import without_buffer_hooks
-from meshplan._torch.tracing import FakeTensor, FakeTensorMode, modes_as_nodes
+from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
 
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
 
@@ -92,6 +92,7 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
         _restoring(model),
         _training_defaults(example.device),
         modes_as_nodes(),
+        lists_through_items(),
         diagnose.explaining_errors(model),
     ):
         for held in state:

@@ -14,13 +14,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import Function, FunctionCtx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from meshplan._capture import folding, markers, opaque
 from meshplan._capture.diagnose import Uncapturable
-from meshplan._torch.tracing import BaseFunction
+from meshplan._torch.functions import replacing_apply
 from meshplan._watch.tables import Snapshot
 
 _GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
@@ -62,17 +62,17 @@ class Gradients(TorchFunctionMode):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def is_users(function: Any) -> bool:
             # That of a custom operator stays with the operator.
-            if function.__name__.startswith("GeneratedBackwardFor_") or opaque.is_running():
-                return super(BaseFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
-            return self._apply(function, args, kwargs)
+            return not (
+                function.__name__.startswith("GeneratedBackwardFor_") or opaque.is_running()
+            )
 
         def module_hooks(*args: Any) -> Any:
             return opaque.ModuleHooks(self._add_call, *args)
 
         with (
-            mock.patch.object(BaseFunction, "apply", classmethod(apply), create=True),
+            replacing_apply(is_users, self._apply),
             mock.patch.object(nn.modules.module, "BackwardHook", module_hooks),
             self,
         ):
@@ -127,7 +127,7 @@ class Gradients(TorchFunctionMode):
 
         context = _Context(tuple(has_gradient and getattr(x, "requires_grad", False) for x in args))
         with self._tracing(function, Snapshot({})), torch.no_grad():
-            if function.setup_context is BaseFunction.setup_context:
+            if function.setup_context is Function.setup_context:
                 result = function.forward(context, *args, **kwargs)
             else:
                 function.setup_context(context, args, result := function.forward(*args, **kwargs))
@@ -140,9 +140,9 @@ class Gradients(TorchFunctionMode):
 
         def backward(gradients: list[Tensor]) -> list[Any]:
             given = iter(gradients)
-            found = (
-                function.vjp if function.backward is BaseFunction.backward else function.backward
-            )(context, *(next(given) if i in values else _zeros(x) for i, x in enumerate(raw)))
+            found = (function.vjp if function.backward is Function.backward else function.backward)(
+                context, *(next(given) if i in values else _zeros(x) for i, x in enumerate(raw))
+            )
             found = found if isinstance(found, tuple) else (found,)
             return [found[i] for i, arg in enumerate(args) if isinstance(arg, Tensor)]
 

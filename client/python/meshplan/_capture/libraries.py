@@ -1,6 +1,7 @@
 """Makes libraries take the branches under capture that they take in eager training."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,6 +9,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from meshplan._capture import folding, markers
 from meshplan._torch import modules
@@ -30,6 +32,9 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(known, grouped_mm=_routed_experts))
         # PyTorch's check of a fake grouped product is stricter than its kernels are.
         stack.enter_context(with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm))
+        # A batch norm without a momentum reads its count of batches in Python.
+        forward = _with_cumulative_average(modules.BatchNorm.forward)
+        stack.enter_context(mock.patch.object(modules.BatchNorm, "forward", forward))
 
         for module in {type(each).__module__ for each in model.modules()}:
             # The size of a `bincount` depends on the values, but no token has an unknown expert.
@@ -54,6 +59,22 @@ def keeps_float32(model: nn.Module) -> Callable[[str], bool]:
     """Whether transformers holds the module of this path in float32, whatever the model's dtype."""
     names = {x for each in model.modules() for x in modules.float32_submodules(each)}
     return lambda path: any(f".{name}." in f".{path}." for name in names)
+
+
+def _with_cumulative_average(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(stock)
+    def forward(norm: Any, input: Tensor) -> Tensor:
+        if not (norm.training and norm.track_running_stats and norm.momentum is None):
+            return stock(norm, input)
+        with torch.no_grad():
+            others = [dim for dim in range(input.ndim) if dim != 1]
+            variance, mean = torch.var_mean(input.to(norm.running_mean.dtype), others)
+            count = norm.num_batches_tracked.add_(1)
+            norm.running_mean.add_((mean - norm.running_mean) / count)
+            norm.running_var.add_((variance - norm.running_var) / count)
+        return F.batch_norm(input, None, None, norm.weight, norm.bias, True, 0.0, norm.eps)
+
+    return forward
 
 
 def _autocast(

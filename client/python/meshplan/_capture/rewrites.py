@@ -81,6 +81,8 @@ class Rewrites(TorchFunctionMode):
         ):
             with tracing.outside_trace():  # Every pass draws the same.
                 return func(*args, **kwargs)
+        if any(isinstance(x, tracing.Generator) for x in (*args, *kwargs.values())):
+            raise Uncapturable("it draws from a generator of its own. Leave `generator` out")
         if func in (_GET_DATA, Tensor.detach):
             aliases = self._aliases.setdefault(id(args[0]), (args[0], []))[1]
             aliases.append(args[0].detach())

@@ -20,6 +20,7 @@ from meshplan._errors import InvalidRequest
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan._watch.chance import Draws
 from meshplan._watch.guards import Guards
+from meshplan._watch.surroundings import library_entries
 from meshplan._watch.tables import Kind
 from meshplan.v1 import graph_pb2
 
@@ -61,6 +62,7 @@ class Tracer:
         self._first_numbers: dict[str, Any] = {}
         self._changing: set[str] = set()
         self._opaque: set[Hashable] = set()
+        self._branches_on_rand = False
         self._has_scalar_loss = is_for_steps  # A model that is only analysed needs none.
 
     def trace(self, example: Example, in_eval_mode: bool = False) -> Trace:
@@ -82,6 +84,9 @@ class Tracer:
                 if error.key in self._opaque:
                     raise InvalidRequest(f"cannot capture the backward of {error.key}") from None
                 self._opaque.add(error.key)
+                continue
+            except folding.BranchOnRand:
+                self._branches_on_rand = True
                 continue
             first = self._first_numbers
             found = {k for k, x in trace.guards.numbers.items() if first.setdefault(k, x) != x}
@@ -114,7 +119,11 @@ class Tracer:
                     effects.watching(),
                     Rewrites(model) as rewrites,
                     rewrites.watching_generators(),
-                    folding.Folding(),
+                    folding.Folding(
+                        givens,
+                        effects.conditions,
+                        effects.draws if self._branches_on_rand else None,
+                    ),
                     gradients.recording(),
                     givens,
                 ):
@@ -162,7 +171,14 @@ class Tracer:
                 keys.discard("training")
         trace = Trace(
             graph,
-            Guards(reached, model.modules(), set(changing), effects.conditions),
+            Guards(
+                reached,
+                model.modules(),
+                set(changing),
+                effects.conditions,
+                library_entries(effects.snapshot.functions),
+                effects.environment,
+            ),
             effects.draws,
             givens.all,
             effects.assignments,

@@ -127,10 +127,6 @@ class Writer:
         """Adds a tensor that is no attribute of a module, such as a literal, with its elements."""
         reader = next(iter(node.users), node)
         is_plain = type(tensor) is Tensor and not (tensor.is_meta or tensor.requires_grad)
-        if isinstance(tensor, torch.Generator):
-            raise diagnose.refusal(
-                "it draws from a generator of its own. Leave `generator` out", reader
-            )
         if not is_plain or tensor.nbytes > _MAX_CONSTANT_BYTES:
             raise diagnose.refusal(
                 "it reads a tensor that is neither an argument nor a small constant. Register it "

@@ -59,12 +59,7 @@ class _Dispatcher(OpDispatcher):
         self, op_call: OpOverload, args: Sequence[Any], kwargs: Any, *rest: Any, **named: Any
     ) -> object:
         propagate: Any = super()._propagate_op_sharding_dispatch_slow_path
-        try:
-            return propagate(op_call, args, kwargs, *rest, **named)
-        except RuntimeError:
-            if not self.recover(op_call, args):
-                raise
-        return op_call(*args, **kwargs)
+        return self.recovering(propagate, op_call, args, kwargs, *rest, **named)
 
     def _dispatch_get_local_results_slow_path(
         self, op_call: OpOverload, args: Sequence[Any], op_info: Any
@@ -80,5 +75,15 @@ class _Dispatcher(OpDispatcher):
             if not isinstance(target, DTensor):
                 return target
             self.check_write(op_call, target)
-        finish: Any = super()._dispatch_fast_path_python_tail
-        return finish(op_call, args, *rest, **named)
+        finish: Any = super()._dispatch_fast_path_python_tail  # In 2.11 only this one raises.
+        return self.recovering(finish, op_call, args, *rest, **named)
+
+    def recovering(
+        self, stock: Any, op: OpOverload, args: Sequence[Any], kwargs: Any, *rest: Any, **named: Any
+    ) -> object:
+        try:
+            return stock(op, args, kwargs, *rest, **named)
+        except RuntimeError:
+            if not self.recover(op, args):
+                raise
+        return op(*args, **kwargs)

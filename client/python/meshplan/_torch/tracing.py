@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._C import Generator
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
 from torch._subclasses.fake_tensor import (
@@ -15,11 +15,9 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     unset_fake_temporarily,
 )
-from torch.autograd.function import _SingleLevelFunction as BaseFunction
 from torch.utils import _python_dispatch
 
 __all__ = [
-    "BaseFunction",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
@@ -64,6 +62,15 @@ def modes_as_nodes() -> Iterator[None]:
 def choosing_frames(choose: Callable[[traceback.StackSummary], traceback.StackSummary]) -> _Patch:
     """`choose` picks those that a node keeps of the stack."""
     return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", staticmethod(choose))
+
+
+def lists_through_items() -> _Patch:
+    """A function mode sees each element of a fake tensor's `tolist`, which 2.16 would hide."""
+
+    def tolist(tensor: Tensor) -> Any:
+        return [row.tolist() for row in tensor] if tensor.ndim else tensor.item()
+
+    return mock.patch.object(FakeTensor, "tolist", tolist)
 
 
 def with_fake_kernel(op: Any, kernel: Callable[..., Any]) -> _Patch:

@@ -29,10 +29,11 @@ _Access = tuple[Callable[[], Any], Callable[[Any], Any]]  # To a generator's sta
 
 
 class Generators:
-    """Python's and NumPy's global generators, and those among some objects."""
+    """The global generators of Python, NumPy and PyTorch's CPU, and those among some objects."""
 
     def __init__(self, objects: Iterable[Any] = ()) -> None:
-        found = map(_access, (random._inst, numpy.random.mtrand._rand, *objects))
+        shared = random._inst, numpy.random.mtrand._rand, torch.default_generator
+        found = map(_access, (*shared, *objects))
         self._access = [each for each in found if each is not None]
 
     def states(self) -> list[bytes]:
@@ -65,25 +66,35 @@ class Draws:
 
     @contextlib.contextmanager
     def recording(self, conditions: list[Condition]) -> Iterator[None]:
-        def draw(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            formulas = [formula_of(each) for each in args]
-
-            def call() -> Any:
-                return function(*(each() for each in formulas), **kwargs)
-
-            if not is_number(value := call()):
-                return value
-            self._calls.append(call)
-            self._values.append(value)
-            return Number(
-                functools.partial(self._values.__getitem__, len(self._values) - 1), conditions
-            )
-
         with contextlib.ExitStack() as stack:
             for module, names in _DRAWS.items():
-                patches: Any = {x: functools.partial(draw, getattr(module, x)) for x in names}
+                patches: Any = {
+                    x: functools.partial(self.draw, conditions, getattr(module, x)) for x in names
+                }
                 stack.enter_context(mock.patch.multiple(module, **patches))
             yield
+
+    def draw(
+        self,
+        conditions: list[Condition],
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Calls the function, and if it gives a single number has each step call it again."""
+        formulas = [formula_of(each) for each in args]
+
+        def call() -> Any:
+            return function(*(each() for each in formulas), **kwargs)
+
+        if not is_number(value := call()):
+            return value
+        self._calls.append(call)
+        self._values.append(value)
+        return Number(
+            functools.partial(self._values.__getitem__, len(self._values) - 1), conditions
+        )
 
     def make(self) -> None:
         """Draws them again, from where the generators are now."""
@@ -96,7 +107,7 @@ class Draws:
         for _ in range(_SAMPLES if self else 0):
             self.make()
             with contextlib.suppress(ArithmeticError, ValueError):  # It lies on another branch.
-                outcomes.add(tuple(formula() for formula, _ in conditions))
+                outcomes.add(repr([formula() for formula, _ in conditions]))
         return len(outcomes) > _MAX_OUTCOMES
 
 

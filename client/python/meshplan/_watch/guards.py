@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -28,8 +29,11 @@ class Guards:
         modules: Iterable[nn.Module] = (),
         changing: Collection[str] = (),
         conditions: Sequence[Condition] = (),
+        libraries: Reached | None = None,
+        environment: Iterable[str] = (),
     ) -> None:
         """Takes the values as they are now. `changing` are the paths of numbers that may vary."""
+        libraries = libraries or {}
         self._slots: list[tuple[Table, Any]] = []
         self._changing: list[tuple[Table, Any, type]] = []
         self.numbers: dict[str, Any] = {}
@@ -42,9 +46,11 @@ class Guards:
                     self._changing.append((table, key, type(value)))
                 elif value is not MISSING or not _is_member(table, key):
                     self._slots.append((table, key))
+        self._slots += [(table, key) for table, keys in libraries.items() for key in keys]
+        self._environment = {name: os.environ.get(name) for name in environment}
         self._getters = [table.getter() for table, _ in self._slots]
         self._keys = [key for _, key in self._slots]
-        self._sized = [table for table in reached if not table.is_namespace]
+        self._sized = [table for table in (*reached, *libraries) if not table.is_namespace]
         self._containers = [table.owner for table in self._sized]
         self._sizes = list(map(len, self._containers))
         self._modules = list(modules)
@@ -62,6 +68,7 @@ class Guards:
             and list(map(_TYPE_OF, self._inputs)) == self._types
             and list(map(stamp, self._literals)) == self._stamps
             and self._numbers_hold()
+            and self._changed_variable() is None
         )
 
     def change(self) -> str | None:
@@ -87,6 +94,8 @@ class Guards:
             return "a module's class"
         if list(map(stamp, self._literals)) != self._stamps:
             return "an array, or a tensor that is no attribute of a module"
+        if (name := self._changed_variable()) is not None:
+            return f"the environment variable {name}"
         if not self._numbers_hold():
             return " or ".join(table.path_of(key) for table, key, _ in self._changing)
         self._take(values)
@@ -105,6 +114,9 @@ class Guards:
         known = set(map(id, self._inputs))
         self._literals = [x for x in arrays_in(values) if id(x) not in known]
         self._stamps = list(map(stamp, self._literals))
+
+    def _changed_variable(self) -> str | None:
+        return next((k for k, x in self._environment.items() if os.environ.get(k) != x), None)
 
     def _numbers_hold(self) -> bool:
         try:

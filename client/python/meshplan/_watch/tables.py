@@ -21,7 +21,7 @@ from meshplan._torch.modules import MEMBERS
 MISSING: Any = object()  # The value of a key that a table lacks.
 
 # A model may lead to a trainer, and that to a data set. What lies beyond is not watched.
-_MAX_DEPTH, _MAX_ITEMS = 8, 4096
+MAX_DEPTH, _MAX_ITEMS = 8, 4096
 _HEAP_TYPE = 1 << 9  # The flag of a class whose methods can be replaced.
 _PLAIN = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -94,6 +94,8 @@ class Table:
             delattr(self.owner, key) if value is MISSING else setattr(self.owner, key, value)
         elif value is MISSING:
             del self.owner[key]
+        elif isinstance(self.owner, list | deque) and key >= len(self.owner):
+            self.owner.append(value)
         else:
             self.owner[key] = value
 
@@ -133,6 +135,7 @@ class Snapshot:
 
     Attributes:
         leaves: The objects that were found and are neither plain nor followed, such as tensors.
+        functions: Those that the latest call of `reached` has come to.
     """
 
     def __init__(self, roots: Mapping[str, Any], enters_modules: bool = True) -> None:
@@ -160,14 +163,16 @@ class Snapshot:
     def reached(self, skipped: Iterable[Any] = ()) -> Reached:
         """What the recorded reads lead to in the saved contents, without the `skipped` objects."""
         found: Reached = {}
+        self.functions: list[types.FunctionType] = []
         seen = set(map(id, skipped))
         pending = deque((path, value, 0, False) for path, value in self._roots.items())
         while pending:
             path, value, depth, in_module = pending.popleft()
-            if id(value) in seen or depth > _MAX_DEPTH:
+            if id(value) in seen or depth > MAX_DEPTH:
                 continue
             seen.add(id(value))
-            pending.extend((path, part, depth + 1, False) for part in _fixed_parts(value))
+            self.functions += [value] * isinstance(value, types.FunctionType)
+            pending.extend((path, part, depth + 1, False) for part in fixed_parts(value))
             for table, keys in self._tables_of(value, path, in_module, seen):
                 known = found.setdefault(table, set())
                 for key in [key for key in keys if key not in known]:
@@ -216,19 +221,19 @@ class Snapshot:
                 own.saved,
             )
         elif isinstance(value, types.FunctionType):
-            if _is_users(value.__code__.co_filename):
-                names, attributes = _names(value.__code__, skipped)
+            if is_users(value.__code__.co_filename):
+                names, attributes = names_in(value.__code__, skipped)
                 yield (scope := table(value.__globals__, value.__module__)), names
                 for name, cell in zip(
                     value.__code__.co_freevars, value.__closure__ or (), strict=True
                 ):
                     yield table(cell, f"{value.__qualname__}.{name}"), ["cell_contents"]
                 for each in map(scope.saved.get, names):
-                    if isinstance(each, types.ModuleType) and _is_users(vars(each).get("__file__")):
+                    if isinstance(each, types.ModuleType) and is_users(vars(each).get("__file__")):
                         yield table(vars(each), each.__name__), attributes
         elif isinstance(value, type):
             for base in value.__mro__[:-1]:
-                if _is_users(getattr(sys.modules.get(base.__module__), "__file__", "")):
+                if is_users(getattr(sys.modules.get(base.__module__), "__file__", "")):
                     yield (own := table(base, base.__qualname__)), _public(own.saved)
         elif self._is_instance(value):
             if not self._is_complete:
@@ -261,13 +266,15 @@ class Snapshot:
         )
 
 
-def _fixed_parts(value: Any) -> Iterable[Any]:
+def fixed_parts(value: Any) -> Iterable[Any]:
     """What an immutable object leads to."""
     match value:
         case tuple():
             return value[:_MAX_ITEMS]
         case types.MethodType():
             return value.__func__, value.__self__
+        case types.BuiltinMethodType(__self__=type() as owner):  # A Function's `apply`, from 2.14.
+            return [owner]
         case staticmethod() | classmethod():
             return [value.__func__]
         case property():
@@ -283,16 +290,16 @@ def _public(keys: Iterable[str]) -> list[str]:
     return [key for key in keys if not key.endswith("__") or key == "__call__"]
 
 
-def _is_users(file: str | None) -> bool:
+def is_users(file: str | None) -> bool:
     return file is not None and not file.startswith((*_LIBRARIES, "<frozen"))
 
 
-def _names(code: types.CodeType, skipped: Collection[int]) -> tuple[list[str], list[str]]:
+def names_in(code: types.CodeType, skipped: Collection[int]) -> tuple[list[str], list[str]]:
     """The globals that a function and those inside it use, and all their names."""
     names, attributes = set(_globals(code)), set(code.co_names)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType) and id(inner) not in skipped:
-            more, more_attributes = _names(inner, skipped)
+            more, more_attributes = names_in(inner, skipped)
             names.update(more)
             attributes.update(more_attributes)
     return sorted(names), sorted(attributes)
