@@ -18,8 +18,8 @@ CASES = [
     (torch.float16, torch.float16, 4, 20, "flash"),
     (torch.float32, torch.bfloat16, 2, 64, "flash"),  # Under autocast.
     (torch.float32, torch.float32, 4, 64, "efficient"),
-    (torch.float32, torch.float32, 2, 64, "softmax"),
-    (torch.float64, torch.float64, 4, 64, "softmax"),
+    (torch.float32, torch.float32, 2, 64, "tril"),  # No kernel has this mask built in.
+    (torch.float64, torch.float64, 4, 64, "tril"),
 ]
 
 

@@ -16,6 +16,10 @@ from tests.job.tagger import ROWS, Tagger, collate, rows
 from tests.training.test_schedules import Layers, batch, layers_plan
 
 pytestmark = pytest.mark.usefixtures("null_gpu")
+BEFORE_NCCL2 = pytest.mark.skipif(
+    getattr(dist, "ProcessGroupNCCL", None) is getattr(dist, "ProcessGroupNCCL2", False),
+    reason="this backend has one communicator for all calls, and binds a rank to its local GPU",
+)
 
 
 def for_gpus(plan):
@@ -37,7 +41,7 @@ def wrongly(way):
 @pytest.mark.parametrize(
     ("way", "outcome"),
     [
-        ("a batch meets a single call", "hang"),
+        pytest.param("a batch meets a single call", "hang", marks=BEFORE_NCCL2),
         ("both send first", "hang"),
         ("other sizes", "mix up"),
     ],
@@ -132,8 +136,8 @@ def device_after(plan, choice):
     [
         (None, None, [0, 1, 2]),
         ("has used CUDA", None, [0, 1, 2]),
-        ("set_device", None, [2, 1, 0]),
-        ("model", None, [2, 1, 0]),
+        pytest.param("set_device", None, [2, 1, 0], marks=BEFORE_NCCL2),
+        pytest.param("model", None, [2, 1, 0], marks=BEFORE_NCCL2),
         (None, [3, 0, 1], [3, 0, 1]),
     ],
 )

@@ -42,7 +42,8 @@ def attention_from_last(
             *padded, dropout_p, is_causal=True, scale=scale
         )
         return result[..., :width] if padding else result
-    if cuda.can_use_efficient_attention(call):
+    # Only some versions of this kernel take grouped heads, and the plan has not counted on it.
+    if cuda.can_use_efficient_attention(call) and query.size(-3) == key.size(-3):
         has_backward = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         result, *_ = _aten._efficient_attention_forward(
             *(x.transpose(1, 2) for x in operands),

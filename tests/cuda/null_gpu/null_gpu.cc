@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <map>
@@ -21,6 +22,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -90,9 +92,10 @@ int Release(Handle at) {
 // NCCL's. Its name is the same on all of its ranks.
 struct Communicator {
   std::string name;
-  int rank = 0;
+  int rank = 0, size = 0;
   int splits = 0;
 };
+constexpr int kNcclInvalidUsage = 5;
 struct UniqueId {
   char text[128];
 };
@@ -202,6 +205,17 @@ int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned
                                      uint64_t flags, int* status) {
   return cudaGetDriverEntryPoint(name, function, flags, status);
 }
+
+// A newer PyTorch's expandable segments ask NVML about the links between nodes.
+int nvmlInit() { return 0; }
+int nvmlInit_v2() { return 0; }
+int nvmlDeviceGetCount_v2(int* count) { return cudaGetDeviceCount(count); }
+int nvmlDeviceGetHandleByPciBusId_v2(Handle /*bus*/, Handle* device) { return NewHandle(device); }
+int nvmlDeviceGetGpuFabricInfoV() { return 0; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return 0; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return 0; }
+int nvmlDeviceGetComputeRunningProcesses(Handle /*device*/, int* count) { return Answer(count, 0); }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return Answer(version, kCudaVersion); }
 
 int cudaPeekAtLastError() { return last_error; }
 int cudaGetLastError() { return std::exchange(last_error, 0); }
@@ -327,24 +341,40 @@ int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Handle, Handle, Handle,
   return Answer(bytes, 0);
 }
 
-// NCCL moves no data and waits for no rank. Its calls are noted, for a test to match them.
+// NCCL moves no data and its collectives wait for no rank. Its calls are noted, for a test to match
+// them.
 int ncclGetUniqueId(UniqueId* id) {
   *id = {};
-  (std::to_string(getpid()) + "-" + std::to_string(++next_handle)).copy(id->text, sizeof *id - 1);
+  (std::to_string(getpid()) + "-" + std::to_string(next_handle += 16))
+      .copy(id->text, sizeof *id - 1);
   return 0;
 }
 int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank) {
-  *made = new Communicator{id.text, rank};
+  *made = new Communicator{id.text, rank, size};
   return Note("init", id.text, rank, size);
 }
-// A rank that is in no part has a negative color. `key` is its place in the part.
+// A rank that is in no part has a negative color, and `key` is a rank's place in its part. Only the
+// other ranks can tell the part's size, so here they meet, in a file beside the one for the calls.
 int ncclCommSplit(Communicator* whole, int color, int key, Communicator** part) {
-  const std::string name =
-      whole->name + "/" + std::to_string(whole->splits++) + "/" + std::to_string(color);
-  *part = color < 0 ? nullptr : new Communicator{name, key};
+  const char* calls = std::getenv("NULL_GPU_NCCL_CALLS");
+  if (calls == nullptr) return kNcclInvalidUsage;
+  const std::string split = whole->name + "." + std::to_string(whole->splits++);
+  const auto path = std::filesystem::path(calls).replace_filename(split);
+  std::ofstream(path, std::ios::app) << color << '\n';
+  std::vector<int> colors;
+  for (int tries = 0; std::ssize(colors) < whole->size; ++tries) {
+    if (tries == 6000) return kNcclInvalidUsage;
+    usleep(10'000);
+    std::ifstream file(path);
+    colors.assign(std::istream_iterator<int>(file), {});
+  }
+  const auto size = static_cast<int>(std::ranges::count(colors, color));
+  *part = color < 0 ? nullptr : new Communicator{split + "." + std::to_string(color), key, size};
   Note("split", whole->name, whole->rank);
-  return color < 0 ? 0 : Note("join", name, key);
+  return color < 0 ? 0 : Note("init", (*part)->name, key, size);
 }
+int ncclCommCount(Communicator* of, int* size) { return Answer(size, of->size); }
+int ncclCommUserRank(Communicator* of, int* rank) { return Answer(rank, of->rank); }
 int ncclCommGetAsyncError(Handle /*communicator*/, int* error) { return Answer(error, 0); }
 int ncclGroupStart() { return Note("start"); }
 int ncclGroupEnd() { return Note("end"); }
