@@ -3,6 +3,8 @@
 import functools
 import os
 import random
+import sys
+import sysconfig
 import types
 from unittest import mock
 
@@ -199,11 +201,36 @@ def test_patches_to_transformers_take_effect_at_once(monkeypatch):
     llama = functools.partial(models.tiny, seq=8, num_hidden_layers=1)
     both = Twins("alone", lambda: llama()[0], lambda _: llama()[2], evaluation=False)
     both.train()
+    with mock.patch.object(torch.export, "export", None):  # Nothing else there changes.
+        both.train()
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x * 30)
     both.train()
     with mock.patch.dict(modeling_llama.ALL_ATTENTION_FUNCTIONS._local_mapping):
         modeling_llama.ALL_ATTENTION_FUNCTIONS["sdpa"] = lambda _, q, *x, **k: (q.mT, None)
         both.train()
+
+
+LIBRARY = """
+class Settings: gain = 1.0
+settings, calls = Settings(), 0
+settings.gain = 1.0
+def scale(x):
+    global calls
+    calls += 1
+    return x * settings.gain
+"""
+
+
+def test_a_librarys_setting_takes_effect_at_once_and_its_counter_costs_no_trace(monkeypatch):
+    library = types.ModuleType("library")
+    library.__file__ = os.path.join(sysconfig.get_path("purelib"), "library.py")
+    monkeypatch.setitem(sys.modules, "library", library)
+    exec(compile(LIBRARY, library.__file__, "exec"), vars(library))
+    both = Twins("alone", lambda: Net(Part(lambda _, x: library.scale(x))))
+    with mock.patch.object(torch.export, "export", None):
+        both.train(2)
+    library.settings.gain = 2.0
+    both.train()
 
 
 def test_an_environment_variable_takes_effect_at_once(monkeypatch):

@@ -29,6 +29,7 @@ from meshplan._watch.tables import (
 
 _Names = frozenset[str]  # The attributes that some code may ask an object for.
 
+_STANDARD = sys.stdlib_module_names - {"__main__"}
 _UNNAMED = frozenset({"__call__", "forward", "backward"})  # Methods that run without being named.
 _OPERATORS = frozenset(x for x in dir(Tensor) if x.endswith("__") and callable(getattr(Tensor, x)))
 
@@ -88,6 +89,10 @@ class _Walk:
                 self._note(value, path, value, Kind.CONTAINER)
                 yield from ((x, f"{path}[{key!r}]", _UNNAMED) for key, x in value.items())
         elif not isinstance(value, Tensor | nn.Module) and _is_followed(type(value).__module__):
+            own = getattr(value, "__dict__", None)
+            if type(own) is dict:
+                module = sys.modules.get(type(value).__module__)
+                yield from self._entries(own, path, names, names, module)
             owners = value, *type(value).__mro__[:-1]
             held = (x for owner in owners for x in getattr(owner, "__dict__", {}).values())
             yield from ((x, path, names) for x in held if type(x) is dict)
@@ -109,6 +114,8 @@ class _Walk:
     ) -> Iterator[tuple[Any, str, _Names]]:
         entries = vars(owner) if isinstance(owner, type) else owner
         found = [key for key in keys if key in entries]
+        if getattr(module, "__name__", "").partition(".")[0] in _STANDARD:
+            found = [key for key in found if callable(entries[key])]  # And not `sys.stdout`.
         if not is_users(getattr(module, "__file__", None)):  # A snapshot has the user's own.
             self._note(owner, path, found)
         yield from ((entries[key], f"{path}.{key}", names) for key in found)
@@ -124,7 +131,7 @@ def _is_followed(module: str) -> bool:
     package = module.partition(".")[0]
     if package == "torch":
         return module.startswith(("torch.nn.", "torch.functional"))
-    return package == "__main__" or package not in (*sys.stdlib_module_names, "meshplan")
+    return package not in _STANDARD and package != "meshplan"
 
 
 @functools.lru_cache(maxsize=4096)
