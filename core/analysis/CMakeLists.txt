@@ -40,6 +40,7 @@ target_compile_definitions(meshplan_analysis PUBLIC MESHPLAN_FAKE_DEVICE)
 target_sources(
   meshplan_analysis
   PRIVATE analyze.cc
+          caching_allocator.cc
           custom_op.cc
           elementwise.cc
           fake_device.cc
@@ -56,14 +57,17 @@ target_sources(
           kernels/recurrent.cc
           kernels/reduction.cc
           kernels/spatial.cc
+          kernels/workspace.cc
           memory.cc
           replay/account.cc
           replay/checkpoint.cc
           replay/collective.cc
           replay/forward.cc
           replay/fsdp.cc
+          replay/job_events.cc
           replay/offload.cc
           replay/optimizer.cc
+          replay/parameters.cc
           replay/recorder.cc
           replay/repeats.cc
           replay/replay.cc

@@ -15,6 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "core/analysis/kernels/cost.h"
 #include "core/analysis/kernels/meta.h"
+#include "core/analysis/kernels/workspace.h"
 #include "core/analysis/torch_types.h"
 
 namespace meshplan {
@@ -91,8 +92,10 @@ void InstallCuda() {
   static const c10::impl::NoOpDeviceGuardImpl<at::kCUDA> guard;
   static const c10::impl::DeviceGuardImplRegistrar registrar(at::kCUDA, &guard);
   InstallCudaAttentionChoice();
-  // An operator without a kernel for the device is decomposed. This one is never called.
-  Register({"aten::_fused_rms_norm", nullptr}, Key::CUDA);
+  // An operator without a kernel for the device is decomposed. These are never called.
+  for (const char* op : {"aten::_fused_rms_norm", "aten::mish_backward", "aten::silu_backward"}) {
+    Register({op, nullptr}, Key::CUDA);
+  }
 }
 
 // Views of this many pieces would exhaust the real memory, and no node can name them all.
@@ -236,6 +239,9 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
     TORCH_CHECK(false, "the fake device has no kernel for ", message.substr(0, end));
   }
 
+  if (correction_.pace.source != Pace::kMeasured) {
+    memory_.Allocate(WorkspaceBytes(call, stack), &MemoryByKind::workspace_bytes);
+  }
   random_kernels_ += DrawsRandomNumbers(call);
   if (const std::optional<Kernel> kernel = CostOf(call, stack)) Record(*kernel, earlier_bytes);
 }

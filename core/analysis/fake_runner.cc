@@ -8,30 +8,34 @@ namespace {
 
 class FakeRunner : public Runner {
  public:
-  FakeRunner(DeviceType device, const Calibration* calibration)
-      : device_(device), calibration_(calibration) {}
+  explicit FakeRunner(const ReplayDevice& device) : device_(device) {}
 
   absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
-    return TraceOnFakeDevice(graph, device_, calibration_);
+    return TraceOnFakeDevice(graph, device_.type, device_.calibration);
   }
 
   absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
-    return ReplayOnFakeDevice(program, optimizer, device_, calibration_);
+    return ReplayOnFakeDevice(program, optimizer, device_);
   }
 
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
-    return RecordOnFakeDevice(program, optimizer, device_, calibration_);
+    return RecordOnFakeDevice(program, optimizer, device_);
+  }
+
+  absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
+                                                     Optimizer optimizer) override {
+    return ReservedOnFakeDevice(program, optimizer, device_);
   }
 
  private:
-  DeviceType device_;
-  const Calibration* calibration_;
+  ReplayDevice device_;
 };
 
 }  // namespace
 
-std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration) {
-  return std::make_unique<FakeRunner>(device, calibration);
+std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration,
+                                       int64_t blas_workspace_bytes) {
+  return std::make_unique<FakeRunner>(ReplayDevice{device, calibration, blas_workspace_bytes});
 }
 
 }  // namespace meshplan

@@ -13,7 +13,8 @@ namespace meshplan {
 //
 // The first call changes LibTorch for the whole process. Runners are cheap, and different ones may
 // be used on different threads. A calibration must outlive the runner and its traces.
-std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration = nullptr);
+std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration = nullptr,
+                                       int64_t blas_workspace_bytes = 0);
 
 }  // namespace meshplan
 

@@ -38,6 +38,8 @@ Memory::Block& Memory::Block::operator=(Block&& other) noexcept {
   bytes_ = std::exchange(other.bytes_, 0);
   kind_ = other.kind_;
   window_ = other.window_;
+  id_ = other.id_;
+  stream_ = other.stream_;
   return *this;
 }
 
@@ -52,7 +54,7 @@ void Memory::Block::Relabel(Kind kind) {
   kind_ = kind;
 }
 
-Memory::Block Memory::Allocate(int64_t bytes, Kind kind) {
+Memory::Block Memory::Allocate(int64_t bytes, Kind kind, Stream stream) {
   const int64_t total = CheckedSum(live_.total(), bytes);
   live_.*kind += bytes;
   if (total > peak_.total()) peak_ = live_;
@@ -64,6 +66,9 @@ Memory::Block Memory::Allocate(int64_t bytes, Kind kind) {
   block.kind_ = kind;
   block.bytes_ = bytes;
   block.window_ = window_;
+  block.id_ = next_id_++;
+  block.stream_ = stream;
+  List(block, /*is_free=*/false);
   return block;
 }
 
@@ -75,6 +80,12 @@ void Memory::StartWindow() {
 void Memory::Free(const Block& block) {
   live_.*block.kind_ -= block.bytes_;
   if (block.window_ == window_) window_live_bytes_ -= block.bytes_;
+  List(block, /*is_free=*/true);
+}
+
+void Memory::List(const Block& block, bool is_free) {
+  if (lists_events_ && block.bytes_ > 0)
+    events_.push_back({block.bytes_, block.id_, block.stream_, is_free});
 }
 
 }  // namespace meshplan

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 #include <utility>
+#include <vector>
 
+#include "core/analysis/memory_event.h"
 #include "core/graph/runner.h"
 
 namespace meshplan {
@@ -39,6 +41,8 @@ class Memory {
     Kind kind_ = nullptr;
     int64_t bytes_ = 0;
     int64_t window_ = 0;
+    BlockId id_ = 0;
+    Stream stream_ = Stream::kCompute;
   };
 
   Memory() = default;
@@ -46,7 +50,12 @@ class Memory {
   Memory& operator=(const Memory&) = delete;
 
   // Throws if the live bytes overflow.
-  Block Allocate(int64_t bytes, Kind kind = &MemoryByKind::activation_bytes);
+  Block Allocate(int64_t bytes, Kind kind = &MemoryByKind::activation_bytes,
+                 Stream stream = Stream::kCompute);
+
+  // From now on it lists its events. `TakeEvents` returns those since its last call.
+  void ListEvents() { lists_events_ = true; }
+  std::vector<MemoryEvent> TakeEvents() { return std::exchange(events_, {}); }
 
   const MemoryByKind& live() const { return live_; }
   int64_t live_bytes() const { return live_.total(); }
@@ -64,10 +73,14 @@ class Memory {
 
  private:
   void Free(const Block& block);
+  void List(const Block& block, bool is_free);
 
   MemoryByKind live_, peak_;
   int64_t settled_peak_bytes_ = 0;
   int64_t window_ = 0, window_live_bytes_ = 0, window_peak_bytes_ = 0;
+  bool lists_events_ = false;
+  BlockId next_id_ = 0;
+  std::vector<MemoryEvent> events_;
 };
 
 }  // namespace meshplan

@@ -1,6 +1,7 @@
 #include "core/analysis/simulator.h"
 
 #include <ATen/core/Reduction.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <array>

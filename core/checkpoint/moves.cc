@@ -164,9 +164,10 @@ std::vector<Move> RecomputingMoves(const Tape& tape, int begin, int end) {
 
 Move Offloaded(const Tape& tape, Move move) {
   move.region.offload = true;
-  move.host_bytes = tape.Bytes(move.holds);
+  move.host_bytes = 0;
+  for (int buffer : move.holds) move.host_bytes += PinnedBytes(tape.buffers[buffer].bytes);
   move.seconds +=
-      tape.offload_seconds * move.holds.size() + tape.seconds_per_byte * move.host_bytes;
+      tape.offload_seconds * move.holds.size() + tape.seconds_per_byte * tape.Bytes(move.holds);
   for (int index : std::exchange(move.holds, {})) {  // Earlier buffers come back as copies.
     const Tape::Buffer& buffer = tape.buffers[index];
     if (buffer.first < move.region.begin) move.backward_bytes += buffer.bytes;

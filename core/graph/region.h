@@ -1,6 +1,8 @@
 #ifndef MESHPLAN_CORE_GRAPH_REGION_H_
 #define MESHPLAN_CORE_GRAPH_REGION_H_
 
+#include <bit>
+#include <cstdint>
 #include <vector>
 
 namespace meshplan {
@@ -21,6 +23,11 @@ struct Region {
   bool Holds(int position) const { return begin <= position && position < end; }
   bool operator==(const Region&) const = default;
 };
+
+// The host memory that an offloaded storage takes. PyTorch pins whole powers of two.
+inline int64_t PinnedBytes(int64_t bytes) {
+  return bytes > int64_t{1} << 62 ? bytes : static_cast<int64_t>(std::bit_ceil<uint64_t>(bytes));
+}
 
 // What a step recomputes and offloads, by node.
 struct Checkpoints {

@@ -55,7 +55,8 @@ struct Replay {
   std::vector<SegmentReplay> segments;
   MemoryByKind update_peak;
   int64_t offloaded_bytes = 0, offloaded_storages = 0;  // For one micro-batch.
-  std::vector<Graph> unmeasured;                        // As in a trace.
+  int64_t host_bytes = 0;  // The most host memory that this takes, for all that are in flight.
+  std::vector<Graph> unmeasured;  // As in a trace.
 };
 
 // The replay of a program with one stage and no regions, node by node. Of several micro-batches, it
@@ -89,6 +90,11 @@ class Runner {
   // Forward, backward and the optimizer's step, as the client runs them.
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
   virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
+
+  // By mesh, the most that CUDA's caching allocator holds in a job that runs the program. It takes
+  // several times as long as a replay.
+  virtual absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
+                                                             Optimizer optimizer) = 0;
 };
 
 }  // namespace meshplan

@@ -1,5 +1,6 @@
 add_library(meshplan_planner
-  advice.cc aim.cc arrangements.cc blocks.cc calibrate.cc evaluator.cc free_search.cc infeasible.cc
+  advice.cc aim.cc arrangements.cc blocks.cc calibrate.cc device_memory.cc evaluator.cc
+  free_search.cc infeasible.cc
   keep_modes.cc layout_tape.cc lookahead.cc mesh_planner.cc node_plans.cc outlook.cc pins.cc
   planner.cc profiler.cc race.cc refiner.cc residence.cc roles.cc segment_costs.cc segment_space.cc space.cc
   standard.cc step_time.cc storage.cc target_search.cc targets.cc workload.cc)

@@ -11,6 +11,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_format.h"
 #include "core/graph/status.h"
+#include "core/planner/device_memory.h"
 #include "core/planner/infeasible.h"
 #include "core/planner/layout_tape.h"
 #include "core/planner/race.h"
@@ -196,7 +197,8 @@ class FreeSearch {
 
 absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& deadline,
                                   const SearchObserver& observe) {
-  return FreeSearch(workload, deadline).Run(budget, observe);
+  FreeSearch search(workload, deadline);
+  return FitDevice(workload, budget, [&](int64_t limit) { return search.Run(limit, observe); });
 }
 
 absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,

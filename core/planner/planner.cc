@@ -8,6 +8,7 @@
 #include "core/graph/validate.h"
 #include "core/planner/advice.h"
 #include "core/planner/arrangements.h"
+#include "core/planner/device_memory.h"
 #include "core/planner/free_search.h"
 #include "core/planner/pins.h"
 #include "core/planner/residence.h"
@@ -18,23 +19,25 @@
 namespace meshplan {
 namespace {
 
-// The rest of a device's memory is headroom for the allocator, kernels and communication.
-constexpr double kDefaultBudgetShare = 0.9;
 constexpr int kMaxSearchedAxes = 3;  // The search's work grows exponentially with them.
 
 // The plan of a standard layout, given or found for a target, and what a free one would gain.
 absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& deadline) {
   const PlanOptions& options = workload.options();
   Estimator estimator(workload);
-  ASSIGN_OR_RETURN(
-      const StandardLayout layout,
-      options.layout ? *options.layout : SearchTarget(workload, estimator, budget, deadline));
-  ASSIGN_OR_RETURN(Plan plan, estimator.MakePlan(layout, budget));
+  const auto search = [&](int64_t limit) -> absl::StatusOr<Plan> {
+    ASSIGN_OR_RETURN(
+        const StandardLayout layout,
+        options.layout ? *options.layout : SearchTarget(workload, estimator, limit, deadline));
+    return estimator.MakePlan(layout, limit);
+  };
+  ASSIGN_OR_RETURN(Plan plan, FitDevice(workload, budget, search));
   if (!options.advise) return plan;
   ASSIGN_OR_RETURN(plan.free_step_seconds, FreeSeconds(workload, budget, deadline));
   if (options.layout) {
     plan.advice =
-        Advise(plan, workload.whole().rows.count / layout.dp / layout.fsdp, estimator, deadline);
+        Advise(plan, workload.whole().rows.count / options.layout->dp / options.layout->fsdp,
+               estimator, deadline);
   }
   return plan;
 }
@@ -76,8 +79,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
     if (!why.empty()) return Invalid("residence: the model cannot run in its pipeline: ", why);
   }
   const int64_t memory = options.cluster.device.memory_bytes;
-  const int64_t budget =
-      options.memory_budget.value_or(static_cast<int64_t>(memory * kDefaultBudgetShare));
+  const int64_t budget = options.memory_budget.value_or(DefaultBudget(options.cluster));
 
   if (observe) observe({});
   ASSIGN_OR_RETURN(Plan plan, options.layout || options.target

@@ -72,7 +72,8 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   options.threads = SearchThreads();
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
-  const std::unique_ptr<Runner> runner = MakeFakeRunner(device.type, calibration.get());
+  const std::unique_ptr<Runner> runner =
+      MakeFakeRunner(device.type, calibration.get(), device.blas_workspace_bytes);
   const absl::StatusOr<Plan> plan =
       MakePlan(graph, options, *runner, [&](const SearchProgress& best) {
         v1::Progress progress;

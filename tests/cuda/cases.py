@@ -21,6 +21,7 @@ class Case:
     batch: int
     size: int  # The tokens in a row, or an image's side.
     dtype: torch.dtype = torch.bfloat16
+    device: str = "meta"  # On which a job builds it.
 
     def build(self):
         return self.model(self.dtype).train()
@@ -83,11 +84,16 @@ def clip(**vision):
     return model, lambda case: {"input_ids": case.tokens(49408, 77), "pixel_values": case.images()}
 
 
-def classifier(name):
+def classifier(name, batch):
+    """Their constructors set the initial weights, so they cannot start on the meta device."""
+
     def model(dtype):
         return CrossEntropy(torchvision.models.get_model(name, weights=None).to(dtype))
 
-    return model, lambda case: {"x": case.images(), "target": torch.randint(1000, (case.batch,))}
+    def inputs(case):
+        return {"x": case.images(), "target": torch.randint(1000, (case.batch,))}
+
+    return Case(model, inputs, batch, 224, device="cuda")
 
 
 def unet(*widths):
@@ -134,12 +140,12 @@ CASES = {
     "bert-base": Case(*bert(), 8, 128),
     "bert-large": Case(*bert(num_hidden_layers=24, **BERT_LARGE), 32, 512),
     "t5": Case(*t5(d_model=1024, d_ff=4096, num_layers=12, num_heads=16), 16, 512),
-    "clip-b16": Case(*clip(patch_size=16), 256, 224),
-    "vit-l": Case(*classifier("vit_l_16"), 64, 224),
-    "swin-t": Case(*classifier("swin_t"), 128, 224),
-    "resnet50": Case(*classifier("resnet50"), 256, 224),
-    "densenet121": Case(*classifier("densenet121"), 256, 224),
-    "efficientnet-b0": Case(*classifier("efficientnet_b0"), 256, 224),
+    "clip-b16": Case(*clip(patch_size=16), 256, 224, device="cuda"),
+    "vit-l": classifier("vit_l_16", 64),
+    "swin-t": classifier("swin_t", 128),
+    "resnet50": classifier("resnet50", 256),
+    "densenet121": classifier("densenet121", 256),
+    "efficientnet-b0": classifier("efficientnet_b0", 256),
     "unet": Case(*unet(64, 128, 256, 512, 1024), 16, 512),
     "lstm": Case(*lstm(1024), 128, 256, torch.float32),
 }

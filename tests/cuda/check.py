@@ -11,7 +11,6 @@ import os
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import google.protobuf
@@ -20,6 +19,7 @@ import torch
 import meshplan
 from tests.cuda import kernels, steps
 from tests.cuda.jobs import JOBS
+from tests.cuda.processes import in_new_process
 
 ROOT = Path(__file__).parents[2]
 PARTS = ("kernels", "calls", "jobs")
@@ -69,11 +69,6 @@ def run(kit, out, names, parts):
     return have_run
 
 
-def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(function, *args).result()
-
-
 def _start_build(kit):
     script = 'cmake -S "$1" -B "$2/build" -G Ninja "${@:3}" && ninja -C "$2/build"'
     options = ["-DMESHPLAN_GPU_CHECK=ON", f"-DMESHPLAN_TORCH={torch.__path__[0]}"]
@@ -89,9 +84,9 @@ def _write_kernels(path):
 def _run_job(name, path):
     plan = meshplan.Plan.load(path)
     figures = ("peak_bytes", "reserved_bytes", "step_seconds")
-    row = {"job": name, "predicted": {figure: getattr(plan, figure, 0) for figure in figures}}
+    row = {"job": name, "predicted": {figure: getattr(plan, figure) for figure in figures}}
     try:
-        return row | {"measured": in_new_process(steps.train_saved, name, path)}
+        return row | {"measured": in_new_process(steps.train_saved, JOBS[name], path)}
     except Exception as error:
         return row | {"error": f"{type(error).__name__}: {error}"}
 
@@ -99,7 +94,7 @@ def _run_job(name, path):
 def _summary(row):
     if "error" in row:
         return row["error"][:300]
-    ratios = (row["measured"][name] / (value or 1) for name, value in row["predicted"].items())
+    ratios = (row["measured"][name] / value for name, value in row["predicted"].items())
     return " ".join(f"{ratio:8.3f}" for ratio in ratios) + f"{row['measured']['retries']:7}"
 
 

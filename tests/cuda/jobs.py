@@ -1,21 +1,27 @@
 """Requests at real sizes, most of which fill their card."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 import meshplan
-from tests.cuda.cases import CASES, Case
+from tests.cuda.cases import CASES
 
 
 @dataclass(frozen=True)
 class Job:
     """Of a job with several ranks, one runs, on the `fake` process group."""
 
-    case: Case
-    request: dict = field(default_factory=dict)
-    rank: int = 0
-    card_bytes: int | None = None  # What a smaller card would leave to the allocator.
+    name: str  # Of its case.
+    batch: int
+    size: int
+    request: dict
+    rank: int
+    card_bytes: int | None  # What a smaller card would leave to the allocator.
+
+    @property
+    def case(self):
+        return replace(CASES[self.name], batch=self.batch, size=self.size)
 
     def plan(self, client):
         with torch.device("meta"):
@@ -24,9 +30,8 @@ class Job:
 
 
 def job(name, nodes="1x1", batch=None, size=None, rank=0, card_bytes=None, **request):
-    case = CASES[name]
-    case = replace(case, batch=batch or case.batch, size=size or case.size)
-    return Job(case, {"cluster": f"h100-80gb:{nodes}", **request}, rank, card_bytes)
+    case, request = CASES[name], {"cluster": f"h100-80gb:{nodes}", **request}
+    return Job(name, batch or case.batch, size or case.size, request, rank, card_bytes)
 
 
 MIXED = {"precision": "bf16-mixed"}

@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshplan
-from tests.cuda.jobs import JOBS
 
 STEPS = 3
 
@@ -39,13 +38,15 @@ def train(job, plan, **options):
         torch.cuda.set_per_process_memory_fraction(job.card_bytes / total_bytes)
     with as_rank(job.rank, plan):
         start = time.perf_counter()
-        with torch.device("meta"):
+        with torch.device(job.case.device):
             model = job.case.build()
         planned = meshplan.apply(model, plan, seed=0, **options)
         optimizer = torch.optim.AdamW(planned.parameters(), lr=1e-5)
-        batch = {name: x.cuda() for name, x in job.case.example().items()}
+        with torch.device("cuda"):
+            batch = job.case.example()
         torch.cuda.synchronize()
         figures = {"ready_seconds": time.perf_counter() - start}
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         steps = [_step(planned, optimizer, batch) for _ in range(STEPS)]
     statistics = torch.cuda.memory_stats()
@@ -57,6 +58,7 @@ def train(job, plan, **options):
             "peak_bytes": statistics["allocated_bytes.all.peak"],
             "reserved_bytes": statistics["reserved_bytes.all.peak"],
             "retries": statistics["num_alloc_retries"],
+            "free_bytes": free_bytes,
             "context_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
             "first_step_seconds": steps[0]["step_seconds"],
             "losses": [step["loss"] for step in steps],
@@ -66,8 +68,8 @@ def train(job, plan, **options):
     )
 
 
-def train_saved(name, path):
-    return train(JOBS[name], meshplan.Plan.load(path))
+def train_saved(job, path):
+    return train(job, meshplan.Plan.load(path))
 
 
 def _step(planned, optimizer, batch):

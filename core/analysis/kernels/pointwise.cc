@@ -64,7 +64,8 @@ Returned Dropout(const KernelCall& call) {
   const at::Tensor input = call.Tensor("input");
   const double p = call["p"].toDouble();
   TORCH_CHECK(p >= 0 && p <= 1, "p must be between 0 and 1");
-  return {at::empty_like(input), at::empty_like(input, at::kBool)};
+  const at::Tensor mask = at::empty_like(input, at::kBool);
+  return {at::empty_like(input), mask};
 }
 
 // Only the CPU fills the buffer.
@@ -102,6 +103,9 @@ std::vector<MetaKernel> PointwiseKernels() {
       {"aten::logical_not", Pointwise},
       {"aten::logical_or", Pointwise},
       {"aten::logical_xor", Pointwise},
+      // Their composites are for devices that have no kernel.
+      {"aten::mish_backward", Pointwise},
+      {"aten::silu_backward", Pointwise},
       // Graphs hold `prelu`, which gives these a slope that broadcasts.
       {"aten::_prelu_kernel", Pointwise},
       {"aten::_prelu_kernel_backward", Pointwise},

@@ -1,19 +1,11 @@
 #ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_ACCOUNT_H_
 #define MESHPLAN_CORE_ANALYSIS_REPLAY_ACCOUNT_H_
 
-#include <vector>
-
 #include "core/analysis/replay/timeline.h"
 #include "core/graph/program.h"
 #include "core/graph/runner.h"
 
 namespace meshplan {
-
-// What a program's prologue and each of its stages did when they ran once.
-struct StepTimeline {
-  MemoryByKind prologue_peak, after_prologue;  // With the inputs.
-  std::vector<StageTimeline> stages;
-};
 
 // Plays the whole step of each mesh: its stages' passes in the order of the schedule, with what
 // FSDP2 and the optimizer hold. That is only arithmetic, so micro-batches cost next to nothing.

@@ -41,27 +41,27 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
 
 void Fsdp::PreForward(int group) {
   Unit& unit = units_.at(group);
-  if (!unit.gathered) last_received_ = FinishGather(unit);
+  if (unit.gathered.empty()) last_received_ = FinishGather(unit);
 }
 
 void Fsdp::PostForward(int group) {
   Unit& unit = units_.at(group);
   // A replicated unit always holds.
-  if (!unit.storage.holds() && unit.shards > 1) unit.gathered = {};
+  if (!unit.storage.holds() && unit.shards > 1) unit.gathered.clear();
   unit.positions.push_back(forward_order_.size());
   forward_order_.push_back(&unit);
 }
 
 bool Fsdp::Regather(int group) {
   Unit& unit = units_.at(group);
-  unit.is_borrowed = !unit.gathered;
+  unit.is_borrowed = unit.gathered.empty();
   FinishGather(unit);
   return unit.is_borrowed;
 }
 
 void Fsdp::Release(int group) {
   Unit& unit = units_.at(group);
-  if (unit.is_borrowed) unit.gathered = {};
+  if (unit.is_borrowed) unit.gathered.clear();
 }
 
 void Fsdp::PreBackward(int group) {
@@ -83,7 +83,7 @@ void Fsdp::PostBackward(int group, bool is_last) {
     if (device_ == DeviceType::kCpu) Buffer(member.elements, unit.reduce_dtype);
     member.gradient = {};
   }
-  if (is_last || unit.storage.gather != Gather::kPerStep) unit.gathered = {};
+  if (is_last || unit.storage.gather != Gather::kPerStep) unit.gathered.clear();
   if (is_last || unit.storage.reduces_each) return Reduce(unit, is_last);
 
   for (Member& member : unit.members) {
@@ -107,32 +107,37 @@ void Fsdp::FinishBackward(bool is_last) {
   last_sent_ = {};
 }
 
+void Fsdp::DropGradients() {
+  for (auto& [group, unit] : units_) unit.gradients = {};
+}
+
 Memory::Block* Fsdp::Gradient(int parameter) {
   const auto found = members_.find(parameter);
   return found == members_.end() ? nullptr : &found->second->gradient;
 }
 
 void Fsdp::StartGather(Unit& unit) {
-  if (unit.gathered || unit.received || unit.shards == 1) return;
+  if (!unit.gathered.empty() || unit.received || unit.shards == 1) return;
   const bool casts = unit.compute_dtype != unit.stored_dtype;
-  const Memory::Block cast = Buffer(casts ? unit.shard_elements : 0, unit.compute_dtype);
-  unit.received = Buffer(CheckedProduct(unit.shard_elements, unit.shards), unit.compute_dtype);
+  const auto buffer = [&](int64_t elements) {
+    return Buffer(elements, unit.compute_dtype, &MemoryByKind::gathered_bytes, Stream::kAllGather);
+  };
+  const Memory::Block cast = buffer(casts ? unit.shard_elements : 0);
+  unit.received = buffer(CheckedProduct(unit.shard_elements, unit.shards));
 }
 
 // Returns the all-gather's output, which the caller frees.
 Memory::Block Fsdp::FinishGather(Unit& unit) {
-  if (unit.gathered) return {};
+  if (!unit.gathered.empty()) return {};
   StartGather(unit);
-  if (unit.shards == 1 && unit.compute_dtype != unit.stored_dtype) {
-    // It casts and then copies one parameter at a time.
-    std::vector<Memory::Block> copies;
-    Memory::Block cast;
-    for (const Member& member : unit.members) {
-      cast = Buffer(member.elements, unit.compute_dtype);
-      copies.push_back(Buffer(member.elements, unit.compute_dtype));
-    }
+  // A replicated unit casts and then copies one parameter at a time.
+  const bool casts = unit.shards == 1 && unit.compute_dtype != unit.stored_dtype;
+  Memory::Block cast;
+  for (const Member& member : unit.members) {
+    if (casts) cast = Buffer(member.elements, unit.compute_dtype);
+    unit.gathered.push_back(
+        Buffer(CheckedProduct(member.shard_elements, unit.shards), unit.compute_dtype));
   }
-  unit.gathered = Buffer(CheckedProduct(unit.shard_elements, unit.shards), unit.compute_dtype);
   return std::move(unit.received);
 }
 
@@ -154,16 +159,19 @@ void Fsdp::Reduce(Unit& unit, bool is_last) {
   // A loop variable of `foreach_reduce` holds the last gradient to the end.
   if (unit.shards == 1) last = {};
 
-  Memory::Block result = Buffer(elements, unit.reduce_dtype, &MemoryByKind::gradient_bytes);
+  Memory::Block result =
+      Buffer(elements, unit.reduce_dtype, &MemoryByKind::gradient_bytes, Stream::kReduceScatter);
   // It divides by the factor, though that is 1.
-  if (unit.shards == 1) Buffer(elements, unit.reduce_dtype);
+  if (unit.shards == 1)
+    Buffer(elements, unit.reduce_dtype, &MemoryByKind::gathered_bytes, Stream::kReduceScatter);
   const bool has_replicas = !unit.storage.replicate_axes.empty();
   if (has_replicas && !is_last) {
     if (!unit.partial) unit.partial = std::move(result);
     return;
   }
   if (unit.reduce_dtype != unit.stored_dtype) {
-    Memory::Block cast = Buffer(elements, unit.stored_dtype, &MemoryByKind::gradient_bytes);
+    Memory::Block cast = Buffer(elements, unit.stored_dtype, &MemoryByKind::gradient_bytes,
+                                has_replicas ? Stream::kAllReduce : Stream::kReduceScatter);
     if (has_replicas) unit.summed = std::move(result);
     result = std::move(cast);
   }
@@ -183,8 +191,8 @@ void Fsdp::CopyIn(const Unit& unit, const std::vector<Member*>& members) {
   Buffer(uneven + (dtype != unit.reduce_dtype ? largest : 0), dtype);
 }
 
-Memory::Block Fsdp::Buffer(int64_t elements, DType dtype, Memory::Kind kind) {
-  return memory_.Allocate(CheckedProduct(elements, dtype.bytes()), kind);
+Memory::Block Fsdp::Buffer(int64_t elements, DType dtype, Memory::Kind kind, Stream stream) {
+  return memory_.Allocate(CheckedProduct(elements, dtype.bytes()), kind, stream);
 }
 
 }  // namespace meshplan

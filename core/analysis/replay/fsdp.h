@@ -35,6 +35,8 @@ class Fsdp {
   void PostBackward(int group, bool is_last);
   void FinishBackward(bool is_last);
 
+  void DropGradients();
+
   // Where autograd stores the gradient of a gathered parameter. Null for one in no group.
   Memory::Block* Gradient(int parameter);
 
@@ -53,10 +55,10 @@ class Fsdp {
     int64_t shard_elements = 0;
 
     Memory::Block stored, gradients;
-    Memory::Block received;         // An all-gather's flat output.
-    Memory::Block gathered;         // The parameters, copied out of it.
-    Memory::Block partial;          // Gradients that wait for their sum over the replicas.
-    Memory::Block summed;           // That sum, if it is then cast.
+    Memory::Block received;               // An all-gather's flat output.
+    std::vector<Memory::Block> gathered;  // The parameters, copied out of it.
+    Memory::Block partial;                // Gradients that wait for their sum over the replicas.
+    Memory::Block summed;                 // That sum, if it is then cast.
     std::vector<size_t> positions;  // In `forward_order_`, of forwards that backward has not met.
     bool is_borrowed = false, began_backward = false, ended_backward = false;
   };
@@ -66,7 +68,8 @@ class Fsdp {
   void Reduce(Unit& unit, bool is_last);
   void CopyIn(const Unit& unit, const std::vector<Member*>& members);
   Memory::Block Buffer(int64_t elements, DType dtype,
-                       Memory::Kind kind = &MemoryByKind::gathered_bytes);
+                       Memory::Kind kind = &MemoryByKind::gathered_bytes,
+                       Stream stream = Stream::kCompute);
 
   DeviceType device_;
   Memory& memory_;

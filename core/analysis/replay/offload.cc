@@ -44,6 +44,8 @@ void Offload::Send(Replay& replay) {
     }
     parked->storage = {};
     replay.offloaded_bytes += parked->bytes;
+    replay.host_bytes +=
+        device_.type() == DeviceType::kCpu ? parked->bytes : PinnedBytes(parked->bytes);
     ++replay.offloaded_storages;
   }
 }

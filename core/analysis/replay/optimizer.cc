@@ -1,51 +1,60 @@
 #include "core/analysis/replay/optimizer.h"
 
 #include <algorithm>
-#include <vector>
-
-#include "core/analysis/checked.h"
+#include <utility>
 
 namespace meshplan {
-namespace {
+
+OptimizerMemory::OptimizerMemory(Optimizer optimizer, std::vector<TrainedShard> shards,
+                                 DeviceType device, Memory& memory)
+    : device_(device), memory_(memory) {
+  // SGD without momentum updates in place.
+  if (optimizer == Optimizer::kAdamW) shards_ = std::move(shards);
+}
+
+void OptimizerMemory::MakeState() {
+  if (!state_.empty()) return;
+  for (const TrainedShard& shard : shards_) {
+    // The count of steps is a tensor on the host.
+    if (device_ == DeviceType::kCpu) state_.push_back(Allocate(DType::kFloat32.bytes()));
+    state_.push_back(Allocate(shard.bytes));
+    state_.push_back(Allocate(shard.bytes));
+  }
+}
+
+void OptimizerMemory::Step() {
+  MakeState();
+  device_ == DeviceType::kCpu ? StepInLoop() : StepAllAtOnce();
+}
 
 // The CPU's loop computes `denominator = sqrt(variance) / correction` for one parameter at a time,
-// while the previous one's is still held. Its step counters are tensors on the device.
-OptimizerMemory LoopAdamW(absl::Span<const TrainedShard> shards) {
-  OptimizerMemory memory;
-  int64_t previous = 0;
-  for (const auto& [dtype, bytes] : shards) {
-    memory.state_bytes = CheckedSum(memory.state_bytes, bytes, bytes, DType::kFloat32.bytes());
-    memory.step_bytes = std::max(memory.step_bytes, CheckedSum(previous, bytes, bytes));
-    previous = bytes;
+// while the previous one's is still held.
+void OptimizerMemory::StepInLoop() {
+  Memory::Block denominator;
+  for (const TrainedShard& shard : shards_) {
+    const Memory::Block root = Allocate(shard.bytes);
+    denominator = Allocate(shard.bytes);
   }
-  return memory;
 }
 
 // CUDA's foreach kernels take the square roots of all parameters of a dtype at once, while the
 // previous dtype's are still held.
-OptimizerMemory ForeachAdamW(absl::Span<const TrainedShard> shards) {
-  std::vector<TrainedShard> totals;
-  for (const TrainedShard& shard : shards) {
-    auto total = std::ranges::find(totals, shard.dtype, &TrainedShard::dtype);
-    if (total == totals.end()) total = totals.insert(total, {shard.dtype});
-    total->bytes = CheckedSum(total->bytes, shard.bytes);
+void OptimizerMemory::StepAllAtOnce() {
+  std::vector<DType> done;
+  std::vector<Memory::Block> previous;
+  for (const TrainedShard& first : shards_) {
+    if (std::ranges::count(done, first.dtype) > 0) continue;
+    done.push_back(first.dtype);
+    std::vector<Memory::Block> roots;
+    for (const TrainedShard& shard : shards_) {
+      if (shard.dtype == first.dtype) roots.push_back(Allocate(shard.bytes));
+    }
+    previous = std::move(roots);
   }
-  OptimizerMemory memory;
-  int64_t previous = 0;
-  for (const auto& [dtype, bytes] : totals) {
-    memory.state_bytes = CheckedSum(memory.state_bytes, bytes, bytes);
-    memory.step_bytes = std::max(memory.step_bytes, previous + bytes);
-    previous = bytes;
-  }
-  return memory;
 }
 
-}  // namespace
-
-OptimizerMemory MemoryOf(Optimizer optimizer, absl::Span<const TrainedShard> shards,
-                         DeviceType device) {
-  if (optimizer != Optimizer::kAdamW) return {};  // SGD without momentum updates in place.
-  return device == DeviceType::kCpu ? LoopAdamW(shards) : ForeachAdamW(shards);
+Memory::Block OptimizerMemory::Allocate(int64_t bytes) {
+  return memory_.Allocate(bytes, &MemoryByKind::optimizer_bytes);
 }
 
 }  // namespace meshplan

@@ -2,8 +2,9 @@
 #define MESHPLAN_CORE_ANALYSIS_REPLAY_OPTIMIZER_H_
 
 #include <cstdint>
+#include <vector>
 
-#include "absl/types/span.h"
+#include "core/analysis/memory.h"
 #include "core/graph/runner.h"
 #include "core/graph/tensor_type.h"
 
@@ -15,15 +16,27 @@ struct TrainedShard {
   int64_t bytes = 0;
 };
 
-struct OptimizerMemory {
-  int64_t state_bytes = 0;  // Live throughout a steady step.
-  int64_t step_bytes = 0;   // The most that `step` needs beyond that.
-};
+// Allocates and frees as `torch.optim` does with its default options, given the parameters in this
+// order. It refers to `memory`.
+class OptimizerMemory {
+ public:
+  OptimizerMemory(Optimizer optimizer, std::vector<TrainedShard> shards, DeviceType device,
+                  Memory& memory);
 
-// Of `torch.optim` with its default options, given the parameters in this order. Throws if a size
-// overflows.
-OptimizerMemory MemoryOf(Optimizer optimizer, absl::Span<const TrainedShard> shards,
-                         DeviceType device);
+  // What the first step does first. The state then stays.
+  void MakeState();
+  void Step();
+
+ private:
+  void StepInLoop();
+  void StepAllAtOnce();
+  Memory::Block Allocate(int64_t bytes);
+
+  std::vector<TrainedShard> shards_;  // Those that have a state.
+  DeviceType device_;
+  Memory& memory_;
+  std::vector<Memory::Block> state_;
+};
 
 }  // namespace meshplan
 

@@ -28,7 +28,7 @@ void Recorder::EndSpan(const PassEvent& event) {
   span_.peak = device_.memory().TakePeak() - base_;
   span_.end = device_.memory().live() - base_;
   span_.event = event;
-  spans_.push_back(span_);
+  spans_.emplace_back(span_).blocks = device_.memory().TakeEvents();
 }
 
 std::vector<PassSpan> Recorder::TakeSpans() {

@@ -325,7 +325,7 @@ void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) con
   Replay& replay = recording.replay;
   if (runs_.size() > 1) {
     if (!recording.nodes.empty()) FillNodes(recording);
-    auto& [forward, backward, output_bytes] = stages.front();
+    auto& [forward, backward, output_bytes, host_bytes] = stages.front();
     const MemoryByKind run_level = forward.spans.back().end;
     FillPass(forward, {}, {}, /*is_backward=*/false);
     FillPass(backward, run_level, forward.spans.back().end, /*is_backward=*/true);

@@ -9,10 +9,12 @@
 #include <vector>
 
 #include "core/analysis/autograd.h"
+#include "core/analysis/caching_allocator.h"
 #include "core/analysis/checked.h"
 #include "core/analysis/fake_device.h"
 #include "core/analysis/replay/account.h"
 #include "core/analysis/replay/forward.h"
+#include "core/analysis/replay/job_events.h"
 #include "core/analysis/replay/recorder.h"
 #include "core/analysis/replay/repeats.h"
 #include "core/analysis/simulator.h"
@@ -51,20 +53,31 @@ const std::string& ResultOf(const Program& program, int stage) {
   TORCH_CHECK(false, "stage ", stage + 1, " reads nothing of the one before");
 }
 
+// What a replay keeps besides the totals of each span.
+enum class Detail { kNone, kNodes, kBlocks };
+
 // Runs the prologue, and one micro-batch through each stage. Its methods also throw what LibTorch
 // throws.
 class Replayer {
  public:
-  Replayer(const Program& program, DeviceType device, const Calibration* calibration, bool by_node,
-           bool skips_repeats)
+  Replayer(const Program& program, const ReplayDevice& device, Detail detail, bool skips_repeats)
       : program_(program),
+        blas_workspace_bytes_(device.blas_workspace_bytes),
         repeats_(program, skips_repeats),
-        device_(device),
-        simulator_(device_, calibration),
-        recorder_(device_, recording_, by_node),
-        forward_(program, MakeParameters(), device_, simulator_, recorder_) {}
+        device_(device.type),
+        simulator_(device_, device.calibration),
+        recorder_(device_, recording_, detail == Detail::kNodes),
+        forward_(program, MakeParameters(), device_, simulator_, recorder_) {
+    if (detail == Detail::kBlocks) device_.memory().ListEvents();
+  }
 
-  absl::StatusOr<Recording> Run(Optimizer optimizer) && {
+  absl::StatusOr<Recording> Record(Optimizer optimizer) && {
+    ASSIGN_OR_RETURN(const StepTimeline timeline, RunOnce());
+    AccountForStep(program_, timeline, optimizer, device_.type(), recording_);
+    return std::move(recording_);
+  }
+
+  absl::StatusOr<StepTimeline> RunOnce() {
     const auto stages = static_cast<int>(program_.stages.size());
     const auto& [micro_batches, meshes, splits] = program_.schedule;
     TORCH_CHECK(meshes > 0 && stages > 0 && stages % meshes == 0 && (meshes > 1 || stages == 1) &&
@@ -76,14 +89,22 @@ class Replayer {
     replay.segments.resize(program_.segments.size());
     replay.stage_prologues.resize(stages);
 
+    StepTimeline timeline;
+    Memory& memory = device_.memory();
+    // Backward has a thread of its own.
+    const Memory::Block workspaces =
+        memory.Allocate(2 * blas_workspace_bytes_, &MemoryByKind::workspace_bytes);
     NamedTensors batch;  // The caller holds it, and the model its buffers, for the whole step.
     for (const auto& [name, input] : program_.inputs) {
       batch[name] = device_.Empty(input.type, &MemoryByKind::input_bytes)
                         .set_requires_grad(input.requires_grad);
     }
+    timeline.lasting_blocks = memory.TakeEvents();
     NamedTensors values = batch;
     forward_.RunPrologue(values);
-    StepTimeline timeline = {device_.memory().TakePeak(), device_.memory().live()};
+    timeline.prologue_peak = memory.TakePeak();
+    timeline.after_prologue = memory.live();
+    timeline.prologue_blocks = memory.TakeEvents();
 
     timeline.stages.resize(stages);
     sent_.resize(stages);
@@ -94,14 +115,14 @@ class Replayer {
       ASSIGN_OR_RETURN(
           timeline.stages[stage],
           RunMicroBatch(stage, micro_batches * stages == 1 ? std::exchange(values, {}) : values));
+      timeline.stages[stage].host_bytes = std::exchange(replay.host_bytes, 0);
       offloaded[stage % meshes].first += std::exchange(replay.offloaded_bytes, 0);
       offloaded[stage % meshes].second += std::exchange(replay.offloaded_storages, 0);
     }
     std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
     replay.unmeasured = simulator_.TakeUnmeasured();
     repeats_.Fill(timeline.stages, recording_);
-    AccountForStep(program_, timeline, optimizer, device_.type(), recording_);
-    return std::move(recording_);
+    return timeline;
   }
 
  private:
@@ -166,7 +187,9 @@ class Replayer {
     device_.set_work(nullptr);
     const at::Tensor loss = is_last ? result.new_empty(result.sizes()) : at::Tensor();
     result.reset();
+    at::Tensor sent_back = received.defined() ? received.grad() : at::Tensor();
     received.reset();
+    sent_back.reset();
     timeline.backward.spans = recorder_.TakeSpans();
     return timeline;
   }
@@ -203,6 +226,7 @@ class Replayer {
   }
 
   const Program& program_;
+  const int64_t blas_workspace_bytes_;
   const Repeats repeats_;
   Recording recording_;
   FakeDevice device_;
@@ -212,29 +236,43 @@ class Replayer {
   std::vector<Input> sent_;  // By each stage that has run.
 };
 
-absl::StatusOr<Recording> Run(const Program& program, Optimizer optimizer, DeviceType device,
-                              const Calibration* calibration, bool by_node, bool skips_repeats) {
+absl::StatusOr<Recording> Run(const Program& program, Optimizer optimizer,
+                              const ReplayDevice& device, Detail detail, bool skips_repeats) {
   absl::StatusOr<Recording> recording;
-  RETURN_IF_ERROR(Catch([&] {
-    recording = Replayer(program, device, calibration, by_node, skips_repeats).Run(optimizer);
-  }));
+  RETURN_IF_ERROR(Catch(
+      [&] { recording = Replayer(program, device, detail, skips_repeats).Record(optimizer); }));
   return recording;
 }
 
 }  // namespace
 
 absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer optimizer,
-                                          DeviceType device, const Calibration* calibration,
-                                          bool skips_repeats) {
+                                          const ReplayDevice& device, bool skips_repeats) {
   ASSIGN_OR_RETURN(Recording recording,
-                   Run(program, optimizer, device, calibration, /*by_node=*/false, skips_repeats));
+                   Run(program, optimizer, device, Detail::kNone, skips_repeats));
   return std::move(recording.replay);
 }
 
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
-                                             DeviceType device, const Calibration* calibration,
-                                             bool skips_repeats) {
-  return Run(program, optimizer, device, calibration, /*by_node=*/true, skips_repeats);
+                                             const ReplayDevice& device, bool skips_repeats) {
+  return Run(program, optimizer, device, Detail::kNodes, skips_repeats);
+}
+
+absl::StatusOr<std::vector<int64_t>> ReservedOnFakeDevice(const Program& program,
+                                                          Optimizer optimizer,
+                                                          const ReplayDevice& device) {
+  std::vector<int64_t> reserved_bytes;
+  RETURN_IF_ERROR(Catch([&] {
+    // Equal stages may share their blocks' numbers, but the layers of one stage may not.
+    const bool skips_repeats = program.stages.size() > 1;
+    const StepTimeline timeline =
+        OrThrow(Replayer(program, device, Detail::kBlocks, skips_repeats).RunOnce());
+    for (int mesh = 0; const StoredParameters& stored : ParametersByMesh(program)) {
+      reserved_bytes.push_back(
+          ReservedBytes(JobEvents(program, timeline, mesh++, stored, optimizer, device.type)));
+    }
+  }));
+  return reserved_bytes;
 }
 
 }  // namespace meshplan

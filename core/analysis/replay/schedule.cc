@@ -11,7 +11,7 @@ std::vector<StepAction> AlternatingActions(int meshes, int mesh, int micro_batch
   std::vector<StepAction> actions;
   const auto add = [&](bool is_backward, int batch) {
     for (bool only_receives : {true, false}) {
-      actions.push_back({mesh, is_backward, batch == 0, batch == micro_batches - 1, only_receives});
+      actions.push_back({mesh, is_backward, batch, batch == micro_batches - 1, only_receives});
     }
   };
   int started = 0;
@@ -29,7 +29,7 @@ std::vector<StepAction> SequentialActions(int meshes, int mesh, int stages) {
     for (int own = mesh; own < stages; own += meshes) {
       const int stage = is_backward ? stages - meshes + 2 * mesh - own : own;
       for (bool only_receives : {true, false}) {
-        actions.push_back({stage, is_backward, true, true, only_receives});
+        actions.push_back({stage, is_backward, 0, true, only_receives});
       }
     }
   }
@@ -59,7 +59,7 @@ struct Interleaving {
     for (int stage = mesh; stage < stages; stage += meshes) {
       for (int batch = 0; batch < micro_batches; ++batch) {
         for (bool is_backward : {false, true}) {
-          StepAction action = {stage, is_backward, batch == 0, batch == micro_batches - 1};
+          StepAction action = {stage, is_backward, batch, batch == micro_batches - 1};
           timed.emplace_back(2 * Slot(stage, is_backward, batch), action);
           const int sender = is_backward ? stage + 1 : stage - 1;
           if (sender < 0 || sender == stages) continue;
@@ -78,14 +78,17 @@ struct Interleaving {
 
 }  // namespace
 
-std::vector<StepAction> ActionsOf(const Program& program, int mesh) {
-  const auto& [micro_batches, meshes, splits] = program.schedule;
-  const auto stages = static_cast<int>(program.stages.size());
+std::vector<StepAction> ActionsOf(const Program& program, int mesh, int most) {
+  const int meshes = program.schedule.meshes, stages = static_cast<int>(program.stages.size());
+  const int micro_batches = std::min(program.schedule.micro_batches, most);
   if (micro_batches == 1) return SequentialActions(meshes, mesh, stages);
-  if (stages == meshes) {
-    return AlternatingActions(meshes, mesh, std::min(micro_batches, meshes - mesh + 2));
-  }
-  return Interleaving{meshes, stages, std::min(micro_batches, 4 * meshes)}.Actions(mesh);
+  if (stages == meshes) return AlternatingActions(meshes, mesh, micro_batches);
+  return Interleaving{meshes, stages, micro_batches}.Actions(mesh);
+}
+
+std::vector<StepAction> DistinctActionsOf(const Program& program, int mesh) {
+  const int meshes = program.schedule.meshes;
+  return ActionsOf(program, mesh, program.stages.size() == meshes ? meshes - mesh + 2 : 4 * meshes);
 }
 
 }  // namespace meshplan

@@ -11,14 +11,20 @@ namespace meshplan {
 struct StepAction {
   int stage = 0;
   bool is_backward = false;
-  bool is_first = false, is_last = false;  // Of the micro-batches.
+  int micro_batch = 0;
+  bool is_last = false;  // Of the micro-batches.
   // It only receives the pass's input. The pass itself is a later action.
   bool only_receives = false;
+
+  bool is_first() const { return micro_batch == 0; }
 };
 
-// The actions of one mesh, in the order of torch.distributed.pipelining's schedules. Micro-batches
-// that would only repeat the steady state are left out.
-std::vector<StepAction> ActionsOf(const Program& program, int mesh);
+// The actions of one mesh, in the order of torch.distributed.pipelining's schedules, as if the step
+// had at most `most` micro-batches. In a pipeline, that is a multiple of the meshes.
+std::vector<StepAction> ActionsOf(const Program& program, int mesh, int most);
+
+// The same without the micro-batches that would only repeat the live bytes of the steady state.
+std::vector<StepAction> DistinctActionsOf(const Program& program, int mesh);
 
 }  // namespace meshplan
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/analysis/memory_event.h"
 #include "core/graph/runner.h"
 
 namespace meshplan {
@@ -45,6 +46,7 @@ struct PassSpan {
   std::optional<NodeId> node;  // Only in a recording.
   MemoryByKind peak, end;
   PassEvent event;
+  std::vector<MemoryEvent> blocks;  // Only where the replay was asked for them.
 };
 
 struct PassTimeline {
@@ -56,6 +58,15 @@ struct PassTimeline {
 struct StageTimeline {
   PassTimeline forward, backward;
   int64_t output_bytes = 0;  // Of the step's outputs that it computes, for the whole batch.
+  int64_t host_bytes = 0;    // What it holds there between the passes.
+};
+
+// What a program's prologue and each of its stages did when they ran once.
+struct StepTimeline {
+  // With what lasts from step to step, but for parameters: the inputs and libraries' workspaces.
+  MemoryByKind prologue_peak, after_prologue;
+  std::vector<MemoryEvent> lasting_blocks, prologue_blocks;  // As in a span.
+  std::vector<StageTimeline> stages;
 };
 
 }  // namespace meshplan

@@ -65,8 +65,12 @@ class ComparingRunner : public Runner {
   absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
     return runner_->TraceGraph(graph);
   }
+  absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
+                                                     Optimizer optimizer) override {
+    return runner_->ReservedBytes(program, optimizer);
+  }
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
-    const Recording whole = *RecordOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
+    const Recording whole = *RecordOnFakeDevice(program, optimizer, {cluster_.device.type},
                                                 /*skips_repeats=*/false);
     Recording quick = *runner_->RecordProgram(program, optimizer);
     const Timing timing(cluster_, program.mesh);
@@ -94,7 +98,7 @@ class ComparingRunner : public Runner {
     return quick;
   }
   absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) override {
-    const Replay whole = *ReplayOnFakeDevice(program, optimizer, cluster_.device.type, nullptr,
+    const Replay whole = *ReplayOnFakeDevice(program, optimizer, {cluster_.device.type},
                                              /*skips_repeats=*/false);
     Replay quick = *runner_->ReplayProgram(program, optimizer);
     const Timing timing(cluster_, program.mesh);

@@ -24,5 +24,19 @@ def placing(device: torch.device) -> Iterator[None]:
         return
     own = [os.environ[name] for name in _VARIABLES if os.environ.get(name)]
     set_allocator_settings(",".join(["expandable_segments:True", *own[:1]]))
+    _allocate_blas_workspaces(device)
     yield
     torch.cuda.empty_cache()  # What loading has left is no part of a step.
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _allocate_blas_workspaces(device: torch.device) -> None:
+    """Each thread gets its own at its first product, and backward has a thread to itself.
+
+    They last, so amid a step's activations they would split the free memory in two.
+    """
+    x = torch.zeros(2, 2, device=device, requires_grad=True)
+    product = torch.addmm(x[0], x, x)
+    product.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
+    product.sum().backward()

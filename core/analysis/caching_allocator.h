@@ -1,0 +1,28 @@
+// A model of PyTorch's caching allocator for CUDA, with the expandable segments that the client
+// turns on.
+//
+// The allocator keeps what it has once taken from the driver, so it reserves more than is live.
+// Each stream has a pool for blocks of up to 1 MiB and one for larger ones. A pool is one range of
+// addresses that grows by pages. A block goes into the smallest hole that holds it, or else on top:
+//
+//     allocate a, b and c    aaaabbbbcc
+//     free b                 aaaa....cc
+//     allocate 5 bytes       aaaa....ccddddd     11 bytes are live, and 15 reserved
+
+#ifndef MESHPLAN_CORE_ANALYSIS_CACHING_ALLOCATOR_H_
+#define MESHPLAN_CORE_ANALYSIS_CACHING_ALLOCATOR_H_
+
+#include <cstdint>
+
+#include "absl/types/span.h"
+#include "core/analysis/memory_event.h"
+
+namespace meshplan {
+
+// What `torch.cuda.max_memory_reserved()` gives after these events, on a device that never runs
+// out. Throws if that overflows.
+int64_t ReservedBytes(absl::Span<const MemoryEvent> events);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_ANALYSIS_CACHING_ALLOCATOR_H_

@@ -1,0 +1,51 @@
+"""Plans keep their promises in PyTorch's own CUDA code."""
+
+import random
+
+import pytest
+
+import meshplan
+from tests.cuda import steps
+from tests.cuda.jobs import JOBS, MIXED, job
+from tests.cuda.processes import in_new_process
+from tests.marks import mostly_full
+
+NCCL_BYTES = 2**31  # What a job with several ranks must leave free.
+
+
+def check(client, tmp_path, given):
+    plan = given.plan(client)
+    plan.save(path := tmp_path / "plan.pb")
+    found = in_new_process(steps.train_saved, given, path)
+    stages = plan.proto.stages
+    promise = stages[0] if stages else plan.proto
+    assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
+    assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
+    assert (found["retries"], found["host_waits"]) == (0, 0)
+    cluster = plan.proto.cluster
+    assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)
+    assert not [warning for warning in plan.warnings if "allocator" in warning]
+    return plan
+
+
+@pytest.mark.parametrize(
+    "name", mostly_full(JOBS, "unet-24gb", "mixtral-2-layers", "gpt2", "lstm", "llama-8b-on-8")
+)
+def test_a_job_runs_as_promised(client, null_gpu, tmp_path, name):
+    check(client, tmp_path, JOBS[name])
+
+
+@pytest.mark.parametrize("seed", mostly_full(range(40), 0, 1, 2, 3))
+def test_so_does_a_random_one_that_is_short_of_memory(client, null_gpu, tmp_path, seed):
+    draw = random.Random(seed)
+    name = draw.choice(("llama-small", "llama-small", "gpt2", "bert-base"))
+    options = draw.choice(({}, MIXED)) | {"nodes": draw.choice(("1x1", "1x2", "1x4", "2x4"))}
+    options |= {"batch": 8 * draw.randint(4, 16), "size": 64 * draw.randint(4, 8)}
+    options |= {"micro_batches": draw.choice((1, 1, 2, 4))}
+    budget = int(job(name, **options).plan(client).peak_bytes * draw.uniform(0.6, 1))
+    try:
+        plan = check(client, tmp_path, job(name, memory_budget=budget, **options))
+    except meshplan.Infeasible as error:
+        budget = error.min_memory_budget
+        plan = check(client, tmp_path, job(name, memory_budget=budget, **options))
+    assert plan.peak_bytes <= plan.proto.memory_budget == budget
