@@ -9,11 +9,14 @@ import torch
 import torch.distributed as dist
 
 import meshplan
+from meshplan._apply.collectives import build_collective
+from meshplan._apply.mesh import Mesh
 from tests.cuda.nccl import GPUS, on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models, tagger
 from tests.job.tagger import ROWS, Tagger, collate, rows
-from tests.training.test_schedules import Layers, batch, layers_plan
+from tests.training import programs
+from tests.training.test_schedules import WIDTH, Layers, batch, layers_plan
 
 pytestmark = pytest.mark.usefixtures("null_gpu")
 BEFORE_NCCL2 = pytest.mark.skipif(
@@ -82,6 +85,44 @@ def test_every_schedule_gets_through(data, meshes, bind):
     on_ranks(data * meshes, run_schedules, data, meshes, bind=bind)
 
 
+def tied_in_other_strides():
+    plan, model = for_gpus(layers_plan(1, 2, 2, 2)), Layers()
+    model.weights[0].data = model.weights[0].data.t()
+    plan.proto.program.parameters[0].input.type.strides[:] = model.weights[0].stride()
+    meshplan.apply(model, plan).step(batch(0))
+    return model.weights[0].grad.stride()
+
+
+def test_a_tied_weight_need_not_be_contiguous():
+    assert on_ranks(2, tied_in_other_strides) == [(1, WIDTH)] * 2
+
+
+def shapes_after_collectives(dtype):
+    mesh = Mesh(programs.empty_plan(2).proto.program, torch.device("cuda"))
+    x = torch.ones(4, 6, dtype=dtype, device=mesh.device).t()
+    kinds = "all_reduce", "all_gather", "reduce_scatter", "all_to_all"
+    messages = (programs.collective(0, 2, kind, "identity", (0, 1), (1, 1)) for kind in kinds)
+    return [build_collective(message, mesh)(x).shape for message in messages]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.complex64], ids=str)
+def test_collectives_take_what_gloo_takes(dtype):
+    assert on_ranks(2, shapes_after_collectives, dtype) == [[(6, 4), (12, 4), (6, 2), (12, 2)]] * 2
+
+
+class Average:
+    """It keeps the tensors that it is given."""
+
+    def __init__(self):
+        self.state = {"on the GPU": torch.ones(2, device="cuda"), "on the host": torch.ones(2)}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def whole_job(plan, folder):
     planned = meshplan.apply(models.build("llama", "meta" if dist.get_rank() else "cpu"), plan)
     optimizer = torch.optim.AdamW(planned.parameters())
@@ -90,12 +131,16 @@ def whole_job(plan, folder):
         torch.nn.utils.clip_grad_norm_(planned.parameters(), 1)
         optimizer.step()
         planned.evaluate_local(**own)
-    planned.save(folder / "checkpoint", optimizer)
+    planned.save(folder / "checkpoint", optimizer, average=(average := Average()))
     planned.save_pretrained(folder / "export")
     with pytest.raises(meshplan.InvalidRequest, match="is missing"):
         planned.step(**{} if dist.get_rank() else own)
     shapes = {name: x.shape for name, x in planned.full_state_dict().items()}
-    return planned.load(folder / "checkpoint", optimizer), shapes
+    step = planned.load(folder / "checkpoint", optimizer, average=average)
+    assert [x.device for x in average.state.values()] == [
+        x.device for x in Average().state.values()
+    ]
+    return step, shapes
 
 
 @pytest.mark.parametrize(

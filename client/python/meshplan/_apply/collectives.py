@@ -37,6 +37,11 @@ def _join(stacked: Tensor, split: Split) -> Tensor:
     return blocks.flatten(split.dim, split.dim + 2)
 
 
+def _as_real(x: Tensor) -> Tensor:
+    """NCCL has no complex numbers, and PyTorch hides that in its other collectives only."""
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
 @dataclass(frozen=True)
 class _Change:
     """One direction of a collective. Each method is one kind."""
@@ -79,7 +84,7 @@ class _Change:
     def reduce_scatter(self, x: Tensor) -> Tensor:
         sent = parts(x, self.target, self.size).contiguous()
         own = x.new_empty(sent.shape[1:])
-        reduce_scatter(own.view(-1), sent.view(-1), group=self.group)
+        reduce_scatter(_as_real(own).view(-1), _as_real(sent).view(-1), group=self.group)
         return own.flatten(self.target.dim, self.target.dim + 1)
 
     def all_to_all(self, x: Tensor) -> Tensor:

@@ -38,7 +38,10 @@ class Ties:
         for parameter, group in self._sums:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            dist.all_reduce(local(parameter.grad), group=group)
+            own = local(parameter.grad)
+            # NCCL takes only contiguous tensors, and a gradient has its parameter's strides.
+            in_memory_order = own.permute(sorted(range(own.ndim), key=own.stride, reverse=True))
+            dist.all_reduce(in_memory_order, group=group)
 
 
 class Broadcaster:

@@ -125,6 +125,6 @@ def _room(
         if shape == stored.shard.shape:
             return (value := torch.zeros_like(parameter)), stored.shard.of(value)
         if isinstance(parameter, DTensor):
-            own = saved.empty(key).to(parameter.device)
+            own = saved.empty(key, parameter.device)
             return DTensor.from_local(own, parameter.device_mesh), Patchwork.whole(own)
     return (value := saved.empty(key)), Patchwork.whole(value)

@@ -98,7 +98,10 @@ class Stateful:
             if (own := self._spread.get(key)) is not None:
                 entries[key] = self._shards[layout(own)].of(leaf := torch.zeros_like(own))
             else:
-                entries[key] = Patchwork.whole(leaf := saved.empty(key))
+                # An object may keep what it is given, so that goes where its own tensor is.
+                now = self.tensors.get(key)
+                device = "cpu" if now is None or now.is_meta else now.device
+                entries[key] = Patchwork.whole(leaf := saved.empty(key, device))
             return leaf
 
         state = pytree.tree_map_with_path(room, saved.objects[self.prefix])

@@ -82,9 +82,9 @@ class Saved:
         self.objects: dict[str, Any] = {key: None for key in types if key not in self.tensors}
         self.read(self.objects)
 
-    def empty(self, key: str) -> Tensor:
+    def empty(self, key: str, device: torch.device | str = "cpu") -> Tensor:
         entry = self.tensors[key]
-        return torch.empty(entry.size, dtype=entry.properties.dtype, device="cpu")
+        return torch.empty(entry.size, dtype=entry.properties.dtype, device=device)
 
     def read(self, entries: MutableMapping[str, Any]) -> None:
         """Fills the patchworks, and replaces the other entries. It needs no other rank."""
