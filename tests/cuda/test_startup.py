@@ -4,6 +4,7 @@ import resource
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import meshplan
@@ -11,18 +12,29 @@ from tests.cuda import steps
 from tests.cuda.nccl import on_ranks
 from tests.job import models
 
+SCRATCH_BYTES = 16 * 2**20
+
 
 class Table(nn.Module):
-    """Its 137 GB fit no card."""
-
-    def __init__(self):
+    def __init__(self, rows):
         super().__init__()
-        self.rows = nn.Embedding(2**23, 2**12, padding_idx=0)
+        self.rows = nn.Embedding(rows, 2**12, padding_idx=0)
+
+
+def split_plan(rows, devices):
+    with torch.device("meta"):
+        plan = models.plan_for(Table(rows))
+    cluster, program = plan.proto.cluster, plan.proto.program
+    cluster.device.type, cluster.nodes, cluster.devices_per_node = "cuda", devices, 1
+    program.mesh.axes[0].size = devices
+    program.parameters[0].placement[0].split.blocks = 1
+    program.parameters[0].gradient_placement[0].split.blocks = 1
+    return plan
 
 
 def start(plan):
     with torch.device("meta"):
-        model = Table()
+        model = Table(2**23)  # Its 137 GB fit no card.
     with steps.as_rank(0, plan):
         meshplan.apply(model, plan)
     host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -30,15 +42,9 @@ def start(plan):
 
 
 def test_a_rank_makes_only_its_shard(null_gpu):
-    with torch.device("meta"):
-        plan = models.plan_for(Table())
-    cluster, program = plan.proto.cluster, plan.proto.program
-    cluster.device.type, cluster.nodes, cluster.devices_per_node = "cuda", 64, 8
-    program.mesh.axes[0].size = 512
-    program.parameters[0].placement[0].split.blocks = 1
-    program.parameters[0].gradient_placement[0].split.blocks = 1
+    plan = split_plan(2**23, 512)
     ((held_bytes, peak_bytes, host_bytes),) = on_ranks(1, start, plan, backend=None)
-    assert held_bytes == 2**37 // 512 and peak_bytes - held_bytes <= 20 * 2**20
+    assert held_bytes == 2**37 // 512 and peak_bytes - held_bytes <= SCRATCH_BYTES
     assert host_bytes < 2**31
 
 
@@ -52,3 +58,14 @@ def test_the_values_are_those_on_the_cpu(cuda):
     meshplan.apply(on_gpu, plan, seed=1)
     assert all(x.is_cuda for x in on_gpu.parameters())
     torch.testing.assert_close(on_gpu.state_dict(), on_cpu.state_dict(), check_device=False)
+
+
+def start_from_rank_0(plan):
+    with torch.device("meta" if dist.get_rank() else "cpu"):
+        model = Table(2**12)
+    meshplan.apply(model, plan)
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def test_rank_0_sends_a_real_tensor_in_parts(null_gpu):
+    assert max(on_ranks(2, start_from_rank_0, split_plan(2**12, 2))) <= SCRATCH_BYTES

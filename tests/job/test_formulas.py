@@ -1,16 +1,21 @@
 """A rank computes only its own part of an initial value, and that part is the same on any mesh."""
 
+import copy
 import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import init
 from torch.nn.init import trunc_normal_
 
 import meshplan
+from meshplan._apply import loading
+from meshplan._verify.ranks import on_gloo
 from meshplan._weights.initial import Initializer
 from meshplan._weights.patchwork import Patchwork
+from tests.job import models
 from tests.job.models import apply
 
 SHAPE = 601, 1003  # More than one chunk.
@@ -147,3 +152,18 @@ def test_a_gap_or_a_bad_argument_is_refused(initialize, problem):
         model = Layer(initialize, (5, 5))
     with pytest.raises(meshplan.InvalidRequest, match=problem):
         apply(model)
+
+
+def values_from_rank_0(plan):
+    loading._BROADCAST_BYTES = 100
+    torch.manual_seed(dist.get_rank())
+    model = models.build("gpt2", "meta" if dist.get_rank() == 2 else "cpu")
+    before = copy.deepcopy(model.state_dict())
+    return before, meshplan.apply(model, plan).full_state_dict()
+
+
+def test_a_real_model_reaches_the_shards_in_chunks(client):
+    plan = models.split(client, models.capture(models.build("gpt2")), "gpt2", 3)
+    results = on_gloo(3, values_from_rank_0, plan)
+    for _, after in results:
+        torch.testing.assert_close(after, results[0][0], atol=0, rtol=0)

@@ -19,6 +19,8 @@ from meshplan._weights.given import Given, Source
 from meshplan._weights.initial import Initializer
 from meshplan._weights.patchwork import Patchwork
 
+_BROADCAST_BYTES = 2**23  # At a time, since the plan has no room for a whole tensor.
+
 
 def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, seed: int) -> None:
     """A tensor gets the value in `source`, or else rank 0's real one, or else an initial one.
@@ -89,12 +91,16 @@ def _initialize(tensors: dict[str, Stored], initializer: Initializer) -> None:
 
 
 def _copy_from_rank_0(stored: Stored, device: torch.device) -> None:
-    whole = stored.held.tensor.detach()
-    if has_peers():
-        if whole.is_meta:
-            whole = torch.empty(whole.shape, dtype=stored.tensor.dtype, device=device)
-        whole = whole.to(device, stored.tensor.dtype).contiguous()
-        dist.broadcast(as_bytes(whole), 0)
-    # A kept buffer may be an expanded view, which cannot be written.
-    if stored.tensor is not stored.held.tensor or not torch.equal(stored.tensor, whole):
-        stored.patchwork.copy_from(Patchwork.whole(whole))
+    whole, target = stored.held.tensor.detach(), stored.patchwork
+    is_own_room = stored.tensor is stored.held.tensor
+    if not has_peers():
+        if not is_own_room:
+            target.copy_from(Patchwork.whole(whole))
+        return
+    for offsets, own in Patchwork.whole(whole).chunks(_BROADCAST_BYTES // target.dtype.itemsize):
+        values = torch.empty(own.shape, dtype=target.dtype, device=device)
+        dist.broadcast(as_bytes(values if ranks.rank() else values.copy_(own)), 0)
+        # A kept buffer may be an expanded view, which cannot be written.
+        if not (is_own_room and torch.equal(own, values)):
+            target.copy_from(Patchwork(target.shape, target.dtype, {offsets: values}))
+        del values

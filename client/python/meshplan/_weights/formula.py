@@ -5,7 +5,7 @@ others, on its own device, and they are the same however the tensor is split.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,9 +78,8 @@ class Formula:
         return end >= math.prod(self.shape)
 
     def fill(self, target: Patchwork) -> None:
-        for offsets, patch in target.patches.items():
-            for start, chunk in _chunks(offsets, patch):
-                chunk.copy_(self._values(start, chunk))
+        for offsets, chunk in target.chunks(_CHUNK_ELEMENTS):
+            chunk.copy_(self._values(offsets, chunk))
 
     def _values(self, offsets: Offsets, like: Tensor) -> Tensor:
         values = torch.empty(like.shape, dtype=self.dtype, device=like.device)
@@ -97,14 +96,3 @@ class Formula:
                 is_inside = (indices >= own.start) & (indices < own.stop)
                 values = operation.apply(values.clone(), indices).where(is_inside, values)
         return values
-
-
-def _chunks(offsets: Offsets, box: Tensor) -> Iterator[tuple[Offsets, Tensor]]:
-    if box.numel() <= _CHUNK_ELEMENTS:
-        yield from [(offsets, box)] if box.numel() else []
-        return
-    dim = next(dim for dim, size in enumerate(box.shape) if size > 1)
-    length = max(_CHUNK_ELEMENTS * box.shape[dim] // box.numel(), 1)
-    for index, part in enumerate(box.split(length, dim)):
-        start = offsets[dim] + index * length
-        yield from _chunks((*offsets[:dim], start, *offsets[dim + 1 :]), part)

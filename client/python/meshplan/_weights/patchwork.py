@@ -1,7 +1,7 @@
 """A tensor that is known only in parts, such as a rank's shard or a stack of stored experts."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -36,6 +36,11 @@ class Patchwork:
         }
         return cls(tuple(shape), parts[0].dtype, patches)
 
+    def chunks(self, max_elements: int) -> Iterator[tuple[Offsets, Tensor]]:
+        """The patches, cut into boxes that are no larger than that, and not empty."""
+        for offsets, patch in self.patches.items():
+            yield from _chunks(offsets, patch, max_elements)
+
     def copy_from(self, source: Self) -> None:
         """Copies the elements that both have, and reads no others."""
         pairs = itertools.product(self.patches.items(), source.patches.items())
@@ -49,3 +54,14 @@ class Patchwork:
                 patch = patch.narrow(dim, first - start, length)
             else:
                 own.copy_(patch)
+
+
+def _chunks(offsets: Offsets, box: Tensor, max_elements: int) -> Iterator[tuple[Offsets, Tensor]]:
+    if box.numel() <= max_elements:
+        yield from [(offsets, box)] if box.numel() else []
+        return
+    dim = next(dim for dim, size in enumerate(box.shape) if size > 1)
+    length = max(max_elements * box.shape[dim] // box.numel(), 1)
+    for index, part in enumerate(box.split(length, dim)):
+        start = offsets[dim] + index * length
+        yield from _chunks((*offsets[:dim], start, *offsets[dim + 1 :]), part, max_elements)
