@@ -231,6 +231,9 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
       ForEachFake(args, [&](c10::TensorImpl& arg) { arg.set_fake_device(device()); });
     };
     op.redispatchBoxed(c10::DispatchKeySet(Key::Meta), &stack);
+    if (correction_.pace.source != Pace::kMeasured) {
+      memory_.Allocate(WorkspaceBytes(call, stack), &MemoryByKind::workspace_bytes);
+    }
   } catch (const c10::NotImplementedError& error) {
     TORCH_CHECK(!op.hasTag(at::Tag::dynamic_output_shape), kNeedsValues);
     const std::string_view message = error.what_without_backtrace();
@@ -239,9 +242,6 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
     TORCH_CHECK(false, "the fake device has no kernel for ", message.substr(0, end));
   }
 
-  if (correction_.pace.source != Pace::kMeasured) {
-    memory_.Allocate(WorkspaceBytes(call, stack), &MemoryByKind::workspace_bytes);
-  }
   random_kernels_ += DrawsRandomNumbers(call);
   if (const std::optional<Kernel> kernel = CostOf(call, stack)) Record(*kernel, earlier_bytes);
 }

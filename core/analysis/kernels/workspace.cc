@@ -4,6 +4,7 @@
 #include <ATen/core/function_schema.h>
 
 #include <algorithm>
+#include <numeric>
 #include <string_view>
 
 #include "absl/container/flat_hash_map.h"
@@ -62,16 +63,22 @@ int64_t EmbeddingSums(const KernelCall& call, const at::Tensor& table) {
                         SumBytes(table));
 }
 
-// A long sum over rows, such as a bias's gradient, is shared out among blocks of threads, each of
-// which leaves its part in memory. There are no more blocks than an H100 runs at once.
+// A long sum over rows, such as a bias's gradient, is shared out among several blocks of threads
+// for each group of columns, and they leave their parts in memory. ATen's Reduce.cuh has the rule.
 int64_t SumsOverRows(const KernelCall& call, const at::Tensor& result) {
-  constexpr int64_t kFewestRows = 1024, kMostBytes = 132 << 20;
+  constexpr int64_t kWarp = 32, kMostThreads = 512, kLeastTerms = 16, kMostTerms = 256;
+  constexpr int64_t kResidentThreads = int64_t{132} * 2048;  // Of an H100.
   const at::Tensor terms = call.Tensor("self");
-  if (terms.dim() < 2 || result.numel() < 2 || result.size(-1) != terms.size(-1) ||
-      terms.numel() / result.numel() < kFewestRows) {
-    return 0;
-  }
-  return std::min(CheckedProduct(2, terms.numel(), SumBytes(terms)), kMostBytes);
+  const int64_t columns = result.numel();
+  if (terms.dim() < 2 || columns < 2 || result.size(-1) != terms.size(-1)) return 0;
+  const auto divided = [](int64_t a, int64_t b) { return RoundUp(a, b) / b; };
+  const int64_t vector = std::gcd(result.size(-1), 4), threads = kMostThreads / vector;
+  const int64_t each = divided(terms.numel() / columns, threads / kWarp);  // Terms for a thread.
+  const int64_t groups = divided(columns, vector * kWarp), resident = kResidentThreads / threads;
+  if (each < kMostTerms || groups > resident) return 0;
+  const int64_t blocks = std::max(std::min(divided(resident, groups), divided(each, kLeastTerms)),
+                                  divided(each, kMostTerms));
+  return blocks > 1 ? CheckedProduct(columns, blocks, kWarp, vector, SumBytes(terms)) : 0;
 }
 
 // oneDNN works in layouts of its own, into which it copies the weight, and images whose channels
