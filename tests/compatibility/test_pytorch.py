@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,19 @@ def test_one_device_trains_as_plain_pytorch(server, monkeypatch, tmp_path):
 def test_the_models_own_gradients_and_effects_hold(name, server, monkeypatch):
     monkeypatch.setenv("MESHPLAN_SERVER", server.address)
     Twins("alone", lambda: Net(parts.ALL[name]()), evaluation=False).train(2)
+
+
+@pytest.mark.full
+def test_pytorch_may_be_installed_outside_the_environment(server, tmp_path):
+    for name in "torch", "nvidia":  # A wheel finds CUDA's libraries beside itself.
+        (tmp_path / name).symlink_to(Path(torch.__file__).parents[1] / name)
+    code = (
+        "from tests.model import parts, twins;"
+        "twins.Twins('alone', lambda: twins.Net(parts.ALL['reentrant']())).train(2)"
+    )
+    path = f"{tmp_path}:{os.environ['PYTHONPATH']}:{ROOT}"
+    env = os.environ | {"PYTHONPATH": path, "MESHPLAN_SERVER": server.address}
+    subprocess.run([sys.executable, "-c", code], env=env, check=True)
 
 
 def in_the_servers_pytorch(code):

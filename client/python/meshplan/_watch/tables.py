@@ -5,6 +5,8 @@ import dis
 import enum
 import functools
 import numbers
+import os
+import site
 import sys
 import sysconfig
 import types
@@ -13,6 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +27,17 @@ MISSING: Any = object()  # The value of a key that a table lacks.
 MAX_DEPTH, _MAX_ITEMS = 8, 4096
 _HEAP_TYPE = 1 << 9  # The flag of a class whose methods can be replaced.
 _PLAIN = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# A trace patches PyTorch and NumPy, which must never pass for the user's code, wherever they are.
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        *torch.__path__,
+        *numpy.__path__,
+    )
+)
 _UNWATCHED_PACKAGES = {*sys.stdlib_module_names, "meshplan"} - {"argparse", "types", "__main__"}
 
 
