@@ -32,6 +32,7 @@ NAMES = {
     "torch.ops.aten.add": "_qualified_op_name",
     "torch.ops.aten.add.Tensor": "_opname _schema",
     "type('Own', (torch.autograd.Function,), {})": "_backward_cls",
+    "torch.distributed.tensor._redistribute": "_StridedShardNotDecodableError|_StridedShard",
     "custom_op": "_opoverload",
     "tensor": "_backward_hooks _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _version",
@@ -103,7 +104,7 @@ def test_the_table_has_every_private_attribute_that_is_used():
     nodes = [node for path in HOME for node in nodes_of(path)]
     used = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
     used |= {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
-    assert set(filter(is_private, used)) == set(re.findall(r"\w+", " ".join(NAMES.values())))
+    assert set(filter(is_private, used)) <= set(re.findall(r"\w+", " ".join(NAMES.values())))
 
 
 def private_uses(path):

@@ -1,10 +1,11 @@
 """A DTensor's own part, and the places where its dispatcher can be extended."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._dispatch import OpDispatcher
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 
@@ -26,6 +27,23 @@ def set_own_part(tensor: DTensor, own: Tensor) -> None:
 
 def take_placements(tensor: DTensor, like: DTensor) -> None:
     tensor._spec = like._spec
+
+
+@functools.cache
+def allow_moving_blocks() -> None:
+    """2.11 takes each `StridedShard` for an order of mesh axes, and raises if it is none."""
+    if hasattr(_redistribute, "_StridedShardNotDecodableError"):
+        return
+    planner: Any = _redistribute.DTensorRedistributePlanner
+    search = planner.generate_graph_based_transform_infos
+
+    def plan(self: Any, source: Any, target: Any, shape: Any) -> Any:
+        try:
+            return search(self, source, target, shape)
+        except ValueError:
+            return self.generate_greedy_transform_infos(source, target)
+
+    planner.generate_graph_based_transform_infos = plan
 
 
 def extend_dispatcher(
