@@ -1,7 +1,6 @@
 #include "core/cluster/cluster.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <numeric>
 #include <utility>
@@ -13,61 +12,12 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "core/cluster/efficiency_table.h"
+#include "core/cluster/presets.h"
 #include "core/graph/status.h"
 
 namespace meshplan {
 namespace {
-
-constexpr int64_t kGiB = int64_t{1} << 30;
-
-// Rates and sizes are from the makers' data sheets: for the SXM boards where there are any, dense,
-// and with float32 accumulation. float32 is without TF32, as PyTorch's default is. docs/clusters.md
-// says where the efficiencies and the networks come from. "cpu" is a nominal process on a
-// workstation: it is there to run plans, not to time them.
-const std::vector<Cluster>& Presets() {
-  constexpr DeviceType kCuda = DeviceType::kCuda;
-  const auto board = [](double bytes_per_second) { return Link{bytes_per_second, 5e-6}; };
-  const auto pcie = [](double bytes_per_second) { return Link{bytes_per_second, 10e-6}; };
-  const auto network = [](double bits_per_second) { return Link{bits_per_second / 8, 10e-6}; };
-  const auto preset = [](Device device, Link intra_node, Link inter_node, Link host) {
-    if (device.type == DeviceType::kCuda) {
-      // CUDA reports 85,029,158,912 bytes of an H100's 80 GiB, and a context takes 0.85 GB.
-      constexpr double kDriverShare = 1 - 85'029'158'912.0 / (80 * kGiB);
-      device.context_bytes = std::llround(kDriverShare * device.memory_bytes + 0.85e9);
-      const bool is_before_hopper = device.half_flop_per_second < 500e12;
-      device.blas_workspace_bytes = is_before_hopper ? 8320 << 10 : 32 << 20;
-    }
-    return Cluster{std::move(device), 1, 1, std::move(intra_node), std::move(inter_node),
-                   std::move(host)};
-  };
-  static const auto& presets = *new std::vector{
-      preset({"cpu", DeviceType::kCpu, 16 * kGiB, 20e9, 1e11, 1e11}, {2e9, 50e-6}, {1e9, 100e-6},
-             {}),
-      preset({"v100-16gb", kCuda, 16 * kGiB, 900e9, 125e12, 15.7e12, 0.75, 80, 0.3, true},
-             board(150e9), network(50e9), pcie(16e9)),
-      preset({"v100-32gb", kCuda, 32 * kGiB, 900e9, 125e12, 15.7e12, 0.75, 80, 0.3, true},
-             board(150e9), network(50e9), pcie(16e9)),
-      preset({"a100-40gb", kCuda, 40 * kGiB, 1555e9, 312e12, 19.5e12, 0.86, 108, 0.67},
-             board(300e9), network(200e9), pcie(32e9)),
-      preset({"a100-80gb", kCuda, 80 * kGiB, 2039e9, 312e12, 19.5e12, 0.86, 108, 0.67},
-             board(300e9), network(200e9), pcie(32e9)),
-      preset({"h100-80gb", kCuda, 80 * kGiB, 3350e9, 989e12, 67e12, 0.71, 132, 0.385}, board(450e9),
-             network(400e9), pcie(64e9)),
-      preset({"h200-141gb", kCuda, 140 * kGiB, 4800e9, 989e12, 67e12, 0.71, 132, 0.385},
-             board(450e9), network(400e9), pcie(64e9)),
-      preset({"b200-180gb", kCuda, 179 * kGiB, 8000e9, 2250e12, 80e12, 0.73, 148, 0.2},
-             board(900e9), network(400e9), pcie(64e9)),
-      preset({"l4-24gb", kCuda, 24'000'000'000, 300e9, 121e12, 30.3e12, 0.75, 58}, pcie(32e9),
-             network(25e9), pcie(32e9)),
-      preset({"l40s-48gb", kCuda, 48'000'000'000, 864e9, 362e12, 91.6e12, 0.75, 142}, pcie(32e9),
-             network(25e9), pcie(32e9)),
-      preset({"rtx-4090-24gb", kCuda, 24 * kGiB, 1008e9, 165.2e12, 82.6e12, 0.75, 128}, pcie(32e9),
-             network(25e9), pcie(32e9)),
-      preset({"mi300x-192gb", kCuda, 192 * kGiB, 5300e9, 1307.4e12, 163.4e12, 0.5, 304, 0.25},
-             board(448e9), network(400e9), pcie(64e9)),
-  };
-  return presets;
-}
 
 // The limits keep every product and quotient of the time model finite.
 absl::Status CheckRange(std::string_view field, double value, double low, double high) {
@@ -110,7 +60,12 @@ std::string Suggestion(std::string_view typed, const std::vector<std::string_vie
     least = std::min(least, edits);
     if (edits == least) nearest.push_back(name);
   }
-  return nearest.empty() ? "" : absl::StrCat(" (nearest: ", absl::StrJoin(nearest, " or "), ")");
+  if (nearest.empty()) return "";
+  // A model stands for its variants, which have more words.
+  const auto words = [](std::string_view name) { return std::ranges::count(name, '-'); };
+  const auto fewest = words(std::ranges::min(nearest, {}, words));
+  std::erase_if(nearest, [&](std::string_view name) { return words(name) > fewest; });
+  return absl::StrCat(" (nearest: ", absl::StrJoin(nearest, " or "), ")");
 }
 
 // The preset for a GPU as nvidia-smi lists it: "NVIDIA H100 80GB HBM3, 81559 MiB".
@@ -143,17 +98,23 @@ absl::StatusOr<Device> PresetDevice(std::string_view name) {
 std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_bytes) {
   const std::vector<std::string> words =
       absl::StrSplit(absl::AsciiStrToLower(hardware), absl::ByAnyChar(" -"));
+  std::optional<std::string> best;
+  size_t most_words = 0;  // So that "h100-pcie" wins over "h100".
   for (const Cluster& preset : Presets()) {
     const Device& device = preset.device;
     const std::vector<std::string> model =
         absl::StrSplit(device.name.substr(0, device.name.rfind('-')), '-');
+    const auto is_listed = [&](const std::string& word) {
+      return std::ranges::count(words, word) > 0;
+    };
     // A driver keeps a little of the memory, and a slice of a GPU has much less.
-    if (!std::ranges::search(words, model).empty() &&
+    if (model.size() > most_words && std::ranges::all_of(model, is_listed) &&
         std::abs(memory_bytes - device.memory_bytes) < device.memory_bytes / 10) {
-      return device.name;
+      best = device.name;
+      most_words = model.size();
     }
   }
-  return std::nullopt;
+  return best;
 }
 
 absl::StatusOr<Cluster> ParseCluster(std::string_view text) {
@@ -186,6 +147,12 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
   RETURN_IF_ERROR(CheckRange("device.context_bytes", device.context_bytes, 0, 1e18));
   RETURN_IF_ERROR(CheckRange("device.blas_workspace_bytes", device.blas_workspace_bytes, 0, 1e12));
+  if (device.tf32_flop_per_second != 0) {
+    RETURN_IF_ERROR(CheckRate("device.tf32_flop_per_second", device.tf32_flop_per_second));
+  }
+  RETURN_IF_ERROR(CheckRange("device.memory_efficiency", device.memory_efficiency, 0.001, 1));
+  RETURN_IF_ERROR(CheckRange("device.host_call_seconds", device.host_call_seconds, 0, 1));
+  RETURN_IF_ERROR(ValidateEfficiencyTable(device.efficiency_table));
   if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
   if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));
   RETURN_IF_ERROR(CheckRange("host_memory_bytes", cluster.host_memory_bytes, 0, 1e18));

@@ -28,6 +28,12 @@ struct Device {
   // PyTorch's allocator gets any.
   int64_t context_bytes = 0;
   int64_t blas_workspace_bytes = 0;  // What PyTorch allocates for each cuBLAS handle and stream.
+  double tf32_flop_per_second = 0;   // 0 if it has no TF32.
+  bool tf32_matmul = false;          // The job allows TF32 in products, as in convolutions.
+  double memory_efficiency = 0.85;   // The share of the bandwidth that a large copy reaches.
+  std::string efficiency_table;      // Empty if no GPU of its design was measured.
+  bool cudnn_attention = false;      // PyTorch prefers cuDNN's attention on it.
+  double host_call_seconds = 14e-6;  // What its host takes to queue one elementwise operator.
 
   // Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
   bool overlaps_traffic() const { return type == DeviceType::kCuda; }
@@ -37,6 +43,8 @@ struct Link {
   double bytes_per_second = 0;  // For one device, in one direction.
   double latency_seconds = 0;   // Of one hop.
   std::string measured_by;      // Empty if the bandwidth is nominal.
+
+  bool operator==(const Link&) const = default;
 };
 
 // Equal nodes of equal devices. Ranks count through the devices of one node, then the next.

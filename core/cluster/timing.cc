@@ -2,46 +2,23 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "absl/algorithm/container.h"
+#include "core/cluster/efficiency_table.h"
 
 namespace meshplan {
 namespace {
 
 // docs/time.md says where each comes from, and how well they predict published runs.
-constexpr double kLaunchSeconds = 4e-6;
-constexpr double kMemoryEfficiency = 0.65;
+constexpr double kGpuLaunchSeconds = 2e-6, kCpuCallSeconds = 4e-6;
 constexpr double kLinkEfficiency = 0.78;
-// At these sizes a kernel reaches half of its efficiency.
-constexpr double kHalfDepth = 296, kHalfKeys = 920, kHalfWaves = 0.5;
-constexpr double kTileElements = 128 * 128;
 // Of other stacks' kernels, relative to eager PyTorch's.
-constexpr double kFlash2023Speed = 0.47;
+constexpr double kFlash2023Speed = 0.445;
 constexpr double kFusedTraffic = 0.55;
 
-double Saturation(double size, double half) { return size / (size + half); }
-
-double MovingSeconds(const Device& device, double bytes) {
-  return bytes / (device.memory_bytes_per_second * kMemoryEfficiency);
-}
-
-double ArithmeticSeconds(const Device& device, const Kernels& kernels, const Kernel& kernel) {
-  if (kernel.flop == 0) return 0;
-  const bool is_half =
-      kernel.dtype.bytes() <= 2 && !(device.emulates_bfloat16 && kernel.dtype == DType::kBFloat16);
-  const double peak = is_half ? device.half_flop_per_second : device.float_flop_per_second;
-  const double seconds = kernel.flop / (peak * device.matmul_efficiency);
-  if (kernel.depth == 0) return seconds;
-  const double depth = kernel.depth;
-  if (kernel.kind == Kernel::kAttention) {
-    const bool is_early = kernels.attention == Kernels::Attention::kFlash2023;
-    const double efficiency = device.attention_efficiency * (is_early ? kFlash2023Speed : 1);
-    return kernel.flop * (kernel.causal ? 0.5 : 1) / (peak * efficiency) /
-           Saturation(depth, kHalfKeys);
-  }
-  const double waves =
-      std::max<int64_t>(kernel.outputs, 1) / kTileElements / device.multiprocessors;
-  return seconds / Saturation(depth, kHalfDepth) / Saturation(waves, kHalfWaves);
+double LaunchSeconds(const Device& device, int launches) {
+  return device.type == DeviceType::kCpu ? kCpuCallSeconds : launches * kGpuLaunchSeconds;
 }
 
 double Bandwidth(const Link& link) {
@@ -61,15 +38,38 @@ int64_t DevicesInNode(const Mesh& mesh, const Axes& axes, int devices_per_node) 
 
 }  // namespace
 
+Timing::Timing(Cluster cluster, Mesh mesh, Kernels kernels)
+    : cluster_(std::move(cluster)),
+      mesh_(std::move(mesh)),
+      kernels_(kernels),
+      table_(FindEfficiencyTable(cluster_.device.efficiency_table)) {}
+
 double Timing::MemorySeconds(double bytes) const {
-  return MovingSeconds(device(), kernels_.fused ? kFusedTraffic * bytes : bytes);
+  return StreamSeconds(kernels_.fused ? kFusedTraffic * bytes : bytes, device());
 }
 
-double Timing::Seconds(const Kernel& kernel) const {
-  const double busy = kernel.is_costly() ? std::max(ArithmeticSeconds(device(), kernels_, kernel),
-                                                    MovingSeconds(device(), kernel.bytes))
-                                         : MemorySeconds(kernel.bytes);
-  return kernel.pace.scale * (kLaunchSeconds + busy);
+Kernel::Family Timing::AttentionFamily(const Kernel& kernel) const {
+  constexpr int64_t kWidestCudnnHead = 128;
+  if (kernels_.attention != Kernels::Attention::kPyTorch || !device().cudnn_attention ||
+      kernel.dtype.bytes() > 2 || kernel.width > kWidestCudnnHead) {
+    return kernel.family;
+  }
+  return kernel.family == Kernel::Family::kFlashAttention ? Kernel::Family::kCudnnAttention
+                                                          : Kernel::Family::kMaskedCudnnAttention;
+}
+
+KernelTime Timing::TimeOf(const Kernel& traced) const {
+  Kernel kernel = traced;
+  if (kernel.kind == Kernel::kAttention) kernel.family = AttentionFamily(kernel);
+  KernelTime time = TimeKernel(kernel, device(), table_);
+  if (kernel.kind == Kernel::kAttention && kernels_.attention == Kernels::Attention::kFlash2023) {
+    time.seconds /= kFlash2023Speed;
+  } else if (!kernel.is_costly() && kernels_.fused) {
+    time.seconds *= kFusedTraffic;
+  }
+  time.seconds += MemorySeconds(kernel.extra_bytes) + LaunchSeconds(device(), kernel.launches);
+  time.seconds *= kernel.pace.scale;
+  return time;
 }
 
 double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
@@ -77,6 +77,17 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   const double devices = GroupSize(mesh_, axes);
   if (!Communicates(kind) || devices == 1) return 0;
   const double local = DevicesInNode(mesh_, axes, cluster_.devices_per_node);
+  const double seconds = LinkSeconds(kind, devices, local, bytes, latency_share);
+  // A table holds for the very link on which it was measured.
+  if (table_ == nullptr || local < devices || cluster_.intra_node != table_->measured_on.intra_node)
+    return seconds;
+  const auto found = table_->collectives.find(kind);
+  if (found == table_->collectives.end()) return seconds;
+  return seconds / found->second.At({.bytes = bytes / latency_share, .devices = devices});
+}
+
+double Timing::LinkSeconds(CollectiveKind kind, double devices, double local, double bytes,
+                           double latency_share) const {
   const double nodes = devices / local;
   const Link &intra = cluster_.intra_node, &inter = cluster_.inter_node;
   const auto through = [&](const Link& link, double share) {
@@ -106,7 +117,7 @@ double Timing::OffloadSeconds(double buffers, double bytes) const {
   const Link& host = cluster_.host;
   const double sending =
       host.bytes_per_second > 0 ? bytes / Bandwidth(host) : MemorySeconds(2 * bytes);
-  return 2 * (buffers * (kLaunchSeconds + host.latency_seconds) + sending);
+  return 2 * (buffers * (LaunchSeconds(device(), 1) + host.latency_seconds) + sending);
 }
 
 double Timing::ExposedSeconds(double traffic_seconds, double busy_seconds) const {

@@ -1,9 +1,8 @@
 #ifndef MESHPLAN_CORE_CLUSTER_TIMING_H_
 #define MESHPLAN_CORE_CLUSTER_TIMING_H_
 
-#include <utility>
-
 #include "core/cluster/cluster.h"
+#include "core/cluster/kernel_time.h"
 #include "core/graph/placement.h"
 #include "core/graph/trace.h"
 
@@ -26,16 +25,16 @@ struct Kernels {
 class Timing {
  public:
   // The mesh is that of one pipeline stage, and so may have fewer devices than the cluster.
-  Timing(Cluster cluster, Mesh mesh, Kernels kernels = {})
-      : cluster_(std::move(cluster)), mesh_(std::move(mesh)), kernels_(kernels) {}
+  Timing(Cluster cluster, Mesh mesh, Kernels kernels = {});
 
   const Mesh& mesh() const { return mesh_; }
   const Cluster& cluster() const { return cluster_; }
   const Device& device() const { return cluster_.device; }
   const Kernels& kernels() const { return kernels_; }
 
-  // A roofline: the longer of arithmetic and memory traffic, and a launch; all at its pace.
-  double Seconds(const Kernel& kernel) const;
+  // On the device, with its launches and at its pace.
+  KernelTime TimeOf(const Kernel& kernel) const;
+  double Seconds(const Kernel& kernel) const { return TimeOf(kernel).seconds; }
 
   // Of kernels that only read and write these bytes, without their launches.
   double MemorySeconds(double bytes) const;
@@ -61,9 +60,17 @@ class Timing {
   double ExposedSeconds(double traffic_seconds, double busy_seconds) const;
 
  private:
+  // The family that runs in the place of a traced attention kernel.
+  Kernel::Family AttentionFamily(const Kernel& kernel) const;
+
+  // By the formula for rings and direct sends alone. `local` of the devices share a node.
+  double LinkSeconds(CollectiveKind kind, double devices, double local, double bytes,
+                     double latency_share) const;
+
   Cluster cluster_;
   Mesh mesh_;
   Kernels kernels_;
+  const EfficiencyTable* table_;  // The device's, or null.
 };
 
 }  // namespace meshplan

@@ -30,18 +30,62 @@ struct Kernel {
     kAttention,  // A fused attention.
   };
 
+  // Kernels of one family reach the same share of their roofline at the same shape. Those of
+  // kOther come first, and then those of kMatmul and of kAttention.
+  enum class Family : uint8_t {
+    kElementwise,  // All its tensors have one layout and one floating-point dtype.
+    kCast,
+    kStrided,      // An operand is broadcast, or a slice, or has its outer dimensions swapped.
+    kTransposing,  // An operand's innermost dimension is another.
+    kConcatenation,
+    kDropout,
+    kIndexing,
+    kInnerReduction,  // Over the innermost dimension.
+    kOuterReduction,
+    kSoftmax,
+    kLogSoftmax,
+    kLayerNorm,  // Or RMS norm.
+    kGroupNorm,
+    kBatchNorm,
+    kChannelsLastBatchNorm,
+    kPooling,
+    kChannelsLastPooling,
+    kProduct,
+    kUnalignedProduct,  // The lines of a matrix are no multiple of 16 bytes.
+    kGroupedProduct,
+    kConvolution,
+    kChannelsLastConvolution,
+    kDepthwiseConvolution,
+    kChannelsLastDepthwiseConvolution,
+    kFlashAttention,
+    kEfficientAttention,
+    kCudnnAttention,
+    kMaskedCudnnAttention,
+  };
+
   Kind kind = kOther;
   DType dtype;
   int64_t flop = 0;   // With no discount for a causal mask.
   int64_t bytes = 0;  // Read and written.
   // For kMatmul, the length of the sums, or 0 if that is unknown. For kAttention, the number of
-  // keys.
+  // keys. For a reduction, a softmax or a norm, how many elements are taken together.
   int64_t depth = 0;
-  int64_t outputs = 0;  // For kMatmul, the elements of the result.
+  int64_t outputs = 0;  // For kMatmul, the elements of the result. For kAttention, its rows.
+  // For kMatmul, the shorter side of the result, or a group's output channels. For kAttention, that
+  // of a head. For a batch norm, the channels.
+  int64_t width = 0;
+  Family family = Family::kElementwise;
+  bool is_backward = false;  // Of a family whose backward has kernels of its own.
   bool causal = false;
+  // On CUDA a call may take several launches, and some only move more bytes, as for a bias.
+  int launches = 1;
+  int64_t extra_bytes = 0;
   Pace pace;
 
   bool is_costly() const { return kind != kOther; }
+  bool is_convolution() const {
+    return family >= Family::kConvolution && family <= Family::kChannelsLastDepthwiseConvolution;
+  }
 };
 
 // One collective that communicated.

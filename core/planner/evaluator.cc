@@ -35,11 +35,14 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
 absl::StatusOr<Prediction> Evaluator::Replayed(const Layout& layout) const {
   const Program program = Lower(model_, layout);
   ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
-  const TimeByKind step = StepTime(program, replay, optimizer_, timing_);
+  const auto [step, host] = TimeStep(program, replay, optimizer_, timing_);
   return Prediction{.peak = replay.peak,
-                    .reserved_bytes = replay.reserved_bytes,
                     .step = step,
                     .step_by_origin = StepOrigins(program, replay, timing_),
+                    .host_seconds = host.SecondsOn(timing_.device()),
+                    .launches = timing_.device().type == DeviceType::kCpu
+                                    ? 0
+                                    : static_cast<int64_t>(std::min(host.launches, 0x1p62)),
                     .timeline = Timeline(replay, step, timing_),
                     .host_bytes = replay.offloaded_bytes,
                     .recompute_flop = RecomputeFlop(program, replay),
@@ -65,7 +68,7 @@ absl::StatusOr<PlainStep> Evaluator::Record(const Solution& solution) const {
   const Program program = Lower(model_, layout);
   ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, optimizer_));
   return PlainStep{TapeOf(model_, layout, pins_, recording, timing_),
-                   StepTime(program, recording.replay, optimizer_, timing_).total(),
+                   TimeStep(program, recording.replay, optimizer_, timing_).by_kind.total(),
                    recording.replay.update_peak.total()};
 }
 

@@ -16,7 +16,7 @@ class KernelCounter {
   void Add(const Work& work) {
     for (const Kernel& kernel : work.kernels) {
       const auto [found, is_new] = index_.try_emplace(
-          {kernel.kind, kernel.flop, kernel.bytes, kernel.depth, kernel.outputs}, counts.size());
+          {kernel.family, kernel.flop, kernel.bytes, kernel.depth, kernel.outputs}, counts.size());
       if (is_new) counts.emplace_back(kernel, 0);
       ++counts[found->second].second;
     }
@@ -25,7 +25,7 @@ class KernelCounter {
   std::vector<std::pair<Kernel, int>> counts;
 
  private:
-  std::map<std::tuple<Kernel::Kind, int64_t, int64_t, int64_t, int64_t>, size_t> index_;
+  std::map<std::tuple<Kernel::Family, int64_t, int64_t, int64_t, int64_t>, size_t> index_;
 };
 
 // Of one of so many equal parts of each kernel.
@@ -35,6 +35,7 @@ double SecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t
   for (auto [kernel, count] : kernels) {
     kernel.flop /= parts;
     kernel.bytes /= parts;
+    kernel.extra_bytes /= parts;
     // A weight's gradient is a sum over the batch, and other products have it in their result.
     const bool sums_batch =
         kernel.kind == Kernel::kMatmul && 1.0 * kernel.depth * kernel.depth > kernel.outputs;
@@ -78,6 +79,7 @@ Outlook::Outlook(const Workload& workload) : workload_(workload) {
       forward.Add(node.forward);
       backward.Add(node.backward);
       seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
+      host_ += HostWorkOf(node.forward) + HostWorkOf(node.backward);
       for (StorageId storage : node.saved) {
         if (counted.insert(storage).second) saved += model.trace.storage_bytes[storage];
       }
@@ -156,7 +158,12 @@ void Outlook::Consider(bool splits_weights, int64_t budget, Guess& guess) const 
     const double exposed =
         timing.ExposedSeconds(own_segments * cost.traffic_seconds,
                               micro_batches > 1 && !storage.reduces_each ? busy / slots : busy);
-    guess.seconds = std::min(guess.seconds, busy + own_segments * cost.seconds + exposed);
+    // The host makes the same calls for a micro-batch, however small that is.
+    const ParameterHostWork groups = HostWorkOfParameters(weights_, storage, {}, mesh);
+    const HostWork host = host_ * share + (groups.forward + groups.backward) * own_segments +
+                          HostWorkOfPipelineStage() * (meshes > 1 ? interleave : 0);
+    guess.seconds = std::min(guess.seconds, std::max(busy + own_segments * cost.seconds + exposed,
+                                                     slots * host.SecondsOn(timing.device())));
   }
 }
 

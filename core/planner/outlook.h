@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/planner/host_time.h"
 #include "core/planner/plan.h"
 #include "core/planner/storage.h"
 #include "core/planner/workload.h"
@@ -34,6 +35,7 @@ class Outlook {
   const Workload& workload_;
   using Counts = std::vector<std::pair<Kernel, int>>;  // The distinct ones, and their counts.
   Counts forward_, backward_;
+  HostWork host_;                      // Of one micro-batch's kernels.
   std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.
   double segments_ = 0;
   double heaviest_share_ = 0;  // Of the time, for the slowest segment.

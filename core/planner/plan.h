@@ -94,10 +94,11 @@ struct TimeByKind {
   double optimizer_seconds = 0;
   double offload_seconds = 0;
   double pipeline_seconds = 0;
+  double launch_seconds = 0;
 
   double total() const {
     return compute_seconds + recompute_seconds + collective_seconds + parameter_traffic_seconds +
-           optimizer_seconds + offload_seconds + pipeline_seconds;
+           optimizer_seconds + offload_seconds + pipeline_seconds + launch_seconds;
   }
 };
 
@@ -105,6 +106,7 @@ struct TimeByKind {
 struct TimeByOrigin {
   double measured_seconds = 0;
   double scaled_seconds = 0;
+  double extrapolated_seconds = 0;  // A part of the estimated rest.
 };
 
 struct ParameterLayout {
@@ -209,6 +211,8 @@ struct Prediction {
   int64_t reserved_bytes = 0;
   TimeByKind step;
   TimeByOrigin step_by_origin;
+  double host_seconds = 0;
+  int64_t launches = 0;
   std::vector<Period> timeline;
   int64_t host_bytes = 0, recompute_flop = 0;
   std::vector<StageSummary> stages;
@@ -218,7 +222,9 @@ struct Prediction {
 struct Plan : Prediction {
   int64_t memory_budget = 0;
   double gap = 0;
-  bool cut_short = false;  // By the time limit, so another run may give another plan.
+  int64_t tokens = 0;
+  double seconds_at_peak = 0;  // Of the step's useful arithmetic, on one device.
+  bool cut_short = false;      // By the time limit, so another run may give another plan.
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;

@@ -7,19 +7,25 @@
 #include "core/cluster/timing.h"
 #include "core/graph/program.h"
 #include "core/graph/runner.h"
+#include "core/planner/host_time.h"
 #include "core/planner/plan.h"
 
 namespace meshplan {
 
+struct StepTime {
+  TimeByKind by_kind;
+  HostWork host;  // Of the busiest mesh.
+};
+
 // The time of a step, from the kernels and collectives of its replay.
-TimeByKind StepTime(const Program& program, const Replay& replay, Optimizer optimizer,
-                    const Timing& timing);
+StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimizer,
+                  const Timing& timing);
 
 // Without the names of modules. A program without a pipeline has none.
 std::vector<StageSummary> StageSummaries(const Program& program, const Replay& replay,
                                          const Timing& timing);
 
-// The parts of that time that rest on measurements.
+// The parts of that time that rest on measurements, and the part that is outside all of them.
 TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Timing& timing);
 
 // Without the names of modules.

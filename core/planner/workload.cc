@@ -9,6 +9,7 @@
 #include "core/graph/status.h"
 #include "core/planner/residence.h"
 #include "core/planner/targets.h"
+#include "core/planner/useful_work.h"
 #include "core/sharding/evaluation.h"
 #include "core/sharding/micro_batch.h"
 
@@ -132,6 +133,8 @@ absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& lay
 }
 
 void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
+  plan.tokens = TokensOf(whole_.model);
+  plan.seconds_at_peak = SecondsAtPeak(whole_.model, options_->cluster.device);
   plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);
   if (!granted_.why.empty()) plan.warnings.push_back(granted_.why);

@@ -47,7 +47,7 @@ class Workload {
   int micro_batches() const { return granted_.micro_batches; }
 
   // Adds what a plan of `part` has besides its training program: that for evaluation, the axes
-  // that deal out rows, and warnings.
+  // that deal out rows, its useful work, and warnings.
   void Complete(const Part& part, const Layout& layout, Plan& plan) const;
 
  private:

@@ -61,6 +61,12 @@ absl::Status ReadDevice(const v1::Device& proto, bool has_preset, Device& device
   Override(proto.emulates_bfloat16(), device.emulates_bfloat16);
   Override(proto.context_bytes(), device.context_bytes);
   Override(proto.blas_workspace_bytes(), device.blas_workspace_bytes);
+  Override(proto.tf32_flop_per_second(), device.tf32_flop_per_second);
+  Override(proto.tf32_matmul(), device.tf32_matmul);
+  Override(proto.memory_efficiency(), device.memory_efficiency);
+  Override(proto.efficiency_table(), device.efficiency_table);
+  Override(proto.cudnn_attention(), device.cudnn_attention);
+  Override(proto.host_call_seconds(), device.host_call_seconds);
   return absl::OkStatus();
 }
 
@@ -219,6 +225,12 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   device.set_emulates_bfloat16(cluster.device.emulates_bfloat16);
   device.set_context_bytes(cluster.device.context_bytes);
   device.set_blas_workspace_bytes(cluster.device.blas_workspace_bytes);
+  device.set_tf32_flop_per_second(cluster.device.tf32_flop_per_second);
+  device.set_tf32_matmul(cluster.device.tf32_matmul);
+  device.set_memory_efficiency(cluster.device.memory_efficiency);
+  device.set_efficiency_table(cluster.device.efficiency_table);
+  device.set_cudnn_attention(cluster.device.cudnn_attention);
+  device.set_host_call_seconds(cluster.device.host_call_seconds);
   proto.set_nodes(cluster.nodes);
   proto.set_devices_per_node(cluster.devices_per_node);
   WriteLink(cluster.intra_node, *proto.mutable_intra_node());

@@ -73,6 +73,7 @@ void WriteTime(const TimeByKind& time, v1::TimeByKind& proto) {
   proto.set_optimizer_seconds(time.optimizer_seconds);
   proto.set_offload_seconds(time.offload_seconds);
   proto.set_pipeline_seconds(time.pipeline_seconds);
+  proto.set_launch_seconds(time.launch_seconds);
 }
 
 void WriteStageSummary(const StageSummary& stage, v1::StageSummary& proto) {
@@ -105,6 +106,7 @@ void WriteAdvice(const Advice& advice, v1::Advice& proto) {
 void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrigin& proto) {
   proto.set_measured_seconds(time.measured_seconds);
   proto.set_scaled_seconds(time.scaled_seconds);
+  proto.set_extrapolated_seconds(time.extrapolated_seconds);
   proto.set_estimated_seconds(
       std::max(total_seconds - time.measured_seconds - time.scaled_seconds, 0.0));
 }
@@ -126,6 +128,12 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_step_seconds(plan.step.total());
   WriteTime(plan.step, *proto.mutable_step_by_kind());
   WriteOrigins(plan.step_by_origin, plan.step.total(), *proto.mutable_step_by_origin());
+  if (const double seconds = plan.step.total(); seconds > 0) {
+    if (plan.tokens > 0) proto.set_tokens_per_second(plan.tokens / seconds);
+    proto.set_mfu(plan.seconds_at_peak / options.cluster.devices() / seconds);
+  }
+  proto.set_host_seconds(plan.host_seconds);
+  proto.set_launches(plan.launches);
   proto.set_gap(plan.gap);
   Assign(plan.warnings, proto.mutable_warnings());
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());

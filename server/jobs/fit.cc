@@ -109,6 +109,8 @@ absl::StatusOr<v1::FitResponse> Tabulate(absl::Span<const SizeOutcome> outcomes)
     row.set_plan_id(plan.id());
     row.set_step_seconds(plan.step_seconds());
     row.set_peak_bytes(plan.peak_bytes());
+    if (plan.has_tokens_per_second()) row.set_tokens_per_second(plan.tokens_per_second());
+    row.set_mfu(plan.mfu());
   }
   if (response.rows().empty()) return refusal;
   return response;

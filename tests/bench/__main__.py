@@ -13,7 +13,10 @@ NAMES = [
     "step",
     "variants",
     "service",
+    "efficiencies",
+    "eager-steps",
     "published",
+    "nanotron",
     "layouts",
 ]
 

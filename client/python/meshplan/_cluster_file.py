@@ -21,6 +21,8 @@ _QUANTITIES: Mapping[str, tuple[str, Callable[[str], float]]] = {
     "memory_bandwidth": ("memory_bytes_per_second", _units.bytes_per_second),
     "half_flops": ("half_flop_per_second", _units.flop_per_second),
     "float_flops": ("float_flop_per_second", _units.flop_per_second),
+    "tf32_flops": ("tf32_flop_per_second", _units.flop_per_second),
+    "host_call": ("host_call_seconds", _units.seconds),
     "bandwidth": ("bytes_per_second", _units.bytes_per_second),
     "latency": ("latency_seconds", _units.seconds),
     "host_memory": ("host_memory_bytes", _units.size_bytes),

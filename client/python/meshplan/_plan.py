@@ -34,6 +34,19 @@ class Plan:
         return self.proto.step_seconds
 
     @property
+    def tokens_per_second(self) -> float | None:
+        """The predicted throughput of the whole cluster, or None for a model without tokens."""
+        return self.proto.tokens_per_second if self.proto.HasField("tokens_per_second") else None
+
+    @property
+    def mfu(self) -> float:
+        """The predicted share of the cluster's peak FLOP rate that is useful work, from 0 to 1.
+
+        What is computed again does not count, nor the half of attention that a causal mask hides.
+        """
+        return self.proto.mfu
+
+    @property
     def gap(self) -> float:
         """The search's cost over its lower bound, less 1. It is no error of `step_seconds`."""
         return self.proto.gap

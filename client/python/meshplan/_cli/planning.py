@@ -113,8 +113,11 @@ def _curve(options: argparse.Namespace) -> None:
         curve = plan_curve(search, search(), options.points)
     if options.json:
         fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
-        print(
-            json.dumps([{name: getattr(p.proto, name) for name in fields} for p in curve], indent=2)
-        )
+        rows = [
+            {name: getattr(plan.proto, name) for name in fields}
+            | {"tokens_per_second": plan.tokens_per_second, "mfu": plan.mfu}
+            for plan in curve
+        ]
+        print(json.dumps(rows, indent=2))
     else:
         show(render_curve([each.proto for each in curve]))

@@ -7,7 +7,7 @@ from rich.padding import Padding
 from rich.table import Table
 
 from meshplan import _settings
-from meshplan._render.facts import describe_mesh
+from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates
 from meshplan._render.text import bar, duration, literal, size, table
 from meshplan.v1 import plan_pb2, planner_pb2
 
@@ -38,12 +38,13 @@ def render_stages(plan: plan_pb2.Plan) -> list[RenderableType]:
 def render_runners_up(plan: plan_pb2.Plan) -> list[RenderableType]:
     if not plan.runners_up:
         return []
-    grid = table("<Runner-up", "Micro-batches", "Step time", "<Why it lost")
+    grid = table("<Runner-up", "Micro-batches", "Step time", *RATE_HEADERS, "<Why it lost")
     for other in plan.runners_up:
         grid.add_row(
             describe_mesh(other.mesh, other.meshes, other.interleave),
             str(other.micro_batches),
             duration(other.step_seconds) if other.step_seconds else "-",
+            *rates(plan, other.step_seconds),
             literal(other.reason),
         )
     return [grid, ""]
@@ -59,7 +60,9 @@ def render_settings(plan: plan_pb2.Plan) -> list[RenderableType]:
 
 
 def render_fit(rows: Sequence[planner_pb2.FitRow]) -> Table:
-    grid = table("Devices", "Nodes", "Step time", "Peak memory", "Efficiency", "<Plan", "<")
+    grid = table(
+        "Devices", "Nodes", "Step time", *RATE_HEADERS, "Peak memory", "Efficiency", "<Plan", "<"
+    )
     least = min(row.devices * row.step_seconds for row in rows)
     for row in rows:
         efficiency = least / (row.devices * row.step_seconds) if row.step_seconds else 1
@@ -67,6 +70,7 @@ def render_fit(rows: Sequence[planner_pb2.FitRow]) -> Table:
             f"{row.devices:,}",
             f"{row.nodes:,}",
             duration(row.step_seconds),
+            *rates(row),
             size(row.peak_bytes),
             f"{efficiency:.0%}",
             literal(row.plan_id[:12]),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from meshplan._render.facts import cluster_of, mesh_of
+from meshplan._render.facts import RATE_HEADERS, cluster_of, mesh_of, rates
 from meshplan._render.text import duration, literal, size
 from meshplan.v1 import catalog_pb2, plan_pb2
 
@@ -26,6 +26,11 @@ def render_listing(plans: Sequence[catalog_pb2.StoredPlan], has_more: bool) -> R
             _labels(info),
         )
         table.add_row(*map(literal, cells))
+        rate, mfu = rates(plan)
+        if plan.tokens_per_second:
+            table.add_row(*[""] * 4, f"{rate} tokens/s", style="dim")
+        if plan.mfu:
+            table.add_row(*[""] * 4, f"{mfu} MFU", style="dim")
     return Group(table, literal("There are more: raise --limit.")) if has_more else table
 
 
@@ -34,13 +39,16 @@ def render_info(plan: plan_pb2.Plan, info: catalog_pb2.PlanInfo) -> RenderableTy
     if info.labels:
         parts += ["", literal(f"Labels: {_labels(info)}")]
     if info.runs:
-        table = _table("Run", "Step time", "of predicted", "Peak memory", "of promised")
+        table = _table(
+            "Run", "Step time", "of predicted", *RATE_HEADERS, "Peak memory", "of promised"
+        )
         for run in info.runs:
             seconds, peak = run.step_seconds, run.peak_bytes
             cells = (
                 run.run_id,
                 duration(seconds) if seconds else "",
                 _share(seconds, plan.step_seconds),
+                *rates(plan, seconds),
                 "out of memory" if run.out_of_memory else size(peak) if peak else "",
                 _share(peak, plan.peak_bytes),
             )

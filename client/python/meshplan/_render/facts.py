@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from meshplan._render.text import counted, duration, size
-from meshplan.v1 import layout_pb2, plan_pb2
+from meshplan._render.text import counted, duration, size, tokens
+from meshplan.v1 import layout_pb2, plan_pb2, planner_pb2
 
+RATE_HEADERS = ("Tokens/s", "MFU")
 _OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "none": "no optimizer"}
 
 
@@ -42,6 +43,7 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
     )
     facts = [
         Fact("Step time", duration(plan.step_seconds), _origins(plan.step_by_origin)),
+        *throughput(plan),
         Fact("Peak memory", size(plan.peak_bytes), memory, "it does not fit" * plan.over_budget),
     ]
     if plan.reserved_bytes:
@@ -58,9 +60,30 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
         facts.append(Fact("Layout", plan.target or "given", describe_layout(plan.layout)))
     else:
         facts.append(Fact("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh"))
+    if (outside := plan.step_by_origin.extrapolated_seconds) > 0.005 * plan.step_seconds > 0:
+        where = "of the step is outside the kernels and shapes measured on such a device"
+        facts.append(Fact("Unmeasured", f"{outside / plan.step_seconds:.0%}", where))
     if plan.host_bytes:
         facts.append(Fact("Offloaded", size(plan.host_bytes), "from each device to its host"))
     return facts
+
+
+def throughput(plan: plan_pb2.Plan) -> list[Fact]:
+    if plan.tokens_per_second:
+        rate = f"{tokens(plan.tokens_per_second)} tokens/s"
+        return [Fact("Throughput", rate, f"in all, at {plan.mfu:.1%} MFU")]
+    return [Fact("Throughput", f"{plan.mfu:.1%} MFU")] if plan.mfu else []
+
+
+def rates(
+    result: plan_pb2.Plan | planner_pb2.FitRow, step_seconds: float | None = None
+) -> tuple[str, str]:
+    """The cells under `RATE_HEADERS`: as predicted, or at another time for the same step."""
+    if step_seconds == 0:
+        return "-", "-"
+    speed = result.step_seconds / step_seconds if step_seconds else 1
+    rate, mfu = speed * result.tokens_per_second, speed * result.mfu
+    return tokens(rate) if rate else "-", f"{mfu:.1%}" if mfu else "-"
 
 
 def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
@@ -115,6 +138,8 @@ def time_by_kind(time: plan_pb2.TimeByKind) -> dict[str, float]:
         kinds["offload"] = time.offload_seconds
     if time.pipeline_seconds:
         kinds["pipeline waits"] = time.pipeline_seconds
+    if time.launch_seconds:
+        kinds["waits for the host"] = time.launch_seconds
     return kinds
 
 

@@ -59,6 +59,10 @@ def flop(count: int) -> str:
     return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"))
 
 
+def tokens(count: float) -> str:
+    return _scaled(count, 1000, ("", "k", "M", "G", "T")).replace(" ", "")
+
+
 def duration(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, _TIME_UNITS) if seconds else "0 s"
 

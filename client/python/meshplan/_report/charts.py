@@ -35,6 +35,7 @@ _TIME_COLOURS = {
     "optimizer": "#6b8fe3",
     "offload": "#8a6a4f",
     "pipeline waits": "#a9b3c4",
+    "waits for the host": "#c9668f",
 }
 _PASSES = {
     plan_pb2.PASS_PROLOGUE: "prologue",

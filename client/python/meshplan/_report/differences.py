@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from meshplan._render import facts
 from meshplan._render.blocks import describe_splits
-from meshplan._render.text import duration, flop, size
+from meshplan._render.text import duration, flop, size, tokens
 from meshplan._report.tree import parameters_of
 from meshplan.v1 import analysis_pb2, plan_pb2
 
@@ -31,6 +31,8 @@ class Comparison(NamedTuple):
 def summarize(first: plan_pb2.Plan, second: plan_pb2.Plan) -> Iterator[Comparison]:
     amounts: dict[str, tuple[str, Callable[[Any], str]]] = {
         "Step time": ("step_seconds", duration),
+        "Tokens a second": ("tokens_per_second", tokens),
+        "MFU": ("mfu", "{:.1%}".format),
         "Peak memory": ("peak_bytes", size),
         "Budget": ("memory_budget", size),
         "Recomputed on a device": ("recompute_flop", flop),
