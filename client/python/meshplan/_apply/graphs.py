@@ -8,7 +8,7 @@ import contextlib
 import functools
 import keyword
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,8 @@ from meshplan.v1 import graph_pb2
 
 Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
 Calls = Mapping[int, Callable[..., Sequence[Tensor]]]  # The user's opaque code, by number.
+
+_RECURRENT = {"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"}
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,8 @@ def _returns_one_tensor(op: OpOverload) -> bool:
 def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mesh) -> list[_Scope]:
     """What must surround the call of a node, and differs from call to call."""
     scopes: list[_Scope] = [Call.keeping] if kept else []
+    if node.op in _RECURRENT and mesh.device.type == "cuda":
+        scopes.append(lambda _: _without_cudnn())
     # A mesh needs the plan's axes. On one device, PyTorch's own tag is enough.
     tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
     if node.HasField("seeding") or (tagged and not mesh.axes):
@@ -178,6 +182,16 @@ def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mes
         validate.check_axes(axes, mesh.sizes)
         scopes.append(lambda call: call.randomness.drawing(index, axes))
     return scopes
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """A plan's memory and time are those of PyTorch's own recurrent cells."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _in_modes(
