@@ -16,15 +16,21 @@ constexpr int64_t kSmallPageBytes = 2 << 20, kLargePageBytes = 20 << 20;
 
 class Pool {
  public:
+  // It has addresses for an eighth more than the device holds.
+  Pool(int64_t page_bytes, int64_t device_bytes)
+      : page_bytes_(page_bytes), addresses_(RoundUp(device_bytes + device_bytes / 8, page_bytes)) {}
+
+  int64_t reserved_bytes() const { return reserved_bytes_; }
+
   // Returns the block's address.
   int64_t Allocate(int64_t bytes) {
     auto best = holes_.end();
     for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
       if (hole->bytes >= bytes && (best == holes_.end() || hole->bytes < best->bytes)) best = hole;
     }
-    if (best == holes_.end()) {
+    if (best == holes_.end() || FitsBetterOnTop(bytes, *best)) {
       top_ = CheckedSum(top_, bytes);
-      highest_top_ = std::max(highest_top_, top_);
+      reserved_bytes_ = std::max(reserved_bytes_, RoundUp(top_, page_bytes_));
       return top_ - bytes;
     }
     const int64_t address = std::exchange(best->address, best->address + bytes);
@@ -43,8 +49,6 @@ class Pool {
     holes_.pop_back();
   }
 
-  int64_t highest_top() const { return highest_top_; }
-
  private:
   struct Hole {
     int64_t address = 0, bytes = 0;
@@ -53,24 +57,34 @@ class Pool {
   };
   using Holes = std::vector<Hole>;
 
+  // The free pages on top count as a hole that reaches to the last address.
+  bool FitsBetterOnTop(int64_t bytes, const Hole& hole) const {
+    const int64_t free_bytes = reserved_bytes_ - top_;
+    return bytes <= free_bytes && free_bytes < hole.bytes && addresses_ - top_ <= hole.bytes;
+  }
+
   Holes::iterator JoinWithNext(Holes::iterator hole) {
     hole->bytes += hole[1].bytes;
     return holes_.erase(hole + 1) - 1;
   }
 
+  int64_t page_bytes_, addresses_;
   Holes holes_;  // By address. None touches another, or the top.
-  int64_t top_ = 0, highest_top_ = 0;
+  int64_t top_ = 0, reserved_bytes_ = 0;
 };
 
 }  // namespace
 
-int64_t ReservedBytes(absl::Span<const MemoryEvent> events) {
+Reservation Reserve(absl::Span<const MemoryEvent> events, int64_t device_bytes) {
   std::map<std::pair<Stream, int64_t>, Pool> pools;  // By stream and page size.
-  std::vector<int64_t> addresses;                    // By block.
+  const auto pool_of = [&](Stream stream, int64_t page_bytes) -> Pool& {
+    return pools.try_emplace({stream, page_bytes}, page_bytes, device_bytes).first->second;
+  };
+  std::vector<int64_t> addresses;  // By block.
   for (const MemoryEvent& event : events) {
     const int64_t bytes = RoundUp(event.bytes, kAlignmentBytes);
     Pool& pool =
-        pools[{event.stream, bytes <= kLargestSmallBytes ? kSmallPageBytes : kLargePageBytes}];
+        pool_of(event.stream, bytes <= kLargestSmallBytes ? kSmallPageBytes : kLargePageBytes);
     if (event.is_free) {
       pool.Free(addresses[event.block], bytes);
     } else {
@@ -78,11 +92,12 @@ int64_t ReservedBytes(absl::Span<const MemoryEvent> events) {
       addresses[event.block] = pool.Allocate(bytes);
     }
   }
-  int64_t reserved_bytes = 0;
+  Reservation result = {.main_pool_bytes =
+                            pool_of(Stream::kCompute, kLargePageBytes).reserved_bytes()};
   for (const auto& [key, pool] : pools) {
-    reserved_bytes = CheckedSum(reserved_bytes, RoundUp(pool.highest_top(), key.second));
+    result.reserved_bytes = CheckedSum(result.reserved_bytes, pool.reserved_bytes());
   }
-  return reserved_bytes;
+  return result;
 }
 
 }  // namespace meshplan

@@ -13,15 +13,22 @@
 #define MESHPLAN_CORE_ANALYSIS_CACHING_ALLOCATOR_H_
 
 #include <cstdint>
+#include <limits>
 
 #include "absl/types/span.h"
 #include "core/analysis/memory_event.h"
+#include "core/graph/runner.h"
 
 namespace meshplan {
 
-// What `torch.cuda.max_memory_reserved()` gives after these events, on a device that never runs
-// out. Throws if that overflows.
-int64_t ReservedBytes(absl::Span<const MemoryEvent> events);
+struct GpuMemory {
+  int64_t total_bytes = std::numeric_limits<int64_t>::max() / 2;
+  int64_t blas_workspace_bytes = 0;  // cuBLAS holds so many for each thread that calls it.
+};
+
+// After these events. The device's size bears on where blocks go, but it never runs out. Throws if
+// a size overflows.
+Reservation Reserve(absl::Span<const MemoryEvent> events, int64_t device_bytes);
 
 }  // namespace meshplan
 

@@ -22,9 +22,9 @@ class FakeRunner : public Runner {
     return RecordOnFakeDevice(program, optimizer, device_);
   }
 
-  absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
-                                                     Optimizer optimizer) override {
-    return ReservedOnFakeDevice(program, optimizer, device_);
+  absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
+                                                          Optimizer optimizer) override {
+    return ReserveOnFakeDevice(program, optimizer, device_);
   }
 
  private:
@@ -34,8 +34,8 @@ class FakeRunner : public Runner {
 }  // namespace
 
 std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration,
-                                       int64_t blas_workspace_bytes) {
-  return std::make_unique<FakeRunner>(ReplayDevice{device, calibration, blas_workspace_bytes});
+                                       GpuMemory memory) {
+  return std::make_unique<FakeRunner>(ReplayDevice{device, calibration, memory});
 }
 
 }  // namespace meshplan

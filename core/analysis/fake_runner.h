@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "core/analysis/caching_allocator.h"
 #include "core/graph/runner.h"
 #include "core/graph/tensor_type.h"
 
@@ -14,7 +15,7 @@ namespace meshplan {
 // The first call changes LibTorch for the whole process. Runners are cheap, and different ones may
 // be used on different threads. A calibration must outlive the runner and its traces.
 std::unique_ptr<Runner> MakeFakeRunner(DeviceType device, const Calibration* calibration = nullptr,
-                                       int64_t blas_workspace_bytes = 0);
+                                       GpuMemory memory = {});
 
 }  // namespace meshplan
 

@@ -204,11 +204,20 @@ struct Boxer {
   }
 };
 
+std::optional<c10::OperatorHandle> FindOperator(const Node& node) {
+  return c10::Dispatcher::singleton().findSchema({absl::StrReplaceAll(node.op, {{".", "::"}}),
+                                                  node.overload == "default" ? "" : node.overload});
+}
+
 }  // namespace
 
 absl::StatusOr<Operator> Operator::Bind(const Node& node) {
   if (node.op.starts_with("meshplan.")) RegisterOwnOperators();
-  if (node.op.starts_with("aten.") || node.op.starts_with("meshplan.")) return BindBuiltIn(node);
+  // An operator of a newer ATen comes with a rule, as a user's does.
+  const bool is_newer = node.op.starts_with("aten.") && node.is_custom() && !FindOperator(node);
+  if (!is_newer && (node.op.starts_with("aten.") || node.op.starts_with("meshplan."))) {
+    return BindBuiltIn(node);
+  }
   if (!node.is_custom()) {
     return Invalid("only aten operators are built in; give the node a rule with its outputs");
   }
@@ -218,9 +227,7 @@ absl::StatusOr<Operator> Operator::Bind(const Node& node) {
 }
 
 absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
-  const std::optional<c10::OperatorHandle> handle =
-      c10::Dispatcher::singleton().findSchema({absl::StrReplaceAll(node.op, {{".", "::"}}),
-                                               node.overload == "default" ? "" : node.overload});
+  const std::optional<c10::OperatorHandle> handle = FindOperator(node);
   if (!handle) {
     return Invalid("unknown operator",
                    node.overload.empty() ? ", or it needs an overload" : " or overload");

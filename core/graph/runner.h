@@ -46,10 +46,6 @@ struct SegmentReplay {
 struct Replay {
   MemoryByKind peak;
   std::vector<MemoryByKind> mesh_peaks;  // The same within each mesh of the pipeline.
-  // The most that PyTorch's caching allocator takes from CUDA: on any device, and within each mesh.
-  // Other types of device have 0, and may have no list.
-  int64_t reserved_bytes = 0;
-  std::vector<int64_t> mesh_reserved_bytes;
   SegmentReplay prologue;
   std::vector<Work> stage_prologues;  // By stage, for one micro-batch.
   std::vector<SegmentReplay> segments;
@@ -78,6 +74,12 @@ struct Recording {
   std::vector<int64_t> storage_bytes;  // By StorageId.
 };
 
+// What CUDA's caching allocator needs for a job.
+struct Reservation {
+  int64_t reserved_bytes = 0;   // The most that it holds.
+  int64_t main_pool_bytes = 0;  // Of those, in the pool for large blocks on the compute stream.
+};
+
 // Runs graphs and programs for one type of device. The planner knows LibTorch only through this.
 // Thread-safe.
 class Runner {
@@ -91,10 +93,9 @@ class Runner {
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
   virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
 
-  // By mesh, the most that CUDA's caching allocator holds in a job that runs the program. It takes
-  // several times as long as a replay.
-  virtual absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
-                                                             Optimizer optimizer) = 0;
+  // By mesh. It takes several times as long as a replay.
+  virtual absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
+                                                                  Optimizer optimizer) = 0;
 };
 
 }  // namespace meshplan

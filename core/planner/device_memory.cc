@@ -1,13 +1,14 @@
 #include "core/planner/device_memory.h"
 
 #include <algorithm>
-#include <limits>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
 #include "core/graph/status.h"
+#include "core/planner/infeasible.h"
 
 namespace meshplan {
 namespace {
@@ -17,10 +18,13 @@ constexpr int64_t kMebibyte = 1 << 20;
 constexpr double kCpuBudgetShare = 0.9;
 // Of a GPU's memory, for an error in the predicted reserved bytes.
 constexpr double kMarginShare = 0.01;
-// Reserved over live bytes in a typical plan that fills its device.
+// Reserved over live bytes in a typical plan that fills its device. A given budget often stands for
+// a smaller or a shared device, so the allocator stays this near to it.
 constexpr double kUsualOverhead = 1.06;
 // A small job's overhead is mostly the last page of each of its pools.
 constexpr int64_t kLeastOverheadBytes = 512 * kMebibyte;
+// The holes of similar plans vary, so each miss makes the next step down longer by this share.
+constexpr double kStepShare = 0.005;
 constexpr int kMaxSearches = 6;
 
 // NCCL's buffers grow with its channels, of which it opens few without NVLink.
@@ -51,21 +55,32 @@ int64_t AllocatorRoom(const Cluster& cluster, int communicators) {
          NcclBytes(cluster, communicators);
 }
 
-// A given budget often stands for a smaller or a shared device, so the allocator stays near it too.
-// One beyond the device asks what would fit in another.
-int64_t ReservedLimit(const PlanOptions& options, int64_t room) {
-  if (!options.memory_budget) return room;
-  const int64_t budget = *options.memory_budget;
-  if (budget > room) return std::numeric_limits<int64_t>::max();
-  return std::min(room, std::max<int64_t>(budget * kUsualOverhead, budget + kLeastOverheadBytes));
+int64_t AllocatorRoom(const Cluster& cluster, const Plan& plan) {
+  return AllocatorRoom(cluster, CommunicatorsOf(plan.program));
 }
 
-absl::Status AddReservedBytes(const Workload& workload, Plan& plan) {
-  ASSIGN_OR_RETURN(const std::vector<int64_t> by_mesh,
-                   workload.runner().ReservedBytes(plan.program, workload.options().optimizer));
-  plan.reserved_bytes = std::ranges::max(by_mesh);
-  for (StageSummary& stage : plan.stages) stage.reserved_bytes = by_mesh[stage.mesh];
-  return absl::OkStatus();
+// By how much the plan reserves more than it should. It may be negative.
+int64_t ExcessBytes(const PlanOptions& options, const Plan& plan) {
+  int64_t limit = AllocatorRoom(options.cluster, plan);
+  if (const std::optional<int64_t> budget = options.memory_budget) {
+    if (*budget > limit) return 0;  // It asks what would fit in another device.
+    limit =
+        std::min(limit, std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes));
+  }
+  return plan.reserved_bytes - limit;
+}
+
+absl::StatusOr<Plan> WithReservation(const Workload& workload, absl::StatusOr<Plan> plan) {
+  RETURN_IF_ERROR(plan.status());
+  ASSIGN_OR_RETURN(const std::vector<Reservation> by_mesh,
+                   workload.runner().ReserveProgram(plan->program, workload.options().optimizer));
+  for (const auto& [reserved_bytes, main_pool_bytes] : by_mesh) {
+    plan->reserved_bytes = std::max(plan->reserved_bytes, reserved_bytes);
+    plan->main_pool_bytes.push_back(main_pool_bytes);
+  }
+  for (StageSummary& stage : plan->stages)
+    stage.reserved_bytes = by_mesh[stage.mesh].reserved_bytes;
+  return plan;
 }
 
 }  // namespace
@@ -78,32 +93,28 @@ int64_t DefaultBudget(const Cluster& cluster) {
 absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
                                absl::FunctionRef<absl::StatusOr<Plan>(int64_t budget)> search) {
   const PlanOptions& options = workload.options();
-  ASSIGN_OR_RETURN(Plan best, search(budget));
-  if (options.cluster.device.type == DeviceType::kCpu) return best;
-  const auto room = [&](const Plan& plan) {
-    return AllocatorRoom(options.cluster, CommunicatorsOf(plan.program));
-  };
-  const auto excess = [&](const Plan& plan) {
-    return plan.reserved_bytes - ReservedLimit(options, room(plan));
-  };
-  RETURN_IF_ERROR(AddReservedBytes(workload, best));
-  int64_t smaller = best.peak.total() - std::max<int64_t>(excess(best), 0);
-  for (int searches = 1; excess(best) > 0 && !options.layout && searches < kMaxSearches;
-       ++searches) {
-    absl::StatusOr<Plan> next = search(std::max<int64_t>(smaller, 1));
+  if (options.cluster.device.type == DeviceType::kCpu) return search(budget);
+  const auto excess = [&](const Plan& plan) { return ExcessBytes(options, plan); };
+  ASSIGN_OR_RETURN(Plan best, WithReservation(workload, search(budget)));
+  int64_t smaller = best.peak.total() - excess(best);
+  for (int count = 1; excess(best) > 0 && !options.layout && count < kMaxSearches; ++count) {
+    absl::StatusOr<Plan> next = WithReservation(workload, search(std::max<int64_t>(smaller, 1)));
+    if (const std::optional<int64_t> least = MinMemoryBudget(next.status())) {
+      if (*least < best.peak.total()) next = WithReservation(workload, search(*least));
+      count = kMaxSearches;
+    }
     if (!next.ok()) break;
-    RETURN_IF_ERROR(AddReservedBytes(workload, *next));
-    // The holes of similar plans vary, so each miss takes a longer step.
-    smaller = next->peak.total() - excess(*next) - searches * smaller / 200;
+    smaller = next->peak.total() * (1 - kStepShare * count) - excess(*next);
     if (excess(*next) < excess(best)) best = *std::move(next);
   }
   best.memory_budget = budget;
-  if (best.reserved_bytes > room(best) &&
+  const int64_t room = AllocatorRoom(options.cluster, best);
+  if (best.reserved_bytes > room &&
       best.peak.total() <= std::min(budget, options.cluster.device.memory_bytes)) {
     best.warnings.push_back(
         absl::StrFormat("the allocator would reserve %d bytes, and the device leaves it %d: the "
                         "job may slow down or run out of memory",
-                        best.reserved_bytes, room(best)));
+                        best.reserved_bytes, room));
   }
   return best;
 }

@@ -44,7 +44,7 @@ absl::StatusOr<Prediction> Evaluator::Replayed(const Layout& layout) const {
                                     ? 0
                                     : static_cast<int64_t>(std::min(host.launches, 0x1p62)),
                     .timeline = Timeline(replay, step, timing_),
-                    .host_bytes = replay.offloaded_bytes,
+                    .host_bytes = replay.host_bytes,
                     .recompute_flop = RecomputeFlop(program, replay),
                     .stages = StageSummaries(program, replay, timing_),
                     .unmeasured = std::move(replay.unmeasured)};

@@ -208,7 +208,6 @@ using SearchObserver = std::function<void(const SearchProgress&)>;
 // What the replay of a program tells.
 struct Prediction {
   MemoryByKind peak;
-  int64_t reserved_bytes = 0;
   TimeByKind step;
   TimeByOrigin step_by_origin;
   double host_seconds = 0;
@@ -220,7 +219,8 @@ struct Prediction {
 };
 
 struct Plan : Prediction {
-  int64_t memory_budget = 0;
+  int64_t memory_budget = 0, reserved_bytes = 0;
+  std::vector<int64_t> main_pool_bytes;
   double gap = 0;
   int64_t tokens = 0;
   double seconds_at_peak = 0;  // Of the step's useful arithmetic, on one device.

@@ -124,6 +124,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_memory_budget(plan.memory_budget);
   proto.set_peak_bytes(plan.peak.total());
   proto.set_reserved_bytes(plan.reserved_bytes);
+  Assign(plan.main_pool_bytes, proto.mutable_main_pool_bytes());
   WriteMemory(plan.peak, *proto.mutable_peak_by_kind());
   proto.set_step_seconds(plan.step.total());
   WriteTime(plan.step, *proto.mutable_step_by_kind());

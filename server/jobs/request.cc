@@ -25,7 +25,7 @@ void AddDigest(Request& request) {
 // The worker runs a graph's operators on its own LibTorch, where those of other releases may mean
 // something else. A graph written by hand has no version.
 absl::Status CheckTorchVersion(std::string_view version) {
-  constexpr std::string_view kReleases[] = {"2.10", "2.11", "2.12", "2.13"};
+  constexpr std::string_view kReleases[] = {"2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16"};
   const std::string_view release = version.substr(0, version.find('.', 2));
   if (version.empty() || absl::c_linear_search(kReleases, release)) return absl::OkStatus();
   return Invalid("graph.torch_version is ", Quoted(version),

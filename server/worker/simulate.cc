@@ -73,7 +73,8 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
   const std::unique_ptr<Runner> runner =
-      MakeFakeRunner(device.type, calibration.get(), device.blas_workspace_bytes);
+      MakeFakeRunner(device.type, calibration.get(),
+                     {device.memory_bytes - device.context_bytes, device.blas_workspace_bytes});
   const absl::StatusOr<Plan> plan =
       MakePlan(graph, options, *runner, [&](const SearchProgress& best) {
         v1::Progress progress;

@@ -12,6 +12,7 @@ NAMES = [
     "checkpointing",
     "step",
     "variants",
+    "fitting",
     "service",
     "efficiencies",
     "eager-steps",

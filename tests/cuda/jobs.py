@@ -23,10 +23,12 @@ class Job:
     def case(self):
         return replace(CASES[self.name], batch=self.batch, size=self.size)
 
-    def plan(self, client):
+    def capture(self):
         with torch.device("meta"):
-            graph = meshplan.capture(self.case.build(), (), self.case.example(), evaluation=False)
-        return client.plan(graph, **self.request)
+            return meshplan.capture(self.case.build(), (), self.case.example(), evaluation=False)
+
+    def plan(self, client):
+        return client.plan(self.capture(), **self.request)
 
 
 def job(name, nodes="1x1", batch=None, size=None, rank=0, card_bytes=None, **request):

@@ -46,7 +46,6 @@ def train(job, plan, **options):
             batch = job.case.example()
         torch.cuda.synchronize()
         figures = {"ready_seconds": time.perf_counter() - start}
-        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         steps = [_step(planned, optimizer, batch) for _ in range(STEPS)]
     statistics = torch.cuda.memory_stats()

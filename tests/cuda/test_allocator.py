@@ -1,5 +1,6 @@
 """The model of the caching allocator, against PyTorch's own."""
 
+import itertools
 import random
 import subprocess
 
@@ -9,15 +10,17 @@ import torch
 from meshplan._apply import allocator
 from tests.cuda.processes import in_new_process
 
-SEEDS = range(40)
 
-
-def random_events(seed):
-    """(block, stream, bytes), on both sides of the limit between the two kinds of pool."""
+def random_events(seed, device_bytes):
+    """(block, stream, bytes), from small blocks to those that leave holes of half the device."""
     draw = random.Random(seed)
     sizes = [int(2 ** draw.uniform(0, 29)) for _ in range(draw.choice((3, 10, 100)))] + [2**20]
     live = []
-    for block in range(600):
+    if seed % 2:
+        yield from ((0, 0, size := device_bytes * 3 // 5), (1, 0, 2**28), (2, 0, 2**31))
+        yield from ((0, 0, -size), (2, 0, -(2**31)))
+        live.append((1, 0, 2**28))
+    for block in range(3, 400):
         live.append((block, draw.choice((0, 0, 0, 1, 2)), draw.choice(sizes)))
         yield live[-1]
         while live and draw.random() < 0.47:
@@ -25,34 +28,39 @@ def random_events(seed):
             yield freed, stream, -size
 
 
-def reserved_by_pytorch():
-    with allocator.placing(torch.device("cuda")):
+def modelled(events, device_bytes):
+    text = " ".join(map(str, itertools.chain([device_bytes], *events)))
+    return map(int, subprocess.check_output("reserved_bytes", input=text, text=True).split())
+
+
+def real(events, streams):
+    torch.cuda.empty_cache()
+    before, live = torch.cuda.memory_reserved(), {}
+    for block, stream, size in events:
+        with streams[stream]:
+            live[block] = torch.empty(size, dtype=torch.uint8, device="cuda") if size > 0 else None
+    main = streams[0].cuda_stream, "large"
+    pools = [x for x in torch.cuda.memory_snapshot() if (x["stream"], x["segment_type"]) == main]
+    return [torch.cuda.memory_reserved() - before, sum(x["total_size"] for x in pools)]
+
+
+def compare():
+    with allocator.placing(torch.device("cuda"), 0):
         streams = [torch.cuda.Stream() for _ in range(3)]
-    found = []
-    for seed in SEEDS:
-        torch.cuda.empty_cache()
-        before, live = torch.cuda.memory_reserved(), {}
-        for block, stream, size in random_events(seed):
-            if size < 0:
-                del live[block]
-                continue
-            with streams[stream]:
-                live[block] = torch.empty(size, dtype=torch.uint8, device="cuda")
-        found.append(torch.cuda.memory_reserved() - before)
-        live.clear()
-    return found
+    device_bytes = torch.cuda.mem_get_info()[1]
+    for seed in range(40):
+        events = list(random_events(seed, device_bytes))
+        assert list(modelled(events, device_bytes)) == real(events, streams), seed
 
 
-def test_it_reserves_the_very_bytes_that_pytorch_does(cuda):
-    for seed, expected in zip(SEEDS, in_new_process(reserved_by_pytorch), strict=True):
-        lines = "\n".join(" ".join(map(str, event)) for event in random_events(seed))
-        assert int(subprocess.check_output("reserved_bytes", input=lines, text=True)) == expected
+def test_it_gives_the_very_bytes_that_pytorch_reserves(cuda):
+    in_new_process(compare)
 
 
 def segments_after_placing(setting):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTORCH_ALLOC_CONF", setting)
-        with allocator.placing(torch.device("cuda")):
+        with allocator.placing(torch.device("cuda"), 0):
             held = torch.empty(2**26, device="cuda")
     return held.is_cuda and {each["is_expandable"] for each in torch.cuda.memory_snapshot()}
 

@@ -29,7 +29,10 @@ def check(client, tmp_path, given):
 
 
 @pytest.mark.parametrize(
-    "name", mostly_full(JOBS, "unet-24gb", "mixtral-2-layers", "gpt2", "lstm", "llama-8b-on-8")
+    "name",
+    mostly_full(
+        JOBS, "unet-24gb", "llama-1b-24gb", "mixtral-2-layers", "gpt2", "lstm", "llama-8b-on-8"
+    ),
 )
 def test_a_job_runs_as_promised(client, null_gpu, tmp_path, name):
     check(client, tmp_path, JOBS[name])

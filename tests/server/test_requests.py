@@ -40,8 +40,8 @@ GRAPH_FAULTS = {
     "collective": (lambda g: g.nodes[1].collective.SetInParent(), '"active"', "collective"),
     "seeding": (lambda g: g.nodes[1].seeding.SetInParent(), '"active"', "seeding"),
     "version": (lambda g: setattr(g, "format_version", 3), "format_version is 3"),
-    "old torch": (lambda g: setattr(g, "torch_version", "2.9.1"), '"2.9.1"', "2.10 to 2.13"),
-    "new torch": (lambda g: setattr(g, "torch_version", "2.14.0a0"), "torch_version", "2.14.0a0"),
+    "old torch": (lambda g: setattr(g, "torch_version", "2.9.1"), '"2.9.1"', "2.10 to 2.16"),
+    "new torch": (lambda g: setattr(g, "torch_version", "2.17.0a0"), "torch_version", "2.17.0a0"),
     "odd torch": (lambda g: setattr(g, "torch_version", "2.130"), "torch_version", "2.130"),
     "long name": (lambda g: setattr(g.nodes[3], "name", "é" * 9999), "19998", "1024"),
 }
@@ -65,7 +65,7 @@ def test_a_bad_graph_is_refused_by_name(server, fault):
     assert server.workers() == workers
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.11.1+cu129", "2.12", "2.13.0a0+git0a1b2c3"])
+@pytest.mark.parametrize("version", ["2.10.0", "2.11.1+cu129", "2.12", "2.16.0a0+git0a1b2c3"])
 def test_a_graph_from_a_supported_pytorch_is_accepted(server, version):
     request = analyze_request(graph={"torch_version": version})
     assert server.stub.Analyze(request).analysis == server.stub.Analyze(analyze_request()).analysis

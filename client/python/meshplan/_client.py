@@ -87,8 +87,8 @@ class Client:
             cluster: "PRESET:NODESxDEVICES", such as "h100-80gb:8x8"; a YAML or JSON file; or a
                 message.
             mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
-            memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, 90% of the
-                device's memory.
+            memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
+                the device.
             optimizer: "adamw", "sgd" or "none".
             precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
             micro_batches: The parts in which the batch is accumulated. Left out, it is searched.

@@ -12,8 +12,9 @@
 namespace meshplan {
 namespace {
 
-// The first step leaves the optimizer's state wherever there was room. All later ones are alike.
-constexpr int kDistinctSteps = 2;
+// The first step leaves the optimizer's state wherever there was room, and the second makes the
+// pools grow around it. All later ones are alike.
+constexpr int kDistinctSteps = 3;
 // In a pipeline, micro-batches in flight shift one another's blocks, so the holes never quite
 // repeat. After so many rounds through its meshes they have all but stopped growing.
 constexpr int kPipelineRounds = 16;

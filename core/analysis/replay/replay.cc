@@ -62,7 +62,7 @@ class Replayer {
  public:
   Replayer(const Program& program, const ReplayDevice& device, Detail detail, bool skips_repeats)
       : program_(program),
-        blas_workspace_bytes_(device.blas_workspace_bytes),
+        blas_workspace_bytes_(device.memory.blas_workspace_bytes),
         repeats_(program, skips_repeats),
         device_(device.type),
         simulator_(device_, device.calibration),
@@ -258,21 +258,22 @@ absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer o
   return Run(program, optimizer, device, Detail::kNodes, skips_repeats);
 }
 
-absl::StatusOr<std::vector<int64_t>> ReservedOnFakeDevice(const Program& program,
-                                                          Optimizer optimizer,
-                                                          const ReplayDevice& device) {
-  std::vector<int64_t> reserved_bytes;
+absl::StatusOr<std::vector<Reservation>> ReserveOnFakeDevice(const Program& program,
+                                                             Optimizer optimizer,
+                                                             const ReplayDevice& device) {
+  std::vector<Reservation> by_mesh;
   RETURN_IF_ERROR(Catch([&] {
     // Equal stages may share their blocks' numbers, but the layers of one stage may not.
     const bool skips_repeats = program.stages.size() > 1;
     const StepTimeline timeline =
         OrThrow(Replayer(program, device, Detail::kBlocks, skips_repeats).RunOnce());
     for (int mesh = 0; const StoredParameters& stored : ParametersByMesh(program)) {
-      reserved_bytes.push_back(
-          ReservedBytes(JobEvents(program, timeline, mesh++, stored, optimizer, device.type)));
+      by_mesh.push_back(
+          Reserve(JobEvents(program, timeline, mesh++, stored, optimizer, device.type),
+                  device.memory.total_bytes));
     }
   }));
-  return reserved_bytes;
+  return by_mesh;
 }
 
 }  // namespace meshplan

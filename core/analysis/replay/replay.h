@@ -1,10 +1,10 @@
 #ifndef MESHPLAN_CORE_ANALYSIS_REPLAY_REPLAY_H_
 #define MESHPLAN_CORE_ANALYSIS_REPLAY_REPLAY_H_
 
-#include <cstdint>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/analysis/caching_allocator.h"
 #include "core/graph/program.h"
 #include "core/graph/runner.h"
 
@@ -14,7 +14,7 @@ namespace meshplan {
 struct ReplayDevice {
   DeviceType type = DeviceType::kCpu;
   const Calibration* calibration = nullptr;
-  int64_t blas_workspace_bytes = 0;  // cuBLAS holds so many for each thread that calls it.
+  GpuMemory memory;
 };
 
 // Runner::ReplayProgram on a fake device. It is the twin of the Python client's `_apply` package,
@@ -27,9 +27,9 @@ absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer opti
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
                                              const ReplayDevice& device, bool skips_repeats = true);
 
-absl::StatusOr<std::vector<int64_t>> ReservedOnFakeDevice(const Program& program,
-                                                          Optimizer optimizer,
-                                                          const ReplayDevice& device);
+absl::StatusOr<std::vector<Reservation>> ReserveOnFakeDevice(const Program& program,
+                                                             Optimizer optimizer,
+                                                             const ReplayDevice& device);
 
 }  // namespace meshplan
 

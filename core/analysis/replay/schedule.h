@@ -19,7 +19,7 @@ struct StepAction {
   bool is_first() const { return micro_batch == 0; }
 };
 
-// The actions of one mesh, in the order of torch.distributed.pipelining's schedules, as if the step
+// The actions of one mesh, in the order of the client's `_apply/schedules.py`, as if the step
 // had at most `most` micro-batches. In a pipeline, that is a multiple of the meshes.
 std::vector<StepAction> ActionsOf(const Program& program, int mesh, int most);
 

@@ -65,9 +65,9 @@ class ComparingRunner : public Runner {
   absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
     return runner_->TraceGraph(graph);
   }
-  absl::StatusOr<std::vector<int64_t>> ReservedBytes(const Program& program,
-                                                     Optimizer optimizer) override {
-    return runner_->ReservedBytes(program, optimizer);
+  absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
+                                                          Optimizer optimizer) override {
+    return runner_->ReserveProgram(program, optimizer);
   }
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
     const Recording whole = *RecordOnFakeDevice(program, optimizer, {cluster_.device.type},

@@ -99,7 +99,8 @@ def take_over(
             batch = BatchReader(model, plan.proto, mesh)
         needs_seed = not is_alone or any(held.tensor.is_meta for held in weights.held.values())
         drawn = Seed(_draw_seed(needs_seed) if seed is None else int(seed), seed is not None)
-        with allocator.placing(device):
+        pools = plan.proto.main_pool_bytes
+        with allocator.placing(device, pools[mesh.index] if mesh.index < len(pools) else 0):
             loading.load(model, weights, mesh, source, drawn.value)
         if mesh.count > 1:
             clipping.extend_stock_norm(weights, device)

@@ -24,7 +24,7 @@ _PRIVATE = re.compile(
     r"|native_batch_norm_legit_no_training|adaptive_avg_pool\dd|upsample_\w+|scaled_dot_product_\w+)"
 )
 # Public ones that reach files, or change a tensor's storage.
-_REFUSED = re.compile(r"from_file|set_?|set_data|resize\w*|\w*sparse\w*")
+_REFUSED = re.compile(r"from_file|set_?|set_data|shallow_copy_data_|resize\w*|\w*sparse\w*")
 
 
 @functools.cache

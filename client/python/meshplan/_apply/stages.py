@@ -122,6 +122,7 @@ class _FsdpRoot(nn.Module):
         self.units = nn.ModuleList(groups)  # Those that wait for that end are reduced in order.
         if groups:
             fully_shard(self, mesh=mesh.submesh(mesh.axes[:1]))
+            fsdp.share_streams(self)
 
     def forward(self, run: _Pass) -> tuple[Tensor, ...]:
         return run()

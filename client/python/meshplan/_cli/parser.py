@@ -254,7 +254,7 @@ def _add_label(parser: argparse.ArgumentParser, summary: str) -> None:
 
 def _add_training(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: 90%% of the device)")
+    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: what fits the device)")
     add("--optimizer", default="adamw", help="adamw (default), sgd or none")
     add("--precision", help="bf16-mixed (default: the model's own dtypes)")
     add(

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 __all__ = ["replicate"]
+
+_STREAMS: dict[torch.device, dict[str, torch.Stream]] = {}  # By FSDP2's name for each.
 
 
 def records(module: nn.Module) -> list[Any]:
@@ -27,6 +30,21 @@ def drop_unreduced(record: Any) -> None:
         record._unsharded_param.grad = None
     if record.unsharded_accumulated_grad is not None:  # From 2.16 it is the same gradient.
         record.unsharded_accumulated_grad = None
+
+
+def share_streams(root: nn.Module) -> None:
+    """Has a root use the streams of the device's first root, in place of new ones.
+
+    The allocator keeps pools for each stream, so each root would otherwise reserve its own buffers.
+    """
+    shared = _state_of(root)._comm_ctx
+
+    def lazy_init(device: torch.device) -> None:
+        type(shared).lazy_init(shared, device)
+        own = {name: each for name, each in vars(shared).items() if name.endswith("_stream")}
+        vars(shared).update(_STREAMS.setdefault(device, own))
+
+    shared.lazy_init = lazy_init
 
 
 def reset(root: Any) -> None:
