@@ -120,6 +120,11 @@ void Arithmetic(const KernelCall& call, const Footprint& read, const Footprint& 
 // As its rule describes it.
 void Move(const KernelCall&, const Footprint&, const Footprint&, Kernel&) {}
 
+// It fills its result first, unless nothing is added.
+void Pad(const KernelCall&, const Footprint& read, const Footprint& written, Kernel& kernel) {
+  if (written.elements() > read.elements()) ++kernel.launches;
+}
+
 void Softmax(const KernelCall& call, const Footprint& read, const Footprint& written,
              Kernel& kernel) {
   Arithmetic(call, read, written, kernel);
@@ -137,6 +142,13 @@ void LayerNorm(const KernelCall& call, const Footprint& read, const Footprint& w
                Kernel& kernel) {
   Arithmetic(call, read, written, kernel);
   kernel.depth = c10::multiply_integers(call.Ints("normalized_shape"));
+  for (const char* name : {"input", "grad_out"}) {  // It copies what is not contiguous.
+    if (call.Has(name) && !call.Tensor(name).is_contiguous()) ++kernel.launches;
+  }
+  // Over very many short rows, the gradients of weight and bias are summed in two stages.
+  if (kernel.is_backward && read.elements() >> 16 > kernel.depth && kernel.depth <= 2048) {
+    kernel.launches += 4;
+  }
 }
 
 // A batch norm or a pooling, whose family for channels last follows its own.
@@ -284,6 +296,12 @@ void Attention(const KernelCall& call, const Footprint&, const Footprint&, Kerne
   kernel.depth = value.size(2);
   kernel.width = query.size(3);
   kernel.outputs = CheckedProduct(query.size(0), query.size(1), query.size(2));
+  if (kernel.is_backward && kernel.family == Family::kFlashAttention) {
+    for (const char* name : {"out", "grad_out"}) {  // It copies them unless heads follow tokens.
+      const at::Tensor given = call.Tensor(name);
+      if (given.dim() == 4 && given.stride(2) != given.size(1) * given.size(3)) ++kernel.launches;
+    }
+  }
   kernel.causal = call.Bool("is_causal");
   kernel.flop = CheckedProduct(kProducts, query.size(0), query.size(1), query.size(2), kernel.depth,
                                query.size(3) + value.size(3));
@@ -354,6 +372,7 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::index_put", {IndexPut, kIndexing, 2, kBackward}},
       {"aten::index_put_", {IndexPut, kIndexing, 1, kBackward}},
       {"aten::_index_put_impl_", {IndexPut, kIndexing, 1, kBackward}},
+      {"aten::_thnn_fused_lstm_cell_backward_impl", {Arithmetic, kElementwise, 2}},
       {"aten::masked_fill", {Arithmetic, kElementwise, 2}},
       {"aten::scatter", {Arithmetic, kIndexing, 2}},
       {"aten::cumsum", {Arithmetic, kStrided, 2}},
@@ -366,7 +385,7 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::_to_copy", {Copy}},
       {"aten::cat", {Move, kConcatenation}},
       {"aten::clone", {Copy}},
-      {"aten::constant_pad_nd", {Move, kStrided, 2}},
+      {"aten::constant_pad_nd", {Pad, kStrided}},
       {"aten::im2col", {Move, kStrided}},
       {"aten::flip", {Move, kStrided}},
       {"aten::lift_fresh_copy", {Copy}},
