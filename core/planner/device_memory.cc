@@ -32,7 +32,7 @@ int64_t NcclBytes(const Cluster& cluster, int communicators) {
   constexpr double kNvlinkBytesPerSecond = 100e9;
   if (cluster.devices() == 1) return 0;
   const bool has_nvlink = cluster.intra_node.bytes_per_second >= kNvlinkBytesPerSecond;
-  return (2 + communicators) * (has_nvlink ? 512 : 128) * kMebibyte;
+  return (has_nvlink ? 512 : 128) * kMebibyte * (2 + communicators);
 }
 
 // One for all ranks, and one for each other set that the client runs collectives in.

@@ -29,7 +29,8 @@ std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
       {loser.parameter_traffic_seconds - winner.parameter_traffic_seconds, "in parameter traffic"},
       {loser.optimizer_seconds - winner.optimizer_seconds, "in the optimizer"},
       {loser.offload_seconds - winner.offload_seconds, "to offload"},
-      {loser.pipeline_seconds - winner.pipeline_seconds, "waiting in the pipeline"}};
+      {loser.pipeline_seconds - winner.pipeline_seconds, "waiting in the pipeline"},
+      {loser.launch_seconds - winner.launch_seconds, "waiting for the host"}};
   if (loser.total() < winner.total() * (1 + kSignificant)) return "no faster";
   const auto& [seconds, where] = *std::ranges::max_element(excesses);
   return seconds < 0.999 ? absl::StrFormat("%.3g ms more %s", seconds * 1e3, where)

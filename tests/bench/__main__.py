@@ -10,6 +10,7 @@ NAMES = [
     "rotor",
     "strategies",
     "checkpointing",
+    "startup",
     "step",
     "variants",
     "fitting",

@@ -44,7 +44,8 @@ def start(plan):
 def test_a_rank_makes_only_its_shard(null_gpu):
     plan = split_plan(2**23, 512)
     ((held_bytes, peak_bytes, host_bytes),) = on_ranks(1, start, plan, backend=None)
-    assert held_bytes == 2**37 // 512 and peak_bytes - held_bytes <= SCRATCH_BYTES
+    workspace_bytes = held_bytes - 2**37 // 512  # Of cuBLAS.
+    assert 64 * 2**20 <= workspace_bytes <= 66 * 2**20 and peak_bytes - held_bytes <= SCRATCH_BYTES
     assert host_bytes < 2**31
 
 

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import meshplan
+from meshplan._apply import collectives
 from meshplan._verify import ranks
 from meshplan._verify.runs import whole
 from meshplan.v1 import graph_pb2, program_pb2
@@ -159,12 +159,12 @@ def test_a_weight_is_tied_across_a_mesh_and_stages_may_be_frozen():
 
 def step_after_an_error(plan):
     planned = meshplan.apply(Layers(), plan)
-    gathers = [dist.all_gather_single] * 8  # The second micro-batch fails.
+    gathers = [collectives.all_gather] * 3  # The second micro-batch fails.
 
     def gather(*args, **kwargs):
         return gathers.pop()(*args, **kwargs)
 
-    with mock.patch.object(dist, "all_gather_single", gather), pytest.raises(IndexError):
+    with mock.patch.object(collectives, "all_gather", gather), pytest.raises(IndexError):
         planned.step(batch(0))
     planned.step(batch(1))
     return [whole(parameter.grad) for parameter in planned.parameters()]

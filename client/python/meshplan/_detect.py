@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import socket
 import warnings
 from collections.abc import Sequence
 
@@ -17,23 +16,11 @@ Nodes = Sequence[Sequence[int]]
 
 def ranks_by_node() -> Nodes:
     """All ranks must call it."""
-    size = dist.get_world_size() if dist.is_initialized() else 1
     if has_peers():
-        # Containers can share a host name, and torchrun tells them apart.
-        names: Sequence[object] = ranks.from_all((socket.gethostname(), os.getenv("GROUP_RANK")))
-    else:
-        names = [rank // int(os.getenv("LOCAL_WORLD_SIZE", size)) for rank in range(size)]
-    nodes: dict[object, list[int]] = {}
-    for rank, name in enumerate(names):
-        nodes.setdefault(name, []).append(rank)
-    return list(nodes.values())
-
-
-def take_local_gpu(nodes: Nodes) -> None:
-    """Unless the caller has chosen one, all ranks of a node would be on its first."""
-    if has_peers() and _uses_gpus() and torch.cuda.current_device() == 0:
-        (neighbours,) = (node for node in nodes if dist.get_rank() in node)
-        torch.cuda.set_device(neighbours.index(dist.get_rank()) % torch.cuda.device_count())
+        return ranks.by_node()
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    each = int(os.getenv("LOCAL_WORLD_SIZE", size))
+    return [range(size)[first : first + each] for first in range(0, size, each)]
 
 
 def cluster(nodes: Nodes) -> str:

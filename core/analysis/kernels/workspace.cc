@@ -29,9 +29,13 @@ int64_t CopyUnlessContiguous(const at::Tensor& tensor) {
   return tensor.is_contiguous() ? 0 : DenseBytes(tensor);
 }
 
-int64_t LayerNormCopies(const KernelCall& call, const at::Tensor& /*first_result*/) {
-  return CheckedSum(CopyUnlessContiguous(call.Tensor("input")),
-                    CopyUnlessContiguous(call.Tensor("grad_out")));
+// Of a kernel that reads only contiguous tensors.
+int64_t OperandCopies(const KernelCall& call, const at::Tensor& /*first_result*/) {
+  int64_t bytes = 0;
+  ForEachTensor(call.args(), [&](const at::Tensor& operand) {
+    bytes = CheckedSum(bytes, CopyUnlessContiguous(operand));
+  });
+  return bytes;
 }
 
 // The queries' gradients are summed in float32, in whole tiles, beside one number for each query.
@@ -131,22 +135,29 @@ int64_t SecondGradient(const KernelCall& /*call*/, const at::Tensor& gradient) {
 
 int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> results) {
   using Rules = absl::flat_hash_map<std::string_view, WorkspaceRule>;
+  static const auto& on_both = *new Rules{
+      {"aten::_log_softmax", OperandCopies},
+      {"aten::_log_softmax_backward_data", OperandCopies},
+      {"aten::_softmax", OperandCopies},
+      {"aten::_softmax_backward_data", OperandCopies},
+      {"aten::native_layer_norm_backward", OperandCopies},
+  };
   static const auto& on_cuda = *new Rules{
       {"aten::_scaled_dot_product_efficient_attention_backward", EfficientAttentionSums},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashAttentionSums},
       {"aten::embedding_dense_backward", EmbeddingSums},
-      {"aten::native_layer_norm_backward", LayerNormCopies},
       {"aten::sum", SumsOverRows},
   };
   static const auto& on_cpu = *new Rules{
       {"aten::convolution", ConvolutionCopies},
       {"aten::convolution_backward", ConvolutionBackwardCopies},
       {"aten::native_batch_norm_backward", SecondGradient},
-      {"aten::native_layer_norm_backward", LayerNormCopies},
   };
-  const Rules& rules = call.on_cuda() ? on_cuda : on_cpu;
-  const auto found = rules.find(call.schema().name());
-  return found == rules.end() ? 0 : found->second(call, results.front().toTensor());
+  for (const Rules* rules : {&on_both, call.on_cuda() ? &on_cuda : &on_cpu}) {
+    const auto found = rules->find(call.schema().name());
+    if (found != rules->end()) return found->second(call, results.front().toTensor());
+  }
+  return 0;
 }
 
 }  // namespace meshplan

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from meshplan._apply import allocator, clipping, failures, loading, matching, ranks, validate
 from meshplan._apply.batch import BatchReader
-from meshplan._apply.mesh import Mesh, choose_device, world_size
+from meshplan._apply.devices import choose_device
+from meshplan._apply.mesh import Mesh, world_size
 from meshplan._apply.planned import PlannedModel
 from meshplan._apply.randomness import Seed
 from meshplan._apply.root import Programs

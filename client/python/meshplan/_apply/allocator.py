@@ -28,7 +28,7 @@ def placing(device: torch.device, main_pool_bytes: int) -> Iterator[None]:
     _allocate_blas_workspaces(device)
     yield
     torch.cuda.empty_cache()  # What loading has left is no part of a step.
-    if torch.cuda.get_per_process_memory_fraction(device) < 1:
+    if torch.cuda.get_per_process_memory_fraction(device.index) < 1:
         _grow_main_pool(device, main_pool_bytes)
 
 

@@ -9,7 +9,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan._apply import devices, ranks
-from meshplan._apply.devices import choose_device as choose_device
 from meshplan._apply.structure import mesh_count
 from meshplan._errors import InvalidRequest
 from meshplan.v1 import program_pb2

@@ -41,7 +41,7 @@ def share_streams(root: nn.Module) -> None:
 
     def lazy_init(device: torch.device) -> None:
         type(shared).lazy_init(shared, device)
-        own = {name: each for name, each in vars(shared).items() if name.endswith("_stream")}
+        own = {name: each for name, each in vars(shared).items() if isinstance(each, torch.Stream)}
         vars(shared).update(_STREAMS.setdefault(device, own))
 
     shared.lazy_init = lazy_init
