@@ -57,6 +57,7 @@ def train(job, plan, **options):
             "peak_bytes": statistics["allocated_bytes.all.peak"],
             "reserved_bytes": statistics["reserved_bytes.all.peak"],
             "retries": statistics["num_alloc_retries"],
+            "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0),
             "free_bytes": free_bytes,
             "context_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
             "first_step_seconds": steps[0]["step_seconds"],

@@ -5,11 +5,13 @@ import random
 import pytest
 
 import meshplan
+from meshplan.v1 import cluster_pb2
 from tests.cuda import steps
 from tests.cuda.jobs import JOBS, MIXED, job
 from tests.cuda.processes import in_new_process
 from tests.marks import mostly_full
 
+QUICK = ("unet-24gb", "llama-1b-24gb", "llama-1b-offload", "mixtral-2-layers", "lstm", "demo")
 NCCL_BYTES = 2**31  # What a job with several ranks must leave free.
 
 
@@ -17,10 +19,12 @@ def check(client, tmp_path, given):
     plan = given.plan(client)
     plan.save(path := tmp_path / "plan.pb")
     found = in_new_process(steps.train_saved, given, path)
+    print(f"{given.name}: {found}, promised {plan.peak_bytes} and {plan.reserved_bytes}")
     stages = plan.proto.stages
     promise = stages[0] if stages else plan.proto
     assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
     assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
+    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=2**20)
     assert (found["retries"], found["host_waits"]) == (0, 0)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)
@@ -28,12 +32,7 @@ def check(client, tmp_path, given):
     return plan
 
 
-@pytest.mark.parametrize(
-    "name",
-    mostly_full(
-        JOBS, "unet-24gb", "llama-1b-24gb", "mixtral-2-layers", "gpt2", "lstm", "llama-8b-on-8"
-    ),
-)
+@pytest.mark.parametrize("name", mostly_full(JOBS, *QUICK))
 def test_a_job_runs_as_promised(client, null_gpu, tmp_path, name):
     check(client, tmp_path, JOBS[name])
 
@@ -52,3 +51,15 @@ def test_so_does_a_random_one_that_is_short_of_memory(client, null_gpu, tmp_path
         budget = error.min_memory_budget
         plan = check(client, tmp_path, job(name, memory_budget=budget, **options))
     assert plan.peak_bytes <= plan.proto.memory_budget == budget
+
+
+def test_a_plan_whose_holes_cannot_fit_says_so(client):
+    graph = job("llama-small").capture()
+    with pytest.raises(meshplan.Infeasible) as raised:
+        client.plan(graph, "h100-80gb:1x1", memory_budget=1)
+    least = raised.value.min_memory_budget
+    device = {"memory_bytes": least + 2**20, "context_bytes": 2**20}
+    cluster = cluster_pb2.Cluster(preset="h100-80gb", device=device, nodes=1, devices_per_node=1)
+    plan = client.plan(graph, cluster, memory_budget=least)
+    assert plan.peak_bytes <= least < plan.reserved_bytes
+    assert any("the allocator would reserve" in warning for warning in plan.warnings)

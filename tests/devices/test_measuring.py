@@ -137,7 +137,8 @@ def test_a_planted_workspace_raises_the_promise(start_toy, connect):
     client.analyze(stack(), GPU, measure=True)
     after = plan()
     assert after.id != before.id
-    assert after.proto.peak_by_kind.workspace_bytes == WORKSPACE
+    of_cublas = 2 * after.proto.cluster.device.blas_workspace_bytes
+    assert after.proto.peak_by_kind.workspace_bytes == of_cublas + WORKSPACE
     with pytest.raises(meshplan.Infeasible) as raised:
         plan(memory_budget=before.peak_bytes)
     assert raised.value.min_memory_budget > WORKSPACE

@@ -14,7 +14,7 @@ from tests.examples import EXAMPLES, HIDDEN, ROOT, ROWS, WIDTH
 ELSEWHERE = {
     "README.md": {"./dev test": "it runs this test"},
     "deploy.md": {"": "tests/deploy runs what needs no container engine"},
-    "devices.md": {"gpu": "it needs a GPU"},
+    "devices.md": {"gpu": "it needs a GPU", "./dev cuda": "tests/cuda runs under it"},
     "install.md": {"": "tests/deploy/test_packages.py"},
     "service.md": {"cmake": "tests/client/test_cpp.py"},
 }

@@ -138,7 +138,7 @@ def test_a_gpu_is_given_its_preset(client, monkeypatch):
 
     for name, mebibytes, preset in [
         ("NVIDIA A100-SXM4-40GB", 40339, "a100-40gb"),
-        ("NVIDIA A100 80GB PCIe", 81050, "a100-80gb"),
+        ("NVIDIA A100 80GB PCIe", 81050, "a100-pcie-80gb"),
         ("NVIDIA H100 80GB HBM3", 81090, "h100-80gb"),
         ("NVIDIA H200", 143166, "h200-141gb"),
         ("NVIDIA L40S", 45458, "l40s-48gb"),

@@ -71,3 +71,9 @@ def test_a_model_trains_on_other_meshes(client, name, mesh):
 @pytest.mark.parametrize("name", mostly_full(["mixtral", "unet", "lstm"]))
 def test_lowered_and_fused_ops_can_be_recomputed(client, name, keep):
     trains(client, name, (2, 2), pins={"*": {"keep": keep}}, optimizer="sgd")
+
+
+@pytest.mark.parametrize("budget", [None, "min"])
+@pytest.mark.parametrize("name", mostly_full(["whisper", "unet", "convnext_tiny"], "whisper"))
+def test_the_peak_has_the_workspace_of_convolutions_without_measuring(client, name, budget):
+    trains(client, name, (1,), budget, check=harness.check_peaks)

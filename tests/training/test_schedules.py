@@ -9,8 +9,8 @@ from torch import nn
 
 import meshplan
 from meshplan._apply import collectives
+from meshplan._apply.dtensors import whole
 from meshplan._verify import ranks
-from meshplan._verify.runs import whole
 from meshplan.v1 import graph_pb2, program_pb2
 from tests.training import programs
 from tests.training.programs import edit
@@ -105,7 +105,8 @@ def check_two_steps(plan, frozen=0):
         for run in (planned.evaluate, planned.step):
             torch.testing.assert_close((run(batch(seed)), planned.outputs), (loss, outputs))
     for name, parameter in planned.named_parameters():
-        torch.testing.assert_close(whole(parameter.grad), plain.get_parameter(name).grad)
+        gradient = None if parameter.grad is None else whole(parameter.grad)
+        torch.testing.assert_close(gradient, plain.get_parameter(name).grad)
     return [name for name, _ in planned.named_parameters()]
 
 
