@@ -13,6 +13,7 @@ from tests.marks import mostly_full
 
 QUICK = ("unet-24gb", "llama-1b-24gb", "llama-1b-offload", "mixtral-2-layers", "lstm", "demo")
 NCCL_BYTES = 2**31  # What a job with several ranks must leave free.
+OTHER_PINNED_BYTES = 2**22  # Some kernels pass their arguments through pinned memory.
 
 
 def check(client, tmp_path, given):
@@ -24,7 +25,7 @@ def check(client, tmp_path, given):
     promise = stages[0] if stages else plan.proto
     assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
     assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
-    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=2**20)
+    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=OTHER_PINNED_BYTES)
     assert (found["retries"], found["host_waits"]) == (0, 0)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)

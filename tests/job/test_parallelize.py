@@ -12,8 +12,8 @@ import transformers as hf
 
 import meshplan
 from meshplan import _detect
+from meshplan._apply.dtensors import whole
 from meshplan._verify import ranks
-from meshplan._verify.runs import whole
 from tests.docs.manual import examples, shrunk
 from tests.examples import ROOT
 from tests.job import models
