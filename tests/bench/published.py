@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import meshplan
-from meshplan import _files, _units
+from meshplan._formats import files, units
 from meshplan.v1 import cluster_pb2, layout_pb2
 from tests.bench import published_models, published_plot
 from tests.examples import DATA, ROOT
@@ -75,7 +75,7 @@ def cluster(row):
         adapters, rate, each = network.groups()
         sharing = hardware["gpus_per_node"] if each == "node" else 1
         message.inter_node.bytes_per_second = (
-            int(adapters or 1) * _units.bytes_per_second(rate) / sharing
+            int(adapters or 1) * units.bytes_per_second(rate) / sharing
         )
     return message
 
@@ -165,7 +165,7 @@ def run(path=None):
         print(f"published: skipped, since there is no {RUNS}", file=sys.stderr)
         return
     try:
-        rows = _files.parse_json(Path(path or RUNS).read_bytes())
+        rows = files.parse_json(Path(path or RUNS).read_bytes())
     except (OSError, ValueError) as error:
         sys.exit(f"published: {path or RUNS}: {error}")
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):

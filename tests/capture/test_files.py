@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import meshplan
-from meshplan import _files
+from meshplan._formats import files
 from meshplan.v1 import graph_pb2, plan_pb2
 
 GRAPH = meshplan.Graph(
@@ -40,12 +40,12 @@ def test_json_may_be_saved_on_windows(tmp_path, encoding):
 
 @pytest.mark.parametrize("name", NAMES[:2])
 def test_the_other_kind_of_file_is_named(tmp_path, name):
-    _files.write(path := tmp_path / name, PLAN)
+    files.write(path := tmp_path / name, PLAN)
     with pytest.raises(meshplan.InvalidRequest, match=f"{name} holds a plan, not a graph"):
         meshplan.Graph.load(path)
     GRAPH.save(path)
     with pytest.raises(meshplan.InvalidRequest, match=f"{name} holds a graph, not a plan"):
-        _files.read(path, plan_pb2.Plan)
+        files.read(path, plan_pb2.Plan)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 import meshplan
-from meshplan import _connection
+from meshplan._service import connection
 from meshplan.v1 import plan_pb2, planner_pb2_grpc
 from tests.examples import HIDDEN, ROWS, WIDTH, plan_request
 from tests.servers import children, is_running, wait_for
@@ -138,7 +138,7 @@ def test_a_call_waits_for_a_server_that_starts_late(start_server, tmp_path_facto
 @pytest.mark.parametrize(("address", "has_hint"), [("planner", True), ("planner:50051", False)])
 def test_an_address_without_a_port_gets_a_hint(monkeypatch, tmp_path, address, has_hint):
     absent = grpc.insecure_channel(f"unix:{tmp_path}/absent")
-    monkeypatch.setattr(_connection, "_channel", lambda *_: absent)
+    monkeypatch.setattr(connection, "_channel", lambda *_: absent)
     with meshplan.Client(address, retry_seconds=0) as client, pytest.raises(OSError) as raised:
         client.analyze(GRAPH)
     assert ("has no port" in str(raised.value)) == has_hint

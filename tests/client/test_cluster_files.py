@@ -5,7 +5,7 @@ import yaml
 from google.protobuf import json_format
 
 import meshplan
-from meshplan import _cluster_file
+from meshplan._formats import cluster_file
 from tests.examples import EXAMPLES, plan_request
 
 GRAPH = meshplan.Graph(plan_request().graph)
@@ -30,7 +30,7 @@ OLD_TABLE = """
 
 def read(tmp_path, text, name="cluster.yaml", encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return _cluster_file.read(tmp_path / name)
+    return cluster_file.read(tmp_path / name)
 
 
 def test_a_file_overrides_its_preset_and_no_more(client):

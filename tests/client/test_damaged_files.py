@@ -8,9 +8,9 @@ import re
 import pytest
 
 import meshplan
-from meshplan import _cluster_file
 from meshplan._cli.solve import solve
-from meshplan._weights.files import Folder
+from meshplan._formats import cluster_file
+from meshplan._runtime.state.pretrained.safetensors_files import Folder
 from tests.examples import EXAMPLES, ROOT
 
 RELEASED = ROOT / "tests/compatibility/v1"
@@ -85,8 +85,8 @@ READERS = {
     "plan.pb": meshplan.Plan.load,
     "plan.json": meshplan.Plan.load,
     "chain.json": lambda path: solve(argparse.Namespace(problem="chain", file=path, json=True)),
-    "cluster.yaml": _cluster_file.read,
-    "run.txt": lambda path: _cluster_file.read(path.with_name("cluster.yaml")),
+    "cluster.yaml": cluster_file.read,
+    "run.txt": lambda path: cluster_file.read(path.with_name("cluster.yaml")),
     "part.safetensors": read_weights,
 }
 

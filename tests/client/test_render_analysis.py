@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan._analysis import Analysis, MetaInfo
+from meshplan._formats.analysis import Analysis, MetaInfo
 from meshplan._render.modules import sum_by_module
 from meshplan.v1 import analysis_pb2
 

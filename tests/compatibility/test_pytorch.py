@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan._apply import identity, operators
+from meshplan._capture import identity
+from meshplan._runtime.program import operators
 from meshplan._torch.operators import NEWER_THAN_SERVER
 from tests import zoo
 from tests.compatibility import test_released

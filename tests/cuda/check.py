@@ -49,7 +49,7 @@ def run(kit, out, names, parts):
     out.mkdir(parents=True, exist_ok=True)
     # Asking CUDA itself whether there is a GPU would forbid the server to fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_forkserver_preload(["tests.cuda.jobs", "meshplan._apply"])
+    multiprocessing.set_forkserver_preload(["tests.cuda.jobs", "meshplan._runtime.apply"])
     build = _start_build(kit) if "calls" in parts else None
     if "kernels" in parts:
         in_new_process(_write_kernels, out / "kernels.csv")

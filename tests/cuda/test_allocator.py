@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from meshplan._apply import allocator
+from meshplan._runtime import allocator
 from tests.cuda.processes import in_new_process
 
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshplan
-from meshplan import _own_operators
+from meshplan._operators.own import causal_attention
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
@@ -46,7 +46,7 @@ def test_a_part_is_those_rows_of_the_whole(cuda, dtype, value_dtype, heads, widt
     ]
     (query, key, value), own = inputs, slice(part * ROWS, (part + 1) * ROWS)
     with torch.autocast("cuda", torch.bfloat16, dtype != value_dtype), Watching() as watching:
-        found = _own_operators.causal_attention(query[:, :, own], key, value, part, 0, None, True)
+        found = causal_attention(query[:, :, own], key, value, part, 0, None, True)
     assert watching.devices == {"cuda"} and any(kernel in name for name in watching.kernels)
     doubles = (x.double() for x in inputs)
     expected = F.scaled_dot_product_attention(*doubles, is_causal=True, enable_gqa=True)[:, :, own]

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import meshplan
-from meshplan._apply.collectives import build_collective
-from meshplan._apply.mesh import Mesh
+from meshplan._distributed.collectives import build_collective
+from meshplan._distributed.mesh import Mesh
 from tests.cuda.nccl import GPUS, on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models, tagger

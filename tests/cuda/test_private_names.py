@@ -126,7 +126,7 @@ NOT_PRIVATE = (
 )
 
 
-@pytest.mark.parametrize("folder", ["_capture", "_verify", "_watch"])
+@pytest.mark.parametrize("folder", ["_capture", "_verify"])
 def test_no_private_name_is_used_in(folder):
-    found = {x.name: [*private_uses(x)] for x in (PACKAGE / folder).glob("*.py")}
+    found = {x.name: [*private_uses(x)] for x in (PACKAGE / folder).rglob("*.py")}
     assert {name: uses for name, uses in found.items() if uses} == {}

@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import meshplan
-from meshplan._apply.checkpoints import checksums
+from meshplan._runtime.state.checkpoints import checksums
 from meshplan._verify import ranks
 from tests.compatibility import resumed
 from tests.job import models

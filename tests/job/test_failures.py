@@ -12,10 +12,10 @@ from torch import nn
 from torch.distributed.checkpoint import filesystem
 
 import meshplan
-from meshplan._apply import failures
-from meshplan._apply.ranks import minimum
+from meshplan._distributed import failures
+from meshplan._distributed.ranks import minimum
+from meshplan._runtime.state.pretrained import safetensors_files
 from meshplan._verify import ranks
-from meshplan._weights import files
 from tests.job import tagger
 from tests.job.tagger import ROWS, Tagger, collate, rows
 
@@ -69,7 +69,7 @@ def recoverable_failures(address, folder):
     full = OSError("the disk is full")
     with only_on(1, mock.patch.object(filesystem.FileSystem, "create_stream", side_effect=full)):
         found["save"] = outcome(lambda: planned.save(folder, step=2))
-    with only_on(0, mock.patch.object(files.Writer, "write", side_effect=full)):
+    with only_on(0, mock.patch.object(safetensors_files.Writer, "write", side_effect=full)):
         found["export"] = outcome(lambda: planned.save_pretrained(folder))
     assert not list(folder.glob("model.*"))
     odd = mock.Mock(**{"state_dict.side_effect": [Unpicklable("no", "state") if rank else {}]})

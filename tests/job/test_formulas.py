@@ -11,10 +11,10 @@ from torch.nn import init
 from torch.nn.init import trunc_normal_
 
 import meshplan
-from meshplan._apply import loading
+from meshplan._model.slices import TensorSlices
+from meshplan._runtime.state import loading
+from meshplan._runtime.state.initialization.initial_values import Initializer
 from meshplan._verify.ranks import on_gloo
-from meshplan._weights.initial import Initializer
-from meshplan._weights.patchwork import Patchwork
 from tests.job import models
 from tests.job.models import apply
 
@@ -38,7 +38,7 @@ def part(initialize, shape=SHAPE, boxes=None, dtype=None, seed=0):
     boxes = boxes or {(0,) * len(shape): shape}
     patches = {at: torch.full(size, torch.nan, dtype=dtype) for at, size in boxes.items()}
     with initializer.running():
-        assert initializer.fill("weight", Patchwork(shape, dtype, patches))
+        assert initializer.fill("weight", TensorSlices(shape, dtype, patches))
     return list(patches.values())
 
 

@@ -11,8 +11,9 @@ import torch
 import transformers as hf
 
 import meshplan
-from meshplan import _detect
-from meshplan._apply.dtensors import whole
+from meshplan._distributed.detect import cluster as detected_cluster
+from meshplan._distributed.detect import ranks_by_node
+from meshplan._runtime.parameters.dtensors import whole
 from meshplan._verify import ranks
 from tests.docs.manual import examples, shrunk
 from tests.examples import ROOT
@@ -111,7 +112,7 @@ def detect(cases):
             mock.patch("socket.gethostname", return_value=hosts[rank]),
             mock.patch.dict(os.environ, variables),
         ):
-            found.append(_detect.cluster(_detect.ranks_by_node()))
+            found.append(detected_cluster(ranks_by_node()))
     return found
 
 
@@ -128,13 +129,13 @@ def test_nodes_are_told_apart_with_or_without_torchrun():
 
 def test_a_gpu_is_given_its_preset(client, monkeypatch):
     graph = meshplan.capture(torch.nn.Linear(1, 1), (torch.ones(1),))
-    monkeypatch.setattr(_detect, "_uses_gpus", lambda: True)
+    monkeypatch.setattr("meshplan._distributed.detect._uses_gpus", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
 
     def plan_on(name, mebibytes):
         gpu = types.SimpleNamespace(name=name, total_memory=mebibytes << 20)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-        return client.plan(graph, _detect.cluster([[0]]))
+        return client.plan(graph, detected_cluster([[0]]))
 
     for name, mebibytes, preset in [
         ("NVIDIA A100-SXM4-40GB", 40339, "a100-40gb"),

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
-from meshplan._apply.schedules import Pass, slots
+from meshplan._runtime.step.schedules import Pass, slots
 
 
 @pytest.mark.parametrize(

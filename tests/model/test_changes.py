@@ -85,7 +85,7 @@ def test_a_schedule_costs_one_more_program():
 def test_an_earlier_program_needs_no_server(monkeypatch):
     both = Twins("alone", with_settings)
     plans = plans_of(both, 2, lambda model, step: model.train(step % 2 == 0))
-    monkeypatch.setattr(meshplan._client, "replan", None)
+    monkeypatch.setattr("meshplan._service.client.replan", None)
     assert plans_of(both, 4, lambda model, step: model.train(step % 2 == 0)) == plans
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import meshplan
-from meshplan._apply.dtensors import whole
+from meshplan._runtime.parameters.dtensors import whole
 from meshplan._verify.ranks import on_gloo
 
 ROWS, WIDTH, CLASSES = 8, 16, 4

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional as F
 
-from meshplan import _own_operators  # noqa: F401
+from meshplan._operators import own  # noqa: F401
 
 aten = torch.ops.aten
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from meshplan._apply.collectives import build_collective
-from meshplan._apply.mesh import Mesh
+from meshplan._distributed.collectives import build_collective
+from meshplan._distributed.mesh import Mesh
 from meshplan._verify import ranks
 from tests.training import programs
 

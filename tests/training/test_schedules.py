@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan._apply import collectives
-from meshplan._apply.dtensors import whole
+from meshplan._distributed import collectives
+from meshplan._runtime.parameters.dtensors import whole
 from meshplan._verify import ranks
 from meshplan.v1 import graph_pb2, program_pb2
 from tests.training import programs

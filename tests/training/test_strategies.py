@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import meshplan
-from meshplan._apply.graphs import Call, build_graph
-from meshplan._apply.matching import literal
-from meshplan._apply.mesh import Mesh
-from meshplan._apply.randomness import Randomness
+from meshplan._distributed.mesh import Mesh
+from meshplan._runtime.parameters.matching import literal
+from meshplan._runtime.program.graphs import Call, build_graph
+from meshplan._runtime.program.randomness import Randomness
 from meshplan._verify import ranks
 from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
 from tests.training import op_samples

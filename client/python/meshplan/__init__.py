@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshplan._apply import apply
-    from meshplan._capture import capture
-    from meshplan._client import Client
-    from meshplan._connection import Credentials
+    from meshplan._capture.capture import capture
     from meshplan._errors import Infeasible, InvalidRequest
-    from meshplan._graph import Graph
-    from meshplan._operation import Operation
-    from meshplan._parallelize import parallelize
-    from meshplan._plan import Plan
-    from meshplan._rule import OpRule
+    from meshplan._formats.graph import Graph
+    from meshplan._formats.op_rule import OpRule
+    from meshplan._formats.plan import Plan
+    from meshplan._runtime.apply import apply
+    from meshplan._runtime.parallelize import parallelize
+    from meshplan._service.client import Client
+    from meshplan._service.connection import Credentials
+    from meshplan._service.operation import Operation
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,17 +32,17 @@ __all__ = [
 
 # Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
 _MODULES = {
-    "Client": "_client",
-    "Credentials": "_connection",
-    "Graph": "_graph",
+    "Client": "_service.client",
+    "Credentials": "_service.connection",
+    "Graph": "_formats.graph",
     "Infeasible": "_errors",
     "InvalidRequest": "_errors",
-    "OpRule": "_rule",
-    "Operation": "_operation",
-    "Plan": "_plan",
-    "apply": "_apply",
-    "capture": "_capture",
-    "parallelize": "_parallelize",
+    "OpRule": "_formats.op_rule",
+    "Operation": "_service.operation",
+    "Plan": "_formats.plan",
+    "apply": "_runtime.apply",
+    "capture": "_capture.capture",
+    "parallelize": "_runtime.parallelize",
 }
 
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshplan import _arguments
 from meshplan._errors import InvalidRequest
-from meshplan._tensor_types import name_of
+from meshplan._model.arguments import naming_by_keyword
+from meshplan._model.tensor_types import name_of
 
 
 def pads_by_place(model: nn.Module, arguments: Mapping[str, Any], pad: object) -> dict[str, float]:
     """`pad` may name each of `arguments` by its position or its keyword."""
     if not isinstance(pad, Mapping):
         raise InvalidRequest(f'pad must be a mapping, as in {{"labels": -100}}, not {pad!r}')
-    by_keyword = _arguments.naming_by_keyword(model)
+    by_keyword = naming_by_keyword(model)
     places = {by_keyword(p): p for p, leaf in arguments.items() if isinstance(leaf, Tensor)}
     pads = {}
     for name, value in pad.items():

@@ -8,20 +8,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshplan._capture import folding, libraries, results
-from meshplan._capture.convert import convert
-from meshplan._capture.effects import Assignment, Effects
-from meshplan._capture.export import Example, export
-from meshplan._capture.givens import Given, Givens
-from meshplan._capture.gradients import Gradients, Untraceable
-from meshplan._capture.rewrites import Rewrites
-from meshplan._capture.rules import Rules
+from meshplan._capture.convert.converter import convert
+from meshplan._capture.convert.rules import Rules
+from meshplan._capture.intercept import libraries
+from meshplan._capture.intercept.effects import Assignment, Effects
+from meshplan._capture.intercept.gradients import Gradients, Untraceable
+from meshplan._capture.intercept.rewrites import Rewrites
+from meshplan._capture.python_state.environment import library_entries
+from meshplan._capture.python_state.guards import Guards
+from meshplan._capture.python_state.random_draws import Draws
+from meshplan._capture.python_state.snapshots import Kind
+from meshplan._capture.tracing import folding, results
+from meshplan._capture.tracing.export import Example, export
+from meshplan._capture.tracing.extra_inputs import Given, Givens
 from meshplan._errors import InvalidRequest
 from meshplan._torch.tracing import unset_fake_temporarily
-from meshplan._watch.chance import Draws
-from meshplan._watch.guards import Guards
-from meshplan._watch.surroundings import library_entries
-from meshplan._watch.tables import Kind
 from meshplan.v1 import graph_pb2
 
 

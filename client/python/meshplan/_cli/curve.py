@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from meshplan._errors import Infeasible
-from meshplan._plan import Plan
+from meshplan._formats.plan import Plan
 
 
 def plan_curve(search: Callable[..., Plan], fastest: Plan, points: int) -> list[Plan]:

@@ -16,9 +16,9 @@ from typing import Any
 import meshplan
 from meshplan._cli.output import progress_line
 from meshplan._errors import InvalidRequest, closest
-from meshplan._files import parse_json
-from meshplan._graph import Graph
-from meshplan._requests import is_fingerprint
+from meshplan._formats.files import parse_json
+from meshplan._formats.graph import Graph
+from meshplan._service.requests import is_fingerprint
 
 Example = tuple[Any, Any, Any]  # The arguments of `capture`.
 

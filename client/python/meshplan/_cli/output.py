@@ -11,9 +11,9 @@ from google.protobuf import json_format
 from rich.console import Console, RenderableType
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from meshplan._operation import OnProgress
-from meshplan._plan import Plan
+from meshplan._formats.plan import Plan
 from meshplan._render.text import WIDTH, duration, plain
+from meshplan._service.operation import OnProgress
 from meshplan.v1 import plan_pb2, planner_pb2
 
 

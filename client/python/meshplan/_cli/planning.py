@@ -11,14 +11,14 @@ from typing import Any
 from meshplan._cli.curve import plan_curve
 from meshplan._cli.models import graph_or_fingerprint
 from meshplan._cli.output import as_json, progress_line, show, summary_of
-from meshplan._client import Client
-from meshplan._graph import Graph
-from meshplan._operation import OnProgress
-from meshplan._plan import Plan
+from meshplan._formats.graph import Graph
+from meshplan._formats.plan import Plan
 from meshplan._render.arrangement import render_fit
 from meshplan._render.curve import render_curve
 from meshplan._render.plan import render_plan
 from meshplan._render.text import printable
+from meshplan._service.client import Client
+from meshplan._service.operation import OnProgress
 
 
 def make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:

@@ -8,11 +8,11 @@ import sys
 from rich.console import Group
 
 from meshplan._cli.output import print_json, show, summary_of
-from meshplan._client import Client
 from meshplan._errors import InvalidRequest
 from meshplan._render.catalog import render_info, render_listing
 from meshplan._render.plan import render_plan
-from meshplan._requests import is_fingerprint
+from meshplan._service.client import Client
+from meshplan._service.requests import is_fingerprint
 from meshplan.v1 import catalog_pb2
 
 _MIN_PREFIX = 6

@@ -7,16 +7,16 @@ import re
 import sys
 from pathlib import Path
 
-from meshplan import _files
 from meshplan._cli.curve import plan_curve
 from meshplan._cli.models import graph_or_fingerprint
 from meshplan._cli.output import progress_line
 from meshplan._cli.plans import has_server, whole_id
-from meshplan._client import Client
 from meshplan._errors import Infeasible, InvalidRequest
-from meshplan._graph import Graph
-from meshplan._plan import Plan
+from meshplan._formats import files
+from meshplan._formats.graph import Graph
+from meshplan._formats.plan import Plan
 from meshplan._render.text import printable
+from meshplan._service.client import Client
 from meshplan.v1 import plan_pb2
 
 
@@ -36,7 +36,7 @@ def report(options: argparse.Namespace) -> None:
     if options.output == "-":
         sys.stdout.buffer.write(page.encode())
         return
-    with _files.replacing(output) as file:
+    with files.replacing(output) as file:
         file.write(page.encode())
     if options.json:
         print(json.dumps({"output": options.output, "plan_ids": [plan.id for plan in plans]}))

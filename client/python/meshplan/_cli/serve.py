@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NoReturn
 
-from meshplan._programs import find_program
+from meshplan._service.executables import find_program
 
 
 def serve(flags: Sequence[str]) -> NoReturn:

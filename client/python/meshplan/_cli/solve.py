@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from meshplan import _files
 from meshplan._cli import BAD_INPUT, INFEASIBLE
 from meshplan._errors import Infeasible, InvalidRequest
-from meshplan._programs import find_program
+from meshplan._formats import files
+from meshplan._service.executables import find_program
 
 _TIMES, _SIZES = ("ftime", "btime"), ("x", "xbar", "ftmp", "btmp")
 _LONGEST_START_SECONDS = 1.0
@@ -68,7 +68,7 @@ def _run(options: argparse.Namespace, *arguments: str, **source: Any) -> Any:
 
 def _read_chain(data: bytes) -> list[float]:
     """The budget, and each list after its length. The solver checks how they fit together."""
-    fields = _files.parse_json(data)
+    fields = files.parse_json(data)
     if not isinstance(fields, dict):
         raise ValueError(f"it must be one JSON object, with budget, {', '.join(_TIMES + _SIZES)}")
     for name in ("budget", *_TIMES, *_SIZES):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from meshplan import _units
+from meshplan._formats import units
 
 Number = TypeVar("Number", int, float)
 
@@ -48,12 +48,12 @@ def mesh(text: str) -> list[int]:
 
 def seconds(text: str) -> float:
     """A bare number, or one with a unit such as "550ms" or "2min"."""
-    return _quantity(text, float, _units.seconds)
+    return _quantity(text, float, units.seconds)
 
 
 def size(text: str) -> int:
     """A bare number of bytes, or one with a unit such as "45GiB"."""
-    return _quantity(text, int, _units.size_bytes)
+    return _quantity(text, int, units.size_bytes)
 
 
 def layout(text: str) -> object:
@@ -70,7 +70,7 @@ def layout(text: str) -> object:
         if not value or key in choices:
             fault = "is given twice" if value else "is not like tp=8"
             raise argparse.ArgumentTypeError(f"{key!r} {fault}")
-        choices[key] = int(value) if value.isdecimal() else _units.ANSWERS.get(value, value)
+        choices[key] = int(value) if value.isdecimal() else units.ANSWERS.get(value, value)
     return choices
 
 
@@ -81,7 +81,7 @@ def pin(text: str) -> tuple[str, dict[str, str | bool]]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like '*.mlp:keep=input'")
     fixed: dict[str, str | bool] = {key.strip(): value.strip() for key, _, value in pairs}
     if "offload" in fixed:
-        if (answer := _units.ANSWERS.get(str(fixed["offload"]).lower())) is None:
+        if (answer := units.ANSWERS.get(str(fixed["offload"]).lower())) is None:
             raise argparse.ArgumentTypeError(f"in {text!r}, offload must be yes or no")
         fixed["offload"] = answer
     return pattern, fixed

@@ -13,8 +13,8 @@ from meshplan._cli.models import Example, example_builder
 from meshplan._cli.output import progress_line
 from meshplan._cli.planning import make_plan
 from meshplan._errors import InvalidRequest
-from meshplan._graph import Graph
-from meshplan._plan import Plan
+from meshplan._formats.graph import Graph
+from meshplan._formats.plan import Plan
 from meshplan._render.text import counted, printable
 
 _MAX_RANKS = 32
@@ -24,7 +24,7 @@ def verify(options: argparse.Namespace) -> None:
     if (options.plan is None) == (options.cluster is None):
         raise InvalidRequest("verify needs either --plan FILE, or --cluster to make a plan")
     from meshplan import _verify  # Only now, as it imports torch.
-    from meshplan._apply.mesh import world_size
+    from meshplan._distributed.mesh import world_size
 
     given = example_builder(options, device="cpu")
     build = functools.partial(_verify.runs.without_dropout, given)

@@ -6,8 +6,8 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 
-from meshplan import _settings
 from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates
+from meshplan._render.settings import stack_settings
 from meshplan._render.text import bar, duration, literal, size, table
 from meshplan.v1 import plan_pb2, planner_pb2
 
@@ -53,7 +53,7 @@ def render_runners_up(plan: plan_pb2.Plan) -> list[RenderableType]:
 def render_settings(plan: plan_pb2.Plan) -> list[RenderableType]:
     if not plan.target or not plan.HasField("program"):
         return []
-    settings = _settings.settings(plan)
+    settings = stack_settings(plan)
     lines = [*settings["text"].splitlines(), *settings["notes"]]
     title = literal(f"Settings for {plan.target} {settings['version']}", "bold")
     return [title, Padding.indent(Group(*map(literal, lines)), 2), ""]

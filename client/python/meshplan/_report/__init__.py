@@ -12,9 +12,9 @@ import plotly.offline
 from google.protobuf.message import Message
 from markupsafe import Markup
 
-from meshplan import _settings
 from meshplan._errors import InvalidRequest
 from meshplan._render import blocks, facts, text
+from meshplan._render.settings import stack_settings
 from meshplan._report import charts, differences, mesh, schedule, tree
 from meshplan.v1 import plan_pb2
 
@@ -85,7 +85,7 @@ def _part(subject: Subject, name: str) -> dict[str, Any]:
         "blocks": [blocks.describe_block(block) for block in plan.blocks],
         "axes": mesh.describe_axes(plan),
         "tree": tree.tree_of(plan) if plan.nodes else None,
-        "settings": _settings.settings(plan) if has_settings else None,
+        "settings": stack_settings(plan) if has_settings else None,
         "drawn_micro_batches": len({each.micro_batch for each in passes}),
         "timeline": charts.memory_over_a_step(plan) if plan.timeline else None,
         "memory": charts.memory_at_the_peak([plan]),

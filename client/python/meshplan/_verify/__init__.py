@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from meshplan._apply.mesh import world_size
-from meshplan._apply.structure import mesh_count
-from meshplan._plan import Plan
-from meshplan._tensor_types import named
+from meshplan._distributed.mesh import world_size
+from meshplan._formats.plan import Plan
+from meshplan._formats.structure import mesh_count
+from meshplan._model.tensor_types import named
 from meshplan._verify import ranks, runs
 from meshplan._verify.runs import Build
 

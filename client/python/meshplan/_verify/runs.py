@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshplan._apply import apply
-from meshplan._apply.dtensors import whole
-from meshplan._capture.results import find_loss
-from meshplan._plan import Plan
+from meshplan._capture.tracing.results import find_loss
+from meshplan._formats.plan import Plan
+from meshplan._runtime.apply import apply
+from meshplan._runtime.parameters.dtensors import whole
 from meshplan._torch.modules import BatchNorm
 
 Build = Callable[[], tuple[nn.Module, Any, Any]]

@@ -1,0 +1,200 @@
+"""Appends traced nodes to a `meshplan.v1.Graph`, each with the modes that it ran in."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from meshplan._capture.convert.rules import Rules
+from meshplan._capture.tracing import diagnose, markers
+from meshplan._formats.files import FORMAT_VERSION
+from meshplan._model.tensor_types import as_bytes, name_of, type_of
+from meshplan._torch import operators, pytree, tracing
+from meshplan.v1 import graph_pb2
+
+_MAX_CONSTANT_BYTES = 1 << 20
+_OFF = "off"  # In place of autocast's dtype, where the model has turned it off itself.
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor of the graph."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """A Python value that `node` takes from a tensor. Only assertions may read it."""
+
+    node: fx.Node
+
+
+class Writer:
+    """`autocast` is the dtype of the one around all nodes, or empty."""
+
+    def __init__(
+        self, device_type: str, autocast: str, rules: Rules, keeps_float32: Callable[[str], bool]
+    ) -> None:
+        self.graph = graph_pb2.Graph(format_version=FORMAT_VERSION)
+        self.no_grad = False
+        self._device_type, self._rules, self._keeps_float32 = device_type, rules, keeps_float32
+        self._names: set[str] = set()
+        self._suffixes = Counter[str]()
+        self._autocasts = [autocast]  # One for each that is open.
+        self._balances = False
+
+    def for_backward(self) -> "Writer":
+        """A writer of a graph that runs in backward, outside of autocast."""
+        return Writer(self._device_type, "", self._rules, self._keeps_float32)
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._names.update(names)
+
+    def unique(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._suffixes[stem] += 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self._names.add(name)
+        return name
+
+    def add_input(
+        self, name: str, kind: graph_pb2.InputKind, tensor: Tensor, **fields: Any
+    ) -> Value:
+        added = self.graph.inputs.add(name=name, kind=kind, type=type_of(tensor), **fields)
+        if kind == graph_pb2.INPUT_KIND_PARAMETER or tensor.requires_grad:
+            added.requires_grad = tensor.requires_grad
+        return Value(name)
+
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """Adds a node if it computes tensors, and returns what stands for its result."""
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target is tracing.SET_GRAD_ENABLED:
+            self.no_grad = not args[0]
+        elif node.target is tracing.ENTER_AUTOCAST:
+            self._autocasts.append(self._entered(*args))
+        elif node.target is tracing.EXIT_AUTOCAST:
+            self._autocasts.pop()
+        elif node.target is markers.balancing:
+            self._balances = args[0]
+        else:
+            return self._call_operator(node, args, kwargs)
+        return None
+
+    def add_node(
+        self, node: fx.Node, op: str, overload: str, args: Any, kwargs: Any, results: Any
+    ) -> tuple[graph_pb2.Node, Any]:
+        """In the module of `node`. Returns it, and `results` with a value for each tensor."""
+        path, autocast = diagnose.module_path(node), self._autocasts[-1]
+        # Export does not record `inference_mode`, but the results show it.
+        inferred = pytree.tree_any_only(Tensor, Tensor.is_inference, results)
+        added = self.graph.nodes.add(
+            name=self.unique(op.partition(".")[2]),
+            op=op,
+            overload=overload,
+            module_path=path,
+            no_grad=self.no_grad or inferred,
+            autocast="" if autocast == _OFF else autocast,
+            keeps_dtype=autocast == _OFF or self._keeps_float32(path),
+            balances_router=self._balances,
+        )
+        for name, value in (*(("", arg) for arg in args), *kwargs.items()):
+            _write_argument(added.args.add(name=name), value, node)
+        if isinstance(results, Tensor):
+            return added, Value(added.name)
+
+        def add_output(_: Tensor) -> Value:
+            added.outputs.append(self.unique(f"{added.name}.{len(added.outputs)}"))
+            return Value(added.outputs[-1])
+
+        return added, pytree.tree_map_only(Tensor, add_output, results)
+
+    def _entered(self, device_type: str, dtype: torch.dtype | None, enabled: bool, *_: Any) -> str:
+        if device_type == self._device_type:
+            return name_of(dtype or torch.get_autocast_dtype(device_type)) if enabled else _OFF
+        # Another device's has no effect here, but says what the model needs there. Without a GPU,
+        # CUDA's is always off, so the dtype must tell whether the model has asked for that.
+        is_meant = not enabled and dtype != torch.bfloat16 and not self._autocasts[-1]
+        return _OFF if is_meant else self._autocasts[-1]
+
+    def add_constant(self, tensor: Any, node: fx.Node) -> Value:
+        """Adds a tensor that is no attribute of a module, such as a literal, with its elements."""
+        reader = next(iter(node.users), node)
+        is_plain = type(tensor) is Tensor and not (tensor.is_meta or tensor.requires_grad)
+        if not is_plain or tensor.nbytes > _MAX_CONSTANT_BYTES:
+            raise diagnose.refusal(
+                "it reads a tensor that is neither an argument nor a small constant. Register it "
+                "as a parameter or buffer, and read it as an attribute of its module",
+                reader,
+            )
+        tensor = tensor.cpu().clone(memory_format=torch.contiguous_format)
+        data = bytes(as_bytes(tensor).tolist())
+        return self.add_input(
+            self.unique("constant"), graph_pb2.INPUT_KIND_CONSTANT, tensor, data=data
+        )
+
+    def _call_operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        result, target = node.meta.get("val"), node.target
+        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        schema = operators.schema(target) if isinstance(target, operators.OpOverload) else None
+        if not tensors and not (schema and schema.is_mutable):
+            # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.
+            return next((arg for arg in args if isinstance(arg, Unknown)), Unknown(node))
+        if not tensors or not schema:
+            raise diagnose.refusal(
+                f"{target} is not supported. Use operators that return tensors, and "
+                "torch.where in place of control flow",
+                node,
+            )
+        if "c10d" in schema.name.partition("::")[0]:
+            reason = "it calls torch.distributed. Leave that out: the model sees the global batch"
+            raise diagnose.refusal(reason, node)
+        if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+            raise diagnose.refusal(diagnose.SHAPE_DEPENDENT, node)
+        # Python lets numbers stand for all of an operator's tensors, as in `torch.div(7, 2)`.
+        has_tensor = any(isinstance(leaf, Value) for leaf in pytree.tree_leaves((args, kwargs)))
+        if args and not has_tensor and isinstance(schema.arguments[0].type, torch.TensorType):
+            args = self.add_constant(torch.tensor(args[0]), node), *args[1:]
+        op = schema.name.replace("::", ".")
+        added, values = self.add_node(node, op, schema.overload_name, args, kwargs, result)
+        self._rules.write(node, target, added)  # type: ignore[arg-type]
+        return values
+
+
+def _write_argument(argument: graph_pb2.Argument, value: Any, node: fx.Node) -> None:
+    match value:
+        case None:
+            pass
+        case Value():
+            argument.value = value.name
+        case bool():
+            argument.boolean = value
+        case int():
+            argument.integer = value
+        case float():
+            argument.real = value
+        case str():
+            argument.text = value
+        case torch.dtype():
+            argument.dtype = name_of(value)
+        case torch.device():
+            argument.device = value.type
+        case torch.layout():
+            argument.layout = name_of(value)
+        case torch.memory_format():
+            argument.memory_format = name_of(value)
+        case list() | tuple():
+            argument.list.SetInParent()
+            for item in value:
+                _write_argument(argument.list.items.add(), item, node)
+        case Unknown():
+            raise diagnose.refusal(diagnose.VALUE_DEPENDENT, value.node)
+        case _:
+            reason = f"{node.target} is given a {type(value).__name__}. Pass a tensor, or nothing"
+            raise diagnose.refusal(reason, node)

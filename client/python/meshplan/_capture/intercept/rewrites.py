@@ -1,0 +1,184 @@
+"""Calls that `torch.export` would lose or refuse, traced as others that mean the same."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from meshplan._capture.intercept import opaque
+from meshplan._capture.tracing import markers
+from meshplan._capture.tracing.diagnose import Uncapturable
+from meshplan._errors import some_of
+from meshplan._torch import pytree, tracing
+
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+
+class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, tracing.Generator)
+
+
+class _Generator(torch.Generator):
+    def seed(self) -> int:
+        self.made_in = None  # What it draws now differs from pass to pass.
+        return super().seed()
+
+
+class Rewrites(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._trained = {id(x): x.requires_grad for x in model.parameters()}
+        self._names = {id(x): name for name, x in model.named_parameters()}
+        # What ops get in place of a tensor, by its id. The tensor is held so that it keeps that id.
+        self._replaced: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+        self._aliases: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self._frozen: set[str] = set()
+
+    @contextlib.contextmanager
+    def watching_generators(self) -> Iterator[None]:
+        """Marks those that the pass makes for itself, and refuses it to rewind PyTorch's own."""
+        marked = _GeneratorType("Generator", (_Generator,), {"made_in": self})
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.object(torch, "Generator", marked))
+            for module in torch, torch.random, torch.cuda:
+                for name in "manual_seed", "set_rng_state":
+                    stack.enter_context(mock.patch.object(module, name, _refusing(module, name)))
+            yield
+
+    def check_finished(self) -> None:
+        if self._frozen:
+            raise Uncapturable(
+                f"forward leaves {some_of(sorted(self._frozen))} frozen. Do that before the step"
+            )
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD) and id(args[0]) in self._trained:
+            return self._switch(args[0], *args[1:], **kwargs)
+        if func == _GET_GRAD and id(args[0]) in self._names:
+            name = self._names[id(args[0])]
+            raise Uncapturable(
+                f"forward reads the gradient of {name!r}. Copy it into a buffer between steps"
+            )
+        if self._replaced:
+            args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
+        if getattr(kwargs.get("generator"), "made_in", None) is self and not any(
+            isinstance(x, Tensor) for x in pytree.tree_leaves((args, kwargs))
+        ):
+            with tracing.outside_trace():  # Every pass draws the same.
+                return func(*args, **kwargs)
+        if any(isinstance(x, tracing.Generator) for x in (*args, *kwargs.values())):
+            raise Uncapturable("it draws from a generator of its own. Leave `generator` out")
+        if func in (_GET_DATA, Tensor.detach):
+            aliases = self._aliases.setdefault(id(args[0]), (args[0], []))[1]
+            aliases.append(args[0].detach())
+            return aliases[-1]
+        if func == _SET_DATA:
+            return self._set_data(*args)
+        if isinstance(out := kwargs.get("out"), Tensor):
+            return out.copy_(func(*args, **{k: x for k, x in kwargs.items() if k != "out"}))
+        if func is Tensor.contiguous and not args[0].is_leaf:
+            func = torch.ops.aten.contiguous.default  # Another device may give other strides.
+        return _FORMS.get(func, func)(*args, **kwargs)
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        return self._replaced[id(tensor)][1]() if id(tensor) in self._replaced else tensor
+
+    def _switch(self, parameter: Tensor, requires_grad: bool = True) -> Tensor:
+        """A parameter that is frozen for a part of the pass, as a critic's is, is read detached."""
+        name = self._names[id(parameter)]
+        if requires_grad and not self._trained[id(parameter)]:
+            raise Uncapturable(f"forward unfreezes {name!r}. Do that before the step")
+        if requires_grad:
+            self._frozen.discard(name)
+            self._replaced.pop(id(parameter), None)
+        elif self._trained[id(parameter)]:
+            self._frozen.add(name)
+            self._replaced[id(parameter)] = parameter, parameter.detach
+        return parameter
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> None:
+        if (data.shape, data.dtype) != (tensor.shape, tensor.dtype):
+            raise Uncapturable("`.data` gets another shape or dtype. Do that before the step")
+        _, aliases = self._aliases.pop(id(tensor), (None, []))
+        for alias in aliases:  # They keep the old values.
+            self._replaced[id(alias)] = alias, alias.clone().detach
+        with torch.no_grad():
+            tensor.copy_(data)
+
+
+def _refusing(module: Any, name: str) -> Callable[..., Any]:
+    stock = getattr(module, name)
+
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        # PyTorch's compiler, which `torch.cond` calls, only puts back what it has found.
+        if opaque.is_running() or sys._getframe(1).f_globals["__name__"].startswith("torch._"):
+            return stock(*args, **kwargs)
+        raise Uncapturable(
+            "forward sets the state of PyTorch's generator. Draw once and use the result twice, "
+            "or draw from a new torch.Generator().manual_seed(...)"
+        )
+
+    return refuse
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """Its gradient is dense, since ranks sum it."""
+    if max_norm is not None:
+        with torch.no_grad():
+            is_read = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
+            is_read = is_read.index_fill(0, input.flatten().long(), True).unsqueeze(1)
+            norms = torch.linalg.vector_norm(weight, norm_type, 1, keepdim=True)
+            weight.mul_(torch.where(is_read & (norms > max_norm), max_norm / (norms + 1e-7), 1))
+    return F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+
+
+def _ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    is_batched = log_probs.ndim == 3
+    if not is_batched:
+        log_probs, targets = log_probs.unsqueeze(1), targets.reshape(1, -1)
+    lengths = [
+        (x if isinstance(x, Tensor) else torch.tensor(x)).to(log_probs.device).reshape(-1)
+        for x in (input_lengths, target_lengths)
+    ]
+    losses: Tensor = markers.ctc_loss(log_probs, targets, *lengths, blank, zero_infinity)
+    if reduction == "mean":
+        return (losses / lengths[1].clamp(min=1)).mean()
+    return losses if reduction == "none" and is_batched else losses.sum()
+
+
+_FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.embedding: _embedding,
+    F.ctc_loss: _ctc_loss,
+}

@@ -1,0 +1,1 @@
+"""Runs `torch.export` on a model, and explains why when it fails."""

@@ -1,0 +1,144 @@
+"""Runs `torch.export` on a model, in a way that gives one graph whatever its device."""
+
+import contextlib
+import copy
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from meshplan._capture.tracing import diagnose
+from meshplan._model.arguments import leaves, map_leaves
+from meshplan._model.tensors import Held, held_tensors
+from meshplan._torch.modules import without_buffer_hooks
+from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
+
+_CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
+
+# From the arguments and keywords of a model's call to the loss and the outputs.
+Run = Callable[[list[Any], dict[str, Any]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call of a model. Only the types of its tensors count.
+
+    Attributes:
+        types: By name, what stands in for a tensor of the model that has that shape.
+    """
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    device: torch.device
+    types: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Example":
+        """For a model that is as its user has made it."""
+        found = leaves(args, kwargs).items()
+        tensors = {held.names[0]: held.tensor for held in held_tensors(model)}
+        tensors |= {place: leaf for place, leaf in found if isinstance(leaf, Tensor)}
+        for name, tensor in tensors.items():
+            diagnose.check_plain(name, tensor)
+        return cls(args, kwargs, device_of(tensors.values()), {})
+
+
+def device_of(tensors: Any) -> torch.device:
+    """On meta, autocast does nothing and libraries take other branches, so a CPU stands in."""
+    return next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A program from the tensors among `arguments` to `results`, the loss first."""
+
+    program: torch.export.ExportedProgram
+    state: list[Held]
+    arguments: dict[str, Any]
+    results: Sequence[fx.Node]
+
+
+def export(model: nn.Module, example: Example, run: Run) -> Exported:
+    state, arguments = held_tensors(model), leaves(example.args, example.kwargs)
+    mode = FakeTensorMode()
+
+    def stand_in(tensor: Tensor, like: Tensor | None = None) -> Tensor:
+        like = tensor if like is None or like.shape != tensor.shape else like
+        meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        fake = FakeTensor(mode, meta, example.device).requires_grad_(tensor.requires_grad)
+        return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+
+    count = 0
+
+    def forward(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        nonlocal count
+        given = iter(tensors)
+        call = map_leaves(
+            lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf,
+            example.args,
+            example.kwargs,
+        )
+        # Export's own hook for assigned buffers fails on any buffer of a submodule.
+        with without_buffer_hooks():
+            results = tuple(run(*call))
+        count = len(results)
+        return results
+
+    with (
+        _restoring(model),
+        _training_defaults(example.device),
+        modes_as_nodes(),
+        lists_through_items(),
+        diagnose.explaining_errors(model),
+    ):
+        for held in state:
+            held.replace(stand_in(held.tensor, example.types.get(held.names[0])))
+        # One stand-in for each place, or export would merge inputs that are one object.
+        inputs = tuple(stand_in(leaf) for leaf in arguments.values() if isinstance(leaf, Tensor))
+        program = torch.export.export(_Holder(model, forward), inputs, strict=False)
+    returned: Any = program.graph.output_node().args[0]  # What it changes comes first.
+    return Exported(program, state, arguments, returned[-count:])
+
+
+class _Holder(nn.Module):
+    """A function of the batch's tensors, in a module that has the model's."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self.model, self.function = model, function
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return self.function(tensors)
+
+
+@contextlib.contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Puts back the modules' own tensors, and the containers that export replaces with copies."""
+    tables = [vars(module) for module in model.modules()]
+    inner = [v for table in tables for v in table.values() if type(v) in _CONTAINERS]
+    saved: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in (*tables, *inner)]
+    try:
+        with warnings.catch_warnings():
+            # Export warns of them, as of the list of weights that every recurrent layer keeps.
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+            yield
+    finally:
+        for container, contents in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+@contextlib.contextmanager
+def _training_defaults(device: torch.device) -> Iterator[None]:
+    """Sets aside the caller's `no_grad`, `inference_mode` and `torch.device("meta")`."""
+    on_meta = torch.get_default_device().type == "meta"
+    with (
+        device if on_meta else contextlib.nullcontext(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield

@@ -1,0 +1,205 @@
+"""Gives Python code the values of tensors that depend on neither the batch nor the model's state.
+
+Models branch on such values all the time: whether a mask made by `triu` is causal, whether
+positions made by `arange` are packed, whether `rand([])` is below a layer drop of 0.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental import proxy_tensor
+from torch.overrides import TorchFunctionMode
+
+from meshplan._capture.python_state.numbers import Condition, Formula
+from meshplan._capture.python_state.random_draws import Draws
+from meshplan._capture.tracing import diagnose, markers
+from meshplan._capture.tracing.extra_inputs import Given, Givens
+from meshplan._torch import pytree
+from meshplan._torch.operators import OpOverload, schema
+from meshplan._torch.tensors import storage_id
+from meshplan._torch.tracing import outside_trace
+
+_aten = torch.ops.aten
+_READS = {
+    Tensor.__bool__,
+    Tensor.__float__,
+    Tensor.__index__,
+    Tensor.__int__,
+    Tensor.item,
+    Tensor.tolist,
+}
+_THRESHOLDS = {_aten.lt.Scalar, _aten.le.Scalar, _aten.gt.Scalar, _aten.ge.Scalar}
+_MAX_BYTES = 1 << 30  # Of any one tensor on the way.
+
+
+class BranchOnRand(BaseException):
+    """Starts the trace again, with `draws`. No model's `except` may stop it."""
+
+
+class Folding(TorchFunctionMode):
+    """While a model is traced, computes such a tensor for real when Python reads it.
+
+    If it depends on a number that each step makes anew, what Python reads joins the `conditions`.
+    With `draws`, each single number from `torch.rand` on the CPU is such a number.
+    """
+
+    def __init__(self, givens: Givens, conditions: list[Condition], draws: Draws | None) -> None:
+        super().__init__()
+        self._givens, self._conditions, self._draws = givens, conditions, draws
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        call = functools.partial(func, *args, **(kwargs or {}))
+        if func is torch.rand and (drawn := self._draw(call)) is not None:
+            return drawn
+        if func not in _READS or not (history := _History(args[0], self._givens.all)).steps:
+            return call()
+        if history.is_random and not history.is_settled_by_range():
+            if self._draws is None:
+                raise BranchOnRand
+            raise diagnose.Uncapturable(diagnose.CHANCE_DEPENDENT)
+
+        def read() -> Any:
+            with outside_trace():
+                return func(history.evaluate())
+
+        value = read()
+        if any(node.target is markers.given for node in history.steps):
+            self._conditions.append((read, value))
+        return value
+
+    def _draw(self, call: functools.partial[Tensor]) -> Tensor | None:
+        if self._draws is None or not call.keywords.keys() <= {"size", "dtype", "device"}:
+            return None
+        with outside_trace():
+            like = call(device="meta")
+        if like.numel() != 1 or torch.device(call.keywords.get("device") or "cpu").type != "cpu":
+            return None
+        # A step draws it first, which would change the numbers of the operators before it.
+        if any(map(_draws_on_cpu, markers.traced_graph().nodes)):
+            return None
+
+        def draw() -> float:
+            with outside_trace():
+                return call().item()
+
+        number = self._draws.draw(self._conditions, draw)
+        return self._givens.add(like.shape, like.dtype, number.formula)
+
+
+def is_known(tensor: Tensor) -> bool:
+    """Whether Python may read its values while the model is traced."""
+    return bool(_History(tensor).steps)
+
+
+class _History:
+    """The traced nodes that decide a tensor's values. There are none if it is not known."""
+
+    def __init__(self, tensor: Tensor, givens: Sequence[Given] = ()) -> None:
+        self._givens = givens
+        mode: Any = proxy_tensor.get_proxy_mode()
+        self._tracer: Any = mode and mode.tracer
+        slot: Any = mode and proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
+        self._last: Any = slot.proxy.node if slot else None
+        self.steps = self._find_steps(self._last) if self._last else []
+
+    def _find_steps(self, last: fx.Node) -> list[fx.Node]:
+        needed, storages, steps = {last}, storages_of([last]), []
+        for node in reversed(last.graph.nodes):
+            if node in needed or (writes(node) and not storages.isdisjoint(storages_of([node]))):
+                inputs = node.all_input_nodes
+                if not all(map(self._can_run, (node, *inputs))):
+                    return []
+                needed.update(inputs)
+                storages |= storages_of(inputs)
+                steps.append(node)
+        return steps[::-1]
+
+    def _constant(self, node: fx.Node) -> Any:
+        return operator.attrgetter(str(node.target))(self._tracer.root)
+
+    def _can_run(self, node: fx.Node) -> bool:
+        if node.op == "get_attr":
+            return type(constant := self._constant(node)) is Tensor and not constant.is_meta
+        sizes = [tensor.untyped_storage().nbytes() for tensor in tensors_of(node)]
+        is_small = all(isinstance(size, int) and size <= _MAX_BYTES for size in sizes)
+        return (
+            is_small
+            and (not markers.is_marker(node) or self._formula(node) is not None)
+            and (isinstance(node.target, OpOverload) or node.target is operator.getitem)
+        )
+
+    @property
+    def is_random(self) -> bool:
+        return any(torch.Tag.nondeterministic_seeded in _tags(node) for node in self.steps)
+
+    def is_settled_by_range(self) -> bool:
+        """A threshold on `rand` is known if both ends of its range are on one side."""
+        draw, test = self.steps[0], self.steps[-1]
+        if len(self.steps) != 2 or draw.target is not _aten.rand.default:
+            return False
+        highest = 1 - torch.finfo(tensors_of(draw)[0].dtype).eps / 2
+        with outside_trace():
+            return test.target in _THRESHOLDS and self.evaluate().equal(self.evaluate(highest))
+
+    def evaluate(self, drawn: float = 0) -> Any:
+        """`drawn` stands for each number from `rand`."""
+        values: dict[fx.Node, Any] = {}
+        for node in self.steps:
+            if node.op == "get_attr":
+                values[node] = self._constant(node).clone()
+            elif node.target in (markers.given, _aten.rand.default):
+                like, formula = node.meta["val"], self._formula(node)
+                value = formula() if formula else drawn
+                values[node] = torch.full(like.shape, value, dtype=like.dtype, device=like.device)
+            elif callable(node.target):
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = node.target(*args, **kwargs)
+        return values[self._last]
+
+    def _formula(self, node: fx.Node) -> Formula | None:
+        index: Any = node.args[0] if node.target is markers.given and self._givens else None
+        return None if index is None else self._givens[index].formula
+
+
+def _draws_on_cpu(node: fx.Node) -> bool:
+    if not isinstance(node.target, OpOverload):
+        return False
+    formals = schema(node.target).arguments
+    given: dict[str, Any] = {x.name: x.default_value for x in formals}
+    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+    return (
+        torch.Tag.nondeterministic_seeded in node.target.tags
+        and any(x.is_cpu for x in tensors_of(node))
+        and all(given.get(name) != 0 for name in ("p", "dropout_p", "dropout", "train"))
+    )
+
+
+def writes(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
+
+
+def _tags(node: fx.Node) -> Sequence[torch.Tag]:
+    return getattr(node.target, "tags", ())
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+
+
+def input_storages() -> set[int]:
+    """Those of the model's tensors and the batch, in the graph that is being traced."""
+    return storages_of(markers.traced_graph().find_nodes(op="placeholder"))
+
+
+def storages_of(nodes: Sequence[fx.Node]) -> set[int]:
+    return {storage_id(tensor) for node in nodes for tensor in tensors_of(node)}

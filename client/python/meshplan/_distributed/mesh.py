@@ -1,0 +1,114 @@
+"""This rank's place among the devices."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from meshplan._distributed import devices, ranks
+from meshplan._errors import InvalidRequest
+from meshplan._formats.structure import mesh_count
+from meshplan.v1 import program_pb2
+
+PIPELINE_AXIS = "meshplan_pipeline"
+
+
+def world_size(program: program_pb2.Program) -> int:
+    return mesh_count(program) * math.prod(axis.size for axis in program.mesh.axes)
+
+
+class Mesh:
+    """This rank's mesh, which is number `index` of the `count` that a pipeline passes through.
+
+    Axes are given by their index in the plan.
+    """
+
+    def __init__(self, program: program_pb2.Program, device: torch.device) -> None:
+        self.device = devices.take(device)
+        self.sizes = [axis.size for axis in program.mesh.axes]
+        self._names = [axis.name for axis in program.mesh.axes]
+        self.count = mesh_count(program)
+        _check_world_size(world_size(program))
+        self.index = dist.get_rank() // math.prod(self.sizes) if self.count > 1 else 0
+        # Axes of size 1 are left out, and with none left there is no process group.
+        self.axes = [axis for axis, size in enumerate(self.sizes) if size > 1]
+        grid = {self._names[axis]: self.sizes[axis] for axis in self.axes}
+        if self.count > 1:
+            grid = {PIPELINE_AXIS: self.count} | grid
+        if grid:
+            shape = tuple(grid.values())
+            with unset_fake_temporarily():  # A mesh reads its ranks from a tensor.
+                self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
+        if self.count > 1 and ranks.has_peers():
+            # NCCL makes a group's communicator in its first call, which all ranks must be in.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.pipeline_group())
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self.prepare(program)
+
+    def prepare(self, program: program_pb2.Program) -> None:
+        """Every rank must take part in making a process group, even one for another mesh."""
+        for axes in dict.fromkeys(
+            tuple(axes)
+            for each in program.groups
+            for axes in (each.replicate_axes, each.shard_axes)
+        ):
+            if len(axes) > 1:
+                self.flattened(axes)
+
+    def pipeline_group(self) -> dist.ProcessGroup:
+        """The devices with this one's coordinates, one of each mesh. There must be several."""
+        return self._mesh.get_group(PIPELINE_AXIS)
+
+    def group_of(self, meshes: tuple[int, ...]) -> dist.ProcessGroup:
+        """The part of the pipeline group in these meshes. Every rank calls it, in them or not."""
+        if meshes not in self._groups:
+            size = math.prod(self.sizes)
+            members = [[mesh * size + place for mesh in meshes] for place in range(size)]
+            self._groups[meshes] = dist.new_subgroups_by_enumeration(members)[0]
+        return self._groups[meshes]
+
+    def coordinate(self, axis: int) -> int:
+        return self._mesh.get_local_rank(self._names[axis])
+
+    def size(self, axes: Iterable[int]) -> int:
+        """The number of devices that differ only along `axes`."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def position(self, axes: Iterable[int]) -> int:
+        """This rank's index among those, with the first of `axes` outermost."""
+        index = 0
+        for axis in axes:
+            index = index * self.sizes[axis] + self.coordinate(axis)
+        return index
+
+    def process_group(self, axis: int) -> dist.ProcessGroup:
+        return self._mesh.get_group(self._names[axis])
+
+    def submesh(self, axes: Iterable[int]) -> DeviceMesh:
+        """The devices that differ from this one only along `axes`."""
+        return self._mesh[self._named(axes)]
+
+    def flattened(self, *dimensions: Iterable[int]) -> DeviceMesh:
+        """Like `submesh`, with each set of axes that is not empty merged into one dimension."""
+        parts = [self.submesh(axes) for axes in dimensions if axes]
+        with unset_fake_temporarily():
+            parts = [part._flatten() if part.ndim > 1 else part for part in parts]
+            return DeviceMesh._concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def _named(self, axes: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self._names[axis] for axis in sorted(axes))
+
+
+def _check_world_size(size: int) -> None:
+    if not dist.is_initialized():
+        if size > 1:
+            raise InvalidRequest(
+                f"the plan is for {size} ranks: call torch.distributed.init_process_group first"
+            )
+    elif size != dist.get_world_size():
+        raise InvalidRequest(
+            f"the plan is for a world size of {size}, but this one is {dist.get_world_size()}"
+        )

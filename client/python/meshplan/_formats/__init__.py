@@ -1,0 +1,1 @@
+"""Graphs, plans and clusters as protobuf messages and as files. Nothing here imports torch."""

@@ -1,0 +1,106 @@
+"""Reads a `Program` message: what each stage reads and makes, and which mesh has what."""
+
+from collections.abc import Iterable, Sequence
+
+from meshplan._errors import require
+from meshplan.v1 import graph_pb2, program_pb2
+
+USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
+
+
+def mesh_count(program: program_pb2.Program) -> int:
+    return max(program.schedule.meshes, 1)
+
+
+def micro_batch_count(program: program_pb2.Program) -> int:
+    return max(program.schedule.micro_batches, 1)
+
+
+def local_stages(program: program_pb2.Program, mesh_index: int) -> range:
+    """The indices of the stages that one mesh runs."""
+    return range(mesh_index, len(program.stages), mesh_count(program))
+
+
+def stage_groups(stage: program_pb2.Stage) -> list[int]:
+    """The indices of the groups that a stage gathers: the shared ones, and then its segments'."""
+    return [*stage.groups, *(index for segment in stage.segments for index in segment.groups)]
+
+
+def local_groups(program: program_pb2.Program, mesh_index: int) -> list[int]:
+    stages = (program.stages[index] for index in local_stages(program, mesh_index))
+    return [index for stage in stages for index in stage_groups(stage)]
+
+
+def local_parameters(program: program_pb2.Program, mesh_index: int) -> list[int]:
+    """The indices of the parameters that one mesh stores. The first has those that nobody reads."""
+    own = used_parameters(program, mesh_index)
+    if mesh_index == 0:
+        others = (used_parameters(program, index) for index in range(1, mesh_count(program)))
+        own |= set(range(len(program.parameters))).difference(*others)
+    return sorted(own)
+
+
+def used_parameters(program: program_pb2.Program, mesh_index: int) -> set[int]:
+    """The indices of the parameters that one mesh reads or gathers."""
+    read = set[str]().union(*(reads(program.stages[i]) for i in local_stages(program, mesh_index)))
+    return {i for i, each in enumerate(program.parameters) if each.input.name in read}.union(
+        *(program.groups[index].parameters for index in local_groups(program, mesh_index))
+    )
+
+
+def reads(stage: program_pb2.Stage) -> set[str]:
+    return {name for segment in (stage.prologue, *stage.segments) for name in segment.inputs}
+
+
+def makes(stage: program_pb2.Stage) -> set[str]:
+    return {name for segment in (stage.prologue, *stage.segments) for name in segment.outputs}
+
+
+def received(program: program_pb2.Program, stage_index: int) -> graph_pb2.Input | None:
+    """The name and local type of the value that a stage gets from the one before, if any."""
+    if not 0 < stage_index < len(program.stages):
+        return None
+    before = program.stages[stage_index - 1]
+    sent = {name for segment in before.segments for name in segment.outputs}
+    for segment in program.stages[stage_index].segments:
+        for name, value in zip(segment.inputs, program.graphs[segment.graph].inputs, strict=True):
+            if name in sent:
+                return graph_pb2.Input(
+                    name=name, type=value.type, requires_grad=value.requires_grad
+                )
+    return None
+
+
+def output_stages(program: program_pb2.Program) -> list[int]:
+    """For each output, the stage that returns it. The last stands in for the prologue."""
+    made = [makes(stage) for stage in program.stages]
+    return [
+        next((index for index, names in enumerate(made) if output.value in names), len(made) - 1)
+        for output in program.outputs
+    ]
+
+
+def evaluation(program: program_pb2.Program) -> program_pb2.Program:
+    """The evaluation program as a whole one, with what it borrows from `program`."""
+    whole = program_pb2.Program(
+        mesh=program.mesh, parameters=program.parameters, groups=program.groups
+    )
+    own = program_pb2.Program()
+    own.CopyFrom(program.evaluation)
+    own.ClearField("mesh")
+    whole.MergeFrom(own)
+    return whole
+
+
+def check_axes(axes: Sequence[int], sizes: Sequence[int]) -> None:
+    """They must be distinct axes of the mesh, with more than one device each."""
+    check_indices("axis", axes, len(sizes))
+    require(all(sizes[axis] > 1 for axis in axes), "it uses a mesh axis of size 1")
+
+
+def check_indices(what: str, indices: Iterable[int], count: int) -> None:
+    seen = set()
+    for index in indices:
+        require(0 <= index < count, f"there is no {what} {index}")
+        require(index not in seen, f"{what} {index} is listed twice")
+        seen.add(index)

@@ -1,0 +1,1 @@
+"""Gets batches to a step: cuts up data sets, and checks and assembles a step's arguments."""

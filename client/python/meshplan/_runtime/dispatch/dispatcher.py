@@ -1,0 +1,120 @@
+"""Runs the model as it is at each call: finds its program, runs that, and applies its effects."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshplan._capture.intercept import effects
+from meshplan._capture.python_state.random_draws import Generators
+from meshplan._distributed import ranks
+from meshplan._distributed.mesh import Mesh
+from meshplan._formats.plan import Plan
+from meshplan._runtime.data.batch import BatchReader
+from meshplan._runtime.data.samples import Samples
+from meshplan._runtime.dispatch.traces import MatchedTrace, Traces
+from meshplan._runtime.dispatch.variants import Variants
+from meshplan._runtime.parameters import hooks
+from meshplan._runtime.parameters.weights import Weights
+from meshplan._runtime.step.executor import Result
+
+_OTHER_MODELS = (
+    "the ranks' models differ in what they compute: change the model alike on every rank"
+)
+_OTHER_TENSORS = (
+    "the ranks have replaced different parameters: change the model alike on every rank"
+)
+
+
+class Dispatcher:
+    """Every rank makes the same calls. Nothing changes before all have agreed to run one."""
+
+    def __init__(
+        self, batch: BatchReader, traces: Traces, variants: Variants, weights: Weights, mesh: Mesh
+    ) -> None:
+        self._batch, self._traces, self._variants = batch, traces, variants
+        self._weights, self._mesh = weights, mesh
+        self._samples = Samples()
+        self._draws = False  # The model draws random numbers in Python.
+
+    def follow_model(self) -> None:
+        """Takes over the tensors that the user has put in the model since the last call."""
+        with self._samples.agreeing(is_last=True) as claims:
+            claims[_OTHER_TENSORS] = self._weights.changes()
+        self._weights.follow()
+
+    def run(
+        self,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        trains: bool,
+        is_local: bool,
+        key: tuple[int, ...],
+    ) -> tuple[Plan, Result]:
+        """`key` tells this call's random numbers from any other's."""
+        agreed = None
+        while agreed is None:
+            with _drawing_as_rank_0() if self._draws else contextlib.nullcontext():
+                agreed = self._agree(args, kwargs, trains, is_local)
+        found, batch, givens = agreed
+        if self._traces.has_looked:
+            self._weights.follow()
+        plan, executor = self._variants.get(found, self._traces.planned, trains)
+        if self._traces.has_looked and trains:
+            self._weights.note_trained()
+        self._traces.has_looked = False
+        inputs = self._batch.complete(batch, is_local, plan.proto.program) | givens
+        if trains:
+            with hooks.deferring(hooks.hooked(self._weights.stored), self._mesh):
+                result = executor.train(inputs, key, found.trace.calls)
+        else:
+            result = executor.evaluate(inputs, key, found.trace.calls)
+        effects.assign(found.trace.assignments, givens)
+        return plan, result
+
+    def _agree(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool, is_local: bool
+    ) -> tuple[MatchedTrace, dict[str, Tensor], dict[str, Tensor]] | None:
+        """The trace, the batch and the trace's own inputs, if all ranks have the same.
+
+        None if the model turns out to draw: the ranks then try again, with the same generators.
+        """
+        with self._samples.agreeing() as claims:
+            batch, shared = self._batch.read(args, kwargs, is_local)
+            call = functools.partial(self._batch.as_captured, args, kwargs)
+            found = self._traces.find(call, trains, self._mesh.device, may_draw=self._draws)
+            if found is None:
+                self._draws = claims[_OTHER_MODELS] = True
+                return None
+            self._traces.check(found, call, trains)
+            numbers = [each.formula and each.formula() for each in found.trace.givens]
+            claims["the ranks called different methods"] = trains, is_local
+            claims |= {
+                _OTHER_MODELS: (found.digest, numbers),
+                _OTHER_TENSORS: self._weights.changes() if self._traces.has_looked else [],
+            }
+            self._samples.take(shared, is_local)
+            if self._mesh.count == 1:
+                names = [x.held.names[0] for x in hooks.hooked(self._weights.stored)]
+                claims[
+                    "the ranks have hooks on different parameters: register each on every rank"
+                ] = names
+        givens = {
+            each.name: torch.full(
+                each.shape, number or 0, dtype=each.dtype, device=self._mesh.device
+            )
+            for each, number in zip(found.trace.givens, numbers, strict=True)
+        }
+        return found, batch, givens
+
+
+@contextlib.contextmanager
+def _drawing_as_rank_0() -> Iterator[None]:
+    """The other ranks' generators stay where they are, since their data may follow from them."""
+    generators = Generators()
+    with generators.untouched() if ranks.rank() else contextlib.nullcontext():
+        generators.set_states(ranks.from_rank(0, generators.states()))
+        yield

@@ -1,0 +1,137 @@
+"""A program for each graph that the model has had, all on one residence of its parameters."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from meshplan._capture import identity
+from meshplan._distributed import failures, ranks
+from meshplan._distributed.mesh import Mesh
+from meshplan._errors import Infeasible, InvalidRequest, require
+from meshplan._formats.graph import Graph
+from meshplan._formats.plan import Plan
+from meshplan._runtime.dispatch.traces import MAX_VARIANTS, MatchedTrace
+from meshplan._runtime.parameters.weights import Weights
+from meshplan._runtime.program import validate
+from meshplan._runtime.step.executor import Executor, Programs
+from meshplan.v1 import graph_pb2, planner_pb2
+
+
+@dataclass
+class Variant:
+    plan: Plan
+    programs: Programs
+    executor: Executor | None = None
+
+
+class Variants:
+    """Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        first: Variant,
+        weights: Weights,
+        mesh: Mesh,
+        custom_ops: Collection[str],
+        compile: bool,
+    ) -> None:
+        self._first, self._weights, self._mesh = first, weights, mesh
+        self._custom_ops, self._compile = custom_ops, compile
+        self._planned: dict[bool, bytes] = {}  # The digests of what the first trains and evaluates.
+        self._later: dict[bytes, Variant] = {}  # The one that was used last comes last.
+
+    def get(
+        self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool
+    ) -> tuple[Plan, Executor]:
+        """`planned` is the graph of the first plan."""
+        variant = self._later.pop(found.digest, None) or self._first_for(found, planned, trains)
+        if (
+            variant is None
+            or variant.executor is None
+            or variant.executor.version != self._weights.version
+        ):
+            if variant is None or not self._weights.suit(variant.plan.proto.program):
+                variant = self._make(found, planned)
+            self._weights.prepare(variant.plan.proto.program)
+            variant.executor = Executor(variant.programs, self._weights, self._mesh)
+        if variant is not self._first:
+            self._later[found.digest] = variant
+            if len(self._later) > MAX_VARIANTS:
+                del self._later[next(iter(self._later))]
+        return variant.plan, variant.executor
+
+    def _first_for(
+        self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool
+    ) -> Variant | None:
+        can_run = trains or self._first.programs.evaluation is not None
+        if not found.digest:
+            require(can_run, "the plan cannot evaluate: its graph has no capture in eval mode")
+            return self._first
+        if planned is None or not can_run:
+            return None
+        if trains not in self._planned:
+            graph = planned.evaluation if planned.evaluation.nodes and not trains else planned
+            self._planned[trains] = identity.digest(graph)
+        return self._first if found.digest == self._planned[trains] else None
+
+    def _make(self, found: MatchedTrace, planned: graph_pb2.Graph | None) -> Variant:
+        graph, plan = found.trace.graph, None
+        change = found.change or (identity.difference(planned, graph) if planned else "its code")
+        with failures.agreeing():
+            if ranks.rank() == 0:
+                residence = self._weights.residence()
+                residence.has_new_autocast = bool(
+                    graph.autocast and not (planned and planned.autocast)
+                )
+                plan = _ask(graph, self._first.plan, residence, change)
+        plan = ranks.from_rank(0, plan)
+        assert plan is not None
+        with failures.agreeing():
+            validate.check_plan(plan.proto)
+            validate.check_same_meshes(plan.proto.program, self._first.plan.proto.program)
+            require(
+                self._weights.suit(plan.proto.program), "a later program would move a parameter"
+            )
+        self._mesh.prepare(plan.proto.program)
+        with failures.agreeing():
+            programs = Programs(plan.proto.program, self._mesh, self._custom_ops, self._compile)
+        return Variant(plan, programs)
+
+
+def _ask(
+    traced: graph_pb2.Graph, first: Plan, residence: planner_pb2.Residence, change: str
+) -> Plan:
+    """Asks the server in MESHPLAN_SERVER, or a private one."""
+    try:
+        from meshplan._service.client import (
+            Client,
+            replan,  # A rank that only trains needs no gRPC.
+        )
+
+        with Client() as client:
+            return replan(client, _for_residence(traced), first, residence)
+    except Infeasible as error:
+        problem = (
+            "no program for it fits the budget. Plan with a memory_budget of at least "
+            f"{error.min_memory_budget} bytes"
+        )
+    except InvalidRequest as error:
+        problem = (
+            f"it cannot run with its parameters where they are: {error}. Make the change before "
+            "planning"
+        )
+    except (ImportError, OSError) as error:
+        problem = f"a new program needs a server: {error}"
+    raise InvalidRequest(f"the model differs from its plan in {change}, and {problem}")
+
+
+def _for_residence(traced: graph_pb2.Graph) -> Graph:
+    """Without the parameters that it does not read, which the residence counts."""
+    graph = graph_pb2.Graph()
+    graph.CopyFrom(traced)
+    graph.evaluation.SetInParent()  # The same program evaluates, if this graph is for that.
+    read = {x.value for node in graph.nodes for arg in node.args for x in (arg, *arg.list.items)}
+    del graph.inputs[:]
+    graph.inputs.extend(
+        x for x in traced.inputs if x.kind != graph_pb2.INPUT_KIND_PARAMETER or x.name in read
+    )
+    return Graph(graph)

@@ -1,0 +1,1 @@
+"""Stores each rank's part of the model's tensors, in the objects that the user's model holds."""

@@ -1,0 +1,176 @@
+"""Parameter groups: units of FSDP2, or without mesh axes only casts."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._model.tensor_types import named
+from meshplan._torch import fsdp
+from meshplan._torch.dtensors import own_part
+from meshplan._torch.tensors import make_latest
+from meshplan.v1 import program_pb2
+
+# From gathered parameters by name, and a segment's other inputs, to its outputs.
+Body = Callable[..., tuple[Tensor, ...]]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of a parameter, with gradients flowing back to it."""
+    return _urgent(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
+
+
+def _urgent(tensor: Tensor) -> Tensor:
+    """Backward runs the latest function first, and this makes it that of `tensor`.
+
+    Were it to wait, all of a micro-batch's gradients would be live beside their sums.
+    """
+    if tensor.grad_fn is not None:
+        make_latest(tensor.grad_fn)
+    return tensor
+
+
+class CastGroup:
+    """Casts its parameters once a step, so that the micro-batches in flight share one copy.
+
+    Their gradients go straight back to the stored parameters.
+    """
+
+    def __init__(
+        self, message: program_pb2.ParameterGroup, parameters: Mapping[str, nn.Parameter]
+    ) -> None:
+        self._parameters, self._dtype = dict(parameters), named(torch.dtype, message.compute_dtype)
+        self._casts: dict[str, Tensor] = {}
+
+    def __call__(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self._casts = self._casts or self._cast()
+        return body(self._casts, *inputs)
+
+    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The same call in a recomputation or an evaluation, which keep nothing."""
+        return body(self._casts or self._cast(), *inputs)
+
+    def end_step(self) -> None:
+        self._casts = {}
+
+    def _cast(self) -> dict[str, Tensor]:
+        # These functions save nothing, so every micro-batch's backward can run them.
+        return {name: _urgent(local(x).to(self._dtype)) for name, x in self._parameters.items()}
+
+
+class FsdpGroup(nn.Module):
+    """Gathers its parameters around a call, and reduces their gradients after its backward.
+
+    The parameters outlive it, and the groups of several programs may share them.
+    """
+
+    def __init__(
+        self,
+        message: program_pb2.ParameterGroup,
+        parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
+        mesh: Mesh,
+    ) -> None:
+        """Each parameter comes twice: on meta as segments see it, and from `sharded_room`."""
+        super().__init__()
+        self._names = list(parameters)
+        self.weights = nn.ParameterList(used for used, _ in parameters.values())
+        self._stays = message.gather == program_pb2.GATHER_PER_STEP
+        self._reduces_each = message.reduce_per_micro_batch
+        units = _shard(self, message, mesh)
+        for index, (unit, (_, stored)) in enumerate(zip(units, parameters.values(), strict=True)):
+            self.weights[index] = unit.sharded_param = stored
+        self._units = units
+        self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
+        # The program has already divided the loss by the count over the whole batch.
+        cast(FSDPModule, self).set_gradient_divide_factor(1)
+        cast(FSDPModule, self).set_force_sum_reduction_for_comms(True)
+        # It warns of in-place operators on the view, and a program has none.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(\w+Group\) returned a view")
+
+    def follow_storage(self) -> None:
+        """Call it before each pass. Assigning a parameter's `.data` gives it new storage."""
+        for unit in self._units:
+            fsdp.follow_storage(unit)
+
+    def by_name(self) -> dict[str, nn.Parameter]:
+        """The parameters as they are stored, or inside `forward` as they are gathered."""
+        return dict(zip(self._names, self.weights, strict=True))
+
+    def forward(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        gathered = {name: local(parameter) for name, parameter in self.by_name().items()}
+        outputs = body(gathered, *inputs)
+        # The gathered storage is about to be freed, so a view of it must not leave.
+        storages = {tensor.untyped_storage() for tensor in gathered.values()}
+        return tuple(x.clone() if x.untyped_storage() in storages else x for x in outputs)
+
+    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The same call in a recomputation or an evaluation, which go round FSDP2's hooks."""
+        is_stored = self.weights[0] is self._first_stored[0]
+        if is_stored:
+            cast(FSDPModule, self).unshard()
+        try:
+            return self.forward(body, *inputs)
+        finally:
+            if is_stored:
+                cast(FSDPModule, self).reshard()
+
+    def expect_backward(self, is_last: bool) -> None:
+        """Says whether the next backward is that of the step's last micro-batch."""
+        unit = cast(FSDPModule, self)
+        unit.set_reshard_after_backward(is_last or not self._stays, recurse=False)
+        unit.set_requires_gradient_sync(is_last or self._reduces_each, recurse=False)
+        unit.set_requires_all_reduce(is_last, recurse=False)
+
+    def drop_unreduced(self) -> None:
+        """Forgets the gradients of a step that has failed, which FSDP2's own reset leaves."""
+        for unit in self._units:
+            fsdp.drop_unreduced(unit)
+
+
+Group = CastGroup | FsdpGroup
+
+
+def sharded_room(used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh) -> nn.Parameter:
+    """Zeros, stored as FSDP2 stores a parameter that segments see as `used`, which is on meta."""
+    holder = nn.Module()
+    holder.weight = used
+    (unit,) = _shard(holder, group, mesh)
+    padded = torch.zeros(unit.padded_sharded_param_size, dtype=used.dtype, device=mesh.device)
+    own = padded[: len(own_part(unit.sharded_param))]
+    return nn.Parameter(unit.to_sharded_dtensor(own), used.requires_grad)
+
+
+def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -> list[Any]:
+    devices = mesh.flattened(message.replicate_axes, message.shard_axes)
+    policy = MixedPrecisionPolicy(
+        param_dtype=_dtype(message.compute_dtype),
+        reduce_dtype=_dtype(message.reduce_dtype or message.compute_dtype),
+        cast_forward_inputs=False,  # It would round RoPE's tables.
+    )
+    if message.shard_axes:
+        per_pass = message.gather == program_pb2.GATHER_PER_PASS
+        fully_shard(module, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
+    else:
+        fsdp.replicate(module, mesh=devices, mp_policy=policy)
+    return fsdp.records(module)
+
+
+def _dtype(name: str) -> torch.dtype | None:
+    return named(torch.dtype, name) if name else None
+
+
+def gathering(groups: Sequence[Body], body: Body) -> Body:
+    """Wraps `body` in calls of groups, outermost first, each of which adds its parameters."""
+    if not groups:
+        return body
+    inner = gathering(groups[1:], body)
+
+    def wrapped(outer: dict[str, Tensor], *inputs: Tensor) -> Any:
+        return groups[0](lambda own, *given: inner(outer | own, *given), *inputs)
+
+    return wrapped

@@ -1,0 +1,127 @@
+"""Where a parameter is stored. It outlives the program that chose it."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._formats import structure
+from meshplan._model.tensor_types import name_of
+from meshplan._runtime.parameters import shards
+from meshplan._runtime.parameters.groups import sharded_room
+from meshplan._torch.dtensors import StridedShard
+from meshplan.v1 import placement_pb2, planner_pb2, program_pb2
+
+
+@dataclass(frozen=True)
+class ParameterLayout:
+    """Of `group`, only the axes count. `meshes` are those of the pipeline that have it."""
+
+    parameter: program_pb2.Parameter
+    group: program_pb2.ParameterGroup
+    meshes: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.parameter.input.type.shape)
+
+    def is_like(self, other: "ParameterLayout") -> bool:
+        """Whether a program that expects `other` can use a parameter here, on a mesh of both."""
+        return self._layout() == other._layout()
+
+    def shard(self, mesh: Mesh) -> shards.Shard:
+        return shards.parameter_shard(self.parameter, self.group.shard_axes, mesh, self.meshes[-1])
+
+    def room(self, like: Tensor, dtype: torch.dtype, mesh: Mesh, is_kept: bool = False) -> Tensor:
+        """For this rank's part of `like`. If that `is_kept`, it may be the room itself."""
+        if mesh.index not in self.meshes:
+            return nn.Parameter(
+                torch.empty(self.shape, dtype=dtype, device="meta"), like.requires_grad
+            )
+        if self.group.shard_axes or self.group.replicate_axes:
+            return sharded_room(self.as_used(like, dtype, mesh), self.group, mesh)
+        if any(placement.HasField("split") for placement in self.parameter.placement):
+            return self._split(like, dtype, mesh.device, mesh.axes, mesh)
+        # It has the model's own strides, for which the program's views are valid.
+        strides = (
+            self.parameter.input.type.strides or torch.empty(self.shape, device="meta").stride()
+        )
+        if is_kept and not like.is_meta:
+            own = like.to(mesh.device, dtype)
+        else:
+            own = torch.empty_strided(self.shape, tuple(strides), dtype=dtype, device=mesh.device)
+        if mesh.axes:
+            own = DTensor.from_local(own.detach(), mesh.submesh(mesh.axes))
+        return own if own is like else nn.Parameter(own.detach(), like.requires_grad)
+
+    def as_used(self, like: Tensor, dtype: torch.dtype, mesh: Mesh) -> nn.Parameter:
+        """On meta, the parameter as it is when its group has gathered it."""
+        axes = set(mesh.axes).difference(self.group.shard_axes, self.group.replicate_axes)
+        return self._split(like, dtype, torch.device("meta"), axes, mesh)
+
+    def message(self, name: str, dtype: torch.dtype, mesh: Mesh) -> planner_pb2.ResidentParameter:
+        shape = self._local_shape(mesh.axes, mesh)
+        shape[:1] = [math.ceil(rows / mesh.size(self.group.shard_axes)) for rows in shape[:1]]
+        return planner_pb2.ResidentParameter(
+            name=name,
+            placement=self.parameter.placement,
+            shard_axes=sorted(self.group.shard_axes),
+            replicate_axes=sorted(self.group.replicate_axes),
+            meshes=self.meshes,
+            dtype=name_of(dtype),
+            stored_bytes=math.prod(shape) * dtype.itemsize,
+        )
+
+    def _layout(self) -> tuple[object, ...]:
+        axes = sorted(self.group.shard_axes), sorted(self.group.replicate_axes)
+        return self.shape, list(self.parameter.placement), axes
+
+    def _local_shape(self, axes: Collection[int], mesh: Mesh) -> list[int]:
+        shape = list(self.shape)
+        for axis in axes:
+            if self.parameter.placement[axis].HasField("split"):
+                shape[self.parameter.placement[axis].split.dim] //= mesh.sizes[axis]
+        return shape
+
+    def _split(
+        self,
+        like: Tensor,
+        dtype: torch.dtype,
+        device: torch.device,
+        axes: Collection[int],
+        mesh: Mesh,
+    ) -> nn.Parameter:
+        """Contiguous room for this rank's part: a DTensor over `axes`, if there are any."""
+        own = torch.empty(self._local_shape(axes, mesh), dtype=dtype, device=device)
+        if axes:
+            whole = torch.empty(self.shape, device="meta")
+            placements = [
+                _dtensor_placement(self.parameter.placement[axis]) for axis in sorted(axes)
+            ]
+            own = DTensor.from_local(
+                own, mesh.submesh(axes), placements, shape=whole.shape, stride=whole.stride()
+            )
+        return nn.Parameter(own, like.requires_grad)
+
+
+def layouts_in(program: program_pb2.Program) -> Iterator[tuple[str, ParameterLayout]]:
+    """Where a program stores each of its parameters."""
+    groups = {member: group for group in program.groups for member in group.parameters}
+    held = [
+        set(structure.local_parameters(program, x)) for x in range(structure.mesh_count(program))
+    ]
+    for index, parameter in enumerate(program.parameters):
+        meshes = tuple(mesh for mesh, own in enumerate(held) if index in own)
+        group = groups.get(index, program_pb2.ParameterGroup())
+        yield parameter.input.name, ParameterLayout(parameter, group, meshes)
+
+
+def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
+    if not placement.HasField("split"):
+        return Replicate()
+    dim, blocks = placement.split.dim, placement.split.blocks
+    return Shard(dim) if blocks == 1 else StridedShard(dim, split_factor=blocks)

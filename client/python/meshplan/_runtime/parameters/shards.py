@@ -1,0 +1,92 @@
+"""Which elements of a tensor a rank stores.
+
+It follows from the program. DTensor's own account is wrong or missing for splits in blocks.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.ranks import has_peers
+from meshplan._model.slices import TensorSlices
+from meshplan._model.tensor_types import as_bytes
+from meshplan.v1 import program_pb2
+
+
+@dataclass(frozen=True)
+class Shard:
+    """It also describes a parameter's gradient and optimizer state."""
+
+    shape: tuple[int, ...]
+    # For each dimension, the global indices that the local tensor has, in its order.
+    runs: Sequence[Sequence[range]]
+    # Of the ranks that store equal copies, this one speaks for all.
+    is_first: bool
+    # The mesh axes along which ranks have different parts.
+    axes: Sequence[int] = ()
+
+    def of(self, tensor: Tensor) -> TensorSlices:
+        """Views of what this rank has of `tensor`."""
+        tensor = tensor.detach()
+        patches: dict[tuple[int, ...], Tensor] = {}
+        if not tensor.is_meta:
+            patches = {(): tensor.to_local() if isinstance(tensor, DTensor) else tensor}
+        for dim, runs in enumerate(self.runs):
+            starts = list(itertools.accumulate(map(len, runs), initial=0))
+            patches = {
+                (*offsets, run.start): patch.narrow(dim, start, len(run))
+                for offsets, patch in patches.items()
+                for start, run in zip(starts, runs, strict=False)
+                if run or not self.shape[dim]
+            }
+        return TensorSlices(self.shape, tensor.dtype, patches)
+
+    def gather(self, tensor: Tensor, device: torch.device, to: int | None = None) -> Tensor:
+        """A whole copy on every rank, or only on rank `to`. All must call it."""
+        whole = torch.zeros(self.shape, dtype=tensor.dtype, device=device)
+        if self.is_first or not has_peers():
+            TensorSlices.whole(whole).copy_from(self.of(tensor))
+        if has_peers():
+            # One rank gives each byte and the others 0, so the sum is exact for any dtype.
+            data = as_bytes(whole)
+            if to is None:
+                dist.all_reduce(data)
+            else:
+                dist.reduce(data, to)
+        return whole
+
+
+def whole_shard(shape: Sequence[int], mesh: Mesh) -> Shard:
+    """Of a tensor that every rank has."""
+    is_first = mesh.index == 0 and not any(map(mesh.coordinate, mesh.axes))
+    return Shard(tuple(shape), [[range(size)] for size in shape], is_first)
+
+
+def parameter_shard(
+    parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, home: int
+) -> Shard:
+    """`shard_axes` are those of its group, and `home` is the pipeline's mesh whose copy counts."""
+    shape = tuple(parameter.input.type.shape)
+    runs = [[range(size)] for size in shape]
+    copies = set(mesh.axes).difference(shard_axes)
+    for axis, placement in enumerate(parameter.placement):
+        if placement.HasField("split"):
+            copies.remove(axis)
+            size = shape[placement.split.dim]
+            block = size // placement.split.blocks
+            length = block // mesh.sizes[axis]
+            starts = range(mesh.coordinate(axis) * length, size, max(block, 1))
+            runs[placement.split.dim] = [range(start, start + length) for start in starts]
+    if shard_axes and shape[0]:  # FSDP2 chunks the rows, and leaves the last ranks fewer or none.
+        (rows,) = runs[0]
+        length = math.ceil(len(rows) / mesh.size(shard_axes))
+        runs[0] = [rows[mesh.position(sorted(shard_axes)) * length :][:length]]
+    is_first = mesh.index == home and not any(map(mesh.coordinate, copies))
+    return Shard(shape, runs, is_first, [axis for axis in mesh.axes if axis not in copies])

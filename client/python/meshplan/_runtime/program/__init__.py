@@ -1,0 +1,1 @@
+"""Checks a plan's program, and builds its segments as functions that PyTorch can run."""

@@ -1,0 +1,226 @@
+"""Builds a segment's graph as an `fx.GraphModule`.
+
+fx generates Python source, in which a placeholder's or keyword's name is code. So a plan's names
+are only ever keys of a dictionary here, and its other text reaches the source through `repr`.
+"""
+
+import contextlib
+import functools
+import keyword
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from meshplan._distributed.collectives import build_collective
+from meshplan._distributed.mesh import Mesh
+from meshplan._errors import require, within
+from meshplan._formats.structure import check_axes
+from meshplan._model.tensor_types import named
+from meshplan._operators.own import COLLECTIVE, OPAQUE_CALL, WITH_BACKWARD
+from meshplan._runtime.program import operators
+from meshplan._runtime.program.randomness import Randomness
+from meshplan._runtime.program.selective_recompute import KeptResults
+from meshplan.v1 import graph_pb2
+
+Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
+Calls = Mapping[int, Callable[..., Sequence[Tensor]]]  # The user's opaque code, by number.
+
+_RECURRENT = {"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the nodes need to know about one call of a graph."""
+
+    randomness: Randomness
+    kept: KeptResults | None = None  # Of the region that it lies in.
+    again: bool = False
+    calls: Calls = field(default_factory=dict)
+
+    def keeping(self) -> contextlib.AbstractContextManager[Any]:
+        assert self.kept is not None
+        return self.kept.around_node(self.again)
+
+
+_Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]
+
+
+def build_graph(
+    message: graph_pb2.Graph,
+    keep: Collection[int],
+    mesh: Mesh,
+    custom_ops: Collection[str],
+    compile: bool = False,
+) -> Code:
+    """`keep` are the nodes that keep their results for a recomputation.
+
+    Those, collectives, random nodes and the user's own gradients stay eager, and `compile` takes
+    the runs between them.
+    """
+    graph = fx.Graph()
+    call = graph.placeholder("call")
+    values: dict[str, fx.Node] = {}
+
+    def define(name: str, value: fx.Node) -> None:
+        require(name not in values, f"{name!r} is defined twice")
+        values[name] = value
+
+    for index, value in enumerate(message.inputs):
+        define(value.name, graph.placeholder(f"input_{index}"))
+    for index, node in enumerate(message.nodes):
+        with within(f"node {node.name!r}"):
+            is_users = node.op in (WITH_BACKWARD, OPAQUE_CALL)
+            if is_users:
+                target, args, kwargs = _users_code(node, index, call, values, mesh, custom_ops)
+            else:
+                target, args, kwargs = _operation(node, values, mesh, custom_ops)
+            scopes = _scopes(node, index, target, index in keep, mesh)
+            returns_one = (
+                _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_users
+            )
+            # `torch.ops.aten.random_.from` would be a syntax error.
+            is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
+            if node.no_grad or node.autocast or is_keyword or not returns_one:
+                target = _in_modes(target, node, mesh, flatten=not returns_one)
+            if scopes:
+                target, args = _scoped(target, scopes), (call, *args)
+            if compile and (scopes or is_users or node.op == COLLECTIVE):
+                target = torch.compiler.disable(target)
+            result = graph.call_function(target, args, kwargs)
+            names = node.outputs or [node.name]
+            require(len(names) == 1 or not returns_one, "it has one output")
+            for position, name in enumerate(names):
+                item = operator.getitem, (result, position)
+                define(name, result if returns_one else graph.call_function(*item))
+    with within("outputs"):
+        graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
+    code: Code = fx.GraphModule(torch.nn.Module(), graph).forward
+    return torch.compile(code, dynamic=False) if compile else code
+
+
+def _operation(
+    node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh, custom_ops: Collection[str]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    if node.op == COLLECTIVE:
+        require(len(node.args) == 1, "a collective has one argument")
+        operand = operators.look_up(values, node.args[0].value)
+        return build_collective(node.collective, mesh), (operand,), {}
+    op = operators.resolve(node, custom_ops)
+    return op, *operators.bind(op, node, values, mesh)
+
+
+def _users_code(
+    node: graph_pb2.Node,
+    index: int,
+    call: fx.Node,
+    values: dict[str, fx.Node],
+    mesh: Mesh,
+    custom_ops: Collection[str],
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    """A plan only numbers an opaque call. The code is what this process's own trace has found."""
+    lists = [[operators.look_up(values, x.value) for x in arg.list.items] for arg in node.args]
+    if node.op == OPAQUE_CALL:
+        require(len(lists) == 2, "an opaque call has a number and a list of tensors")
+        number = node.args[0].integer
+
+        def opaque_call(call: Call, *tensors: Tensor) -> Sequence[Tensor]:
+            require(number in call.calls, f"the model has no opaque call {number}")
+            return call.calls[number](*tensors)
+
+        return opaque_call, (call, *lists[1]), {}
+
+    require(len(lists) == 3, "it needs values, sources and saved tensors")
+    require(
+        not any(x.HasField("backward") for x in node.backward.nodes), "its backward has another"
+    )
+    with within("backward"):
+        code = build_graph(node.backward, (), mesh, custom_ops)
+
+    def with_backward(
+        call: Call, results: list[Tensor], sources: list[Tensor], saved: list[Tensor]
+    ) -> Any:
+        backward = functools.partial(code, Call(call.randomness.inside(index)))
+        return _WithBackward.apply(backward, results, saved, *sources)  # type: ignore[no-untyped-call]
+
+    return with_backward, (call, *lists), {}
+
+
+class _WithBackward(torch.autograd.Function):
+    """Autograd sees only the sources, since the other tensors come in lists."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, backward: Code, results: list[Tensor], saved: list[Tensor], *_: Tensor
+    ) -> Any:
+        ctx.code = backward
+        ctx.save_for_backward(*(each.detach() for each in saved))
+        return tuple(each.detach() for each in results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        return None, None, None, *ctx.code(*gradients, *ctx.saved_tensors)
+
+
+def _returns_one_tensor(op: OpOverload) -> bool:
+    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+
+
+def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mesh) -> list[_Scope]:
+    """What must surround the call of a node, and differs from call to call."""
+    scopes: list[_Scope] = [Call.keeping] if kept else []
+    if node.op in _RECURRENT and mesh.device.type == "cuda":
+        scopes.append(lambda _: _without_cudnn())
+    # A mesh needs the plan's axes. On one device, PyTorch's own tag is enough.
+    tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    if node.HasField("seeding") or (tagged and not mesh.axes):
+        axes = tuple(node.seeding.axes)
+        check_axes(axes, mesh.sizes)
+        scopes.append(lambda call: call.randomness.drawing(index, axes))
+    return scopes
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """A plan's memory and time are those of PyTorch's own recurrent cells."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+
+
+def _in_modes(
+    target: Callable[..., Any], node: graph_pb2.Node, mesh: Mesh, flatten: bool
+) -> Callable[..., Any]:
+    no_grad, device_type = node.no_grad, mesh.device.type
+    dtype = named(torch.dtype, node.autocast) if node.autocast else None
+
+    def in_modes(*args: Any, **kwargs: Any) -> Any:
+        with (
+            torch.no_grad() if no_grad else contextlib.nullcontext(),
+            torch.autocast(device_type, dtype, cache_enabled=False)
+            if dtype is not None
+            else contextlib.nullcontext(),
+        ):
+            result = target(*args, **kwargs)
+        if flatten:
+            return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        return result
+
+    return in_modes
+
+
+def _scoped(target: Callable[..., Any], scopes: list[_Scope]) -> Callable[..., Any]:
+    def scoped(call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(scope(call))
+            return target(*args, **kwargs)
+
+    return scoped

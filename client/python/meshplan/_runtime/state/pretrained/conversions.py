@@ -1,0 +1,137 @@
+"""transformers stores some tensors under other names than its models have, or in several parts.
+
+It has a table of these conversions, which is followed here a tensor at a time.
+"""
+
+import copy
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshplan._model.slices import TensorSlices
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one of a model's tensors is made of stored ones."""
+
+    keys: Collection[str]
+    read: Callable[[], TensorSlices]
+
+    @staticmethod
+    def as_stored(stored: Mapping[str, Tensor], key: str) -> "Recipe":
+        return Recipe([key], lambda: TensorSlices.whole(stored[key]))
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether it is a model of transformers."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(module, kind)
+
+
+def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
+    """The start of its tensors' names and the model of transformers, if `model` has just one."""
+    outermost: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if is_pretrained(module) and not path.startswith(tuple(outermost)):
+            outermost[f"{path}." if path else ""] = module
+    return outermost.popitem() if len(outermost) == 1 else None
+
+
+def recipes(model: Any, names: Collection[str], stored: Mapping[str, Tensor]) -> dict[str, Recipe]:
+    """For those of the model's `names` that `stored` has a value for."""
+    from transformers import core_model_loading as loading
+
+    renamings, converters = _table(model)
+    rename = functools.partial(
+        loading.rename_source_key,
+        base_model_prefix=model.base_model_prefix,
+        meta_state_dict=dict.fromkeys(names, True),
+    )
+    found, parts = {}, defaultdict[str, dict[str, str]](dict)
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = rename(key, renamings, converters)
+        if name in names and pattern is None:
+            found[name] = Recipe.as_stored(stored, key)
+        elif name in names and pattern is not None:
+            parts[name][key] = pattern
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    for name, patterns in parts.items():
+        converter = by_pattern[next(iter(patterns.values()))]
+        found |= _Conversion(model, converter, name, patterns, stored).recipes()
+    return found
+
+
+def stored_together(model: Any, names: Iterable[str]) -> list[list[str]]:
+    """The names in the sets that `to_stored` needs at once, such as a query, key and value."""
+    reverses = [converter.reverse_transform() for converter in reversed(_table(model)[1])]
+    sets = defaultdict(list)
+    for name in names:
+        matches = (reverse.rename_source_key(name) for reverse in reverses)
+        sets[next((key for key, pattern in matches if pattern is not None), name)].append(name)
+    return list(sets.values())
+
+
+def to_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    from transformers import core_model_loading as loading
+
+    return dict(loading.revert_weight_conversion(model, tensors))
+
+
+def _table(model: Any) -> tuple[list[Any], list[Any]]:
+    """The model's renamings, and its converters."""
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    table = conversion_mapping.get_model_conversion_mapping(model)
+    return (
+        [each for each in table if isinstance(each, WeightRenaming)],
+        [each for each in table if isinstance(each, WeightConverter)],
+    )
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    """One use of a converter. `name` is that of its first result."""
+
+    model: Any
+    converter: Any
+    name: str
+    patterns: Mapping[str, str]  # Which of the converter's each stored key matches.
+    stored: Mapping[str, Tensor]
+
+    def recipes(self) -> dict[str, Recipe]:
+        match [type(operation).__name__ for operation in self.converter.operations]:
+            case ["MergeModulelist"] | ["MergeModulelist", "Concatenate"]:
+                return {self.name: Recipe(self.patterns, self._stack)}
+        return {
+            name: Recipe(self.patterns, functools.partial(self._convert_one, name))
+            for name in self._convert("meta")
+        }
+
+    def _stack(self) -> TensorSlices:
+        """A layer's experts can be far larger than a rank's share, so they are not put together."""
+        first, last = self.converter.operations[0], self.converter.operations[-1]
+        stacks = []
+        for pattern in self.converter.source_patterns:
+            keys = [key for key, matched in self.patterns.items() if matched == pattern]
+            if slices := [
+                TensorSlices.whole(self.stored[key].unsqueeze(first.dim)) for key in keys
+            ]:
+                stacks.append(TensorSlices.cat(slices, first.dim))
+        return TensorSlices.cat(stacks, last.dim)
+
+    def _convert_one(self, name: str) -> TensorSlices:
+        return TensorSlices.whole(self._convert("cpu")[name])
+
+    def _convert(self, device: str) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern in self.patterns.items():
+            converter.add_tensor(self.name, key, pattern, self.stored[key].to(device))
+        results = converter.convert(self.name, model=self.model, config=self.model.config)
+        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}

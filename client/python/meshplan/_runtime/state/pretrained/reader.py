@@ -1,0 +1,126 @@
+"""The values that a caller gives as `weights`, under the model's own names."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from meshplan._errors import InvalidRequest, some_of
+from meshplan._model.slices import TensorSlices
+from meshplan._model.state_dicts import stored_names, with_extra_state
+from meshplan._model.tensor_types import name_of
+from meshplan._model.tensors import Held
+from meshplan._runtime.state.pretrained import conversions
+from meshplan._runtime.state.pretrained.adapters import Adapters
+from meshplan._runtime.state.pretrained.conversions import Recipe
+from meshplan._runtime.state.pretrained.safetensors_files import Folder
+
+Source = str | os.PathLike[str] | Mapping[str, Tensor]
+
+
+class Given:
+    """It has the tensors for which a value is given, by their first name."""
+
+    def __init__(self, model: nn.Module, tensors: Sequence[Held], source: Source) -> None:
+        stored = _open(source)
+        adapters = Adapters(model)
+        names = [name for held in tensors for name in held.names]
+        own_keys, converted = stored_names(model, tensors), {}
+        if found := conversions.find_pretrained(model):
+            prefix = adapters.base_name(found[0])
+            inside = {adapters.base_name(n).removeprefix(prefix) for n in names}
+            converted = {
+                prefix + n: r for n, r in conversions.recipes(found[1], inside, stored).items()
+            }
+
+        def recipe(name: str) -> Recipe | None:
+            base = adapters.base_name(name)
+            known = own_keys.get(name, name), name, adapters.saved_name(name), base
+            keys = [key for key in known if key in stored]
+            if base in converted and keys[:1] in ([], [base]):
+                return converted[base]
+            return Recipe.as_stored(stored, keys[0]) if keys else None
+
+        by_name = {name: each for name in names if (each := recipe(name))}
+        self._recipes = {
+            held.names[0]: by_name[name]
+            for held in tensors
+            for name in reversed(held.names)  # Of tied names, the first that is stored counts.
+            if name in by_name
+        }
+        values: Mapping[str, object] = source if isinstance(source, Mapping) else stored
+        extra = {
+            f"{path}._extra_state".lstrip("."): x for path, x in with_extra_state(model).items()
+        }
+        self._extra_states = [
+            (module, values[key]) for key, module in extra.items() if key in stored
+        ]
+        self.unused = sorted(set(stored).difference(extra, *(x.keys for x in by_name.values())))
+        if not self._recipes:
+            others = some_of(self.unused) or "nothing"
+            raise InvalidRequest(f"they have none of the model's {some_of(names)}, but {others}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._recipes
+
+    def set_extra_states(self) -> None:
+        """Gives modules the extra state that is among the values, as `load_state_dict` does."""
+        for module, state in self._extra_states:
+            module.set_extra_state(copy.deepcopy(state))
+
+    def read(self, held: Held) -> TensorSlices:
+        name, tensor = held.names[0], held.tensor
+        try:
+            value = self._recipes[name].read()
+        except RuntimeError as error:
+            raise InvalidRequest(f"the parts of {name!r} do not fit together: {error}") from None
+        # A quantized tensor would need its scales.
+        if value.shape != tensor.shape or _is_integral_or_quantized(
+            value.dtype
+        ) != _is_integral_or_quantized(tensor.dtype):
+            raise InvalidRequest(
+                f"{name!r} is {name_of(value.dtype)}{list(value.shape)} there, "
+                f"but {name_of(tensor.dtype)}{list(tensor.shape)} in the model"
+            )
+        return value
+
+
+def _is_integral_or_quantized(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point or dtype.itemsize == 1
+
+
+def _open(source: object) -> Mapping[str, Tensor]:
+    if isinstance(source, str | os.PathLike):
+        return Folder(Path(source))
+    if not isinstance(source, Mapping):
+        raise InvalidRequest(f"they must be a folder or a mapping, not a {type(source).__name__}")
+    return _Checked(source)
+
+
+class _Checked(Mapping[str, Tensor]):
+    """A caller's mapping, which may make each value only when it is asked for."""
+
+    def __init__(self, source: Mapping[str, object]) -> None:
+        self._source, self._keys = source, set(source)
+        for key in self._keys:
+            if not isinstance(key, str):
+                raise InvalidRequest(f"the key {key!r} is no name")
+
+    def __getitem__(self, key: str) -> Tensor:
+        value = self._source[key]
+        if not isinstance(value, Tensor) or isinstance(value, DTensor) or value.is_meta:
+            raise InvalidRequest(f"{key!r} must be a plain tensor with values")
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)

@@ -1,0 +1,133 @@
+"""Writes a folder that transformers loads, or that PEFT loads if the model has adapters."""
+
+import abc
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from meshplan._errors import InvalidRequest
+from meshplan._runtime.state.pretrained import (
+    auxiliary_files,
+    conversions,
+    safetensors_files,
+    staging,
+)
+
+Tensors = dict[str, Tensor]
+
+# What a loader would prefer to a model's file, or would put on top of it.
+_RIVALS = (
+    safetensors_files.INDEX_FILE,
+    "model-*-of-*.safetensors",
+    "adapter_config.json",
+    safetensors_files.ADAPTER_FILE,
+)
+
+
+class Export(abc.ABC):
+    """It takes the tensors of each list in `wanted` in turn, and keeps none but an adapter's."""
+
+    wanted: Sequence[Sequence[str]]
+
+    def write(self, folder: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        """`sources` are the folders that the model was loaded from."""
+
+        def stale(draft: Path) -> list[Path]:
+            patterns = _RIVALS if (draft / safetensors_files.MODEL_FILE).exists() else ()
+            rivals = [file for pattern in patterns for file in folder.glob(pattern)]
+            return rivals + auxiliary_files.superseded(draft, folder)
+
+        with staging.staged(folder, stale) as draft:
+            self._fill(draft, sources, values)
+            auxiliary_files.copy_to(draft, folder, sources)
+            if (folder / "README.md").exists():  # PEFT writes a blank model card.
+                (draft / "README.md").unlink(missing_ok=True)
+
+    @abc.abstractmethod
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None: ...
+
+
+def export_for(model: nn.Module, types: Tensors) -> Export:
+    """`types` is the model's `state_dict` on the meta device, with its ties."""
+    if hasattr(model, "peft_config") and hasattr(model, "save_pretrained"):
+        return _Adapters(model, types)
+    found = conversions.find_pretrained(model)
+    if found and all(name.startswith(found[0]) for name in types):
+        return _Pretrained(*found, types)
+    return _Plain(types)
+
+
+class _Plain(Export):
+    """Any other model gets a file with its `state_dict`."""
+
+    def __init__(self, types: Tensors) -> None:
+        self.wanted, self._types = [[name] for name in types], types
+
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        types = {
+            key: like
+            for names in self.wanted
+            for key, like in self._as_stored({name: self._types[name] for name in names}).items()
+        }
+        with (draft / safetensors_files.MODEL_FILE).open("wb") as file:
+            writer = safetensors_files.Writer(file, types)
+            for tensors in map(self._as_stored, values):
+                while tensors:
+                    writer.write(*tensors.popitem())
+
+    def _as_stored(self, tensors: Tensors) -> Tensors:
+        return tensors
+
+
+class _Pretrained(_Plain):
+    def __init__(self, prefix: str, model: Any, types: Tensors) -> None:
+        self._prefix, self._model, self._types = prefix, model, types
+        # Loading ties these again. One that the model has untied must be written.
+        names = [name.removeprefix(prefix) for name in types]
+        ties = model.all_tied_weights_keys.items()
+        tied = {a for a, b in ties if types.get(prefix + a) is types.get(prefix + b)}
+        skipped = tied.union(model._keys_to_ignore_on_save or ())
+        sets = conversions.stored_together(model, (name for name in names if name not in skipped))
+        self.wanted = [[prefix + name for name in each] for each in sets]
+
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        super()._fill(draft, sources, values)
+        config = copy.deepcopy(self._model.config)
+        config.architectures = [type(self._model).__name__]
+        # Loading converts to it, so it must not round the master weights.
+        likes = (self._types.get(self._prefix + n, x) for n, x in self._model.named_parameters())
+        dtypes = [like.dtype for like in likes if like.is_floating_point()]
+        config.dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=None)
+        if self._model.is_remote_code():
+            from transformers.dynamic_module_utils import custom_object_save
+
+            custom_object_save(self._model, draft, config=config)
+        config.save_pretrained(draft)
+        if self._model.can_generate():
+            auxiliary_files.write_generation_config(self._model, draft, sources)
+
+    def _as_stored(self, tensors: Tensors) -> Tensors:
+        inside = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
+        return conversions.to_stored(self._model, inside)
+
+
+class _Adapters(Export):
+    def __init__(self, model: Any, types: Tensors) -> None:
+        import peft
+
+        if any(config.is_prompt_learning for config in model.peft_config.values()):
+            raise InvalidRequest("PEFT saves a learned prompt only from a model that it can run")
+        self._model, self._types = model, types
+        saved = {
+            id(like)
+            for adapter in model.peft_config
+            for like in peft.get_peft_model_state_dict(model, dict(types), adapter).values()
+        }
+        self.wanted = [[name] for name, like in types.items() if id(like) in saved]
+
+    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        adapters = {name: tensor for each in values for name, tensor in each.items()}
+        self._model.save_pretrained(str(draft), state_dict=self._types | adapters)

@@ -1,0 +1,72 @@
+"""What the meshes of a pipeline tell each other at the end of a step."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshplan._distributed import ranks
+from meshplan._distributed.mesh import Mesh
+from meshplan._formats import structure
+from meshplan._model.tensor_types import as_bytes
+from meshplan._runtime.parameters.groups import local
+from meshplan._runtime.parameters.weights import Weights
+from meshplan._runtime.step.micro_batches import Key
+from meshplan.v1 import program_pb2
+
+
+class Ties:
+    """The trained parameters of this mesh that other meshes have too."""
+
+    def __init__(self, program: program_pb2.Program, weights: Weights, mesh: Mesh) -> None:
+        """Every rank makes one."""
+        self._sums: list[tuple[Tensor, dist.ProcessGroup]] = []
+        self._copies: list[Tensor] = []  # Those that an earlier mesh has.
+        read = set[int]().union(*(structure.used_parameters(program, x) for x in range(mesh.count)))
+        for name in (program.parameters[index].input.name for index in sorted(read)):
+            parameter, meshes = weights.stored[name].tensor, weights.layout(name).meshes
+            if len(meshes) > 1 and parameter.requires_grad:
+                group = mesh.group_of(meshes)
+                self._sums += [(parameter, group)] if mesh.index in meshes else []
+                self._copies += [parameter] if mesh.index in meshes[1:] else []
+
+    def start_step(self) -> None:
+        """Each mesh has all that earlier steps have left in `.grad`, and the sum needs it once."""
+        for parameter in self._copies:
+            parameter.grad = None
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        for parameter, group in self._sums:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            own = local(parameter.grad)
+            # NCCL takes only contiguous tensors, and a gradient has its parameter's strides.
+            in_memory_order = own.permute(sorted(range(own.ndim), key=own.stride, reverse=True))
+            dist.all_reduce(in_memory_order, group=group)
+
+
+class Broadcaster:
+    """Gives the results of a step to the meshes that have not computed them."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        # For each mesh, the shape and dtype of its results, which no program states.
+        self._types: list[dict[Key, tuple[torch.Size, torch.dtype]]] = []
+
+    def share(self, own: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        mesh = self._mesh
+        if mesh.count == 1:
+            return own
+        if not ranks.has_peers():
+            return {None: torch.zeros((), device=mesh.device)} | own
+        if not self._types:
+            types = ranks.from_all({name: (x.shape, x.dtype) for name, x in own.items()})
+            self._types = [types[x] for x in dist.get_process_group_ranks(mesh.pipeline_group())]
+        results = dict(own)
+        for source, each in enumerate(self._types):
+            for name, (shape, dtype) in each.items():
+                if source != mesh.index:
+                    results[name] = torch.empty(shape, dtype=dtype, device=mesh.device)
+                data = as_bytes(results[name])
+                dist.broadcast(data, group=mesh.pipeline_group(), group_src=source)
+        return results

@@ -1,0 +1,150 @@
+"""Runs whole steps of a program."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._formats import structure
+from meshplan._model.slices import TensorSlices
+from meshplan._runtime.parameters import matching
+from meshplan._runtime.parameters.weights import Weights
+from meshplan._runtime.program.graphs import Calls
+from meshplan._runtime.program.segments import Builder, Part, Stage
+from meshplan._runtime.step.exchange import Broadcaster, Ties
+from meshplan._runtime.step.forward import ForwardPass
+from meshplan._runtime.step.micro_batches import Key, Step
+from meshplan._runtime.step.parameter_access import ParameterAccess
+from meshplan._runtime.step.pipeline import Pipeline
+from meshplan._runtime.step.stages import StageRunner, StageTrainer
+from meshplan.v1 import program_pb2
+
+Result = tuple[Tensor, dict[str, Tensor]]  # The loss, and the outputs by the caller's names.
+
+
+@dataclass(frozen=True)
+class _Built:
+    program: program_pb2.Program
+    prologue: Part
+    stages: Sequence[Stage]  # This mesh's.
+    literals: Mapping[str, Tensor]
+
+
+class Programs:
+    """Those for training and evaluation, checked and built before the model is changed."""
+
+    def __init__(
+        self, program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str], compile: bool
+    ) -> None:
+        def build(field: str, whole: program_pb2.Program) -> _Built:
+            builder = Builder(whole, field, mesh, custom_ops, compile)
+            stages = structure.local_stages(whole, mesh.index)
+            literals = {name: x.to(mesh.device) for name, x in matching.literals_of(whole).items()}
+            return _Built(whole, builder.prologue(), [*map(builder.stage, stages)], literals)
+
+        self.training = build("program", program)
+        self.evaluation = self.training if program.HasField("evaluation") else None
+        if program.evaluation.stages:
+            self.evaluation = build("program.evaluation", structure.evaluation(program))
+
+
+class Executor:
+    """Every rank makes the same calls, and gets the same results.
+
+    Attributes:
+        version: That of the weights for which it is good.
+    """
+
+    def __init__(self, programs: Programs, weights: Weights, mesh: Mesh) -> None:
+        program = programs.training.program
+        self.version, self._device = weights.version, mesh.device
+        self._ties, access = Ties(program, weights, mesh), ParameterAccess(program, weights, mesh)
+        self._training = _Loop(programs.training, StageTrainer, weights, access, mesh)
+        if programs.evaluation is not None:
+            self._evaluation = _Loop(programs.evaluation, StageRunner, weights, access, mesh)
+
+    def train(self, inputs: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
+        """Adds to the gradients. `key` tells this step's random numbers from any other's.
+
+        `inputs` are those that are neither the model's tensors nor the program's literals.
+        """
+        with self._modes(grad=True):
+            self._ties.start_step()
+            result = self._training.run(inputs, key, calls)
+            self._ties.sum_gradients()
+        return result
+
+    def evaluate(self, inputs: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
+        """The same in eval mode, without gradients. The program must have an evaluation."""
+        with self._modes(grad=False):
+            return self._evaluation.run(inputs, key, calls)
+
+    @contextlib.contextmanager
+    def _modes(self, grad: bool) -> Iterator[None]:
+        """Each node has the modes that it was captured in."""
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            torch.autocast(self._device.type, enabled=False),
+        ):
+            yield
+
+
+class _Loop:
+    """Takes a batch through one program: the prologue, each micro-batch, and then its updates."""
+
+    def __init__(
+        self,
+        built: _Built,
+        runner: type[StageRunner],
+        weights: Weights,
+        access: ParameterAccess,
+        mesh: Mesh,
+    ) -> None:
+        self._built, self._weights, self._access, self._mesh = built, weights, access, mesh
+        self._state = [value.name for value in matching.state_of(built.program)]
+        self._runners = [runner(stage, access, mesh) for stage in built.stages]
+        self._broadcaster, self._schedule = Broadcaster(mesh), self._in_turn
+        self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
+        if mesh.count > 1:
+            count = structure.micro_batch_count(built.program)
+            self._schedule = Pipeline(self._runners, mesh, count).run
+            written = {x for stage in built.stages for part in stage.parts for x in part.written}
+            self._statistics = sorted(written.intersection(self._state))
+
+    def run(self, given: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
+        program, state = self._built.program, self._weights.state(self._state)
+        values = {**given, **state, **self._built.literals}
+        self._access.start_call()
+        ForwardPass(self._access, self._mesh, key, calls).run([self._built.prologue], values)
+        step = Step(program, values, key, calls)
+        try:
+            self._schedule(step)
+        except BaseException:
+            for runner in self._runners:
+                runner.abandon_step()
+            raise
+        own = step.finish() | {(True, name): state[name] for name in self._statistics}
+        results = self._broadcaster.share(own)
+        self._update(results, {**given, **state})
+        names = (output.name for output in program.outputs if not output.is_update)
+        return results[None], {x: results[False, x] for x in names if (False, x) in results}
+
+    @torch.no_grad()
+    def _update(self, results: Mapping[Key, Tensor], inputs: Mapping[str, Tensor]) -> None:
+        for key, value in results.items():
+            if key is None or not key[0]:
+                continue
+            if key[1] in inputs:
+                inputs[key[1]].copy_(value)
+            else:
+                self._weights.stored[key[1]].slices.copy_from(TensorSlices.whole(value))
+
+    def _in_turn(self, step: Step) -> None:
+        (runner,) = self._runners
+        for index in range(step.count):
+            runner.forward(step, index)
+            runner.backward(step, index)

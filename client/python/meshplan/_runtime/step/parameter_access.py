@@ -1,0 +1,44 @@
+"""How one program gets at the stored parameters."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._formats import structure
+from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup, Group
+from meshplan._runtime.parameters.weights import Weights
+from meshplan.v1 import program_pb2
+
+
+class ParameterAccess:
+    """It is good until the `version` of the weights changes.
+
+    Attributes:
+        groups: This mesh's, by their index in the program.
+        ungrouped: The other parameters.
+    """
+
+    def __init__(self, program: program_pb2.Program, weights: Weights, mesh: Mesh) -> None:
+        names = [parameter.input.name for parameter in program.parameters]
+        self.ungrouped: dict[str, Tensor] = {name: weights.stored[name].tensor for name in names}
+        self.groups: dict[int, Group] = {}
+        for index in structure.local_groups(program, mesh.index):
+            message = program.groups[index]
+            members = {
+                names[i]: cast(nn.Parameter, self.ungrouped.pop(names[i]))
+                for i in message.parameters
+            }
+            if message.shard_axes or message.replicate_axes:
+                pairs = {
+                    name: (weights.layout(name).as_used(x, x.dtype, mesh), x)
+                    for name, x in members.items()
+                }
+                self.groups[index] = FsdpGroup(message, pairs, mesh)
+            else:
+                self.groups[index] = CastGroup(message, members)
+
+    def start_call(self) -> None:
+        for group in self.groups.values():
+            if isinstance(group, FsdpGroup):
+                group.follow_storage()

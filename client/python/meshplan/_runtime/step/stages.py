@@ -1,0 +1,133 @@
+"""Runs micro-batches forward and backward through one stage."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.distributed.fsdp import fully_shard
+
+from meshplan._distributed.mesh import Mesh
+from meshplan._model.tensor_types import check_type
+from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup
+from meshplan._runtime.program.segments import Stage
+from meshplan._runtime.step.forward import ForwardPass
+from meshplan._runtime.step.micro_batches import Step
+from meshplan._runtime.step.parameter_access import ParameterAccess
+from meshplan._torch import fsdp
+
+_Pass = Callable[[], tuple[Tensor, ...]]
+
+
+class StageRunner:
+    """It evaluates: nothing waits for backward, which does nothing."""
+
+    def __init__(self, stage: Stage, access: ParameterAccess, mesh: Mesh) -> None:
+        self.stage, self._access, self._mesh = stage, access, mesh
+
+    def forward(self, step: Step, index: int, received: Tensor | None = None) -> Tensor | None:
+        """Runs micro-batch `index`, and returns what the next stage gets, if there is one."""
+        result = self._forward(step, index, received, lambda run: run())
+        if self.stage.sent is None:
+            step.add_loss(result)
+        return self._to_send(result)
+
+    def backward(self, step: Step, index: int, gradient: Tensor | None = None) -> Tensor | None:
+        """From the gradient of what `forward` returned to that of what it received."""
+        return None
+
+    def abandon_step(self) -> None:
+        """Cleans up after an error."""
+
+    def _forward(
+        self,
+        step: Step,
+        index: int,
+        received: Tensor | None,
+        caller: Callable[[_Pass], tuple[Tensor, ...]],
+    ) -> Tensor:
+        stage, values = self.stage, step.micro_batch(index, self.stage.reads)
+        if stage.received is not None and received is not None:
+            values[stage.received.name] = received
+        key = (*step.key, index) if step.count > 1 else step.key
+        forward = ForwardPass(self._access, self._mesh, key, step.calls)
+        result, *outputs = caller(lambda: forward.run_stage(stage, values))
+        for output, value in zip(stage.outputs, outputs, strict=True):
+            step.add_output(index, output, value)
+        return result
+
+    def _to_send(self, result: Tensor) -> Tensor | None:
+        if self.stage.sent is None:
+            return None
+        check_type(f"what stage {self.stage.index} sends", result, self.stage.sent.type)
+        return result.detach().contiguous()
+
+
+class StageTrainer(StageRunner):
+    """Backward takes the micro-batches in the order of forward."""
+
+    def __init__(self, stage: Stage, access: ParameterAccess, mesh: Mesh) -> None:
+        super().__init__(stage, access, mesh)
+        groups = [access.groups[index] for index in stage.groups]
+        self._casts = [group for group in groups if isinstance(group, CastGroup)]
+        self._groups = [group for group in groups if isinstance(group, FsdpGroup)]
+        self._root = _FsdpRoot(self._groups, mesh)
+        self._received: dict[int, Tensor] = {}
+        self._results: dict[int, Tensor | GradientEdge] = {}
+
+    def forward(self, step: Step, index: int, received: Tensor | None = None) -> Tensor | None:
+        if self.stage.received is not None and received is not None:
+            self._received[index] = received.requires_grad_(self.stage.received.requires_grad)
+        result = self._forward(step, index, received, self._root)
+        if self.stage.sent is None:
+            self._results[index] = result
+        elif result.requires_grad and self.stage.sent.requires_grad:
+            self._results[index] = get_gradient_edge(result)  # Its data can go once it is sent.
+        return self._to_send(result)
+
+    def backward(self, step: Step, index: int, gradient: Tensor | None = None) -> Tensor | None:
+        is_last = index == step.count - 1
+        if step.count > 1:
+            for group in self._groups:
+                group.expect_backward(is_last)
+        result, received = self._results.pop(index, None), self._received.pop(index, None)
+        if isinstance(result, Tensor):
+            torch.autograd.backward(result, torch.full_like(result, 1 / step.count))
+            step.add_loss(result)
+        elif result is not None:
+            torch.autograd.backward(result, gradient)
+        elif is_last:  # No hook has run that would free what is gathered.
+            self._root.reset()
+        for casts in self._casts if is_last else ():
+            casts.end_step()
+        if received is None or not received.requires_grad:
+            return None
+        return torch.zeros_like(received) if received.grad is None else received.grad.contiguous()
+
+    def abandon_step(self) -> None:
+        self._received.clear()
+        self._results.clear()
+        self._root.reset()
+        for group in self._groups:
+            group.drop_unreduced()
+        for casts in self._casts:
+            casts.end_step()
+
+
+class _FsdpRoot(nn.Module):
+    """The end of a backward finishes all groups of its root, so each stage has its own."""
+
+    def __init__(self, groups: Sequence[FsdpGroup], mesh: Mesh) -> None:
+        super().__init__()
+        self.units = nn.ModuleList(groups)  # Those that wait for that end are reduced in order.
+        if groups:
+            fully_shard(self, mesh=mesh.submesh(mesh.axes[:1]))
+            fsdp.share_streams(self)
+
+    def forward(self, run: _Pass) -> tuple[Tensor, ...]:
+        return run()
+
+    def reset(self) -> None:
+        """Puts the groups back in their stored state."""
+        if self.units:
+            fsdp.reset(self)

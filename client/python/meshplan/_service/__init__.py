@@ -1,0 +1,1 @@
+"""The gRPC client of a meshplan server. Nothing here imports torch."""

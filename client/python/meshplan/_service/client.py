@@ -1,0 +1,296 @@
+"""Calls a meshplan server."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from meshplan._errors import Infeasible
+from meshplan._formats import files
+from meshplan._formats.analysis import Analysis, add_plan_fields
+from meshplan._formats.graph import Graph
+from meshplan._formats.plan import Plan, received_plan
+from meshplan._service import requests
+from meshplan._service.connection import Connection, Credentials, Refused
+from meshplan._service.operation import OnProgress, Operation
+from meshplan.v1 import catalog_pb2, layout_pb2, planner_pb2
+
+
+class Client:
+    """A connection to the server at `address`, "HOST:PORT" or "unix:PATH". Thread-safe.
+
+    Without an address it takes the one in MESHPLAN_SERVER, or else starts a private server, which
+    ends with it. Without `credentials` it takes them from MESHPLAN_TOKEN, MESHPLAN_TLS_CA and so
+    on. A server that is unreachable or busy is tried again for `retry_seconds`.
+
+    Wherever a call takes a graph, it also takes the fingerprint that `put_graph` gave.
+
+    Calls raise InvalidRequest for bad input or an unknown name, ConnectionError when the server
+    stays unreachable, PermissionError when it refuses the credentials, TimeoutError when the time
+    limit leaves no result, and RuntimeError for other faults.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        retry_seconds: float = 15,
+        credentials: Credentials | None = None,
+    ) -> None:
+        address = requests.text("address", address or os.getenv("MESHPLAN_SERVER", "")).strip()
+        self._connection = Connection(address, credentials, retry_seconds)
+        self._call, self._stub = self._connection.call, self._connection.planner
+
+    def analyze(
+        self,
+        graph: Graph | str,
+        device: str = "cpu",
+        measure: bool = False,
+        *,
+        plan: Plan | None = None,
+    ) -> Analysis:
+        """Each node's MetaInfo, and totals, on "cpu" or a preset such as "h100-80gb".
+
+        With `measure`, the nodes run on a worker that has this device. It raises RuntimeError if
+        the server has none. With a `plan` for this graph, they also say how it splits them, what
+        they communicate and whether they are recomputed.
+        """
+        request = requests.analyze_request(graph, device)
+        request.measure = bool(measure)
+        analysis = self._call(self._stub.Analyze, request).analysis
+        if plan is not None:
+            add_plan_fields(analysis, plan)
+        return Analysis(analysis)
+
+    def plan(
+        self,
+        graph: Graph | str,
+        cluster: requests.Cluster,
+        *,
+        mesh: Iterable[int] | None = None,
+        memory_budget: float | str | None = None,
+        optimizer: str = "adamw",
+        precision: requests.Precision | None = None,
+        micro_batches: int | None = None,
+        per_micro_batch: bool = False,
+        target: str | None = None,
+        pins: requests.Pins | None = None,
+        time_limit: float | None = None,
+        measure: bool = False,
+        host_memory: float | str | None = None,
+        labels: Mapping[str, str] | None = None,
+        progress: OnProgress | None = None,
+    ) -> Plan:
+        """The fastest plan within the budget. Raises Infeasible if there is none.
+
+        Args:
+            graph: The model, captured with the global batch.
+            cluster: "PRESET:NODESxDEVICES", such as "h100-80gb:8x8"; a YAML or JSON file; or a
+                message.
+            mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
+            memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
+                the device.
+            optimizer: "adamw", "sgd" or "none".
+            precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
+            micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
+                Where the batch's rows interact, as in a batch norm, the plan has one part.
+            per_micro_batch: Accept that such a model takes its statistics over each micro-batch,
+                so that it may accumulate and be pipelined.
+            target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
+                can run. See `Plan.layout` and `Plan.settings`.
+            pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},
+                "*.mlp": {"keep": "input"}, "*": {"storage": "sharded"}}`.
+            time_limit: Seconds after which the best plan so far is returned.
+            measure: First measure the plan's nodes, on a worker that has the cluster's device.
+                Measurements that the server has stored are used either way.
+            host_memory: How much the devices of a node may offload to it, as `memory_budget` is
+                given. Left out, only pins such as `{"*.mlp": {"offload": True}}` offload.
+            labels: By these `list_plans` finds the plan, and the server does not evict it.
+            progress: Is given each change of phase, place in the queue, best step time and gap.
+        """
+        request = requests.plan_request(
+            graph,
+            cluster,
+            mesh=mesh,
+            memory_budget=memory_budget,
+            optimizer=optimizer,
+            precision=precision,
+            micro_batches=micro_batches,
+            per_micro_batch=per_micro_batch,
+            target=target,
+            pins=pins,
+            time_limit=time_limit,
+            measure=measure,
+            host_memory=host_memory,
+            labels=labels,
+        )
+        if progress is not None:
+            try:
+                operation = self._start(request)
+            except Refused:
+                pass  # With a full store or an older server, a plain call still gets its plan.
+            else:
+                try:
+                    return operation.result(progress)
+                except KeyboardInterrupt:
+                    operation.cancel()
+                    raise
+        return received_plan(self._call(self._stub.Plan, request).plan)
+
+    def estimate(
+        self,
+        graph: Graph | str,
+        cluster: requests.Cluster,
+        layout: Mapping[str, Any] | layout_pb2.StandardLayout,
+        *,
+        advise: bool = True,
+        **options: Any,
+    ) -> Plan:
+        """The plan for a layout given by hand. If it does not fit, `over_budget` says so.
+
+        Args:
+            layout: Such as `{"fsdp": 8, "tp": 8, "micro_batch": 1, "recompute": "full"}`. The keys
+                are the fields of `meshplan.v1.StandardLayout`.
+            advise: Also find the best plan's step time, and the one change to the layout that gains
+                most. That takes most of the time.
+            options: Those of `plan`, such as `precision` and `memory_budget`.
+        """
+        request = requests.plan_request(graph, cluster, **options)
+        request.layout.CopyFrom(requests.layout_message(layout))
+        request.skip_advice = not advise
+        return received_plan(self._call(self._stub.Estimate, request).plan)
+
+    def fit(
+        self,
+        graph: Graph | str,
+        device: requests.Cluster,
+        devices_per_node: int,
+        max_devices: int,
+        **options: Any,
+    ) -> list[planner_pb2.FitRow]:
+        """A stored plan for each size of cluster that fits, smallest first.
+
+        The sizes double, and end with the largest that `max_devices` allows. One that has no plan
+        for another reason than memory gets a warning. Raises Infeasible if none fits.
+
+        Args:
+            device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
+            options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`,
+                `per_micro_batch` and `time_limit`, as in `plan`. The time limit is for each size.
+        """
+        request = requests.fit_request(graph, device, devices_per_node, max_devices, **options)
+        response = self._call(self._stub.Fit, request)
+        for warning in response.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return list(response.rows)
+
+    def start_plan(
+        self, graph: Graph | str, cluster: requests.Cluster, **options: Any
+    ) -> Operation:
+        """As `plan`, but it returns once the server has promised to do the work."""
+        return self._start(requests.plan_request(graph, cluster, **options))
+
+    def operation(self, name: str) -> Operation:
+        """The operation with this `Operation.name`."""
+        return Operation(self._connection, requests.text("name", name))
+
+    def get_plan(self, id: str) -> Plan:
+        """The stored plan with this `Plan.id`. Raises InvalidRequest if there is none."""
+        request = planner_pb2.GetPlanRequest(
+            id=requests.text("id", id), view=planner_pb2.PLAN_VIEW_FULL
+        )
+        return received_plan(self._call(self._stub.GetPlan, request).plan)
+
+    def plan_info(self, id: str) -> catalog_pb2.PlanInfo:
+        """When that plan was stored, and its labels and reported runs."""
+        request = planner_pb2.GetPlanRequest(id=requests.text("id", id))
+        info: catalog_pb2.PlanInfo = self._call(self._stub.GetPlan, request).info
+        return info
+
+    def list_plans(
+        self, graph_fingerprint: str = "", labels: Mapping[str, str] | None = None
+    ) -> Iterator[catalog_pb2.StoredPlan]:
+        """Summaries of the stored plans of this graph with all these labels, newest first."""
+        request = catalog_pb2.ListPlansRequest(
+            graph_fingerprint=requests.text("graph_fingerprint", graph_fingerprint),
+            labels=requests.labels_of(labels),
+        )
+        return (each for page in self._pages(self._stub.ListPlans, request) for each in page.plans)
+
+    def delete_plan(self, id: str) -> None:
+        """Deletes a stored plan, with its labels and runs."""
+        self._call(self._stub.DeletePlan, catalog_pb2.DeletePlanRequest(id=requests.text("id", id)))
+
+    def report_run(
+        self,
+        plan_id: str,
+        run_id: str,
+        *,
+        step_seconds: float | None = None,
+        peak_bytes: int | None = None,
+        out_of_memory: bool = False,
+    ) -> None:
+        """Notes how a plan did in a real run. The same report again changes nothing."""
+        request = requests.run_report(plan_id, run_id, step_seconds, peak_bytes, out_of_memory)
+        self._call(self._stub.ReportRun, request)
+
+    def put_graph(self, graph: Graph) -> str:
+        """Stores a graph, and returns its fingerprint."""
+        request = catalog_pb2.PutGraphRequest(graph=requests.graph_proto(graph))
+        return str(self._call(self._stub.PutGraph, request).info.fingerprint)
+
+    def get_graph(self, fingerprint: str) -> Graph:
+        request = catalog_pb2.GetGraphRequest(fingerprint=requests.text("fingerprint", fingerprint))
+        proto = self._call(self._stub.GetGraph, request).graph
+        files.check_version(proto.format_version, "the server's graph")
+        return Graph(proto)
+
+    def list_graphs(self) -> Iterator[catalog_pb2.GraphInfo]:
+        """The stored graphs in short, newest first."""
+        pages = self._pages(self._stub.ListGraphs, catalog_pb2.ListGraphsRequest())
+        return (each for page in pages for each in page.graphs)
+
+    def close(self) -> None:
+        """Closes the connection, and ends the private server if there is one."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, request: planner_pb2.PlanRequest) -> Operation:
+        return self.operation(self._call(self._stub.StartPlan, request).name)
+
+    def _pages(self, method: Any, request: Any) -> Iterator[Any]:
+        while True:
+            yield (page := self._call(method, request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+
+def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Residence) -> Plan:
+    """A plan for a job that is running under `first`, and whose model now has this graph."""
+    plan = first.proto
+    request = requests.plan_request(
+        graph,
+        plan.cluster,
+        mesh=[axis.size for axis in plan.program.mesh.axes],
+        memory_budget=max(plan.memory_budget, plan.peak_bytes),  # An estimate may be over it.
+        optimizer=plan.optimizer,
+        precision=plan.precision if plan.HasField("precision") else None,
+        micro_batches=plan.micro_batches or 1,
+        per_micro_batch=plan.per_micro_batch,
+    )
+    request.residence.CopyFrom(residence)
+    offloaded = plan.host_bytes * plan.cluster.devices_per_node  # Pins need no host_memory.
+    request.custom_cluster.host_memory_bytes = max(plan.cluster.host_memory_bytes, offloaded)
+    try:
+        return received_plan(client._call(client._stub.Plan, request).plan)
+    except Infeasible:
+        if plan.per_micro_batch:  # Another number of them would train another model.
+            raise
+    request.micro_batches = 0
+    return received_plan(client._call(client._stub.Plan, request).plan)

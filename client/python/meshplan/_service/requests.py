@@ -1,0 +1,233 @@
+"""Python's arguments as the API's requests. The server checks all that a request can carry."""
+
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from meshplan._errors import InvalidRequest, suggestion
+from meshplan._formats import cluster_file, files
+from meshplan._formats.graph import Graph
+from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, layout_pb2, plan_pb2, planner_pb2
+
+Cluster = files.StrPath | cluster_pb2.Cluster
+Precision = str | layout_pb2.Precision
+Pins = Mapping[str, Mapping[str, str | bool]]
+
+_STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
+_KEEP_MODES = {
+    "all": plan_pb2.KEEP_MODE_ALL,
+    "matmul": plan_pb2.KEEP_MODE_MATMUL,
+    "attention": plan_pb2.KEEP_MODE_ATTENTION,
+    "input": plan_pb2.KEEP_MODE_INPUT,
+}
+
+
+def analyze_request(graph: Graph | str, device: str) -> planner_pb2.AnalyzeRequest:
+    return planner_pb2.AnalyzeRequest(**_graph_field(graph), device=text("device", device))
+
+
+def plan_request(
+    graph: Graph | str,
+    cluster: Cluster,
+    *,
+    mesh: Iterable[int] | None = None,
+    pins: Pins | None = None,
+    measure: bool = False,
+    host_memory: float | str | None = None,
+    **shared: Any,
+) -> planner_pb2.PlanRequest:
+    request = planner_pb2.PlanRequest(
+        **_graph_field(graph),
+        **_cluster_field("cluster", cluster),
+        **_shared_fields(**shared),
+        view=planner_pb2.PLAN_VIEW_FULL,
+        measure=bool(measure),
+    )
+    if mesh is not None:
+        if isinstance(mesh, str | bytes) or not isinstance(mesh, Iterable):
+            raise InvalidRequest(f"mesh must be the sizes of its axes, as in (2, 4), not {mesh!r}")
+        request.mesh.extend([_count("each size in mesh", size) for size in mesh])
+    if isinstance(host_memory, str):
+        request.host_memory = text("host_memory", host_memory)
+    elif host_memory is not None:
+        request.host_memory = str(int(_number("host_memory", host_memory, 1, 1e18)))
+    if pins is not None:
+        request.pins.extend([_pin(*pin) for pin in _mapping("pins", pins).items()])
+    return request
+
+
+def fit_request(
+    graph: Graph | str, device: Cluster, devices_per_node: int, max_devices: int, **shared: Any
+) -> planner_pb2.FitRequest:
+    return planner_pb2.FitRequest(
+        **_graph_field(graph),
+        **_cluster_field("device", device),
+        **_shared_fields(**shared),
+        devices_per_node=_count("devices_per_node", devices_per_node),
+        max_devices=_count("max_devices", max_devices),
+    )
+
+
+def layout_message(layout: object) -> layout_pb2.StandardLayout:
+    if isinstance(layout, layout_pb2.StandardLayout):
+        return layout
+    if not isinstance(layout, Mapping):
+        raise InvalidRequest(
+            f'layout must be a mapping, as in {{"dp": 4, "tp": 2}}, not {layout!r}'
+        )
+    message = layout_pb2.StandardLayout()
+    known = message.DESCRIPTOR.fields_by_name
+    for key, value in layout.items():
+        field = f"layout.{key}"
+        if key not in known:
+            raise InvalidRequest(f"{field} is unknown; {suggestion(str(key), known)}")
+        if value is None:
+            continue
+        default = getattr(message, key)
+        if isinstance(default, bool):
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
+        elif isinstance(default, str):
+            value = text(field, str(value) if key == "reduce_dtype" else value)  # A torch.dtype.
+        elif key in ("zero", "micro_batch") and value == 0:
+            continue
+        else:
+            value = _count(field, value)
+        setattr(message, key, value)
+    return message
+
+
+def run_report(
+    plan_id: str,
+    run_id: str,
+    step_seconds: float | None,
+    peak_bytes: int | None,
+    out_of_memory: bool,
+) -> catalog_pb2.ReportRunRequest:
+    run = catalog_pb2.Run(run_id=text("run_id", run_id), out_of_memory=bool(out_of_memory))
+    if step_seconds is not None:
+        run.step_seconds = _number("step_seconds", step_seconds, 1e-9, 1e18)
+    if peak_bytes is not None:
+        run.peak_bytes = int(_number("peak_bytes", peak_bytes, 1, 2**63))
+    return catalog_pb2.ReportRunRequest(plan_id=text("plan_id", plan_id), run=run)
+
+
+def labels_of(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(labels, Mapping | None):
+        raise InvalidRequest(f'labels must be a mapping, as in {{"team": "a"}}, not {labels!r}')
+    return {
+        text("a label's name", name): text(f"the label {name!r}", value)
+        for name, value in (labels or {}).items()
+    }
+
+
+def text(field: str, value: object) -> str:
+    # Bytes of a command line that are not UTF-8 arrive as surrogates, which protobuf refuses.
+    if not isinstance(value, str) or any("\ud800" <= each <= "\udfff" for each in value):
+        raise InvalidRequest(f"{field} must be a string of valid Unicode, not {value!r}")
+    return value
+
+
+def graph_proto(graph: object) -> graph_pb2.Graph:
+    if not isinstance(graph, Graph):
+        raise InvalidRequest(
+            f"graph must come from meshplan.capture or Graph.load, but is a {type(graph).__name__}"
+        )
+    return graph.proto
+
+
+def is_fingerprint(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", value) is not None
+
+
+def _graph_field(graph: object) -> dict[str, Any]:
+    return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": graph_proto(graph)}
+
+
+def _cluster_field(field: str, cluster: object) -> dict[str, Any]:
+    if isinstance(cluster, cluster_pb2.Cluster):
+        return {"custom_cluster": cluster}
+    if cluster_file.is_path(cluster):
+        return {"custom_cluster": cluster_file.read(cluster)}
+    return {field: text(field, cluster)}
+
+
+def _shared_fields(
+    *,
+    memory_budget: float | str | None = None,
+    optimizer: str = "adamw",
+    precision: Precision | None = None,
+    micro_batches: int | None = None,
+    per_micro_batch: bool = False,
+    target: str | None = None,
+    time_limit: float | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Those that `PlanRequest` and `FitRequest` both have."""
+    fields: dict[str, Any] = {
+        "optimizer": text("optimizer", optimizer),
+        "labels": labels_of(labels),
+        "per_micro_batch": bool(per_micro_batch),
+    }
+    if isinstance(memory_budget, str):
+        fields["memory_budget"] = text("memory_budget", memory_budget)
+    elif memory_budget is not None:
+        fields["memory_budget_bytes"] = int(_number("memory_budget", memory_budget, 1, 2**63))
+    if isinstance(precision, layout_pb2.Precision):
+        fields["custom_precision"] = precision
+    elif precision is not None:
+        fields["precision"] = text("precision", precision)
+    if micro_batches is not None:
+        fields["micro_batches"] = _count("micro_batches", micro_batches)
+    if target is not None:
+        fields["target"] = text("target", target)
+    if time_limit is not None:
+        fields["time_limit"] = _number("time_limit", time_limit, 1e-9, 1e18)
+    return fields
+
+
+def _number(field: str, value: Any, low: float, end: float) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and value > 0):
+        raise InvalidRequest(f"{field} must be a positive number, not {value!r}")
+    if not low <= value < end:
+        raise InvalidRequest(f"{field} is {value}, but must be from {low:g} to below {end:.4g}")
+    return value
+
+
+def _count(field: str, value: Any) -> int:
+    if _number(field, value, 1, 2**31) != int(value):
+        raise InvalidRequest(f"{field} must be a whole number, not {value!r}")
+    return int(value)
+
+
+def _mapping(field: str, value: object) -> Mapping[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise InvalidRequest(
+            f'{field} must be a mapping, as in pins={{"*.mlp": {{"keep": "input"}}}}, not {value!r}'
+        )
+    return value
+
+
+def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
+    pin = planner_pb2.Pin(pattern=text("a pin's pattern", pattern))
+    for key, value in _mapping(f"pin {pattern!r}", choices).items():
+        field = f"pin {pattern!r}: {key}"
+        if key in ("placement", "input", "queries"):
+            setattr(pin, key, text(field, value))
+        elif key in ("storage", "keep"):
+            known: Mapping[str, int] = _STORAGES if key == "storage" else _KEEP_MODES
+            if text(field, value).lower() not in known:
+                raise InvalidRequest(f"{field} is {value!r}, but must be one of {', '.join(known)}")
+            setattr(pin, key, known[value.lower()])
+        elif key == "offload":
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
+            pin.offload = value
+        else:
+            raise InvalidRequest(
+                f"{field} is unknown; a pin has placement, storage, keep, offload, input "
+                "and queries"
+            )
+    return pin
