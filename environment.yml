@@ -28,6 +28,7 @@ dependencies:
   - pyyaml
   - rich
   - safetensors
+  - tenacity
   # Build
   - cxx-compiler
   - cmake>=3.28
@@ -58,3 +59,5 @@ dependencies:
   - mypy
   - types-protobuf
   - types-pyyaml
+  - pip:
+      - import-linter==2.*

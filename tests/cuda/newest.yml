@@ -20,5 +20,6 @@ dependencies:
       - pytest-xdist
       - pyyaml
       - rich
+      - tenacity
       - timm
       - transformers==5.17.*

@@ -60,7 +60,8 @@ def test_the_packages_agree_with_the_server_the_client_and_the_environment():
     assert (
         versions(whole["dependencies"]).keys() == versions(client["dependencies"]).keys() == needed
     )
-    environment = versions(yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"])
+    listed = yaml.safe_load((ROOT / "environment.yml").read_text())["dependencies"]
+    environment = versions(spec for spec in listed if isinstance(spec, str))  # Without pip's.
     for name, number in (run | host).items():
         assert environment.get(name) == number, name
 

@@ -117,3 +117,10 @@ def _finish_sum(op: OpOverload, args: Sequence[Any]) -> bool:
     own_part(tensor).copy_(own_part(summed))
     take_placements(tensor, summed)
     return True
+
+
+def distribution(tensor: Tensor) -> object:
+    """A key that is equal for DTensors whose ranks hold the same elements. None for any other."""
+    if not isinstance(tensor, DTensor):
+        return None
+    return tensor.shape, tensor.device_mesh, tensor.placements

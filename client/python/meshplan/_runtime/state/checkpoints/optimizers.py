@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from meshplan._errors import require, some_of
 from meshplan._model.slices import TensorSlices
+from meshplan._runtime.parameters.dtensors import distribution
 from meshplan._runtime.parameters.weights import Stored
-from meshplan._runtime.state.checkpoints.parts import Entries, layout
-from meshplan._runtime.state.checkpoints.storage import Saved
+from meshplan._runtime.state.checkpoints.storage import Entries, Saved
 
 # In PyTorch's optimizers these are plain tensors, even beside a parameter of their shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -99,7 +99,7 @@ class OptimizerState:
         for field, value in self._state(name).items():
             key = f"{self._prefix}.state.{name}.{field}"
             if isinstance(value, DTensor):
-                if layout(value) != layout(stored.tensor):
+                if distribution(value) != distribution(stored.tensor):
                     yield key, value
                 elif stored.shard.is_first:
                     yield key, stored.shard.of(value)

@@ -1,6 +1,6 @@
 """The parts of a checkpoint: the model's tensors, its extra state, and other objects."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -13,10 +13,9 @@ from torch.utils import _pytree as pytree
 from meshplan._distributed import ranks
 from meshplan._errors import require, some_of
 from meshplan._model.slices import TensorSlices
+from meshplan._runtime.parameters.dtensors import distribution
 from meshplan._runtime.parameters.weights import Stored
-from meshplan._runtime.state.checkpoints.storage import Saved
-
-Entries = Iterator[tuple[str, Any]]
+from meshplan._runtime.state.checkpoints.storage import Entries, Saved
 
 
 class Part(Protocol):
@@ -62,7 +61,7 @@ class Stateful:
         )
         self.prefix, self._owner, self._state = prefix, owner, owner.state_dict()
         self._is_writer = ranks.rank() == writer
-        self._shards = {layout(stored.tensor): stored.shard for stored in model.values()}
+        self._shards = {distribution(stored.tensor): stored.shard for stored in model.values()}
         data = {id(stored.held.tensor): stored.tensor for stored in model.values()}
         self.tensors = {
             self._key(path): data.get(id(leaf), leaf)
@@ -71,14 +70,14 @@ class Stateful:
         }
         self._spread = {key: x for key, x in self.tensors.items() if isinstance(x, DTensor)}
         for key, tensor in self._spread.items():
-            require(layout(tensor) in self._shards, f"{key} is laid out as no parameter is")
+            require(distribution(tensor) in self._shards, f"{key} is laid out as no parameter is")
 
     def entries(self) -> Entries:
         if self._is_writer:
             yield self.prefix, pytree.tree_map_only(Tensor, lambda _: None, self._state)
         for key, tensor in self.tensors.items():
             if key in self._spread:
-                if (shard := self._shards[layout(tensor)]).is_first:
+                if (shard := self._shards[distribution(tensor)]).is_first:
                     yield key, shard.of(tensor)
             elif self._is_writer:
                 require(not tensor.is_meta, f"{key} is on the meta device, and has no values")
@@ -96,7 +95,7 @@ class Stateful:
             if (key := self._key(path)) not in saved.tensors:
                 return leaf
             if (own := self._spread.get(key)) is not None:
-                entries[key] = self._shards[layout(own)].of(leaf := torch.zeros_like(own))
+                entries[key] = self._shards[distribution(own)].of(leaf := torch.zeros_like(own))
             else:
                 # An object may keep what it is given, so that goes where its own tensor is.
                 now = self.tensors.get(key)
@@ -148,11 +147,3 @@ class ExtraStates:
     def _expected(self, saved: Saved) -> list[Stateful]:
         """Version 0.1 saved neither checksums nor extra state."""
         return self._parts if saved.has_checksums else []
-
-
-def layout(tensor: Tensor) -> object:
-    return (
-        (tensor.shape, tensor.device_mesh, tensor.placements)
-        if isinstance(tensor, DTensor)
-        else None
-    )

@@ -31,6 +31,8 @@ from meshplan._model.slices import TensorSlices
 from meshplan._runtime.state.checkpoints import checksums, folders
 from meshplan._runtime.state.pretrained import staging
 
+Entries = Iterator[tuple[str, Any]]  # What a rank writes, by key.
+
 
 def rank_count() -> int:
     return dist.get_world_size() if has_peers() else 1
