@@ -14,10 +14,10 @@ add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-missing-field-initializ
                     -Wno-dangling-else -ffp-contract=off)
 include_directories(${PROJECT_SOURCE_DIR})
 
-# Reading headers is most of the time to compile and to lint, so a target's files do it in batches.
+# Reading headers is most of the time to compile and to lint, so a folder's files do it together.
 # Their unnamed namespaces then share one scope.
 set(CMAKE_UNITY_BUILD ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 15)
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON) # So that ccache serves every checkout.
 
 # Under pip, the libraries are those of Python's conda environment, wherever the programs end up.
@@ -30,10 +30,31 @@ endif()
 
 find_package(absl CONFIG REQUIRED)
 
+# meshplan_library(FOLDER [USES folder...] [LINKS target...] SOURCES file...)
+#
+# The target of one folder: that of core/planner/cost is meshplan_planner_cost. It can use only
+# folders that came before it, so none depends upward and there is no cycle. tests/test_layers.py
+# holds its includes to the same list.
+function(meshplan_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;LINKS;SOURCES")
+  set(targets ${folder} ${arg_USES})
+  list(TRANSFORM targets REPLACE "^core/" "")
+  list(TRANSFORM targets REPLACE / _)
+  list(TRANSFORM targets PREPEND meshplan_)
+  list(POP_FRONT targets name)
+  foreach(used IN LISTS targets)
+    if(NOT TARGET ${used})
+      message(FATAL_ERROR "${folder} uses ${used}, which does not come before it")
+    endif()
+  endforeach()
+  list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/${folder}/)
+  add_library(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PUBLIC ${targets} ${arg_LINKS})
+endfunction()
+
 option(MESHPLAN_GPU_CHECK "Build only meshplan-gpu-check, which needs just Abseil and LibTorch")
 if(MESHPLAN_GPU_CHECK)
-  add_subdirectory(core/graph)
-  add_subdirectory(core/analysis)
+  add_subdirectory(core)
   add_subdirectory(tests/devices)
   return()
 endif()

@@ -32,45 +32,51 @@ target_include_directories(meshplan_server_proto SYSTEM PUBLIC ${generated})
 target_compile_options(meshplan_server_proto PRIVATE -w -O0) # These only wrap the API's messages.
 target_link_libraries(meshplan_server_proto PUBLIC meshplan_proto gRPC::grpc++)
 
-add_library(meshplan_convert convert/analysis.cc convert/graph.cc convert/measurement.cc
-            convert/options.cc convert/plan.cc convert/program.cc)
-target_link_libraries(meshplan_convert PUBLIC meshplan_planner meshplan_server_proto)
-
-add_library(meshplan_rpc rpc/listener.cc rpc/security.cc rpc/status.cc)
-target_link_libraries(meshplan_rpc PUBLIC meshplan_graph meshplan_server_proto OpenSSL::Crypto
-                      absl::flags_parse absl::log absl::log_initialize utf8_range::utf8_validity)
-
-# The front end. Each of these folders depends only on those before it.
-add_library(
-  meshplan_front
-  base/log.cc
-  store/ledger.cc store/postgres.cc store/records.cc store/schema.cc store/sqlite.cc
-  fleet/fleet.cc fleet/remote_worker.cc fleet/worker.cc fleet/worker_pool.cc fleet/worker_process.cc
-  jobs/admission.cc jobs/answer.cc jobs/board.cc jobs/computation.cc jobs/fit.cc
-  jobs/measurements.cc jobs/request.cc jobs/results.cc jobs/scheduler.cc jobs/wire.cc
-  front/authenticator.cc front/catalog_routes.cc front/operation_routes.cc front/planning_routes.cc
-  front/router.cc front/server.cc front/tokens.cc front/watchers.cc)
-target_link_libraries(
-  meshplan_front PUBLIC meshplan_convert meshplan_rpc gRPC::grpc++_reflection PostgreSQL::PostgreSQL
-                        prometheus-cpp::pull SQLite3::SQLite3)
-
+meshplan_library(server/base USES core/base SOURCES log.cc
+                 LINKS absl::log absl::log_initialize meshplan_server_proto OpenSSL::Crypto
+                       prometheus-cpp::pull)
+meshplan_library(server/rpc USES core/base SOURCES listener.cc security.cc status.cc
+                 LINKS absl::flags_parse absl::log absl::log_initialize meshplan_server_proto
+                       OpenSSL::Crypto utf8_range::utf8_validity)
+meshplan_library(server/convert USES core/planner LINKS meshplan_server_proto
+                 SOURCES analysis.cc graph.cc measurement.cc options.cc plan.cc program.cc)
+meshplan_library(server/store USES server/base LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
+                 SOURCES ledger.cc postgres.cc records.cc schema.cc sqlite.cc)
+meshplan_library(server/fleet USES core/runner server/base server/rpc
+                 SOURCES fleet.cc remote_worker.cc worker.cc worker_pool.cc worker_process.cc)
+meshplan_library(server/requests USES server/convert server/rpc server/store
+                 SOURCES answer.cc fit.cc measurements.cc request.cc results.cc wire.cc)
+meshplan_library(server/jobs USES server/fleet server/requests
+                 SOURCES admission.cc board.cc computation.cc scheduler.cc)
+meshplan_library(server/front USES server/jobs LINKS gRPC::grpc++_reflection
+                 SOURCES authenticator.cc catalog_routes.cc operation_routes.cc planning_routes.cc
+                         router.cc server.cc tokens.cc watchers.cc)
 add_executable(meshplan-server front/main.cc)
 target_compile_definitions(meshplan-server PRIVATE MESHPLAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(meshplan-server PRIVATE meshplan_front)
+target_link_libraries(meshplan-server PRIVATE meshplan_server_front)
 
-add_executable(meshplan-worker worker/confine.cc worker/main.cc)
-target_link_libraries(meshplan-worker PRIVATE meshplan_analysis meshplan_convert meshplan_rpc)
-get_target_property(abilities meshplan_analysis INTERFACE_COMPILE_DEFINITIONS)
-if(MESHPLAN_FAKE_DEVICE IN_LIST abilities)
+meshplan_library(server/worker SOURCES confine.cc
+                 USES core/meta_info core/torch/measure server/base server/convert server/rpc)
+add_executable(meshplan-worker worker/main.cc)
+target_link_libraries(meshplan-worker PRIVATE meshplan_server_worker)
+if(TARGET meshplan_torch)
   target_sources(meshplan-worker PRIVATE worker/simulate.cc)
+  target_link_libraries(meshplan-worker PRIVATE meshplan_torch)
 endif()
 
 find_package(RapidJSON CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
-add_library(meshplan_solve solve/chain_problem.cc solve/inflating_stream.cc solve/strategy_problem.cc)
-target_link_libraries(meshplan_solve PUBLIC meshplan_checkpoint meshplan_strategies
-                      PRIVATE RapidJSON ZLIB::ZLIB)
+meshplan_library(server/solve/model USES core/solver LINKS absl::int128
+                 SOURCES model.cc moments.cc problem.cc reduction.cc substitution.cc timeline.cc)
+meshplan_library(server/solve/search USES server/solve/model
+                 SOURCES branching.cc candidate.cc exhaustive.cc incumbent.cc neighborhood.cc
+                         relaxation.cc residual.cc searcher.cc solve.cc)
+foreach(target meshplan_server_solve_model meshplan_server_solve_search)
+  target_compile_options(${target} PRIVATE -O3)
+endforeach()
+meshplan_library(server/solve USES core/recompute server/solve/search LINKS RapidJSON ZLIB::ZLIB
+                 SOURCES chain_problem.cc inflating_stream.cc strategy_problem.cc)
 add_executable(meshplan-solve solve/main.cc)
-target_link_libraries(meshplan-solve PRIVATE meshplan_solve)
+target_link_libraries(meshplan-solve PRIVATE meshplan_server_solve)
 
 add_dependencies(programs meshplan-server meshplan-solve meshplan-worker)

@@ -9,7 +9,7 @@
 
 #include <optional>
 
-#include "core/graph/trace.h"
+#include "core/runner/work.h"
 
 namespace meshplan {
 

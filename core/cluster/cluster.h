@@ -1,13 +1,12 @@
+// The hardware that a plan is for: a device's figures, the links between devices, and how many
+// there are.
+
 #ifndef MESHPLAN_CORE_CLUSTER_CLUSTER_H_
 #define MESHPLAN_CORE_CLUSTER_CLUSTER_H_
 
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 
-#include "absl/status/statusor.h"
-#include "core/graph/placement.h"
 #include "core/graph/tensor_type.h"
 
 namespace meshplan {
@@ -63,23 +62,6 @@ struct Cluster {
     return device.type == DeviceType::kCpu ? 0 : host_memory_bytes / devices_per_node;
   }
 };
-
-// One device of a preset such as "h100-80gb", with its links. Errors here and below name the
-// request's field.
-absl::StatusOr<Cluster> PresetCluster(std::string_view field, std::string_view name);
-absl::StatusOr<Device> PresetDevice(std::string_view name);
-
-// The preset for a GPU that its driver calls `hardware`, such as "NVIDIA H100 80GB HBM3".
-std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_bytes);
-
-// Reads "PRESET:NODESxDEVICES", such as "h100-80gb:8x8".
-absl::StatusOr<Cluster> ParseCluster(std::string_view text);
-
-// Checks that counts and rates are positive and finite.
-absl::Status ValidateCluster(const Cluster& cluster);
-
-// Checks that the mesh has exactly the cluster's devices.
-absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes = 1);
 
 }  // namespace meshplan
 

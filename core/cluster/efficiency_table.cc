@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
+#include "core/base/status.h"
 #include "core/cluster/presets.h"
-#include "core/graph/status.h"
 
 namespace meshplan {
 namespace {

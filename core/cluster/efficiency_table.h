@@ -15,8 +15,10 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
 #include "core/cluster/cluster.h"
-#include "core/graph/trace.h"
+#include "core/graph/placement.h"
+#include "core/runner/work.h"
 
 namespace meshplan {
 

@@ -9,7 +9,7 @@
 #define MESHPLAN_CORE_CLUSTER_KERNEL_TIME_H_
 
 #include "core/cluster/cluster.h"
-#include "core/graph/trace.h"
+#include "core/runner/work.h"
 
 namespace meshplan {
 

@@ -68,7 +68,7 @@ KernelTime Timing::TimeOf(const Kernel& traced) const {
     time.seconds *= kFusedTraffic;
   }
   time.seconds += MemorySeconds(kernel.extra_bytes) + LaunchSeconds(device(), kernel.launches);
-  time.seconds *= kernel.pace.scale;
+  time.seconds *= kernel.time_scale.scale;
   return time;
 }
 

@@ -1,10 +1,12 @@
+// The time model: how many seconds kernels, collectives and copies keep one device busy. It knows
+// no order of work, and so nothing of what overlaps; core/planner/cost adds that.
+
 #ifndef MESHPLAN_CORE_CLUSTER_TIMING_H_
 #define MESHPLAN_CORE_CLUSTER_TIMING_H_
 
 #include "core/cluster/cluster.h"
 #include "core/cluster/kernel_time.h"
 #include "core/graph/placement.h"
-#include "core/graph/trace.h"
 
 namespace meshplan {
 
@@ -32,7 +34,7 @@ class Timing {
   const Device& device() const { return cluster_.device; }
   const Kernels& kernels() const { return kernels_; }
 
-  // On the device, with its launches and at its pace.
+  // On the device, with its launches and times its measured scale.
   KernelTime TimeOf(const Kernel& kernel) const;
   double Seconds(const Kernel& kernel) const { return TimeOf(kernel).seconds; }
 

@@ -1,3 +1,5 @@
+// A short way to write a node's arguments in C++: `{Value{x}, 2, {"dtype", DType::kFloat32}}`.
+
 #ifndef MESHPLAN_CORE_GRAPH_ARG_H_
 #define MESHPLAN_CORE_GRAPH_ARG_H_
 

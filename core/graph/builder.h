@@ -1,3 +1,11 @@
+// Makes a valid graph from parts that refer to each other by name.
+//
+//   GraphBuilder builder;
+//   builder.AddInput({.value = builder.Value("x"), .type = {.shape = {4, 8}}});
+//   builder.AddNode({.name = "y", .op = "aten.relu", .args = {builder.Operand("x")}});
+//   builder.AddOutput("y");
+//   absl::StatusOr<Graph> graph = std::move(builder).Build();
+
 #ifndef MESHPLAN_CORE_GRAPH_BUILDER_H_
 #define MESHPLAN_CORE_GRAPH_BUILDER_H_
 
@@ -13,13 +21,6 @@
 
 namespace meshplan {
 
-// Makes a valid graph from parts that refer to each other by name.
-//
-//   GraphBuilder builder;
-//   builder.AddInput({.value = builder.Value("x"), .type = {.shape = {4, 8}}});
-//   builder.AddNode({.name = "y", .op = "aten.relu", .args = {builder.Operand("x")}});
-//   builder.AddOutput("y");
-//   absl::StatusOr<Graph> graph = std::move(builder).Build();
 class GraphBuilder {
  public:
   // The value of this name, whether or not anything defines it yet.

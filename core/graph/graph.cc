@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 namespace {

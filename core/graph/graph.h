@@ -1,3 +1,14 @@
+// A forward pass as a list of calls of PyTorch's ATen operators. It has no weights and no code.
+//
+//     inputs   x, weight
+//     nodes    h = aten.linear(x, weight)
+//              loss = aten.sum(h)
+//     outputs  loss
+//
+// Only the inputs have types. Those of all other values come from running the graph, which gives a
+// `Trace`. The same struct holds a user's model, with global shapes, and the pieces of a program,
+// with one device's shapes and explicit collectives.
+
 #ifndef MESHPLAN_CORE_GRAPH_GRAPH_H_
 #define MESHPLAN_CORE_GRAPH_GRAPH_H_
 

@@ -1,3 +1,5 @@
+// Bytes that are equal exactly when the things that were added are, for finding repeats.
+
 #ifndef MESHPLAN_CORE_GRAPH_KEY_H_
 #define MESHPLAN_CORE_GRAPH_KEY_H_
 
@@ -11,7 +13,6 @@
 
 namespace meshplan {
 
-// Bytes that are equal exactly when the things that were added are, for finding repeats.
 class Key {
  public:
   Key& Add(int64_t number);

@@ -60,4 +60,9 @@ std::string ShardingSpec(const Placement& placement, int rank) {
   return spec;
 }
 
+bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size) {
+  return a.dim != b.dim || b.blocks % (a.blocks * a_size) == 0 ||
+         a.blocks % (b.blocks * b_size) == 0;
+}
+
 }  // namespace meshplan

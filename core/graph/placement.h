@@ -1,3 +1,9 @@
+// How a tensor lies on a mesh of devices, and the collectives that change that.
+//
+// A placement says for each axis of the mesh what its devices hold, of the value and of its
+// gradient. The matrix (rows, columns) on a 2x4 mesh with the placement {shard rows, shard columns}
+// leaves each device (rows / 2, columns / 4). A split always divides its dimension evenly.
+
 #ifndef MESHPLAN_CORE_GRAPH_PLACEMENT_H_
 #define MESHPLAN_CORE_GRAPH_PLACEMENT_H_
 
@@ -36,6 +42,9 @@ struct Split {
 
   auto operator<=>(const Split&) const = default;
 };
+
+// Whether two splits, over `a_size` and `b_size` devices, can hold at once.
+bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size);
 
 // What the devices along one mesh axis hold of a value and of its gradient.
 struct AxisPlacement {

@@ -1,3 +1,6 @@
+// The type of a tensor: its element type, shape and strides. Shapes and strides count elements, and
+// only functions named `bytes` count bytes.
+
 #ifndef MESHPLAN_CORE_GRAPH_TENSOR_TYPE_H_
 #define MESHPLAN_CORE_GRAPH_TENSOR_TYPE_H_
 

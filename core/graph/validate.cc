@@ -6,7 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 namespace {

@@ -1,3 +1,6 @@
+// The checks that a graph passes before anything else reads it. All other code may then assume that
+// values are defined before they are read, and that no input's size overflows 64 bits.
+
 #ifndef MESHPLAN_CORE_GRAPH_VALIDATE_H_
 #define MESHPLAN_CORE_GRAPH_VALIDATE_H_
 

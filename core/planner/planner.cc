@@ -4,17 +4,18 @@
 #include <memory>
 #include <utility>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/cluster/validate.h"
 #include "core/graph/validate.h"
-#include "core/planner/advice.h"
-#include "core/planner/arrangements.h"
-#include "core/planner/device_memory.h"
-#include "core/planner/free_search.h"
-#include "core/planner/pins.h"
-#include "core/planner/residence.h"
-#include "core/planner/standard.h"
-#include "core/planner/target_search.h"
-#include "core/planner/workload.h"
+#include "core/planner/constraints/pins.h"
+#include "core/planner/constraints/residence.h"
+#include "core/planner/constraints/workload.h"
+#include "core/planner/search/device_memory.h"
+#include "core/planner/search/free_search.h"
+#include "core/planner/space/arrangements.h"
+#include "core/planner/standard/advice.h"
+#include "core/planner/standard/standard_planner.h"
+#include "core/planner/standard/target_search.h"
 
 namespace meshplan {
 namespace {
@@ -24,12 +25,12 @@ constexpr int kMaxSearchedAxes = 3;  // The search's work grows exponentially wi
 // The plan of a standard layout, given or found for a target, and what a free one would gain.
 absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& deadline) {
   const PlanOptions& options = workload.options();
-  Estimator estimator(workload);
+  StandardPlanner standard(workload);
   const auto search = [&](int64_t limit) -> absl::StatusOr<Plan> {
     ASSIGN_OR_RETURN(
         const StandardLayout layout,
-        options.layout ? *options.layout : SearchTarget(workload, estimator, limit, deadline));
-    return estimator.MakePlan(layout, limit);
+        options.layout ? *options.layout : SearchTarget(workload, standard, limit, deadline));
+    return standard.MakePlan(layout, limit);
   };
   ASSIGN_OR_RETURN(Plan plan, FitDevice(workload, budget, search));
   if (!options.advise) return plan;
@@ -37,7 +38,7 @@ absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& 
   if (options.layout) {
     plan.advice =
         Advise(plan, workload.whole().rows.count / options.layout->dp / options.layout->fsdp,
-               estimator, deadline);
+               standard, deadline);
   }
   return plan;
 }

@@ -1,11 +1,13 @@
+// The planner's entry point: from a graph and a cluster to a plan. docs/search.md describes the
+// search.
+
 #ifndef MESHPLAN_CORE_PLANNER_PLANNER_H_
 #define MESHPLAN_CORE_PLANNER_PLANNER_H_
 
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
-#include "core/graph/runner.h"
-#include "core/planner/infeasible.h"
-#include "core/planner/plan.h"
+#include "core/plan/plan.h"
+#include "core/runner/runner.h"
 
 namespace meshplan {
 

@@ -3,8 +3,6 @@
 #include <optional>
 #include <utility>
 
-#include "core/sharding/strategy.h"
-
 namespace meshplan {
 namespace {
 

@@ -1,3 +1,6 @@
+// How a value gets from the placement in which it is made to the one in which it is read. A split
+// one that is read whole takes an all-gather, and its gradient a reduce-scatter.
+
 #ifndef MESHPLAN_CORE_SHARDING_CONVERSION_H_
 #define MESHPLAN_CORE_SHARDING_CONVERSION_H_
 

@@ -1,3 +1,6 @@
+// Appends the nodes that stand for one node of a model. They are in its module and its grad mode,
+// and are named after it, not uniquely.
+
 #ifndef MESHPLAN_CORE_SHARDING_EMITTER_H_
 #define MESHPLAN_CORE_SHARDING_EMITTER_H_
 
@@ -8,8 +11,6 @@
 
 namespace meshplan {
 
-// Appends the nodes that stand for one node of a model. They are in its module and its grad mode,
-// and are named after it, not uniquely.
 class Emitter {
  public:
   Emitter(Graph& graph, const Node& origin)

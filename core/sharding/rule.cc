@@ -8,7 +8,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 namespace {

@@ -1,3 +1,6 @@
+// Factor rules, from which every way to split an op follows. A rule only names the op's loops, as
+// an einsum does, and knows no mesh.
+
 #ifndef MESHPLAN_CORE_SHARDING_RULE_H_
 #define MESHPLAN_CORE_SHARDING_RULE_H_
 

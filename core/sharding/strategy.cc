@@ -106,11 +106,6 @@ void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placem
 
 }  // namespace
 
-bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size) {
-  return a.dim != b.dim || b.blocks % (a.blocks * a_size) == 0 ||
-         a.blocks % (b.blocks * b_size) == 0;
-}
-
 std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> blocks,
                                  const Mesh& mesh, bool pass_partial_gradients) {
   Shape sizes;

@@ -1,3 +1,6 @@
+// The ways to run one node on a mesh, derived from its factor rule. For `a b, b c -> a c` on one
+// axis they are: split nothing, split a, split c, or split b and leave a partial sum.
+
 #ifndef MESHPLAN_CORE_SHARDING_STRATEGY_H_
 #define MESHPLAN_CORE_SHARDING_STRATEGY_H_
 
@@ -42,9 +45,6 @@ Strategy StrategyFollowing(const Rule& rule, absl::Span<const Placement> operand
 // each dimension.
 std::vector<Placement> Placements(const Shape& shape, const std::vector<BlockCounts>& blocks,
                                   const Mesh& mesh);
-
-// Whether two splits, over `a_size` and `b_size` devices, can hold at once.
-bool AreDisjoint(const Split& a, int a_size, const Split& b, int b_size);
 
 }  // namespace meshplan
 

@@ -6,10 +6,10 @@
 #include <tuple>
 #include <utility>
 
+#include "core/base/tuning.h"
+
 namespace meshplan {
 namespace {
-
-constexpr int kMeshWidth = 64;
 
 void KeepMore(Cost& cost, double times) { cost.resident += times * cost.kept; }
 
@@ -164,19 +164,20 @@ std::optional<Solution> PipelineSearch::FastestOn(int mesh, absl::Span<const int
     chain.stages.push_back(kind->second);
   }
   chain.subproblems.resize(kinds.size());
-  Mixer mixer(chain, traffic_weight_);
+  Combiner combiner(chain, traffic_weight_);
   for (int position : firsts) {
-    for (Choice& choice : search_.mixer().ChoicesOf(stages[position])) {
+    for (Choice& choice : search_.combiner().ChoicesOf(stages[position])) {
       bool agrees = true;
       for (Variable end : {kInput, kOutput}) {
         const int value = fixed(stages[position], end);
         if (value >= 0) agrees &= std::exchange(choice.values[end], 0) == value;
       }
       KeepMore(choice.cost, in_flight_[mesh] - in_flight_.front());
-      if (agrees) mixer.Add(position, std::move(choice));
+      if (agrees) combiner.Add(position, std::move(choice));
     }
   }
-  std::optional<Solution> solution = mixer.Fastest(budget, kMeshWidth).solution;
+  std::optional<Solution> solution =
+      combiner.Fastest(budget, kTuning.pipeline_combiner_width).solution;
   for (size_t i = 0; solution && i < stages.size(); ++i) {
     for (Variable end : {kInput, kOutput}) {
       if (fixed(stages[i], end) >= 0) solution->choices[i].values[end] = fixed(stages[i], end);

@@ -1,3 +1,6 @@
+// The solver for a chain that is dealt out to the meshes of a pipeline: where to cut it, and what
+// each mesh chooses within its own budget. Budgets are in bytes.
+
 #ifndef MESHPLAN_CORE_SOLVER_PIPELINE_H_
 #define MESHPLAN_CORE_SOLVER_PIPELINE_H_
 

@@ -1,3 +1,9 @@
+// A problem without its budget, solved with prices on memory instead: it minimizes its seconds plus
+// the worth of the bytes at each moment. Stages that are of one kind and pay the same prices are
+// solved once, into a matrix from input to output, and the matrices are chained.
+//
+// It refers to `problem` and to `eliminations`, which has one for each subproblem.
+
 #ifndef MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 
@@ -5,17 +11,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
-#include "core/solver/elimination.h"
-#include "core/solver/prices.h"
+#include "core/solver/primitives/elimination.h"
+#include "core/solver/primitives/prices.h"
 #include "core/solver/problem.h"
 
 namespace meshplan {
 
-// A problem without its budget, solved with prices on memory instead: it minimizes its seconds plus
-// the worth of the bytes at each moment. Stages that are of one kind and pay the same prices are
-// solved once, into a matrix from input to output, and the matrices are chained.
-//
-// It refers to `problem` and to `eliminations`, which has one for each subproblem.
 class PricedProblem {
  public:
   PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,

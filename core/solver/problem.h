@@ -1,3 +1,9 @@
+// The problem that the solver is given: a chain of stages, each with a few linked choices, to be
+// made for the least time within a limit on memory. It knows no tensors. The planner makes a stage
+// of each segment of the model.
+//
+// Times are in seconds, and memory is in bytes on one device.
+
 #ifndef MESHPLAN_CORE_SOLVER_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PROBLEM_H_
 
@@ -6,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/solver/elimination.h"
-#include "core/solver/profile.h"
+#include "core/solver/primitives/elimination.h"
+#include "core/solver/primitives/peak_tree.h"
 
 namespace meshplan {
 

@@ -8,23 +8,12 @@
 #include <tuple>
 #include <utility>
 
+#include "core/base/tuning.h"
+
 namespace meshplan {
 namespace {
 
 constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
-constexpr int kMaxSmallestMoments = 8;
-constexpr int kMaxRounds = 24;
-// The share of the bound that may be left, which grows by a factor in each round. One price settles
-// in a few rounds. Several creep for dozens, which barely change the solution.
-constexpr double kCloseEnough = 2e-4, kImpatience = 1.5;
-// Times the fair price: so high that memory decides, and so low that floats still tell times apart.
-constexpr double kHighPrice = 1e4;
-constexpr int kWidth = 128;
-
-// Limits on the proof of optimality.
-constexpr double kMaxProofBits = 120;  // The logarithm of the number of solutions.
-constexpr int kMaxProofChoices = 200'000;
-constexpr int kProofWidth = 4096;
 
 double SolutionBits(const Problem& problem) {
   double bits = 0;
@@ -53,12 +42,12 @@ Search::Search(const Problem& problem, double traffic_weight)
     : problem_(problem),
       traffic_weight_(traffic_weight),
       eliminations_(Eliminations(problem)),
-      mixer_(problem, traffic_weight),
+      combiner_(problem, traffic_weight),
       inputs_(problem.subproblems.size()),
       outputs_(problem.subproblems.size()),
       free_(SolveAt(Prices())) {}
 
-// Also gives the mixer the best of every variant between the solution's inputs and outputs.
+// Also gives the combiner the best of every variant between the solution's inputs and outputs.
 PricedProblem Search::SolveAt(const Prices& prices) {
   PricedProblem priced(problem_, eliminations_, traffic_weight_, prices);
   outcomes_.push_back({priced.best().seconds, priced.best().bytes});
@@ -70,13 +59,13 @@ PricedProblem Search::SolveAt(const Prices& prices) {
     inputs_[index].insert(input);
     outputs_[index].insert(output);
     for (int variant = 0; variant < problem_.subproblems[index].variants.size(); ++variant) {
-      mixer_.Add(stage, priced.Best(stage, variant, input, output));
+      combiner_.Add(stage, priced.Best(stage, variant, input, output));
     }
   }
   return priced;
 }
 
-// Gives the mixer ways to pass from the inputs of one solution to the outputs of another.
+// Gives the combiner ways to pass from the inputs of one solution to the outputs of another.
 void Search::AddCrossings(const PricedProblem& priced) {
   std::set<int> seen;
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
@@ -85,7 +74,7 @@ void Search::AddCrossings(const PricedProblem& priced) {
     for (int variant = 0; variant < problem_.subproblems[index].variants.size(); ++variant) {
       for (int input : inputs_[index]) {
         for (int output : outputs_[index]) {
-          mixer_.Add(stage, priced.Best(stage, variant, input, output));
+          combiner_.Add(stage, priced.Best(stage, variant, input, output));
         }
       }
     }
@@ -100,13 +89,13 @@ double Search::FairPrice() const {
 // The problem at a price that leaves the fewest bytes at `moment`.
 const PricedProblem& Search::LeastAt(Moment moment) {
   if (!least_.contains(moment)) {
-    least_.emplace(moment, SolveAt(Prices::OnlyAt(moment, kHighPrice * FairPrice())));
+    least_.emplace(moment, SolveAt(Prices::OnlyAt(moment, kTuning.high_price * FairPrice())));
   }
   return least_.at(moment);
 }
 
-// Gives the mixer the smallest choices of each subproblem for the update, and for the backward of
-// the stages that are most likely to hold the peak.
+// Gives the combiner the smallest choices of each subproblem for the update, and for the backward
+// of the stages that are most likely to hold the peak.
 void Search::AddSmallestChoices() {
   const std::vector<Choice>& choices = free_.best().choices;
   const int stages = static_cast<int>(choices.size());
@@ -117,7 +106,7 @@ void Search::AddSmallestChoices() {
   std::ranges::stable_sort(fullest, std::greater(), [&](int stage) {
     return choices[stage].cost.kept + choices[stage].cost.working;
   });
-  fullest.resize(std::min<size_t>(fullest.size(), kMaxSmallestMoments));
+  fullest.resize(std::min<size_t>(fullest.size(), kTuning.max_smallest_moments));
   for (int stage : fullest) LeastAt(BackwardOf(stage, stages));
   for (Moment moment : {0, stages}) LeastAt(moment);
   for (const PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
@@ -125,24 +114,23 @@ void Search::AddSmallestChoices() {
 
 // To solve the problem at each step of the prices would take too long, so the known outcomes stand
 // in for it.
-Search::Hope Search::MostHopeful(double budget) const {
-  constexpr int kSteps = 400;
-  constexpr double kFirstStep = 2, kLastStep = 1e-6;
-  std::vector<Profile> excesses;
+Search::DualPoint Search::MaximizeDual(double budget) const {
+  std::vector<PeakTree> excesses;
   excesses.reserve(outcomes_.size());
   for (const Outcome& outcome : outcomes_) {
     excesses.emplace_back(outcome.bytes)
         .Add({0, static_cast<Moment>(outcome.bytes.size())}, -budget);
   }
-  Prices prices(FairPrice(), kHighPrice * FairPrice());
+  Prices prices(FairPrice(), kTuning.high_price * FairPrice());
   const auto bound_of = [&](const Outcome& outcome) {
     return outcome.seconds + prices.WorthOf(outcome.bytes) - prices.total() * budget;
   };
-  Hope best;
+  DualPoint best;
   PriceSteps steps;
-  const double decay = std::pow(kLastStep / kFirstStep, 1.0 / kSteps);
-  double step = kFirstStep;
-  for (int taken = 0; taken < kSteps; ++taken, step *= decay) {
+  const double decay =
+      std::pow(kTuning.last_price_step / kTuning.first_price_step, 1.0 / kTuning.price_steps);
+  double step = kTuning.first_price_step;
+  for (int taken = 0; taken < kTuning.price_steps; ++taken, step *= decay) {
     const auto cheapest = std::ranges::min_element(outcomes_, {}, bound_of);
     if (bound_of(*cheapest) > best.bound) best = {prices, bound_of(*cheapest)};
     steps.Take(excesses[cheapest - outcomes_.begin()], step, prices);
@@ -150,23 +138,24 @@ Search::Hope Search::MostHopeful(double budget) const {
   return best;
 }
 
-// Solves the problem at the most hopeful prices, until it leaves little to hope for. Returns it at
-// those that gave the best bound, or nothing if no blend of solutions meets the budget.
+// Solves the problem at the prices that maximize the dual, until the bound can rise little more.
+// Returns it at those that gave the best bound, or nothing if no blend of solutions meets the
+// budget.
 std::optional<PricedProblem> Search::BalancePrices(double budget) {
   std::optional<PricedProblem> tightest;
-  double reached = -kInfinity, tolerance = kCloseEnough;
-  for (int round = 1;; ++round, tolerance *= kImpatience) {
-    const Hope hope = MostHopeful(budget);
+  double reached = -kInfinity, tolerance = kTuning.price_tolerance;
+  for (int round = 1;; ++round, tolerance *= kTuning.price_tolerance_growth) {
+    const DualPoint dual = MaximizeDual(budget);
     // A blend that fits would be no slower than the slowest of its parts.
-    const bool can_fit = hope.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
-    PricedProblem priced = SolveAt(hope.prices);
-    const double worth = hope.prices.total() * budget;
+    const bool can_fit = dual.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
+    PricedProblem priced = SolveAt(dual.prices);
+    const double worth = dual.prices.total() * budget;
     reached =
-        std::max(reached, priced.best().seconds + hope.prices.WorthOf(priced.best().bytes) - worth);
-    const bool is_last =
-        round == kMaxRounds || reached >= hope.bound * (1 - tolerance) - worth * kRounding;
+        std::max(reached, priced.best().seconds + dual.prices.WorthOf(priced.best().bytes) - worth);
+    const bool is_last = round == kTuning.max_price_rounds ||
+                         reached >= dual.bound * (1 - tolerance) - worth * kRounding;
     if (is_last) AddCrossings(priced);
-    if (is_last && hope.prices.size() > 1) AddSmallestChoices();
+    if (is_last && dual.prices.size() > 1) AddSmallestChoices();
     if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
       tightest.emplace(std::move(priced));
     }
@@ -175,7 +164,7 @@ std::optional<PricedProblem> Search::BalancePrices(double budget) {
 }
 
 bool Search::IsProvable() const {
-  return SolutionBits(problem_) <= kMaxProofBits &&
+  return SolutionBits(problem_) <= kTuning.max_proof_bits &&
          std::ranges::all_of(eliminations_, &Elimination::exact);
 }
 
@@ -188,11 +177,11 @@ void Search::Prove(const PricedProblem& priced, double budget, Result& result) {
   bool complete = true;
   for (int stage = 0; stage < problem_.stages.size() && complete; ++stage) {
     complete = priced.Enumerate(stage, slack, [&](Choice choice) {
-      mixer_.Add(stage, std::move(choice));
-      return ++choices < kMaxProofChoices;
+      combiner_.Add(stage, std::move(choice));
+      return ++choices < kTuning.max_proof_choices;
     });
   }
-  Mixer::Result mixed = mixer_.Fastest(budget, kProofWidth);
+  Combiner::Result mixed = combiner_.Fastest(budget, kTuning.proof_combiner_width);
   KeepFaster(result.solution, std::move(mixed.solution));
   if (complete && mixed.exact) {
     result.bound = result.solution ? result.solution->seconds : kInfinity;
@@ -206,10 +195,10 @@ Search::Result Search::Fastest(double budget) {
   } else {
     const std::optional<PricedProblem> tightest = BalancePrices(budget);
     if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
-    result.solution = mixer_.Fastest(budget, kWidth).solution;
+    result.solution = combiner_.Fastest(budget, kTuning.combiner_width).solution;
     if (!result.solution && Smallest().peak_bytes <= budget) {
       result.solution = Smallest();
-      KeepFaster(result.solution, mixer_.Fastest(budget, kWidth).solution);
+      KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
     }
     if (IsProvable()) Prove(tightest ? *tightest : free_, budget, result);
   }
@@ -231,7 +220,8 @@ Solution Search::Smallest() {
   Solution best = free_.best();
   for (double too_small = 0; best.peak_bytes - too_small > std::max(0.5, too_small * kRounding);) {
     const double budget = (too_small + best.peak_bytes) / 2;
-    if (std::optional<Solution> found = mixer_.Fastest(budget, kWidth / 4).solution) {
+    if (std::optional<Solution> found =
+            combiner_.Fastest(budget, kTuning.combiner_width / 4).solution) {
       best = *std::move(found);
     } else {
       too_small = budget;

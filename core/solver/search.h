@@ -1,18 +1,3 @@
-#ifndef MESHPLAN_CORE_SOLVER_SEARCH_H_
-#define MESHPLAN_CORE_SOLVER_SEARCH_H_
-
-#include <map>
-#include <optional>
-#include <set>
-#include <vector>
-
-#include "core/solver/elimination.h"
-#include "core/solver/mixing.h"
-#include "core/solver/priced_problem.h"
-#include "core/solver/problem.h"
-
-namespace meshplan {
-
 // Finds the fastest solution of a problem whose peak is within a budget.
 //
 // It puts prices on the bytes live at the moments that overflow, and moves them to where the lower
@@ -21,6 +6,22 @@ namespace meshplan {
 // result optimal.
 //
 // Calls build on what earlier ones found. The same calls give the same results.
+
+#ifndef MESHPLAN_CORE_SOLVER_SEARCH_H_
+#define MESHPLAN_CORE_SOLVER_SEARCH_H_
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "core/solver/combiner.h"
+#include "core/solver/priced_problem.h"
+#include "core/solver/primitives/elimination.h"
+#include "core/solver/problem.h"
+
+namespace meshplan {
+
 class Search {
  public:
   struct Result {
@@ -45,7 +46,7 @@ class Search {
   Solution Smallest();
 
   // The choices that it has met.
-  const Mixer& mixer() const { return mixer_; }
+  const Combiner& combiner() const { return combiner_; }
 
  private:
   // A solution without its choices.
@@ -54,12 +55,12 @@ class Search {
     std::vector<double> bytes;  // By moment.
   };
   // Prices, and the bound that they would give if the known outcomes were the only ones.
-  struct Hope {
+  struct DualPoint {
     Prices prices;
     double bound = -kInfinity;
   };
 
-  Hope MostHopeful(double budget) const;
+  DualPoint MaximizeDual(double budget) const;
   PricedProblem SolveAt(const Prices& prices);
   double FairPrice() const;
   const PricedProblem& LeastAt(Moment moment);
@@ -72,7 +73,7 @@ class Search {
   const Problem& problem_;
   double traffic_weight_;
   std::vector<Elimination> eliminations_;
-  Mixer mixer_;
+  Combiner combiner_;
   std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
   std::vector<Outcome> outcomes_;                // Of the same.
   PricedProblem free_;                           // With no price on memory.

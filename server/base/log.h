@@ -1,3 +1,5 @@
+// The server's log.
+
 #ifndef MESHPLAN_SERVER_BASE_LOG_H_
 #define MESHPLAN_SERVER_BASE_LOG_H_
 

@@ -1,3 +1,5 @@
+// The server's metrics, for Prometheus. docs/operating.md lists them.
+
 #ifndef MESHPLAN_SERVER_BASE_METRICS_H_
 #define MESHPLAN_SERVER_BASE_METRICS_H_
 

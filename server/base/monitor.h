@@ -1,3 +1,6 @@
+// A mutex whose holder can wait for a condition on what it guards. Abseil's would do, but
+// ThreadSanitizer cannot see into it as it is packaged. So the front end uses the standard's.
+
 #ifndef MESHPLAN_SERVER_BASE_MONITOR_H_
 #define MESHPLAN_SERVER_BASE_MONITOR_H_
 
@@ -8,8 +11,6 @@
 
 namespace meshplan {
 
-// A mutex whose holder can wait for a condition on what it guards. Abseil's would do, but
-// ThreadSanitizer cannot see into it as it is packaged. So the front end uses the standard's.
 class Monitor {
  public:
   class Lock {

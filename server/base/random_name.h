@@ -1,3 +1,5 @@
+// Names for operations, leases and the like.
+
 #ifndef MESHPLAN_SERVER_BASE_RANDOM_NAME_H_
 #define MESHPLAN_SERVER_BASE_RANDOM_NAME_H_
 

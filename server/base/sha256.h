@@ -1,3 +1,5 @@
+// The hash by which requests, graphs and tokens are known.
+
 #ifndef MESHPLAN_SERVER_BASE_SHA256_H_
 #define MESHPLAN_SERVER_BASE_SHA256_H_
 

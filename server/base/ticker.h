@@ -1,3 +1,6 @@
+// Calls a function on a thread of its own, at once and then after each pause, until it is
+// destroyed.
+
 #ifndef MESHPLAN_SERVER_BASE_TICKER_H_
 #define MESHPLAN_SERVER_BASE_TICKER_H_
 
@@ -10,8 +13,6 @@
 
 namespace meshplan {
 
-// Calls a function on a thread of its own, at once and then after each pause, until it is
-// destroyed.
 class Ticker {
  public:
   Ticker(absl::Duration pause, std::function<void()> tick)

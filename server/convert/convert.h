@@ -1,18 +1,19 @@
+// Between the API's messages and the core's structs. `FromProto` validates, and its errors name the
+// field or node. Messages that mean the same become equal by a trip through both directions.
+
 #ifndef MESHPLAN_SERVER_CONVERT_CONVERT_H_
 #define MESHPLAN_SERVER_CONVERT_CONVERT_H_
 
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
-#include "core/graph/measurement.h"
-#include "core/graph/meta_info.h"
-#include "core/graph/program.h"
 #include "core/graph/validate.h"
-#include "core/planner/plan.h"
+#include "core/plan/plan.h"
+#include "core/program/program.h"
+#include "core/runner/measurement.h"
+#include "core/runner/meta_info.h"
 #include "meshplan/v1/planner.pb.h"
 #include "server/worker/worker.pb.h"
 
-// Between the API's messages and the core's structs. `FromProto` validates, and its errors name the
-// field or node. Messages that mean the same become equal by a trip through both directions.
 namespace meshplan {
 
 // Of graphs, programs and plans.

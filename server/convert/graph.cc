@@ -6,8 +6,8 @@
 
 #include "absl/functional/overload.h"
 #include "absl/strings/str_join.h"
+#include "core/base/status.h"
 #include "core/graph/builder.h"
-#include "core/graph/status.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {

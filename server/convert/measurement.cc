@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {

@@ -6,8 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "core/cluster/units.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/base/units.h"
+#include "core/cluster/parse.h"
 #include "core/planner/planner.h"
 #include "server/convert/convert.h"
 

@@ -5,7 +5,7 @@
 #include "absl/log/log.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/fleet/remote_worker.h"
 
 namespace meshplan {

@@ -1,3 +1,6 @@
+// All of a front end's workers: those that it starts itself, and remote ones that have a device to
+// measure on.
+
 #ifndef MESHPLAN_SERVER_FLEET_FLEET_H_
 #define MESHPLAN_SERVER_FLEET_FLEET_H_
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "grpcpp/create_channel.h"
 
 namespace meshplan {

@@ -1,3 +1,5 @@
+// A worker on another machine.
+
 #ifndef MESHPLAN_SERVER_FLEET_REMOTE_WORKER_H_
 #define MESHPLAN_SERVER_FLEET_REMOTE_WORKER_H_
 

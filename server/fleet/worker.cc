@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/rpc/status.h"
 #include "server/worker/worker.grpc.pb.h"
 
@@ -12,12 +12,12 @@ namespace {
 
 constexpr int kPollsPerReport = 5;
 
-void Observe(worker::Worker::Stub& stub, const Errand& errand) {
+void Observe(worker::Worker::Stub& stub, const Dispatch& dispatch) {
   grpc::ClientContext context;
   context.set_deadline(absl::ToChronoTime(absl::Now() + absl::Milliseconds(200)));
   v1::Progress progress;
   if (stub.Observe(&context, {}, &progress).ok() && progress.phase() != v1::PHASE_UNSPECIFIED) {
-    errand.report(progress);
+    dispatch.report(progress);
   }
 }
 
@@ -31,13 +31,13 @@ absl::Status Worker::Connect(std::shared_ptr<grpc::Channel> channel, absl::Time 
   return absl::OkStatus();
 }
 
-absl::StatusOr<worker::Result> Worker::Run(const Errand& errand, absl::Duration overrun) {
+absl::StatusOr<worker::Result> Worker::Run(const Dispatch& dispatch, absl::Duration overrun) {
   worker::Worker::Stub stub(channel_);
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
   worker::Result result;
   grpc::Status answer;
-  const auto call = stub.AsyncRun(&context, errand.job, &queue);
+  const auto call = stub.AsyncRun(&context, dispatch.job, &queue);
   call->Finish(&result, &answer, /*tag=*/&answer);
   const auto is_answered = [&] {
     void* tag = nullptr;
@@ -45,18 +45,18 @@ absl::StatusOr<worker::Result> Worker::Run(const Errand& errand, absl::Duration 
     return queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + kPollInterval)) ==
            grpc::CompletionQueue::GOT_EVENT;
   };
-  const absl::Duration timeout = errand.time_limit + overrun;
+  const absl::Duration timeout = dispatch.time_limit + overrun;
   const absl::Time deadline = absl::Now() + timeout;
   for (int polls = 1; !is_answered(); ++polls) {
-    if (errand.is_cancelled || absl::Now() >= deadline) {
+    if (dispatch.is_cancelled || absl::Now() >= deadline) {
       context.TryCancel();
       Abandon();
       while (!is_answered()) continue;
-      if (errand.is_cancelled) return absl::CancelledError("the call was cancelled");
+      if (dispatch.is_cancelled) return absl::CancelledError("the call was cancelled");
       return absl::DeadlineExceededError(
           absl::StrCat("the worker was stopped after ", absl::FormatDuration(timeout)));
     }
-    if (errand.job.has_plan() && polls % kPollsPerReport == 0) Observe(stub, errand);
+    if (dispatch.job.has_plan() && polls % kPollsPerReport == 0) Observe(stub, dispatch);
   }
   const absl::Status status = FromGrpc(answer);
   if (absl::IsUnavailable(status)) return ExplainLoss();

@@ -1,3 +1,6 @@
+// The front end's side of a worker, wherever it runs. LibTorch runs only in workers, so a graph
+// that crashes it takes down one job.
+
 #ifndef MESHPLAN_SERVER_FLEET_WORKER_H_
 #define MESHPLAN_SERVER_FLEET_WORKER_H_
 
@@ -16,7 +19,7 @@ class Channel;
 namespace meshplan {
 
 // A job on its way through a worker.
-struct Errand {
+struct Dispatch {
   const worker::Job& job;
   absl::Duration time_limit;
   const std::atomic<bool>& is_cancelled;
@@ -37,8 +40,8 @@ class Worker {
   //   UNAVAILABLE         it was killed or cut off, and the message says how
   //   RESOURCE_EXHAUSTED  it reached its memory limit
   //   DEADLINE_EXCEEDED   it took `overrun` more than the time limit
-  //   CANCELLED           the errand was cancelled
-  absl::StatusOr<worker::Result> Run(const Errand& errand, absl::Duration overrun);
+  //   CANCELLED           the dispatch was cancelled
+  absl::StatusOr<worker::Result> Run(const Dispatch& dispatch, absl::Duration overrun);
 
  protected:
   static constexpr absl::Duration kPollInterval = absl::Milliseconds(20);

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/log.h"
 
 namespace meshplan {
@@ -52,24 +52,24 @@ int WorkerPool::load() const {
   return load_;
 }
 
-absl::StatusOr<worker::Result> WorkerPool::Run(const Errand& errand) {
-  Slot* const slot = Take(errand);
+absl::StatusOr<worker::Result> WorkerPool::Run(const Dispatch& dispatch) {
+  Slot* const slot = Take(dispatch);
   const absl::Cleanup give_back = [&] {
     const Monitor::Lock lock(mutex_);
     --load_;
     if (slot != nullptr) slot->is_taken = false;
   };
   if (slot == nullptr) return absl::CancelledError("the call was cancelled");
-  return RunIn(*slot, errand);
+  return RunIn(*slot, dispatch);
 }
 
-WorkerPool::Slot* WorkerPool::Take(const Errand& errand) {
+WorkerPool::Slot* WorkerPool::Take(const Dispatch& dispatch) {
   const auto is_free = [](const Slot& slot) { return !slot.is_taken; };
   const auto any_is_free = [&] { return std::ranges::any_of(slots_, is_free); };
   Monitor::Lock lock(mutex_);
   ++load_;
   while (!lock.Await(any_is_free, absl::Now() + absl::Milliseconds(50))) {
-    if (errand.is_cancelled) return nullptr;
+    if (dispatch.is_cancelled) return nullptr;
   }
   Slot& slot = *std::ranges::max_element(slots_, {}, [&](const Slot& each) {
     return !is_free(each) ? 0 : each.worker == nullptr ? 1 : 2;
@@ -78,12 +78,12 @@ WorkerPool::Slot* WorkerPool::Take(const Errand& errand) {
   return &slot;
 }
 
-absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Errand& errand) {
+absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Dispatch& dispatch) {
   for (int crashes = 0, kills = 0;;) {
     RETURN_IF_ERROR(Revive(slot));
-    if (errand.is_cancelled) return absl::CancelledError("the call was cancelled");
-    metrics_.worker_runs.Add({{"kind", KindOf(errand.job)}}).Increment();
-    absl::StatusOr<worker::Result> result = slot.worker->Run(errand, overrun_);
+    if (dispatch.is_cancelled) return absl::CancelledError("the call was cancelled");
+    metrics_.worker_runs.Add({{"kind", KindOf(dispatch.job)}}).Increment();
+    absl::StatusOr<worker::Result> result = slot.worker->Run(dispatch, overrun_);
     const absl::Status& status = result.status();
     const bool is_lost = absl::IsAborted(status) || absl::IsUnavailable(status);
     if (status.ok() || (!is_lost && slot.worker->IsAlive())) return result;
@@ -122,7 +122,7 @@ void WorkerPool::Supervise() {
       if (slot.is_taken || (slot.has_failed && !source_.keeps_trying)) continue;
       slot.is_taken = true;
     }
-    Revive(slot).IgnoreError();  // The next errand tries again, and reports why.
+    Revive(slot).IgnoreError();  // The next dispatch tries again, and reports why.
     const Monitor::Lock lock(mutex_);
     slot.is_taken = false;
   }

@@ -1,3 +1,5 @@
+// Equal workers, which it replaces when they die. Thread-safe.
+
 #ifndef MESHPLAN_SERVER_FLEET_WORKER_POOL_H_
 #define MESHPLAN_SERVER_FLEET_WORKER_POOL_H_
 
@@ -15,13 +17,12 @@
 
 namespace meshplan {
 
-// Equal workers, which it replaces when they die. Thread-safe.
 class WorkerPool {
  public:
   struct Source {
     std::function<absl::StatusOr<std::unique_ptr<Worker>>()> open;
     int workers = 1;
-    // Whether `open` is tried again each second after it has failed, and not only for an errand.
+    // Whether `open` is tried again each second after it has failed, and not only for a dispatch.
     bool keeps_trying = false;
   };
 
@@ -37,7 +38,7 @@ class WorkerPool {
 
   // Waits for a free worker, and takes another if that one is lost. The errors are those of
   // `Worker::Run`, but ABORTED is for two crashes, and UNAVAILABLE for a worker that cannot start.
-  absl::StatusOr<worker::Result> Run(const Errand& errand);
+  absl::StatusOr<worker::Result> Run(const Dispatch& dispatch);
 
  private:
   struct Slot {
@@ -46,8 +47,8 @@ class WorkerPool {
     bool has_failed = false;  // To open.
   };
 
-  Slot* Take(const Errand& errand);
-  absl::StatusOr<worker::Result> RunIn(Slot& slot, const Errand& errand);
+  Slot* Take(const Dispatch& dispatch);
+  absl::StatusOr<worker::Result> RunIn(Slot& slot, const Dispatch& dispatch);
   absl::Status Revive(Slot& slot);
   void Supervise();
 

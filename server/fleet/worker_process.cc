@@ -15,8 +15,8 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
-#include "core/graph/last_node.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/runner/last_node.h"
 #include "grpcpp/create_channel.h"
 #include "server/rpc/exit_status.h"
 

@@ -1,3 +1,5 @@
+// A worker that is a child process of the front end.
+
 #ifndef MESHPLAN_SERVER_FLEET_WORKER_PROCESS_H_
 #define MESHPLAN_SERVER_FLEET_WORKER_PROCESS_H_
 

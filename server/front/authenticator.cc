@@ -5,7 +5,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/sha256.h"
 #include "server/store/schema.h"
 
@@ -24,7 +24,7 @@ absl::Status Authenticator::Load() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Caller> Authenticator::Identify(const Proof& proof) const {
+absl::StatusOr<Caller> Authenticator::Identify(const Credentials& proof) const {
   if (is_open()) return Caller{std::string(kDefaultTenant)};
   if (!proof.token.empty()) {
     // The time depends neither on the length of a token, nor on how much of it is right.

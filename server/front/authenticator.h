@@ -1,3 +1,5 @@
+// Finds a caller's tenant from its token or its certificate.
+
 #ifndef MESHPLAN_SERVER_FRONT_AUTHENTICATOR_H_
 #define MESHPLAN_SERVER_FRONT_AUTHENTICATOR_H_
 
@@ -26,7 +28,7 @@ class Authenticator {
   absl::Status Load();
 
   // Else UNAUTHENTICATED. A token counts before a certificate.
-  absl::StatusOr<Caller> Identify(const Proof& proof) const;
+  absl::StatusOr<Caller> Identify(const Credentials& proof) const;
 
  private:
   const std::string tokens_path_;

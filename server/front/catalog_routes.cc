@@ -4,7 +4,7 @@
 #include "google/protobuf/util/time_util.h"
 #include "server/front/paging.h"
 #include "server/front/routes.h"
-#include "server/jobs/wire.h"
+#include "server/requests/wire.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {

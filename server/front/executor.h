@@ -1,3 +1,5 @@
+// Threads that take tasks in order. It runs all of them before it is destroyed. Thread-safe.
+
 #ifndef MESHPLAN_SERVER_FRONT_EXECUTOR_H_
 #define MESHPLAN_SERVER_FRONT_EXECUTOR_H_
 
@@ -12,7 +14,6 @@
 
 namespace meshplan {
 
-// Threads that take tasks in order. It runs all of them before it is destroyed. Thread-safe.
 class Executor {
  public:
   explicit Executor(int threads) {

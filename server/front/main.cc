@@ -13,8 +13,8 @@
 #include "absl/flags/parse.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
-#include "core/cluster/units.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/base/units.h"
 #include "server/base/log.h"
 #include "server/front/server.h"
 

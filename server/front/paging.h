@@ -1,3 +1,5 @@
+// Pages for the RPCs that list things.
+
 #ifndef MESHPLAN_SERVER_FRONT_PAGING_H_
 #define MESHPLAN_SERVER_FRONT_PAGING_H_
 
@@ -7,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/rpc/status.h"
 #include "server/store/records.h"
 

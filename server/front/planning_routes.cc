@@ -7,7 +7,7 @@
 
 #include "server/base/random_name.h"
 #include "server/front/routes.h"
-#include "server/jobs/fit.h"
+#include "server/requests/fit.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {

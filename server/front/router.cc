@@ -219,8 +219,8 @@ std::vector<grpc::Service*> Router::services() const {
 
 Router::Reactor* Router::Begin(const Route& route, grpc::CallbackServerContext& context,
                                grpc::ByteBuffer& request) {
-  const absl::StatusOr<Caller> caller =
-      authenticator_.Identify(ProofOf(context.client_metadata(), context.auth_context().get()));
+  const absl::StatusOr<Caller> caller = authenticator_.Identify(
+      CredentialsOf(context.client_metadata(), context.auth_context().get()));
   const std::string_view method = std::string_view(route.path).substr(route.path.rfind('/') + 1);
   const auto call =
       std::make_shared<Reactor>(context, method, caller.value_or(Caller{}), small_, metrics_);
@@ -241,7 +241,7 @@ Router::Reactor* Router::Begin(const Route& route, grpc::CallbackServerContext& 
 }
 
 absl::Status CheckAtGate(const Authenticator& authenticator, Metrics& metrics,
-                         std::string_view method, const Proof& proof) {
+                         std::string_view method, const Credentials& proof) {
   absl::Status status = authenticator.Identify(proof).status();
   if (status.ok()) return status;
   // A stranger chooses the method's name, so it is no label.

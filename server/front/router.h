@@ -1,3 +1,6 @@
+// Serves routes over gRPC. It is the one place where calls are identified, counted and logged. It
+// must be destroyed after its server, and before what the routes use.
+
 #ifndef MESHPLAN_SERVER_FRONT_ROUTER_H_
 #define MESHPLAN_SERVER_FRONT_ROUTER_H_
 
@@ -22,8 +25,6 @@ class Service;
 
 namespace meshplan {
 
-// Serves routes over gRPC. It is the one place where calls are identified, counted and logged. It
-// must be destroyed after its server, and before what the routes use.
 class Router {
  public:
   // The requests that wait for a thread may hold `max_backlog_bytes`.
@@ -50,7 +51,7 @@ class Router {
 
 // For `Security::gate`.
 absl::Status CheckAtGate(const Authenticator& authenticator, Metrics& metrics,
-                         std::string_view method, const Proof& proof);
+                         std::string_view method, const Credentials& proof);
 
 }  // namespace meshplan
 

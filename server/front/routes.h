@@ -1,3 +1,6 @@
+// The RPCs as a table. A route takes a request's bytes, asks the backend and answers, and knows
+// nothing of gRPC's machinery.
+
 #ifndef MESHPLAN_SERVER_FRONT_ROUTES_H_
 #define MESHPLAN_SERVER_FRONT_ROUTES_H_
 
@@ -8,15 +11,15 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/metrics.h"
 #include "server/front/rpc.h"
 #include "server/front/watchers.h"
 #include "server/jobs/board.h"
-#include "server/jobs/request.h"
-#include "server/jobs/results.h"
 #include "server/jobs/scheduler.h"
-#include "server/jobs/wire.h"
+#include "server/requests/request.h"
+#include "server/requests/results.h"
+#include "server/requests/wire.h"
 #include "server/store/ledger.h"
 #include "server/store/records.h"
 

@@ -1,3 +1,5 @@
+// What a route sees of a call.
+
 #ifndef MESHPLAN_SERVER_FRONT_RPC_H_
 #define MESHPLAN_SERVER_FRONT_RPC_H_
 

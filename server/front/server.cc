@@ -10,7 +10,7 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/match.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "prometheus/exposer.h"
 #include "server/front/router.h"
@@ -64,7 +64,7 @@ absl::Status Serve(ServerOptions options) {
   Authenticator authenticator(options.tokens_path, !options.listen.security.authority.empty());
   RETURN_IF_ERROR(authenticator.Load());
   if (!authenticator.is_open()) {
-    options.listen.security.gate = [&](std::string_view method, const Proof& proof) {
+    options.listen.security.gate = [&](std::string_view method, const Credentials& proof) {
       return CheckAtGate(authenticator, metrics, method, proof);
     };
   }

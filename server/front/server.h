@@ -1,3 +1,5 @@
+// The front end as a whole. `main` fills these options from its flags, and starts it.
+
 #ifndef MESHPLAN_SERVER_FRONT_SERVER_H_
 #define MESHPLAN_SERVER_FRONT_SERVER_H_
 
@@ -8,7 +10,7 @@
 #include "absl/time/time.h"
 #include "server/fleet/fleet.h"
 #include "server/jobs/admission.h"
-#include "server/jobs/request.h"
+#include "server/requests/request.h"
 #include "server/rpc/listener.h"
 
 namespace meshplan {

@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/sha256.h"
 
 namespace meshplan {

@@ -1,3 +1,5 @@
+// The file of tokens.
+
 #ifndef MESHPLAN_SERVER_FRONT_TOKENS_H_
 #define MESHPLAN_SERVER_FRONT_TOKENS_H_
 

@@ -4,7 +4,7 @@
 
 #include "absl/log/check.h"
 #include "absl/time/clock.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/jobs/computation.h"
 #include "server/rpc/status.h"
 

@@ -1,3 +1,5 @@
+// Shows operations to callers, at once or as they change. Thread-safe.
+
 #ifndef MESHPLAN_SERVER_FRONT_WATCHERS_H_
 #define MESHPLAN_SERVER_FRONT_WATCHERS_H_
 
@@ -18,7 +20,6 @@
 
 namespace meshplan {
 
-// Shows operations to callers, at once or as they change. Thread-safe.
 class Watchers {
  public:
   Watchers(Ledger& ledger, Records& records, const JobBoard& board, absl::Duration poll_interval);

@@ -19,8 +19,8 @@ absl::Status Admission::Admit(const Caller& caller, int64_t bytes, const Load& l
     return Busy(absl::StrCat("the tenant has ", load.jobs_of_tenant, " jobs in the queue"), kDelay);
   }
 
-  absl::erase_if(rested_, [&](const auto& entry) { return entry.second <= now; });
-  absl::Time& rested = rested_.try_emplace(caller.credential, now).first->second;
+  absl::erase_if(refilled_at_, [&](const auto& entry) { return entry.second <= now; });
+  absl::Time& rested = refilled_at_.try_emplace(caller.credential, now).first->second;
   const absl::Duration interval = absl::Seconds(1) / limits_.jobs_per_second;
   const absl::Duration wait = rested - now - (limits_.burst - 1) * interval;
   if (wait > absl::ZeroDuration()) {

@@ -1,3 +1,5 @@
+// The limits on the queue and on each caller's rate of new jobs.
+
 #ifndef MESHPLAN_SERVER_JOBS_ADMISSION_H_
 #define MESHPLAN_SERVER_JOBS_ADMISSION_H_
 
@@ -42,7 +44,7 @@ class Admission {
  private:
   const QueueLimits limits_;
   // By credential: when it will have saved up a whole burst again.
-  absl::flat_hash_map<std::string, absl::Time> rested_;
+  absl::flat_hash_map<std::string, absl::Time> refilled_at_;
 };
 
 }  // namespace meshplan

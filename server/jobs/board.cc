@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/jobs/computation.h"
 
 namespace meshplan {

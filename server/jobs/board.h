@@ -1,3 +1,11 @@
+// The jobs that one replica knows of: those that its own callers wait for, and all that have
+// operations in the ledger. A job stays for as long as it has either. Thread-safe.
+//
+//     queued --Take--> running --End--> gone
+//      ^  |               |
+//      |  v               |
+//     elsewhere <--Yield--+        while another replica has its lease
+
 #ifndef MESHPLAN_SERVER_JOBS_BOARD_H_
 #define MESHPLAN_SERVER_JOBS_BOARD_H_
 
@@ -16,20 +24,13 @@
 #include "server/base/metrics.h"
 #include "server/base/monitor.h"
 #include "server/jobs/admission.h"
-#include "server/jobs/answer.h"
 #include "server/jobs/fair_queue.h"
-#include "server/jobs/request.h"
+#include "server/requests/answer.h"
+#include "server/requests/request.h"
 #include "server/store/ledger.h"
 
 namespace meshplan {
 
-// The jobs that one replica knows of: those that its own callers wait for, and all that have
-// operations in the ledger. A job stays for as long as it has either. Thread-safe.
-//
-//     queued --Take--> running --End--> gone
-//      ^  |               |
-//      |  v               |
-//     elsewhere <--Yield--+        while another replica has its lease
 class JobBoard {
  public:
   using SharedAnswer = std::shared_ptr<const absl::StatusOr<Answer>>;

@@ -7,7 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/log.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/convert/convert.h"
 #include "server/rpc/status.h"
 

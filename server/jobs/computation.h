@@ -1,3 +1,5 @@
+// Runs one job on the workers.
+
 #ifndef MESHPLAN_SERVER_JOBS_COMPUTATION_H_
 #define MESHPLAN_SERVER_JOBS_COMPUTATION_H_
 
@@ -6,8 +8,8 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/fleet/fleet.h"
-#include "server/jobs/request.h"
-#include "server/jobs/results.h"
+#include "server/requests/request.h"
+#include "server/requests/results.h"
 
 namespace meshplan {
 

@@ -1,3 +1,6 @@
+// Tenants take turns, and each one's items keep their order. With a1 a2 a3 pushed before b1 b2,
+// they come out as a1 b1 a2 b2 a3. Items are distinct. Not thread-safe.
+
 #ifndef MESHPLAN_SERVER_JOBS_FAIR_QUEUE_H_
 #define MESHPLAN_SERVER_JOBS_FAIR_QUEUE_H_
 
@@ -10,8 +13,6 @@
 
 namespace meshplan {
 
-// Tenants take turns, and each one's items keep their order. With a1 a2 a3 pushed before b1 b2,
-// they come out as a1 b1 a2 b2 a3. Items are distinct. Not thread-safe.
 template <typename Item>
 class FairQueue {
  public:

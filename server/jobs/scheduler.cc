@@ -5,7 +5,7 @@
 
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/log.h"
 #include "server/base/random_name.h"
 #include "server/jobs/computation.h"

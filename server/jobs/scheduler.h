@@ -1,3 +1,5 @@
+// Runs the board's jobs under leases, and keeps board and ledger in step. Thread-safe.
+
 #ifndef MESHPLAN_SERVER_JOBS_SCHEDULER_H_
 #define MESHPLAN_SERVER_JOBS_SCHEDULER_H_
 
@@ -15,12 +17,11 @@
 #include "server/base/ticker.h"
 #include "server/fleet/fleet.h"
 #include "server/jobs/board.h"
-#include "server/jobs/results.h"
+#include "server/requests/results.h"
 #include "server/store/ledger.h"
 
 namespace meshplan {
 
-// Runs the board's jobs under leases, and keeps board and ledger in step. Thread-safe.
 class Scheduler {
  public:
   // It is how late a replica may learn what another has done.

@@ -1,3 +1,5 @@
+// The exit statuses by which a worker tells its front end why it ended.
+
 #ifndef MESHPLAN_SERVER_RPC_EXIT_STATUS_H_
 #define MESHPLAN_SERVER_RPC_EXIT_STATUS_H_
 

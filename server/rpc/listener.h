@@ -1,3 +1,5 @@
+// Starts and stops a gRPC server with health checks, for the front end and for workers.
+
 #ifndef MESHPLAN_SERVER_RPC_LISTENER_H_
 #define MESHPLAN_SERVER_RPC_LISTENER_H_
 

@@ -9,7 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "grpc/credentials.h"
 #include "grpcpp/security/auth_metadata_processor.h"
 #include "grpcpp/security/credentials.h"
@@ -67,7 +67,7 @@ class Gate final : public grpc::AuthMetadataProcessor {
                        OutputMetadata*) override {
     const std::string_view method = Find(metadata, ":path");
     if (method.starts_with("/grpc.health.v1.Health/")) return grpc::Status::OK;
-    return ToGrpc(check_(method, ProofOf(metadata, context)));
+    return ToGrpc(check_(method, CredentialsOf(metadata, context)));
   }
 
  private:
@@ -104,10 +104,10 @@ class Plaintext final : public grpc::ServerCredentials {
 
 }  // namespace
 
-Proof ProofOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
-              const grpc::AuthContext* context) {
+Credentials CredentialsOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
+                          const grpc::AuthContext* context) {
   constexpr std::string_view kScheme = "bearer ";
-  Proof proof;
+  Credentials proof;
   if (const auto value = Find(metadata, "authorization");
       absl::StartsWithIgnoreCase(value, kScheme)) {
     proof.token = absl::StripAsciiWhitespace(value.substr(kScheme.size()));

@@ -1,3 +1,5 @@
+// TLS and credentials, for both ends of a connection.
+
 #ifndef MESHPLAN_SERVER_RPC_SECURITY_H_
 #define MESHPLAN_SERVER_RPC_SECURITY_H_
 
@@ -19,13 +21,13 @@ class string_ref;
 namespace meshplan {
 
 // What a call shows of who makes it. Each may be empty.
-struct Proof {
+struct Credentials {
   std::string token;        // From "authorization: Bearer TOKEN".
   std::string common_name;  // Of a certificate that the authority has signed.
 };
 
-Proof ProofOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
-              const grpc::AuthContext* context);
+Credentials CredentialsOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
+                          const grpc::AuthContext* context);
 
 // How one end of a connection is protected.
 struct Security {
@@ -34,7 +36,7 @@ struct Security {
   bool insecure = false;  // Without TLS, allows an address other than loopback or a Unix socket.
   // A server with a gate lets anyone connect, and needs no authority. Each call but a health check
   // must pass the gate before its request is read.
-  std::function<absl::Status(std::string_view method, const Proof&)> gate;
+  std::function<absl::Status(std::string_view method, const Credentials&)> gate;
 };
 
 // `address` is "HOST:PORT" or "unix:PATH".

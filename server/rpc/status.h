@@ -1,3 +1,5 @@
+// Between `absl::Status` and gRPC's, with the details that a caller can act on.
+
 #ifndef MESHPLAN_SERVER_RPC_STATUS_H_
 #define MESHPLAN_SERVER_RPC_STATUS_H_
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 namespace {

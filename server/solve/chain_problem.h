@@ -1,3 +1,5 @@
+// The input of `meshplan solve` for Rotor.
+
 #ifndef MESHPLAN_SERVER_SOLVE_CHAIN_PROBLEM_H_
 #define MESHPLAN_SERVER_SOLVE_CHAIN_PROBLEM_H_
 
@@ -5,7 +7,7 @@
 #include <istream>
 
 #include "absl/status/statusor.h"
-#include "core/checkpoint/chain.h"
+#include "core/recompute/chain.h"
 
 namespace meshplan {
 

@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 namespace {

@@ -1,3 +1,5 @@
+// The bytes of a file, gzipped or not, as a stream for RapidJSON. Zeros follow the end.
+
 #ifndef MESHPLAN_SERVER_SOLVE_INFLATING_STREAM_H_
 #define MESHPLAN_SERVER_SOLVE_INFLATING_STREAM_H_
 
@@ -10,7 +12,6 @@
 
 namespace meshplan {
 
-// The bytes of a file, gzipped or not, as a stream for RapidJSON. Zeros follow the end.
 class InflatingStream {
  public:
   using Ch = char;

@@ -18,10 +18,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
-#include "core/checkpoint/rotor.h"
-#include "core/checkpoint/simulate.h"
-#include "core/solver/strategies/solve.h"
+#include "core/recompute/rotor.h"
+#include "core/recompute/simulate.h"
 #include "server/solve/chain_problem.h"
+#include "server/solve/search/solve.h"
 #include "server/solve/strategy_problem.h"
 
 namespace meshplan {
@@ -64,7 +64,7 @@ ExitStatus SolveStrategies(absl::Duration time_limit) {
   const std::optional<strategies::Result> result =
       Solve(*problem, {.deadline = start + time_limit - reserve, .threads = threads});
   if (!result) {
-    absl::PrintF("{\"min_usage_limit\": \"%d\"}\n", PeakUsage(*problem, Leanest(*problem)));
+    absl::PrintF("{\"min_usage_limit\": \"%d\"}\n", PeakUsage(*problem, LeastUsage(*problem)));
     return kInfeasible;
   }
   absl::PrintF("{\"cost\": \"%d\", \"lower_bound\": \"%d\", \"strategies\": [%s]}\n", result->cost,

@@ -1,8 +1,10 @@
+// The input of `meshplan solve strategies`.
+
 #ifndef MESHPLAN_SERVER_SOLVE_STRATEGY_PROBLEM_H_
 #define MESHPLAN_SERVER_SOLVE_STRATEGY_PROBLEM_H_
 
 #include "absl/status/statusor.h"
-#include "core/solver/strategies/problem.h"
+#include "server/solve/model/problem.h"
 
 namespace meshplan {
 

@@ -1,3 +1,6 @@
+// The little of SQL that the store needs, behind one interface for SQLite and PostgreSQL. Values
+// are always bound, and never become part of a statement.
+
 #ifndef MESHPLAN_SERVER_STORE_DATABASE_H_
 #define MESHPLAN_SERVER_STORE_DATABASE_H_
 

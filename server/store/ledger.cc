@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/graph/status.h"
+#include "core/base/status.h"
 
 // Whatever changes a job's operations first locks the job's row, which counts them. So no operation
 // joins a job just as it ends.

@@ -1,3 +1,8 @@
+// The work that has been promised, and who is doing it. An *operation* is a caller's claim on a
+// *job*, which equal requests share. A *lease* keeps other replicas from a job while its holder
+// renews it. A database that is not shared needs none, so after a crash work resumes at once.
+// Thread-safe.
+
 #ifndef MESHPLAN_SERVER_STORE_LEDGER_H_
 #define MESHPLAN_SERVER_STORE_LEDGER_H_
 
@@ -15,10 +20,6 @@
 
 namespace meshplan {
 
-// The work that has been promised, and who is doing it. An *operation* is a caller's claim on a
-// *job*, which equal requests share. A *lease* keeps other replicas from a job while its holder
-// renews it. A database that is not shared needs none, so after a crash work resumes at once.
-// Thread-safe.
 class Ledger {
  public:
   struct Operation {

@@ -5,7 +5,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/base/sha256.h"
 
 namespace meshplan {

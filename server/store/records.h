@@ -1,3 +1,6 @@
+// What is stored for tenants: graphs, results and measurements, each under a key. The least
+// recently used go when the store is full.
+
 #ifndef MESHPLAN_SERVER_STORE_RECORDS_H_
 #define MESHPLAN_SERVER_STORE_RECORDS_H_
 

@@ -1,3 +1,5 @@
+// The store's tables, and their version.
+
 #ifndef MESHPLAN_SERVER_STORE_SCHEMA_H_
 #define MESHPLAN_SERVER_STORE_SCHEMA_H_
 
@@ -8,7 +10,7 @@
 
 namespace meshplan {
 
-// The tenant of a server that authenticates nobody, and of what was stored without one.
+// The tenant of a server that authenticates nobody.
 inline constexpr std::string_view kDefaultTenant = "default";
 
 // Brings a database from any released version to this one, wholly or not at all.

@@ -8,7 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/overload.h"
 #include "absl/strings/str_replace.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
 #include "server/store/database.h"
 #include "server/store/schema.h"
 

@@ -1,10 +1,12 @@
+// The limits that a worker sets on its own process before it runs a graph.
+
 #ifndef MESHPLAN_SERVER_WORKER_CONFINE_H_
 #define MESHPLAN_SERVER_WORKER_CONFINE_H_
 
 #include <cstdint>
 #include <string>
 
-#include "core/graph/last_node.h"
+#include "core/runner/last_node.h"
 
 namespace meshplan {
 

@@ -10,11 +10,13 @@
 #include <utility>
 #include <vector>
 
-#include "core/analysis/analyze.h"
-#include "core/analysis/fake_runner.h"
-#include "core/graph/status.h"
-#include "core/planner/calibrate.h"
+#include "core/base/status.h"
+#include "core/cluster/parse.h"
+#include "core/meta_info/analyze.h"
+#include "core/plan/infeasible.h"
+#include "core/planner/cost/calibrate.h"
 #include "core/planner/planner.h"
+#include "core/torch/fake_runner.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {

@@ -1,3 +1,5 @@
+// A worker's jobs that run on the fake device: analysing and planning.
+
 #ifndef MESHPLAN_SERVER_WORKER_SIMULATE_H_
 #define MESHPLAN_SERVER_WORKER_SIMULATE_H_
 

@@ -1,6 +1,6 @@
 """Measured times of single kernels and collectives, from several sources' CSV files.
 
-Each becomes a `Sample`, which describes the call as core/analysis/kernels/cost.cc does.
+Each becomes a `Sample`, which describes the call as core/torch/kernels/cost.cc does.
 """
 
 import csv

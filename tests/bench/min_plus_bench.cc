@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
-#include "core/solver/min_plus.h"
+#include "core/solver/primitives/min_plus.h"
 #include "tests/core/solver/scalar_min_plus.h"
 
 // Highway includes this file again for each instruction set.

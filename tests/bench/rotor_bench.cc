@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/time/clock.h"
-#include "core/checkpoint/rotor.h"
+#include "core/recompute/rotor.h"
 
 int main() {
   int n = 0;

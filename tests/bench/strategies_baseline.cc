@@ -8,7 +8,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "server/solve/strategy_problem.h"
-#include "tests/core/solver/strategies/oracles.h"
+#include "tests/server/solve/oracles.h"
 
 int main(int argc, char** argv) {
   double seconds = 0;

@@ -13,7 +13,7 @@ from meshplan._formats import cluster_file
 from meshplan._runtime.state.pretrained.safetensors_files import Folder
 from tests.examples import EXAMPLES, ROOT
 
-RELEASED = ROOT / "tests/compatibility/v1"
+RELEASED = ROOT / "tests/compatibility/v1-pipeline"
 CLUSTER = """
 device: {preset: h100-80gb, memory: 80 GB, half_flops: 989 TFLOP/s}
 nodes: 2

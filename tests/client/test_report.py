@@ -186,7 +186,7 @@ def test_a_summary_and_a_plan_of_an_earlier_version_are_shown(files, capsys):
     for field in ("program", "nodes", "timeline"):
         summary.ClearField(field)
     assert "summary, without its timeline" in render_report(Subject("plan", summary))
-    assert main(["report", str(ROOT / "tests/compatibility/v1/plan.pb"), "-o", "-"]) == 0
+    assert main(["report", str(ROOT / "tests/compatibility/v1-pipeline/plan.pb"), "-o", "-"]) == 0
     assert capsys.readouterr().out.startswith("<!doctype html>")
 
 

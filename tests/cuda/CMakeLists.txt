@@ -1,2 +1,2 @@
 add_executable(reserved_bytes reserved_bytes.cc)
-target_link_libraries(reserved_bytes PRIVATE meshplan_analysis)
+target_link_libraries(reserved_bytes PRIVATE meshplan_memory)

@@ -6,7 +6,7 @@
 #include <iostream>
 #include <vector>
 
-#include "core/analysis/caching_allocator.h"
+#include "core/memory/caching_allocator.h"
 
 int main() {
   std::vector<meshplan::MemoryEvent> events;

@@ -1,5 +1,5 @@
 add_library(device_samples samples.cc)
-target_link_libraries(device_samples PUBLIC meshplan_analysis)
+target_link_libraries(device_samples PUBLIC meshplan_torch_measure)
 target_compile_options(device_samples PRIVATE -O0)
 
 add_executable(meshplan-gpu-check check.cc)
@@ -9,7 +9,7 @@ if(MESHPLAN_GPU_CHECK)
 endif()
 add_test(NAME gpu_check_on_cpu COMMAND meshplan-gpu-check cpu)
 
-meshplan_test(fixtures_test SOURCES fixtures_test.cc LIBRARIES device_samples)
+meshplan_test(fixtures_test SOURCES fixtures_test.cc LIBRARIES device_samples meshplan_meta_info meshplan_torch)
 target_compile_definitions(fixtures_test
                            PRIVATE MESHPLAN_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 

@@ -4,8 +4,8 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
-#include "core/analysis/measure/measure.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/torch/measure/measure.h"
 #include "tests/devices/samples.h"
 #include "torch/headeronly/version.h"
 

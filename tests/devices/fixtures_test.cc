@@ -4,9 +4,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "core/analysis/analyze.h"
-#include "core/analysis/fake_runner.h"
-#include "core/analysis/measure/measure.h"
+#include "core/meta_info/analyze.h"
+#include "core/torch/fake_runner.h"
+#include "core/torch/measure/measure.h"
 #include "gmock/gmock.h"
 #include "tests/devices/samples.h"
 

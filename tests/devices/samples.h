@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/graph/measurement.h"
+#include "core/graph/graph.h"
 
 namespace meshplan {
 

@@ -11,16 +11,16 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/ascii.h"
-#include "core/checkpoint/rotor.h"
-#include "core/checkpoint/simulate.h"
-#include "core/cluster/cluster.h"
-#include "core/cluster/units.h"
-#include "core/graph/status.h"
+#include "core/base/status.h"
+#include "core/base/units.h"
+#include "core/cluster/parse.h"
+#include "core/recompute/rotor.h"
+#include "core/recompute/simulate.h"
 #include "core/sharding/rule.h"
 #include "server/front/tokens.h"
-#include "server/jobs/fit.h"
-#include "server/jobs/request.h"
-#include "server/jobs/wire.h"
+#include "server/requests/fit.h"
+#include "server/requests/request.h"
+#include "server/requests/wire.h"
 #include "server/solve/chain_problem.h"
 #include "server/solve/strategy_problem.h"
 
@@ -74,7 +74,7 @@ absl::Status ReadStrategies(std::string_view bytes) {
   const int file = memfd_create("problem", 0);
   CHECK_EQ(pwrite(file, bytes.data(), bytes.size(), 0), std::ssize(bytes));
   ASSIGN_OR_RETURN(const strategies::Problem problem, ReadStrategyProblem(file));
-  strategies::CostOf(problem, strategies::Leanest(problem));  // It reads a cost of each edge.
+  strategies::CostOf(problem, strategies::LeastUsage(problem));  // It reads a cost of each edge.
   return absl::OkStatus();
 }
 

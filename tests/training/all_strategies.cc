@@ -13,10 +13,11 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "core/analysis/fake_runner.h"
 #include "core/graph/key.h"
-#include "core/sharding/local_graph.h"
+#include "core/lowering/local_graph.h"
+#include "core/model/build.h"
 #include "core/sharding/rules/rules.h"
+#include "core/torch/fake_runner.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {

@@ -8,8 +8,9 @@
 #include <vector>
 
 #include "absl/log/check.h"
-#include "core/analysis/fake_runner.h"
-#include "core/planner/space.h"
+#include "core/model/build.h"
+#include "core/planner/space/space.h"
+#include "core/torch/fake_runner.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {

@@ -1,3 +1,6 @@
+// The C++ client of a meshplan server, for schedulers. It needs gRPC and the API's messages, and no
+// LibTorch.
+
 #ifndef MESHPLAN_CLIENT_CPP_MESHPLAN_CLIENT_H_
 #define MESHPLAN_CLIENT_CPP_MESHPLAN_CLIENT_H_
 

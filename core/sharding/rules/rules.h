@@ -1,3 +1,6 @@
+// The table of factor rules, and the pieces that they are built from. Each file beside this one has
+// the rows of one family of ops.
+
 #ifndef MESHPLAN_CORE_SHARDING_RULES_RULES_H_
 #define MESHPLAN_CORE_SHARDING_RULES_RULES_H_
 

@@ -2,8 +2,10 @@
 
 #include <cmath>
 
+#include "core/base/units.h"
+#include "core/cluster/parse.h"
 #include "core/cluster/presets.h"
-#include "core/cluster/units.h"
+#include "core/cluster/validate.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 

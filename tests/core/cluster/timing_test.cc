@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/cluster/efficiency_table.h"
+#include "core/cluster/parse.h"
 #include "core/cluster/presets.h"
 #include "gtest/gtest.h"
 

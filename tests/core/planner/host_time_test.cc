@@ -1,4 +1,4 @@
-#include "core/planner/host_time.h"
+#include "core/planner/cost/host_time.h"
 
 #include <algorithm>
 #include <random>

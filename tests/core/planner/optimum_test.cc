@@ -1,9 +1,11 @@
 #include <string>
 #include <vector>
 
-#include "core/analysis/fake_runner.h"
-#include "core/planner/space.h"
+#include "core/cluster/parse.h"
+#include "core/model/build.h"
+#include "core/planner/space/space.h"
 #include "core/solver/search.h"
+#include "core/torch/fake_runner.h"
 #include "gtest/gtest.h"
 #include "tests/core/sketch.h"
 #include "tests/core/solver/brute_force.h"

@@ -4,7 +4,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/analysis/fake_runner.h"
+#include "core/cluster/parse.h"
+#include "core/plan/infeasible.h"
+#include "core/torch/fake_runner.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/core/planner/residual.h"

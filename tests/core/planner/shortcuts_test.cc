@@ -7,9 +7,10 @@
 #include <tuple>
 #include <vector>
 
-#include "core/analysis/fake_runner.h"
-#include "core/analysis/replay/replay.h"
+#include "core/cluster/parse.h"
 #include "core/planner/planner.h"
+#include "core/torch/fake_runner.h"
+#include "core/torch/replay/replay.h"
 #include "gtest/gtest.h"
 #include "tests/core/planner/residual.h"
 

@@ -1,2 +1,2 @@
 meshplan_test(sharding_test SOURCES conversion_test.cc model_test.cc rules_test.cc
-              LIBRARIES meshplan_sharding meshplan_analysis)
+              LIBRARIES meshplan_lowering meshplan_torch)

@@ -1,10 +1,11 @@
-#include "core/sharding/model.h"
+#include "core/model/model.h"
 
 #include <string>
 #include <vector>
 
-#include "core/analysis/fake_runner.h"
-#include "core/sharding/prologue.h"
+#include "core/lowering/prologue.h"
+#include "core/model/build.h"
+#include "core/torch/fake_runner.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "tests/core/sketch.h"

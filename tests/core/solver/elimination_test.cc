@@ -1,4 +1,4 @@
-#include "core/solver/elimination.h"
+#include "core/solver/primitives/elimination.h"
 
 #include <algorithm>
 #include <numeric>

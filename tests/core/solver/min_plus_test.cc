@@ -1,4 +1,4 @@
-#include "core/solver/min_plus.h"
+#include "core/solver/primitives/min_plus.h"
 
 #include <random>
 #include <vector>

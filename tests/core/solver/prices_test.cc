@@ -1,21 +1,21 @@
-#include "core/solver/prices.h"
+#include "core/solver/primitives/prices.h"
 
 #include <algorithm>
 #include <random>
 #include <utility>
 #include <vector>
 
-#include "core/solver/profile.h"
+#include "core/solver/primitives/peak_tree.h"
 #include "gtest/gtest.h"
 
 namespace meshplan {
 namespace {
 
-TEST(Profile, AgreesWithAPlainListAndWithATally) {
+TEST(PeakTree, AgreesWithAPlainListAndWithATally) {
   std::mt19937 random(0);
   for (int size : {1, 2, 5, 16, 37}) {
     std::vector<double> heights(size);
-    Profile profile(heights);
+    PeakTree profile(heights);
     Tally tally(size);
     const auto any_span = [&] {
       const Moment begin = random() % size;
@@ -45,7 +45,7 @@ TEST(PriceSteps, SettleWhereEachChoiceIsEven) {
     const auto excess = [&](Moment moment, double cost) {
       return prices.Of({moment, moment + 1}) * 2 < cost ? 1.0 : -1.0;
     };
-    steps.Take(Profile({-1, excess(1, 6), -1, excess(3, 40)}), step, prices);
+    steps.Take(PeakTree({-1, excess(1, 6), -1, excess(3, 40)}), step, prices);
   }
   EXPECT_NEAR(prices.Of({0, 2}), 3, 0.01);
   EXPECT_NEAR(prices.Of({2, 4}), 20, 0.01);

@@ -1,0 +1,107 @@
+// The numbers that trade the search's time against the quality of its plans, each with its reason.
+// None bears on whether a plan is right or fits, since every plan is replayed. docs/search.md
+// describes the steps that they belong to.
+
+#ifndef MESHPLAN_CORE_BASE_TUNING_H_
+#define MESHPLAN_CORE_BASE_TUNING_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace meshplan {
+
+struct SearchTuning {
+  // A difference in time or memory below this share is within the predictions' rounding, so it is
+  // worth no more search.
+  double significant_share = 1e-3;
+
+  // Which arrangements exist.
+  int max_meshes = 64;           // Several times the deepest published pipeline.
+  int max_interleave = 8;        // Beyond it the bubble is all but gone, and sends still grow.
+  int max_micro_batches = 4096;  // More only add launches.
+
+  // Which of them are searched. A search takes about as long as thousands of rough estimates.
+  int max_promising = 8;  // Besides the plain ones. It keeps a request to about a second.
+  int max_per_mesh = 3;   // Of those, so that variations of one mesh leave room for others.
+  // A rough time may be too high by these factors beside another. A plain arrangement gets more,
+  // since it is the safest choice for a model that is no stack of layers.
+  double rough_time_error = 1.05, plain_rough_time_error = 1.5;
+  double rough_memory_error = 2;  // The same for memory, which depends on the model's details.
+  // A searched arrangement that is this much slower than the best says little about the rough
+  // time that a winner may have.
+  double comparable_slowdown = 1.25;
+  // Time seldom falls by more than this share of the share by which memory grows.
+  double time_per_memory = 0.25;
+  // One that is this much slower than the best will not win with traffic weighted otherwise.
+  double hopeless_slowdown = 1.2;
+  // For another stack: so many by rough time, and if none fits, so many by rough memory. Each
+  // takes a replay for every layout of the stack.
+  int max_fast_targets = 12, max_small_targets = 6;
+
+  // The smallest budget that fits.
+  int max_descents = 32;  // Each gains about 2%, so these can halve the peak.
+  // More micro-batches must bring the rough memory down to this share to be worth their time.
+  double smaller_share = 0.95;
+  // The solver's estimates of a peak can be off by this much, so solutions in these multiples of
+  // its least memory are replayed too.
+  double smallest_factors[4] = {1.01, 1.03, 1.08, 1.2};
+
+  // Fitting a budget. Every trial costs a replay, and most settle in two or three.
+  int max_trials = 6, max_pipeline_trials = 4;
+  // Whole searches until the allocator's reserved bytes fit too. The holes of similar plans vary,
+  // so each miss makes the next step down longer by a share.
+  int max_device_searches = 6;
+  double device_step_share = 0.005;
+
+  // The solver.
+  int max_price_rounds = 24;  // By then the tolerance is above 1.
+  // The share of the bound that may be left, which grows by a factor in each round. One price
+  // settles in a few rounds. Several creep for dozens, which barely change the solution.
+  double price_tolerance = 2e-4, price_tolerance_growth = 1.5;
+  // The subgradient steps of a round see only known solutions, so they are cheap. Their length
+  // falls from one that crosses orders of magnitude to the precision of a float.
+  int price_steps = 400;
+  double first_price_step = 2, last_price_step = 1e-6;
+  // Times the fair price: so high that memory decides, and so low that floats still tell times
+  // apart.
+  double high_price = 1e4;
+  size_t max_smallest_moments = 8;  // Each costs a solution of the whole problem.
+  // Partial solutions that the combiner keeps at a stage, to which its time is proportional. A
+  // pipeline runs it for every mesh.
+  int combiner_width = 128, pipeline_combiner_width = 64;
+  // A proof of optimality grows exponentially, so only small problems get one. The bits are the
+  // logarithm of the number of solutions.
+  double max_proof_bits = 120;
+  int max_proof_choices = 200'000, proof_combiner_width = 4096;
+
+  // Regions. They save memory for less time than keep modes do, so they also start from the
+  // shardings that the solver would take in these multiples of the budget.
+  double region_seed_factors[5] = {1.1, 1.3, 2, 4, 1e9};
+  double update_memory_error = 1.01;  // The solver's estimate of the update is nearly exact.
+  double measurement_noise = 0.05;    // The share by which measured times vary between runs.
+  // Made-up costs, so that of two equally fast plans that with fewer regions and segments wins.
+  double border_seconds = 1e-7, cut_seconds = 2e-6;
+
+  // Flat regions. One can span a transformer layer, and longer ones are left to Rotor.
+  int max_costly_steps = 10;
+  // The dynamic program's work is the product of cuts, sets of crossing buffers (fronts), moves
+  // and buckets of memory. The buckets are as many as `max_extensions` allows.
+  size_t max_cuts = 400, max_fronts = 12;
+  size_t max_extensions = 10'000'000, min_buckets = 128, max_buckets = 2048;
+
+  // Nested regions. Rotor's time is cubic in the stages and linear in the slots of memory.
+  size_t max_rotor_stages = 128;
+  int64_t rotor_slots = 500;
+  // A buffer that crosses more costly steps counts as always live. An attention block's residual
+  // crosses no more.
+  int max_short_span = 6;
+  // No plan is worth recomputing more forward passes, and each level takes Python's stack.
+  double max_recomputed_passes = 4;
+  int max_region_depth = 16;
+};
+
+inline constexpr SearchTuning kTuning;
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_BASE_TUNING_H_

@@ -1,0 +1,228 @@
+#include "core/lowering/local_graph.h"
+
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "core/sharding/emitter.h"
+#include "core/sharding/rules/rules.h"
+
+namespace meshplan {
+namespace {
+
+// Each device does an equal share of the work, and saves an equal share.
+void Localize(OpRule& rule, const Strategy& strategy, const Mesh& mesh) {
+  const int64_t parts = GroupSize(mesh, strategy.split_axes);
+  if (parts == 1) return;
+  for (size_t i = 0; i < rule.outputs.size(); ++i) {
+    rule.outputs[i] = LocalType(rule.outputs[i], strategy.outputs[i], mesh);
+  }
+  for (int64_t* amount : {&rule.saved_bytes, &rule.fwd_flop, &rule.bwd_flop}) *amount /= parts;
+}
+
+// With kBroadcast, which speaks of a value and its gradient, replaced with what holds for one.
+Placement WithBroadcastAs(AxisPlacement::Kind kind, Placement placement) {
+  for (int axis : AxesOf(placement, AxisPlacement::kBroadcast)) placement[axis].kind = kind;
+  return placement;
+}
+
+Placement OfValue(const Placement& placement) {
+  return WithBroadcastAs(AxisPlacement::kReplicate, placement);
+}
+
+Placement OfGradient(const Placement& placement) {
+  return WithBroadcastAs(AxisPlacement::kPartial, placement);
+}
+
+// Makes what one device runs in backward for a node with a backward graph.
+//
+// Such a node may take its operands in any placements. Each op of its backward graph then follows
+// its own operands, with collectives wherever its rule needs them, so the result is right whatever
+// the code does. A hook that scales a gradient to norm 1, with the rows split over two devices:
+//
+//     g = the device's rows            g = the device's rows
+//     n = norm(g)           becomes    n = norm(all_gather(g))
+//     g / n                            g / n
+class BackwardLowering {
+ public:
+  BackwardLowering(const Model& model, const Mesh& mesh)
+      : model_(model), mesh_(mesh), local_(model, mesh), held_(model.graph.value_names.size()) {}
+
+  Graph Run(const Strategy& outer) && {
+    const Graph& graph = model_.graph;
+    const size_t values = outer.outputs.size(), sources = graph.outputs.size();
+    for (size_t i = 0; i < graph.inputs.size(); ++i) {
+      const Placement placement =
+          i < values ? OfGradient(outer.outputs[i]) : OfValue(outer.operands[i + sources]);
+      const ValueId input = graph.inputs[i].value;
+      held_[input] = {local_.AddInput(input, placement), placement};
+    }
+    for (NodeId id = 0; id < graph.nodes.size(); ++id) AddNode(id);
+    for (size_t i = 0; i < sources; ++i) {
+      const ValueId gradient = Read(graph.outputs[i], OfGradient(outer.operands[values + i]));
+      local_.graph().outputs.push_back(gradient);
+    }
+    return std::move(local_.graph());
+  }
+
+ private:
+  struct Held {
+    ValueId local = 0;
+    Placement placement;
+  };
+
+  void AddNode(NodeId id) {
+    const Node& node = model_.graph.nodes[id];
+    std::vector<ValueId> operands = node.Operands();
+    std::vector<Placement> placements;
+    placements.reserve(operands.size());
+    for (ValueId operand : operands) placements.push_back(held_[operand].placement);
+    Strategy strategy = StrategyFollowing(model_.rules[id], placements, mesh_);
+    for (int axis = 0; axis < mesh_.size(); ++axis) PassTerms(node, placements, axis, strategy);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      operands[i] = Read(operands[i], OfValue(strategy.operands[i]));
+    }
+    const std::vector<ValueId> outputs = local_.AddNode(id, strategy, operands);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      held_[node.outputs[i]] = {outputs[i], strategy.outputs[i]};
+    }
+  }
+
+  // A linear op of partial sums gives one, so a weight's gradient is reduced only by its group.
+  static void PassTerms(const Node& node, const std::vector<Placement>& placements, int axis,
+                        Strategy& strategy) {
+    std::vector<bool> is_term;
+    is_term.reserve(placements.size());
+    for (const Placement& each : placements) {
+      is_term.push_back(each[axis].kind == AxisPlacement::kPartial);
+    }
+    const Linearity linearity = LinearityIn(node, is_term);
+    if (linearity != Linearity::kLinear || absl::c_linear_search(strategy.split_axes, axis)) return;
+    for (size_t i = 0; i < placements.size(); ++i) {
+      if (is_term[i]) strategy.operands[i][axis] = {AxisPlacement::kPartial};
+    }
+    for (Placement& output : strategy.outputs) output[axis] = {AxisPlacement::kPartial};
+  }
+
+  // What is whole becomes a sum of equal terms, for which a device need not know which one it is.
+  ValueId Read(ValueId value, const Placement& wanted) {
+    const auto& [source, from] = held_[value];
+    Placement to = wanted;
+    int64_t terms = 1;
+    for (int axis : AxesOf(wanted, AxisPlacement::kPartial)) {
+      if (from[axis].kind != AxisPlacement::kReplicate) continue;
+      if (!model_.type(value).dtype.is_differentiable()) continue;
+      to[axis] = {};
+      terms *= mesh_[axis];
+    }
+    const ValueId converted = local_.Convert(source, value, from, to);
+    if (terms == 1) return converted;
+    return local_.Apply("div.Scalar", {Value{converted}, terms},
+                        {.name = model_.graph.value_names[value]});
+  }
+
+  const Model& model_;
+  const Mesh& mesh_;
+  LocalGraph local_;
+  std::vector<Held> held_;  // By ValueId.
+};
+
+}  // namespace
+
+std::string Namer::Unique(std::string_view wanted) {
+  std::string name(wanted);
+  for (size_t n = taken_.size(); !taken_.insert(name).second; ++n) {
+    name = absl::StrCat(wanted, "#", n);
+  }
+  return name;
+}
+
+Graph LocalGraph::OfNode(const Model& model, NodeId id, const Strategy& strategy,
+                         const Mesh& mesh) {
+  LocalGraph local(model, mesh);
+  std::vector<ValueId> operands = model.graph.nodes[id].Operands();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = local.AddInput(operands[i], strategy.operands[i]);
+  }
+  local.graph_.outputs = local.AddNode(id, strategy, operands);
+  return std::move(local.graph_);
+}
+
+ValueId LocalGraph::AddInput(ValueId global, const Placement& placement) {
+  const ValueId local = graph_.AddValue(namer_.Unique(model_.graph.value_names[global]));
+  graph_.inputs.push_back({.value = local,
+                           .type = LocalType(model_.type(global), placement, mesh_),
+                           .requires_grad = model_.requires_grad(global)});
+  return local;
+}
+
+void LocalGraph::NameFrom(size_t first) {
+  for (Node& node : absl::MakeSpan(graph_.nodes).subspan(first)) {
+    node.name = namer_.Unique(node.name);
+    for (ValueId output : node.outputs) {
+      std::string& name = graph_.value_names[output];
+      name = node.outputs.size() == 1 ? node.name : namer_.Unique(name);
+    }
+  }
+}
+
+std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
+                                         absl::Span<const ValueId> operands) {
+  const Rule& rule = model_.rules[id];
+  const size_t first = graph_.nodes.size();
+  Node node = model_.graph.nodes[id];
+  Emitter emitter(graph_, node);
+  const auto local_shape = [&](ValueId value, const Placement& placement) {
+    return LocalType(model_.type(value), placement, mesh_).shape;
+  };
+  Call call{node};
+  node.MapOperands([&](ValueId global) {
+    const size_t i = call.operands.size();
+    call.operands.push_back(local_shape(global, strategy.operands[i]));
+    return operands[i];
+  });
+  for (ValueId output : node.outputs) {
+    call.outputs.push_back(local_shape(output, strategy.outputs[call.outputs.size()]));
+  }
+
+  std::vector<ValueId> outputs;
+  if (!strategy.lowered_axes.empty()) {
+    call.dtype = model_.type(node.outputs.front()).dtype;
+    outputs = {rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id};
+  } else {
+    if (rule.localize) rule.localize(node, call.outputs.front());
+    if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
+    if (node.backward) {
+      node.backward = std::make_shared<const Graph>(
+          BackwardLowering(*model_.backwards.at(id), mesh_).Run(strategy));
+    }
+    for (ValueId& output : node.outputs) output = graph_.AddValue(model_.graph.value_names[output]);
+    outputs = graph_.nodes.emplace_back(std::move(node)).outputs;
+  }
+  if (model_.trace.nodes[id].is_random) emitter.last().seed_axes = strategy.split_axes;
+
+  // Parts are equal, so the mean of all is the sum of the parts' means over their number.
+  const int64_t parts =
+      rule.averages ? GroupSize(mesh_, AxesOf(strategy.outputs[0], AxisPlacement::kPartial)) : 1;
+  if (parts > 1) outputs[0] = emitter.Op("div.Scalar", {Value{outputs[0]}, parts}).id;
+  NameFrom(first);
+  return outputs;
+}
+
+ValueId LocalGraph::Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin) {
+  const ValueId result = Emitter(graph_, origin).Op(op, args).id;
+  NameFrom(graph_.nodes.size() - 1);
+  return result;
+}
+
+ValueId LocalGraph::Convert(ValueId local, ValueId global, const Placement& from,
+                            const Placement& to) {
+  if (from == to) return local;
+  const size_t first = graph_.nodes.size();
+  Emitter emitter(graph_, {.name = model_.graph.value_names[global]});
+  local = emitter.Convert({local}, from, to, mesh_, model_.requires_grad(global)).id;
+  NameFrom(first);
+  return local;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,64 @@
+// The part of lowering that works node by node: from a node with global shapes and a strategy, to
+// the nodes that one device runs.
+
+#ifndef MESHPLAN_CORE_LOWERING_LOCAL_GRAPH_H_
+#define MESHPLAN_CORE_LOWERING_LOCAL_GRAPH_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/types/span.h"
+#include "core/graph/arg.h"
+#include "core/graph/graph.h"
+#include "core/model/model.h"
+#include "core/sharding/strategy.h"
+
+namespace meshplan {
+
+// Hands out each name once, with a number after it if it is asked for again.
+class Namer {
+ public:
+  std::string Unique(std::string_view wanted);
+
+ private:
+  absl::flat_hash_set<std::string> taken_;
+};
+
+// Builds what one device runs for some of a model's nodes. Values named `global` are the model's,
+// and those named `local` are of the graph that is built.
+class LocalGraph {
+ public:
+  LocalGraph(const Model& model, const Mesh& mesh) : model_(model), mesh_(mesh) {}
+
+  // One node by itself, with an input for each operand.
+  static Graph OfNode(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh);
+
+  // An input for this device's part of a value, with the strides of the model's.
+  ValueId AddInput(ValueId global, const Placement& placement);
+
+  // Runs a node on `operands`, which are placed as the strategy says, and returns its outputs.
+  std::vector<ValueId> AddNode(NodeId id, const Strategy& strategy,
+                               absl::Span<const ValueId> operands);
+
+  ValueId Convert(ValueId local, ValueId global, const Placement& from, const Placement& to);
+
+  // One op that the model lacks, as `Emitter::Op` takes it, in the name of `origin`.
+  ValueId Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin);
+
+  Graph& graph() { return graph_; }
+
+ private:
+  // Makes the names of the nodes from `first` on, and of their outputs, unique.
+  void NameFrom(size_t first);
+
+  const Model& model_;
+  const Mesh& mesh_;
+  Graph graph_;
+  Namer namer_;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_LOWERING_LOCAL_GRAPH_H_

@@ -1,0 +1,298 @@
+#include "core/lowering/lowering.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <set>
+#include <span>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "core/graph/key.h"
+#include "core/lowering/local_graph.h"
+#include "core/lowering/prologue.h"
+
+namespace meshplan {
+namespace {
+
+class Lowering {
+ public:
+  Lowering(const Model& model, const Layout& layout)
+      : model_(model), batch_(model.part ? *model.part->whole : model), layout_(layout) {
+    for (const Region& region : layout.checkpoints.regions)
+      borders_.insert({region.begin, region.end});
+  }
+
+  Program Run() && {
+    program_.mesh = layout_.mesh;
+    program_.idle_bytes = layout_.idle_bytes;
+    program_.fixed_arguments = batch_.graph.fixed_arguments;
+    program_.schedule = {model_.micro_batches(), layout_.meshes};
+    AddInputs();
+    std::vector<int> cuts = layout_.cuts;
+    cuts.push_back(static_cast<int>(model_.partition.segments.size()));
+    for (int begin = 0; int end : cuts) AddStage(std::exchange(begin, end), end);
+    AddRegions();
+    program_.loss = names_.at(model_.graph.outputs.front());
+    for (size_t i = 1; i < model_.graph.outputs.size(); ++i) {
+      const auto& [name, is_update] = model_.graph.output_names[i - 1];
+      program_.outputs.push_back({name, names_.at(model_.graph.outputs[i]),
+                                  model_.part ? model_.part->outputs[i] : std::nullopt, is_update});
+    }
+    program_.prologue = AddPrologue(batch_, model_.part ? sources_ : sides_, batch_names_);
+    return std::move(program_);
+  }
+
+ private:
+  // A local value, and the placement that it is in.
+  using Held = std::pair<ValueId, Placement>;
+
+  // What a prologue must compute.
+  struct Orders {
+    std::vector<Demand> demands;
+    std::vector<std::string> names;
+  };
+
+  void AddInputs() {
+    for (const Input& input : batch_.graph.inputs) {
+      const std::string& name = batch_names_[input.value] =
+          namer_.Unique(batch_.graph.value_names[input.value]);
+      if (input.kind != InputKind::kParameter) program_.inputs.push_back({name, input});
+    }
+    for (Input input : model_.graph.inputs) {
+      const std::string& name = names_[input.value] = InputName(input.value);
+      if (input.kind != InputKind::kParameter) continue;
+      const auto shared = layout_.shared.find(input.value);
+      parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
+      placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
+      input.type.dtype = input.stored();
+      program_.parameters.push_back({name, input, placements_[input.value]});
+    }
+  }
+
+  std::string InputName(ValueId input) {
+    if (!model_.part) return batch_names_.at(input);
+    const auto& [value, cut] = model_.part->inputs[input];
+    if (batch_.input(value) && !cut) return batch_names_.at(value);
+    sources_.demands.emplace_back(value, whole_);
+    sources_.names.push_back(namer_.Unique(batch_.graph.value_names[value]));
+    if (cut) program_.schedule.splits[sources_.names.back()] = *cut;
+    return sources_.names.back();
+  }
+
+  // The name under which segments get a side value.
+  std::string SideName(const Demand& demand) {
+    if (model_.input(demand.value) && demand.placement == whole_) return names_.at(demand.value);
+    const auto [found, is_new] = side_names_.try_emplace(demand);
+    if (is_new) {
+      found->second = namer_.Unique(model_.graph.value_names[demand.value]);
+      sides_.demands.push_back(demand);
+      sides_.names.push_back(found->second);
+    }
+    return found->second;
+  }
+
+  Segment AddPrologue(const Model& model, const Orders& orders,
+                      const std::map<ValueId, std::string>& input_names) {
+    Prologue prologue = LowerPrologue(model, layout_.mesh, orders.demands);
+    Segment segment{.graph = AddGraph(std::move(prologue.graph)), .outputs = orders.names};
+    for (ValueId input : prologue.inputs) segment.inputs.push_back(input_names.at(input));
+    return segment;
+  }
+
+  void AddStage(int begin, int end) {
+    Stage stage{.begin = static_cast<int>(program_.segments.size())};
+    std::set<ValueId> tied;
+    std::vector<NodeId> nodes;
+    for (int index = begin; index < end; ++index) {
+      const Partition::Segment& segment = model_.partition.segments[index];
+      nodes.insert(nodes.end(), segment.nodes.begin(), segment.nodes.end());
+      if (index + 1 == end || !layout_.joined.contains(index + 1))
+        AddSegments(std::exchange(nodes, {}));
+      for (ValueId parameter : segment.parameters) {
+        if (model_.partition.tied[parameter]) tied.insert(parameter);
+      }
+    }
+    stage.end = static_cast<int>(program_.segments.size());
+    stage.shared_groups = AddGroups({tied.begin(), tied.end()});
+    for (ValueId output : model_.graph.outputs) {
+      if (end < model_.partition.segments.size() || model_.partition.searched[output]) continue;
+      names_[output] = SideName({output, whole_});
+    }
+    if (model_.part) {
+      stage.prologue = AddPrologue(model_, std::exchange(sides_, {}), names_);
+      side_names_.clear();
+    }
+    program_.stages.push_back(std::move(stage));
+  }
+
+  void AddSegments(const std::vector<NodeId>& nodes) {
+    for (auto first = nodes.begin(); first != nodes.end();) {
+      const auto border = borders_.upper_bound(*first);
+      const auto next =
+          border == borders_.end() ? nodes.end() : std::ranges::lower_bound(nodes, *border);
+      AddSegment({std::exchange(first, next), next});
+    }
+  }
+
+  void AddRegions() {
+    const auto first = [](const Segment& segment) { return segment.origins.front(); };
+    program_.regions = layout_.checkpoints.regions;
+    for (Region& region : program_.regions) {
+      for (int* border : {&region.begin, &region.end}) {
+        *border = static_cast<int>(std::ranges::lower_bound(program_.segments, *border, {}, first) -
+                                   program_.segments.begin());
+      }
+    }
+  }
+
+  // The searched values that the nodes read and do not make, with the parameters last.
+  std::vector<ValueId> InputsOf(std::span<const NodeId> nodes) const {
+    std::vector<ValueId> inputs;
+    for (NodeId id : nodes) {
+      for (ValueId operand : model_.graph.nodes[id].Operands()) {
+        if (placements_.contains(operand) && !absl::c_linear_search(inputs, operand)) {
+          inputs.push_back(operand);
+        }
+      }
+    }
+    std::ranges::stable_partition(inputs, [&](ValueId value) { return !model_.input(value); });
+    return inputs;
+  }
+
+  void AddSegment(std::span<const NodeId> nodes) {
+    Segment segment;
+    LocalGraph local(model_, layout_.mesh);
+    absl::flat_hash_map<ValueId, Held> held;
+    std::map<Demand, ValueId> sides;
+    std::set<ValueId> uncast;  // Master weights that no group casts.
+    const auto read = [&](ValueId value, const Placement& placement) {
+      if (model_.partition.searched[value]) {
+        auto& [source, from] = held.at(value);
+        if (uncast.erase(value) > 0) {
+          source = local.Apply("to.dtype", {Value{source}, model_.type(value).dtype},
+                               {.name = names_.at(value)});
+        }
+        return local.Convert(source, value, from, placement);
+      }
+      const auto [side, is_new] = sides.try_emplace({value, placement});
+      if (is_new) {
+        side->second = local.AddInput(value, placement);
+        segment.inputs.push_back(SideName(side->first));
+      }
+      return side->second;
+    };
+
+    std::vector<ValueId> inputs = InputsOf(nodes);
+    for (ValueId value : inputs) {
+      held[value] = {local.AddInput(value, placements_.at(value)), placements_.at(value)};
+      segment.inputs.push_back(names_.at(value));
+      if (const Input* parameter = model_.input(value); parameter && IsCastInGraph(*parameter)) {
+        local.graph().inputs.back().type.dtype = parameter->stored();
+        uncast.insert(value);
+      }
+    }
+    for (NodeId id : nodes) {
+      const Node& node = model_.graph.nodes[id];
+      const Strategy& strategy = *layout_.strategies[id];
+      std::vector<ValueId> operands = node.Operands();
+      for (size_t i = 0; i < operands.size(); ++i) {
+        operands[i] = read(operands[i], strategy.operands[i]);
+      }
+      auto emitted = static_cast<NodeId>(local.graph().nodes.size());
+      const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
+      if (absl::c_binary_search(layout_.checkpoints.keep, id)) {
+        while (emitted < local.graph().nodes.size()) segment.keep.push_back(emitted++);
+      }
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        const ValueId value = node.outputs[i];
+        const auto shared = layout_.shared.find(value);
+        const bool is_output = absl::c_linear_search(model_.graph.outputs, value);
+        const Placement& to = is_output                        ? whole_
+                              : shared == layout_.shared.end() ? strategy.outputs[i]
+                                                               : shared->second;
+        held[value] = {local.Convert(outputs[i], value, strategy.outputs[i], to), to};
+        const std::vector<NodeId>& readers = model_.readers[value];
+        if (!is_output && (readers.empty() || readers.back() <= nodes.back())) continue;
+        local.graph().outputs.push_back(held[value].first);
+        segment.outputs.push_back(names_[value] = namer_.Unique(model_.graph.value_names[value]));
+        placements_[value] = to;
+      }
+      segment.origins.resize(local.graph().nodes.size(), id);
+    }
+    segment.graph = AddGraph(std::move(local.graph()));
+
+    std::erase_if(inputs, [&](ValueId value) {
+      return !model_.input(value) || model_.partition.tied[value];
+    });
+    segment.groups = AddGroups(inputs);
+    program_.segments.push_back(std::move(segment));
+  }
+
+  bool IsCastInGraph(const Input& parameter) const {
+    return parameter.stored() != parameter.type.dtype &&
+           !layout_.storage.at(parameter.value).needs_group();
+  }
+
+  int AddGraph(Graph graph) {
+    // A value's strides depend on the conversions before it, so the program promises none.
+    for (Input& input : graph.inputs) input.type.strides.clear();
+    const auto [found, is_new] =
+        graph_index_.try_emplace(Key().Add(graph).bytes(), program_.graphs.size());
+    if (is_new) program_.graphs.push_back(std::move(graph));
+    return found->second;
+  }
+
+  // Groups the parameters that are stored alike. The largest group is the outermost, since that is
+  // the one which FSDP2 prefetches in backward.
+  std::vector<int> AddGroups(const std::vector<ValueId>& parameters) {
+    std::map<std::tuple<Storage, std::string_view, std::string_view>, int> index;
+    std::map<int, int64_t> bytes;
+    std::vector<int> groups;
+    for (ValueId parameter : parameters) {
+      const Storage& storage = layout_.storage.at(parameter);
+      if (!storage.needs_group()) continue;
+      const TensorType type =
+          LocalType(model_.type(parameter), layout_.shared.at(parameter), layout_.mesh);
+      const Input& input = *model_.input(parameter);
+      const DType stored = input.stored();
+      const auto [group, is_new] =
+          index.try_emplace({storage, stored.name(), type.dtype.name()}, program_.groups.size());
+      if (is_new) {
+        ParameterGroup& added = program_.groups.emplace_back(ParameterGroup{.storage = storage});
+        if (stored != type.dtype) added.compute_dtype = type.dtype;
+        if (model_.precision && type.dtype == model_.precision->compute)
+          added.reduce_dtype = model_.precision->reduce;
+        groups.push_back(group->second);
+      }
+      program_.groups[group->second].parameters.push_back(parameter_index_.at(parameter));
+      bytes[group->second] += type.bytes();
+    }
+    std::ranges::stable_sort(groups, std::greater(), [&](int group) { return bytes.at(group); });
+    return groups;
+  }
+
+  const Model& model_;
+  const Model& batch_;  // The model of the whole batch.
+  const Layout& layout_;
+  std::set<NodeId> borders_;  // Of regions.
+  const Placement whole_ = Placement(layout_.mesh.size());
+  Program program_;
+  Namer namer_;
+  std::map<ValueId, std::string> names_;  // Of inputs, and of the outputs of segments.
+  absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.
+  std::map<Demand, std::string> side_names_;
+  Orders sides_;                                // What the segments read.
+  Orders sources_;                              // What micro-batches take from the whole batch.
+  std::map<ValueId, std::string> batch_names_;  // Of its inputs.
+  absl::flat_hash_map<ValueId, int> parameter_index_;
+  absl::flat_hash_map<std::string, int> graph_index_;
+};
+
+}  // namespace
+
+Program Lower(const Model& model, const Layout& layout) { return Lowering(model, layout).Run(); }
+
+}  // namespace meshplan

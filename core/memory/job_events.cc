@@ -1,0 +1,137 @@
+#include "core/memory/job_events.h"
+
+#include <map>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/types/span.h"
+#include "core/memory/memory.h"
+#include "core/memory/optimizer.h"
+#include "core/memory/schedule.h"
+
+namespace meshplan {
+namespace {
+
+// The first step leaves the optimizer's state wherever there was room, and the second makes the
+// pools grow around it. All later ones are alike.
+constexpr int kDistinctSteps = 3;
+// In a pipeline, micro-batches in flight shift one another's blocks, so the holes never quite
+// repeat. After so many rounds through its meshes they have all but stopped growing.
+constexpr int kPipelineRounds = 16;
+
+// Plays the blocks of one step of a mesh, for each of its micro-batches.
+class StepPlayer {
+ public:
+  StepPlayer(const StepTimeline& timeline, ParameterMemory& parameters, Memory& memory)
+      : timeline_(timeline), parameters_(parameters), memory_(memory) {
+    Play(timeline.prologue_blocks, prologue_);
+  }
+
+  void Act(const StepAction& action) {
+    const StageTimeline& stage = timeline_.stages[action.stage];
+    const PassTimeline& pass = action.is_backward ? stage.backward : stage.forward;
+    Blocks& blocks = in_flight_[{action.stage, action.micro_batch}];
+    if (action.only_receives) {  // A pass first allocates what it receives.
+      if (pass.received_bytes > 0) Play({pass.spans.front().blocks.data(), 1}, blocks);
+      return;
+    }
+    sent_ = {};
+    const bool sends = action.stage != (action.is_backward ? 0 : timeline_.stages.size() - 1);
+    for (const PassSpan& span : pass.spans) {
+      if (span.event.kind == PassEvent::kGradient) {
+        PlayGradient(span, action.stage, blocks);
+      } else if (sends && &span == &pass.spans.back()) {  // A pass last frees what it sends.
+        sent_ = PlayAndKeepLast(span.blocks, blocks);
+      } else {
+        Play(span.blocks, blocks);
+        parameters_.Handle(span.event, action);
+      }
+    }
+    if (action.is_backward) {
+      in_flight_.erase({action.stage, action.micro_batch});
+    } else if (action.is_first()) {
+      outputs_.push_back(memory_.Allocate(stage.output_bytes));
+    }
+  }
+
+  // The outputs last until the next step begins.
+  std::vector<Memory::Block> Finish() && { return std::move(outputs_); }
+
+ private:
+  using Blocks = absl::flat_hash_map<BlockId, Memory::Block>;  // By their number in the timeline.
+
+  void Play(absl::Span<const MemoryEvent> events, Blocks& blocks) {
+    for (const MemoryEvent& event : events) {
+      if (event.is_free) {
+        if (blocks.erase(event.block) == 0) prologue_.erase(event.block);
+      } else if (Memory::Block& block = blocks[event.block]; !block) {
+        block = memory_.Allocate(event.bytes);
+      }
+    }
+  }
+
+  // If the last event frees a block, it returns that instead.
+  Memory::Block PlayAndKeepLast(absl::Span<const MemoryEvent> events, Blocks& blocks) {
+    const bool ends_in_free = !events.empty() && events.back().is_free;
+    Play(events.first(events.size() - ends_in_free), blocks);
+    return ends_in_free ? std::move(blocks[events.back().block]) : Memory::Block();
+  }
+
+  // The span is autograd's storing of a gradient, which it may first copy. It ends by freeing that
+  // gradient, unless other tensors share its storage.
+  void PlayGradient(const PassSpan& span, int stage, Blocks& blocks) {
+    const int parameter = span.event.index;
+    Memory::Block computed;
+    if (parameters_.StoresGradient(stage, parameter)) {
+      computed = PlayAndKeepLast(span.blocks, blocks);
+    } else {  // It makes no copy to add or cast one.
+      for (const MemoryEvent& event : span.blocks) {
+        if (auto freed = blocks.extract(event.block)) computed = std::move(freed.mapped());
+      }
+    }
+    parameters_.TakeGradient(stage, parameter, [&] {
+      return computed ? std::move(computed) : memory_.Allocate(span.event.bytes);
+    });
+  }
+
+  const StepTimeline& timeline_;
+  ParameterMemory& parameters_;
+  Memory& memory_;
+  Blocks prologue_;
+  std::map<std::pair<int, int>, Blocks> in_flight_;  // By stage and micro-batch.
+  Memory::Block sent_;                               // It lasts while the next inputs are received.
+  std::vector<Memory::Block> outputs_;
+};
+
+}  // namespace
+
+std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& timeline, int mesh,
+                                   const StoredParameters& stored, Optimizer optimizer,
+                                   DeviceType device) {
+  Memory memory;
+  memory.ListEvents();
+  ParameterMemory parameters(program, timeline, mesh, stored, device, memory);
+  OptimizerMemory state(optimizer, parameters.trained(), device, memory);
+  std::vector<Memory::Block> lasting, outputs;
+  if (!program.idle_bytes.empty()) lasting.push_back(memory.Allocate(program.idle_bytes[mesh]));
+  for (const MemoryEvent& event : timeline.lasting_blocks)
+    lasting.push_back(memory.Allocate(event.bytes));
+
+  const int meshes = program.schedule.meshes;
+  const std::vector<StepAction> actions = meshes == 1
+                                              ? DistinctActionsOf(program, mesh)
+                                              : ActionsOf(program, mesh, kPipelineRounds * meshes);
+  for (int step = 0; step < kDistinctSteps; ++step) {
+    outputs.clear();
+    {
+      StepPlayer player(timeline, parameters, memory);
+      for (const StepAction& action : actions) player.Act(action);
+      outputs = std::move(player).Finish();
+    }
+    state.Step();
+    parameters.DropGradients();
+  }
+  return memory.TakeEvents();
+}
+
+}  // namespace meshplan

@@ -1,0 +1,23 @@
+// Every allocation and free of a job, from the start until its steps repeat. Where a block lies
+// depends on all that came before, so the account of live bytes cannot tell what is reserved.
+
+#ifndef MESHPLAN_CORE_MEMORY_JOB_EVENTS_H_
+#define MESHPLAN_CORE_MEMORY_JOB_EVENTS_H_
+
+#include <vector>
+
+#include "core/memory/memory_event.h"
+#include "core/memory/parameters.h"
+#include "core/memory/pass_events.h"
+#include "core/program/program.h"
+
+namespace meshplan {
+
+// On the first device of a mesh. The timeline must have its blocks. Throws if a size overflows.
+std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& timeline, int mesh,
+                                   const StoredParameters& stored, Optimizer optimizer,
+                                   DeviceType device);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_MEMORY_JOB_EVENTS_H_

@@ -1,0 +1,136 @@
+#include "core/memory/parameters.h"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+#include <utility>
+
+namespace meshplan {
+
+std::vector<StoredParameters> ParametersByMesh(const Program& program) {
+  absl::flat_hash_map<std::string_view, int> indices;
+  for (int i = 0; i < program.parameters.size(); ++i) indices[program.parameters[i].name] = i;
+  std::vector<StoredParameters> meshes(program.schedule.meshes);
+  for (size_t index = 0; index < program.stages.size(); ++index) {
+    const Stage& stage = program.stages[index];
+    StoredParameters& stored = meshes[index % meshes.size()];
+    for (int group : UnitsOf(program, stage)) {
+      const int64_t shards = GroupSize(program.mesh, program.groups[group].storage.shard_axes);
+      for (int member : program.groups[group].parameters) stored[member] = shards;
+    }
+    for (int segment = stage.begin; segment < stage.end; ++segment) {
+      for (const std::string& name : program.segments[segment].inputs) {
+        if (indices.contains(name)) stored.try_emplace(indices.at(name));
+      }
+    }
+  }
+  for (int i = 0; i < program.parameters.size(); ++i) {
+    const auto has = [i](const StoredParameters& stored) { return stored.contains(i); };
+    if (std::ranges::none_of(meshes, has)) meshes.front().try_emplace(i);
+  }
+  return meshes;
+}
+
+ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& timeline, int mesh,
+                                 const StoredParameters& stored, DeviceType device, Memory& memory)
+    : program_(program), memory_(memory) {
+  std::set<int> with_gradient;
+  for (int stage = mesh; stage < program.stages.size(); stage += program.schedule.meshes) {
+    roots_.try_emplace(stage, program, program.stages[stage], device, memory);
+    for (const PassSpan& span : timeline.stages[stage].backward.spans) {
+      if (span.event.kind == PassEvent::kGradient) with_gradient.insert(span.event.index);
+    }
+  }
+  for (const auto& [index, shards] : stored) {
+    const TensorType type = LocalTypeOf(index);
+    const int64_t bytes = ShardElements(type, shards.value_or(1)) * type.dtype.bytes();
+    if (!shards) stored_[index] = memory.Allocate(bytes, &MemoryByKind::parameter_bytes);
+    if (with_gradient.contains(index)) trained_.push_back({type.dtype, bytes});
+  }
+}
+
+bool ParameterMemory::Handle(const PassEvent& event, const StepAction& action) {
+  Fsdp& fsdp = roots_.at(action.stage);
+  switch (event.kind) {
+    case PassEvent::kNone:
+    case PassEvent::kGradient:
+      break;
+    case PassEvent::kPreForward:
+      fsdp.PreForward(event.index);
+      break;
+    case PassEvent::kPostForward:
+      fsdp.PostForward(event.index);
+      break;
+    case PassEvent::kPreBackward:
+      fsdp.PreBackward(event.index);
+      break;
+    case PassEvent::kPostBackward:
+      fsdp.PostBackward(event.index, action.is_last);
+      break;
+    case PassEvent::kRegather:
+      return fsdp.Regather(event.index);
+    case PassEvent::kRelease:
+      fsdp.Release(event.index);
+      break;
+    case PassEvent::kCast:
+      Cast(program_.groups[event.index], casts_[action.stage]);
+      break;
+    case PassEvent::kFinishForward:
+      fsdp.FinishForward();
+      break;
+    case PassEvent::kFinishBackward:
+    case PassEvent::kSkipBackward:
+      if (event.kind == PassEvent::kFinishBackward || action.is_last) {
+        fsdp.FinishBackward(action.is_last);
+      }
+      if (action.is_last) casts_.erase(action.stage);
+      break;
+  }
+  return false;
+}
+
+bool ParameterMemory::StoresGradient(int stage, int parameter) {
+  return !casts_[stage].contains(parameter) && !GradientOf(stage, parameter);
+}
+
+void ParameterMemory::TakeGradient(int stage, int parameter,
+                                   absl::FunctionRef<Memory::Block()> computed) {
+  Memory::Block& gradient = GradientOf(stage, parameter);
+  if (casts_[stage].contains(parameter)) {
+    const Memory::Block narrow = computed();
+    Memory::Block cast =
+        memory_.Allocate(LocalTypeOf(parameter).bytes(), &MemoryByKind::gradient_bytes);
+    if (!gradient) gradient = std::move(cast);
+  } else if (!gradient) {
+    gradient = computed();
+    // That of a gathered parameter counts as an activation until it is reduced.
+    if (stored_.contains(parameter)) gradient.Relabel(&MemoryByKind::gradient_bytes);
+  }
+}
+
+void ParameterMemory::DropGradients() {
+  gradients_.clear();
+  for (auto& [stage, root] : roots_) root.DropGradients();
+}
+
+void ParameterMemory::Cast(const ParameterGroup& group, Blocks& casts) {
+  for (int member : group.parameters) {
+    if (casts.contains(member)) return;
+    const TensorType type = LocalTypeOf(member);
+    casts[member] =
+        memory_.Allocate(type.elements() * group.compute_dtype.value_or(type.dtype).bytes(),
+                         &MemoryByKind::gathered_bytes);
+  }
+}
+
+Memory::Block& ParameterMemory::GradientOf(int stage, int parameter) {
+  Memory::Block* gathered = roots_.at(stage).Gradient(parameter);
+  return gathered != nullptr ? *gathered : gradients_[parameter];
+}
+
+TensorType ParameterMemory::LocalTypeOf(int parameter) const {
+  const auto& [name, input, placement] = program_.parameters[parameter];
+  return LocalType(input.type, placement, program_.mesh);
+}
+
+}  // namespace meshplan

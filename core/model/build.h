@@ -1,0 +1,33 @@
+// Makes a model of a captured graph. The passes run in this order, with a new trace after each:
+// remove writes in place, apply the precision, unfuse attention if asked, and normalize. The model
+// has the graph's loss and gradients.
+
+#ifndef MESHPLAN_CORE_MODEL_BUILD_H_
+#define MESHPLAN_CORE_MODEL_BUILD_H_
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "core/model/model.h"
+#include "core/model/precision.h"
+#include "core/runner/runner.h"
+
+namespace meshplan {
+
+// What makes a model differ from its capture.
+struct Rewrites {
+  std::optional<Precision> precision;
+  bool unfused_attention = false;
+  // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
+  // unless it needs a wider one. Those that are left out follow from the graph.
+  DTypesByName used, stored;
+};
+
+absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner, const Rewrites& rewrites = {});
+
+// The same for a graph that is normalized already.
+absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_MODEL_BUILD_H_

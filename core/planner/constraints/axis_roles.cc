@@ -1,0 +1,159 @@
+#include "core/planner/constraints/axis_roles.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <iterator>
+#include <ranges>
+
+#include "absl/algorithm/container.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kSequenceDim = 1;  // Of what passes from layer to layer.
+
+std::array<int, 4> SizesByRole(const StandardLayout& layout) {
+  return {layout.dp, layout.fsdp, layout.cp, layout.tp};
+}
+
+template <typename Option, typename Predicate>
+void Prefer(std::vector<Option>& options, const Predicate& is_wanted) {
+  if (absl::c_any_of(options, is_wanted)) std::erase_if(options, std::not_fn(is_wanted));
+}
+
+// The first segment reads it, or the last.
+bool IsOutsideLayers(const Model& model, ValueId parameter) {
+  const auto& segments = model.partition.segments;
+  return absl::c_any_of(model.readers[parameter], [&](NodeId reader) {
+    return reader <= segments.front().nodes.back() || reader >= segments.back().nodes.front();
+  });
+}
+
+}  // namespace
+
+AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows)
+    : layout_(layout),
+      model_(&model),
+      rows_(&rows),
+      crosses_(model.graph.value_names.size()),
+      between_(model.graph.nodes.size()) {
+  for (Role role : {kData, kShardedData, kContext, kTensor}) {
+    if (SizesByRole(layout)[role] > 1) roles_.push_back(role);
+  }
+  for (const Partition::Segment& segment : model.partition.segments) {
+    if (segment.input) crosses_[*segment.input] = true;
+    const auto reads_matrix = [&](NodeId id) {
+      return absl::c_any_of(model.graph.nodes[id].Operands(), [&](ValueId value) {
+        return model.partition.searched[value] && !model.reads_batch[value] &&
+               model.type(value).rank() >= 2;
+      });
+    };
+    for (NodeId id : segment.nodes | std::views::take_while(std::not_fn(reads_matrix)))
+      between_[id] = true;
+    if (&segment == &model.partition.segments.back()) continue;  // The loss may split the classes.
+    for (NodeId id :
+         segment.nodes | std::views::reverse | std::views::take_while(std::not_fn(reads_matrix)))
+      between_[id] = true;
+  }
+}
+
+Mesh AxisRoles::MeshOf(const StandardLayout& layout) {
+  Mesh mesh;
+  absl::c_copy_if(SizesByRole(layout), std::back_inserter(mesh), [](int size) { return size > 1; });
+  return mesh.empty() ? Mesh{1} : mesh;
+}
+
+bool AxisRoles::Suits(ValueId value, int axis, const AxisPlacement& placement) const {
+  const Role role = roles_[axis];
+  const bool is_split = placement.kind == AxisPlacement::kShard;
+  if (model_->input(value)) {  // Tensor parallelism splits matrices, and may split their biases.
+    if (role != kTensor) return placement.kind == AxisPlacement::kBroadcast;
+    return is_split || model_->type(value).rank() < 2;
+  }
+  const bool splits_rows = is_split && rows_->Splits(value, placement.split);
+  if (role == kData || role == kShardedData)
+    return rows_->of_value[value].empty() ? !is_split : splits_rows;
+  return !splits_rows;
+}
+
+// Within tensor parallelism, only the gradient of a norm over a split sequence is summed.
+Storage AxisRoles::StorageOf(ValueId parameter, const Placement& placement) const {
+  const bool accumulates = model_->micro_batches() > 1;
+  const bool shards = layout_.zero > 0 || layout_.fsdp > 1;
+  Storage storage;
+  for (int axis : AxesOf(placement, AxisPlacement::kBroadcast)) {
+    const Role role = roles_[axis];
+    const bool is_sharded = role == kData ? layout_.zero > 0 : role != kTensor && shards;
+    (is_sharded ? storage.shard_axes : storage.replicate_axes).push_back(axis);
+  }
+  const bool is_full = layout_.zero == 3 || layout_.fsdp > 1;
+  if (storage.shard_axes.empty()) {
+    storage.gather = accumulates ? Gather::kPerStep : Gather::kPerPass;
+    return storage;
+  }
+  if (!is_full || model_->partition.tied[parameter]) {
+    storage.gather = accumulates ? Gather::kPerStep : Gather::kPerMicroBatch;
+  } else if (layout_.pp == 1 && IsOutsideLayers(*model_, parameter)) {
+    storage.gather = Gather::kPerMicroBatch;  // As the root unit of FSDP keeps them.
+  }
+  storage.reduces_each = accumulates && (is_full || layout_.zero == 2);
+  return storage;
+}
+
+void AxisRoles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>& options) const {
+  const bool is_tied = model_->partition.tied[parameter];
+  for (int axis = 0; axis < roles_.size(); ++axis) {
+    Prefer(options, [&](const ParameterOption& option) {
+      const AxisPlacement& placement = option.placement[axis];
+      return Suits(parameter, axis, placement) && (!is_tied || placement.split.dim <= 0);
+    });
+  }
+  if (is_tied && !options.empty()) {
+    Prefer(options, [first = options.front().placement](const ParameterOption& option) {
+      return option.placement == first;
+    });
+  }
+  Prefer(options, [&](const ParameterOption& option) {
+    return option.storage == StorageOf(parameter, option.placement);
+  });
+}
+
+void AxisRoles::NarrowValue(ValueId value, std::vector<Placement>& placements) const {
+  for (int axis = 0; axis < roles_.size(); ++axis) {
+    Prefer(placements,
+           [&](const Placement& placement) { return Suits(value, axis, placement[axis]); });
+    if (!crosses_[value] || (roles_[axis] != kContext && roles_[axis] != kTensor)) continue;
+    const bool splits_sequence = roles_[axis] == kContext || layout_.sequence_parallel;
+    Prefer(placements, [&](const Placement& placement) {
+      const auto& [kind, split] = placement[axis];
+      return splits_sequence ? kind == AxisPlacement::kShard && split.dim == kSequenceDim
+                             : kind == AxisPlacement::kReplicate;
+    });
+  }
+}
+
+void AxisRoles::NarrowNode(NodeId id, std::vector<Strategy>& strategies) const {
+  const Node& node = model_->graph.nodes[id];
+  const std::vector<ValueId> operands = node.Operands();
+  for (int axis = 0; axis < roles_.size(); ++axis) {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!model_->partition.searched[operands[i]]) continue;
+      Prefer(strategies, [&](const Strategy& strategy) {
+        return Suits(operands[i], axis, strategy.operands[i][axis]);
+      });
+    }
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      Prefer(strategies, [&](const Strategy& strategy) {
+        return Suits(node.outputs[i], axis, strategy.outputs[i][axis]);
+      });
+    }
+    if (roles_[axis] == kTensor && !layout_.sequence_parallel && between_[id]) {
+      Prefer(strategies, [&](const Strategy& strategy) {
+        return !absl::c_linear_search(strategy.split_axes, axis);
+      });
+    }
+  }
+}
+
+}  // namespace meshplan

@@ -1,0 +1,178 @@
+#include "core/planner/cost/host_time.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <string_view>
+#include <vector>
+
+namespace meshplan {
+namespace {
+
+// In calls. docs/time.md says how they were measured.
+constexpr double kFurtherLaunchCalls = 0.4;
+constexpr double kCollectiveCalls = 10;
+constexpr double kRecomputeFactor = 2.5;
+constexpr double kKeptNodeCalls = 40;  // It runs under a dispatch mode, in Python.
+constexpr double kOffloadCalls = 15;
+constexpr double kStageCalls = 250;
+// FSDP2's hooks, for a unit and for each of its parameters.
+constexpr double kUnitCalls = 15, kUnitParameterCalls = 3;
+constexpr double kGatherCalls = 25, kGatherParameterCalls = 3;
+constexpr double kReduceCalls = 30, kReduceParameterCalls = 4;
+// For each parameter in each of the optimizer's foreach operators.
+constexpr double kUpdateCalls = 0.3, kDistributedUpdateCalls = 1.2;
+
+double CallsOf(const Kernel& kernel) {
+  if (kernel.is_convolution()) return kernel.is_backward ? 8 : 6;
+  if (kernel.kind == Kernel::kAttention) return 6;
+  if (kernel.kind == Kernel::kMatmul) return 2.5;
+  const bool is_batch_norm = kernel.family == Kernel::Family::kBatchNorm ||
+                             kernel.family == Kernel::Family::kChannelsLastBatchNorm;
+  return is_batch_norm ? 4 : 1;
+}
+
+HostWork Launches(double count) { return {count, count}; }
+
+// For each foreach operator of a step, the most tensors that one of its launches takes. That falls
+// with the number of lists, and with a scalar for each tensor (ATen's MultiTensorApply.cuh).
+std::vector<int> TensorsPerLaunch(Optimizer optimizer) {
+  switch (optimizer) {
+    case Optimizer::kAdamW:  // mul_, lerp_, mul_, addcmul_, sqrt, div_, add_ and addcdiv_.
+      return {110, 64, 110, 48, 64, 96, 110, 48};
+    case Optimizer::kSgd:
+      return {64};
+    case Optimizer::kNone:
+      break;
+  }
+  return {};
+}
+
+// A launch ends when it is full of tensors or of blocks. A tensor may go on in the next.
+double ForeachLaunches(absl::Span<const double> elements, int most_tensors) {
+  constexpr double kBlockElements = 65536, kMostBlocks = 320;
+  double launches = 0, blocks = 0;
+  int tensors = 0;
+  for (double count : elements) {
+    blocks += std::ceil(count / kBlockElements);
+    ++tensors;
+    if (const double full = std::floor(blocks / kMostBlocks); full > 0) {
+      launches += full;
+      blocks -= full * kMostBlocks;
+      tensors = blocks > 0 ? 1 : 0;
+    }
+    if (tensors < most_tensors) continue;
+    ++launches;
+    blocks = tensors = 0;
+  }
+  return launches + (blocks > 0 ? 1 : 0);
+}
+
+// Of a unit of FSDP2. One that shards nothing copies each parameter by itself.
+HostWork Gathering(double members, bool is_cast, bool is_sharded) {
+  if (!is_sharded) return Launches(is_cast ? 2 * members : members);
+  return {kGatherCalls + kGatherParameterCalls * members, is_cast ? 5.0 : 4.0};
+}
+
+}  // namespace
+
+HostWork& HostWork::operator+=(const HostWork& other) {
+  calls += other.calls;
+  launches += other.launches;
+  return *this;
+}
+
+double HostWork::SecondsOn(const Device& device) const {
+  return device.type == DeviceType::kCpu ? 0 : calls * device.host_call_seconds;
+}
+
+HostWork HostWorkOf(const Kernel& kernel) {
+  return {CallsOf(kernel) + kFurtherLaunchCalls * (kernel.launches - 1), 1.0 * kernel.launches};
+}
+
+HostWork HostWorkOf(const Work& work) {
+  HostWork sum = HostWork{kCollectiveCalls, 1} * work.transfers.size();
+  for (const Kernel& kernel : work.kernels) sum += HostWorkOf(kernel);
+  return sum;
+}
+
+HostWork HostWorkOfRecompute(const Work& work, size_t kept_nodes) {
+  const HostWork plain = HostWorkOf(work);
+  return {kRecomputeFactor * plain.calls + kKeptNodeCalls * kept_nodes, plain.launches};
+}
+
+HostWork HostWorkOfPipelineStage() { return {kStageCalls, 4}; }
+
+HostWork HostWorkOfOffload(double storages) { return HostWork{kOffloadCalls, 2} * storages; }
+
+ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
+                                       const Storage& storage, MicroBatchPlace place,
+                                       const Mesh& mesh) {
+  if (members.empty()) return {};
+  const ParameterUse& use = members.front();
+  const double count = members.size();
+  const double trained = std::ranges::count(members, true, &ParameterUse::is_trained);
+  const bool is_cast = use.stored != use.type.dtype;
+  const bool gathers = storage.gather != Gather::kPerStep || place.is_first;
+  ParameterHostWork work;
+  if (!storage.has_axes()) {
+    // Without a group, the casts are among its segment's kernels.
+    if (storage.needs_group()) {
+      work.forward = Launches(gathers ? count : 0);
+      work.backward = Launches(trained);
+    }
+    if (!place.is_first) work.backward += Launches(trained);
+    return work;
+  }
+
+  const bool is_sharded = GroupSize(mesh, storage.shard_axes) > 1;
+  const HostWork gathering = Gathering(count, is_cast, is_sharded);
+  work.forward = work.backward = {.calls = kUnitCalls + kUnitParameterCalls * count};
+  if (gathers) work.forward += gathering;
+  if (is_sharded && !storage.holds()) work.backward += work.regather = gathering;
+  if (trained == 0) return work;
+  // Gradients are added to those that wait whole, or to the shards of earlier reductions.
+  const bool waits_wider = !storage.reduces_each && use.reduced != use.type.dtype;
+  const bool waits_for_replicas = storage.reduces_each && !storage.replicate_axes.empty();
+  if (!place.is_first || (waits_wider && !place.is_last)) {
+    work.backward += Launches(waits_for_replicas ? 1 : trained);
+  }
+  if (place.is_last || storage.reduces_each) {
+    work.backward += {kReduceCalls + kReduceParameterCalls * trained,
+                      (is_sharded ? 3.0 : 4.0) + (use.reduced != use.stored ? 1 : 0)};
+  }
+  if (place.is_last && GroupSize(mesh, storage.replicate_axes) > 1) {
+    work.backward += {kCollectiveCalls, 1};
+  }
+  return work;
+}
+
+HostWork HostWorkOfUpdate(absl::Span<const UpdatedShard> shards, Optimizer optimizer) {
+  std::map<std::string_view, std::vector<double>> by_dtype;
+  double calls = 0;
+  for (const UpdatedShard& shard : shards) {
+    by_dtype[shard.dtype.name()].push_back(shard.elements);
+    calls += shard.is_distributed ? kDistributedUpdateCalls : kUpdateCalls;
+  }
+  HostWork work;
+  for (int most_tensors : TensorsPerLaunch(optimizer)) {
+    work.calls += calls;
+    for (const auto& [dtype, elements] : by_dtype) {
+      work += HostWork{kFurtherLaunchCalls, 1} * ForeachLaunches(elements, most_tensors);
+    }
+  }
+  return work;
+}
+
+Clocks Clocks::Of(double host, double busy) { return {host, busy, std::max(host, busy)}; }
+
+Clocks Clocks::Then(const Clocks& next) const {
+  return {host + next.host, busy + next.busy, std::max(finish + next.busy, host + next.finish)};
+}
+
+Clocks Clocks::Repeated(int times) const {
+  if (times < 1) return {};
+  return {times * host, times * busy, finish + (times - 1) * std::max(host, busy)};
+}
+
+}  // namespace meshplan

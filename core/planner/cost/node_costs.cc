@@ -1,0 +1,112 @@
+#include "core/planner/cost/node_costs.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "core/graph/key.h"
+#include "core/lowering/local_graph.h"
+#include "core/sharding/conversion.h"
+
+namespace meshplan {
+
+std::optional<NodeCost> NodeCostCache::OfNode(NodeId id, const Strategy& strategy) {
+  const NodeTrace& global = model_.trace.nodes[id];
+  if (global.forward.kernels.empty() && global.backward.kernels.empty() && global.saved.empty()) {
+    return NodeCost();  // A view.
+  }
+  Key key;
+  for (ValueId operand : model_.graph.nodes[id].Operands())
+    key.Add(model_.input(operand) != nullptr);
+  Graph graph = LocalGraph::OfNode(model_, id, strategy, timing_.mesh());
+  for (Node& node : graph.nodes) node.seed_axes.reset();
+
+  const auto [found, is_new] = nodes_.try_emplace(key.Add(graph).bytes());
+  if (is_new) {
+    const absl::StatusOr<Trace> trace = runner_.TraceGraph(graph);
+    if (trace.ok()) found->second = Summarize(id, graph, *trace);
+  }
+  return found->second;
+}
+
+// `graph` is the node with local shapes, or the several nodes that it is lowered to.
+NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& trace) const {
+  // The search charges for the operands and outputs that the model's node saves.
+  absl::flat_hash_set<StorageId> counted;
+  const std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
+  const auto note = [&](ValueId global, ValueId local) {
+    if (model_.input(global) ||
+        std::ranges::count(model_.trace.nodes[id].saved, model_.storage(global)) > 0) {
+      counted.insert(trace.values[local].storage);
+    }
+  };
+  int64_t parameter_gradient_bytes = 0;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Input& input = graph.inputs[i];
+    note(operands[i], input.value);
+    if (model_.input(operands[i]) && input.requires_grad)
+      parameter_gradient_bytes += input.type.bytes();
+  }
+  for (size_t i = 0; i < graph.outputs.size(); ++i)
+    note(model_.graph.nodes[id].outputs[i], graph.outputs[i]);
+
+  NodeCost cost;
+  for (NodeId local = 0; local < graph.nodes.size(); ++local) {
+    const NodeTrace& node = trace.nodes[local];
+    cost.forward_seconds += timing_.Seconds(node.forward);
+    cost.backward_seconds += timing_.Seconds(node.backward);
+    for (const Kernel& kernel : node.forward.kernels) {
+      if (!kernel.is_costly()) continue;
+      cost.keepable_seconds += timing_.Seconds(kernel);
+      cost.keepable_bytes += kernel.kind == Kernel::kMatmul
+                                 ? kernel.outputs * kernel.dtype.bytes()
+                                 : trace.values[graph.outputs.front()].type.bytes();
+    }
+    for (StorageId storage : node.saved) {
+      if (counted.insert(storage).second) cost.internal_bytes += trace.storage_bytes[storage];
+    }
+    int64_t forward_bytes =
+        node.measurement != nullptr ? node.measurement->forward.workspace_bytes : 0;
+    for (ValueId output : graph.nodes[local].outputs)
+      forward_bytes += trace.values[output].type.bytes();
+    cost.temporary_bytes =
+        std::max<double>(cost.temporary_bytes,
+                         std::max(forward_bytes, node.backward_bytes - parameter_gradient_bytes));
+  }
+  return cost;
+}
+
+const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<const Placement> from,
+                                                    absl::Span<const Placement> to) {
+  const int64_t bytes = model_.type(value).bytes();
+  const bool has_gradient = model_.requires_grad(value);
+  const auto [found, is_new] =
+      conversions_.try_emplace(Key().Add(bytes).Add(has_gradient).Add(from).Add(to).bytes());
+  if (!is_new) return found->second;
+
+  Table forward(from.size() * to.size()), backward = forward, copy = forward, temporary = forward;
+  size_t entry = 0;
+  for (const Placement& source : from) {
+    for (const Placement& target : to) {
+      for (const ConversionStep& step : Conversion(source, target, timing_.mesh(), has_gradient)) {
+        const int64_t in = bytes / step.input_parts, out = bytes / step.output_parts;
+        const auto seconds = [&](CollectiveKind kind) {
+          if (kind == CollectiveKind::kIdentity) return 0.0;
+          return timing_.Seconds(kind, {step.collective.axis}, std::max(in, out)) +
+                 timing_.Seconds(Kernel{.bytes = in + out});
+        };
+        forward[entry] += seconds(step.collective.forward);
+        backward[entry] += seconds(step.collective.backward);
+        if (step.collective.forward != CollectiveKind::kIdentity) copy[entry] = out;
+        if (forward[entry] + backward[entry] > 0)
+          temporary[entry] = std::max<float>(temporary[entry], in + out);
+      }
+      ++entry;
+    }
+  }
+  const auto share = [](Table& table) { return std::make_shared<const Table>(std::move(table)); };
+  return found->second = {share(forward), share(backward), share(copy), share(temporary)};
+}
+
+}  // namespace meshplan

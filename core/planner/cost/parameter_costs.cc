@@ -1,0 +1,146 @@
+#include "core/planner/cost/parameter_costs.h"
+
+#include <algorithm>
+
+namespace meshplan {
+namespace {
+
+// In elements.
+struct Sizes {
+  double used = 0;     // On one device, while a segment runs.
+  double shard = 0;    // On the device with the largest one.
+  double message = 0;  // All shards, padded to that one.
+};
+
+Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
+  const TensorType type = LocalType(use.type, option.placement, mesh);
+  const int64_t shards = GroupSize(mesh, option.storage.shard_axes);
+  const double shard = ShardElements(type, shards);
+  return {1.0 * type.elements(), shard, shard * shards};
+}
+
+// In multiples of the parameter's size.
+struct OptimizerShape {
+  double state = 0;
+  double temporaries = 0;  // On GPUs, where each kernel of the step takes all parameters at once.
+  double moved = 0;        // Read and written by the step.
+};
+
+OptimizerShape ShapeOf(Optimizer optimizer) {
+  switch (optimizer) {
+    case Optimizer::kAdamW:
+      return {.state = 2, .temporaries = 1, .moved = 20};
+    case Optimizer::kSgd:
+      return {.moved = 3};
+    case Optimizer::kNone:
+      break;
+  }
+  return {};
+}
+
+}  // namespace
+
+ParameterUse UseOf(const Model& model, ValueId parameter) {
+  const Input& input = *model.input(parameter);
+  const bool is_mixed = model.precision && input.type.dtype == model.precision->compute;
+  return {input.type, input.stored(), is_mixed ? model.precision->reduce : input.type.dtype,
+          input.requires_grad, model.micro_batches()};
+}
+
+ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
+  forward_traffic += other.forward_traffic;
+  backward_traffic += other.backward_traffic;
+  reduce_traffic += other.reduce_traffic;
+  copies += other.copies;
+  return *this;
+}
+
+ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& option,
+                            double latency_share, const Timing& timing) {
+  using enum CollectiveKind;
+  const Storage& storage = option.storage;
+  const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
+  const double computed = use.type.dtype.bytes(), stored = use.stored.bytes(),
+               reduced = use.reduced.bytes();
+  const bool accumulates = use.is_trained && use.micro_batches > 1;
+  ParameterTime time;
+  if (!storage.needs_group()) {
+    const double casts = stored == computed ? 0 : 2 * (stored + computed);
+    time.each.copies = timing.MemorySeconds(used * (casts + (accumulates ? 3 * stored : 0)));
+    return time;
+  }
+
+  const double gather =
+      timing.Seconds(kAllGather, storage.shard_axes, message * computed, latency_share);
+  const double unpack = timing.MemorySeconds(2 * message * computed);
+  ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
+  gathering.forward_traffic = gather;
+  gathering.copies = unpack;
+  if (!storage.holds() && !storage.shard_axes.empty()) {
+    gathering.backward_traffic = gather;
+    gathering.copies += unpack;
+    time.regather = gather + unpack;
+  }
+  if (!use.is_trained) return time;
+
+  ParameterTime::Part& reducing = storage.reduces_each ? time.each : time.once;
+  reducing.reduce_traffic =
+      timing.Seconds(kReduceScatter, storage.shard_axes, message * reduced, latency_share);
+  reducing.copies += timing.MemorySeconds(message * (computed + reduced));
+  time.once.reduce_traffic +=
+      timing.Seconds(kAllReduce, storage.replicate_axes, shard * reduced, latency_share);
+  if (accumulates) {
+    time.each.copies += timing.MemorySeconds(
+        storage.reduces_each ? 3 * shard * stored : used * (computed + 2 * reduced));
+  }
+  return time;
+}
+
+int StateCopies(Optimizer optimizer) { return static_cast<int>(ShapeOf(optimizer).state); }
+
+double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
+  return SizesOf(use, option, mesh).shard * use.stored.bytes();
+}
+
+double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
+                     const Timing& timing) {
+  if (!use.is_trained) return 0;
+  return timing.MemorySeconds(ShapeOf(optimizer).moved * StoredBytes(use, option, timing.mesh()));
+}
+
+Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, bool is_tied,
+                     double latency_share, Optimizer optimizer, const Timing& timing) {
+  const Storage& storage = option.storage;
+  const auto [each, once, regather] = TimeParameter(use, option, latency_share, timing);
+  const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
+  const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
+  const double gathered = used * use.type.dtype.bytes();
+  const bool on_gpu = timing.device().type == DeviceType::kCuda;
+  Cost cost{.seconds = use.micro_batches * each.copies + once.copies +
+                       UpdateSeconds(use, option, optimizer, timing),
+            .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
+            .resident = stored + ShapeOf(optimizer).state * trained,
+            .working = use.is_trained ? gathered : 0,
+            .gradient = trained,
+            .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
+  if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
+    const bool waits_whole = storage.needs_group() && !storage.reduces_each;
+    cost.resident += waits_whole ? used * use.reduced.bytes() : trained;
+    cost.gradient = 0;
+  }
+  if (!storage.needs_group()) {
+    if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.
+    return cost;
+  }
+  const bool holds = storage.holds() || storage.shard_axes.empty() || is_tied;
+  (storage.gather == Gather::kPerStep ? cost.resident
+   : holds                            ? cost.kept
+                                      : cost.working) += gathered;
+  // The last backward frees what has waited whole, before the update needs room.
+  if (storage.gather == Gather::kPerStep) cost.update = std::max(cost.update - gathered, 0.0);
+  // A neighbour's gather or reduction is under way.
+  cost.working += message * (use.is_trained ? use.reduced : use.type.dtype).bytes();
+  return cost;
+}
+
+}  // namespace meshplan

@@ -1,0 +1,185 @@
+#include "core/planner/joint/arrangement_planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "core/base/status.h"
+#include "core/lowering/lowering.h"
+#include "core/planner/explain/blocks.h"
+#include "core/planner/explain/node_plans.h"
+#include "core/planner/joint/budget_trials.h"
+#include "core/planner/space/arrangements.h"
+#include "core/recompute/sequence.h"
+#include "core/solver/pipeline.h"
+#include "core/solver/search.h"
+
+namespace meshplan {
+
+ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload::Part& part,
+                                       Arrangement arrangement)
+    : workload_(workload),
+      part_(part),
+      model_(part.model),
+      arrangement_(std::move(arrangement)),
+      pins_(part.pins),
+      evaluator_(model_, pins_, space_, workload.options().optimizer,
+                 workload.TimingOn(arrangement_.mesh), workload.runner()) {}
+
+absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
+    Workload& workload, Arrangement arrangement, const StandardLayout* layout) {
+  ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement.micro_batches));
+  auto planner = absl::WrapUnique(new ArrangementPlanner(workload, *part, std::move(arrangement)));
+  if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
+  ASSIGN_OR_RETURN(planner->space_,
+                   MakeSpace(part->model, planner->pins_, workload.options().optimizer,
+                             workload.TimingOn(planner->arrangement_.mesh), workload.runner()));
+  return planner;
+}
+
+absl::StatusOr<Candidate> ArrangementPlanner::Evaluate(Candidate candidate) {
+  candidate.planner = this;
+  if (!pins_.cuts.empty()) candidate.cuts = pins_.cuts;
+  return evaluator_.Evaluate(std::move(candidate));
+}
+
+absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffic_weight,
+                                                                   int64_t budget,
+                                                                   Deadline deadline,
+                                                                   GoesOn goes_on) {
+  std::vector<Candidate> tries;
+  if (deadline.Check()) return tries;
+  const auto note = [&](const Candidate& candidate) {
+    return goes_on(tries.emplace_back(candidate));
+  };
+  RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, note)
+                                           : FitPipeline(traffic_weight, budget, deadline, note));
+  return tries;
+}
+
+absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
+                                     GoesOn goes_on) {
+  Search search(space_.problem, traffic_weight);
+  std::optional<double> bound;
+  const auto propose = [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
+    const Search::Result result = search.Fastest(allowed);
+    bound = bound.value_or(result.bound);
+    ASSIGN_OR_RETURN(const Candidate candidate,
+                     Evaluate({.solution = result.solution ? *result.solution : search.Smallest(),
+                               .traffic_weight = traffic_weight,
+                               .bound = *bound,
+                               .is_free = allowed >= search.free_peak_bytes()}));
+    if (!goes_on(candidate)) return std::nullopt;
+    return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
+  };
+  return TryBudgets(budget, budget - space_.fixed_bytes, deadline, propose);
+}
+
+// Each mesh's estimate is off by its own amount, so each gets its own allowance.
+absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budget,
+                                             Deadline& deadline, GoesOn goes_on) {
+  std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
+  const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
+                              arrangement_.interleave, allowed.front(), pins_.cuts);
+  for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
+    const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
+    if (!result) break;
+    ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
+                                                          .cuts = search.cuts(),
+                                                          .traffic_weight = traffic_weight}));
+    if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
+    for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
+      const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
+      allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Candidate> ArrangementPlanner::With(Checkpoints checkpoints, std::vector<int> cuts) {
+  return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
+                   .checkpoints = std::move(checkpoints),
+                   .cuts = std::move(cuts),
+                   .joins_layers = !overlaps_traffic()});
+}
+
+absl::Status ArrangementPlanner::Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,
+                                        std::optional<Candidate>& best) {
+  if (arrangement_.meshes > 1) return absl::OkStatus();
+  RETURN_IF_ERROR(regions_.Refine(budget, deadline, pool, best));
+  if (best) best->planner = this;
+  return absl::OkStatus();
+}
+
+absl::Status ArrangementPlanner::JoinLayers(int64_t budget, Candidate& best) {
+  if (overlaps_traffic() || best.replayed->step.parameter_traffic_seconds == 0)
+    return absl::OkStatus();
+  Candidate joined = best;
+  joined.joins_layers = true;
+  ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
+  if (joined.Fits(budget) && joined.seconds() < best.seconds()) best = std::move(joined);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
+  const auto size = [&](const Candidate& candidate) {
+    return std::tuple(candidate.host_excess_bytes, candidate.peak_bytes(), candidate.seconds());
+  };
+  Search search(space_.problem, 1);
+  ASSIGN_OR_RETURN(Candidate smallest, Evaluate({.solution = search.Smallest()}));
+  const auto take = [&](const Candidate& other) {
+    if (size(other) < size(smallest)) smallest = other;
+  };
+  const double estimate = smallest.solution.peak_bytes;
+  for (double factor : kTuning.smallest_factors) {
+    ASSIGN_OR_RETURN(const Candidate other,
+                     Evaluate({.solution = *search.Fastest(estimate * factor).solution}));
+    take(other);
+  }
+  if (arrangement_.meshes > 1) return smallest;
+  ASSIGN_OR_RETURN(const std::vector<Candidate> with_regions, regions_.Smallest(smallest));
+  std::ranges::for_each(with_regions, take);
+  return smallest;
+}
+
+Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
+  Layout layout = evaluator_.LayoutOf(candidate);
+  Plan plan{*candidate.replayed};
+  plan.memory_budget = budget;
+  plan.program = Lower(model_, layout);
+  workload_.Complete(part_, layout, plan);
+  layout.joined.clear();  // Blocks describe the model's segments.
+  plan.blocks =
+      Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
+  plan.nodes = NodePlans(model_, layout, workload_.runner());
+  const std::vector<std::string> modules = SegmentModules(model_, plan.program);
+  for (Period& period : plan.timeline) {
+    if (period.pass == Period::kForward || period.pass == Period::kBackward) {
+      period.module = modules[period.segment];
+    }
+  }
+  for (size_t i = 0; i < plan.stages.size(); ++i) {
+    plan.stages[i].first_module = modules[plan.program.stages[i].begin];
+    plan.stages[i].last_module = modules[plan.program.stages[i].end - 1];
+  }
+  plan.sequence = SequenceOf(plan.program.regions, static_cast<int>(modules.size())).ToString();
+
+  if (pins_.roles) return plan;  // Nothing is left to search.
+  double bound = candidate.bound;
+  if (candidate.checkpoints || bound == 0) {
+    Search search(space_.relaxed, candidate.traffic_weight);
+    bound = search.Bound(1.0 * (budget - space_.fixed_bytes) * arrangement_.meshes);
+    if (std::isinf(bound)) bound = search.Bound(kInfinity);
+  }
+  plan.gap = Gap(candidate, bound).value_or(0);
+  return plan;
+}
+
+std::optional<double> ArrangementPlanner::Gap(const Candidate& candidate, double bound) const {
+  if (bound <= 0) return std::nullopt;
+  return std::max(evaluator_.EstimatedSeconds(candidate) / bound - 1, 0.0);
+}
+
+}  // namespace meshplan

@@ -1,0 +1,88 @@
+// The search within one arrangement. It is called joint because it chooses sharding, parameter
+// storage and recomputation together:
+//
+//     space --> solver --> candidate --> replay --> regions --> plan
+//                 ^                        |
+//                 +--- move the budget ----+
+//
+// Budgets are live bytes on one device.
+
+#ifndef MESHPLAN_CORE_PLANNER_JOINT_ARRANGEMENT_PLANNER_H_
+#define MESHPLAN_CORE_PLANNER_JOINT_ARRANGEMENT_PLANNER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/base/speculative_pool.h"
+#include "core/plan/plan.h"
+#include "core/planner/constraints/workload.h"
+#include "core/planner/joint/candidate.h"
+#include "core/planner/joint/evaluator.h"
+#include "core/planner/joint/region_search.h"
+#include "core/planner/space/space.h"
+
+namespace meshplan {
+
+// Plans a model in one arrangement.
+//
+// What a method finds does not depend on earlier calls. `Propose` is thread-safe.
+class ArrangementPlanner {
+ public:
+  using GoesOn = absl::FunctionRef<bool(const Candidate&)>;
+
+  // It refers to `workload`. With a standard layout, it has only the choices that this leaves.
+  static absl::StatusOr<std::unique_ptr<ArrangementPlanner>> Make(
+      Workload& workload, Arrangement arrangement, const StandardLayout* layout = nullptr);
+
+  const Arrangement& arrangement() const { return arrangement_; }
+  const Model& model() const { return model_; }
+
+  // Chooses sharding, storage and keep modes together, with a second of parameter traffic counted
+  // as `traffic_weight`. It returns each try at the budget, and ends when `goes_on` rejects one.
+  absl::StatusOr<std::vector<Candidate>> Propose(double traffic_weight, int64_t budget,
+                                                 Deadline deadline, GoesOn goes_on);
+  // Takes a few proposals and chooses their regions freely, unless there is a pipeline. It
+  // replaces `best` if it finds a faster candidate within the budget.
+  absl::Status Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,
+                      std::optional<Candidate>& best);
+
+  // A device that does not overlap waits for each unit of FSDP2. There this gives `best` one for
+  // each layer, in place of one for each segment, if that fits.
+  absl::Status JoinLayers(int64_t budget, Candidate& best);
+
+  // The smallest in replay of some candidates that have about the least estimated peak. Only pins
+  // make it exceed the host's memory.
+  absl::StatusOr<Candidate> Smallest();
+
+  // The fastest in any memory, with these regions and stages.
+  absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts);
+
+  Plan MakePlan(const Candidate& candidate, int64_t budget) const;
+  // Its cost over a bound, less 1. Nothing if the bound is 0.
+  std::optional<double> Gap(const Candidate& candidate, double bound) const;
+
+ private:
+  ArrangementPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
+
+  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, GoesOn goes_on);
+  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
+                           GoesOn goes_on);
+  absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  bool overlaps_traffic() const { return workload_.options().cluster.device.overlaps_traffic(); }
+
+  const Workload& workload_;
+  const Workload::Part& part_;
+  const Model& model_;
+  const Arrangement arrangement_;
+  Pins pins_;
+  Space space_;
+  Evaluator evaluator_;
+  RegionSearch regions_{evaluator_};
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_JOINT_ARRANGEMENT_PLANNER_H_

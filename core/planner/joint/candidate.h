@@ -1,0 +1,57 @@
+// A candidate is a full set of choices for one arrangement. It can become a plan once it has been
+// replayed and fits.
+
+#ifndef MESHPLAN_CORE_PLANNER_JOINT_CANDIDATE_H_
+#define MESHPLAN_CORE_PLANNER_JOINT_CANDIDATE_H_
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/base/tuning.h"
+#include "core/plan/plan.h"
+#include "core/program/region.h"
+#include "core/solver/problem.h"
+
+namespace meshplan {
+
+class ArrangementPlanner;
+
+// One way to run a model in one arrangement.
+struct Candidate {
+  ArrangementPlanner* planner = nullptr;  // That of the arrangement.
+  Solution solution;
+  // If set, these stand in place of the solution's keep modes.
+  std::optional<Checkpoints> checkpoints;
+  std::vector<int> cuts;      // As in a layout.
+  bool joins_layers = false;  // Each layer's segments run as one.
+  double traffic_weight = 1;  // Of the search that found the solution,
+  double bound = 0;           // and its bound.
+  bool is_free = false;       // It would choose the same in any larger budget.
+
+  // Once it is evaluated.
+  const Prediction* replayed = nullptr;
+  int64_t host_excess_bytes = 0;  // By how much it offloads more than the host can hold.
+
+  int64_t peak_bytes() const { return replayed->peak.total(); }
+  double seconds() const { return replayed->step.total(); }
+  bool Fits(int64_t budget) const { return peak_bytes() <= budget && host_excess_bytes == 0; }
+};
+
+// By more than rounding, so that this does not favour a more complex plan.
+inline bool CanBeat(double seconds, const std::optional<Candidate>& best) {
+  return !best || seconds < best->seconds() * (1 - kTuning.significant_share);
+}
+
+inline bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
+  return a && CanBeat(a->seconds(), b);
+}
+
+// Replaces `best` if the candidate fits and is faster.
+inline void Offer(const Candidate& candidate, int64_t budget, std::optional<Candidate>& best) {
+  if (candidate.Fits(budget) && CanBeat(candidate.seconds(), best)) best = candidate;
+}
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_JOINT_CANDIDATE_H_

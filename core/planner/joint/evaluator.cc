@@ -1,0 +1,90 @@
+#include "core/planner/joint/evaluator.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/status.h"
+#include "core/model/layers.h"
+#include "core/planner/cost/step_time.h"
+#include "core/planner/space/layout_tape.h"
+
+namespace meshplan {
+
+std::vector<int> ChoicesKey(const Solution& solution, const Checkpoints& checkpoints) {
+  std::vector<int> key;
+  for (const Choice& choice : solution.choices) {
+    key.insert(key.end(), choice.values.begin(), choice.values.end());
+  }
+  for (const auto& [begin, end, recompute, offload] : checkpoints.regions) {
+    key.insert(key.end(), {-1, begin, end, recompute, offload});
+  }
+  key.insert(key.end(), checkpoints.keep.begin(), checkpoints.keep.end());
+  return key;
+}
+
+Layout Evaluator::LayoutOf(const Candidate& candidate) const {
+  Layout layout = meshplan::LayoutOf(space_, candidate.solution, model_);
+  if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
+  layout.cuts = candidate.cuts;
+  layout.idle_bytes = pins_.idle_bytes;
+  layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
+  if (candidate.joins_layers) layout.joined = InsideLayers(model_);
+  return layout;
+}
+
+absl::StatusOr<Prediction> Evaluator::Replayed(const Layout& layout) const {
+  const Program program = Lower(model_, layout);
+  ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
+  const auto [step, host] = TimeStep(program, replay, optimizer_, timing_);
+  return Prediction{.peak = replay.peak,
+                    .step = step,
+                    .step_by_origin = StepOrigins(program, replay, timing_),
+                    .host_seconds = host.SecondsOn(timing_.device()),
+                    .launches = timing_.device().type == DeviceType::kCpu
+                                    ? 0
+                                    : static_cast<int64_t>(std::min(host.launches, 0x1p62)),
+                    .timeline = Timeline(replay, step, timing_),
+                    .host_bytes = replay.host_bytes,
+                    .recompute_flop = RecomputeFlop(program, replay),
+                    .stages = StageSummaries(program, replay, timing_),
+                    .unmeasured = std::move(replay.unmeasured)};
+}
+
+absl::StatusOr<Candidate> Evaluator::Evaluate(Candidate candidate) {
+  const Layout layout = LayoutOf(candidate);
+  std::vector<int> key = ChoicesKey(candidate.solution, layout.checkpoints);
+  key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
+  key.push_back(candidate.joins_layers);
+  const absl::StatusOr<Prediction>& replayed = replayed_.Get(key, [&] { return Replayed(layout); });
+  RETURN_IF_ERROR(replayed.status());
+  candidate.replayed = &*replayed;
+  candidate.host_excess_bytes =
+      std::max<int64_t>(replayed->host_bytes - HostBudget(timing_.cluster()), 0);
+  return candidate;
+}
+
+absl::StatusOr<PlainStep> Evaluator::Record(const Solution& solution) const {
+  const Layout layout = LayoutOf({.solution = solution, .checkpoints = Checkpoints()});
+  const Program program = Lower(model_, layout);
+  ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, optimizer_));
+  return PlainStep{TapeOf(model_, layout, pins_, recording, timing_),
+                   TimeStep(program, recording.replay, optimizer_, timing_).by_kind.total(),
+                   recording.replay.update_peak.total()};
+}
+
+double Evaluator::EstimatedPlainSeconds(const Candidate& candidate) const {
+  std::vector<Choice> choices;
+  for (int index : space_.problem.stages) {
+    const Assignment& values = candidate.solution.choices[choices.size()].values;
+    choices.push_back(MakeChoice(space_.problem.subproblems[index], 0, values));
+  }
+  return Solution(std::move(choices), candidate.traffic_weight).seconds;
+}
+
+double Evaluator::EstimatedSeconds(const Candidate& candidate) const {
+  if (!candidate.checkpoints) return candidate.solution.seconds;
+  const TimeByKind& step = candidate.replayed->step;
+  return EstimatedPlainSeconds(candidate) + step.recompute_seconds + step.offload_seconds;
+}
+
+}  // namespace meshplan

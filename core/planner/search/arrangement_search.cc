@@ -1,0 +1,175 @@
+#include "core/planner/search/arrangement_search.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "core/base/status.h"
+
+namespace meshplan {
+namespace {
+
+class ArrangementSearch {
+ public:
+  ArrangementSearch(ArrangementPlanners& planners, int64_t budget, Deadline& deadline,
+                    SpeculativePool& pool)
+      : planners_(planners),
+        budget_(budget),
+        deadline_(deadline),
+        pool_(pool),
+        ranked_(planners.rough_costs().Estimate(budget)),
+        least_rough_seconds_(std::ranges::min(ranked_, {}, &RoughCost::seconds).seconds) {
+    std::ranges::stable_sort(
+        ranked_, {}, [&](const RoughCost& rough) { return IsEarly(rough) ? 0 : rough.seconds; });
+  }
+
+  absl::StatusOr<ArrangementResults> Run(const SearchObserver& observe) && {
+    auto& [arrangements, best] = results_;
+    for (size_t index = 0; index < ranked_.size(); pending_.erase(index++)) {
+      if (!IsWanted(ranked_[index])) continue;
+      if (deadline_.Check()) break;
+      StartSearches(index);
+      RETURN_IF_ERROR(Collect(ranked_[index], pending_.at(index)));
+      if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
+    }
+    deadline_.Check();  // The searches have only copies of it.
+    return std::move(results_);
+  }
+
+ private:
+  // The proposals of one arrangement at one weight of traffic.
+  using PendingSearch = SpeculativePool::Task<absl::StatusOr<std::vector<Candidate>>>;
+
+  bool IsEarly(const RoughCost& rough) const {
+    return planners_.IsPlain(rough.arrangement) &&
+           rough.seconds <= kTuning.plain_rough_time_error * least_rough_seconds_;
+  }
+
+  bool IsWanted(const RoughCost& rough) const {
+    if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
+    if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
+    return promising_ < kTuning.max_promising && IsPromising(rough);
+  }
+
+  bool IsPromising(const RoughCost& rough) const {
+    if (std::isinf(rough.seconds)) return false;
+    const auto& [arrangements, best] = results_;
+    int alike = 0;
+    // Of those that did about as well as the best, scaled to its time.
+    double worst_rough_seconds = 0;
+    for (const SearchedArrangement& searched : arrangements) {
+      const std::optional<Candidate>& own = searched.shown();
+      if (best && own && own->seconds() < kTuning.comparable_slowdown * best->seconds()) {
+        worst_rough_seconds = std::max(worst_rough_seconds,
+                                       searched.rough_seconds * best->seconds() / own->seconds());
+      }
+      if (searched.arrangement.mesh != rough.arrangement.mesh) continue;
+      alike += searched.arrangement.micro_batches > 1;
+      // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
+      // short.
+      if (own && own->is_free &&
+          searched.arrangement.micro_batches < rough.arrangement.micro_batches)
+        return false;
+    }
+    return alike < kTuning.max_per_mesh &&
+           (!best || rough.seconds < worst_rough_seconds * kTuning.rough_time_error);
+  }
+
+  // Whether another try is worth its replay: only more memory could make it faster.
+  bool IsInReach(const Candidate& candidate) const {
+    const double room = std::max(1.0 * budget_ / candidate.peak_bytes() - 1, 0.0);
+    return candidate.seconds() <
+           best_seconds_ * (1 - kTuning.significant_share + room * kTuning.time_per_memory);
+  }
+
+  // Of this arrangement, and of those that look as if they will follow. An early search has a
+  // slower plan to beat than it will have in its turn, so it only makes more tries than are needed.
+  void StartSearches(size_t index) {
+    for (int count = 0; index < ranked_.size() && count < pool_.threads(); ++index) {
+      if (!IsWanted(ranked_[index])) continue;
+      ++count;
+      const auto [searches, is_new] = pending_.try_emplace(index);
+      if (!is_new) continue;
+      // Overlap does not add up over choices, so the search runs with traffic as if all of it were
+      // hidden and as if none were.
+      for (double weight : {kOverlapLoss, 1.0}) {
+        if (weight < 1 && !planners_.options().cluster.device.overlaps_traffic()) continue;
+        searches->second.emplace_back(
+            pool_, [this, index, weight, deadline = deadline_](std::stop_token stop) {
+              return Propose(ranked_[index].arrangement, weight, deadline.Or(std::move(stop)));
+            });
+      }
+    }
+  }
+
+  absl::StatusOr<std::vector<Candidate>> Propose(const Arrangement& arrangement, double weight,
+                                                 Deadline deadline) const {
+    ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
+    if (planner == nullptr) return std::vector<Candidate>();
+    return planner->Propose(weight, budget_, std::move(deadline),
+                            [this](const Candidate& candidate) { return IsInReach(candidate); });
+  }
+
+  absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
+    promising_ += !planners_.IsPlain(rough.arrangement);
+    SearchedArrangement searched{rough.arrangement, rough.seconds};
+    for (PendingSearch& search : searches) {
+      if (searched.abandoned &&
+          searched.abandoned->seconds() > kTuning.hopeless_slowdown * best_seconds_)
+        break;
+      ASSIGN_OR_RETURN(const std::vector<Candidate> tries, search.Get());
+      for (const Candidate& candidate : tries) {
+        Offer(candidate, budget_, searched.best);
+        if (IsInReach(candidate)) continue;
+        if (!searched.abandoned || candidate.seconds() < searched.abandoned->seconds())
+          searched.abandoned = candidate;
+        break;
+      }
+    }
+    if (IsFaster(searched.best, results_.best)) {
+      results_.best = searched.best;
+      best_seconds_ = searched.best->seconds();
+    }
+    ASSIGN_OR_RETURN(const ArrangementPlanner* const planner,
+                     planners_.PlannerOf(rough.arrangement));
+    if (planner != nullptr) results_.arrangements.push_back(std::move(searched));
+    return absl::OkStatus();
+  }
+
+  ArrangementPlanners& planners_;
+  const int64_t budget_;
+  Deadline& deadline_;
+  SpeculativePool& pool_;
+  std::vector<RoughCost> ranked_;
+  const double least_rough_seconds_;
+  ArrangementResults results_;
+  int promising_ = 0;
+  std::atomic<double> best_seconds_ = kInfinity;         // Those of the best so far.
+  std::map<size_t, std::deque<PendingSearch>> pending_;  // By rank. They use all of the above.
+};
+
+}  // namespace
+
+bool ArrangementPlanners::IsPlain(const Arrangement& arrangement) const {
+  return (arrangement.meshes == 1 || options().residence) &&
+         arrangement.micro_batches == std::max(workload_.micro_batches(), 1);
+}
+
+absl::StatusOr<ArrangementPlanner*> ArrangementPlanners::PlannerOf(const Arrangement& arrangement) {
+  const auto& planner =
+      planners_.Get(arrangement, [&] { return ArrangementPlanner::Make(workload_, arrangement); });
+  if (planner.ok()) return planner->get();
+  if (IsPlain(arrangement)) return planner.status();
+  return nullptr;
+}
+
+absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners, int64_t budget,
+                                                      Deadline& deadline, SpeculativePool& pool,
+                                                      const SearchObserver& observe) {
+  return ArrangementSearch(planners, budget, deadline, pool).Run(observe);
+}
+
+}  // namespace meshplan

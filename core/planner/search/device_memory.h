@@ -1,0 +1,34 @@
+// Makes a plan fit its device, and not only its budget.
+//
+// The search limits live bytes. A GPU must also hold what PyTorch's caching allocator reserves
+// beyond them, the CUDA context, and NCCL's buffers:
+//
+//     | context | NCCL | margin | reserved by the allocator: live bytes, and holes between them |
+//
+// The holes depend on the whole program, so they are known only once there is one. If they are too
+// large, the search runs again with that much less.
+
+#ifndef MESHPLAN_CORE_PLANNER_SEARCH_DEVICE_MEMORY_H_
+#define MESHPLAN_CORE_PLANNER_SEARCH_DEVICE_MEMORY_H_
+
+#include <cstdint>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "core/cluster/cluster.h"
+#include "core/plan/plan.h"
+#include "core/planner/constraints/workload.h"
+
+namespace meshplan {
+
+// The limit on live bytes for a request that gives none.
+int64_t DefaultBudget(const Cluster& cluster);
+
+// Calls `search` with `budget`, and then with smaller ones until the plan's reserved bytes fit.
+// The errors are those of the first call. If no smaller budget helps, the plan has a warning.
+absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
+                               absl::FunctionRef<absl::StatusOr<Plan>(int64_t budget)> search);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_SEARCH_DEVICE_MEMORY_H_

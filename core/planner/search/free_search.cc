@@ -1,0 +1,210 @@
+#include "core/planner/search/free_search.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_format.h"
+#include "core/base/status.h"
+#include "core/plan/infeasible.h"
+#include "core/planner/search/arrangement_search.h"
+#include "core/planner/search/device_memory.h"
+#include "core/planner/space/layout_tape.h"
+
+namespace meshplan {
+namespace {
+
+std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
+  const std::pair<double, std::string_view> excesses[] = {
+      {loser.compute_seconds - winner.compute_seconds, "in kernels"},
+      {loser.recompute_seconds - winner.recompute_seconds, "to recompute"},
+      {loser.collective_seconds - winner.collective_seconds, "in collectives on activations"},
+      {loser.parameter_traffic_seconds - winner.parameter_traffic_seconds, "in parameter traffic"},
+      {loser.optimizer_seconds - winner.optimizer_seconds, "in the optimizer"},
+      {loser.offload_seconds - winner.offload_seconds, "to offload"},
+      {loser.pipeline_seconds - winner.pipeline_seconds, "waiting in the pipeline"},
+      {loser.launch_seconds - winner.launch_seconds, "waiting for the host"}};
+  if (loser.total() < winner.total() * (1 + kTuning.significant_share)) return "no faster";
+  const auto& [seconds, where] = *std::ranges::max_element(excesses);
+  return seconds < 0.999 ? absl::StrFormat("%.3g ms more %s", seconds * 1e3, where)
+                         : absl::StrFormat("%.2f s more %s", seconds, where);
+}
+
+class FreeSearch {
+ public:
+  FreeSearch(Workload& workload, Deadline& deadline)
+      : options_(workload.options()),
+        deadline_(deadline),
+        planners_(workload),
+        pool_(options_.threads) {}
+
+  absl::StatusOr<Plan> Run(int64_t budget, const SearchObserver& observe) {
+    ASSIGN_OR_RETURN(ArrangementResults results,
+                     SearchArrangements(planners_, budget, deadline_, pool_, observe));
+    auto& [arrangements, best] = results;
+    if (best) {
+      RETURN_IF_ERROR(RefineLeaders(budget, results));
+    } else if (!deadline_.Check()) {
+      ASSIGN_OR_RETURN(best, WithFreeRegions(budget));
+    }
+    if (!best || best->peak_bytes() > budget) {
+      if (!deadline_.passed()) return Infeasible(options_, budget, best->peak_bytes());
+      return absl::DeadlineExceededError(
+          "time_limit passed before the search found a plan that fits");
+    }
+    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
+    Plan plan = best->planner->MakePlan(*best, budget);
+    std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
+      return e.shown() ? e.shown()->seconds() : kInfinity;
+    });
+    for (const SearchedArrangement& searched : arrangements) {
+      if (searched.arrangement == best->planner->arrangement()) continue;
+      const std::optional<Candidate>& own = searched.shown();
+      plan.runners_up.push_back(
+          own ? RunnerUp{searched.arrangement, own->seconds(), own->peak_bytes(),
+                         WhyItLost(own->replayed->step, plan.step)}
+              : RunnerUp{.arrangement = searched.arrangement, .reason = "does not fit"});
+    }
+    return plan;
+  }
+
+  absl::StatusOr<std::optional<double>> Seconds(int64_t budget) {
+    ASSIGN_OR_RETURN(ArrangementResults results,
+                     SearchArrangements(planners_, budget, deadline_, pool_));
+    std::optional<Candidate>& best = results.best;
+    if (!best) return std::nullopt;
+    RETURN_IF_ERROR(RefineLeaders(budget, results));
+    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
+    return best->seconds();
+  }
+
+ private:
+  // Free regions take long, so only the winner gets them, and the best plain arrangement.
+  absl::Status RefineLeaders(int64_t budget, ArrangementResults& results) {
+    auto& [arrangements, best] = results;
+    SearchedArrangement *winner = nullptr, *plain = nullptr;
+    for (SearchedArrangement& searched : arrangements) {
+      if (searched.arrangement == best->planner->arrangement()) winner = &searched;
+      if (planners_.IsPlain(searched.arrangement) &&
+          IsFaster(searched.best, plain ? plain->best : std::nullopt))
+        plain = &searched;
+    }
+    RETURN_IF_ERROR(best->planner->Refine(budget, deadline_, pool_, winner->best));
+    best = winner->best;
+    if (!plain || planners_.IsPlain(winner->arrangement) ||
+        plain->best->seconds() - plain->best->replayed->step.recompute_seconds / 2 >
+            best->seconds()) {
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(plain->best->planner->Refine(budget, deadline_, pool_, plain->best));
+    if (IsFaster(plain->best, best)) best = plain->best;
+    return absl::OkStatus();
+  }
+
+  // Only free regions can still meet the budget. They are not tried below the smallest, so that it
+  // is the very limit of what is refused.
+  absl::StatusOr<Candidate> WithFreeRegions(int64_t budget) {
+    ASSIGN_OR_RETURN(const std::vector<ArrangementPlanner*> planners, LowestMemoryPlanners());
+    ASSIGN_OR_RETURN(Candidate best, Smallest(budget, planners));
+    if (best.peak_bytes() > budget) return best;
+    for (ArrangementPlanner* planner : planners) {
+      std::optional<Candidate> found;
+      RETURN_IF_ERROR(planner->Refine(budget, deadline_, pool_, found));
+      if (found && found->seconds() < best.seconds()) best = *std::move(found);
+    }
+    return best;
+  }
+
+  // For each mesh without a pipeline, the fewest micro-batches that need about its least memory.
+  absl::StatusOr<std::vector<ArrangementPlanner*>> LowestMemoryPlanners() {
+    const std::vector<RoughCost> roughs = planners_.rough_costs().Estimate(0);
+    std::vector<ArrangementPlanner*> planners;
+    for (const RoughCost& plain : roughs) {
+      if (!planners_.IsPlain(plain.arrangement)) continue;
+      const RoughCost* lowest = &plain;
+      for (const RoughCost& rough : roughs) {
+        if (rough.arrangement.mesh == plain.arrangement.mesh &&
+            rough.least_bytes < kTuning.smaller_share * lowest->least_bytes)
+          lowest = &rough;
+      }
+      for (const RoughCost* rough : {&plain, lowest}) {
+        if (rough->least_bytes > kTuning.rough_memory_error * lowest->least_bytes) continue;
+        ASSIGN_OR_RETURN(ArrangementPlanner * planner, planners_.PlannerOf(rough->arrangement));
+        if (planner == nullptr) {
+          ASSIGN_OR_RETURN(planner, planners_.PlannerOf(plain.arrangement));
+        }
+        if (!absl::c_linear_search(planners, planner)) planners.push_back(planner);
+      }
+    }
+    return planners;
+  }
+
+  // It descends by the same steps for every budget, and stops at the first that meets it. Else it
+  // ends so small that the search finds nothing for one byte less.
+  absl::StatusOr<Candidate> Smallest(int64_t budget,
+                                     const std::vector<ArrangementPlanner*>& planners) {
+    std::optional<Candidate> smallest;
+    int64_t host_bytes = std::numeric_limits<int64_t>::max();
+    for (ArrangementPlanner* planner : planners) {
+      ASSIGN_OR_RETURN(Candidate candidate, planner->Smallest());
+      host_bytes = std::min(host_bytes, candidate.replayed->host_bytes);
+      if (candidate.host_excess_bytes > 0) continue;
+      if (!smallest || candidate.peak_bytes() < smallest->peak_bytes()) smallest = candidate;
+    }
+    if (!smallest) {
+      return Invalid("the pins offload at least ", host_bytes,
+                     " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
+                     " for each");
+    }
+    // Half the time is left, so that a refusal comes in time, and so does the plan that it names.
+    for (int descent = 0; descent < kTuning.max_descents && !deadline_.IsHalfGone(); ++descent) {
+      const int64_t peak = smallest->peak_bytes();
+      if (peak <= budget) break;
+      std::optional<Candidate> other;
+      RETURN_IF_ERROR(smallest->planner->Refine(peak - peak / 50 - 1, deadline_, pool_, other));
+      if (!other) break;
+      smallest = std::move(other);
+    }
+    // The search uses up its budget, so the steps down start long. It is not quite monotonic, so
+    // the last step asks for the peak itself.
+    for (int descent = 0, step = 0; descent < kTuning.max_descents && step < 4; ++descent) {
+      const int64_t peak = smallest->peak_bytes();
+      if (peak <= budget) break;
+      const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
+      ASSIGN_OR_RETURN(ArrangementResults other,
+                       SearchArrangements(planners_, peak - steps[step], deadline_, pool_));
+      if (other.best && other.best->peak_bytes() < peak) {
+        smallest = std::move(other.best);
+        step = std::min(step, 2);
+      } else {
+        ++step;
+      }
+    }
+    return *std::move(smallest);
+  }
+
+  const PlanOptions& options_;
+  Deadline& deadline_;
+  ArrangementPlanners planners_;
+  SpeculativePool pool_;
+};
+
+}  // namespace
+
+absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& deadline,
+                                  const SearchObserver& observe) {
+  FreeSearch search(workload, deadline);
+  return FitDevice(workload, budget, [&](int64_t limit) { return search.Run(limit, observe); });
+}
+
+absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,
+                                                  Deadline& deadline) {
+  return FreeSearch(workload, deadline).Seconds(budget);
+}
+
+}  // namespace meshplan

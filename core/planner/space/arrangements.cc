@@ -1,0 +1,115 @@
+#include "core/planner/space/arrangements.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
+#include "core/base/tuning.h"
+
+namespace meshplan {
+namespace {
+
+// Each mesh of a pipeline would update its own copy of them.
+bool SharesStatistics(const Model& model) {
+  absl::flat_hash_map<ValueId, const Partition::Segment*> updaters;
+  for (const Partition::Segment& segment : model.partition.segments) {
+    for (NodeId id : segment.nodes) {
+      const Node& node = model.graph.nodes[id];
+      if (!UpdatesStatistics(node)) continue;
+      const ValueId mean = std::get<Argument::Value>(node.Find("running_mean")->data).id;
+      if (updaters.try_emplace(mean, &segment).first->second != &segment) return true;
+    }
+  }
+  return false;
+}
+
+std::vector<int> Divisors(int64_t number, int limit) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= std::min<int64_t>(number, limit); ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
+  std::vector<Mesh> meshes = {{devices}};
+  for (int inner = std::min(devices_per_node, devices / 2); inner > 1; --inner) {
+    if (devices_per_node % inner == 0 && devices % inner == 0)
+      meshes.push_back({devices / inner, inner});
+  }
+  return meshes;
+}
+
+}  // namespace
+
+std::vector<double> InFlight(const Arrangement& arrangement) {
+  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  std::vector<double> counts;
+  for (int later = meshes - 1; later >= 0; --later) {
+    // The forwards that a mesh runs before its first backward.
+    const int ahead = interleave == 1 ? later + 1 : (interleave - 1) * meshes + 2 * later + 1;
+    counts.push_back(std::min<double>(1.0 * ahead / interleave, micro_batches));
+  }
+  return counts;
+}
+
+std::string_view PipelineObstacle(const Model& model, const Arrangement& arrangement) {
+  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  const std::vector<Partition::Segment>& segments = model.partition.segments;
+  if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
+  if (int64_t{meshes} * interleave > segments.size()) return "it has too few layers for the stages";
+  if (micro_batches > 1 && micro_batches < meshes)
+    return "a pipeline needs a micro-batch for each mesh";
+  if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
+    return "interleaving needs the same number of micro-batches for each mesh";
+  }
+  for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {
+    if (!model.type(segment.output).dtype.is_differentiable())
+      return "a layer's result is not floating-point";
+    const auto is_tied = [&](ValueId parameter) { return model.partition.tied[parameter]; };
+    if (interleave > 1 && segment.input && absl::c_any_of(segment.parameters, is_tied)) {
+      return "interleaved stages cannot share weights, except the first and the last";
+    }
+  }
+  return SharesStatistics(model) ? "its layers share the running statistics of a norm" : "";
+}
+
+std::vector<Arrangement> Arrangements(const Workload& workload) {
+  const PlanOptions& options = workload.options();
+  const auto& [model, rows, pins] = workload.whole();
+  const auto devices = static_cast<int>(options.cluster.devices());
+  const bool may_accumulate = options.per_micro_batch || !(rows.interaction || rows.router);
+  const std::vector<int> counts =
+      workload.micro_batches() > 0
+          ? std::vector{workload.micro_batches()}
+          : Divisors(may_accumulate ? rows.max_parts : 1, kTuning.max_micro_batches);
+  std::vector<Arrangement> arrangements;
+  if (const std::optional<Residence>& residence = options.residence) {
+    for (int count : counts) {
+      const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
+      if (PipelineObstacle(model, only).empty()) arrangements.push_back(only);
+    }
+    return arrangements;
+  }
+  const bool may_pipeline =
+      options.mesh.empty() &&
+      absl::c_none_of(options.pins, [](const Pin& pin) { return pin.offload == true; });
+  for (int meshes : Divisors(devices, may_pipeline ? kTuning.max_meshes : 1)) {
+    const std::vector<Mesh> shapes =
+        options.mesh.empty() ? MeshesOf(devices / meshes, options.cluster.devices_per_node)
+                             : std::vector{options.mesh};
+    for (int micro_batches : counts) {
+      if (micro_batches < meshes) continue;  // The meshes would only wait for each other.
+      for (int interleave = 1; interleave <= kTuning.max_interleave; ++interleave) {
+        if (!PipelineObstacle(model, {{}, meshes, interleave, micro_batches}).empty()) continue;
+        for (const Mesh& mesh : shapes)
+          arrangements.push_back({mesh, meshes, interleave, micro_batches});
+      }
+    }
+  }
+  return arrangements;
+}
+
+}  // namespace meshplan

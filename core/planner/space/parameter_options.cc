@@ -1,0 +1,115 @@
+#include "core/planner/space/parameter_options.h"
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_join.h"
+#include "core/base/status.h"
+#include "core/sharding/strategy.h"
+
+namespace meshplan {
+namespace {
+
+// DTensor can describe neither two axes of one dimension in any order, nor FSDP2's shards of split
+// rows together with a split in blocks.
+bool CanRun(const Input& input, const ParameterOption& option) {
+  const auto& [placement, storage] = option;
+  std::vector<bool> is_split(input.type.rank());
+  bool has_blocks = false;
+  for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
+    const Split& split = placement[axis].split;
+    if (is_split[split.dim]) return false;
+    is_split[split.dim] = true;
+    has_blocks |= split.blocks > 1;
+  }
+  return !has_blocks || !is_split[0] || storage.shard_axes.empty();
+}
+
+// The axes of more than one device along which a parameter has neither a split nor a group.
+int LooseAxes(const Placement& placement, const Mesh& mesh) {
+  return absl::c_count_if(AxesOf(placement, AxisPlacement::kReplicate),
+                          [&](int axis) { return mesh[axis] > 1; });
+}
+
+bool Obeys(const ParameterPin& pin, const ParameterOption& option, const Mesh& mesh) {
+  const auto& [placement, storage] = option;
+  if (!pin.Allows(placement)) return false;
+  if (!pin.sharded) return true;
+  if (*pin.sharded) return storage.replicate_axes.empty() && LooseAxes(placement, mesh) == 0;
+  return storage.shard_axes.empty() &&
+         (!pin.split_dims.empty() || AxesOf(placement, AxisPlacement::kShard).empty());
+}
+
+bool SuitsTied(bool is_pinned, const Placement& placement, const Mesh& mesh) {
+  const auto is_plain = [&](int axis) { return is_pinned && placement[axis].split.blocks == 1; };
+  return LooseAxes(placement, mesh) == 0 &&
+         absl::c_all_of(AxesOf(placement, AxisPlacement::kShard), is_plain);
+}
+
+}  // namespace
+
+// Every way to deal the axes out to sharding and replication. Those that save messages come first.
+std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipelined,
+                              bool is_cast) {
+  using enum Gather;
+  const bool accumulates = micro_batches > 1;
+  std::vector<Storage> storages;
+  if (axes.empty()) {
+    storages.emplace_back();
+    if (accumulates && is_cast) storages.emplace_back().gather = kPerStep;
+    return storages;
+  }
+  for (int mask = 0; mask < 1 << axes.size(); ++mask) {
+    Axes sharded, replicated;
+    for (size_t i = 0; i < axes.size(); ++i)
+      (mask >> i & 1 ? sharded : replicated).push_back(axes[i]);
+    const auto add = [&](Gather gather, bool reduces_each) {
+      storages.push_back({sharded, replicated, gather, reduces_each});
+    };
+    if (accumulates) add(kPerStep, false);
+    if (accumulates && mask == 0) continue;
+    if (accumulates) add(kPerStep, true);
+    // In a pipeline, other micro-batches run between one's forward and its backward.
+    if (mask != 0 && !(is_pipelined && accumulates)) add(kPerMicroBatch, accumulates);
+    add(kPerPass, accumulates);
+  }
+  return storages;
+}
+
+absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model, ValueId parameter,
+                                                              const Pins& pins,
+                                                              const Timing& timing) {
+  const Input& input = *model.input(parameter);
+  const ParameterPin& pin = pins.parameters[parameter];
+  const Mesh& mesh = timing.mesh();
+  // FSDP2 takes no tensor without rows.
+  if (input.type.rank() == 0 || input.type.elements() == 0) {
+    return std::vector{ParameterOption{Placement(mesh.size())}};
+  }
+  const bool is_tied = model.partition.tied[parameter];
+  const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
+  const bool is_cast = input.stored() != input.type.dtype;
+  std::vector<ParameterOption> options;
+  for (const Placement& placement :
+       pin.resident ? std::vector{pin.resident->placement}
+                    : Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
+    for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
+                                           model.micro_batches(), is_pipelined, is_cast)) {
+      const ParameterOption option{placement, storage};
+      const bool is_allowed =
+          pin.resident
+              ? storage.shard_axes == pin.resident->storage.shard_axes
+              : Obeys(pin, option, mesh) &&
+                    (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
+      // A tied parameter stays gathered around all its readers.
+      const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();
+      if (is_allowed && stays && CanRun(input, option)) options.push_back(option);
+    }
+  }
+  if (pins.roles) pins.roles->NarrowParameter(parameter, options);
+  if (!options.empty()) return options;
+  return Invalid(pin.source, " cannot hold for parameter ",
+                 Quoted(model.graph.value_names[parameter]), " of shape [",
+                 absl::StrJoin(input.type.shape, ", "), "] on mesh ", absl::StrJoin(mesh, "x"),
+                 ": a dimension takes one axis, which must divide it");
+}
+
+}  // namespace meshplan

@@ -1,0 +1,95 @@
+#include "core/planner/space/space.h"
+
+#include <string>
+#include <utility>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/base/status.h"
+#include "core/graph/key.h"
+#include "core/planner/space/segment_costs.h"
+
+namespace meshplan {
+namespace {
+
+// Equal for segments that have the same options at the same costs.
+Key KeyOf(const Model& model, const Pins& pins, int index) {
+  const Partition::Segment& segment = model.partition.segments[index];
+  Key key;
+  key.Add(pins.keep[index] ? static_cast<int>(*pins.keep[index]) : -1);
+  key.Add(pins.offload[index].value_or(false));
+  key.Add(segment.input.has_value()).Add(segment.output == model.graph.outputs.front());
+  key.Add(pins.inputs[index].split_dims).Add(pins.inputs[index + 1].split_dims);
+  absl::flat_hash_map<ValueId, int64_t> numbers;
+  const auto number = [&](ValueId value) {
+    const auto [found, is_new] = numbers.try_emplace(value, numbers.size());
+    if (!is_new) return found->second;
+    key.Add(model.type(value)).Add(model.trace.storage_bytes[model.storage(value)]);
+    key.Add(model.requires_grad(value)).Add(model.reads_batch[value]);
+    key.Add(model.partition.searched[value]).Add(model.partition.tied[value]);
+    // The readers of a segment's input and output are counted by their own segments.
+    key.Add(value == segment.input || value == segment.output ? 0 : model.readers[value].size());
+    for (const BlockCounts& counts : model.value_blocks[value]) key.Add(counts);
+    key.Add(model.input(value) ? static_cast<int>(model.input(value)->kind) : -1);
+    if (model.input(value)) {
+      const ParameterPin& pin = pins.parameters[value];
+      key.Add(pin.split_dims).Add(pin.sharded ? *pin.sharded : -1).Add(Owns(model, index, value));
+      key.Add(model.input(value)->stored().name()).Add(pin.resident.has_value());
+      if (const auto& resident = pin.resident) {
+        const Axes& sharded = resident->storage.shard_axes;
+        key.Add(std::vector{resident->placement}).Add(Shape(sharded.begin(), sharded.end()));
+      }
+    }
+    return found->second;
+  };
+  if (segment.input) number(*segment.input);
+  for (NodeId id : segment.nodes) {
+    key.Add(model.graph.nodes[id], number);
+    key.Add(pins.queries.contains(id) ? pins.queries.at(id).split_dims : Shape());
+    for (ValueId output : model.graph.nodes[id].outputs) number(output);
+  }
+  return key.Add(number(segment.output));
+}
+
+}  // namespace
+
+absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer optimizer,
+                                const Timing& timing, Runner& runner) {
+  Space space{.mesh = timing.mesh()};
+  NodeCostCache node_costs(model, timing, runner);
+  const SpaceContext context{model, pins, optimizer, timing, node_costs};
+  absl::flat_hash_map<std::string, int> known;
+  for (int index = 0; index < model.partition.segments.size(); ++index) {
+    const auto [found, is_new] = known.try_emplace(KeyOf(model, pins, index).bytes(), known.size());
+    space.problem.stages.push_back(found->second);
+    if (!is_new) continue;
+    ASSIGN_OR_RETURN(SegmentSpace segment, MakeSegmentSpace(context, index));
+    segment.keep_choices.push_back(segment.keep_choices.back());
+    segment.keep_choices.back().keeps_input = false;
+    space.relaxed.subproblems.push_back(CostSegment(context, index, segment));
+    space.problem.subproblems.emplace_back(space.relaxed.subproblems.back()).variants.pop_back();
+    segment.keep_choices.pop_back();
+    space.segments.push_back(std::move(segment));
+  }
+  space.relaxed.stages = space.problem.stages;
+  const Model& whole = model.part ? *model.part->whole : model;
+  for (const Input& input : whole.graph.inputs) {
+    if (input.kind != InputKind::kParameter) {
+      space.fixed_bytes += input.type.bytes();
+    } else if (whole.readers[input.value].empty()) {
+      space.fixed_bytes += input.type.elements() * input.stored().bytes();
+    }
+  }
+  return space;
+}
+
+Layout LayoutOf(const Space& space, const Solution& solution, const Model& model) {
+  Layout layout{.mesh = space.mesh};
+  layout.strategies.resize(model.graph.nodes.size());
+  for (int index = 0; index < solution.choices.size(); ++index) {
+    ApplyChoice(space.segments[space.problem.stages[index]], solution.choices[index], model, index,
+                layout);
+  }
+  return layout;
+}
+
+}  // namespace meshplan

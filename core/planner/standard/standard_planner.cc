@@ -1,0 +1,136 @@
+#include "core/planner/standard/standard_planner.h"
+
+#include <algorithm>
+#include <span>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_format.h"
+#include "core/base/status.h"
+#include "core/model/layers.h"
+#include "core/planner/constraints/axis_roles.h"
+#include "core/planner/space/arrangements.h"
+
+namespace meshplan {
+namespace {
+
+using Recompute = StandardLayout::Recompute;
+
+bool HasKernel(const Model& model, NodeId id, Kernel::Kind kind) {
+  return absl::c_any_of(model.trace.nodes[id].forward.kernels,
+                        [&](const Kernel& kernel) { return kernel.kind == kind; });
+}
+
+void AddLayerRegion(const Model& model, std::span<const Partition::Segment> layer,
+                    Recompute recompute, Checkpoints& checkpoints) {
+  std::vector<NodeId> core;  // The products of two activations.
+  int products = 0;
+  for (const Partition::Segment& segment : layer) {
+    for (NodeId id : segment.nodes) {
+      const Node& node = model.graph.nodes[id];
+      const bool is_product = HasKernel(model, id, Kernel::kMatmul);
+      if (is_product &&
+          absl::c_all_of(node.Operands(), [&](ValueId v) { return model.reads_batch[v]; }))
+        core.push_back(id);
+      const bool is_kept =
+          is_product ? products++ % 2 == 0 : HasKernel(model, id, Kernel::kAttention);
+      if (recompute == Recompute::kSelectiveOp && is_kept && !node.is_custom())
+        checkpoints.keep.push_back(id);
+    }
+  }
+  if (recompute != Recompute::kSelectiveAttention) {
+    checkpoints.regions.push_back({layer.front().nodes.front(), layer.back().nodes.back() + 1});
+  } else if (core.size() > 1) {  // A fused attention keeps no scores anyway.
+    checkpoints.regions.push_back({core[0], core[1] + 1});
+  }
+}
+
+}  // namespace
+
+absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster) {
+  double devices = 1;
+  for (const auto& [name, size] : {std::pair{"dp", layout.dp},
+                                   {"fsdp", layout.fsdp},
+                                   {"cp", layout.cp},
+                                   {"tp", layout.tp},
+                                   {"pp", layout.pp}}) {
+    if (size < 1) return Invalid("layout.", name, " is ", size, ", but must be positive");
+    devices *= size;
+  }
+  if (layout.zero < 0 || layout.zero > 3)
+    return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
+  if (layout.interleave < 1)
+    return Invalid("layout.interleave is ", layout.interleave, ", but must be positive");
+  if (layout.micro_batch < 0)
+    return Invalid("layout.micro_batch is ", layout.micro_batch, ", but must be positive");
+  if (devices != cluster.devices()) {
+    return Invalid("layout: dp x fsdp x cp x tp x pp is ", absl::StrFormat("%.0f", devices),
+                   ", but the cluster has ", cluster.devices(), " devices");
+  }
+  return absl::OkStatus();
+}
+
+Workload::MicroBatching StandardPlanner::MicroBatchesOf(const StandardLayout& layout) {
+  if (layout.micro_batch == 0) return {};
+  return workload_.MicroBatchingFor(static_cast<int>(workload_.whole().rows.count / layout.dp /
+                                                     layout.fsdp / layout.micro_batch));
+}
+
+absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout layout) {
+  layout.recompute = Recompute::kNone;
+  for (const auto& [known, planner] : planners_) {
+    if (known == layout) return planner.get();
+  }
+  const auto& [model, rows, pins] = workload_.whole();
+  const int64_t ranks = int64_t{layout.dp} * layout.fsdp,
+                at_once = ranks * std::max(layout.micro_batch, 1);
+  if (rows.count % at_once != 0) {
+    return Invalid("layout: dp x fsdp x micro_batch is ", at_once,
+                   ", which does not divide the batch's ", rows.count, " rows");
+  }
+  const Arrangement arrangement{AxisRoles::MeshOf(layout), layout.pp, layout.interleave,
+                                MicroBatchesOf(layout).micro_batches};
+  if (const std::string_view why = PipelineObstacle(model, arrangement); !why.empty()) {
+    return Invalid("layout: the model cannot run with pp ", layout.pp, ", interleave ",
+                   layout.interleave, " and ", arrangement.micro_batches, " micro-batches: ", why);
+  }
+  ASSIGN_OR_RETURN(auto planner, ArrangementPlanner::Make(workload_, arrangement, &layout),
+                   "layout: ");
+  return planners_.emplace_back(layout, std::move(planner)).second.get();
+}
+
+absl::StatusOr<Candidate> StandardPlanner::Estimate(const StandardLayout& layout) {
+  RETURN_IF_ERROR(ValidateLayout(layout, workload_.options().cluster));
+  ASSIGN_OR_RETURN(ArrangementPlanner* const planner, PlannerOf(layout));
+  const Model& model = planner->model();
+  const std::vector<int> borders = LayerBorders(model);
+  const int layers = static_cast<int>(borders.size()) - 1, stages = layout.pp * layout.interleave;
+  if (layers < stages) {
+    return Invalid("layout: pp x interleave is ", stages, ", but the model has ", layers,
+                   " layers");
+  }
+  std::vector<int> cuts;
+  for (int stage = 1; stage < stages; ++stage) {  // Where they do not divide, the last has fewer.
+    cuts.push_back(borders[(layers * stage + stages - 1) / stages]);
+  }
+  Checkpoints checkpoints;
+  for (int layer = 0; layer < layers && layout.recompute != Recompute::kNone; ++layer) {
+    AddLayerRegion(model,
+                   std::span(model.partition.segments)
+                       .subspan(borders[layer], borders[layer + 1] - borders[layer]),
+                   layout.recompute, checkpoints);
+  }
+  return planner->With(std::move(checkpoints), std::move(cuts));
+}
+
+absl::StatusOr<Plan> StandardPlanner::MakePlan(const StandardLayout& layout, int64_t budget) {
+  ASSIGN_OR_RETURN(const Candidate candidate, Estimate(layout));
+  Plan plan = candidate.planner->MakePlan(candidate, budget);
+  plan.layout = layout;
+  if (const std::string why = MicroBatchesOf(layout).why; !why.empty()) {
+    plan.layout->micro_batch = 0;
+    plan.warnings.push_back(why);
+  }
+  return plan;
+}
+
+}  // namespace meshplan

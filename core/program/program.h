@@ -1,0 +1,145 @@
+// A program is what every rank runs in a training step. It is the part of a plan that the client
+// executes and that replay imitates.
+//
+//     program    prologue, then stages, in the order of the schedule
+//     stage      the run of segments that one mesh has
+//     segment    one call of a graph, with the parameter groups that are gathered around it
+//     region     a run of segments that is recomputed or offloaded
+//
+// Its graphs have one device's shapes, and all ranks of a mesh run the same ones. Indices refer to
+// the lists of the same program.
+
+#ifndef MESHPLAN_CORE_PROGRAM_PROGRAM_H_
+#define MESHPLAN_CORE_PROGRAM_PROGRAM_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "core/graph/graph.h"
+#include "core/program/region.h"
+
+namespace meshplan {
+
+// A parameter as the segments see it: after its group, if it has one, has gathered it.
+struct Parameter {
+  std::string name;
+  Input input;  // With its global type, in the dtype in which it is stored.
+  // Never kPartial, and kBroadcast on exactly the axes of its group.
+  Placement placement;
+};
+
+// The dtypes of mixed-precision training.
+struct Precision {
+  DType compute, master, reduce;
+};
+
+// How long gathered parameters stay.
+enum class Gather { kPerPass, kPerMicroBatch, kPerStep };
+
+// How parameters are stored along the axes on which their gradients are summed.
+struct Storage {
+  Axes shard_axes;      // Dimension 0 is split over these, unevenly if need be.
+  Axes replicate_axes;  // Devices along these store equal copies.
+  Gather gather = Gather::kPerPass;
+  // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
+  bool reduces_each = false;
+
+  // Its group is a unit of FSDP2.
+  bool has_axes() const { return !shard_axes.empty() || !replicate_axes.empty(); }
+  // A group without axes only keeps the cast of master weights for a whole step, which each
+  // micro-batch would otherwise make and save for itself.
+  bool needs_group() const { return has_axes() || gather == Gather::kPerStep; }
+  // Gathered parameters stay from forward to backward.
+  bool holds() const { return gather != Gather::kPerPass; }
+
+  bool operator==(const Storage&) const = default;
+  bool operator<(const Storage& other) const {
+    return std::tie(shard_axes, replicate_axes, gather, reduces_each) <
+           std::tie(other.shard_axes, other.replicate_axes, other.gather, other.reduces_each);
+  }
+};
+
+// Parameters that are gathered together. They have one dtype, and at least one dimension.
+struct ParameterGroup {
+  std::vector<int> parameters;  // Indices into Program::parameters.
+  Storage storage;
+  std::optional<DType> compute_dtype;  // Left out, the stored one.
+  std::optional<DType> reduce_dtype;   // Left out, the computed one.
+};
+
+// One call of a graph.
+struct Segment {
+  int graph = 0;  // An index into Program::graphs.
+  // The program's names for the graph's inputs and outputs.
+  std::vector<std::string> inputs, outputs;
+  // Indices into Program::groups of those gathered around the call, outermost first.
+  std::vector<int> groups;
+  std::vector<NodeId> keep;     // As in `Checkpoints`, but nodes of the graph.
+  std::vector<NodeId> origins;  // For each node of the graph, the model's that it stands for.
+};
+
+// A user input, buffer or constant, which every device has whole.
+struct ProgramInput {
+  std::string name;
+  Input input;
+};
+
+// A run of a program's segments that one mesh runs. No region crosses its borders, and one value
+// passes to the next.
+struct Stage {
+  int begin = 0, end = 0;
+  // Runs before them, for each micro-batch, and computes values that depend on no parameter.
+  std::optional<Segment> prologue;
+  // The groups that are gathered around all of its segments, outermost first.
+  std::vector<int> shared_groups;
+};
+
+// How a batch passes through the stages: in turn on one mesh or with one micro-batch, and else one
+// forward, one backward.
+struct Schedule {
+  int micro_batches = 1;
+  int meshes = 1;  // Stage i runs on mesh i modulo this number.
+  // Of the inputs and the prologue's outputs, those that are cut into micro-batches.
+  std::map<std::string, Split> splits;
+};
+
+struct ProgramOutput {
+  std::string name, value;
+  std::optional<Split> rows;  // Without them, it is the mean over the micro-batches.
+  bool is_update = false;     // As in `OutputName`.
+};
+
+// What every rank runs in a training step: the prologue, and for each micro-batch its stages'
+// segments and their backward. A value is freed after the last segment that reads it, unless
+// something has saved it. The API's message of this name has the whole contract.
+struct Program {
+  Mesh mesh;
+  std::vector<ProgramInput> inputs;
+  std::vector<FixedArgument> fixed_arguments;
+  std::vector<Parameter> parameters;
+  std::vector<ParameterGroup> groups;
+  // With local shapes, explicit collectives and named arguments. The types of their inputs have
+  // no strides, and every input is of kind kUser.
+  std::vector<Graph> graphs;
+  Segment prologue;  // Computes values that depend on no parameter, once for the whole batch.
+  std::vector<Segment> segments;
+  std::vector<Region> regions;  // Of segments.
+  std::vector<Stage> stages;
+  Schedule schedule;
+  std::string loss;
+  std::vector<ProgramOutput> outputs;
+  std::shared_ptr<const Program> evaluation;
+  // By mesh, or empty: what a device still holds of earlier programs' weights and optimizer state.
+  std::vector<int64_t> idle_bytes;
+
+  // By parameter: its group, or null.
+  std::vector<const ParameterGroup*> GroupsByParameter() const;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PROGRAM_PROGRAM_H_

@@ -1,0 +1,37 @@
+// The interface through which the planner runs graphs and programs. core/torch implements it, so
+// nothing else needs LibTorch.
+
+#ifndef MESHPLAN_CORE_RUNNER_RUNNER_H_
+#define MESHPLAN_CORE_RUNNER_RUNNER_H_
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "core/graph/graph.h"
+#include "core/program/program.h"
+#include "core/runner/replay.h"
+#include "core/runner/trace.h"
+
+namespace meshplan {
+
+// Runs graphs and programs for one type of device. The planner knows LibTorch only through this.
+// Thread-safe.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  // A node that cannot run is an INVALID_ARGUMENT that names it.
+  virtual absl::StatusOr<Trace> TraceGraph(const Graph& graph) = 0;
+
+  // Forward, backward and the optimizer's step, as the client runs them.
+  virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
+  virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
+
+  // By mesh. It takes several times as long as a replay.
+  virtual absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
+                                                                  Optimizer optimizer) = 0;
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_RUNNER_RUNNER_H_

@@ -1,0 +1,189 @@
+#include "core/solver/combiner.h"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+#include <tuple>
+
+namespace meshplan {
+namespace {
+
+// All that later stages need to know about the memory of the first ones: what those hold at the
+// moments that are still to come, at the worst of their own moments, and at the update.
+enum Gauge { kLater, kOwn, kUpdate };
+using Bytes = std::array<double, 3>;
+
+Bytes Extend(const Bytes& bytes, const Cost& cost) {
+  const double later = bytes[kLater] + cost.resident + cost.kept;
+  return {later, std::max(bytes[kOwn] + cost.resident + cost.gradient, later + cost.working),
+          bytes[kUpdate] + cost.resident + cost.gradient + cost.update};
+}
+
+// What a stage and the `rest` after it add to each gauge of the stages before.
+Bytes Prepend(const Cost& cost, const Bytes& rest) {
+  return {cost.resident + cost.kept + std::max(cost.working + rest[kOwn], rest[kLater]),
+          cost.resident + cost.gradient + rest[kOwn],
+          cost.resident + cost.gradient + cost.update + rest[kUpdate]};
+}
+
+// The least and the most that the remaining stages can add to each gauge.
+struct Remainder {
+  Bytes least = {kInfinity, kInfinity, kInfinity};
+  Bytes most = {};
+};
+
+// Choices for the first stages.
+struct Partial {
+  double seconds = 0;
+  Bytes bytes = {};
+  double least_peak = 0;  // Of any way to finish it.
+  int output = 0;
+  int previous = 0;  // An index into the partial solutions of one stage less.
+  const Choice* choice = nullptr;
+};
+
+// Drops those for which a faster one needs at most `tolerance` more memory. The input is sorted by
+// output and then by time. Stops early beyond `width`.
+std::vector<Partial> Undominated(const std::vector<Partial>& sorted, double tolerance, int width) {
+  std::vector<Partial> front;
+  for (const Partial& partial : sorted) {
+    bool dominated = false;
+    for (const Partial& faster : std::views::reverse(front)) {
+      if (faster.output != partial.output || dominated) break;
+      dominated = std::ranges::equal(faster.bytes, partial.bytes,
+                                     [&](double a, double b) { return a <= b + tolerance; });
+    }
+    if (!dominated) front.push_back(partial);
+    if (front.size() > width) break;
+  }
+  return front;
+}
+
+// Returns whether no undominated partial solution had to go.
+bool Prune(std::vector<Partial>& partials, double budget, int width) {
+  std::ranges::stable_sort(
+      partials, {}, [](const Partial& p) { return std::tie(p.output, p.seconds, p.least_peak); });
+  std::vector<Partial> front = Undominated(partials, 0, width);
+  const bool exact = front.size() <= width;
+  if (!exact) {
+    const Partial smallest = std::ranges::min(partials, {}, &Partial::least_peak);
+    const double range = std::max(budget - smallest.least_peak, 1.0);
+    for (double tolerance = range / width / 4; front.size() > width; tolerance *= 2) {
+      front = Undominated(partials, tolerance, width);
+      if (tolerance > budget) break;  // There are more outputs than `width`.
+    }
+    front.push_back(smallest);  // It is the most likely to fit in the end.
+  }
+  partials = std::move(front);
+  return exact;
+}
+
+}  // namespace
+
+Combiner::Combiner(const Problem& problem, double traffic_weight)
+    : problem_(problem), traffic_weight_(traffic_weight), pools_(problem.subproblems.size()) {}
+
+void Combiner::Add(int stage, Choice choice) {
+  const auto measures = [&](const Choice& c) {
+    const Bytes bytes = Extend({}, c.cost);
+    return std::array{c.cost.seconds + traffic_weight_ * c.cost.traffic_seconds, bytes[kLater],
+                      bytes[kLater] + c.cost.working, c.cost.resident + c.cost.gradient,
+                      bytes[kUpdate]};
+  };
+  const auto dominates = [&](const Choice& a, const Choice& b) {
+    return std::ranges::equal(measures(a), measures(b), std::less_equal());
+  };
+  auto& rivals = pools_[problem_.stages[stage]][{choice.values[kInput], choice.values[kOutput]}];
+  if (std::ranges::any_of(rivals, [&](const Choice& c) { return dominates(c, choice); })) return;
+  std::erase_if(rivals, [&](const Choice& c) { return dominates(choice, c); });
+  rivals.push_back(std::move(choice));
+}
+
+std::vector<Choice> Combiner::ChoicesOf(int stage) const {
+  std::vector<Choice> all;
+  for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
+    all.insert(all.end(), choices.begin(), choices.end());
+  }
+  return all;
+}
+
+Combiner::Result Combiner::Fastest(double budget, int width) const {
+  const int stages = static_cast<int>(problem_.stages.size());
+  // By stage and input. An input from which the end cannot be reached is absent.
+  std::vector<std::map<int, Remainder>> remainders(stages + 1);
+  remainders[stages][0] = {.least = {}};
+  for (int stage = stages - 1; stage >= 0; --stage) {
+    for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
+      const auto rest = remainders[stage + 1].find(ends.second);
+      if (rest == remainders[stage + 1].end()) continue;
+      auto& [least, most] = remainders[stage][ends.first];
+      for (const Choice& choice : choices) {
+        std::ranges::transform(least, Prepend(choice.cost, rest->second.least), least.begin(),
+                               std::ranges::min);
+        std::ranges::transform(most, Prepend(choice.cost, rest->second.most), most.begin(),
+                               std::ranges::max);
+      }
+    }
+  }
+
+  Result result;
+  std::vector<std::vector<Partial>> partials(stages + 1);
+  partials[0] = {Partial{}};
+  for (int stage = 0; stage < stages; ++stage) {
+    for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
+      const auto rest = remainders[stage + 1].find(ends.second);
+      if (rest == remainders[stage + 1].end()) continue;
+      for (int i = 0; i < partials[stage].size(); ++i) {
+        const Partial& before = partials[stage][i];
+        if (before.output != ends.first) continue;
+        for (const Choice& choice : choices) {
+          const Cost& cost = choice.cost;
+          Partial next{before.seconds + cost.seconds + traffic_weight_ * cost.traffic_seconds,
+                       Extend(before.bytes, cost),
+                       0,
+                       ends.second,
+                       i,
+                       &choice};
+          for (Gauge gauge : {kLater, kOwn, kUpdate}) {
+            double& bytes = next.bytes[gauge];
+            next.least_peak = std::max(next.least_peak, bytes + rest->second.least[gauge]);
+            // Below this level the gauge cannot matter, so it must not keep a slower one alive.
+            bytes = std::max(bytes, budget - rest->second.most[gauge] - 1);
+          }
+          if (next.least_peak <= budget) partials[stage + 1].push_back(next);
+        }
+      }
+    }
+    result.exact &= Prune(partials[stage + 1], budget, width);
+  }
+  if (partials[stages].empty()) return result;
+
+  std::vector<Choice> choices(stages);
+  for (int stage = stages, index = 0; stage > 0; index = partials[stage--][index].previous) {
+    choices[stage - 1] = *partials[stage][index].choice;
+  }
+  result.solution = Tidied(std::move(choices), budget);
+  return result;
+}
+
+// Stages that can swap their choices come out in no particular order. Those that keep the least go
+// first, which reads better and seldom raises the peak.
+Solution Combiner::Tidied(std::vector<Choice> choices, double budget) const {
+  std::map<std::tuple<int, int, int>, std::vector<int>> swappable;
+  for (int stage = 0; stage < choices.size(); ++stage) {
+    const Assignment& values = choices[stage].values;
+    swappable[{problem_.stages[stage], values[kInput], values[kOutput]}].push_back(stage);
+  }
+  std::vector<Choice> sorted(choices.size());
+  for (const std::vector<int>& stages : std::views::values(swappable)) {
+    std::vector<int> order = stages;
+    std::ranges::stable_sort(order, {}, [&](int stage) {
+      return std::tie(choices[stage].cost.kept, choices[stage].cost.seconds);
+    });
+    for (int i = 0; i < stages.size(); ++i) sorted[stages[i]] = choices[order[i]];
+  }
+  Solution tidy(std::move(sorted), traffic_weight_);
+  return tidy.peak_bytes <= budget ? tidy : Solution(std::move(choices), traffic_weight_);
+}
+
+}  // namespace meshplan

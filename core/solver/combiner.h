@@ -1,0 +1,48 @@
+// Collects promising choices, and combines them stage by stage against a budget. A price alone
+// cannot do that, since equal stages all change their choice at the same price.
+
+#ifndef MESHPLAN_CORE_SOLVER_COMBINER_H_
+#define MESHPLAN_CORE_SOLVER_COMBINER_H_
+
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "core/solver/problem.h"
+
+namespace meshplan {
+
+class Combiner {
+ public:
+  struct Result {
+    std::optional<Solution> solution;
+    bool exact = true;  // No combination of the collected choices is better.
+  };
+
+  // It refers to `problem`.
+  Combiner(const Problem& problem, double traffic_weight);
+
+  // Offers the choice to all stages of the same subproblem.
+  void Add(int stage, Choice choice);
+
+  std::vector<Choice> ChoicesOf(int stage) const;
+
+  // The fastest combination within `budget`. Beyond `width` partial solutions at a stage, those
+  // that are close in memory are merged.
+  Result Fastest(double budget, int width) const;
+
+ private:
+  // By input and output. No choice of a list is at least as good as another in every respect.
+  using Pool = std::map<std::pair<int, int>, std::vector<Choice>>;
+
+  Solution Tidied(std::vector<Choice> choices, double budget) const;
+
+  const Problem& problem_;
+  double traffic_weight_;
+  std::vector<Pool> pools_;  // By subproblem.
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_SOLVER_COMBINER_H_

@@ -1,0 +1,161 @@
+#include "core/torch/fake/simulator.h"
+
+#include <ATen/core/Reduction.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/cleanup/cleanup.h"
+#include "core/graph/key.h"
+#include "core/torch/fake/collective.h"
+#include "core/torch/fake/custom_op.h"
+#include "core/torch/ops/autograd.h"
+#include "core/torch/ops/interpreter.h"
+#include "core/torch/ops/torch_types.h"
+
+namespace meshplan {
+namespace {
+
+Graph CallOf(Node node, const Operator& op, absl::Span<const at::Tensor> values) {
+  node.args = op.args();
+  std::vector<Input> operands;
+  for (ValueId id : node.Operands()) {
+    operands.push_back({.type = TypeOf(values[id]), .requires_grad = values[id].requires_grad()});
+  }
+  return meshplan::CallOf(std::move(node), operands);
+}
+
+// On the CPU, `one_hot` would read its operand's values to check them.
+at::Tensor OneHot(const at::Tensor& indices, int64_t classes) {
+  at::DimVector shape(indices.sizes());
+  shape.push_back(classes);
+  return indices.new_zeros(shape).scatter_(-1, indices.unsqueeze(-1), 1);
+}
+
+// A smoothed mean over weighted classes selects the valid labels, whose number depends on values.
+bool SelectsLabels(const Node& bound) {
+  return std::holds_alternative<Argument::Value>(bound.Find("weight")->data) &&
+         bound.Find("reduction")->data == Argument{int64_t{at::Reduction::Mean}}.data &&
+         bound.Find("label_smoothing")->data != Argument{0.0}.data;
+}
+
+// A product's backward looks for zeros in its input. With some, it works in up to five more tensors
+// like that input, and in masks and counts of 11 bytes an element.
+Tensors Product(const at::Tensor& input, const at::Tensor& result) {
+  if (!result.requires_grad()) return {result};
+  return RecordFunction(
+      {input}, {result.detach()},
+      [saved = std::array{SavedTensorHooks::Save(input), SavedTensorHooks::Save(result)}](
+          const Tensors&) mutable {
+        const at::Tensor input = std::exchange(saved, {})[0]().detach();
+        const at::Tensor work =
+            input.new_empty({input.numel(), 5 * input.element_size() + 11}, at::kByte);
+        return Tensors{input.clone()};
+      });
+}
+
+Tensors Run(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
+            const FakeDevice& device) {
+  if (node.op == "aten.prod" || node.op == "aten.cumprod") {
+    return Product(values[node.Operands().front()], op.Call(values, device.device()).front());
+  }
+  const int64_t classes = node.op == "aten.one_hot" ? std::get<int64_t>(op.args()[1].data) : 0;
+  if (classes > 0) return {OneHot(values[node.Operands().front()], classes)};
+  if (node.op != "aten.cross_entropy_loss") return op.Call(values, device.device());
+  Node sum{.op = node.op, .args = op.args()};
+  if (!SelectsLabels(sum)) return op.Call(values, device.device());
+  sum.Find("reduction")->data = int64_t{at::Reduction::Sum};
+  const at::Tensor total = Operator::Bind(sum)->Call(values, device.device()).front();
+  return {total.div(total.new_empty({}))};
+}
+
+// Keeps this many more bytes until the backward of the node that returned `outputs`.
+void SaveBytes(int64_t bytes, const Tensors& outputs, FakeDevice& device) {
+  const auto output = std::ranges::find_if(outputs, &at::Tensor::requires_grad);
+  if (bytes == 0 || output == outputs.end()) return;
+  const at::Tensor tensor = device.Empty({DType::kBool, {bytes}}, &MemoryByKind::activation_bytes);
+  BeforeBackwardOf(*output, [unpack = SavedTensorHooks::Save(tensor)]() mutable {
+    std::exchange(unpack, nullptr)();
+  });
+}
+
+}  // namespace
+
+Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const at::Tensor> values) {
+  measurement_ = nullptr;
+  // A recomputation calls nodes in the middle of another node's backward.
+  const absl::Cleanup restore = [this, outer = device_.SwapCorrection({})] {
+    device_.SwapCorrection(outer);
+  };
+  if (node.is_custom() || node.backward) {
+    Tensors operands;
+    for (ValueId id : node.Operands()) operands.push_back(values[id]);
+    return node.backward ? WithBackward(node, operands)
+                         : RunCustomOp(*node.rule, operands, device_);
+  }
+  if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
+
+  const auto [entry, source] = LookUp(CallOf(node, op, values));
+  if (entry == nullptr) return Run(node, op, values, device_);
+  if (source == TimeScale::kMeasured) measurement_ = &entry->measurement;
+  // Memory does not carry over to a similar node: a workspace can come and go with one size.
+  const auto* forward = measurement_ != nullptr ? &measurement_->forward : nullptr;
+  const auto* backward = measurement_ != nullptr ? &measurement_->backward : nullptr;
+
+  const uint64_t begin = NextSequenceNumber();
+  device_.SwapCorrection({{source, entry->forward_scale}, forward});
+  Tensors outputs = Run(node, op, values, device_);
+  functions_.push_back({begin, NextSequenceNumber(), {{source, entry->backward_scale}, backward}});
+  if (measurement_ != nullptr) SaveBytes(entry->unseen_bytes, outputs, device_);
+  return outputs;
+}
+
+Tensors Simulator::WithBackward(const Node& node, absl::Span<const at::Tensor> operands) {
+  const auto results = operands.first(node.outputs.size());
+  const auto sources = operands.subspan(results.size(), node.backward->outputs.size());
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(sources, &at::Tensor::requires_grad)) {
+    Tensors outputs;
+    for (const at::Tensor& result : results) outputs.push_back(result.detach());
+    return outputs;
+  }
+  std::vector<SavedTensorHooks::Unpack> saved;
+  for (const at::Tensor& tensor : operands.subspan(results.size() + sources.size())) {
+    saved.push_back(SavedTensorHooks::Save(tensor));
+  }
+  auto backward = [this, graph = node.backward, saved = std::move(saved)](Tensors inputs) mutable {
+    for (const SavedTensorHooks::Unpack& unpack : std::exchange(saved, {})) {
+      inputs.push_back(unpack().detach());
+    }
+    const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
+      return RunCollective(collective, input, device_);
+    };
+    return OrThrow(OrThrow(Interpreter::Create(*graph, device_.device()))
+                       .Run(inputs, {.call = std::bind_front(&Simulator::Call, this),
+                                     .run_collective = run_collective}));
+  };
+  return RecordFunction(sources, results, std::move(backward));
+}
+
+void Simulator::BeforeFunction(std::optional<uint64_t> function) {
+  const auto found = function ? std::ranges::upper_bound(functions_, *function, {}, &Functions::end)
+                              : functions_.end();
+  if (found == functions_.end() || *function < found->begin) {
+    running_.reset();
+    device_.SwapCorrection({});
+  } else if (std::exchange(running_, found->begin) != found->begin) {
+    device_.SwapCorrection(found->correction);
+  }
+}
+
+std::pair<const Calibration::Entry*, TimeScale::Source> Simulator::LookUp(Graph call) {
+  if (const Calibration::Entry* entry = calibration_->Find(call))
+    return {entry, TimeScale::kMeasured};
+  const Calibration::Entry* similar = calibration_->FindSimilar(call);
+  if (unmeasured_keys_.insert(Key().Add(call).bytes()).second) {
+    unmeasured_.push_back(std::move(call));
+  }
+  return {similar, TimeScale::kScaled};
+}
+
+}  // namespace meshplan

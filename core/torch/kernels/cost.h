@@ -1,0 +1,27 @@
+// Describes a kernel call for the time model: its family, its FLOPs and the bytes that it reads and
+// writes.
+
+#ifndef MESHPLAN_CORE_TORCH_KERNELS_COST_H_
+#define MESHPLAN_CORE_TORCH_KERNELS_COST_H_
+
+#include <optional>
+
+#include "core/runner/work.h"
+#include "core/torch/kernels/call.h"
+
+namespace meshplan {
+
+Kernel::Kind KindOf(const KernelCall& call);
+
+// What a call computed and moved. A view or a bare allocation runs no kernel.
+std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> results);
+
+// The copies that a kernel makes of operands that its library cannot read, such as a sum's
+// broadcast gradient or a slice of a concatenation's. No other scratch memory is known.
+int64_t ScratchBytes(const KernelCall& call);
+
+bool DrawsRandomNumbers(const KernelCall& call);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_TORCH_KERNELS_COST_H_

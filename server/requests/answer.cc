@@ -1,0 +1,34 @@
+#include "server/requests/answer.h"
+
+#include "absl/log/check.h"
+#include "meshplan/v1/planner.pb.h"
+#include "server/requests/wire.h"
+#include "server/rpc/status.h"
+
+namespace meshplan {
+
+void Answer::Warn(std::string_view warning) {
+  content.summary += AsField(v1::Plan::kWarningsFieldNumber, warning);
+}
+
+std::string Answer::Response(bool with_detail) const {
+  v1::PlanResponse rest;
+  rest.set_from_store(from_store);
+  return AsField(v1::PlanResponse::kPlanFieldNumber,
+                 with_detail ? content.summary + content.detail : content.summary) +
+         rest.SerializeAsString();
+}
+
+std::string OutcomeOf(const absl::StatusOr<Answer>& answer) {
+  google::longrunning::Operation operation;
+  operation.set_done(true);
+  if (answer.ok()) {
+    CHECK(operation.mutable_response()->PackFrom(v1::PlanResponse()));
+    operation.mutable_response()->set_value(answer->Response(/*with_detail=*/false));
+  } else {
+    *operation.mutable_error() = ToProto(answer.status());
+  }
+  return operation.SerializeAsString();
+}
+
+}  // namespace meshplan

@@ -1,0 +1,33 @@
+// Results as bytes, so that a stored one is sent without being parsed.
+
+#ifndef MESHPLAN_SERVER_REQUESTS_ANSWER_H_
+#define MESHPLAN_SERVER_REQUESTS_ANSWER_H_
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "server/store/records.h"
+
+namespace meshplan {
+
+// An analysis or a plan, serialized. Its summary and its detail together are the whole message.
+struct Answer {
+  std::string key;  // In the store, unless it could not be stored.
+  Content content;
+  bool from_store = false;
+
+  // Only for a plan.
+  void Warn(std::string_view warning);
+
+  // An `AnalyzeResponse` or a `PlanResponse`, which have the same fields.
+  std::string Response(bool with_detail) const;
+};
+
+// What the ledger keeps of a job: a google.longrunning.Operation that is done, with no name and no
+// metadata. Its response is a summary.
+std::string OutcomeOf(const absl::StatusOr<Answer>& answer);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_SERVER_REQUESTS_ANSWER_H_

@@ -1,0 +1,30 @@
+// The entry point of the solver for any graph of strategies. docs/solvers.md describes the method.
+
+#ifndef MESHPLAN_SERVER_SOLVE_SEARCH_SOLVE_H_
+#define MESHPLAN_SERVER_SOLVE_SEARCH_SOLVE_H_
+
+#include <optional>
+
+#include "absl/time/time.h"
+#include "server/solve/model/problem.h"
+
+namespace meshplan::strategies {
+
+struct Options {
+  absl::Time deadline = absl::InfiniteFuture();
+  int threads = 1;
+};
+
+struct Result {
+  Strategies strategies;  // They fit.
+  Total cost = 0;
+  Total lower_bound = 0;  // No strategies that fit cost less.
+};
+
+// The best strategies found by the deadline, or sooner if they are proved optimal. Nothing if none
+// fit. However early the deadline, it returns strategies if there are any.
+std::optional<Result> Solve(const Problem& problem, const Options& options);
+
+}  // namespace meshplan::strategies
+
+#endif  // MESHPLAN_SERVER_SOLVE_SEARCH_SOLVE_H_
