@@ -5,11 +5,11 @@ meshplan_library(core/base SOURCES speculative_pool.cc units.cc
                        absl::strings absl::synchronization absl::time)
 meshplan_library(core/graph USES core/base
                  SOURCES builder.cc graph.cc key.cc placement.cc tensor_type.cc validate.cc)
-meshplan_library(core/program USES core/graph SOURCES program.cc)
+meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc)
 meshplan_library(core/runner USES core/program SOURCES measurement.cc)
 meshplan_library(core/memory USES core/runner
                  SOURCES caching_allocator.cc fsdp.cc job_events.cc live_bytes.cc memory.cc
-                         optimizer.cc parameters.cc schedule.cc)
+                         optimizer.cc parameters.cc)
 meshplan_library(core/meta_info USES core/runner SOURCES analyze.cc elementwise.cc)
 
 add_subdirectory(torch)
@@ -36,11 +36,12 @@ meshplan_library(core/model USES core/runner core/sharding/rules
                  SOURCES backward.cc build.cc layers.cc model.cc normalize.cc partition.cc
                          precision.cc rows.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
-                 SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc)
+                 SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
+                         schedules.cc)
 meshplan_library(core/plan USES core/cluster SOURCES infeasible.cc)
 meshplan_library(core/planner/cost USES core/lowering core/plan core/solver
-                 SOURCES calibrate.cc host_time.cc node_costs.cc parameter_costs.cc step_time.cc
-                         useful_work.cc)
+                 SOURCES calibrate.cc host_time.cc node_costs.cc parameter_costs.cc prediction.cc
+                         schedule_time.cc step_time.cc useful_work.cc)
 meshplan_library(core/planner/constraints USES core/planner/cost
                  SOURCES axis_roles.cc pins.cc residence.cc targets.cc workload.cc)
 meshplan_library(core/planner/space USES core/planner/constraints core/recompute

@@ -40,7 +40,7 @@ class EvaluationLowering {
         trained_(trained),
         given_(layout),
         program_(program),
-        layout_{.mesh = layout.mesh, .meshes = layout.meshes},
+        layout_{.mesh = layout.mesh, .meshes = layout.meshes, .schedule = layout.schedule},
         groups_(program.stages.size()) {
     for (size_t stage = 0; stage < program.stages.size(); ++stage) ListGroups(stage);
   }

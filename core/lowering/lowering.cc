@@ -13,6 +13,8 @@
 #include "core/graph/key.h"
 #include "core/lowering/local_graph.h"
 #include "core/lowering/prologue.h"
+#include "core/lowering/schedules.h"
+#include "core/model/rows.h"
 
 namespace meshplan {
 namespace {
@@ -29,7 +31,7 @@ class Lowering {
     program_.mesh = layout_.mesh;
     program_.idle_bytes = layout_.idle_bytes;
     program_.fixed_arguments = batch_.graph.fixed_arguments;
-    program_.schedule = {model_.micro_batches(), layout_.meshes};
+    AddSchedule();
     AddInputs();
     std::vector<int> cuts = layout_.cuts;
     cuts.push_back(static_cast<int>(model_.partition.segments.size()));
@@ -54,6 +56,15 @@ class Lowering {
     std::vector<Demand> demands;
     std::vector<std::string> names;
   };
+
+  void AddSchedule() {
+    const PipelineShape shape = {layout_.meshes, static_cast<int>(layout_.cuts.size()) + 1,
+                                 model_.micro_batches()};
+    program_.schedule = {shape.micro_batches, shape.meshes, {}, {}, RowCount(batch_.graph)};
+    for (int mesh = 0; mesh < shape.meshes; ++mesh) {
+      program_.schedule.actions.push_back(ActionsOf(layout_.schedule, shape, mesh));
+    }
+  }
 
   void AddInputs() {
     for (const Input& input : batch_.graph.inputs) {

@@ -5,6 +5,7 @@
 #define MESHPLAN_CORE_LOWERING_LOWERING_H_
 
 #include <set>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -31,6 +32,7 @@ struct Layout {
   // The segments at which the stages after the first begin, and the meshes that run the stages.
   std::vector<int> cuts;
   int meshes = 1;
+  std::string schedule;  // Its name, or empty for the default.
   // The segments that continue the one before, so that FSDP2 has fewer and larger units.
   std::set<int> joined;
   std::vector<int64_t> idle_bytes;  // As in the program.

@@ -7,7 +7,6 @@
 #include "absl/types/span.h"
 #include "core/memory/memory.h"
 #include "core/memory/optimizer.h"
-#include "core/memory/schedule.h"
 
 namespace meshplan {
 namespace {
@@ -27,16 +26,17 @@ class StepPlayer {
     Play(timeline.prologue_blocks, prologue_);
   }
 
-  void Act(const StepAction& action) {
+  void Act(const Action& action) {
+    if (action.kind == Action::kExchange) return;
     const StageTimeline& stage = timeline_.stages[action.stage];
-    const PassTimeline& pass = action.is_backward ? stage.backward : stage.forward;
+    const PassTimeline& pass = action.is_backward() ? stage.backward : stage.forward;
     Blocks& blocks = in_flight_[{action.stage, action.micro_batch}];
-    if (action.only_receives) {  // A pass first allocates what it receives.
+    if (!action.is_pass()) {  // A pass first allocates what it receives.
       if (pass.received_bytes > 0) Play({pass.spans.front().blocks.data(), 1}, blocks);
       return;
     }
     sent_ = {};
-    const bool sends = action.stage != (action.is_backward ? 0 : timeline_.stages.size() - 1);
+    const bool sends = action.stage != (action.is_backward() ? 0 : timeline_.stages.size() - 1);
     for (const PassSpan& span : pass.spans) {
       if (span.event.kind == PassEvent::kGradient) {
         PlayGradient(span, action.stage, blocks);
@@ -47,7 +47,7 @@ class StepPlayer {
         parameters_.Handle(span.event, action);
       }
     }
-    if (action.is_backward) {
+    if (action.is_backward()) {
       in_flight_.erase({action.stage, action.micro_batch});
     } else if (action.is_first()) {
       outputs_.push_back(memory_.Allocate(stage.output_bytes));
@@ -118,14 +118,13 @@ std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& t
     lasting.push_back(memory.Allocate(event.bytes));
 
   const int meshes = program.schedule.meshes;
-  const std::vector<StepAction> actions = meshes == 1
-                                              ? DistinctActionsOf(program, mesh)
-                                              : ActionsOf(program, mesh, kPipelineRounds * meshes);
+  const Actions actions =
+      Shortened(program.schedule.actions[mesh], meshes == 1 ? 0 : kPipelineRounds * meshes);
   for (int step = 0; step < kDistinctSteps; ++step) {
     outputs.clear();
     {
       StepPlayer player(timeline, parameters, memory);
-      for (const StepAction& action : actions) player.Act(action);
+      for (const Action& action : actions) player.Act(action);
       outputs = std::move(player).Finish();
     }
     state.Step();

@@ -5,7 +5,6 @@
 #include "core/memory/memory.h"
 #include "core/memory/optimizer.h"
 #include "core/memory/parameters.h"
-#include "core/memory/schedule.h"
 
 namespace meshplan {
 namespace {
@@ -34,7 +33,7 @@ class LiveBytes {
     Reach(memory_.TakePeak() + timeline_.prologue_peak, &replay_.prologue.forward_peak);
     held_ += timeline_.after_prologue;
 
-    for (const StepAction& action : DistinctActionsOf(program_, mesh_)) Act(action);
+    for (const Action& action : Shortened(program_.schedule.actions[mesh_])) Act(action);
 
     // Only a single pass frees the prologue's values itself.
     if (program_.schedule.micro_batches * program_.stages.size() > 1) {
@@ -51,16 +50,17 @@ class LiveBytes {
   }
 
  private:
-  void Act(const StepAction& action) {
+  void Act(const Action& action) {
+    if (action.kind == Action::kExchange) return;
     const StageTimeline& stage = timeline_.stages[action.stage];
-    const PassTimeline& pass = action.is_backward ? stage.backward : stage.forward;
-    held_.activation_bytes += action.only_receives ? pass.received_bytes : -pass.received_bytes;
-    if (action.only_receives) return;
-    host_bytes_ += action.is_backward ? -stage.host_bytes : stage.host_bytes;
+    const PassTimeline& pass = action.is_backward() ? stage.backward : stage.forward;
+    held_.activation_bytes += action.is_pass() ? -pass.received_bytes : pass.received_bytes;
+    if (!action.is_pass()) return;
+    host_bytes_ += action.is_backward() ? -stage.host_bytes : stage.host_bytes;
     replay_.host_bytes = std::max(replay_.host_bytes, host_bytes_);
 
     const MemoryByKind& in_flight = stage.forward.spans.back().end;
-    if (action.is_backward) {
+    if (action.is_backward()) {
       held_ -= in_flight;
       Play(pass, in_flight, action);
       // Later micro-batches add to what the first has left, such as the loss.
@@ -72,7 +72,7 @@ class LiveBytes {
     }
   }
 
-  void Play(const PassTimeline& pass, MemoryByKind start, const StepAction& action) {
+  void Play(const PassTimeline& pass, MemoryByKind start, const Action& action) {
     std::optional<NodeId> last_node;
     for (const PassSpan& span : pass.spans) {
       const MemoryByKind before = memory_.live();
@@ -80,12 +80,12 @@ class LiveBytes {
       const bool allocates = Handle(span, action);
       MemoryByKind peak = memory_.TakePeak() + span.end;
       if (allocates) KeepLarger(peak, before + span.peak);
-      const int64_t peak_bytes = Reach(peak, PeakOf(span, action.is_backward));
+      const int64_t peak_bytes = Reach(peak, PeakOf(span, action.is_backward()));
 
       if (span.node) {
         Recording::Node& node = recording_.nodes[*span.node];
-        int64_t& start_bytes = action.is_backward ? node.backward_start : node.forward_start;
-        int64_t& most_bytes = action.is_backward ? node.backward_peak : node.forward_peak;
+        int64_t& start_bytes = action.is_backward() ? node.backward_start : node.forward_start;
+        int64_t& most_bytes = action.is_backward() ? node.backward_peak : node.forward_peak;
         if (span.node != last_node) {
           start_bytes = std::max(start_bytes, (held_ + before + start).total());
         }
@@ -98,7 +98,7 @@ class LiveBytes {
 
   // Does what the span's event means for this micro-batch. Returns false if the span only stored a
   // gradient, and this one is added or cast in place of that.
-  bool Handle(const PassSpan& span, const StepAction& action) {
+  bool Handle(const PassSpan& span, const Action& action) {
     const PassEvent& event = span.event;
     if (event.kind == PassEvent::kGradient) {
       const bool stores = parameters_.StoresGradient(action.stage, event.index);

@@ -49,7 +49,7 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
   }
 }
 
-bool ParameterMemory::Handle(const PassEvent& event, const StepAction& action) {
+bool ParameterMemory::Handle(const PassEvent& event, const Action& action) {
   Fsdp& fsdp = roots_.at(action.stage);
   switch (event.kind) {
     case PassEvent::kNone:

@@ -16,7 +16,6 @@
 #include "core/memory/memory.h"
 #include "core/memory/optimizer.h"
 #include "core/memory/pass_events.h"
-#include "core/memory/schedule.h"
 #include "core/program/program.h"
 
 namespace meshplan {
@@ -38,7 +37,7 @@ class ParameterMemory {
 
   // Does what an event other than kGradient means for this micro-batch. Returns whether it has
   // gathered a group for a recomputation.
-  bool Handle(const PassEvent& event, const StepAction& action);
+  bool Handle(const PassEvent& event, const Action& action);
 
   // Whether the next gradient of a parameter stays as it is, rather than being added or cast.
   bool StoresGradient(int stage, int parameter);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
@@ -36,17 +37,16 @@ class RowFinder {
 
  private:
   void Seed() {
+    rows_.count = model_.part ? model_.part->rows : RowCount(model_.graph);
     for (const Input& input : model_.graph.inputs) {
       const Shape& shape = input.type.shape;
       if (model_.part) {
         const auto& [source, cut] = model_.part->inputs[input.value];
         if (cut) rows_.of_value[input.value] = {*cut};
       } else if (input.kind == InputKind::kUser && !shape.empty() && shape[0] > 1) {
-        if (rows_.count == 1) rows_.count = shape[0];
         if (shape[0] % rows_.count == 0) rows_.of_value[input.value] = {{0, 1}};
       }
     }
-    if (model_.part) rows_.count = model_.part->rows;
     if (rows_.count == 1) absl::c_fill(rows_.of_value, RowDigits());
   }
 
@@ -178,6 +178,19 @@ bool Rows::Splits(ValueId value, const Split& split) const {
     return digit.dim == split.dim && split.blocks % digit.blocks == 0 &&
            split.blocks / digit.blocks < count;
   });
+}
+
+int64_t RowCount(const Graph& graph) {
+  const bool pads = absl::c_any_of(graph.inputs, [](const Input& x) { return x.pad.has_value(); });
+  absl::flat_hash_map<int64_t, int> votes;
+  std::vector<int64_t> sizes = {1};
+  for (const Input& input : graph.inputs) {
+    if (input.kind != InputKind::kUser || input.pad.has_value() != pads) continue;
+    if (input.type.rank() > 0 && input.type.shape[0] > 1) {
+      ++votes[sizes.emplace_back(input.type.shape[0])];
+    }
+  }
+  return std::ranges::max(sizes, {}, [&](int64_t size) { return votes[size]; });
 }
 
 Rows FindRows(const Model& model) { return RowFinder(model).Run(); }

@@ -35,6 +35,10 @@ struct Rows {
   bool Splits(ValueId value, const Split& split) const;
 };
 
+// The number of rows in a batch: the most common first dimension of the user inputs, or of those
+// that may be padded if there are any. A size above 1 wins over 1, and then the earliest.
+int64_t RowCount(const Graph& graph);
+
 Rows FindRows(const Model& model);
 
 // Where a node's operand or output has the digits of its loops.

@@ -159,6 +159,7 @@ struct Plan : Prediction {
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;
   std::string sequence;
+  std::string schedule;
   Axes data_axes;
   std::vector<RunnerUp> runners_up;
   std::optional<StandardLayout> layout;

@@ -7,6 +7,7 @@
 #include "core/base/status.h"
 #include "core/cluster/validate.h"
 #include "core/graph/validate.h"
+#include "core/lowering/schedules.h"
 #include "core/planner/constraints/pins.h"
 #include "core/planner/constraints/residence.h"
 #include "core/planner/constraints/workload.h"
@@ -64,6 +65,10 @@ absl::Status ValidateOptions(const PlanOptions& options) {
     return Invalid(options.layout ? "layout" : "target",
                    " chooses the mesh and the placements, so mesh and pins must be left out");
   }
+  if (options.target && !options.schedule.empty()) {
+    return Invalid("target chooses the schedule, so schedule must be left out");
+  }
+  RETURN_IF_ERROR(FindSchedule(options.schedule).status());
   return ValidatePins(options);
 }
 
@@ -74,9 +79,9 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
                    Workload::Make(graph, options, runner));
   if (const std::optional<Residence>& residence = options.residence) {
-    const std::string_view why = PipelineObstacle(
-        workload->whole().model, {options.mesh, residence->meshes, residence->interleave,
-                                  std::max(workload->micro_batches(), 1)});
+    const std::string_view why =
+        PipelineObstacle(*workload, {options.mesh, residence->meshes, residence->interleave,
+                                     std::max(workload->micro_batches(), 1)});
     if (!why.empty()) return Invalid("residence: the model cannot run in its pipeline: ", why);
   }
   const int64_t memory = options.cluster.device.memory_bytes;

@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "core/graph/graph.h"
+#include "core/program/actions.h"
 #include "core/program/region.h"
 
 namespace meshplan {
@@ -98,13 +99,14 @@ struct Stage {
   std::vector<int> shared_groups;
 };
 
-// How a batch passes through the stages: in turn on one mesh or with one micro-batch, and else one
-// forward, one backward.
+// How a batch passes through the stages.
 struct Schedule {
   int micro_batches = 1;
   int meshes = 1;  // Stage i runs on mesh i modulo this number.
   // Of the inputs and the prologue's outputs, those that are cut into micro-batches.
   std::map<std::string, Split> splits;
+  std::vector<Actions> actions = {Numbered({{Action::kForward}, {Action::kBackward}})};  // By mesh.
+  int64_t rows = 1;  // Of the whole batch.
 };
 
 struct ProgramOutput {

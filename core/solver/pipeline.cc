@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -22,22 +23,32 @@ Problem WithInFlight(Problem problem, double in_flight) {
   return problem;
 }
 
-// How runs of stages weigh on the meshes.
-struct Loads {
-  void Change(int run, double from, double to) {
-    of_meshes[run % of_meshes.size()] += to - from;
-    run_squares += to * to - from * from;
+// How runs of stages weigh on the meshes. A round is one run of each mesh.
+class Loads {
+ public:
+  Loads(int meshes, int rounds) : runs_(meshes * rounds), meshes_(meshes), rounds_(rounds) {}
+
+  void Set(int run, double load) {
+    const double before = std::exchange(runs_[run], load);
+    meshes_[run % meshes_.size()] += load - before;
+    run_squares_ += load * load - before * before;
+    const size_t round = run / meshes_.size();
+    rounds_[round] =
+        std::ranges::max(std::span(runs_).subspan(round * meshes_.size(), meshes_.size()));
   }
 
-  // The heaviest mesh, then the spread of the meshes, which leads out of a tie, and of the runs.
+  // Meshes wait for their neighbours after each pass, so a round takes about as long as its
+  // heaviest run. The spreads of the meshes and of the runs lead out of a tie.
   double Unevenness(double total) const {
-    const double spread =
-        std::inner_product(of_meshes.begin(), of_meshes.end(), of_meshes.begin(), 0.0);
-    return std::ranges::max(of_meshes) + (spread + run_squares / 2) / total / 10;
+    const double rounds = std::accumulate(rounds_.begin(), rounds_.end(), 0.0);
+    const double spread = std::inner_product(meshes_.begin(), meshes_.end(), meshes_.begin(), 0.0);
+    return rounds + (spread + run_squares_ / 2) / total / 10;
   }
 
-  std::vector<double> of_meshes;
-  double run_squares = 0;
+ private:
+  std::vector<double> runs_, meshes_;
+  std::vector<double> rounds_;  // The heaviest run of each.
+  double run_squares_ = 0;
 };
 
 Solution FastestOrSmallest(Search& search, double budget) {
@@ -58,18 +69,17 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
     borders[run] = std::clamp<int>(even, borders[run - 1] + 1, size - (runs - run));
   }
   const auto load = [&](int run) { return before[borders[run + 1]] - before[borders[run]]; };
-  Loads loads{std::vector<double>(meshes)};
-  for (int run = 0; run < runs; ++run) loads.Change(run, 0, load(run));
+  Loads loads(meshes, interleave);
+  for (int run = 0; run < runs; ++run) loads.Set(run, load(run));
   double least = loads.Unevenness(before.back());
   // Moving some neighbouring borders together hands one stage from a run to a distant one.
   const auto improve = [&](int first, int step) {
     const auto moved = [&](int run) { return before[borders[run] + step]; };
     if (borders[first - 1] >= borders[first] + step) return false;
     Loads trial = loads;
-    trial.Change(first - 1, load(first - 1), moved(first) - before[borders[first - 1]]);
+    trial.Set(first - 1, moved(first) - before[borders[first - 1]]);
     for (int last = first; last < runs; ++last) {
-      const double last_load = before[borders[last + 1]] - moved(last);
-      trial.Change(last, load(last), last_load);
+      trial.Set(last, before[borders[last + 1]] - moved(last));
       if (borders[last] + step < borders[last + 1] &&
           trial.Unevenness(before.back()) < least * (1 - 1e-9)) {
         for (int run = first; run <= last; ++run) borders[run] += step;
@@ -78,7 +88,7 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
         return true;
       }
       if (last + 1 == runs) break;
-      trial.Change(last, last_load, moved(last + 1) - moved(last));
+      trial.Set(last, moved(last + 1) - moved(last));
     }
     return false;
   };

@@ -13,8 +13,9 @@
 
 namespace meshplan {
 
-// Cuts a chain into `meshes * interleave` runs, of which run i goes to mesh i modulo `meshes`, so
-// that the heaviest mesh is light. Returns where the runs after the first begin.
+// Cuts a chain into `meshes * interleave` runs, of which run i goes to mesh i modulo `meshes`. It
+// makes the heaviest run of each round through the meshes light. Returns where the runs after the
+// first begin.
 std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int interleave);
 
 // Finds a fast solution of a problem whose stages are dealt out to meshes, each with its own

@@ -25,7 +25,9 @@ class PricedProblem {
   const Solution& best() const { return best_; }
 
   // No solution within `budget` takes fewer seconds.
-  double Bound(double budget) const { return bound_ - total_price_ * budget; }
+  double Bound(double budget) const {
+    return total_price_ == 0 ? bound_ : bound_ - total_price_ * budget;  // It may be infinite.
+  }
 
   // Equal for stages that have the same best choices.
   int KindOf(int stage) const { return kind_of_[stage]; }

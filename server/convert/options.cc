@@ -9,6 +9,7 @@
 #include "core/base/status.h"
 #include "core/base/units.h"
 #include "core/cluster/parse.h"
+#include "core/lowering/schedules.h"
 #include "core/planner/planner.h"
 #include "server/convert/convert.h"
 
@@ -276,6 +277,10 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   }
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
+  if (!proto.schedule().empty()) {
+    ASSIGN_OR_RETURN(const PipelineSchedule* const schedule, FindSchedule(proto.schedule()));
+    options.schedule = schedule->name;
+  }
   if (proto.has_residence()) {
     ASSIGN_OR_RETURN(options.residence, ReadResidence(proto.residence()));
   }
@@ -308,6 +313,7 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   proto.set_optimizer(kOptimizers[static_cast<int>(options.optimizer)]);
   proto.set_micro_batches(options.micro_batches);
   proto.set_per_micro_batch(options.per_micro_batch);
+  proto.set_schedule(options.schedule);
   if (options.residence) WriteResidence(*options.residence, *proto.mutable_residence());
   if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());
   if (options.target) proto.set_target(kTargets[static_cast<int>(*options.target)]);

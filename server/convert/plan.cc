@@ -141,6 +141,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   for (const NodePlan& node : plan.nodes) WriteNode(node, *proto.add_nodes());
   for (const Period& period : plan.timeline) WritePeriod(period, *proto.add_timeline());
   proto.set_sequence(plan.sequence);
+  proto.set_schedule(plan.schedule);
   proto.set_host_bytes(plan.host_bytes);
   proto.set_recompute_flop(plan.recompute_flop);
   proto.set_micro_batches(plan.program.schedule.micro_batches);

@@ -64,14 +64,21 @@ void WriteStage(const Program& program, const Stage& stage, v1::Stage& proto) {
   }
 }
 
-void WriteSchedule(const Program& program, v1::Schedule& proto) {
-  const auto& [micro_batches, meshes, splits] = program.schedule;
-  proto.set_kind(meshes == 1 || micro_batches == 1 ? v1::SCHEDULE_KIND_SEQUENTIAL
-                 : meshes == program.stages.size() ? v1::SCHEDULE_KIND_1F1B
-                                                   : v1::SCHEDULE_KIND_INTERLEAVED_1F1B);
+void WriteSchedule(const Schedule& schedule, v1::Schedule& proto) {
+  const auto& [micro_batches, meshes, splits, actions, rows] = schedule;
   proto.set_micro_batches(micro_batches);
   proto.set_meshes(meshes);
   for (const auto& [name, split] : splits) (*proto.mutable_splits())[name] = ToProto(split);
+  for (const Actions& of_mesh : actions) {
+    v1::ActionList& list = *proto.add_actions();
+    for (const Action& action : of_mesh) {
+      v1::Action& entry = *list.add_actions();
+      entry.set_kind(static_cast<v1::ActionKind>(action.kind + 1));
+      entry.set_stage(action.stage);
+      entry.set_micro_batch(action.micro_batch);
+    }
+  }
+  proto.set_rows(rows);
 }
 
 }  // namespace
@@ -95,7 +102,7 @@ v1::Program ToProto(const Program& program) {
   for (const Graph& graph : program.graphs) *proto.add_graphs() = ToProto(graph);
   WriteSegment(program.prologue, *proto.mutable_prologue());
   for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
-  WriteSchedule(program, *proto.mutable_schedule());
+  WriteSchedule(program.schedule, *proto.mutable_schedule());
   proto.set_loss(program.loss);
   for (const auto& [name, value, rows, is_update] : program.outputs) {
     v1::Output& output = *proto.add_outputs();

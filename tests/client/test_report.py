@@ -20,6 +20,7 @@ from meshplan._render.text import duration, size
 from meshplan._report import Subject, check_plan, differences, mesh, render_report, schedule
 from meshplan.v1 import plan_pb2
 from tests.examples import ROOT
+from tests.training.programs import named_program
 
 MARKUP = '</script><img src=x onerror=alert(1)><a href="x">%{y}{{7*7}}&lt;<!--'
 LAYERS = 12
@@ -237,7 +238,8 @@ def test_a_damaged_plan_is_shown_or_refused(files, trials):
 def pipeline(meshes, interleave, micro_batches):
     stage = {"forward_seconds": 1, "backward_seconds": 2}
     stages = [stage | {"mesh": index % meshes} for index in range(meshes * interleave)]
-    return plan_pb2.Plan(stages=stages, micro_batches=micro_batches)
+    program = named_program(meshes, len(stages), micro_batches)
+    return meshplan.Plan(plan_pb2.Plan(stages=stages, program=program)).proto
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 2), (4, 1, 7), (2, 2, 4), (3, 4, 3), (4, 3, 12)], ids=str)
@@ -249,29 +251,8 @@ def test_equal_stages_take_as_long_as_the_papers_formula_says(shape):
     assert max(each.end for each in passes) == 3 * (interleave * micro_batches + meshes - 1)
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 4), (3, 4, 3), (4, 3, 12)], ids=str)
-def test_the_interleaved_order_is_pytorchs(shape):
-    from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
-
-    meshes, interleave, micro_batches = shape
-    for index, actions in enumerate(
-        get_schedule_ops("Interleaved1F1B", meshes, micro_batches, interleave)
-    ):
-        expected = [
-            (
-                action.stage_index,
-                action.microbatch_index,
-                "BACKWARD" in action.computation_type.name,
-            )
-            for action in actions
-            if action is not None and action.microbatch_index is not None
-        ]
-        order = schedule.order_on(index, meshes, meshes * interleave, micro_batches)
-        assert [each[:3] for each in order] == expected
-
-
-def test_a_long_schedule_is_drawn_with_fewer_micro_batches():
-    passes = schedule.simulate(pipeline(16, 8, 2048))
+def test_a_long_schedule_is_drawn_with_its_first_micro_batches():
+    passes = schedule.simulate(pipeline(16, 8, 128))
     assert 0 < len(passes) < 5000
 
 

@@ -60,7 +60,6 @@ def run_schedules(data, meshes):
     for stages, count, frozen in itertools.product([meshes, 6], [1, meshes, 12], [0, 3]):
         plan = for_gpus(layers_plan(data, meshes, stages, count, frozen, **storage))
         if count == 1:
-            plan.proto.program.schedule.kind = "SCHEDULE_KIND_SEQUENTIAL"
             plan.proto.program.schedule.splits.clear()
             plan.proto.program.outputs[0].ClearField("rows")
         planned = meshplan.apply(Layers(frozen), plan)

@@ -1,56 +1,137 @@
-"""The order of a pipeline's passes, against PyTorch's, and its transfers against each other."""
+"""The actions that the server lists, against PyTorch's order and against each other."""
 
+import functools
 import itertools
+import random
 
 import pytest
+import torch
+from torch import nn
 from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
-from meshplan._runtime.step.schedules import Pass, slots
+import meshplan
+from meshplan._formats import actions
+from meshplan._report import schedule
+from meshplan.v1 import plan_pb2
+from tests import zoo
+from tests.training.programs import named_program
 
 
-@pytest.mark.parametrize(
-    ("meshes", "each", "count"), [(2, 2, 2), (3, 4, 3), (4, 3, 12), (8, 2, 8), (5, 2, 20)]
-)
-def test_the_interleaved_order_is_pytorchs(meshes, each, count):
-    for mesh, actions in enumerate(get_schedule_ops("Interleaved1F1B", meshes, count, each)):
-        expected = [
-            Pass(x.stage_index, x.microbatch_index, "BACKWARD" in x.computation_type.name)
-            for x in actions
-            if x is not None and x.microbatch_index is not None
+@functools.cache
+def graph(rows):
+    with torch.device("meta"):
+        model = zoo.CrossEntropy(nn.Sequential(*(nn.Linear(8, 8) for _ in range(24))))
+        return meshplan.capture(model, (torch.empty(rows, 8), torch.zeros(rows, dtype=torch.long)))
+
+
+def estimate(client, meshes, each, count, **options):
+    layout = {"pp": meshes, "interleave": each, "micro_batch": 2}
+    return client.estimate(graph(2 * count), f"cpu:1x{meshes}", layout, advise=False, **options)
+
+
+def passes(own):
+    return [
+        (x.stage, x.micro_batch, x.kind == actions.BACKWARD)
+        for x in own.actions
+        if x.kind in (actions.FORWARD, actions.BACKWARD)
+    ]
+
+
+def check_order(plan, name, meshes, each, count):
+    theirs = get_schedule_ops(name, meshes, count, each)
+    for own, expected in zip(plan.proto.program.schedule.actions, theirs, strict=True):
+        assert passes(own) == [
+            (x.stage_index, x.microbatch_index, "BACKWARD" in x.computation_type.name)
+            for x in expected
+            if x is not None and x.microbatch_index is not None and x.is_compute_op
         ]
-        assert [x.runs for x in slots(mesh, meshes, meshes * each, count) if x.runs] == expected
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 2), (3, 4, 3), (4, 3, 12), (8, 2, 8), (5, 2, 20)])
+def test_the_interleaved_order_is_pytorchs(client, shape):
+    check_order(estimate(client, *shape), "Interleaved1F1B", *shape)
 
 
 def shapes():
-    for meshes, each in itertools.product(range(2, 10), range(1, 5)):
-        counts = range(meshes, 4 * meshes + 1, meshes if each > 1 else 1)
-        yield from ((meshes, meshes * each, count) for count in (1, *counts))
+    for meshes, each in itertools.product((2, 3, 6), (1, 2, 4)):
+        yield from ((meshes, each, count) for count in (1, 6, 12, *[7] * (each == 1)))
+    yield from ((1, 1, 1), (1, 1, 6))
 
 
-def transfers(own, stages):
-    """For each slot, the passes whose inputs it sends or receives."""
-    received = set()
-    for slot in own:
-        batch = {x for x in slot.receives if x.stage != (stages - 1 if x.is_backward else 0)}
-        if now := slot.runs:
-            assert now in received or now.stage == (stages - 1 if now.is_backward else 0)
-            stage = now.stage + (-1 if now.is_backward else 1)
-            batch |= (
-                {Pass(stage, now.micro_batch, now.is_backward)} if 0 <= stage < stages else set()
-            )
-        received.update(slot.receives)
-        if batch:
-            yield batch
+def test_the_lists_get_through_and_are_those_that_the_releases_names_stood_for(client):
+    for meshes, each, count in shapes():
+        program = estimate(client, meshes, each, count).proto.program
+        actions.check(program)
+        named = meshplan.Plan(plan_pb2.Plan(program=named_program(meshes, meshes * each, count)))
+        assert program.schedule.actions == named.proto.program.schedule.actions
+        assert program.schedule.rows == 2 * count
 
 
-def test_every_transfer_finds_its_other_end_without_a_buffer():
-    for meshes, stages, count in shapes():
-        orders = [slots(mesh, meshes, stages, count) for mesh in range(meshes)]
-        passes = [slot.runs for own in orders for slot in own if slot.runs]
-        assert len(set(passes)) == len(passes) == 2 * stages * count
-        queues = [transfers(own, stages) for own in orders]
-        posted = [next(queue) for queue in queues]
-        while any(posted):
-            met = set().union(*(a & b for a, b in itertools.combinations(posted, 2)))
-            assert met, (meshes, stages, count, posted)
-            posted = [x - met or next(rest, set()) for x, rest in zip(posted, queues, strict=True)]
+@pytest.mark.parametrize("shape", [(2, 1, 7), (6, 1, 12), (3, 4, 6), (5, 2, 20), (2, 2, 1)])
+def test_the_report_draws_the_step_that_was_timed(client, shape):
+    plan = estimate(client, *shape, optimizer="none").proto
+    end = max(each.end for each in schedule.simulate(plan))
+    assert 0.97 * plan.step_seconds < end <= plan.step_seconds * (1 + 1e-9)
+
+
+def gets_through(program):
+    """By brute force: each mesh waits at an exchange until all of its transfers have been met."""
+    stages, batches = len(program.stages), []
+    for own in program.schedule.actions:
+        batches.append([set()])
+        for x in own.actions:
+            if x.kind == actions.EXCHANGE:
+                batches[-1].append(set())
+                continue
+            direction = actions.DIRECTIONS[x.kind]
+            stage = x.stage + direction * (x.kind in (actions.FORWARD, actions.BACKWARD))
+            batches[-1][-1] |= {(stage, x.micro_batch, direction)} if 0 <= stage < stages else set()
+    while met := set().union(*(a[0] & b[0] for a, b in itertools.combinations(batches, 2))):
+        for own in batches:
+            own[0] -= met
+            own[:] = own[1:] if len(own) > 1 and not own[0] else own
+    return all(own == [set()] for own in batches)
+
+
+def test_lists_that_would_hang_are_refused():
+    generator, verdicts = random.Random(0), set()
+    for _ in range(1000):
+        meshes, each = generator.choice((2, 3)), generator.choice((1, 2))
+        plan = meshplan.Plan(plan_pb2.Plan(program=named_program(meshes, meshes * each, 6))).proto
+        own = generator.choice(plan.program.schedule.actions).actions
+        moved = own.pop(position := generator.randrange(len(own)))
+        own.insert(max(position + generator.randint(-4, 4), 0), moved)
+        try:
+            actions.check(plan.program)
+        except meshplan.InvalidRequest as error:
+            if "for ever" not in str(error):
+                continue
+            verdicts.add(False)
+            assert not gets_through(plan.program)
+        else:
+            verdicts.add(True)
+            assert gets_through(plan.program)
+    assert verdicts == {False, True}
+
+
+def test_an_unknown_schedule_and_too_many_passes_are_refused(client):
+    with pytest.raises(meshplan.InvalidRequest, match=r'schedule is "2F2B", but must be .*1F1B'):
+        estimate(client, 2, 1, 4, schedule="2F2B")
+    with pytest.raises(meshplan.InvalidRequest, match="target chooses the schedule"):
+        client.plan(graph(8), "h100-80gb:1x2", target="megatron", schedule="1f1b")
+    with pytest.raises(meshplan.InvalidRequest, match=r"micro-batches times .* 1048576"):
+        estimate(client, 2, 1, 1 << 20)
+
+
+def test_the_rows_are_those_of_most_arguments_whichever_comes_first(client):
+    class Weighted(nn.Linear):
+        def forward(self, class_weights, x, y):
+            return (super().forward(x) * class_weights - y).square().mean()
+
+    example = torch.rand(3), torch.rand(8, 5), torch.rand(8, 3)
+    plan = client.plan(
+        meshplan.capture(model := Weighted(5, 3), example), "cpu:1x1", micro_batches=4
+    )
+    assert (plan.proto.program.schedule.rows, plan.proto.micro_batches) == (8, 4)
+    expected = model(*example)
+    torch.testing.assert_close(meshplan.apply(model, plan).step(*example), expected)

@@ -16,6 +16,14 @@ def empty_plan(*mesh, optimizer="none"):
     return meshplan.Plan(plan)
 
 
+def named_program(meshes, stages, micro_batches):
+    """Empty stages, under a schedule that is only named, as in the first release's plans."""
+    is_sequential = 1 in (meshes, micro_batches)
+    kind = "SEQUENTIAL" if is_sequential else "1F1B" if stages == meshes else "INTERLEAVED_1F1B"
+    schedule = {"kind": f"SCHEDULE_KIND_{kind}", "meshes": meshes, "micro_batches": micro_batches}
+    return program_pb2.Program(stages=[{}] * stages, schedule=schedule)
+
+
 def one_segment(build, keep=None):
     """A one-device plan that runs the captured graph as it is.
 

@@ -42,10 +42,7 @@ def layers_plan(data, meshes, stages, count, frozen=0, dtype="float32", **storag
     """A segment for each layer, whose rows are split over `data` devices."""
     plan = programs.empty_plan(data)
     program = plan.proto.program
-    kind = "SEQUENTIAL" if meshes == 1 else "1F1B" if stages == meshes else "INTERLEAVED_1F1B"
-    program.schedule.MergeFrom(
-        program_pb2.Schedule(kind=f"SCHEDULE_KIND_{kind}", meshes=meshes, micro_batches=count)
-    )
+    program.schedule.CopyFrom(programs.named_program(meshes, stages, count).schedule)
     program.schedule.splits["x"].blocks = data
     program.inputs.add(name="x", type={"dtype": dtype, "shape": [ROWS, WIDTH]}, argument="0")
     for index, name in enumerate(WEIGHTS[:-1]):
@@ -93,7 +90,7 @@ def layers_plan(data, meshes, stages, count, frozen=0, dtype="float32", **storag
     program.outputs.add(name="first", value="first", rows=program.schedule.splits["x"])
     program.outputs.add(name="mean", value="loss")
     program.evaluation.SetInParent()
-    return plan
+    return meshplan.Plan(plan.proto)  # That lists its actions.
 
 
 def check_two_steps(plan, frozen=0):
@@ -194,10 +191,15 @@ def test_an_evaluation_program_runs_on_the_same_shards():
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("schedule.micro_batches", 1, "cannot run 1 micro-batches through 2 stages on 2 meshes"),
+        ("schedule.micro_batches", 1, "mesh . does not take 1 micro-batches through each"),
         ("schedule.meshes", -1, "cannot be negative"),
-        ("schedule.kind", "SCHEDULE_KIND_INTERLEAVED_1F1B", "its kind cannot run"),
-        ("schedule.micro_batches", 5, "'x': dimension 0 does not divide into 2 x 5 parts"),
+        ("schedule.actions", [], "it has 0 lists of actions for 2 stages on 2 meshes"),
+        ("schedule.actions.0.actions.0.stage", 1, "action 0 of mesh 0 is out of order"),
+        ("schedule.actions.0.actions.0.kind", 0, "action 0 of mesh 0 is out of order"),
+        ("schedule.actions.0.actions.2.micro_batch", 0, "action 2 of mesh 0 is out of order"),
+        ("schedule.actions.1.actions", [], "mesh 1 does not take 2 micro-batches"),
+        ("schedule.rows", -1, "rows cannot be negative"),
+        ("schedule.splits", {"x": {"blocks": 5}}, "'x': dimension 0 does not divide into 5 x 2"),
         ("schedule.splits", {}, "nothing is cut into its 2 micro-batches"),
         ("schedule.splits", {"x": {"dim": 2, "blocks": 1}}, "there is no dimension 2"),
         ("schedule.splits", {"x": {}}, "needs a dimension and blocks"),

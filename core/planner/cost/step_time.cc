@@ -21,11 +21,6 @@ void AddTime(TimeByKind& sum, const TimeByKind& time, double times = 1) {
   for (auto kind : kTimeKinds) sum.*kind += times * time.*kind;
 }
 
-// How often the mean device runs the work of all segments.
-double RunsPerMesh(const Program& program) {
-  return 1.0 * program.schedule.micro_batches / program.schedule.meshes;
-}
-
 // A parameter without a group is cast by its segments, whose kernels include that.
 std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index,
                                                const ParameterGroup& group) {
@@ -38,11 +33,6 @@ std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index
            program.schedule.micro_batches},
           {placement, group.storage}};
 }
-
-// How long one segment's kernels and collectives take. Backward includes what runs again.
-struct PassSeconds {
-  double forward = 0, backward = 0;
-};
 
 // Times one stage on the device.
 class StageTimer {
@@ -70,6 +60,16 @@ class StageTimer {
   }
 
   const std::vector<PassSeconds>& segments() const { return segments_; }
+
+  // Divides one micro-batch's time between the passes, as the segments' own work is divided.
+  PassSeconds Divide(double seconds) const {
+    PassSeconds own;
+    for (const PassSeconds& each : segments_) {
+      own = {own.forward + each.forward, own.backward + each.backward};
+    }
+    const double forward = own.total() > 0 ? seconds * own.forward / own.total() : seconds;
+    return {forward, seconds - forward};
+  }
 
   // One micro-batch. `is_only` adds what a step does just for its first or its last.
   TimeByKind MicroBatch(bool is_only) const {
@@ -262,14 +262,23 @@ class HostTimer {
   HostWork work_;
 };
 
+// Stretches the passes of a mesh's stages, so that they also hold what belongs to none of them.
+void ShareOut(const MeshTime& mesh, std::vector<PassSeconds>& stages) {
+  double seconds = 0;
+  for (int stage : mesh.stages) seconds += stages[stage].total();
+  const double factor = seconds > 0 ? mesh.each.total() / seconds : 1;
+  for (int stage : mesh.stages) {
+    stages[stage] = {stages[stage].forward * factor, stages[stage].backward * factor};
+  }
+}
+
 }  // namespace
 
-// The busiest mesh runs all its micro-batches back to back. Before and after that, it waits while
-// one micro-batch passes through one stage of each other mesh, or if it is alone through all.
 StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimizer,
                   const Timing& timing) {
   const int micro_batches = program.schedule.micro_batches;
   std::vector<MeshTime> meshes(program.schedule.meshes);
+  std::vector<PassSeconds> stages;
   for (int stage = 0; stage < program.stages.size(); ++stage) {
     const StageTimer timer(program, replay, stage, timing);
     const TimeByKind only = timer.MicroBatch(true),
@@ -279,6 +288,7 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
     mesh.once.parameter_traffic_seconds +=
         only.parameter_traffic_seconds - steady.parameter_traffic_seconds;
     mesh.stages.push_back(stage);
+    stages.push_back(timer.Divide(steady.total()));
     mesh.segments.insert(mesh.segments.end(), timer.segments().begin(), timer.segments().end());
   }
   AddParameters(program, optimizer, timing, meshes);
@@ -296,6 +306,7 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
     const Clocks clocks = timer.Step(busy, optimizer);
     if (clocks.host > 0) mesh.each.launch_seconds = std::max(clocks.waiting(), 0.0) / micro_batches;
     hosts.push_back(timer.work());
+    ShareOut(mesh, stages);
   }
 
   const auto busiest =
@@ -305,81 +316,11 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
   TimeByKind step = longest_once->once;
   AddTime(step, common);
   AddTime(step, busiest->each, micro_batches);
-  for (const MeshTime& other : meshes) {
-    if (&other == &*busiest) continue;
-    step.pipeline_seconds +=
-        other.each.total() * (micro_batches == 1 ? 1 : 1.0 * meshes.size() / program.stages.size());
+  if (meshes.size() > 1) {  // The busiest mesh's waits for the others.
+    step.pipeline_seconds += std::max(
+        ScheduleSeconds(program.schedule, stages) - micro_batches * busiest->each.total(), 0.0);
   }
-  return {step, hosts[busiest - meshes.begin()]};
-}
-
-std::vector<StageSummary> StageSummaries(const Program& program, const Replay& replay,
-                                         const Timing& timing) {
-  std::vector<StageSummary> summaries;
-  for (int index = 0; program.stages.size() > 1 && index < program.stages.size(); ++index) {
-    const int mesh = index % program.schedule.meshes;
-    StageSummary summary{.mesh = mesh, .peak_bytes = replay.mesh_peaks[mesh].total()};
-    for (int at = program.stages[index].begin; at < program.stages[index].end; ++at) {
-      const SegmentReplay& work = replay.segments[at];
-      summary.forward_seconds += timing.Seconds(work.forward);
-      summary.backward_seconds += timing.Seconds(work.recompute) + timing.Seconds(work.backward);
-    }
-    summaries.push_back(std::move(summary));
-  }
-  return summaries;
-}
-
-TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Timing& timing) {
-  TimeByOrigin origins;
-  const auto add = [&](const Work& work, double times) {
-    for (const Kernel& kernel : work.kernels) {
-      const KernelTime time = timing.TimeOf(kernel);
-      if (kernel.time_scale.source == TimeScale::kMeasured) {
-        origins.measured_seconds += times * time.seconds;
-      } else if (kernel.time_scale.source == TimeScale::kScaled) {
-        origins.scaled_seconds += times * time.seconds;
-      } else if (!time.is_covered) {
-        origins.extrapolated_seconds += times * time.seconds;
-      }
-    }
-  };
-  add(replay.prologue.forward, 1);
-  for (const Work& work : replay.stage_prologues) add(work, RunsPerMesh(program));
-  for (const SegmentReplay& segment : replay.segments) {
-    for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward})
-      add(*work, RunsPerMesh(program));
-  }
-  return origins;
-}
-
-std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const Timing& timing) {
-  const auto seconds = [&](const Work& work) { return timing.Seconds(work); };
-  const SegmentReplay& prologue = replay.prologue;
-  std::vector<Period> periods = {
-      {Period::kPrologue, 0, "", seconds(prologue.forward), prologue.forward_peak}};
-  const auto count = static_cast<int>(replay.segments.size());
-  for (int i = 0; i < count; ++i) {
-    const SegmentReplay& each = replay.segments[i];
-    periods.push_back({Period::kForward, i, "", seconds(each.forward), each.forward_peak});
-  }
-  for (int i = count - 1; i >= 0; --i) {
-    const SegmentReplay& each = replay.segments[i];
-    if (each.backward_peak.total() == 0) continue;  // No gradient reaches it.
-    periods.push_back({Period::kBackward, i, "", seconds(each.recompute) + seconds(each.backward),
-                       each.backward_peak});
-  }
-  periods.push_back({Period::kUpdate, 0, "", step.optimizer_seconds, replay.update_peak});
-  return periods;
-}
-
-int64_t RecomputeFlop(const Program& program, const Replay& replay) {
-  double flop = 0;  // Sums of 64-bit counts can overflow.
-  for (const SegmentReplay& segment : replay.segments) {
-    for (const Kernel& kernel : segment.recompute.kernels) {
-      if (kernel.is_costly()) flop += kernel.flop;
-    }
-  }
-  return static_cast<int64_t>(std::min(flop * RunsPerMesh(program), 0x1p62));
+  return {step, hosts[busiest - meshes.begin()], std::move(stages)};
 }
 
 }  // namespace meshplan

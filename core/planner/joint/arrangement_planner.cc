@@ -7,7 +7,9 @@
 
 #include "absl/memory/memory.h"
 #include "core/base/status.h"
+#include "core/graph/validate.h"
 #include "core/lowering/lowering.h"
+#include "core/lowering/schedules.h"
 #include "core/planner/explain/blocks.h"
 #include "core/planner/explain/node_plans.h"
 #include "core/planner/joint/budget_trials.h"
@@ -25,11 +27,15 @@ ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload:
       model_(part.model),
       arrangement_(std::move(arrangement)),
       pins_(part.pins),
-      evaluator_(model_, pins_, space_, workload.options().optimizer,
-                 workload.TimingOn(arrangement_.mesh), workload.runner()) {}
+      evaluator_(model_, pins_, space_, workload.options(), workload.TimingOn(arrangement_.mesh),
+                 workload.runner()) {}
 
 absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
     Workload& workload, Arrangement arrangement, const StandardLayout* layout) {
+  RETURN_IF_ERROR(
+      CheckLimit("the number of micro-batches times that of stages",
+                 int64_t{arrangement.micro_batches} * arrangement.meshes * arrangement.interleave,
+                 kMaxPasses));
   ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement.micro_batches));
   auto planner = absl::WrapUnique(new ArrangementPlanner(workload, *part, std::move(arrangement)));
   if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
@@ -81,7 +87,11 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
 absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budget,
                                              Deadline& deadline, GoesOn goes_on) {
   std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
-  const PipelineSearch search(space_.problem, traffic_weight, InFlight(arrangement_),
+  std::vector<double> in_flight(arrangement_.meshes);
+  for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
+    in_flight[mesh] = InFlight(workload_.options().schedule, arrangement_, mesh);
+  }
+  const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
                               arrangement_.interleave, allowed.front(), pins_.cuts);
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
@@ -166,6 +176,9 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
   }
   plan.sequence = SequenceOf(plan.program.regions, static_cast<int>(modules.size())).ToString();
 
+  if (arrangement_.meshes > 1 && arrangement_.micro_batches > 1) {
+    plan.schedule = (*FindSchedule(layout.schedule))->name;
+  }
   if (pins_.roles) return plan;  // Nothing is left to search.
   double bound = candidate.bound;
   if (candidate.checkpoints || bound == 0) {

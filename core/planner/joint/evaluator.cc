@@ -5,6 +5,7 @@
 
 #include "core/base/status.h"
 #include "core/model/layers.h"
+#include "core/planner/cost/prediction.h"
 #include "core/planner/cost/step_time.h"
 #include "core/planner/space/layout_tape.h"
 
@@ -28,26 +29,15 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   layout.cuts = candidate.cuts;
   layout.idle_bytes = pins_.idle_bytes;
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
+  layout.schedule = options_.schedule;
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);
   return layout;
 }
 
 absl::StatusOr<Prediction> Evaluator::Replayed(const Layout& layout) const {
   const Program program = Lower(model_, layout);
-  ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, optimizer_));
-  const auto [step, host] = TimeStep(program, replay, optimizer_, timing_);
-  return Prediction{.peak = replay.peak,
-                    .step = step,
-                    .step_by_origin = StepOrigins(program, replay, timing_),
-                    .host_seconds = host.SecondsOn(timing_.device()),
-                    .launches = timing_.device().type == DeviceType::kCpu
-                                    ? 0
-                                    : static_cast<int64_t>(std::min(host.launches, 0x1p62)),
-                    .timeline = Timeline(replay, step, timing_),
-                    .host_bytes = replay.host_bytes,
-                    .recompute_flop = RecomputeFlop(program, replay),
-                    .stages = StageSummaries(program, replay, timing_),
-                    .unmeasured = std::move(replay.unmeasured)};
+  ASSIGN_OR_RETURN(Replay replay, runner_.ReplayProgram(program, options_.optimizer));
+  return Predict(program, std::move(replay), options_.optimizer, timing_);
 }
 
 absl::StatusOr<Candidate> Evaluator::Evaluate(Candidate candidate) {
@@ -66,9 +56,9 @@ absl::StatusOr<Candidate> Evaluator::Evaluate(Candidate candidate) {
 absl::StatusOr<PlainStep> Evaluator::Record(const Solution& solution) const {
   const Layout layout = LayoutOf({.solution = solution, .checkpoints = Checkpoints()});
   const Program program = Lower(model_, layout);
-  ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, optimizer_));
+  ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, options_.optimizer));
   return PlainStep{TapeOf(model_, layout, pins_, recording, timing_),
-                   TimeStep(program, recording.replay, optimizer_, timing_).by_kind.total(),
+                   TimeStep(program, recording.replay, options_.optimizer, timing_).by_kind.total(),
                    recording.replay.update_peak.total()};
 }
 

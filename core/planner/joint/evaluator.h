@@ -34,12 +34,12 @@ struct PlainStep {
 class Evaluator {
  public:
   // It refers to all but the timing.
-  Evaluator(const Model& model, const Pins& pins, const Space& space, Optimizer optimizer,
+  Evaluator(const Model& model, const Pins& pins, const Space& space, const PlanOptions& options,
             Timing timing, Runner& runner)
       : model_(model),
         pins_(pins),
         space_(space),
-        optimizer_(optimizer),
+        options_(options),
         timing_(std::move(timing)),
         runner_(runner) {}
 
@@ -63,7 +63,7 @@ class Evaluator {
   const Model& model_;
   const Pins& pins_;
   const Space& space_;
-  const Optimizer optimizer_;
+  const PlanOptions& options_;
   const Timing timing_;
   Runner& runner_;
   Memo<std::vector<int>, absl::StatusOr<Prediction>> replayed_;

@@ -100,12 +100,14 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
   std::vector<RoughCost> roughs;
   for (Arrangement& arrangement : Arrangements(workload_)) {
     RoughCost& rough = roughs.emplace_back(std::move(arrangement));
-    for (bool splits_weights : {false, true}) Consider(splits_weights, budget, rough);
+    const double in_flight = InFlight(workload_.options().schedule, rough.arrangement, 0);
+    for (bool splits_weights : {false, true}) Consider(splits_weights, in_flight, budget, rough);
   }
   return roughs;
 }
 
-void RoughCostModel::Consider(bool splits_weights, int64_t budget, RoughCost& rough) const {
+void RoughCostModel::Consider(bool splits_weights, double in_flight, int64_t budget,
+                              RoughCost& rough) const {
   const auto& [mesh, meshes, interleave, micro_batches] = rough.arrangement;
   const Timing timing = workload_.TimingOn(mesh);
   const int64_t parts = DevicesOf(mesh) * micro_batches;
@@ -135,7 +137,6 @@ void RoughCostModel::Consider(bool splits_weights, int64_t budget, RoughCost& ro
   const double sending = meshes == 1 ? 0 : 2 * interleave * timing.SendSeconds(boundary);
   const double slots = micro_batches + (meshes - 1.0) / interleave;
 
-  const double in_flight = InFlight(rough.arrangement).front();
   const double least_kept = in_flight * own_segments * boundary;
   const double most_kept = std::max(in_flight * saved_bytes_ / parts / meshes, least_kept + 1);
   const bool is_cast = workload_.options().precision.has_value();

@@ -31,7 +31,7 @@ class RoughCostModel {
 
  private:
   // Lowers `cost` by the layouts in which the innermost axis splits weights, or does not.
-  void Consider(bool splits_weights, int64_t budget, RoughCost& rough) const;
+  void Consider(bool splits_weights, double in_flight, int64_t budget, RoughCost& rough) const;
 
   const Workload& workload_;
   using Counts = std::vector<std::pair<Kernel, int>>;  // The distinct ones, and their counts.

@@ -7,6 +7,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/base/tuning.h"
+#include "core/lowering/schedules.h"
 
 namespace meshplan {
 namespace {
@@ -44,18 +45,17 @@ std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
 
 }  // namespace
 
-std::vector<double> InFlight(const Arrangement& arrangement) {
-  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
-  std::vector<double> counts;
-  for (int later = meshes - 1; later >= 0; --later) {
-    // The forwards that a mesh runs before its first backward.
-    const int ahead = interleave == 1 ? later + 1 : (interleave - 1) * meshes + 2 * later + 1;
-    counts.push_back(std::min<double>(1.0 * ahead / interleave, micro_batches));
-  }
-  return counts;
+double InFlight(std::string_view schedule, const Arrangement& arrangement, int mesh) {
+  // A long list would take too long. A schedule that holds all of a short one holds all of any.
+  const int meshes = arrangement.meshes, count = std::min(arrangement.micro_batches, 2 * meshes);
+  const Actions actions =
+      ActionsOf(schedule, {meshes, meshes * arrangement.interleave, count}, mesh);
+  const double in_flight = 1.0 * MostInFlight(actions) / arrangement.interleave;
+  return in_flight < count ? in_flight : arrangement.micro_batches;
 }
 
-std::string_view PipelineObstacle(const Model& model, const Arrangement& arrangement) {
+std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement) {
+  const Model& model = workload.whole().model;
   const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
   const std::vector<Partition::Segment>& segments = model.partition.segments;
   if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
@@ -64,6 +64,9 @@ std::string_view PipelineObstacle(const Model& model, const Arrangement& arrange
     return "a pipeline needs a micro-batch for each mesh";
   if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
     return "interleaving needs the same number of micro-batches for each mesh";
+  }
+  if (interleave > 1 && !(*FindSchedule(workload.options().schedule))->interleaves) {
+    return "the schedule takes one stage on each mesh";
   }
   for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {
     if (!model.type(segment.output).dtype.is_differentiable())
@@ -78,7 +81,7 @@ std::string_view PipelineObstacle(const Model& model, const Arrangement& arrange
 
 std::vector<Arrangement> Arrangements(const Workload& workload) {
   const PlanOptions& options = workload.options();
-  const auto& [model, rows, pins] = workload.whole();
+  const Rows& rows = workload.whole().rows;
   const auto devices = static_cast<int>(options.cluster.devices());
   const bool may_accumulate = options.per_micro_batch || !(rows.interaction || rows.router);
   const std::vector<int> counts =
@@ -89,7 +92,7 @@ std::vector<Arrangement> Arrangements(const Workload& workload) {
   if (const std::optional<Residence>& residence = options.residence) {
     for (int count : counts) {
       const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
-      if (PipelineObstacle(model, only).empty()) arrangements.push_back(only);
+      if (PipelineObstacle(workload, only).empty()) arrangements.push_back(only);
     }
     return arrangements;
   }
@@ -103,7 +106,7 @@ std::vector<Arrangement> Arrangements(const Workload& workload) {
     for (int micro_batches : counts) {
       if (micro_batches < meshes) continue;  // The meshes would only wait for each other.
       for (int interleave = 1; interleave <= kTuning.max_interleave; ++interleave) {
-        if (!PipelineObstacle(model, {{}, meshes, interleave, micro_batches}).empty()) continue;
+        if (!PipelineObstacle(workload, {{}, meshes, interleave, micro_batches}).empty()) continue;
         for (const Mesh& mesh : shapes)
           arrangements.push_back({mesh, meshes, interleave, micro_batches});
       }

@@ -8,17 +8,16 @@
 #include <string_view>
 #include <vector>
 
-#include "core/model/model.h"
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
 
 namespace meshplan {
 
-// For each mesh, how many micro-batches' activations of all its stages it holds at once.
-std::vector<double> InFlight(const Arrangement& arrangement);
+// How many micro-batches' activations of all its stages a mesh holds at once.
+double InFlight(std::string_view schedule, const Arrangement& arrangement, int mesh);
 
 // Why the model cannot run as this pipeline, or an empty text.
-std::string_view PipelineObstacle(const Model& model, const Arrangement& arrangement);
+std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement);
 
 // All that the options leave open. A mesh has one axis, or a second one inside the nodes. Those
 // without a pipeline and with the fewest micro-batches come first.

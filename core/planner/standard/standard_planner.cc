@@ -80,7 +80,7 @@ absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout la
   for (const auto& [known, planner] : planners_) {
     if (known == layout) return planner.get();
   }
-  const auto& [model, rows, pins] = workload_.whole();
+  const Rows& rows = workload_.whole().rows;
   const int64_t ranks = int64_t{layout.dp} * layout.fsdp,
                 at_once = ranks * std::max(layout.micro_batch, 1);
   if (rows.count % at_once != 0) {
@@ -89,7 +89,7 @@ absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout la
   }
   const Arrangement arrangement{AxisRoles::MeshOf(layout), layout.pp, layout.interleave,
                                 MicroBatchesOf(layout).micro_batches};
-  if (const std::string_view why = PipelineObstacle(model, arrangement); !why.empty()) {
+  if (const std::string_view why = PipelineObstacle(workload_, arrangement); !why.empty()) {
     return Invalid("layout: the model cannot run with pp ", layout.pp, ", interleave ",
                    layout.interleave, " and ", arrangement.micro_batches, " micro-batches: ", why);
   }

@@ -79,12 +79,7 @@ class Replayer {
 
   absl::StatusOr<StepTimeline> RunOnce() {
     const auto stages = static_cast<int>(program_.stages.size());
-    const auto& [micro_batches, meshes, splits] = program_.schedule;
-    TORCH_CHECK(meshes > 0 && stages > 0 && stages % meshes == 0 && (meshes > 1 || stages == 1) &&
-                    (micro_batches == 1 || (micro_batches >= meshes &&
-                                            (stages == meshes || micro_batches % meshes == 0))),
-                "no schedule runs ", micro_batches, " micro-batches through ", stages,
-                " stages on ", meshes, " meshes");
+    const int micro_batches = program_.schedule.micro_batches, meshes = program_.schedule.meshes;
     Replay& replay = recording_.replay;
     replay.segments.resize(program_.segments.size());
     replay.stage_prologues.resize(stages);

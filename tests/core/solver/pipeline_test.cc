@@ -11,12 +11,17 @@
 namespace meshplan {
 namespace {
 
-double HeaviestMesh(const std::vector<double>& weights, const std::vector<int>& cuts, int meshes) {
-  std::vector<double> loads(meshes);
+// The sum of the heaviest runs of all rounds.
+double RoundsLoad(const std::vector<double>& weights, const std::vector<int>& cuts, int meshes) {
+  std::vector<double> runs(cuts.size() + 1);
   for (int i = 0; i < weights.size(); ++i) {
-    loads[(std::ranges::upper_bound(cuts, i) - cuts.begin()) % meshes] += weights[i];
+    runs[std::ranges::upper_bound(cuts, i) - cuts.begin()] += weights[i];
   }
-  return std::ranges::max(loads);
+  double sum = 0;
+  for (auto first = runs.begin(); first != runs.end(); first += meshes) {
+    sum += *std::max_element(first, first + meshes);
+  }
+  return sum;
 }
 
 double BestByBruteForce(const std::vector<double>& weights, int meshes, int interleave) {
@@ -27,7 +32,7 @@ double BestByBruteForce(const std::vector<double>& weights, int meshes, int inte
     for (int i = 1; i < weights.size(); ++i) {
       if (mask >> (i - 1) & 1) cuts.push_back(i);
     }
-    best = std::min(best, HeaviestMesh(weights, cuts, meshes));
+    best = std::min(best, RoundsLoad(weights, cuts, meshes));
   }
   return best;
 }
@@ -47,7 +52,7 @@ TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
     ASSERT_EQ(cuts.size(), meshes * interleave - 1);
     ASSERT_EQ(std::ranges::adjacent_find(cuts, std::greater_equal()), cuts.end());
     const double ratio =
-        HeaviestMesh(weights, cuts, meshes) / BestByBruteForce(weights, meshes, interleave);
+        RoundsLoad(weights, cuts, meshes) / BestByBruteForce(weights, meshes, interleave);
     EXPECT_LT(ratio, 1.1) << round;
     sum += ratio;
   }

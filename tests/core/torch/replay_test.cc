@@ -7,6 +7,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
+#include "core/lowering/schedules.h"
 #include "core/torch/fake_runner.h"
 #include "tests/core/sketch.h"
 
@@ -155,7 +156,7 @@ TEST(ReplayTest, MixedPrecisionGathersTheSmallerDtype) {
 TEST(ReplayTest, GradientsWaitWholeUnlessEachMicroBatchReduces) {
   for (bool reduces_each : {false, true}) {
     Program program = GroupedChain(4, {.shard_axes = {0}, .reduces_each = reduces_each});
-    program.schedule.micro_batches = 1000;
+    program.schedule = {1000, 1, {}, {ActionsOf("", {1, 1, 1000}, 0)}};
     EXPECT_EQ(ReplayOf(program).segments[0].forward_peak.gradient_bytes,
               kLayers * kWeightBytes / (reduces_each ? 4 : 1));
   }
@@ -165,7 +166,10 @@ TEST(ReplayTest, AMeshHoldsItsMicroBatchesInFlight) {
   constexpr int64_t kRows = 4096, kBytes = kRows * kWidth * 4;
   const auto pipeline = [&](int meshes, int micro_batches) {
     Program program = Chain(kRows * micro_batches);
-    program.schedule = {micro_batches, meshes, {{"h0", Split()}}};
+    program.schedule = {micro_batches, meshes, {{"h0", Split()}}, {}};
+    for (int mesh = 0; mesh < meshes; ++mesh) {
+      program.schedule.actions.push_back(ActionsOf("", {meshes, 4, micro_batches}, mesh));
+    }
     program.stages = {{0, 1}, {1, 2}, {2, 3}, {3, kLayers + 1}};
     return ReplayOf(program);
   };

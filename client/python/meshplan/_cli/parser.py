@@ -14,6 +14,7 @@ from meshplan._render.text import printable
 from meshplan.v1.layout_pb2 import StandardLayout
 
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
+_SCHEDULE_HELP = "the order of a pipeline's passes (default: 1F1B)"
 _EXAMPLES = {
     "": """
         plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8 -o plan.pb
@@ -146,6 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="KEY=VALUE,...",
         help=f"of {', '.join(StandardLayout.DESCRIPTOR.fields_by_name)}; or the same as JSON",
     )
+    add("--schedule", help=_SCHEDULE_HELP)
     add("--no-advice", action="store_true", help="do not compare it with others, which is quicker")
     _add_training(estimate)
     add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
@@ -292,6 +294,7 @@ def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
         help="axis sizes, outermost first, such as 8x8 (default: searched)",
     )
     _add_training(parser)
+    add("--schedule", help=_SCHEDULE_HELP)
     add("--host-memory", metavar="SIZE", help="of each node, for offload (default: no offload)")
     add(
         "--pin",

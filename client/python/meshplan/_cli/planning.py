@@ -40,6 +40,7 @@ def estimate(options: argparse.Namespace) -> None:
             options.cluster,
             options.layout,
             advise=not options.no_advice,
+            schedule=options.schedule,
             **_training(options),
         )
     _put_out(options, plan)
@@ -88,6 +89,7 @@ def _planner(
         options.cluster,
         mesh=options.mesh,
         micro_batches=options.micro_batches,
+        schedule=options.schedule,
         pins=pins,
         target=getattr(options, "target", None),
         measure=options.measure,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from meshplan._formats import files
+from meshplan._formats import files, migration
 from meshplan._render.settings import stack_settings
 from meshplan.v1 import plan_pb2
 
@@ -13,6 +13,9 @@ class Plan:
     """How to train one graph on one cluster. `proto` is the `meshplan.v1.Plan` message."""
 
     proto: plan_pb2.Plan
+
+    def __post_init__(self) -> None:
+        migration.migrate(self.proto)
 
     @property
     def id(self) -> str:

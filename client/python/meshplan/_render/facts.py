@@ -51,8 +51,8 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
         facts.append(Fact("Reserved", size(plan.reserved_bytes), f"by the allocator, of {card}"))
     facts.append(Fact("Mesh", describe_mesh(sizes), links))
     if plan.stages:
-        schedule = "interleaved 1F1B" if len(plan.stages) > meshes(plan) else "1F1B"
-        where = f"on {meshes(plan)} such meshes, {schedule}"
+        interleaved = "interleaved " * (len(plan.stages) > meshes(plan))
+        where = f"on {meshes(plan)} such meshes, {interleaved}{plan.schedule or 'in turn'}"
         facts.append(Fact("Pipeline", f"{len(plan.stages)} stages", where))
     if plan.micro_batches > 1:
         facts.append(Fact("Accumulates", f"{plan.micro_batches:,}", "micro-batches in a step"))

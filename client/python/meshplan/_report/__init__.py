@@ -12,7 +12,8 @@ import plotly.offline
 from google.protobuf.message import Message
 from markupsafe import Markup
 
-from meshplan._errors import InvalidRequest
+from meshplan._errors import InvalidRequest, require, within
+from meshplan._formats import actions
 from meshplan._render import blocks, facts, text
 from meshplan._render.settings import stack_settings
 from meshplan._report import charts, differences, mesh, schedule, tree
@@ -60,6 +61,10 @@ def check_plan(plan: plan_pb2.Plan, source: str) -> None:
     in_turn = all(stage.mesh == index % count for index, stage in enumerate(plan.stages))
     if not in_turn or len(plan.stages) % count:
         raise InvalidRequest(f"{source} is damaged: its stages do not take turns on its meshes")
+    if plan.stages and plan.HasField("program"):
+        with within(f"{source} is damaged: program.schedule"):
+            require(len(plan.stages) == len(plan.program.stages), "it has other stages")
+            actions.check(plan.program)
 
 
 def _bad_numbers(message: Message, path: str = "") -> Iterator[str]:

@@ -73,6 +73,7 @@ class Client:
         precision: requests.Precision | None = None,
         micro_batches: int | None = None,
         per_micro_batch: bool = False,
+        schedule: str | None = None,
         target: str | None = None,
         pins: requests.Pins | None = None,
         time_limit: float | None = None,
@@ -96,6 +97,7 @@ class Client:
                 Where the batch's rows interact, as in a batch norm, the plan has one part.
             per_micro_batch: Accept that such a model takes its statistics over each micro-batch,
                 so that it may accumulate and be pipelined.
+            schedule: The order of a pipeline's passes, if the plan has one. Left out, "1F1B".
             target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
                 can run. See `Plan.layout` and `Plan.settings`.
             pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},
@@ -117,6 +119,7 @@ class Client:
             precision=precision,
             micro_batches=micro_batches,
             per_micro_batch=per_micro_batch,
+            schedule=schedule,
             target=target,
             pins=pins,
             time_limit=time_limit,
@@ -283,6 +286,7 @@ def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Res
         precision=plan.precision if plan.HasField("precision") else None,
         micro_batches=plan.micro_batches or 1,
         per_micro_batch=plan.per_micro_batch,
+        schedule=plan.schedule,
     )
     request.residence.CopyFrom(residence)
     offloaded = plan.host_bytes * plan.cluster.devices_per_node  # Pins need no host_memory.

@@ -35,6 +35,7 @@ def plan_request(
     pins: Pins | None = None,
     measure: bool = False,
     host_memory: float | str | None = None,
+    schedule: str | None = None,
     **shared: Any,
 ) -> planner_pb2.PlanRequest:
     request = planner_pb2.PlanRequest(
@@ -43,6 +44,7 @@ def plan_request(
         **_shared_fields(**shared),
         view=planner_pb2.PLAN_VIEW_FULL,
         measure=bool(measure),
+        schedule=text("schedule", schedule or ""),
     )
     if mesh is not None:
         if isinstance(mesh, str | bytes) or not isinstance(mesh, Iterable):

@@ -1,6 +1,5 @@
 """Checks a step's arguments against the captured ones, and makes the global batch of them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +31,8 @@ class BatchReader:
         self._heads = [place.partition(".")[0] for place in places]
         self._fixed = {self._by_keyword(f.argument): f.value for f in plan.program.fixed_arguments}
 
-        self.rows = _count_rows(tensors)
+        self.rows = plan.program.schedule.rows
+        require(self.rows >= 0, "program.schedule.rows cannot be negative")
         self._axes = sorted(axis for axis in plan.data_axes if mesh.sizes[axis : axis + 1] != [1])
         with within("data_axes"):
             check_axes(self._axes, mesh.sizes)
@@ -167,13 +167,6 @@ class BatchReader:
             start -= self._mesh.coordinate(axis) * length
             length *= self._mesh.sizes[axis]
             all_gather(data.narrow(0, start, length), own, self._mesh.process_group(axis))
-
-
-def _count_rows(tensors: Sequence[graph_pb2.Input]) -> int:
-    """The most common first dimension: of the arguments that are padded, if any are."""
-    padded = [value for value in tensors if value.HasField("pad")]
-    sizes = Counter(size for value in padded or tensors for size in value.type.shape[:1])
-    return max(sizes, key=lambda size: (size > 1, sizes[size]), default=1)
 
 
 def _check_fits(what: str, tensor: Tensor, value: graph_pb2.Input, shape: list[int]) -> None:

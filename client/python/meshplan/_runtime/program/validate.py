@@ -6,7 +6,7 @@ import torch
 
 from meshplan._distributed import mesh
 from meshplan._errors import InvalidRequest, require, within
-from meshplan._formats import files, structure
+from meshplan._formats import actions, files, structure
 from meshplan._formats.structure import check_axes, check_indices
 from meshplan._model.tensor_types import named
 from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
@@ -141,7 +141,7 @@ def _check_flow(program: program_pb2.Program, field: str) -> None:
     with within(f"{field}.prologue"):
         _check_prologue(program, program.prologue, common)
     with within(f"{field}.schedule"):
-        _check_schedule(program)
+        actions.check(program)
         _check_splits(program, common)
 
     parameters = [parameter.input.name for parameter in program.parameters]
@@ -183,23 +183,6 @@ def _check_prologue(
 ) -> None:
     require(not prologue.groups, "it cannot have groups")
     _check_segment(program, prologue, defined)
-
-
-def _check_schedule(program: program_pb2.Program) -> None:
-    schedule, stages = program.schedule, len(program.stages)
-    meshes, count = structure.mesh_count(program), structure.micro_batch_count(program)
-    require(min(schedule.meshes, schedule.micro_batches) >= 0, "its counts cannot be negative")
-    fits = {
-        program_pb2.SCHEDULE_KIND_SEQUENTIAL: stages == meshes == 1
-        or (count == 1 < meshes and stages % meshes == 0),
-        program_pb2.SCHEDULE_KIND_1F1B: 1 < stages == meshes <= count,
-        program_pb2.SCHEDULE_KIND_INTERLEAVED_1F1B: 1 < meshes < stages
-        and stages % meshes == count % meshes == 0,
-    }
-    require(
-        fits.get(schedule.kind),
-        f"its kind cannot run {count} micro-batches through {stages} stages on {meshes} meshes",
-    )
 
 
 def _check_splits(program: program_pb2.Program, defined: set[str]) -> None:

@@ -106,12 +106,11 @@ class _Loop:
     ) -> None:
         self._built, self._weights, self._access, self._mesh = built, weights, access, mesh
         self._state = [value.name for value in matching.state_of(built.program)]
-        self._runners = [runner(stage, access, mesh) for stage in built.stages]
-        self._broadcaster, self._schedule = Broadcaster(mesh), self._in_turn
+        runners = [runner(stage, access, mesh) for stage in built.stages]
+        self._pipeline = Pipeline(runners, mesh, built.program.schedule)
+        self._broadcaster = Broadcaster(mesh)
         self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
         if mesh.count > 1:
-            count = structure.micro_batch_count(built.program)
-            self._schedule = Pipeline(self._runners, mesh, count).run
             written = {x for stage in built.stages for part in stage.parts for x in part.written}
             self._statistics = sorted(written.intersection(self._state))
 
@@ -121,12 +120,7 @@ class _Loop:
         self._access.start_call()
         ForwardPass(self._access, self._mesh, key, calls).run([self._built.prologue], values)
         step = Step(program, values, key, calls)
-        try:
-            self._schedule(step)
-        except BaseException:
-            for runner in self._runners:
-                runner.abandon_step()
-            raise
+        self._pipeline.run(step)
         own = step.finish() | {(True, name): state[name] for name in self._statistics}
         results = self._broadcaster.share(own)
         self._update(results, {**given, **state})
@@ -142,9 +136,3 @@ class _Loop:
                 inputs[key[1]].copy_(value)
             else:
                 self._weights.stored[key[1]].slices.copy_from(TensorSlices.whole(value))
-
-    def _in_turn(self, step: Step) -> None:
-        (runner,) = self._runners
-        for index in range(step.count):
-            runner.forward(step, index)
-            runner.backward(step, index)

@@ -1,0 +1,71 @@
+"""Checks a program's actions: the list, for each mesh, of its passes and transfers in order."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from meshplan._errors import InvalidRequest, require
+from meshplan._formats import structure
+from meshplan.v1 import program_pb2
+
+FORWARD, BACKWARD = program_pb2.ACTION_KIND_FORWARD, program_pb2.ACTION_KIND_BACKWARD
+EXCHANGE = program_pb2.ACTION_KIND_EXCHANGE
+RECEIVES = {  # By the pass that reads what it receives.
+    FORWARD: program_pb2.ACTION_KIND_RECEIVE_INPUT,
+    BACKWARD: program_pb2.ACTION_KIND_RECEIVE_GRADIENT,
+}
+# From an action's stage to the next on the way of its micro-batch.
+DIRECTIONS = {FORWARD: 1, BACKWARD: -1, RECEIVES[FORWARD]: 1, RECEIVES[BACKWARD]: -1}
+MAX_PASSES = 1 << 20  # Stages times micro-batches.
+
+_Transfer = tuple[int, int, int]  # The receiving stage, the micro-batch and the direction.
+
+
+def check(program: program_pb2.Program) -> None:
+    """Every pass must run once, after its input has come, and no mesh may wait for ever."""
+    schedule, stages, meshes = program.schedule, len(program.stages), structure.mesh_count(program)
+    require(min(schedule.meshes, schedule.micro_batches) >= 0, "its counts cannot be negative")
+    require(
+        len(schedule.actions) == meshes and stages % meshes == 0 and (meshes > 1) == (stages > 1),
+        f"it has {len(schedule.actions)} lists of actions for {stages} stages on {meshes} meshes",
+    )
+    exchanges = [_exchanges(program, mesh) for mesh in range(meshes)]
+    ready, unmet = [*range(meshes)], [0] * meshes
+    waiting: dict[_Transfer, int] = {}  # The mesh that has posted it.
+    while ready:
+        transfers = next(exchanges[mesh := ready.pop()], ())
+        unmet[mesh] = len(transfers)
+        for transfer in transfers:
+            if (peer := waiting.setdefault(transfer, mesh)) != mesh:
+                del waiting[transfer]
+                unmet[peer], unmet[mesh] = unmet[peer] - 1, unmet[mesh] - 1
+                ready += (each for each in (peer, mesh) if not unmet[each])
+    for (stage, index, _), mesh in waiting.items():
+        raise InvalidRequest(
+            f"mesh {mesh} would wait for ever for micro-batch {index} to reach stage {stage}"
+        )
+
+
+def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfer]]:
+    """The transfers of each exchange. It checks the mesh's own order on the way."""
+    stages, own = range(len(program.stages)), structure.local_stages(program, mesh)
+    done, queued, arrived = Counter[tuple[int, int]](), set[_Transfer](), set[_Transfer]()
+    for position, action in enumerate(program.schedule.actions[mesh].actions):
+        kind, stage, index = action.kind, action.stage, action.micro_batch
+        direction, is_pass = DIRECTIONS.get(kind, 0), kind in RECEIVES
+        if kind == EXCHANGE and queued:
+            yield queued
+            arrived |= queued
+            queued = set()
+            continue
+        has_input = stage - direction not in stages or (stage, index, direction) in arrived
+        is_ready = not is_pass or (has_input and (kind == FORWARD or index < done[FORWARD, stage]))
+        if not (direction and stage in own and index == done[kind, stage] and is_ready):
+            raise InvalidRequest(f"action {position} of mesh {mesh} is out of order")
+        done[kind, stage] += 1
+        if (receiver := stage + direction * is_pass) in stages:
+            queued.add((receiver, index, direction))
+    count = structure.micro_batch_count(program)
+    require(
+        not queued and all(done[kind, stage] == count for kind in RECEIVES for stage in own),
+        f"mesh {mesh} does not take {count} micro-batches through each of its stages and back",
+    )

@@ -1,0 +1,121 @@
+#include "core/lowering/schedules.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "core/base/status.h"
+
+namespace meshplan {
+namespace {
+
+using enum Action::Kind;
+
+Action ReceiveFor(const Action& pass) {
+  return {pass.is_backward() ? kReceiveGradient : kReceiveInput, pass.stage};
+}
+
+// Each pass receives its input just before it runs, together with the send of the pass before.
+Actions ReceivingLate(const Actions& passes) {
+  Actions actions;
+  for (const Action& pass : passes)
+    actions.insert(actions.end(), {ReceiveFor(pass), {kExchange}, pass});
+  actions.push_back({kExchange});
+  return actions;
+}
+
+// Each micro-batch goes forward through all stages and back before the next starts.
+Actions Sequential(const PipelineShape& shape, int mesh) {
+  Actions actions;
+  const auto add = [&](Action pass) {
+    actions.insert(actions.end(), {ReceiveFor(pass), {kExchange}, pass, {kExchange}});
+  };
+  const int last = shape.stages - shape.meshes + mesh;
+  for (int batch = 0; batch < shape.micro_batches; ++batch) {
+    for (int stage = mesh; stage <= last; stage += shape.meshes) add({kForward, stage});
+    for (int stage = last; stage >= mesh; stage -= shape.meshes) add({kBackward, stage});
+  }
+  return actions;
+}
+
+// Narayanan et al. 2021. All meshes count the same time slots, and what one computes in a slot is
+// exchanged at its end. Two meshes with two stages each, by stage and micro-batch:
+//
+//     F0a F0b F2a F2b  .   .  F0c B2a F0d B2b F2c B0a ...
+//      .  F1a F1b  .  F3a B3a F3b B3b F1c B1a F1d B1b ...
+Actions Interleaved(const PipelineShape& shape, int mesh) {
+  const auto [meshes, stages, micro_batches] = shape;
+  const auto slot_of = [=](int stage, bool is_backward, int batch) {
+    const int later_meshes = meshes - 1 - stage % meshes;
+    const int earlier_stages = (is_backward ? stages - 1 - stage : stage) / meshes;
+    // Micro-batches go through a mesh's stages in rounds of `meshes`.
+    const int turn = batch / meshes * stages + earlier_stages * meshes + batch % meshes;
+    const int warm_up = stages - meshes + 2 * later_meshes, steady = stages + 2 * later_meshes;
+    if (is_backward) return steady + 2 * turn + 1;
+    return turn < warm_up ? stage % meshes + turn : steady + 2 * (turn - warm_up);
+  };
+  std::vector<absl::InlinedVector<Action, 3>> slots(slot_of(0, true, micro_batches - 1) + 1);
+  for (Action::Kind kind : {kForward, kBackward, kReceiveInput, kReceiveGradient}) {
+    for (Action action = {kind, mesh}; action.stage < stages; action.stage += meshes) {
+      const int timed = action.stage + (action.is_pass() ? 0 : action.is_backward() ? 1 : -1);
+      for (int batch = 0; batch < micro_batches && 0 <= timed && timed < stages; ++batch) {
+        slots[slot_of(timed, action.is_backward(), batch)].push_back(action);
+      }
+    }
+  }
+  Actions actions;
+  for (const auto& slot : slots) {
+    actions.insert(actions.end(), slot.begin(), slot.end());
+    actions.push_back({kExchange});
+  }
+  return actions;
+}
+
+// A stage has a micro-batch in flight for itself and for each stage after it.
+Actions OneForwardOneBackward(const PipelineShape& shape, int mesh) {
+  if (shape.stages > shape.meshes) return Interleaved(shape, mesh);
+  const int in_flight = shape.meshes - mesh;
+  Actions passes(in_flight, {kForward, mesh});
+  for (int batch = 0; batch < shape.micro_batches; ++batch) {
+    passes.push_back({kBackward, mesh});
+    if (batch + in_flight < shape.micro_batches) passes.push_back({kForward, mesh});
+  }
+  return ReceivingLate(passes);
+}
+
+// The first is the default.
+constexpr PipelineSchedule kSchedules[] = {
+    {"1F1B", OneForwardOneBackward, /*interleaves=*/true},
+};
+
+}  // namespace
+
+absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const PipelineSchedule& schedule : kSchedules) {
+    if (name.empty() || absl::EqualsIgnoreCase(name, schedule.name)) return &schedule;
+    names.push_back(schedule.name);
+  }
+  return Invalid("schedule is ", Quoted(name), ", but must be one of ", absl::StrJoin(names, ", "));
+}
+
+Actions ActionsOf(std::string_view schedule, const PipelineShape& shape, int mesh) {
+  const auto write = shape.overlaps() ? (*FindSchedule(schedule))->write : Sequential;
+  Actions actions;
+  bool is_queued = false;
+  for (const Action& action : write(shape, mesh)) {
+    // A pass sends in its own direction, and receives from the other.
+    const int peer = action.stage + (action.is_backward() == action.is_pass() ? -1 : 1);
+    const bool transfers = action.kind != kExchange && 0 <= peer && peer < shape.stages;
+    if (action.kind == kExchange ? std::exchange(is_queued, false)
+                                 : transfers || action.is_pass()) {
+      actions.push_back(action);
+    }
+    is_queued |= transfers;
+  }
+  return Numbered(std::move(actions));
+}
+
+}  // namespace meshplan

@@ -1,0 +1,44 @@
+// A schedule is the order in which a pipeline runs its passes: one function that writes the actions
+// of a mesh. To add one, write that function and give it a row in the table in schedules.cc.
+
+#ifndef MESHPLAN_CORE_LOWERING_SCHEDULES_H_
+#define MESHPLAN_CORE_LOWERING_SCHEDULES_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "core/program/actions.h"
+
+namespace meshplan {
+
+// Stage i runs on mesh i modulo `meshes`, and each mesh has equally many. Several micro-batches in
+// a pipeline are at least as many as the meshes, and a multiple of them if a mesh has several
+// stages.
+struct PipelineShape {
+  int meshes = 1, stages = 1, micro_batches = 1;
+
+  // Otherwise no two passes can run at once, and every schedule gives the same order.
+  bool overlaps() const { return meshes > 1 && micro_batches > 1; }
+};
+
+// The limit on stages times micro-batches, since a plan lists each pass.
+inline constexpr int64_t kMaxPasses = 1 << 20;
+
+struct PipelineSchedule {
+  std::string_view name;
+  // One mesh's actions for a shape that overlaps. It need not number the micro-batches, and may
+  // list receives that have no sender and exchanges with nothing queued.
+  Actions (*write)(const PipelineShape&, int mesh);
+  bool interleaves;  // It can run several stages on each mesh.
+};
+
+// By its name in any case, or the default for an empty one.
+absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name);
+
+// `schedule` is a name that `FindSchedule` takes.
+Actions ActionsOf(std::string_view schedule, const PipelineShape& shape, int mesh);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_LOWERING_SCHEDULES_H_

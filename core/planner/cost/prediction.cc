@@ -1,0 +1,105 @@
+#include "core/planner/cost/prediction.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "core/planner/cost/step_time.h"
+
+namespace meshplan {
+namespace {
+
+// How often the mean device runs the work of all segments.
+double RunsPerMesh(const Program& program) {
+  return 1.0 * program.schedule.micro_batches / program.schedule.meshes;
+}
+
+// A program without a pipeline has none.
+std::vector<StageSummary> StageSummaries(const Replay& replay,
+                                         absl::Span<const PassSeconds> stages) {
+  std::vector<StageSummary> summaries;
+  for (size_t index = 0; stages.size() > 1 && index < stages.size(); ++index) {
+    const auto mesh = static_cast<int>(index % replay.mesh_peaks.size());
+    summaries.push_back({.mesh = mesh,
+                         .forward_seconds = stages[index].forward,
+                         .backward_seconds = stages[index].backward,
+                         .peak_bytes = replay.mesh_peaks[mesh].total()});
+  }
+  return summaries;
+}
+
+// The parts of the step's time that rest on measurements, and the part that is outside all of them.
+TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Timing& timing) {
+  TimeByOrigin origins;
+  const auto add = [&](const Work& work, double times) {
+    for (const Kernel& kernel : work.kernels) {
+      const KernelTime time = timing.TimeOf(kernel);
+      if (kernel.time_scale.source == TimeScale::kMeasured) {
+        origins.measured_seconds += times * time.seconds;
+      } else if (kernel.time_scale.source == TimeScale::kScaled) {
+        origins.scaled_seconds += times * time.seconds;
+      } else if (!time.is_covered) {
+        origins.extrapolated_seconds += times * time.seconds;
+      }
+    }
+  };
+  add(replay.prologue.forward, 1);
+  for (const Work& work : replay.stage_prologues) add(work, RunsPerMesh(program));
+  for (const SegmentReplay& segment : replay.segments) {
+    for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward})
+      add(*work, RunsPerMesh(program));
+  }
+  return origins;
+}
+
+std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const Timing& timing) {
+  const auto seconds = [&](const Work& work) { return timing.Seconds(work); };
+  const SegmentReplay& prologue = replay.prologue;
+  std::vector<Period> periods = {
+      {Period::kPrologue, 0, "", seconds(prologue.forward), prologue.forward_peak}};
+  const auto count = static_cast<int>(replay.segments.size());
+  for (int i = 0; i < count; ++i) {
+    const SegmentReplay& each = replay.segments[i];
+    periods.push_back({Period::kForward, i, "", seconds(each.forward), each.forward_peak});
+  }
+  for (int i = count - 1; i >= 0; --i) {
+    const SegmentReplay& each = replay.segments[i];
+    if (each.backward_peak.total() == 0) continue;  // No gradient reaches it.
+    periods.push_back({Period::kBackward, i, "", seconds(each.recompute) + seconds(each.backward),
+                       each.backward_peak});
+  }
+  periods.push_back({Period::kUpdate, 0, "", step.optimizer_seconds, replay.update_peak});
+  return periods;
+}
+
+// Of the matmuls and attentions that run again.
+int64_t RecomputeFlop(const Program& program, const Replay& replay) {
+  double flop = 0;  // Sums of 64-bit counts can overflow.
+  for (const SegmentReplay& segment : replay.segments) {
+    for (const Kernel& kernel : segment.recompute.kernels) {
+      if (kernel.is_costly()) flop += kernel.flop;
+    }
+  }
+  return static_cast<int64_t>(std::min(flop * RunsPerMesh(program), 0x1p62));
+}
+
+}  // namespace
+
+Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
+                   const Timing& timing) {
+  const auto [step, host, stages] = TimeStep(program, replay, optimizer, timing);
+  return {.peak = replay.peak,
+          .step = step,
+          .step_by_origin = StepOrigins(program, replay, timing),
+          .host_seconds = host.SecondsOn(timing.device()),
+          .launches = timing.device().type == DeviceType::kCpu
+                          ? 0
+                          : static_cast<int64_t>(std::min(host.launches, 0x1p62)),
+          .timeline = Timeline(replay, step, timing),
+          .host_bytes = replay.host_bytes,
+          .recompute_flop = RecomputeFlop(program, replay),
+          .stages = StageSummaries(replay, stages),
+          .unmeasured = std::move(replay.unmeasured)};
+}
+
+}  // namespace meshplan

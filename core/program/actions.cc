@@ -1,0 +1,75 @@
+#include "core/program/actions.h"
+
+#include <algorithm>
+#include <array>
+
+namespace meshplan {
+namespace {
+
+constexpr int kLeastPeriods = 3;  // So that one has neither the first micro-batch nor the last.
+
+// A stretch of a list that comes again, with later micro-batches.
+struct Period {
+  size_t actions = 0;
+  int micro_batches = 0;
+};
+
+// The shortest from the pass at `start` on that has equally many micro-batches of every stage.
+Period PeriodAt(const Actions& actions, size_t start, int64_t passes_per_micro_batch) {
+  const Action& first = actions[start];
+  int64_t passes = 0;
+  for (size_t at = start; at < actions.size(); passes += actions[at++].is_pass()) {
+    const int later = actions[at].micro_batch - first.micro_batch;
+    if (actions[at].kind == first.kind && actions[at].stage == first.stage && later > 0 &&
+        passes == later * passes_per_micro_batch) {
+      return {at - start, later};
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Actions Numbered(Actions actions) {
+  std::vector<std::array<int, Action::kExchange>> counts;  // By stage and kind.
+  for (Action& action : actions) {
+    if (action.stage >= counts.size()) counts.resize(action.stage + 1);
+    if (action.kind != Action::kExchange) action.micro_batch = counts[action.stage][action.kind]++;
+  }
+  for (Action& action : actions) {
+    action.is_last = action.micro_batch + 1 == counts[action.stage][Action::kForward];
+  }
+  return actions;
+}
+
+int MostInFlight(const Actions& actions) {
+  int count = 0, most = 0;
+  for (const Action& action : actions) {
+    if (action.is_pass()) most = std::max(most, count += action.is_backward() ? -1 : 1);
+  }
+  return most;
+}
+
+Actions Shortened(Actions actions, int micro_batches) {
+  const int count = std::ranges::max(actions, {}, &Action::micro_batch).micro_batch + 1;
+  size_t begin = actions.size() / 2;
+  while (begin + 1 < actions.size() && !actions[begin].is_pass()) ++begin;
+  const Period period =
+      PeriodAt(actions, begin, std::ranges::count_if(actions, &Action::is_pass) / count);
+  if (period.actions == 0) return actions;
+  const auto repeats = [&](size_t at) {
+    const Action &now = actions[at], &then = actions[at + period.actions];
+    return now.kind == then.kind && now.stage == then.stage;
+  };
+  size_t end = begin;
+  while (begin > 0 && repeats(begin - 1)) --begin;
+  while (end + period.actions < actions.size() && repeats(end)) ++end;
+  const int periods = static_cast<int>((end - begin) / period.actions) + 1;
+  const int dropped =
+      std::min(periods - kLeastPeriods, (count - micro_batches) / period.micro_batches);
+  if (dropped <= 0) return actions;
+  actions.erase(actions.begin() + begin, actions.begin() + begin + dropped * period.actions);
+  return Numbered(std::move(actions));
+}
+
+}  // namespace meshplan
