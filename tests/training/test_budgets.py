@@ -158,3 +158,8 @@ def test_the_timeline_follows_the_step_and_holds_the_peak(client):
     ]
     assert max(period.peak_bytes for period in plan.timeline) == plan.peak_bytes
     assert sum(period.seconds for period in plan.timeline) == pytest.approx(plan.step_seconds)
+
+
+def test_a_plan_that_only_regions_inside_segments_make_fit_has_a_finite_gap(client):
+    graph = meshplan.capture(*zoo.build("unet", "meta"))
+    assert 0 <= client.plan(graph, "cpu:1x1", memory_budget="14MB", optimizer="sgd").gap < 10
