@@ -85,9 +85,18 @@ Actions OneForwardOneBackward(const PipelineShape& shape, int mesh) {
   return ReceivingLate(passes);
 }
 
+// Huang et al. 2019. All forwards come before the first backward, so all micro-batches are in
+// flight.
+Actions GPipe(const PipelineShape& shape, int mesh) {
+  Actions passes(shape.micro_batches, {kForward, mesh});
+  passes.insert(passes.end(), shape.micro_batches, {kBackward, mesh});
+  return ReceivingLate(passes);
+}
+
 // The first is the default.
 constexpr PipelineSchedule kSchedules[] = {
     {"1F1B", OneForwardOneBackward, /*interleaves=*/true},
+    {"GPipe", GPipe, /*interleaves=*/false},
 };
 
 }  // namespace

@@ -52,6 +52,19 @@ def test_the_interleaved_order_is_pytorchs(client, shape):
     check_order(estimate(client, *shape), "Interleaved1F1B", *shape)
 
 
+def test_gpipes_order_is_pytorchs_and_is_drawn(client):
+    plan = estimate(client, 3, 1, 5, schedule="gpipe", optimizer="none")
+    check_order(plan, "GPipe", 3, 1, 5)
+    assert "on 3 such meshes, GPipe" in str(plan)
+    drawn = schedule.simulate(plan.proto)
+    assert max(x.end for x in drawn if not x.is_backward) == min(
+        x.start for x in drawn if x.is_backward
+    )
+    assert max(x.end for x in drawn) == pytest.approx(plan.step_seconds, rel=0.03)
+    with pytest.raises(meshplan.InvalidRequest, match="takes one stage on each mesh"):
+        estimate(client, 2, 2, 4, schedule="GPipe")
+
+
 def shapes():
     for meshes, each in itertools.product((2, 3, 6), (1, 2, 4)):
         yield from ((meshes, each, count) for count in (1, 6, 12, *[7] * (each == 1)))

@@ -26,6 +26,17 @@ def test_slow_links_and_little_memory_give_a_pipeline_that_trains(client, kind):
     harness.check(build, plan)
 
 
+def test_gpipe_holds_every_micro_batch_and_trains_within_its_promise(client):
+    build = functools.partial(tiny, "gpt2", batch=16, num_hidden_layers=4)
+    graph, layout = meshplan.capture(*build()), {"pp": 2, "micro_batch": 2}
+    usual, gpipe = (
+        client.estimate(graph, "cpu:1x2", layout, advise=False, optimizer="sgd", schedule=name)
+        for name in ("1F1B", "GPipe")
+    )
+    assert gpipe.peak_bytes > 1.5 * usual.peak_bytes
+    harness.check(build, gpipe)
+
+
 @pytest.mark.full
 def test_a_tight_budget_accumulates_on_a_mesh(client):
     build = functools.partial(tiny, batch=16)

@@ -53,6 +53,18 @@ TEST(ScheduleTest, ASlowFirstStageHidesPartOfTheBubble) {
   EXPECT_EQ(ScheduleSeconds(ScheduleOf("1F1B", {2, 2, 8}), stages), 8 * 6 + 1);
 }
 
+// A flow shop of equal jobs: one passes through all stages, and the others follow at the pace of
+// the slowest. GPipe does that forward, and then backward.
+TEST(ScheduleTest, GPipeTakesAsLongAsTwoFlowShops) {
+  const std::vector<PassSeconds> stages = {{2, 3}, {5, 4}, {1, 9}};
+  EXPECT_EQ(ScheduleSeconds(ScheduleOf("GPipe", {3, 3, 20}), stages), 8 + 19 * 5 + 16 + 19 * 9);
+}
+
+TEST(ScheduleTest, GPipeHasNoSteadyStateToLeaveOut) {
+  EXPECT_EQ(MostInFlight(Shortened(ActionsOf("GPipe", {3, 3, 20}, 1))), 20);
+  EXPECT_EQ(InFlight("GPipe", {{}, 3, 1, 20}, 1), 20);
+}
+
 TEST(ScheduleTest, AShortenedListIsThatOfFewerMicroBatches) {
   for (const PipelineShape& shape : Shapes()) {
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
