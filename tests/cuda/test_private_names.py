@@ -1,4 +1,4 @@
-"""`meshplan._torch` has the private names that the client uses, and this PyTorch has them all."""
+"""`meshplan._torch` has the private names that the client uses, and the libraries have them all."""
 
 import ast
 import importlib
@@ -17,17 +17,22 @@ from tests.examples import ROOT
 PACKAGE = ROOT / "client/python/meshplan"
 HOME = sorted((PACKAGE / "_torch").glob("[a-z]*.py"))
 
-# By owner, its private attributes. A bar separates a name from those of earlier versions.
+# By owner, its private or undocumented attributes.
+# A bar separates names of which a version needs only one.
 NAMES = {
     "torch": "_C _foreach_mul_ _foreach_norm",
-    "torch._C": "_accelerator_setAllocatorSettings _set_grad_enabled _storage_Use_Count "
-    "_swap_tensor_impl",
+    "torch._C": "_accelerator_setAllocatorSettings _dispatch_get_all_op_names _set_grad_enabled "
+    "_storage_Use_Count _swap_tensor_impl",
     "torch.nn.init": "_no_grad_trunc_normal_",
     "torch.amp.autocast_mode": "_enter_autocast _exit_autocast",
     "torch.fx.proxy.TracerBase": "_filter_traceback_frames",
     "torch.nn.modules.module": "_global_backward_hooks _global_backward_pre_hooks "
     "_global_buffer_registration_hooks _global_forward_hooks _global_forward_pre_hooks",
     "torch.nn.utils.clip_grad": "_get_total_norm",
+    "torch.nn.MultiheadAttention": "_reset_parameters",
+    "torch.distributed.distributed_c10d": "_get_default_store _world",
+    "torch.distributed.distributed_c10d._world": "pg_map",
+    "torch.distributed.DeviceMesh": "_concatenate _flatten",
     "torch.utils._python_dispatch": "_disable_current_modes",
     "torch.ops.aten.add": "_qualified_op_name",
     "torch.ops.aten.add.Tensor": "_opname _schema",
@@ -46,7 +51,16 @@ NAMES = {
     "state": "_comm_ctx _fsdp_param_groups|_fsdp_param_group _is_root _state_ctx _training_state",
     "group": "_partial_reduce_output _to_sharded _training_state",
     "group.fsdp_params[0]": "_sharded_param_data _unsharded_param",
-    "transformers.PreTrainedModel": "_keep_in_fp32_modules_strict",
+    "transformers.PreTrainedModel": "_init_weights _keep_in_fp32_modules_strict "
+    "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save",
+    "transformers.LlamaConfig()": "_commit_hash|name_or_path _decode_special_floats",
+    "transformers.GenerationConfig()": "_from_model_config",
+    "inside('masking_utils')": "is_tracing",
+    "inside('utils')": "is_torchdynamo_compiling is_torchdynamo_exporting",
+    "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func maybe_autocast",
+    "inside('core_model_loading')": "WeightRenaming dot_natural_key rename_source_key",
+    "inside('core_model_loading').WeightConverter": "add_tensor convert rename_source_key "
+    "reverse_transform",
     "moe.ExpertsInterface": "_global_mapping",
     "moe.use_experts_implementation(type('Experts', (torch.nn.Module,), {}))": "_apply_gate",
 }
@@ -67,6 +81,7 @@ def owners():
         yield {
             "torch": torch,
             "transformers": importlib.import_module("transformers"),
+            "inside": lambda name: importlib.import_module(f"transformers.{name}"),
             "moe": importlib.import_module("transformers.integrations.moe"),
             "custom_op": custom_op,
             "tensor": torch.ones(1, requires_grad=True) * 2,
@@ -107,26 +122,53 @@ def test_the_table_has_every_private_attribute_that_is_used():
     assert set(filter(is_private, used)) <= set(re.findall(r"\w+", " ".join(NAMES.values())))
 
 
-def private_uses(path):
-    """Imports from private modules, and private attributes that the package does not define."""
-    source = path.read_text()
-    for node in nodes_of(path):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith(("torch", "transformers")):
-            parts = [*node.module.split("."), *(x.name for x in node.names)]
-            yield from filter(is_private, parts)
-        elif isinstance(node, ast.Attribute) and is_private(node.attr):
-            is_own = re.search(rf"(def |self\.|    ){node.attr}\b", source)
-            if not is_own and not re.fullmatch(NOT_PRIVATE, ast.unparse(node)):
-                yield ast.unparse(node)
+def private_uses(source):
+    """What it imports from private modules, and the private attributes that it does not define."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import(names):
+                yield from filter(is_internal, (x.name for x in names))
+            case ast.ImportFrom(module, names):
+                yield from filter(is_internal, (f"{module}.{x.name}" for x in names))
+            case ast.Attribute(_, name) | ast.Call(
+                ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(str(name)), *_]
+            ) if is_private(name):
+                is_own = re.search(rf"(def |self\.|^ +){name}\b", source, re.MULTILINE)
+                if not is_own and not re.search(NOT_PRIVATE, ast.unparse(node)):
+                    yield ast.unparse(node)
 
 
-# ATen's operators, which graphs name anyway, and names of other libraries.
+def is_internal(path):
+    package, *parts = path.split(".")
+    is_undocumented = path.startswith("transformers.") and parts[0] not in DOCUMENTED
+    return package in ("torch", "transformers") and (is_undocumented or any(map(is_private, parts)))
+
+
+DOCUMENTED = {"dynamic_module_utils"}  # What may be imported from transformers anywhere.
+# ATen's operators, which graphs name anyway, and the names of Python and NumPy.
 NOT_PRIVATE = (
-    r"(torch\.ops\.|_)aten\._\w+|sys\._getframe|random\._inst|numpy\.random\.mtrand\._rand"
+    r"(aten\._\w+|torch\._grouped_mm|sys\._getframe|random\._inst|mtrand\._rand|\._replace)$"
+    r"|'_(fields|make)'"
 )
 
 
-@pytest.mark.parametrize("folder", ["_capture", "_verify"])
-def test_no_private_name_is_used_in(folder):
-    found = {x.name: [*private_uses(x)] for x in (PACKAGE / folder).rglob("*.py")}
+def test_no_private_name_is_used_elsewhere():
+    paths = (x for x in PACKAGE.rglob("*.py") if x.parent.name not in ("_torch", "v1"))
+    found = {str(x.relative_to(PACKAGE)): [*private_uses(x.read_text())] for x in paths}
+    assert len(found) > 100
     assert {name: uses for name, uses in found.items() if uses} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "from torch._ops import OpOverload",
+        "from torch.utils import _pytree",
+        "from transformers import core_model_loading",
+        "def f(op):\n    return op._schema",
+        "getattr(model, '_tied_weights_keys', None)",
+    ],
+)
+def test_a_private_name_would_be_found(source):
+    assert len([*private_uses(source)]) == 1

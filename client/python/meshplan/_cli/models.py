@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import functools
 import importlib
-import json
 import os
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -99,6 +97,8 @@ def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Ex
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
     import torch
 
+    from meshplan._torch.huggingface import config_from
+
     try:
         import transformers as hf
     except ImportError:
@@ -111,9 +111,7 @@ def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Ex
             + (f"; the closest is {near!r}" if near else "")
         )
     try:
-        with tempfile.TemporaryDirectory() as folder:  # transformers reads only plain UTF-8.
-            Path(folder, "config.json").write_text(json.dumps(fields))
-            config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = config_from(fields)
         config.use_cache = False
         kind: Any = hf.AutoModelForCausalLM
         if config.is_encoder_decoder:

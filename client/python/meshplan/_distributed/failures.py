@@ -11,10 +11,10 @@ from typing import NoReturn
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from meshplan._distributed.ranks import from_all, from_rank, has_peers, minimum, rank
 from meshplan._errors import InvalidRequest
+from meshplan._torch.distributed import PrefixStore, default_store, process_groups
 
 # How long a rank that has failed between collectives waits for the others to fail too.
 _GRACE_SECONDS = 5
@@ -84,7 +84,7 @@ def _first_error(own: bytes) -> bytes:
     first = own
     with contextlib.suppress(RuntimeError):  # The store may have ended with the rank that had it.
         attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"meshplan {attempt}", dist.distributed_c10d._get_default_store())
+        store = PrefixStore(f"meshplan {attempt}", default_store())
         store = PrefixStore(str(store.add(f"failures of rank {rank()}", 1)), store)
         first = store.compare_set("error", "", own)  # type: ignore[arg-type]
         store.add("failed", 1)
@@ -106,7 +106,7 @@ def _first_error(own: bytes) -> bytes:
 
 def _disconnect() -> None:
     """Gloo has no abort, but closes all connections of a group when a wait in it times out."""
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in process_groups():
         if "cpu:gloo" not in dist.get_backend_config(group):
             continue
         for peer in set(range(group.size())) - {group.rank()}:

@@ -5,12 +5,13 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan._distributed import devices, ranks
 from meshplan._errors import InvalidRequest
 from meshplan._formats.structure import mesh_count
+from meshplan._torch.distributed import join_flattened
+from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import program_pb2
 
 PIPELINE_AXIS = "meshplan_pipeline"
@@ -95,8 +96,7 @@ class Mesh:
         """Like `submesh`, with each set of axes that is not empty merged into one dimension."""
         parts = [self.submesh(axes) for axes in dimensions if axes]
         with unset_fake_temporarily():
-            parts = [part._flatten() if part.ndim > 1 else part for part in parts]
-            return DeviceMesh._concatenate(parts) if len(parts) > 1 else parts[0]
+            return join_flattened(parts)
 
     def _named(self, axes: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._names[axis] for axis in sorted(axes))

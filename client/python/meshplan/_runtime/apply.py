@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from meshplan._capture.convert.rules import Rule
 from meshplan._distributed import failures, ranks
@@ -29,6 +28,7 @@ from meshplan._runtime.program.randomness import Seed
 from meshplan._runtime.state import loading
 from meshplan._runtime.state.pretrained.reader import Source
 from meshplan._runtime.step.executor import Programs
+from meshplan._torch.tracing import unset_fake_temporarily
 
 
 def apply(

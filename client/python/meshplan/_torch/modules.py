@@ -1,8 +1,7 @@
 """What `torch.nn` and transformers keep inside their modules."""
 
 import contextlib
-import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
 
@@ -15,6 +14,8 @@ __all__ = ["BatchNorm"]
 
 # The attributes of a module that have its parameters, buffers and children.
 PARAMETERS, BUFFERS, CHILDREN = MEMBERS = ("_parameters", "_buffers", "_modules")
+# The methods with which PyTorch's layers initialize their own tensors.
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
 
 
 def global_hooks() -> dict[str, Mapping[int, Any]]:
@@ -36,18 +37,11 @@ def wrap_total_norm(wrap: Callable[[Any], Callable[..., Tensor]]) -> None:
     clip_grad._get_total_norm = nn.utils.get_total_norm = wrap(clip_grad._get_total_norm)
 
 
-def float32_submodules(module: nn.Module) -> Collection[str]:
-    """The names of those that transformers keeps in float32, whatever the model's dtype."""
-    return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+def replacing_trunc_normal(
+    function: Callable[..., Tensor],
+) -> contextlib.AbstractContextManager[Any]:
+    """Inside, `trunc_normal_` calls `function(tensor, mean, std, a, b, generator=...)`.
 
-
-def expert_implementations() -> dict[str, Any]:
-    """transformers' own table of them, if it is loaded."""
-    moe = sys.modules.get("transformers.integrations.moe")
-    return getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
-
-
-def gated(experts: Any, projected: Tensor) -> Tensor:
-    """What transformers' experts do between their two products."""
-    result: Tensor = experts._apply_gate(projected)
-    return result
+    It replaces the inner function, which also reaches code that has imported the outer by name.
+    """
+    return mock.patch.object(nn.init, "_no_grad_trunc_normal_", function)

@@ -1,13 +1,14 @@
 """Operators, their schemas and their decompositions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["NEWER_THAN_SERVER", "OpOverload", "decompositions", "qualified_name", "schema"]
+__all__ = ["OpOverload", "TorchDispatchMode"]
 
 # Those that a plan may call, and that LibTorch 2.13 lacks. A graph describes each with a rule.
 NEWER_THAN_SERVER = frozenset(
@@ -17,6 +18,24 @@ NEWER_THAN_SERVER = frozenset(
 
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
+
+
+def named_arguments(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All arguments of a call by their names in the schema, with the defaults filled in."""
+    defaults = {each.name: each.default_value for each in schema(op).arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+
+
+def is_random(target: object) -> bool:
+    """Whether it is an operator that may draw random numbers."""
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def registered_names() -> list[str]:
+    """Those of all overloads in the dispatcher, such as "aten::add.Tensor"."""
+    return torch._C._dispatch_get_all_op_names()
 
 
 def qualified_name(op: object) -> str | None:

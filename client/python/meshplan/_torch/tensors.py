@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import _foreach_supported_types
 
+from meshplan._torch import pytree
+
 Subclass = TypeVar("Subclass", bound=Tensor)
 Hooks = MutableMapping[int, Callable[..., Any]]
 
 _LATEST = 2**63  # Beyond the number of any function that autograd records.
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """The tensors in nested lists, tuples and dicts, in order."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -31,12 +38,10 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def without_storage(kind: type[Subclass], like: Tensor) -> Subclass:
-    """It has only the shape, dtype and device of `like`."""
-    made: Any = Tensor._make_wrapper_subclass(
-        kind, like.shape, dtype=like.dtype, device=like.device
-    )
-    return made  # type: ignore[no-any-return]
+def without_storage(kind: type[Subclass], like: Tensor, **options: Any) -> Subclass:
+    """One without data, with the shape of `like`, and by default its dtype and device."""
+    options = {"dtype": like.dtype, "device": like.device, **options}
+    return kind._make_wrapper_subclass(kind, like.shape, **options)
 
 
 def alias_of_class(kind: type[Subclass], tensor: Tensor) -> Subclass:

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx
 from torch._C import Generator
+from torch._guards import active_fake_mode
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_impls
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -23,6 +24,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "Generator",
+    "active_fake_mode",
     "unset_fake_temporarily",
 ]
 

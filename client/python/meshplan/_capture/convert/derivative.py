@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshplan._capture.tracing import diagnose, folding, markers
-from meshplan._torch.operators import decompositions
+from meshplan._torch.operators import decompositions, is_random
 from meshplan._torch.tracing import FakeTensorMode
 
 _aten = torch.ops.aten
@@ -115,8 +115,8 @@ def _check_repeatable(node: fx.Node, call: fx.Node) -> None:
     if node.op != "call_function" or node.target is operator.getitem:
         return
     name = str(node.target)
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    if is_random or "batch_norm" in name or "backward" in name or not name.startswith("aten."):
+    is_unsupported = "batch_norm" in name or "backward" in name or not name.startswith("aten.")
+    if is_unsupported or is_random(node.target):
         reason = f"a gradient inside the loss cannot pass through {name}. Take it out of that path"
         raise diagnose.refusal(reason, call)
 

@@ -16,7 +16,7 @@ from meshplan._operators import own
 from meshplan._operators.names import operator_name
 from meshplan._torch import pytree
 from meshplan._torch.operators import NEWER_THAN_SERVER, OpOverload, schema
-from meshplan._torch.tensors import storage_id
+from meshplan._torch.tensors import storage_id, tensors_in
 from meshplan._torch.tracing import FakeTensorMode
 from meshplan.v1 import graph_pb2
 
@@ -76,8 +76,7 @@ def _observe(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     with FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False) as counter:
         args, kwargs = pytree.tree_map_only(Tensor, stand_in, (args, kwargs))
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            result = op(*args, **kwargs)
-        outputs = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+            outputs = tensors_in(op(*args, **kwargs))
         fwd_flop = counter.get_total_flops()
         roots = [output for output in outputs if output.requires_grad]
         try:

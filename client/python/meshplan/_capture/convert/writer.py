@@ -14,6 +14,7 @@ from meshplan._capture.tracing import diagnose, markers
 from meshplan._formats.files import FORMAT_VERSION
 from meshplan._model.tensor_types import as_bytes, name_of, type_of
 from meshplan._torch import operators, pytree, tracing
+from meshplan._torch.tensors import tensors_in
 from meshplan.v1 import graph_pb2
 
 _MAX_CONSTANT_BYTES = 1 << 20
@@ -141,7 +142,7 @@ class Writer:
 
     def _call_operator(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         result, target = node.meta.get("val"), node.target
-        tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
+        tensors = tensors_in(result)
         schema = operators.schema(target) if isinstance(target, operators.OpOverload) else None
         if not tensors and not (schema and schema.is_mutable):
             # An assertion, or a step on the way to one. `item` comes before any arithmetic on it.

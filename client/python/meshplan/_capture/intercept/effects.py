@@ -35,6 +35,7 @@ from meshplan._capture.tracing.extra_inputs import Givens
 from meshplan._model.tensors import held_tensors
 from meshplan._torch import pytree
 from meshplan._torch.modules import global_hooks
+from meshplan._torch.operators import is_random
 from meshplan._torch.tensors import storage_id
 from meshplan._torch.tracing import FakeTensor
 
@@ -291,7 +292,7 @@ def _varying(graph: fx.Graph) -> set[fx.Node]:
     """The nodes that depend on an input or on chance."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        if node.op == "placeholder" or is_random or not found.isdisjoint(node.all_input_nodes):
+        is_source = node.op == "placeholder" or is_random(node.target)
+        if is_source or not found.isdisjoint(node.all_input_nodes):
             found.add(node)
     return found

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,42 +11,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshplan._capture.tracing import folding, markers
-from meshplan._torch import modules
+from meshplan._torch import huggingface
+from meshplan._torch.modules import BatchNorm
 from meshplan._torch.tracing import with_fake_kernel
 
 
 @contextlib.contextmanager
 def as_in_training(model: nn.Module) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-
-        def replace(module: str, name: str, value: Any) -> None:
-            if hasattr(sys.modules.get(module), name):
-                stack.enter_context(mock.patch.object(sys.modules[module], name, value))
-
-        # When traced, transformers builds a dense attention mask even if it is only causal. That
-        # rules out flash attention, and repeats grouped keys and values.
-        replace("transformers.masking_utils", "is_tracing", _is_unknown)
-        # Its experts sort all tokens of the batch, which no rule could split.
-        known = modules.expert_implementations()
-        stack.enter_context(mock.patch.dict(known, grouped_mm=_routed_experts))
+    """Surrounds a trace of `model`, and undoes its patches afterwards."""
+    # A batch norm without a momentum reads its count of batches in Python.
+    forward = _with_cumulative_average(BatchNorm.forward)
+    with (
+        huggingface.patched_for_capture(model, _is_unknown, _routed_experts, _marked),
         # PyTorch's check of a fake grouped product is stricter than its kernels are.
-        stack.enter_context(with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm))
-        # A batch norm without a momentum reads its count of batches in Python.
-        forward = _with_cumulative_average(modules.BatchNorm.forward)
-        stack.enter_context(mock.patch.object(modules.BatchNorm, "forward", forward))
-
-        for module in {type(each).__module__ for each in model.modules()}:
-            # The size of a `bincount` depends on the values, but no token has an unknown expert.
-            if balance := getattr(sys.modules.get(module), "load_balancing_loss_func", None):
-                counting = mock.patch.object(torch, "bincount", _count_experts)
-                replace(module, "load_balancing_loss_func", _marked(counting(balance)))
-            # It turns autocast off only if that is on, and a precision is chosen after capture.
-            replace(module, "maybe_autocast", _autocast)
-            # Some of transformers' models keep a second algorithm for exporters.
-            if hasattr(sys.modules.get(module), "is_torchdynamo_exporting"):
-                replace(module, "is_torchdynamo_exporting", lambda: False)
-                replace(module, "is_torchdynamo_compiling", lambda: False)
-
+        with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm),
+        mock.patch.object(BatchNorm, "forward", forward),
+        contextlib.ExitStack() as stack,
+    ):
         # A cache of keys and values serves only generation.
         for config in (vars(module).get("config") for module in model.modules()):
             if getattr(config, "use_cache", None) is True:
@@ -57,7 +37,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
 
 def keeps_float32(model: nn.Module) -> Callable[[str], bool]:
     """Whether transformers holds the module of this path in float32, whatever the model's dtype."""
-    names = {x for each in model.modules() for x in modules.float32_submodules(each)}
+    names = {x for each in model.modules() for x in huggingface.float32_submodules(each)}
     return lambda path: any(f".{name}." in f".{path}." for name in names)
 
 
@@ -77,16 +57,14 @@ def _with_cumulative_average(stock: Callable[..., Tensor]) -> Callable[..., Tens
     return forward
 
 
-def _autocast(
-    device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
-) -> Any:
-    return torch.autocast(device_type, dtype, enabled, cache_enabled)
-
-
 def _marked(balancing_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks the nodes of a router's balancing loss, which the planner treats specially."""
+
     def marked(*args: Any, **kwargs: Any) -> Any:
         markers.balancing(True, torch.device("cpu"))
-        loss = balancing_loss(*args, **kwargs)
+        # The size of a `bincount` depends on the values, but no token has an unknown expert.
+        with mock.patch.object(torch, "bincount", _count_experts):
+            loss = balancing_loss(*args, **kwargs)
         markers.balancing(False, torch.device("cpu"))
         return loss
 
@@ -94,6 +72,11 @@ def _marked(balancing_loss: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_unknown(tensor: Tensor | None = None) -> bool:
+    """Stands in for transformers' `is_tracing`, and says yes only where values really are unknown.
+
+    When traced, transformers builds a dense attention mask even if it is only causal. That rules
+    out flash attention, and repeats grouped keys and values.
+    """
     return tensor is not None and not folding.is_known(tensor)
 
 
@@ -102,7 +85,10 @@ def _count_experts(chosen: Tensor, minlength: int) -> Tensor:
 
 
 def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor) -> Tensor:
-    """What transformers' `grouped_mm` experts compute."""
+    """What transformers' `grouped_mm` experts compute, as two calls of `routed_linear`.
+
+    The original sorts all tokens of the batch, which no sharding rule could split.
+    """
 
     def project(x: Tensor, name: str, gates: Tensor | None = None) -> Tensor:
         weight = getattr(module, name)
@@ -114,7 +100,7 @@ def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor)
         return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1)
 
     if module.has_gate:
-        inner = modules.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
+        inner = huggingface.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
     else:
         inner = module.act_fn(project(hidden, "up_proj").flatten(0, 1))
     return project(inner.unflatten(0, experts.shape), "down_proj", gates).to(hidden.dtype)

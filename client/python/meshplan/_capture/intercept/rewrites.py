@@ -16,6 +16,7 @@ from meshplan._capture.tracing import markers
 from meshplan._capture.tracing.diagnose import Uncapturable
 from meshplan._errors import some_of
 from meshplan._torch import pytree, tracing
+from meshplan._torch.tensors import tensors_in
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
@@ -77,9 +78,8 @@ class Rewrites(TorchFunctionMode):
             )
         if self._replaced:
             args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
-        if getattr(kwargs.get("generator"), "made_in", None) is self and not any(
-            isinstance(x, Tensor) for x in pytree.tree_leaves((args, kwargs))
-        ):
+        has_own_generator = getattr(kwargs.get("generator"), "made_in", None) is self
+        if has_own_generator and not tensors_in((args, kwargs)):
             with tracing.outside_trace():  # Every pass draws the same.
                 return func(*args, **kwargs)
         if any(isinstance(x, tracing.Generator) for x in (*args, *kwargs.values())):

@@ -91,8 +91,10 @@ class Table:
     def getter(self) -> Callable[[Any, Any], Any]:
         """Like `dict.get`, on the container as it is when that is called."""
         match owner := self.owner:
-            case dict():
+            case dict() if type(owner).get is dict.get:
                 return owner.get
+            case dict():  # A subclass's own `get` may mean something else.
+                return lambda key, default: owner[key] if key in owner else default  # noqa: SIM401
             case type():
                 return vars(owner).get
             case types.CellType():

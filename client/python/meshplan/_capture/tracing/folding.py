@@ -18,9 +18,8 @@ from meshplan._capture.python_state.numbers import Condition, Formula
 from meshplan._capture.python_state.random_draws import Draws
 from meshplan._capture.tracing import diagnose, markers
 from meshplan._capture.tracing.extra_inputs import Given, Givens
-from meshplan._torch import pytree
-from meshplan._torch.operators import OpOverload, schema
-from meshplan._torch.tensors import storage_id
+from meshplan._torch.operators import OpOverload, is_random, named_arguments, schema
+from meshplan._torch.tensors import storage_id, tensors_in
 from meshplan._torch.tracing import outside_trace
 
 _aten = torch.ops.aten
@@ -140,7 +139,7 @@ class _History:
 
     @property
     def is_random(self) -> bool:
-        return any(torch.Tag.nondeterministic_seeded in _tags(node) for node in self.steps)
+        return any(is_random(node.target) for node in self.steps)
 
     def is_settled_by_range(self) -> bool:
         """A threshold on `rand` is known if both ends of its range are on one side."""
@@ -172,28 +171,19 @@ class _History:
 
 
 def _draws_on_cpu(node: fx.Node) -> bool:
-    if not isinstance(node.target, OpOverload):
+    op: Any = node.target
+    if not (is_random(op) and any(x.is_cpu for x in tensors_of(node))):
         return False
-    formals = schema(node.target).arguments
-    given: dict[str, Any] = {x.name: x.default_value for x in formals}
-    given |= dict(zip(given, node.args, strict=False)) | node.kwargs
-    return (
-        torch.Tag.nondeterministic_seeded in node.target.tags
-        and any(x.is_cpu for x in tensors_of(node))
-        and all(given.get(name) != 0 for name in ("p", "dropout_p", "dropout", "train"))
-    )
+    given = named_arguments(op, node.args, node.kwargs)
+    return all(given.get(name) != 0 for name in ("p", "dropout_p", "dropout", "train"))
 
 
 def writes(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
-def _tags(node: fx.Node) -> Sequence[torch.Tag]:
-    return getattr(node.target, "tags", ())
-
-
 def tensors_of(node: fx.Node) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, Tensor)]
+    return tensors_in(node.meta.get("val"))
 
 
 def input_storages() -> set[int]:

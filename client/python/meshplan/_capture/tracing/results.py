@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from meshplan._errors import InvalidRequest
-from meshplan._torch import pytree
-from meshplan._torch.tensors import place_in_forward
+from meshplan._torch.tensors import place_in_forward, tensors_in
 
 # An output is made whole on every device, and stays until the next step.
 _MAX_OUTPUT_BYTES = 1 << 20
@@ -19,12 +18,7 @@ def find_loss(result: Any, key: str = "", outputs: Sequence[str] = ()) -> Tensor
     if key and not isinstance(named, Tensor):
         raise InvalidRequest(f"loss: {_lacking(result, key)}")
     fields = _fields(result) if named is None else {"loss": named}
-    tensors = {
-        k: x
-        for k, each in fields.items()
-        for x in pytree.tree_leaves(each)[::-1]
-        if isinstance(x, Tensor)
-    }
+    tensors = {k: x for k, each in fields.items() for x in tensors_in(each)[:1]}
     if not tensors:
         raise InvalidRequest(
             f"the model returned a {type(result).__name__} with no tensor as its loss"

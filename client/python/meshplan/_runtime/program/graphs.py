@@ -14,8 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from meshplan._distributed.collectives import build_collective
 from meshplan._distributed.mesh import Mesh
@@ -26,6 +24,8 @@ from meshplan._operators.own import COLLECTIVE, OPAQUE_CALL, WITH_BACKWARD
 from meshplan._runtime.program import operators
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import KeptResults
+from meshplan._torch.operators import OpOverload, is_random, schema
+from meshplan._torch.tensors import tensors_in
 from meshplan.v1 import graph_pb2
 
 Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
@@ -168,7 +168,7 @@ class _WithBackward(torch.autograd.Function):
 
 
 def _returns_one_tensor(op: OpOverload) -> bool:
-    return [str(result.type) for result in op._schema.returns] == ["Tensor"]
+    return [str(result.type) for result in schema(op).returns] == ["Tensor"]
 
 
 def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mesh) -> list[_Scope]:
@@ -177,8 +177,7 @@ def _scopes(node: graph_pb2.Node, index: int, target: Any, kept: bool, mesh: Mes
     if node.op in _RECURRENT and mesh.device.type == "cuda":
         scopes.append(lambda _: _without_cudnn())
     # A mesh needs the plan's axes. On one device, PyTorch's own tag is enough.
-    tagged = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-    if node.HasField("seeding") or (tagged and not mesh.axes):
+    if node.HasField("seeding") or (is_random(target) and not mesh.axes):
         axes = tuple(node.seeding.axes)
         check_axes(axes, mesh.sizes)
         scopes.append(lambda call: call.randomness.drawing(index, axes))
@@ -209,9 +208,7 @@ def _in_modes(
             else contextlib.nullcontext(),
         ):
             result = target(*args, **kwargs)
-        if flatten:
-            return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor)]
-        return result
+        return tensors_in(result) if flatten else result
 
     return in_modes
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import require
 from meshplan._formats.structure import check_axes
 from meshplan._model.tensor_types import named
 from meshplan._operators import own
+from meshplan._torch.operators import OpOverload, registered_names, schema
 from meshplan.v1 import graph_pb2
 
 # ATen's public operators are allowed, and of its private ones, which may skip checks, only these.
@@ -32,7 +32,7 @@ def _allowed() -> frozenset[str]:
     """Names such as "aten::add.Tensor". TorchScript's own, such as `save`, are not among them."""
     names = (
         (full, full.removeprefix("aten::").partition(".")[0])
-        for full in torch._C._dispatch_get_all_op_names()
+        for full in registered_names()
         if full.startswith("aten::")
     )
     return frozenset(
@@ -54,9 +54,9 @@ def resolve(node: graph_pb2.Node, custom_ops: Collection[str]) -> OpOverload:
     else:
         is_trusted = namespace == own.NAMESPACE or node.op in custom_ops
         require(is_trusted, f"{refusal}. If it is your own, list it in custom_ops")
-        require(full in torch._C._dispatch_get_all_op_names(), f"{full!r} is not registered")
+        require(full in registered_names(), f"{full!r} is not registered")
     op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-    returns = op._schema.returns
+    returns = schema(op).returns
     require(
         returns and all("Tensor" in str(result.type) for result in returns),
         f"{op} does not return tensors",
@@ -65,14 +65,14 @@ def resolve(node: graph_pb2.Node, custom_ops: Collection[str]) -> OpOverload:
 
 
 def arguments_by_name(op: OpOverload, node: graph_pb2.Node) -> dict[str, graph_pb2.Argument]:
-    names = [formal.name for formal in op._schema.arguments]
+    names = [formal.name for formal in schema(op).arguments]
     given = {}
     for position, argument in enumerate(node.args):
         name = argument.name or (names[position] if position < len(names) else "")
         require(name in names, f"{op} has no argument {argument.name or position!r}")
         require(name not in given, f"argument {name!r} is given twice")
         given[name] = argument
-    for name, formal in zip(names, op._schema.arguments, strict=True):
+    for name, formal in zip(names, schema(op).arguments, strict=True):
         require(name in given or formal.has_default_value(), f"argument {name!r} is missing")
     return given
 
@@ -81,7 +81,7 @@ def bind(
     op: OpOverload, node: graph_pb2.Node, values: Mapping[str, fx.Node], mesh: Mesh
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The node's arguments as Python passes them. Every keyword is the schema's own string."""
-    formals = op._schema.arguments
+    formals = schema(op).arguments
     given = {k: _decode(v, values, mesh) for k, v in arguments_by_name(op, node).items()}
     # By position where possible, since a schema has names such as `from`.
     args = tuple(given.get(f.name, f.default_value) for f in formals if not f.kwarg_only)

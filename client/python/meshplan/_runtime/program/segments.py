@@ -9,6 +9,7 @@ from meshplan._errors import within
 from meshplan._formats import structure
 from meshplan._runtime.program import operators, validate
 from meshplan._runtime.program.graphs import Code, build_graph
+from meshplan._torch.operators import schema
 from meshplan.v1 import graph_pb2, program_pb2
 
 # Normalizations update these, and their schemas do not say so.
@@ -168,7 +169,7 @@ def _written_inputs(graph: graph_pb2.Graph) -> set[int]:
             continue
         op = operators.resolve(node, custom_ops=())
         given = operators.arguments_by_name(op, node)
-        for formal in op._schema.arguments:
+        for formal in schema(op).arguments:
             read = bases[given[formal.name].value] if formal.name in given else set()
             if formal.is_write or formal.name in _STATISTICS:
                 written |= read

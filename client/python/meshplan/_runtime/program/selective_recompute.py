@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshplan._runtime.program.offload import Save
+from meshplan._torch import pytree
+from meshplan._torch.operators import OpOverload, TorchDispatchMode, schema
+from meshplan._torch.tensors import tensors_in
 
 _aten = torch.ops.aten
 # The kernels whose results a kept node keeps.
@@ -54,14 +54,13 @@ class _Keeping(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         # A GRU, for one, turns its products into gates in place. Those must be computed again.
-        if func._schema.is_mutable and isinstance(args[0], Tensor):
+        if schema(func).is_mutable and isinstance(args[0], Tensor):
             self._by_storage.pop(args[0].untyped_storage(), []).clear()
         result = func(*args, **kwargs or {})
         if func.overloadpacket in _KEPT_KERNELS:
             self._results.append([pytree.tree_map_only(Tensor, self._save, result)])
-            for leaf in pytree.tree_leaves(result):
-                if isinstance(leaf, Tensor):
-                    self._by_storage[leaf.untyped_storage()] = self._results[-1]
+            for tensor in tensors_in(result):
+                self._by_storage[tensor.untyped_storage()] = self._results[-1]
         return result
 
 

@@ -7,7 +7,6 @@ from collections.abc import Collection
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._guards import active_fake_mode
 
 from meshplan._distributed import failures, ranks
 from meshplan._distributed.mesh import Mesh
@@ -18,6 +17,7 @@ from meshplan._model.tensor_types import as_bytes
 from meshplan._runtime.parameters.weights import Stored, Weights
 from meshplan._runtime.state.initialization.initial_values import Initializer
 from meshplan._runtime.state.pretrained.reader import Given, Source
+from meshplan._torch.tracing import active_fake_mode
 
 _BROADCAST_BYTES = 2**23  # At a time, since the plan has no room for a whole tensor.
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
 
 from meshplan._errors import require, some_of
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters.dtensors import distribution
 from meshplan._runtime.parameters.weights import Stored
 from meshplan._runtime.state.checkpoints.storage import Entries, Saved
+from meshplan._torch import pytree
 
 # In PyTorch's optimizers these are plain tensors, even beside a parameter of their shape.
 _COUNTERS = ("step", "mu_product", "eta", "mu")

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
 from meshplan._distributed import ranks
 from meshplan._errors import require, some_of
@@ -16,6 +15,7 @@ from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters.dtensors import distribution
 from meshplan._runtime.parameters.weights import Stored
 from meshplan._runtime.state.checkpoints.storage import Entries, Saved
+from meshplan._torch import pytree
 
 
 class Part(Protocol):

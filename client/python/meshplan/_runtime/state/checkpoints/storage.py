@@ -30,6 +30,7 @@ from meshplan._distributed.ranks import has_peers
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.state.checkpoints import checksums, folders
 from meshplan._runtime.state.pretrained import staging
+from meshplan._torch.checkpoint import StoragePrefix, WriterTransforms, create_read_items
 
 Entries = Iterator[tuple[str, Any]]  # What a rank writes, by key.
 
@@ -167,7 +168,7 @@ class _LoadPlanner(DefaultLoadPlanner):
                     key, saved, _chunks(entry)
                 )
             else:
-                items += planner_helpers._create_read_items(key, saved, entry)
+                items += create_read_items(key, saved, entry)
         return planner.LoadPlan(items)
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> Tensor:
@@ -200,7 +201,7 @@ class _SummingStream(io.IOBase):
         return int(self._file.write(data))
 
 
-class _Summing(filesystem._StorageWriterTransforms):
+class _Summing(WriterTransforms):
     def __init__(self) -> None:
         self.streams: dict[metadata.MetadataIndex, _SummingStream] = {}
 
@@ -226,7 +227,7 @@ class _Writer(filesystem.FileSystemWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[planner.SavePlan]) -> list[planner.SavePlan]:
-        prefixes = (filesystem._StoragePrefix(f"{self.save_id}_{i}_") for i in range(len(plans)))
+        prefixes = (StoragePrefix(f"{self.save_id}_{i}_") for i in range(len(plans)))
         return [dataclasses.replace(plan, storage_data=next(prefixes)) for plan in plans]
 
     def write_data(self, plan: planner.SavePlan, planner: Any) -> Future[list[WriteResult]]:

@@ -25,6 +25,8 @@ from meshplan._runtime.state.initialization.overrides import Overrides
 from meshplan._runtime.state.initialization.recording import Recorder
 from meshplan._runtime.state.pretrained import conversions
 from meshplan._runtime.state.pretrained.adapters import Adapters
+from meshplan._torch.huggingface import optional_weights
+from meshplan._torch.tensors import write_count
 
 
 class Initializer:
@@ -34,7 +36,7 @@ class Initializer:
         self._originals = {name: held.tensor for name, held in self._stand_ins.items()}
         self._persistent = stored_names(model, self._stand_ins.values())
         _, pretrained = conversions.find_pretrained(model) or ("", None)
-        self._optional = list(getattr(pretrained, "_keys_to_ignore_on_load_missing", None) or ())
+        self._optional = list(optional_weights(pretrained))
 
     def is_never_stored(self, name: str) -> bool:
         """Whether a checkpoint of the model, or of its base model, is complete without it."""
@@ -109,14 +111,14 @@ class Initializer:
     def _count_writes(self, name: str, steps: Sequence[Step]) -> int:
         """By how much the steps raise the version of a tensor on the meta device."""
         stand_in = getattr(*self._slot(name))
-        before: int = stand_in._version
+        before = write_count(stand_in)
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("meta"):
             for step in steps:
                 with contextlib.suppress(Exception):  # Then no constructor has run it there.
                     step()
         current = getattr(*self._slot(name))
         setattr(*self._slot(name), stand_in)
-        return int(stand_in._version - before if current is stand_in else current._version)
+        return write_count(current) - (before if current is stand_in else 0)
 
     def _steps(self, name: str) -> Steps:
         modules = self._around(name)

@@ -12,10 +12,12 @@ from torch import nn
 
 from meshplan._runtime.state.initialization import sources
 from meshplan._runtime.state.pretrained import conversions
+from meshplan._torch.huggingface import INIT_WEIGHTS
+from meshplan._torch.modules import RESET_METHODS
 
 Step = Callable[[], object]
 
-RESETS = ("reset_parameters", "_reset_parameters", "_init_weights")
+RESETS = (*RESET_METHODS, INIT_WEIGHTS)
 _INITIALIZER = re.compile(r"_*(init|initialize|reset)_(weights?|param(eter)?s)")
 
 
@@ -47,7 +49,7 @@ def resets(module: nn.Module) -> list[Step]:
 
 def visitor(module: nn.Module) -> Any:
     """Its `_init_weights(module)`, which is meant for each module in it, as in transformers."""
-    return next((step.func for step in _methods(module, ["_init_weights"], module)), None)
+    return next((step.func for step in _methods(module, [INIT_WEIGHTS], module)), None)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from meshplan._runtime.state.initialization.writes import Writes
 from meshplan._runtime.state.pretrained import conversions
 from meshplan._runtime.state.pretrained.adapters import Adapters
+from meshplan._torch.tensors import write_count
 
 
 class Overrides:
@@ -55,7 +56,7 @@ class Overrides:
             writes = [write for write in writes if write.constructor in kinds]
         if tensor.is_inference():  # It has no version.
             return writes[0].place if writes else None
-        version = tensor._version
+        version = write_count(tensor)
         is_exact = version == count and not (
             "deepcopy" in self.writes.called or _are_cloned(modules)
         )
@@ -68,7 +69,7 @@ class Overrides:
         siblings = self._parameters[modules[0]] if isinstance(tensor, nn.Parameter) else []
         # The layer's reset has reached its other parameters, and not this one.
         if is_stock and count and not (version or is_visited or _are_cloned(modules)):
-            return "an assignment" if any(each._version for each in siblings) else None
+            return "an assignment" if any(map(write_count, siblings)) else None
         return None
 
     def _is_as_built(self, tensor: Tensor, name: str, modules: Sequence[nn.Module]) -> bool:
@@ -78,7 +79,7 @@ class Overrides:
             if conversions.is_pretrained(module):
                 inside = self._adapters.base_name(".".join(name.split(".")[-depth:]))
                 twin, resizes = self._twin(module).get(inside), self._is_resized(modules[0], module)
-                if twin is not None and tensor._version <= twin._version + resizes:
+                if twin is not None and write_count(tensor) <= write_count(twin) + resizes:
                     return True
         return False
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from meshplan._runtime.state.initialization.formula import CHANGERS, SETTERS, Formula, Operation
-from meshplan._torch.initialization import named_arguments, replacing_trunc_normal, without_data
+from meshplan._torch.modules import replacing_trunc_normal
+from meshplan._torch.operators import named_arguments
+from meshplan._torch.tensors import without_storage
 
 # With less of the normal distribution between its bounds, float32 has too few values to invert it.
 _LEAST_SHARE = 0.1
@@ -72,7 +74,8 @@ class _Recorded(Tensor):
     """`meta` is the same view of a tensor on the meta device."""
 
     def __new__(cls, meta: Tensor, recorder: Recorder) -> Self:
-        return without_data(cls, meta)
+        view = {"strides": meta.stride(), "storage_offset": meta.storage_offset()}
+        return without_storage(cls, meta, device=torch.device("cpu"), **view)
 
     def __init__(self, meta: Tensor, recorder: Recorder) -> None:
         self.meta, self.recorder = meta, recorder

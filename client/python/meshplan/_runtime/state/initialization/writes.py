@@ -21,6 +21,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._runtime.state.initialization import initializers, sources
+from meshplan._torch.huggingface import INIT_WEIGHTS
+from meshplan._torch.modules import CHILDREN, MEMBERS, PARAMETERS, RESET_METHODS
 
 Objects = list[Any]
 
@@ -30,7 +32,7 @@ _NOT_WRITES = {"requires_grad_", "share_memory_", "detach_", "clip_grad_norm_", 
 _CASTS = {"to", "type", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous"}
 _VIEWS = {"detach", "view", "view_as", "reshape", "flatten", "t", "transpose", "diagonal"}
 _VIEWS |= {"narrow", "select", "chunk", "split", "unbind", "squeeze", "unsqueeze"}
-_MEMBERS = {"modules", "children", "parameters", "buffers"}
+_MEMBER_METHODS = {"modules", "children", "parameters", "buffers"}
 _SETTERS = {"register_parameter", "register_buffer", "add_module"}
 _MAX_DEPTH = 8
 
@@ -89,7 +91,7 @@ class _Builder:
 
     def defines(self, module: nn.Module) -> bool:
         """Whether it makes the module's tensors, as opposed to replacing those of another class."""
-        resets = [name for name in initializers.RESETS[:2] if hasattr(self.kind, name)]
+        resets = [name for name in RESET_METHODS if hasattr(self.kind, name)]
         return module in self.instances and all(name in vars(self.kind) for name in resets)
 
 
@@ -244,7 +246,7 @@ class _Scope:
                 return written
         if name in _CASTS or name in _VIEWS:
             return receivers
-        if modules and (members := name.removeprefix("named_")) in _MEMBERS:
+        if modules and (members := name.removeprefix("named_")) in _MEMBER_METHODS:
             return [[x for module in modules for x in getattr(nn.Module, members)(module)]]
         if name in ("values", "items", "enumerate", "zip", "list", "tuple", "reversed", "dict"):
             return receivers + every
@@ -274,7 +276,7 @@ class _Scope:
 
     def _follow(self, function: Any, args: list[Objects], keywords: Mapping[Any, Objects]) -> None:
         if isinstance(function, MethodType):
-            if function.__name__ == "_init_weights" and len(args) == 1 and not keywords:
+            if function.__name__ == INIT_WEIGHTS and len(args) == 1 and not keywords:
                 self.found.visited[function.__self__].update(self._modules(args[0]))
                 return
             if function.__name__ in initializers.RESETS and not args and not keywords:
@@ -367,8 +369,8 @@ def _attributes(owners: Objects, name: str) -> Objects:
             continue
         member = inspect.getattr_static(owner, name, None)
         if isinstance(owner, nn.Module):
-            for table in (owner._parameters, owner._buffers, owner._modules):
-                member = table.get(name, member)
+            for table in MEMBERS:
+                member = getattr(owner, table).get(name, member)
         if isinstance(member, FunctionType) and hasattr(type(owner), name):
             member = MethodType(member, owner)
         if member is not None:
@@ -381,7 +383,7 @@ def _items(owners: Objects, key: object) -> Objects:
     found: Objects = []
     for owner in owners:
         if isinstance(owner, nn.Module):
-            members = owner._modules | owner._parameters
+            members = getattr(owner, CHILDREN) | getattr(owner, PARAMETERS)
             found += [members[str(key)]] if str(key) in members else members.values()
         elif isinstance(owner, list | tuple | dict):
             items = owner.values() if isinstance(owner, dict) else owner

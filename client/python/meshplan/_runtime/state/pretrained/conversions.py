@@ -3,7 +3,6 @@
 It has a table of these conversions, which is followed here a tensor at a time.
 """
 
-import copy
 import functools
 import sys
 from collections import defaultdict
@@ -14,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._model.slices import TensorSlices
+from meshplan._torch import huggingface
 
 
 @dataclass(frozen=True)
@@ -45,21 +45,13 @@ def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
 
 def recipes(model: Any, names: Collection[str], stored: Mapping[str, Tensor]) -> dict[str, Recipe]:
     """For those of the model's `names` that `stored` has a value for."""
-    from transformers import core_model_loading as loading
-
-    renamings, converters = _table(model)
-    rename = functools.partial(
-        loading.rename_source_key,
-        base_model_prefix=model.base_model_prefix,
-        meta_state_dict=dict.fromkeys(names, True),
-    )
     found, parts = {}, defaultdict[str, dict[str, str]](dict)
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = rename(key, renamings, converters)
+    for key, name, pattern in huggingface.match_stored_keys(model, names, stored):
         if name in names and pattern is None:
             found[name] = Recipe.as_stored(stored, key)
         elif name in names and pattern is not None:
             parts[name][key] = pattern
+    converters = huggingface.converters(model)
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     for name, patterns in parts.items():
         converter = by_pattern[next(iter(patterns.values()))]
@@ -69,30 +61,12 @@ def recipes(model: Any, names: Collection[str], stored: Mapping[str, Tensor]) ->
 
 def stored_together(model: Any, names: Iterable[str]) -> list[list[str]]:
     """The names in the sets that `to_stored` needs at once, such as a query, key and value."""
-    reverses = [converter.reverse_transform() for converter in reversed(_table(model)[1])]
+    reverses = [each.reverse_transform() for each in reversed(huggingface.converters(model))]
     sets = defaultdict(list)
     for name in names:
         matches = (reverse.rename_source_key(name) for reverse in reverses)
         sets[next((key for key, pattern in matches if pattern is not None), name)].append(name)
     return list(sets.values())
-
-
-def to_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    from transformers import core_model_loading as loading
-
-    return dict(loading.revert_weight_conversion(model, tensors))
-
-
-def _table(model: Any) -> tuple[list[Any], list[Any]]:
-    """The model's renamings, and its converters."""
-    from transformers import conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming
-
-    table = conversion_mapping.get_model_conversion_mapping(model)
-    return (
-        [each for each in table if isinstance(each, WeightRenaming)],
-        [each for each in table if isinstance(each, WeightConverter)],
-    )
 
 
 @dataclass(frozen=True)
@@ -130,8 +104,5 @@ class _Conversion:
         return TensorSlices.whole(self._convert("cpu")[name])
 
     def _convert(self, device: str) -> dict[str, Tensor]:
-        converter = copy.deepcopy(self.converter)
-        for key, pattern in self.patterns.items():
-            converter.add_tensor(self.name, key, pattern, self.stored[key].to(device))
-        results = converter.convert(self.name, model=self.model, config=self.model.config)
-        return {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
+        parts = ((key, x, self.stored[key].to(device)) for key, x in self.patterns.items())
+        return huggingface.convert(self.model, self.converter, self.name, parts)

@@ -15,6 +15,7 @@ from meshplan._runtime.state.pretrained import (
     safetensors_files,
     staging,
 )
+from meshplan._torch import huggingface
 
 Tensors = dict[str, Tensor]
 
@@ -89,7 +90,7 @@ class _Pretrained(_Plain):
         names = [name.removeprefix(prefix) for name in types]
         ties = model.all_tied_weights_keys.items()
         tied = {a for a, b in ties if types.get(prefix + a) is types.get(prefix + b)}
-        skipped = tied.union(model._keys_to_ignore_on_save or ())
+        skipped = tied.union(huggingface.unsaved_weights(model))
         sets = conversions.stored_together(model, (name for name in names if name not in skipped))
         self.wanted = [[prefix + name for name in each] for each in sets]
 
@@ -111,7 +112,7 @@ class _Pretrained(_Plain):
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         inside = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
-        return conversions.to_stored(self._model, inside)
+        return huggingface.to_stored(self._model, inside)
 
 
 class _Adapters(Export):

@@ -1,0 +1,141 @@
+"""The internals of transformers: its private names, and public ones that it does not document.
+
+transformers is optional. A function here imports it only when it is given one of its models.
+"""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+# The method with which a model initializes each module inside it. Other libraries use the name too.
+INIT_WEIGHTS = "_init_weights"
+
+
+def float32_submodules(module: nn.Module) -> Collection[str]:
+    """The names of the submodules that stay in float32, whatever the model's dtype."""
+    return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+
+
+def optional_weights(model: nn.Module | None) -> Collection[str]:
+    """Regular expressions for the tensors that a checkpoint of the model may lack."""
+    return getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+
+
+def unsaved_weights(model: Any) -> Collection[str]:
+    """The names of the tensors that `save_pretrained` leaves out."""
+    return model._keys_to_ignore_on_save or ()
+
+
+def is_from_model_config(generation_config: Any) -> bool:
+    """Whether it was derived from the model's configuration, and not read from its own file."""
+    return bool(generation_config._from_model_config)
+
+
+def hub_revision(config: Any) -> str | None:
+    """The commit on the Hub that a configuration was read from. Newer versions do not keep it."""
+    return getattr(config, "_commit_hash", None)
+
+
+def config_from(fields: dict[str, Any]) -> Any:
+    """What `AutoConfig.from_pretrained` makes of a config.json that holds these fields."""
+    from transformers import CONFIG_MAPPING
+
+    if fields["model_type"] == "mistral" and "layer_types" in fields:
+        fields = fields | {"model_type": "ministral"}
+    kind: Any = CONFIG_MAPPING[fields["model_type"]]
+    return kind.from_dict(kind._decode_special_floats(fields))
+
+
+def gated(experts: Any, projected: Tensor) -> Tensor:
+    """What a module of experts does between its two matrix products."""
+    result: Tensor = experts._apply_gate(projected)
+    return result
+
+
+@contextlib.contextmanager
+def patched_for_capture(
+    model: nn.Module,
+    is_tracing: Callable[..., bool],
+    experts: Callable[..., Tensor],
+    wrap_balancing_loss: Callable[[Any], Any],
+) -> Iterator[None]:
+    """Replaces the functions of transformers that behave differently under a trace.
+
+    Args:
+        is_tracing: Tells the code for attention masks whether a tensor's values cannot be read.
+        experts: Runs in place of the `grouped_mm` implementation of experts.
+        wrap_balancing_loss: Is given a router's balancing loss, and returns its replacement.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def replace(module: object, name: str, value: Any) -> None:
+            if hasattr(module, name):
+                stack.enter_context(mock.patch.object(module, name, value))
+
+        replace(sys.modules.get("transformers.masking_utils"), "is_tracing", is_tracing)
+        moe = sys.modules.get("transformers.integrations.moe")
+        known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
+        stack.enter_context(mock.patch.dict(known, grouped_mm=experts))
+        for module in {sys.modules.get(type(each).__module__) for each in model.modules()}:
+            if balance := getattr(module, "load_balancing_loss_func", None):
+                replace(module, "load_balancing_loss_func", wrap_balancing_loss(balance))
+            # It turns autocast off only if that is on, and a precision is chosen after capture.
+            replace(module, "maybe_autocast", torch.autocast)
+            # Some models keep a second algorithm for exporters.
+            if hasattr(module, "is_torchdynamo_exporting"):
+                replace(module, "is_torchdynamo_exporting", lambda: False)
+                replace(module, "is_torchdynamo_compiling", lambda: False)
+        yield
+
+
+def match_stored_keys(
+    model: Any, names: Collection[str], keys: Iterable[str]
+) -> Iterator[tuple[str, str, str | None]]:
+    """Yields each key of a checkpoint, the model's name for it, and the pattern that it matches.
+
+    The pattern is one of a converter's `source_patterns`, or None if the tensor is only renamed.
+    The keys come in the order in which a converter must be given them.
+    """
+    from transformers import core_model_loading as loading
+
+    table = _conversions(model, loading.WeightRenaming), converters(model)
+    known = dict.fromkeys(names, True)
+    for key in sorted(keys, key=loading.dot_natural_key):
+        yield key, *loading.rename_source_key(key, *table, model.base_model_prefix, known)
+
+
+def converters(model: Any) -> list[Any]:
+    """The model's `WeightConverter`s. Each joins or splits stored tensors into the model's."""
+    from transformers.core_model_loading import WeightConverter
+
+    return _conversions(model, WeightConverter)
+
+
+def convert(
+    model: Any, converter: Any, name: str, parts: Iterable[tuple[str, str, Tensor]]
+) -> dict[str, Tensor]:
+    """Runs a converter on stored tensors, each with its key and pattern. `name` is a result's."""
+    converter = copy.deepcopy(converter)
+    for part in parts:
+        converter.add_tensor(name, *part)
+    results = converter.convert(name, model=model, config=model.config)
+    return {key: x[0] if isinstance(x, list) else x for key, x in results.items()}
+
+
+def to_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the model's tensors, under the keys and in the parts that its checkpoints have."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, tensors))
+
+
+def _conversions(model: Any, kind: type) -> list[Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [each for each in get_model_conversion_mapping(model) if isinstance(each, kind)]
