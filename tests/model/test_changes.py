@@ -370,3 +370,16 @@ def changed_on_one_rank(way):
 @pytest.mark.parametrize("way", ["sharded", "pipeline"])
 def test_ranks_that_differ_are_all_told_so(server, way):
     twins.run(server, way, changed_on_one_rank)
+
+
+class Registry(dict):
+    def get(self, layer):  # Without a default, as in some versions of transformers.
+        return self[type(layer).__name__]
+
+
+def test_a_change_in_a_dict_with_its_own_get_takes_effect():
+    gains = Registry(Part=1.0)
+    both = Twins("alone", lambda: Net(Part(lambda part, x: x * gains.get(part))))
+    both.train()
+    gains["Part"] = 3.0
+    both.train()
