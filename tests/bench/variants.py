@@ -8,8 +8,9 @@ import time
 import torch
 
 import meshplan
+from meshplan._capture.convert.converter import Options
 from meshplan._capture.convert.rules import Rules
-from meshplan._capture.tracer import Options, Tracer
+from meshplan._capture.tracer import Tracer
 from meshplan._capture.tracing.export import Example
 from meshplan._verify import ranks
 from tests import language_models

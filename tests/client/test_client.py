@@ -12,7 +12,7 @@ from grpc_status import rpc_status
 
 import meshplan
 from meshplan._service import connection
-from meshplan.v1 import plan_pb2, planner_pb2_grpc
+from meshplan.v1 import plan_pb2, planner_pb2, planner_pb2_grpc
 from tests.examples import HIDDEN, ROWS, WIDTH, plan_request
 from tests.servers import children, is_running, wait_for
 
@@ -138,7 +138,7 @@ def test_a_call_waits_for_a_server_that_starts_late(start_server, tmp_path_facto
 @pytest.mark.parametrize(("address", "has_hint"), [("planner", True), ("planner:50051", False)])
 def test_an_address_without_a_port_gets_a_hint(monkeypatch, tmp_path, address, has_hint):
     absent = grpc.insecure_channel(f"unix:{tmp_path}/absent")
-    monkeypatch.setattr(connection, "_channel", lambda *_: absent)
+    monkeypatch.setattr(connection, "open_channel", lambda *_: absent)
     with meshplan.Client(address, retry_seconds=0) as client, pytest.raises(OSError) as raised:
         client.analyze(GRAPH)
     assert ("has no port" in str(raised.value)) == has_hint
@@ -165,3 +165,27 @@ def test_only_unavailable_and_errors_with_a_delay_are_retried(tmp_path_factory):
     with meshplan.Client(address) as client, pytest.raises(RuntimeError, match="too large"):
         client.analyze(GRAPH)
     mock.stop(None)
+
+
+def test_a_broken_stream_starts_anew_for_as_long_as_it_makes_progress(tmp_path_factory):
+    positions = [3, 2, 1]
+
+    class Breaking(planner_pb2_grpc.PlannerServicer):
+        def WatchOperation(self, request, context):
+            if not positions:
+                context.abort(grpc.StatusCode.NOT_FOUND, "gone")
+            yield planner_pb2.WatchOperationResponse(progress={"queue_position": positions.pop(0)})
+            context.abort(grpc.StatusCode.UNAVAILABLE, "away")
+
+    address, seen = f"unix:{tmp_path_factory.mktemp('s')}/socket", []
+    mock = grpc.server(ThreadPoolExecutor())
+    planner_pb2_grpc.add_PlannerServicer_to_server(Breaking(), mock)
+    mock.add_insecure_port(address)
+    mock.start()
+    with (
+        meshplan.Client(address, retry_seconds=0.1) as client,  # Less than one wait.
+        pytest.raises(meshplan.InvalidRequest, match="gone"),
+    ):
+        client.operation("name").result(lambda progress: seen.append(progress.queue_position))
+    mock.stop(None)
+    assert seen == [3, 2, 1]

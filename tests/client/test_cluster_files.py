@@ -51,10 +51,19 @@ def test_a_plans_own_cluster_is_a_valid_file(client, tmp_path):
     assert read(tmp_path, text, "cluster.json") == cluster
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_json_and_other_encodings(tmp_path, encoding):
-    as_json = json.dumps(yaml.safe_load(CLEAN), indent="\t")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_json_and_encodings_with_a_byte_order_mark(tmp_path, encoding):
+    as_json = "\N{BYTE ORDER MARK}" + json.dumps(yaml.safe_load(CLEAN), indent="\t")
     assert read(tmp_path, as_json, "c.json", encoding) == read(tmp_path, CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("latin-1", "invalid .* byte"), ("utf-16-be", "special characters")]
+)
+def test_a_file_that_cannot_be_decoded_says_why(tmp_path, encoding, cause):
+    text = CLEAN + "# caf\N{LATIN SMALL LETTER E WITH ACUTE}\n" * (encoding == "latin-1")
+    with pytest.raises(meshplan.InvalidRequest, match=f"cluster.yaml: {cause}.* in UTF-8"):
+        read(tmp_path, text, encoding=encoding)
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,26 @@ def test_capture_from_a_hugging_face_config(run, tmp_path, fields, encoding, dty
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [
+        TINY_LLAMA,
+        {"model_type": "mistral", "num_hidden_layers": 1, "layer_types": ["full_attention"]},
+        {"model_type": "mamba2", "time_step_limit": [0.0, {"__float__": "Infinity"}]},
+    ],
+    ids=lambda fields: fields["model_type"],
+)
+def test_a_config_is_read_as_transformers_reads_its_file(tmp_path, fields):
+    import transformers
+
+    from meshplan._torch.huggingface import config_from
+
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    expected, found = transformers.AutoConfig.from_pretrained(tmp_path), config_from(dict(fields))
+    found.name_or_path = expected.name_or_path
+    assert (type(found), found.to_dict()) == (type(expected), expected.to_dict())
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         ('{"model_type": "llama",\n}', "line 2, column 1, '}': a comma"),

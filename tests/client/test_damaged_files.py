@@ -10,7 +10,7 @@ import pytest
 import meshplan
 from meshplan._cli.solve import solve
 from meshplan._formats import cluster_file
-from meshplan._runtime.state.pretrained.safetensors_files import Folder
+from meshplan._runtime.state.pretrained.safetensors_files import open_tensors
 from tests.examples import EXAMPLES, ROOT
 
 RELEASED = ROOT / "tests/compatibility/v1-pipeline"
@@ -76,7 +76,7 @@ def read_weights(path):
     """The file has only a header, so that its length is right after any change."""
     header = path.read_bytes()
     path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(32))
-    return dict(Folder(path))
+    return dict(open_tensors(path))
 
 
 READERS = {

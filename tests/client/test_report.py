@@ -42,6 +42,11 @@ class Tower(nn.Module):
         return self.head(self.neck(self.layers(x))).square().mean()
 
 
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.square().mean()
+
+
 @pytest.fixture(scope="module")
 def graph():
     captured = meshplan.capture(Tower(), (torch.ones(64, 32),), evaluation=False)
@@ -180,6 +185,17 @@ def test_a_stored_plan_gets_its_curve(client, server, graph, files, tmp_path, ca
     assert main(["report", plan.id[:10], *options]) == 0
     assert json.loads(capsys.readouterr().out)["plan_ids"] == [plan.id]
     assert '"best within other budgets"' in output.read_text()
+
+
+def test_a_curve_may_accumulate_if_its_plan_may(client, server, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), Mean())
+    graph = client.put_graph(meshplan.capture(model, (torch.ones(16, 8),), evaluation=False))
+    plan = client.plan(graph, "cpu:1x1", per_micro_batch=True)
+    options = ["--server", server.address, "--curve", "--points=2", "-o", str(tmp_path / "a.html")]
+    assert main(["report", plan.id, *options]) == 0
+    stored = [each.plan for each in client.list_plans(graph)]
+    assert len(stored) > 1
+    assert all(each.per_micro_batch for each in stored)
 
 
 def test_a_summary_and_a_plan_of_an_earlier_version_are_shown(files, capsys):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -121,3 +122,15 @@ def test_an_export_that_fails_at_any_point_leaves_the_folder_as_it_was(source, t
             assert snapshot(tmp_path) == before
     assert count > 10
     assert isinstance(hf.AutoModelForCausalLM.from_pretrained(final), hf.LlamaForCausalLM)
+
+
+def test_a_model_from_the_hub_brings_its_tokenizer_from_the_cache(source, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache/models--team--llama", "0" * 40
+    shutil.copytree(source, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
+    model = models.base("llama")
+    model.name_or_path = "team/llama"
+    apply(model).save_pretrained(tmp_path / "export")
+    assert vocabulary(tmp_path / "export") == {"?", "old"}

@@ -4,36 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from meshplan._capture.capture import capture
-    from meshplan._errors import Infeasible, InvalidRequest
-    from meshplan._formats.graph import Graph
-    from meshplan._formats.op_rule import OpRule
-    from meshplan._formats.plan import Plan
-    from meshplan._runtime.apply import apply
-    from meshplan._runtime.parallelize import parallelize
-    from meshplan._service.client import Client
-    from meshplan._service.connection import Credentials
-    from meshplan._service.operation import Operation
+    from meshplan._capture.capture import capture as capture
+    from meshplan._errors import Infeasible as Infeasible
+    from meshplan._errors import InvalidRequest as InvalidRequest
+    from meshplan._formats.graph import Graph as Graph
+    from meshplan._formats.op_rule import OpRule as OpRule
+    from meshplan._formats.plan import Plan as Plan
+    from meshplan._runtime.apply import apply as apply
+    from meshplan._runtime.parallelize import parallelize as parallelize
+    from meshplan._service.channel import Credentials as Credentials
+    from meshplan._service.client import Client as Client
+    from meshplan._service.operation import Operation as Operation
 
 __version__ = "0.1.0"
-__all__ = [
-    "Client",
-    "Credentials",
-    "Graph",
-    "Infeasible",
-    "InvalidRequest",
-    "OpRule",
-    "Operation",
-    "Plan",
-    "apply",
-    "capture",
-    "parallelize",
-]
 
 # Imported on first use: a scheduler needs no torch, and a rank that only trains needs no gRPC.
 _MODULES = {
     "Client": "_service.client",
-    "Credentials": "_service.connection",
+    "Credentials": "_service.channel",
     "Graph": "_formats.graph",
     "Infeasible": "_errors",
     "InvalidRequest": "_errors",
@@ -44,6 +32,7 @@ _MODULES = {
     "capture": "_capture.capture",
     "parallelize": "_runtime.parallelize",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

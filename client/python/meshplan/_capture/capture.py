@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from meshplan._capture.convert.converter import Options
 from meshplan._capture.convert.rules import Rule, Rules
 from meshplan._capture.padding import pads_by_place
-from meshplan._capture.tracer import Options, Tracer
+from meshplan._capture.tracer import Tracer
 from meshplan._capture.tracing.export import Example
 from meshplan._errors import InvalidRequest, require, require_type
 from meshplan._formats.graph import Graph

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
 
+from meshplan._formats.structure import all_nodes
 from meshplan.v1 import graph_pb2
 
 
@@ -13,7 +13,7 @@ def digest(graph: graph_pb2.Graph) -> bytes:
     own.ClearField("evaluation")
     own.inputs.sort(key=lambda value: value.name)
     own.fixed_arguments.sort(key=lambda fixed: fixed.argument)
-    for node in _all_nodes(own):
+    for node in all_nodes(own):
         node.ClearField("rule")
     return hashlib.sha256(own.SerializeToString(deterministic=True)).digest()
 
@@ -54,9 +54,3 @@ def _canonical(graph: graph_pb2.Graph) -> graph_pb2.Graph:
                 if argument.HasField("device"):
                     argument.device = ""
     return own
-
-
-def _all_nodes(graph: graph_pb2.Graph) -> Iterator[graph_pb2.Node]:
-    for node in graph.nodes:
-        yield node
-        yield from node.backward.nodes

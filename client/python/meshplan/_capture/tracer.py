@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshplan._capture.convert.converter import convert
-from meshplan._capture.convert.rules import Rules
+from meshplan._capture.convert.converter import Options, convert
 from meshplan._capture.intercept import libraries
 from meshplan._capture.intercept.effects import Assignment, Effects
 from meshplan._capture.intercept.gradients import Gradients, Untraceable
@@ -24,16 +23,6 @@ from meshplan._capture.tracing.extra_inputs import Given, Givens
 from meshplan._errors import InvalidRequest
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import graph_pb2
-
-
-@dataclass(frozen=True)
-class Options:
-    """Those of `capture`, checked. `pads` are by the places of arguments."""
-
-    pads: Mapping[str, float]
-    outputs: Sequence[str]
-    loss_key: str
-    rules: Rules
 
 
 @dataclass(frozen=True)
@@ -150,17 +139,7 @@ class Tracer:
             exported = export(model, example, run)
         except _Checked:
             return Trace(graph_pb2.Graph(), Guards({})), watched[0]
-        graph = convert(
-            model,
-            exported,
-            gradients.sites,
-            givens.all,
-            options.rules,
-            options.pads,
-            example.device,
-        )
-        graph.output_names.extend(options.outputs)
-        graph.loss_key = options.loss_key
+        graph = convert(model, exported, gradients.sites, givens, options)
 
         (effects,) = watched
         calls = {i: site.call for i, site in enumerate(gradients.sites) if site.call is not None}

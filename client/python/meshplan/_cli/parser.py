@@ -1,9 +1,7 @@
 """The command line's syntax."""
 
 import argparse
-import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import meshplan
@@ -15,6 +13,17 @@ from meshplan.v1.layout_pb2 import StandardLayout
 
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
 _SCHEDULE_HELP = "the order of a pipeline's passes (default: 1F1B)"
+_JSON_HELP = "print the result as JSON"
+_SAVE_HELP = "save it for training; JSON if it ends in .json"
+# What the help calls an option's value, by the function that parses it.
+_METAVARS: dict[object, str] = {
+    **dict.fromkeys((values.positive, values.depth, values.points), "N"),
+    values.seconds: "SECONDS",
+    values.size: "SIZE",
+    values.label: "NAME=VALUE",
+    values.layout: "KEY=VALUE,...",
+    values.pin: "PATTERN:KEY=VALUE",
+}
 _EXAMPLES = {
     "": """
         plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8 -o plan.pb
@@ -88,6 +97,28 @@ class _Parser(argparse.ArgumentParser):
             self.error(f"{value!r} is unknown; {suggestion(value, action.choices)}")
 
 
+class _Options:
+    """Adds options to a parser, or to one of its groups."""
+
+    def __init__(self, target: Any) -> None:
+        self._add = target.add_argument
+
+    def value(self, names: str, summary: str, type: Any = None, **rest: Any) -> None:
+        """One that takes a value. `names` are separated by spaces."""
+        self._add(
+            *names.split(), help=summary, type=type, **{"metavar": _METAVARS.get(type)} | rest
+        )
+
+    def repeated(self, name: str, summary: str, type: Any) -> None:
+        self.value(name, f"{summary}; may be repeated", type, action="append", default=[])
+
+    def switch(self, name: str, summary: str, **rest: Any) -> None:
+        self._add(name, help=summary, action="store_true", **rest)
+
+    def file(self, names: str, summary: str, **rest: Any) -> None:
+        self.value(names, summary, metavar="FILE", **rest)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "meshplan",
@@ -97,233 +128,159 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"meshplan {meshplan.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def bare_command(name: str, summary: str) -> argparse.ArgumentParser:
+    def command(name: str, summary: str, takes_model: bool = True) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
-        return commands.add_parser(name, help=summary, description=description)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        subparser = bare_command(name, summary)
-        _add_model(subparser, "model", nargs="?")
-        _add_common(subparser)
+        subparser = commands.add_parser(name, help=summary, description=description)
+        if takes_model:
+            _add_model(subparser, "model", nargs="?")
+            _add_common(_Options(subparser))
         return subparser
 
-    capture = command("capture", "record a model as a graph, without its weights")
-    capture.add_argument("-o", "--output", metavar="FILE", help="JSON if it ends in .json")
-    capture.add_argument(
-        "--upload", action="store_true", help="store it on the server, and print its fingerprint"
-    )
+    add = _Options(command("capture", "record a model as a graph, without its weights"))
+    add.file("-o --output", "JSON if it ends in .json")
+    add.switch("--upload", "store it on the server, and print its fingerprint")
 
-    analyze = command("analyze", "show what each module computes and keeps on one device")
-    add = analyze.add_argument
-    add("--device", default="cpu", help="cpu (default), or e.g. h100-80gb")
-    add(
-        "--depth",
-        type=values.depth,
-        default=DEFAULT_DEPTH,
-        metavar="N",
-        help="levels of modules (default: %(default)s)",
-    )
-    add("--plan", metavar="FILE", help="a plan for the model: --nodes then shows what it does")
-    add("--nodes", action="store_true", help="also list every node")
-    add("--measure", action="store_true", help="run the nodes on a worker that has the device")
+    add = _Options(command("analyze", "show what each module computes and keeps on one device"))
+    add.value("--device", "cpu (default), or e.g. h100-80gb", default="cpu")
+    summary = "levels of modules (default: %(default)s)"
+    add.value("--depth", summary, values.depth, default=DEFAULT_DEPTH)
+    add.file("--plan", "a plan for the model: --nodes then shows what it does")
+    add.switch("--nodes", "also list every node")
+    add.switch("--measure", "run the nodes on a worker that has the device")
 
     plan = command("plan", "find the fastest way to train within a memory budget")
-    _add_planning(plan, needs_cluster=True)
-    _add_search(plan)
-    add = plan.add_mutually_exclusive_group().add_argument
-    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
-    add(
-        "--curve", action="store_true", help="show time against memory, from the smallest budget up"
-    )
-    _add_points(plan)
+    _add_planning(add := _Options(plan), needs_cluster=True)
+    _add_search(add)
+    either = _Options(plan.add_mutually_exclusive_group())
+    either.file("-o --output", _SAVE_HELP)
+    either.switch("--curve", "show time against memory, from the smallest budget up")
+    _add_points(add)
 
-    estimate = command("estimate", "predict the time and memory of your own layout")
-    add = estimate.add_argument
-    add("--cluster", required=True, help=_CLUSTER_HELP)
-    add(
-        "--layout",
-        type=values.layout,
-        required=True,
-        metavar="KEY=VALUE,...",
-        help=f"of {', '.join(StandardLayout.DESCRIPTOR.fields_by_name)}; or the same as JSON",
-    )
-    add("--schedule", help=_SCHEDULE_HELP)
-    add("--no-advice", action="store_true", help="do not compare it with others, which is quicker")
-    _add_training(estimate)
-    add("-o", "--output", metavar="FILE", help="save it for training; JSON if it ends in .json")
+    add = _Options(command("estimate", "predict the time and memory of your own layout"))
+    add.value("--cluster", _CLUSTER_HELP, required=True)
+    keys = ", ".join(StandardLayout.DESCRIPTOR.fields_by_name)
+    add.value("--layout", f"of {keys}; or the same as JSON", values.layout, required=True)
+    add.value("--schedule", _SCHEDULE_HELP)
+    add.switch("--no-advice", "do not compare it with others, which is quicker")
+    _add_training(add)
+    add.file("-o --output", _SAVE_HELP)
 
-    fit = command("fit", "show the step time on each size of cluster that fits")
-    add = fit.add_argument
-    add("--device", required=True, help="a preset such as h100-80gb, or a cluster file")
-    add("--devices-per-node", type=values.positive, default=8, metavar="N", help="default: 8")
-    add("--max-devices", type=values.positive, required=True, metavar="N", help="the most to try")
-    _add_training(fit)
-    _add_search(fit)
+    add = _Options(command("fit", "show the step time on each size of cluster that fits"))
+    add.value("--device", "a preset such as h100-80gb, or a cluster file", required=True)
+    add.value("--devices-per-node", "default: 8", values.positive, default=8)
+    add.value("--max-devices", "the most to try", values.positive, required=True)
+    _add_training(add)
+    _add_search(add)
 
-    verify = command("verify", "train with a plan on local processes, beside plain PyTorch")
-    verify.add_argument("--plan", metavar="FILE", help="a saved plan; without it, one is made")
-    verify.add_argument("--steps", type=values.positive, default=1, metavar="N", help="default: 1")
-    _add_planning(verify, needs_cluster=False)
-    _add_search(verify, with_target=False)
+    add = _Options(command("verify", "train with a plan on local processes, beside plain PyTorch"))
+    add.file("--plan", "a saved plan; without it, one is made")
+    add.value("--steps", "default: 1", values.positive, default=1)
+    _add_planning(add, needs_cluster=False)
+    _add_search(add, with_target=False)
 
-    _add_report(bare_command("report", "show a plan, or compare two, in one HTML file"))
-    _add_plans(bare_command("plans", "list a server's plans"))
-
-    solve = commands.add_parser("solve", help="run a solver alone, on a problem from a file")
-    problems = solve.add_subparsers(dest="problem", metavar="PROBLEM", required=True)
-    chain = problems.add_parser(
-        "chain", help="the fastest checkpointing of a chain within a budget"
-    )
-    add = chain.add_argument
-    add("file", metavar="FILE", help="JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
-    add("--json", action="store_true", help="print the result as JSON")
-    strategies = problems.add_parser(
-        "strategies", help="a strategy for each node, within a memory limit"
-    )
-    add = strategies.add_argument
-    add("file", metavar="FILE", help="JSON in the IOPDDL contest's format, plain or gzipped")
-    add(
-        "--time-limit",
-        type=values.seconds,
-        default=60,
-        metavar="SECONDS",
-        help="then take the best so far; it includes reading the file (default: 60)",
-    )
-    add("--json", action="store_true", help="print the result as JSON")
-
+    summary = "show a plan, or compare two, in one HTML file"
+    _add_report(command("report", summary, takes_model=False))
+    _add_plans(command("plans", "list a server's plans", takes_model=False))
+    _add_solve(commands.add_parser("solve", help="run a solver alone, on a problem from a file"))
     commands.add_parser("serve", help="run a server; `serve --help` lists its flags")
     return parser
 
 
+def _add_solve(parser: argparse.ArgumentParser) -> None:
+    problem = parser.add_subparsers(dest="problem", metavar="PROBLEM", required=True).add_parser
+
+    add = _Options(problem("chain", help="the fastest checkpointing of a chain within a budget"))
+    add.file("file", "JSON with budget, ftime, btime, x, xbar, ftmp and btmp")
+    add.switch("--json", _JSON_HELP)
+
+    add = _Options(problem("strategies", help="a strategy for each node, within a memory limit"))
+    add.file("file", "JSON in the IOPDDL contest's format, plain or gzipped")
+    summary = "then take the best so far; it includes reading the file (default: 60)"
+    add.value("--time-limit", summary, values.seconds, default=60)
+    add.switch("--json", _JSON_HELP)
+
+
 def _add_report(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("plan", metavar="PLAN", help="a plan's file, or the first digits of a stored plan's id")
-    add("other", metavar="OTHER", nargs="?", help="a second plan: what differs is shown first")
-    add(
-        "-o",
-        "--output",
-        default="report.html",
-        metavar="FILE",
-        help="- is stdout (default: report.html)",
-    )
-    add("--curve", action="store_true", help="also plan for other budgets; it needs the graph")
-    _add_points(parser)
-    add("--time-limit", type=values.seconds, metavar="SECONDS", help="for each point of the curve")
+    add = _Options(parser)
+    add.value("plan", "a plan's file, or the first digits of a stored plan's id", metavar="PLAN")
+    add.value("other", "a second plan: what differs is shown first", metavar="OTHER", nargs="?")
+    add.file("-o --output", "- is stdout (default: report.html)", default="report.html")
+    add.switch("--curve", "also plan for other budgets; it needs the graph")
+    _add_points(add)
+    add.value("--time-limit", "for each point of the curve", values.seconds)
     _add_model(parser, "--model")
-    _add_common(parser)
+    _add_common(add)
 
 
-def _add_points(parser: argparse.ArgumentParser) -> None:
-    summary = "of the curve (default: 8)"
-    parser.add_argument("--points", type=values.points, default=8, metavar="N", help=summary)
+def _add_points(add: _Options) -> None:
+    add.value("--points", "of the curve (default: 8)", values.points, default=8)
 
 
 def _add_plans(parser: argparse.ArgumentParser) -> None:
-    _add_common(parser)
-    add = parser.add_argument
-    add("--graph", default="", metavar="FINGERPRINT", help="only those of this graph")
-    _add_label(parser, "only those with this label")
-    add("--limit", type=values.positive, default=50, metavar="N", help="the newest N (default: 50)")
+    _add_common(add := _Options(parser))
+    add.value("--graph", "only those of this graph", default="", metavar="FINGERPRINT")
+    add.repeated("--label", "only those with this label", values.label)
+    add.value("--limit", "the newest N (default: 50)", values.positive, default=50)
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
 
-    def action(name: str, summary: str) -> Callable[..., object]:
-        subparser = actions.add_parser(name, help=summary)
-        subparser.add_argument("id", metavar="ID", help="a plan's id, or its first digits")
-        _add_common(subparser, default=argparse.SUPPRESS)  # They may come before the action too.
-        return subparser.add_argument
+    def action(name: str, summary: str) -> _Options:
+        add = _Options(actions.add_parser(name, help=summary))
+        add.value("id", "a plan's id, or its first digits", metavar="ID")
+        _add_common(add, default=argparse.SUPPRESS)  # They may come before the action too.
+        return add
 
-    action("show", "show a plan, with its labels and runs")(
-        "-o", "--output", metavar="FILE", help="also save it for training"
-    )
+    add = action("show", "show a plan, with its labels and runs")
+    add.file("-o --output", "also save it for training")
     action("delete", "delete a plan")
-    note = action("report", "note how a plan did in a real run")
-    note("--run-id", required=True, metavar="NAME", help="such as the scheduler's job id")
-    note("--step-seconds", type=values.seconds, metavar="SECONDS", help="of a steady step")
-    note("--peak-bytes", type=values.size, metavar="SIZE", help="of the fullest device")
-    note("--out-of-memory", action="store_true", help="the run failed for lack of memory")
+    add = action("report", "note how a plan did in a real run")
+    add.value("--run-id", "such as the scheduler's job id", required=True, metavar="NAME")
+    add.value("--step-seconds", "of a steady step", values.seconds)
+    add.value("--peak-bytes", "of the fullest device", values.size)
+    add.switch("--out-of-memory", "the run failed for lack of memory")
 
 
-def _add_label(parser: argparse.ArgumentParser, summary: str) -> None:
-    parser.add_argument(
-        "--label",
-        type=values.label,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help=f"{summary}; may be repeated",
-    )
+def _add_training(add: _Options) -> None:
+    add.value("--memory-budget", "such as 72GiB (default: what fits the device)", metavar="SIZE")
+    add.value("--optimizer", "adamw (default), sgd or none", default="adamw")
+    add.value("--precision", "bf16-mixed (default: the model's own dtypes)")
+    add.switch("--per-micro-batch", "let batch statistics be taken over each micro-batch")
+    add.value("--time-limit", "or 2min; then the best plan so far", values.seconds)
+    add.repeated("--label", "keep the plan on the server under this label", values.label)
 
 
-def _add_training(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--memory-budget", metavar="SIZE", help="such as 72GiB (default: what fits the device)")
-    add("--optimizer", default="adamw", help="adamw (default), sgd or none")
-    add("--precision", help="bf16-mixed (default: the model's own dtypes)")
-    add(
-        "--per-micro-batch",
-        action="store_true",
-        help="let batch statistics be taken over each micro-batch",
-    )
-    add(
-        "--time-limit",
-        type=values.seconds,
-        metavar="SECONDS",
-        help="or 2min; then the best plan so far",
-    )
-    _add_label(parser, "keep the plan on the server under this label")
-
-
-def _add_search(parser: argparse.ArgumentParser, with_target: bool = True) -> None:
-    add = parser.add_argument
-    add(
-        "--micro-batches",
-        type=values.positive,
-        metavar="N",
-        help="parts of the batch (default: searched)",
-    )
+def _add_search(add: _Options, with_target: bool = True) -> None:
+    add.value("--micro-batches", "parts of the batch (default: searched)", values.positive)
     if with_target:
-        add("--target", help="only the layouts of torchtitan, megatron or deepspeed")
+        add.value("--target", "only the layouts of torchtitan, megatron or deepspeed")
 
 
-def _add_planning(parser: argparse.ArgumentParser, needs_cluster: bool) -> None:
-    add = parser.add_argument
-    add("--cluster", required=needs_cluster, help=_CLUSTER_HELP)
-    add(
-        "--mesh",
-        type=values.mesh,
-        help="axis sizes, outermost first, such as 8x8 (default: searched)",
+def _add_planning(add: _Options, needs_cluster: bool) -> None:
+    add.value("--cluster", _CLUSTER_HELP, required=needs_cluster)
+    add.value("--mesh", "axis sizes, outermost first, such as 8x8 (default: searched)", values.mesh)
+    _add_training(add)
+    add.value("--schedule", _SCHEDULE_HELP)
+    add.value("--host-memory", "of each node, for offload (default: no offload)", metavar="SIZE")
+    summary = (
+        "fix a choice: placement=S1R, storage=sharded|replicated, "
+        "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R"
     )
-    _add_training(parser)
-    add("--schedule", help=_SCHEDULE_HELP)
-    add("--host-memory", metavar="SIZE", help="of each node, for offload (default: no offload)")
-    add(
-        "--pin",
-        type=values.pin,
-        action="append",
-        default=[],
-        metavar="PATTERN:KEY=VALUE",
-        help="fix a choice: placement=S1R, storage=sharded|replicated, "
-        "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R; "
-        "may be repeated",
-    )
-    add("--measure", action="store_true", help="first run the plan's nodes on a device worker")
+    add.repeated("--pin", summary, values.pin)
+    add.switch("--measure", "first run the plan's nodes on a device worker")
 
 
 def _add_model(parser: argparse.ArgumentParser, name: str, nargs: str | None = None) -> None:
-    add = parser.add_argument_group("the model, as MODEL or --hf-config").add_argument
-    add(
-        name,
-        nargs=nargs,
-        metavar="MODEL",
-        help="a graph file, a stored graph's fingerprint, "
-        "or a module:function that returns (model, args, kwargs)",
+    add = _Options(parser.add_argument_group("the model, as MODEL or --hf-config"))
+    summary = (
+        "a graph file, a stored graph's fingerprint, "
+        "or a module:function that returns (model, args, kwargs)"
     )
-    add("--hf-config", metavar="PATH", help="a Hugging Face config.json, or its folder")
-    add("--batch", type=values.positive, metavar="N", help="sequences in the global batch")
-    add("--seq", type=values.positive, metavar="N", help="tokens in each sequence, such as 8k")
+    add.value(name, summary, nargs=nargs, metavar="MODEL")
+    add.value("--hf-config", "a Hugging Face config.json, or its folder", metavar="PATH")
+    add.value("--batch", "sequences in the global batch", values.positive)
+    add.value("--seq", "tokens in each sequence, such as 8k", values.positive)
 
 
-def _add_common(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    add = functools.partial(parser.add_argument, default=default)
-    add("--json", action="store_true", help="print the result as JSON")
-    add("--server", metavar="HOST:PORT", help="default: MESHPLAN_SERVER, or a private server")
+def _add_common(add: _Options, default: str | None = None) -> None:
+    add.switch("--json", _JSON_HELP, default=default)
+    summary = "default: MESHPLAN_SERVER, or a private server"
+    add.value("--server", summary, metavar="HOST:PORT", default=default)

@@ -20,6 +20,9 @@ from meshplan._render.text import printable
 from meshplan._service.client import Client
 from meshplan._service.operation import OnProgress
 
+_KEYWORDS = {"memory_budget", "optimizer", "precision", "per_micro_batch", "time_limit"}
+_KEYWORDS |= {"micro_batches", "target", "mesh", "schedule", "measure", "host_memory"}
+
 
 def make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:
     with Client(options.server) as client, progress_line("planning") as progress:
@@ -35,14 +38,8 @@ def plan(options: argparse.Namespace) -> None:
 def estimate(options: argparse.Namespace) -> None:
     graph = graph_or_fingerprint(options)
     with Client(options.server) as client, progress_line("estimating"):
-        plan = client.estimate(
-            graph,
-            options.cluster,
-            options.layout,
-            advise=not options.no_advice,
-            schedule=options.schedule,
-            **_training(options),
-        )
+        arguments = _arguments(options) | {"advise": not options.no_advice}
+        plan = client.estimate(graph, options.cluster, options.layout, **arguments)
     _put_out(options, plan)
 
 
@@ -53,15 +50,8 @@ def fit(options: argparse.Namespace) -> None:
         progress_line("planning"),
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
-        rows = client.fit(
-            graph,
-            options.device,
-            options.devices_per_node,
-            options.max_devices,
-            micro_batches=options.micro_batches,
-            target=options.target,
-            **_training(options),
-        )
+        sizes = options.devices_per_node, options.max_devices
+        rows = client.fit(graph, options.device, *sizes, **_arguments(options))
     for warning in caught:
         print(f"meshplan: {printable(str(warning.message))}", file=sys.stderr)
     if options.json:
@@ -70,10 +60,10 @@ def fit(options: argparse.Namespace) -> None:
         show(render_fit(rows))
 
 
-def _training(options: argparse.Namespace) -> dict[str, Any]:
-    """The options that all ways to plan have."""
-    names = ("memory_budget", "optimizer", "precision", "per_micro_batch", "time_limit")
-    return {name: getattr(options, name) for name in names} | {"labels": dict(options.label)}
+def _arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Those of the command's options that the client takes as keywords."""
+    given = {name: value for name, value in vars(options).items() if name in _KEYWORDS}
+    return given | {"labels": dict(options.label)}
 
 
 def _planner(
@@ -83,20 +73,8 @@ def _planner(
     pins: dict[str, dict[str, str | bool]] = {}
     for pattern, choices in options.pin:
         pins[pattern] = pins.pop(pattern, {}) | choices  # Later pins win, so it moves to the end.
-    return functools.partial(
-        client.plan,
-        graph,
-        options.cluster,
-        mesh=options.mesh,
-        micro_batches=options.micro_batches,
-        schedule=options.schedule,
-        pins=pins,
-        target=getattr(options, "target", None),
-        measure=options.measure,
-        host_memory=options.host_memory,
-        progress=progress,
-        **_training(options),
-    )
+    arguments = _arguments(options) | {"pins": pins, "progress": progress}
+    return functools.partial(client.plan, graph, options.cluster, **arguments)
 
 
 def _put_out(options: argparse.Namespace, plan: Plan) -> None:

@@ -12,11 +12,12 @@ from meshplan._cli.models import graph_or_fingerprint
 from meshplan._cli.output import progress_line
 from meshplan._cli.plans import has_server, whole_id
 from meshplan._errors import Infeasible, InvalidRequest
-from meshplan._formats import files
+from meshplan._formats.atomic_write import replacing
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
 from meshplan._render.text import printable
 from meshplan._service.client import Client
+from meshplan._service.requests import options_of
 from meshplan.v1 import plan_pb2
 
 
@@ -36,7 +37,7 @@ def report(options: argparse.Namespace) -> None:
     if options.output == "-":
         sys.stdout.buffer.write(page.encode())
         return
-    with files.replacing(output) as file:
+    with replacing(output) as file:
         file.write(page.encode())
     if options.json:
         print(json.dumps({"output": options.output, "plan_ids": [plan.id for plan in plans]}))
@@ -73,11 +74,10 @@ def _curve(
             client.plan,
             graph or plan.graph_fingerprint,
             plan.cluster,
-            optimizer=plan.optimizer,
-            precision=plan.precision if plan.HasField("precision") else None,
             target=plan.target or None,
             time_limit=options.time_limit,
             progress=progress,
+            **options_of(plan),
         )
         try:
             fastest = search(

@@ -24,6 +24,11 @@ def rank() -> int:
     return dist.get_rank() if has_peers() else 0
 
 
+def count() -> int:
+    """The number of ranks that really exist."""
+    return dist.get_world_size() if has_peers() else 1
+
+
 def host_group() -> dist.ProcessGroup | None:
     """One for CPU tensors, through which ranks agree without waiting for their GPUs."""
     is_default = not has_peers() or "cpu:" in dist.get_backend_config()
@@ -40,10 +45,9 @@ def from_rank(source: int, value: Value) -> Value:
 
 def from_all(value: Value) -> list[Value]:
     """The values that the ranks have given."""
-    if not has_peers():
-        return [value]
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value, host_group())
+    values = [value] * count()
+    if has_peers():
+        dist.all_gather_object(values, value, host_group())
     return values
 
 

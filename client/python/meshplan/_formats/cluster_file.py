@@ -44,14 +44,19 @@ def read(path: files.StrPath) -> cluster_pb2.Cluster:
     """Raises InvalidRequest, which names the line and the key, or OSError."""
     path = Path(path)
     try:
-        text = files.decode(path.read_bytes()).replace("\N{NO-BREAK SPACE}", " ")
+        # PyYAML's reader decodes UTF-8, or UTF-16 after a byte-order mark, and appends a NUL.
+        text = yaml.reader.Reader(data := path.read_bytes()).prefix(len(data)).rstrip("\0")
+        text = text.replace("\N{NO-BREAK SPACE}", " ")
         # But for its tabs, JSON is YAML. Nodes keep lines and repeated keys, and guess no types.
         root = yaml.compose(text.expandtabs(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.line if error.problem_mark else 0
         lines = "\n".join(text.splitlines()[max(index - 1, 0) : index + 1])[-120:]
         raise InvalidRequest(f"{path}, line {index + 1}: {error.problem}, in {lines!r}") from None
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+    except yaml.reader.ReaderError as error:
+        problem = f"{error.reason} at position {error.position}"
+        raise InvalidRequest(f"{path}: {problem}: save it as text in UTF-8") from None
+    except (ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{path}: {str(error).splitlines()[0]}") from None
     if not isinstance(root, yaml.MappingNode):
         raise InvalidRequest(f"{path} is no cluster: it needs device, nodes and devices_per_node")
@@ -69,7 +74,7 @@ class _Reader:
         self._fill(self._cluster, root, "")
         for link, node in self._runs.items():  # Last, since they may need `devices_per_node`.
             try:
-                text = files.decode((self._path.parent / node.value).read_bytes())
+                text = (self._path.parent / node.value).read_text("utf-8-sig")
                 measured = nccl_tests.link(text, link, self._cluster.devices_per_node)
             except (OSError, ValueError) as error:
                 reason = error.strerror if isinstance(error, OSError) else error

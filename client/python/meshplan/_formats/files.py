@@ -1,17 +1,15 @@
 """Graphs and plans as files: JSON if the name ends in ".json", and binary protobuf otherwise."""
 
-import contextlib
 import json
 import os
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf import json_format, unknown_fields
 from google.protobuf.message import DecodeError
 
 from meshplan._errors import InvalidRequest
+from meshplan._formats.atomic_write import replacing
 from meshplan.v1 import graph_pb2, plan_pb2
 
 FORMAT_VERSION = 2
@@ -54,44 +52,12 @@ def write(path: StrPath, message: graph_pb2.Graph | plan_pb2.Plan) -> None:
         file.write(data)
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete and on disk."""
-    if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-        with path.open("wb") as file:
-            yield file
-        return
-    target = path.resolve()
-    draft = target.with_name(f"{uuid.uuid4().hex}.partial")  # Several ranks may write one path.
+def parse_json(data: bytes) -> Any:
+    """Takes UTF-8 or UTF-16, with or without a byte-order mark. A ValueError names the fault."""
     try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(draft)):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        draft.unlink(missing_ok=True)
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # Not every folder can.
-        stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
-        os.fsync(folder)
-
-
-def decode(data: bytes) -> str:
-    """Reads UTF-8, -16 or -32, with or without a byte-order mark. A ValueError shows the fault."""
-    try:
-        return data.decode(json.detect_encoding(data))
+        return json.loads(data)
     except UnicodeDecodeError as error:
         raise ValueError(f"byte {error.start} is not {error.encoding}: save it as UTF-8") from None
-
-
-def parse_json(data: bytes) -> Any:
-    """A ValueError shows the fault."""
-    try:
-        return json.loads(decode(data))
     except json.JSONDecodeError as error:
         place, rest = f"line {error.lineno}, column {error.colno}", error.doc[error.pos :]
         found = repr(rest.splitlines()[0][:20]) if rest else "the file ends"

@@ -8,6 +8,11 @@ from meshplan.v1 import graph_pb2, program_pb2
 USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
 
 
+def all_nodes(graph: graph_pb2.Graph) -> list[graph_pb2.Node]:
+    """Its nodes, and those of their custom backward graphs."""
+    return [each for node in graph.nodes for each in (node, *node.backward.nodes)]
+
+
 def mesh_count(program: program_pb2.Program) -> int:
     return max(program.schedule.meshes, 1)
 

@@ -50,3 +50,13 @@ def check_type(what: str, tensor: torch.Tensor, planned: graph_pb2.TensorType) -
     expected = f"{planned.dtype}{list(planned.shape)}"
     if found != expected:
         raise InvalidRequest(f"{what} is {found}, but the plan is for {expected}")
+
+
+def can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def empty_as(like: torch.Tensor, device: torch.device | str | None = None) -> torch.Tensor:
+    """Like `torch.empty_like`, but it keeps any strides, and `like` may be of another fake mode."""
+    device = device or like.device
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)

@@ -44,15 +44,8 @@ def sum_by_module(
 
     Neighbouring layers are folded if their sums are equal, and `trait` is for each of their nodes.
     """
-    return _Summer(parameter_sizes, trait).module("", nodes, 0, depth)
 
-
-@dataclass(frozen=True)
-class _Summer:
-    parameter_sizes: Mapping[str, int]
-    trait: Callable[[analysis_pb2.MetaInfo], Hashable]
-
-    def module(self, name: str, nodes: Nodes, known: int, depth: int) -> Module:
+    def module(name: str, nodes: Nodes, known: int, depth: int) -> Module:
         """The first `known` characters of the nodes' paths lead to this module."""
         groups = _by_child(nodes, known)
         while len(groups) == 1 and "" not in groups:
@@ -60,30 +53,27 @@ class _Summer:
             name, known = f"{name}.{only}".lstrip("."), known + len(only) + 1
             groups = _by_child(nodes, known)
         children = [
-            self.module(child, members, known + len(child) + 1, depth - 1)
+            module(child, members, known + len(child) + 1, depth - 1)
             for child, members in groups.items()
             if child and depth > 0
         ]
         own = groups.get("", ()) if depth > 0 else nodes
-        return replace(
-            self.sums(name, nodes),
-            traits=tuple(map(self.trait, own)),
+        parameters = {parameter for node in nodes for parameter in node.parameters}
+        return Module(
+            name,
+            len(nodes),
+            sum(parameter_sizes.get(parameter, 0) for parameter in parameters),
+            sum(node.saved_size for node in nodes),
+            sum(node.fwd_flop for node in nodes),
+            sum(node.bwd_flop for node in nodes),
+            sum(node.fwd_time + node.bwd_time for node in nodes),
+            traits=tuple(map(trait, own)),
             children=tuple(_fold(children)),
             all_nodes=nodes,
             own_nodes=own,
         )
 
-    def sums(self, name: str, nodes: Nodes) -> Module:
-        parameters = {parameter for node in nodes for parameter in node.parameters}
-        return Module(
-            name,
-            len(nodes),
-            sum(self.parameter_sizes.get(parameter, 0) for parameter in parameters),
-            sum(node.saved_size for node in nodes),
-            sum(node.fwd_flop for node in nodes),
-            sum(node.bwd_flop for node in nodes),
-            sum(node.fwd_time + node.bwd_time for node in nodes),
-        )
+    return module("", nodes, 0, depth)
 
 
 def _by_child(nodes: Nodes, known: int) -> Mapping[str, Nodes]:

@@ -93,7 +93,7 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
     )
     _mark_passes(figure, [getattr(period, "pass") for period in periods])
     figure.update_yaxes(title_text=f"{unit} on one device", range=[0, 1.17 * top / scale])
-    return _json(figure)
+    return dict(figure.to_plotly_json())
 
 
 def memory_at_the_peak(plans: Plans) -> Chart:
@@ -135,7 +135,7 @@ def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
     figure.update_yaxes(
         title_text="mesh", autorange="reversed", dtick=-(-meshes // 16), showgrid=False
     )
-    return _json(figure)
+    return dict(figure.to_plotly_json())
 
 
 def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
@@ -182,7 +182,7 @@ def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
     smallest, fastest = min(p.peak_bytes for p in points), min(p.step_seconds for p in points)
     figure.update_xaxes(title_text=f"peak memory, {x_unit}", range=_around(smallest, peak, x_scale))
     figure.update_yaxes(title_text=f"step time, {y_unit}", range=_around(fastest, slowest, y_scale))
-    return _json(figure)
+    return dict(figure.to_plotly_json())
 
 
 def _bars(
@@ -210,7 +210,7 @@ def _bars(
     longest = max(value for parts in plans for value in parts.values()) or 1
     figure.update_xaxes(visible=False, range=[0, 1.4 * longest], fixedrange=True)
     figure.update_yaxes(autorange="reversed", showgrid=False, fixedrange=True)
-    return _json(figure)
+    return dict(figure.to_plotly_json())
 
 
 def _around(least: float, most: float, scale: float) -> list[float]:
@@ -275,7 +275,3 @@ def _figure(height: int, **layout: Any) -> go.Figure:
             **layout,
         }
     )
-
-
-def _json(figure: go.Figure) -> Chart:
-    return dict(figure.to_plotly_json())

@@ -19,7 +19,7 @@ from meshplan._runtime import allocator
 from meshplan._runtime.data.batch import BatchReader
 from meshplan._runtime.dispatch.dispatcher import Dispatcher
 from meshplan._runtime.dispatch.traces import Traces
-from meshplan._runtime.dispatch.variants import Variant, Variants
+from meshplan._runtime.dispatch.variants import Variants
 from meshplan._runtime.parameters import clipping, matching
 from meshplan._runtime.parameters.weights import Weights
 from meshplan._runtime.planned_model import PlannedModel
@@ -94,7 +94,7 @@ def take_over(
                 matching.check_separate(weights.held.values())
         mesh = Mesh(plan.proto.program, device)
         with failures.agreeing():
-            first = Variant(plan, Programs(plan.proto.program, mesh, trusted, compile))
+            variants = Variants(plan, lambda x: Programs(x, mesh, trusted, compile), weights, mesh)
             batch = BatchReader(model, plan.proto, mesh)
         needs_seed = not is_alone or any(held.tensor.is_meta for held in weights.held.values())
         drawn = Seed(_draw_seed(needs_seed) if seed is None else int(seed), seed is not None)
@@ -103,10 +103,7 @@ def take_over(
             loading.load(model, weights, mesh, source, drawn.value)
         if mesh.count > 1:
             clipping.extend_stock_norm(weights, device)
-        dispatcher = Dispatcher(
-            batch, traces, Variants(first, weights, mesh, trusted, compile), weights, mesh
-        )
-        return PlannedModel(model, plan, mesh, weights, batch, dispatcher, drawn)
+        return PlannedModel(model, plan, Dispatcher(batch, traces, variants, weights, mesh), drawn)
 
 
 def _draw_seed(is_needed: bool) -> int:

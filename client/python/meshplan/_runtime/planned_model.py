@@ -12,16 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from meshplan._distributed import failures
-from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.ranks import has_peers
 from meshplan._errors import require
 from meshplan._formats.files import StrPath
 from meshplan._formats.plan import Plan
-from meshplan._runtime.data.batch import BatchReader
 from meshplan._runtime.data.loader import Loader, Passes
 from meshplan._runtime.dispatch.dispatcher import Dispatcher
 from meshplan._runtime.parameters import clipping
-from meshplan._runtime.parameters.weights import Weights
 from meshplan._runtime.program.randomness import Seed, default_generator
 from meshplan._runtime.state import checkpoints, export
 
@@ -38,16 +35,8 @@ class PlannedModel:
         outputs: Those named at capture, from the latest step or evaluation.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        plan: Plan,
-        mesh: Mesh,
-        weights: Weights,
-        batch: BatchReader,
-        dispatcher: Dispatcher,
-        seed: Seed,
-    ) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, dispatcher: Dispatcher, seed: Seed) -> None:
+        batch, mesh, weights = dispatcher.batch, dispatcher.mesh, dispatcher.weights
         self.plan, self.data_rank, self.data_size = plan, batch.data_rank, batch.data_size
         self.outputs: dict[str, Tensor] = {}
         self._model, self._device, self._weights = model, mesh.device, weights

@@ -11,7 +11,8 @@ from meshplan._formats.analysis import Analysis, add_plan_fields
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan, received_plan
 from meshplan._service import requests
-from meshplan._service.connection import Connection, Credentials, Refused
+from meshplan._service.channel import Credentials
+from meshplan._service.connection import Connection, ServerFull
 from meshplan._service.operation import OnProgress, Operation
 from meshplan.v1 import catalog_pb2, layout_pb2, planner_pb2
 
@@ -55,8 +56,8 @@ class Client:
         the server has none. With a `plan` for this graph, they also say how it splits them, what
         they communicate and whether they are recomputed.
         """
-        request = requests.analyze_request(graph, device)
-        request.measure = bool(measure)
+        request = planner_pb2.AnalyzeRequest(**requests.graph_field(graph), measure=bool(measure))
+        request.device = requests.text("device", device)
         analysis = self._call(self._stub.Analyze, request).analysis
         if plan is not None:
             add_plan_fields(analysis, plan)
@@ -130,8 +131,8 @@ class Client:
         if progress is not None:
             try:
                 operation = self._start(request)
-            except Refused:
-                pass  # With a full store or an older server, a plain call still gets its plan.
+            except ServerFull:
+                pass  # An operation must be stored, but a plain call needs no room in the store.
             else:
                 try:
                     return operation.result(progress)
@@ -282,11 +283,9 @@ def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Res
         plan.cluster,
         mesh=[axis.size for axis in plan.program.mesh.axes],
         memory_budget=max(plan.memory_budget, plan.peak_bytes),  # An estimate may be over it.
-        optimizer=plan.optimizer,
-        precision=plan.precision if plan.HasField("precision") else None,
         micro_batches=plan.micro_batches or 1,
-        per_micro_batch=plan.per_micro_batch,
         schedule=plan.schedule,
+        **requests.options_of(plan),
     )
     request.residence.CopyFrom(residence)
     offloaded = plan.host_bytes * plan.cluster.devices_per_node  # Pins need no host_memory.

@@ -31,10 +31,9 @@ class Operation:
     def result(self, progress: OnProgress | None = None) -> Plan:
         """Waits, and returns or raises as `Client.plan` does. `progress` is given each change."""
         request = planner_pb2.WatchOperationRequest(name=self.name)
-        for update in self._connection.stream(self._connection.planner.WatchOperation, request):
-            if progress is not None:
-                progress(update.progress)
-        return self._plan_of(update.operation)
+        watch, report = self._connection.planner.WatchOperation, progress or (lambda _: None)
+        last = self._connection.watch(watch, request, lambda update: report(update.progress))
+        return self._plan_of(last.operation)
 
     def cancel(self) -> None:
         """Ends it unless it is done. The search goes on if others wait for the same plan."""

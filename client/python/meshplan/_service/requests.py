@@ -14,6 +14,7 @@ Cluster = files.StrPath | cluster_pb2.Cluster
 Precision = str | layout_pb2.Precision
 Pins = Mapping[str, Mapping[str, str | bool]]
 
+_PINS_EXAMPLE = 'pins={"*.mlp": {"keep": "input"}}'
 _STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
 _KEEP_MODES = {
     "all": plan_pb2.KEEP_MODE_ALL,
@@ -21,10 +22,6 @@ _KEEP_MODES = {
     "attention": plan_pb2.KEEP_MODE_ATTENTION,
     "input": plan_pb2.KEEP_MODE_INPUT,
 }
-
-
-def analyze_request(graph: Graph | str, device: str) -> planner_pb2.AnalyzeRequest:
-    return planner_pb2.AnalyzeRequest(**_graph_field(graph), device=text("device", device))
 
 
 def plan_request(
@@ -39,7 +36,7 @@ def plan_request(
     **shared: Any,
 ) -> planner_pb2.PlanRequest:
     request = planner_pb2.PlanRequest(
-        **_graph_field(graph),
+        **graph_field(graph),
         **_cluster_field("cluster", cluster),
         **_shared_fields(**shared),
         view=planner_pb2.PLAN_VIEW_FULL,
@@ -55,15 +52,24 @@ def plan_request(
     elif host_memory is not None:
         request.host_memory = str(int(_number("host_memory", host_memory, 1, 1e18)))
     if pins is not None:
-        request.pins.extend([_pin(*pin) for pin in _mapping("pins", pins).items()])
+        request.pins.extend([_pin(*pin) for pin in _mapping("pins", pins, _PINS_EXAMPLE).items()])
     return request
+
+
+def options_of(plan: plan_pb2.Plan) -> dict[str, Any]:
+    """The options that make another plan train the same model in the same way as this one."""
+    return {
+        "optimizer": plan.optimizer,
+        "precision": plan.precision if plan.HasField("precision") else None,
+        "per_micro_batch": plan.per_micro_batch,
+    }
 
 
 def fit_request(
     graph: Graph | str, device: Cluster, devices_per_node: int, max_devices: int, **shared: Any
 ) -> planner_pb2.FitRequest:
     return planner_pb2.FitRequest(
-        **_graph_field(graph),
+        **graph_field(graph),
         **_cluster_field("device", device),
         **_shared_fields(**shared),
         devices_per_node=_count("devices_per_node", devices_per_node),
@@ -74,13 +80,9 @@ def fit_request(
 def layout_message(layout: object) -> layout_pb2.StandardLayout:
     if isinstance(layout, layout_pb2.StandardLayout):
         return layout
-    if not isinstance(layout, Mapping):
-        raise InvalidRequest(
-            f'layout must be a mapping, as in {{"dp": 4, "tp": 2}}, not {layout!r}'
-        )
     message = layout_pb2.StandardLayout()
     known = message.DESCRIPTOR.fields_by_name
-    for key, value in layout.items():
+    for key, value in _mapping("layout", layout, '{"dp": 4, "tp": 2}').items():
         field = f"layout.{key}"
         if key not in known:
             raise InvalidRequest(f"{field} is unknown; {suggestion(str(key), known)}")
@@ -88,8 +90,7 @@ def layout_message(layout: object) -> layout_pb2.StandardLayout:
             continue
         default = getattr(message, key)
         if isinstance(default, bool):
-            if not isinstance(value, bool):
-                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
+            value = _flag(field, value)
         elif isinstance(default, str):
             value = text(field, str(value) if key == "reduce_dtype" else value)  # A torch.dtype.
         elif key in ("zero", "micro_batch") and value == 0:
@@ -116,12 +117,8 @@ def run_report(
 
 
 def labels_of(labels: Mapping[str, str] | None) -> dict[str, str]:
-    if not isinstance(labels, Mapping | None):
-        raise InvalidRequest(f'labels must be a mapping, as in {{"team": "a"}}, not {labels!r}')
-    return {
-        text("a label's name", name): text(f"the label {name!r}", value)
-        for name, value in (labels or {}).items()
-    }
+    given = _mapping("labels", {} if labels is None else labels, '{"team": "a"}')
+    return {text("a label's name", k): text(f"the label {k!r}", x) for k, x in given.items()}
 
 
 def text(field: str, value: object) -> str:
@@ -143,7 +140,7 @@ def is_fingerprint(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r"\s*[0-9a-fA-F]{64}\s*", value) is not None
 
 
-def _graph_field(graph: object) -> dict[str, Any]:
+def graph_field(graph: object) -> dict[str, Any]:
     return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": graph_proto(graph)}
 
 
@@ -204,17 +201,21 @@ def _count(field: str, value: Any) -> int:
     return int(value)
 
 
-def _mapping(field: str, value: object) -> Mapping[Any, Any]:
+def _mapping(field: str, value: object, example: str) -> Mapping[Any, Any]:
     if not isinstance(value, Mapping):
-        raise InvalidRequest(
-            f'{field} must be a mapping, as in pins={{"*.mlp": {{"keep": "input"}}}}, not {value!r}'
-        )
+        raise InvalidRequest(f"{field} must be a mapping, as in {example}, not {value!r}")
+    return value
+
+
+def _flag(field: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
     return value
 
 
 def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
     pin = planner_pb2.Pin(pattern=text("a pin's pattern", pattern))
-    for key, value in _mapping(f"pin {pattern!r}", choices).items():
+    for key, value in _mapping(f"pin {pattern!r}", choices, _PINS_EXAMPLE).items():
         field = f"pin {pattern!r}: {key}"
         if key in ("placement", "input", "queries"):
             setattr(pin, key, text(field, value))
@@ -224,9 +225,7 @@ def _pin(pattern: object, choices: object) -> planner_pb2.Pin:
                 raise InvalidRequest(f"{field} is {value!r}, but must be one of {', '.join(known)}")
             setattr(pin, key, known[value.lower()])
         elif key == "offload":
-            if not isinstance(value, bool):
-                raise InvalidRequest(f"{field} is {value!r}, but must be True or False")
-            pin.offload = value
+            pin.offload = _flag(field, value)
         else:
             raise InvalidRequest(
                 f"{field} is unknown; a pin has placement, storage, keep, offload, input "

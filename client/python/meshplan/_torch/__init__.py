@@ -4,5 +4,3 @@ tests/cuda/test_private_names.py looks up each of them, and so says which one a 
 """
 
 from torch.utils import _pytree as pytree
-
-__all__ = ["pytree"]

@@ -3,5 +3,3 @@
 from torch.distributed.checkpoint.filesystem import _StoragePrefix as StoragePrefix
 from torch.distributed.checkpoint.filesystem import _StorageWriterTransforms as WriterTransforms
 from torch.distributed.checkpoint.planner_helpers import _create_read_items as create_read_items
-
-__all__ = ["StoragePrefix", "WriterTransforms", "create_read_items"]

@@ -6,8 +6,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.device_mesh import DeviceMesh
 
-__all__ = ["FileStore", "PrefixStore", "all_gather", "reduce_scatter"]
-
 if hasattr(dist, "all_gather_single"):  # From 2.13.
     all_gather, reduce_scatter = dist.all_gather_single, dist.reduce_scatter_single
 else:

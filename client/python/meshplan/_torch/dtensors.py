@@ -11,8 +11,6 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 
 from meshplan._torch.operators import OpOverload
 
-__all__ = ["StridedShard"]
-
 Handler = Callable[[OpOverload, Sequence[Any], Mapping[str, Any]], Any]
 
 

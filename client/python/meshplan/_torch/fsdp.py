@@ -7,8 +7,6 @@ from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-__all__ = ["replicate"]
-
 _STREAMS: dict[torch.device, dict[str, torch.Stream]] = {}  # By FSDP2's name for each.
 
 

@@ -10,8 +10,6 @@ from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.utils import clip_grad
 
-__all__ = ["BatchNorm"]
-
 # The attributes of a module that have its parameters, buffers and children.
 PARAMETERS, BUFFERS, CHILDREN = MEMBERS = ("_parameters", "_buffers", "_modules")
 # The methods with which PyTorch's layers initialize their own tensors.

@@ -8,8 +8,6 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
-
 # Those that a plan may call, and that LibTorch 2.13 lacks. A graph describes each with a rule.
 NEWER_THAN_SERVER = frozenset(
     {"aten._upsample_inter_area2d", "aten.linalg_matrix_sqrth", "aten.linalg_polar"}

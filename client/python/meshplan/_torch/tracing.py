@@ -18,16 +18,6 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils import _python_dispatch
 
-__all__ = [
-    "DataDependentOutputException",
-    "DynamicOutputShapeException",
-    "FakeTensor",
-    "FakeTensorMode",
-    "Generator",
-    "active_fake_mode",
-    "unset_fake_temporarily",
-]
-
 # The targets of the nodes that record a change of mode.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 ENTER_AUTOCAST = torch.amp.autocast_mode._enter_autocast

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,38 +15,44 @@ from meshplan._capture.intercept import libraries
 from meshplan._capture.intercept.gradients import Site, Untraceable
 from meshplan._capture.tracing import diagnose, folding, markers
 from meshplan._capture.tracing.export import Exported
-from meshplan._capture.tracing.extra_inputs import Given
+from meshplan._capture.tracing.extra_inputs import Givens
 from meshplan._errors import InvalidRequest
-from meshplan._model.tensor_types import name_of, type_of
+from meshplan._model.tensor_types import can_have_gradient, name_of, type_of
 from meshplan._operators.own import OPAQUE_CALL, WITH_BACKWARD
 from meshplan.v1 import graph_pb2
 
 _aten = torch.ops.aten
 
 
+@dataclass(frozen=True)
+class Options:
+    """Those of `capture`, checked. `pads` are by the places of arguments."""
+
+    pads: Mapping[str, float]
+    outputs: Sequence[str]
+    loss_key: str
+    rules: Rules
+
+
 def convert(
-    model: nn.Module,
-    exported: Exported,
-    sites: Sequence[Site],
-    givens: Sequence[Given],
-    rules: Rules,
-    pads: Mapping[str, float],
-    device: torch.device,
+    model: nn.Module, exported: Exported, sites: Sequence[Site], givens: Givens, options: Options
 ) -> graph_pb2.Graph:
+    device = givens.device
     is_autocast = torch.is_autocast_enabled(device.type)  # The caller's, which export leaves out.
     autocast = name_of(torch.get_autocast_dtype(device.type)) if is_autocast else ""
-    writer = Writer(device.type, autocast, rules, libraries.keeps_float32(model))
+    writer = Writer(device.type, autocast, options.rules, libraries.keeps_float32(model))
     graph = exported.program.graph
-    values = dict(
-        zip(graph.find_nodes(op="placeholder"), _add_inputs(writer, exported, pads), strict=True)
-    )
+    inputs = _add_inputs(writer, exported, options.pads)
+    values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.find_nodes(op="call_function", target=markers.given):
-        name = givens[node.args[0]].name
+        name = givens.all[node.args[0]].name
         values[node] = writer.add_input(name, graph_pb2.INPUT_KIND_CONSTANT, node.meta["val"])
     forward = _Forward(writer, values, sites, graph)
     forward.add_all(forward.nodes)
     writer.graph.outputs.extend(forward.hooked(node).name for node in exported.results)
     writer.graph.torch_version, writer.graph.autocast = torch.__version__, autocast
+    writer.graph.output_names.extend(options.outputs)
+    writer.graph.loss_key = options.loss_key
     return writer.graph
 
 
@@ -185,7 +192,7 @@ class _Forward(_Pass):
             bool(self._hooks)
             and not self.writer.no_grad
             and node.target is not _aten.detach.default
-            and any(x.is_floating_point() or x.is_complex() for x in folding.tensors_of(node))
+            and any(map(can_have_gradient, folding.tensors_of(node)))
         )
         return fx.node.map_arg(
             (node.args, node.kwargs), self.hooked if has_gradient else self.values.__getitem__

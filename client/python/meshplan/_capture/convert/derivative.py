@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshplan._capture.tracing import diagnose, folding, markers
+from meshplan._model.tensor_types import can_have_gradient, empty_as
 from meshplan._torch.operators import decompositions, is_random
 from meshplan._torch.tracing import FakeTensorMode
 
@@ -56,7 +57,7 @@ def derive(call: fx.Node, no_grad: Collection[fx.Node]) -> tuple[fx.Graph, list[
             torch.enable_grad(),
             torch.autocast(folding.tensors_of(call)[0].device.type, enabled=False),
         ):
-            examples = [_example(node.meta["val"], node in inputs) for node in given]
+            examples = [empty_as(x.meta["val"]).requires_grad_(x in inputs) for x in given]
             graph: fx.Graph = make_fx(gradients, _decompositions())(*examples).graph
     except Exception as error:
         raise diagnose.refusal(f"its gradient cannot be traced: {error}", call) from error
@@ -81,7 +82,7 @@ def _path(
     after: dict[fx.Node, None] = {}
     for node in nodes:
         passes = node not in no_grad and node.target is not _aten.detach.default
-        is_real = any(x.is_floating_point() or x.is_complex() for x in folding.tensors_of(node))
+        is_real = any(map(can_have_gradient, folding.tensors_of(node)))
         if passes and is_real and any(x in after or x in inputs for x in node.all_input_nodes):
             after[node] = None
     needed = set(outputs)
@@ -104,11 +105,6 @@ def _path(
             )
             raise diagnose.refusal(reason, node)
     return path
-
-
-def _example(like: Tensor, requires_grad: bool) -> Tensor:
-    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-    return tensor.requires_grad_(requires_grad)
 
 
 def _check_repeatable(node: fx.Node, call: fx.Node) -> None:

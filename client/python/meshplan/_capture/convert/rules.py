@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from meshplan._capture.tracing import diagnose
 from meshplan._errors import InvalidRequest, require_type
 from meshplan._formats.op_rule import OpRule
-from meshplan._model.tensor_types import type_of
+from meshplan._model.tensor_types import can_have_gradient, empty_as, type_of
 from meshplan._operators import own
 from meshplan._operators.names import operator_name
 from meshplan._torch import pytree
@@ -63,11 +63,8 @@ def _observe(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:
     saved: list[Tensor] = []
 
     def stand_in(like: Tensor) -> Tensor:
-        tensor = torch.empty_strided(
-            like.shape, like.stride(), dtype=like.dtype, device=like.device
-        )
-        operands.append(tensor.requires_grad_(like.is_floating_point() or like.is_complex()))
-        return tensor
+        operands.append(empty_as(like).requires_grad_(can_have_gradient(like)))
+        return operands[-1]
 
     def pack(tensor: Tensor) -> Tensor:
         saved.append(tensor.detach())

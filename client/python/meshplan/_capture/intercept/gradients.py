@@ -15,13 +15,14 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd.function import Function, FunctionCtx
-from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from meshplan._capture.intercept import opaque
 from meshplan._capture.python_state.snapshots import Snapshot
 from meshplan._capture.tracing import folding, markers
 from meshplan._capture.tracing.diagnose import Uncapturable
+from meshplan._capture.tracing.function_mode import FunctionMode
+from meshplan._model.tensor_types import can_have_gradient
 from meshplan._torch.functions import replacing_apply
 
 _GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
@@ -55,7 +56,7 @@ class Site:
     reached: list[int] = field(default_factory=list)
 
 
-class Gradients(TorchFunctionMode):
+class Gradients(FunctionMode):
     def __init__(self, opaque_keys: Collection[Hashable], device: torch.device) -> None:
         super().__init__()
         self.sites: list[Site] = []
@@ -100,20 +101,14 @@ class Gradients(TorchFunctionMode):
         finally:
             torch.set_autocast_enabled(self._device.type, was_autocast)
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func is Tensor.register_hook:
-            return self._hook(*args, **(kwargs or {}))
+            return self._hook(*args, **kwargs)
         if func is torch.autograd.grad:
-            return _grad(*args, **(kwargs or {}))
+            return _grad(*args, **kwargs)
         if func in (Tensor.backward, torch.autograd.backward):
             raise Uncapturable("forward calls backward. Return the sum of the losses instead")
-        result = func(*args, **(kwargs or {}))
+        result = func(*args, **kwargs)
         return _Unhookable(result) if func == _GET_GRAD_FN and result is not None else result
 
     def _apply(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -225,7 +220,7 @@ class _Context(FunctionCtx):
         self.dirty = True
 
     def differentiates(self, result: Any) -> bool:
-        is_real = isinstance(result, Tensor) and (result.is_floating_point() or result.is_complex())
+        is_real = isinstance(result, Tensor) and can_have_gradient(result)
         return is_real and all(result is not each for each in self.non_differentiable)
 
 

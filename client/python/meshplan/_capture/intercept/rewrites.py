@@ -2,18 +2,18 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from meshplan._capture.intercept import opaque
 from meshplan._capture.tracing import markers
 from meshplan._capture.tracing.diagnose import Uncapturable
+from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._errors import some_of
 from meshplan._torch import pytree, tracing
 from meshplan._torch.tensors import tensors_in
@@ -34,7 +34,7 @@ class _Generator(torch.Generator):
         return super().seed()
 
 
-class Rewrites(TorchFunctionMode):
+class Rewrites(FunctionMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._trained = {id(x): x.requires_grad for x in model.parameters()}
@@ -61,14 +61,7 @@ class Rewrites(TorchFunctionMode):
                 f"forward leaves {some_of(sorted(self._frozen))} frozen. Do that before the step"
             )
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = dict(kwargs or {})
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in (Tensor.requires_grad_, _SET_REQUIRES_GRAD) and id(args[0]) in self._trained:
             return self._switch(args[0], *args[1:], **kwargs)
         if func == _GET_GRAD and id(args[0]) in self._names:

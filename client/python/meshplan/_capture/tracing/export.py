@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from meshplan._capture.tracing import diagnose
 from meshplan._model.arguments import leaves, map_leaves
+from meshplan._model.tensor_types import empty_as
 from meshplan._model.tensors import Held, held_tensors
 from meshplan._torch.modules import without_buffer_hooks
 from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
@@ -68,8 +69,8 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
 
     def stand_in(tensor: Tensor, like: Tensor | None = None) -> Tensor:
         like = tensor if like is None or like.shape != tensor.shape else like
-        meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
-        fake = FakeTensor(mode, meta, example.device).requires_grad_(tensor.requires_grad)
+        fake = FakeTensor(mode, empty_as(like, "meta"), example.device)
+        fake.requires_grad_(tensor.requires_grad)
         return nn.Parameter(fake, fake.requires_grad) if isinstance(tensor, nn.Parameter) else fake
 
     count = 0

@@ -1,15 +1,15 @@
 """Inputs that a trace adds to its graph: changing numbers, and room for tensors that it keeps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from meshplan._capture.python_state.numbers import Formula, Number, settled
 from meshplan._capture.tracing import markers
+from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._torch import pytree
 
 GIVEN = "given "  # With a number, the name of such an input.
@@ -34,30 +34,23 @@ class Given:
     formula: Formula | None
 
 
-class Givens(TorchFunctionMode):
+class Givens(FunctionMode):
     """While it is active, a `Number` reaches an operator as an input of the graph, if it can."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.all: list[Given] = []
-        self._device = device
+        self.device = device
 
     def add(
         self, shape: Sequence[int], dtype: torch.dtype, formula: Formula | None = None
     ) -> Tensor:
         index = len(self.all)
         self.all.append(Given(f"{GIVEN}{index}", tuple(shape), dtype, formula))
-        tensor: Tensor = markers.given(index, shape, dtype, self._device)
+        tensor: Tensor = markers.given(index, shape, dtype, self.device)
         return tensor
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = dict(kwargs or {})
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         numbers = [x for x in pytree.tree_leaves((args, kwargs)) if type(x) is Number]
         if not numbers:
             return func(*args, **kwargs)
@@ -89,7 +82,7 @@ class Givens(TorchFunctionMode):
         def as_tensor(x: Any) -> Any:
             if type(x) is Number:
                 return self.add((), wide, x.formula)
-            return torch.full((), x, dtype=wide, device=self._device) if is_scalar(x) else x
+            return torch.full((), x, dtype=wide, device=self.device) if is_scalar(x) else x
 
         result = func(*map(as_tensor, args), **{key: as_tensor(x) for key, x in kwargs.items()})
         is_widened = (

@@ -6,18 +6,18 @@ positions made by `arange` are packed, whether `rand([])` is below a layer drop 
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
-from torch.overrides import TorchFunctionMode
 
 from meshplan._capture.python_state.numbers import Condition, Formula
 from meshplan._capture.python_state.random_draws import Draws
 from meshplan._capture.tracing import diagnose, markers
 from meshplan._capture.tracing.extra_inputs import Given, Givens
+from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._torch.operators import OpOverload, is_random, named_arguments, schema
 from meshplan._torch.tensors import storage_id, tensors_in
 from meshplan._torch.tracing import outside_trace
@@ -39,7 +39,7 @@ class BranchOnRand(BaseException):
     """Starts the trace again, with `draws`. No model's `except` may stop it."""
 
 
-class Folding(TorchFunctionMode):
+class Folding(FunctionMode):
     """While a model is traced, computes such a tensor for real when Python reads it.
 
     If it depends on a number that each step makes anew, what Python reads joins the `conditions`.
@@ -50,14 +50,8 @@ class Folding(TorchFunctionMode):
         super().__init__()
         self._givens, self._conditions, self._draws = givens, conditions, draws
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        call = functools.partial(func, *args, **(kwargs or {}))
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        call = functools.partial(func, *args, **kwargs)
         if func is torch.rand and (drawn := self._draw(call)) is not None:
             return drawn
         if func not in _READS or not (history := _History(args[0], self._givens.all)).steps:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental import proxy_tensor
 
+from meshplan._model.tensor_types import can_have_gradient
+
 NAMESPACE = "meshplan_capture"
 
 _library = torch.library.Library(NAMESPACE, "DEF")
@@ -25,7 +27,7 @@ def _marker(function: Any) -> Any:
 def _like(tensor: Tensor, sources: Sequence[Tensor]) -> Tensor:
     """A new tensor, which needs a gradient if one of `sources` does."""
     result = tensor.detach().clone()
-    if result.is_floating_point() or result.is_complex():
+    if can_have_gradient(result):
         for source in (each for each in sources if each.requires_grad):
             result = result + source.sum().real.to(result.dtype)
     return result

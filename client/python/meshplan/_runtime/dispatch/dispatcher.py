@@ -35,16 +35,16 @@ class Dispatcher:
     def __init__(
         self, batch: BatchReader, traces: Traces, variants: Variants, weights: Weights, mesh: Mesh
     ) -> None:
-        self._batch, self._traces, self._variants = batch, traces, variants
-        self._weights, self._mesh = weights, mesh
+        self.batch, self._traces, self._variants = batch, traces, variants
+        self.weights, self.mesh = weights, mesh
         self._samples = Samples()
         self._draws = False  # The model draws random numbers in Python.
 
     def follow_model(self) -> None:
         """Takes over the tensors that the user has put in the model since the last call."""
         with self._samples.agreeing(is_last=True) as claims:
-            claims[_OTHER_TENSORS] = self._weights.changes()
-        self._weights.follow()
+            claims[_OTHER_TENSORS] = self.weights.changes()
+        self.weights.follow()
 
     def run(
         self,
@@ -61,14 +61,14 @@ class Dispatcher:
                 agreed = self._agree(args, kwargs, trains, is_local)
         found, batch, givens = agreed
         if self._traces.has_looked:
-            self._weights.follow()
+            self.weights.follow()
         plan, executor = self._variants.get(found, self._traces.planned, trains)
         if self._traces.has_looked and trains:
-            self._weights.note_trained()
+            self.weights.note_trained()
         self._traces.has_looked = False
-        inputs = self._batch.complete(batch, is_local, plan.proto.program) | givens
+        inputs = self.batch.complete(batch, is_local, plan.proto.program) | givens
         if trains:
-            with hooks.deferring(hooks.hooked(self._weights.stored), self._mesh):
+            with hooks.deferring(hooks.hooked(self.weights.stored), self.mesh):
                 result = executor.train(inputs, key, found.trace.calls)
         else:
             result = executor.evaluate(inputs, key, found.trace.calls)
@@ -83,9 +83,9 @@ class Dispatcher:
         None if the model turns out to draw: the ranks then try again, with the same generators.
         """
         with self._samples.agreeing() as claims:
-            batch, shared = self._batch.read(args, kwargs, is_local)
-            call = functools.partial(self._batch.as_captured, args, kwargs)
-            found = self._traces.find(call, trains, self._mesh.device, may_draw=self._draws)
+            batch, shared = self.batch.read(args, kwargs, is_local)
+            call = functools.partial(self.batch.as_captured, args, kwargs)
+            found = self._traces.find(call, trains, self.mesh.device, may_draw=self._draws)
             if found is None:
                 self._draws = claims[_OTHER_MODELS] = True
                 return None
@@ -94,17 +94,17 @@ class Dispatcher:
             claims["the ranks called different methods"] = trains, is_local
             claims |= {
                 _OTHER_MODELS: (found.digest, numbers),
-                _OTHER_TENSORS: self._weights.changes() if self._traces.has_looked else [],
+                _OTHER_TENSORS: self.weights.changes() if self._traces.has_looked else [],
             }
             self._samples.take(shared, is_local)
-            if self._mesh.count == 1:
-                names = [x.held.names[0] for x in hooks.hooked(self._weights.stored)]
+            if self.mesh.count == 1:
+                names = [x.held.names[0] for x in hooks.hooked(self.weights.stored)]
                 claims[
                     "the ranks have hooks on different parameters: register each on every rank"
                 ] = names
         givens = {
             each.name: torch.full(
-                each.shape, number or 0, dtype=each.dtype, device=self._mesh.device
+                each.shape, number or 0, dtype=each.dtype, device=self.mesh.device
             )
             for each, number in zip(found.trace.givens, numbers, strict=True)
         }

@@ -14,10 +14,11 @@ from torch import nn
 
 from meshplan._capture import identity
 from meshplan._capture.capture import set_evaluation
+from meshplan._capture.convert.converter import Options
 from meshplan._capture.convert.rules import Rule, Rules
 from meshplan._capture.python_state.guards import Guards
 from meshplan._capture.python_state.random_draws import Generators
-from meshplan._capture.tracer import Options, Trace, Tracer
+from meshplan._capture.tracer import Trace, Tracer
 from meshplan._capture.tracing.export import Example, device_of
 from meshplan._errors import InvalidRequest
 from meshplan._formats.op_rule import OpRule

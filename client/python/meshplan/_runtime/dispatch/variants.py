@@ -1,6 +1,6 @@
 """A program for each graph that the model has had, all on one residence of its parameters."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from meshplan._capture import identity
@@ -13,7 +13,9 @@ from meshplan._runtime.dispatch.traces import MAX_VARIANTS, MatchedTrace
 from meshplan._runtime.parameters.weights import Weights
 from meshplan._runtime.program import validate
 from meshplan._runtime.step.executor import Executor, Programs
-from meshplan.v1 import graph_pb2, planner_pb2
+from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
+
+Build = Callable[[program_pb2.Program], Programs]  # It checks the nodes, and makes code of them.
 
 
 @dataclass
@@ -26,16 +28,9 @@ class Variant:
 class Variants:
     """Every rank makes the same calls."""
 
-    def __init__(
-        self,
-        first: Variant,
-        weights: Weights,
-        mesh: Mesh,
-        custom_ops: Collection[str],
-        compile: bool,
-    ) -> None:
-        self._first, self._weights, self._mesh = first, weights, mesh
-        self._custom_ops, self._compile = custom_ops, compile
+    def __init__(self, first: Plan, build: Build, weights: Weights, mesh: Mesh) -> None:
+        self._first = Variant(first, build(first.proto.program))
+        self._build, self._weights, self._mesh = build, weights, mesh
         self._planned: dict[bool, bytes] = {}  # The digests of what the first trains and evaluates.
         self._later: dict[bytes, Variant] = {}  # The one that was used last comes last.
 
@@ -93,7 +88,7 @@ class Variants:
             )
         self._mesh.prepare(plan.proto.program)
         with failures.agreeing():
-            programs = Programs(plan.proto.program, self._mesh, self._custom_ops, self._compile)
+            programs = self._build(plan.proto.program)
         return Variant(plan, programs)
 
 

@@ -1,6 +1,6 @@
 """Checks a plan by itself, before anything is built from it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -22,8 +22,7 @@ def check_plan(plan: plan_pb2.Plan) -> None:
     for each in (program, program.evaluation):
         for version in (each.format_version, *(graph.format_version for graph in each.graphs)):
             files.check_version(version, "the plan's program")
-    for feature in _unsupported(program):
-        raise InvalidRequest(f"the plan uses {feature}, which this meshplan cannot run")
+    _check_supported(program)
 
     sizes = [axis.size for axis in program.mesh.axes]
     require(all(size > 0 for size in sizes), f"program.mesh: its sizes {sizes} must be positive")
@@ -50,18 +49,15 @@ def spans(stage: program_pb2.Stage) -> list[tuple[int, int, bool]]:
     return sorted(found, key=lambda span: (span[0], -span[1]))
 
 
-def _unsupported(program: program_pb2.Program) -> Iterator[str]:
+def _check_supported(program: program_pb2.Program) -> None:
     known = program_pb2.Program()
     known.CopyFrom(program)
     known.DiscardUnknownFields()
     graphs = [*program.graphs, *program.evaluation.graphs]
-    nodes = [node for graph in graphs for node in graph.nodes]
-    nodes += [inner for node in nodes for inner in node.backward.nodes]
-    features = {
-        "fields of a newer format": known.ByteSize() != program.ByteSize(),
-        "a collective on several axes": any(len(node.collective.axes) > 1 for node in nodes),
-    }
-    return (feature for feature, used in features.items() if used)
+    nodes = [node for graph in graphs for node in structure.all_nodes(graph)]
+    refusal = "the plan uses {}, which this meshplan cannot run".format
+    require(known.ByteSize() == program.ByteSize(), refusal("fields of a newer format"))
+    require(all(len(x.collective.axes) < 2 for x in nodes), refusal("a collective on several axes"))
 
 
 def _check_parameters(program: program_pb2.Program, sizes: Sequence[int]) -> None:

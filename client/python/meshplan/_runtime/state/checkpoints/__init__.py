@@ -76,7 +76,7 @@ def load(
                 return None
             raise FileNotFoundError(f"there is no checkpoint in {path}")
         require("progress" in metadata.state_dict_metadata, f"meshplan did not save {path}")
-        checksums.check_share(path, metadata, ranks.rank(), storage.rank_count())
+        checksums.check_share(path, metadata, ranks.rank(), ranks.count())
     with failures.agreeing(), within(f"the checkpoint in {path}"):
         saved = storage.Saved(path, metadata)
         for part in own:

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.filesystem import DEFAULT_SUFFIX
 from torch.distributed.checkpoint.metadata import Metadata
 
 from meshplan._errors import require, some_of
+from meshplan._formats.atomic_write import sync_folder
 from meshplan._runtime.state.checkpoints import checksums
 
 _METADATA_FILE = ".metadata"
@@ -60,9 +61,7 @@ def commit(folder: Path, metadata: Metadata) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(folder / _METADATA_FILE)
-    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:  # Not every folder can.
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        os.fsync(descriptor)
+    sync_folder(folder)
 
 
 def delete_data(folder: Path, save: str) -> None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import filesystem, metadata, planner, planner_helpers
 from torch.distributed.checkpoint.api import CheckpointException
@@ -33,10 +32,6 @@ from meshplan._runtime.state.pretrained import staging
 from meshplan._torch.checkpoint import StoragePrefix, WriterTransforms, create_read_items
 
 Entries = Iterator[tuple[str, Any]]  # What a rank writes, by key.
-
-
-def rank_count() -> int:
-    return dist.get_world_size() if has_peers() else 1
 
 
 def write(folder: Path, entries: Mapping[str, Any], replaced: Metadata | None) -> str:

@@ -2,14 +2,14 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshplan._errors import InvalidRequest, some_of
+from meshplan._errors import InvalidRequest, require, some_of
 from meshplan._model.slices import TensorSlices
 from meshplan._model.state_dicts import stored_names, with_extra_state
 from meshplan._model.tensor_types import name_of
@@ -17,7 +17,7 @@ from meshplan._model.tensors import Held
 from meshplan._runtime.state.pretrained import conversions
 from meshplan._runtime.state.pretrained.adapters import Adapters
 from meshplan._runtime.state.pretrained.conversions import Recipe
-from meshplan._runtime.state.pretrained.safetensors_files import Folder
+from meshplan._runtime.state.pretrained.safetensors_files import LazyTensors, open_tensors
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
@@ -79,9 +79,7 @@ class Given:
         except RuntimeError as error:
             raise InvalidRequest(f"the parts of {name!r} do not fit together: {error}") from None
         # A quantized tensor would need its scales.
-        if value.shape != tensor.shape or _is_integral_or_quantized(
-            value.dtype
-        ) != _is_integral_or_quantized(tensor.dtype):
+        if value.shape != tensor.shape or _is_discrete(value.dtype) != _is_discrete(tensor.dtype):
             raise InvalidRequest(
                 f"{name!r} is {name_of(value.dtype)}{list(value.shape)} there, "
                 f"but {name_of(tensor.dtype)}{list(tensor.shape)} in the model"
@@ -89,38 +87,23 @@ class Given:
         return value
 
 
-def _is_integral_or_quantized(dtype: torch.dtype) -> bool:
+def _is_discrete(dtype: torch.dtype) -> bool:
+    """Whether it is an integer type, or a quantized one such as float8."""
     return not dtype.is_floating_point or dtype.itemsize == 1
 
 
 def _open(source: object) -> Mapping[str, Tensor]:
     if isinstance(source, str | os.PathLike):
-        return Folder(Path(source))
+        return open_tensors(Path(source))
     if not isinstance(source, Mapping):
         raise InvalidRequest(f"they must be a folder or a mapping, not a {type(source).__name__}")
-    return _Checked(source)
+    for key in source:
+        require(isinstance(key, str), f"the key {key!r} is no name")
 
-
-class _Checked(Mapping[str, Tensor]):
-    """A caller's mapping, which may make each value only when it is asked for."""
-
-    def __init__(self, source: Mapping[str, object]) -> None:
-        self._source, self._keys = source, set(source)
-        for key in self._keys:
-            if not isinstance(key, str):
-                raise InvalidRequest(f"the key {key!r} is no name")
-
-    def __getitem__(self, key: str) -> Tensor:
-        value = self._source[key]
+    def read(key: str) -> Tensor:  # The mapping may make each value only when it is asked for.
+        value = source[key]
         if not isinstance(value, Tensor) or isinstance(value, DTensor) or value.is_meta:
             raise InvalidRequest(f"{key!r} must be a plain tensor with values")
         return value
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
+    return LazyTensors(set(source), read)

@@ -8,7 +8,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -56,42 +56,46 @@ class _Entry:
     end: int
 
 
-class Folder(Mapping[str, Tensor]):
-    """The tensors of a folder or a file. Only the elements that are used are read from disk."""
+@dataclass(frozen=True, eq=False)
+class LazyTensors(Mapping[str, Tensor]):
+    """Tensors by name, each of which is read only when it is asked for."""
 
-    def __init__(self, path: Path) -> None:
-        self._entries: dict[str, _Entry] = {}
-        for file in _files(path):
-            for key, entry in _read_header(file).items():
-                if (other := self._entries.setdefault(key, entry)) is not entry:
-                    raise InvalidRequest(f"{key!r} is in both {other.file} and {file}")
+    names: Collection[str]
+    read: Callable[[str], Tensor]
 
     def __getitem__(self, key: str) -> Tensor:
-        entry = self._entries[key]
-        if entry.begin == entry.end:
-            return torch.empty(entry.shape, dtype=entry.dtype)
-        skipped = entry.begin % mmap.ALLOCATIONGRANULARITY
-        start = entry.begin - skipped
-        with entry.file.open("rb") as file:
-            data = mmap.mmap(
-                file.fileno(), entry.end - start, access=mmap.ACCESS_COPY, offset=start
-            )
-        raw = torch.frombuffer(data, dtype=torch.uint8, offset=skipped)
-        # Old files are not aligned.
-        return (
-            (raw.clone() if skipped % entry.dtype.itemsize else raw)
-            .view(entry.dtype)
-            .view(entry.shape)
-        )
+        return self.read(key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._entries
+        return key in self.names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.names)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.names)
+
+
+def open_tensors(path: Path) -> LazyTensors:
+    """The tensors of a folder or a file. Only the elements that are used are read from disk."""
+    entries: dict[str, _Entry] = {}
+    for file in _files(path):
+        for key, entry in _read_header(file).items():
+            if (other := entries.setdefault(key, entry)) is not entry:
+                raise InvalidRequest(f"{key!r} is in both {other.file} and {file}")
+    return LazyTensors(entries, lambda key: _map_tensor(entries[key]))
+
+
+def _map_tensor(entry: _Entry) -> Tensor:
+    if entry.begin == entry.end:
+        return torch.empty(entry.shape, dtype=entry.dtype)
+    skipped = entry.begin % mmap.ALLOCATIONGRANULARITY
+    start = entry.begin - skipped
+    with entry.file.open("rb") as file:
+        data = mmap.mmap(file.fileno(), entry.end - start, access=mmap.ACCESS_COPY, offset=start)
+    raw = torch.frombuffer(data, dtype=torch.uint8, offset=skipped)
+    aligned = raw.clone() if skipped % entry.dtype.itemsize else raw  # Old files are not aligned.
+    return aligned.view(entry.dtype).view(entry.shape)
 
 
 def _files(path: Path) -> list[Path]:
