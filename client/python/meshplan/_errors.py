@@ -1,4 +1,4 @@
-"""The errors that a caller can act on, and how they are raised and worded."""
+"""The exceptions that callers can catch, and helpers that word their messages."""
 
 import contextlib
 import difflib
@@ -42,6 +42,7 @@ class Infeasible(Exception):
 
 
 def require(condition: object, problem: str) -> None:
+    """Raises InvalidRequest with the message `problem` unless the condition holds."""
     if not condition:
         raise InvalidRequest(problem)
 

@@ -1,4 +1,4 @@
-"""Turns a model and an example batch into a graph."""
+"""`meshplan.capture`: checks its arguments, and traces the model in training and in eval mode."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -59,7 +59,7 @@ def record(
     rules: Mapping[Any, Rule] | None,
     is_for_steps: bool,
 ) -> Graph:
-    """`capture`, which if it `is_for_steps` also refuses what the first step would."""
+    """Does the work of `capture`. With `is_for_steps` it also refuses what a first step would."""
     kwargs = {} if kwargs is None else kwargs
     require_type("model", model, nn.Module, "a torch.nn.Module")
     require_type("args", args, tuple | list, "a tuple such as (x,)")

@@ -1,4 +1,4 @@
-"""Tells whether two graphs compute the same."""
+"""Hashes and compares graphs, to tell whether a new trace computes what a plan was made for."""
 
 import hashlib
 import itertools
@@ -8,7 +8,7 @@ from meshplan.v1 import graph_pb2
 
 
 def digest(graph: graph_pb2.Graph) -> bytes:
-    """Without its evaluation, the order of its inputs, and the rules, which are only estimates."""
+    """A hash of what it computes. Its evaluation, rules and order of inputs do not count."""
     own = _canonical(graph)
     own.ClearField("evaluation")
     own.inputs.sort(key=lambda value: value.name)
@@ -19,7 +19,7 @@ def digest(graph: graph_pb2.Graph) -> bytes:
 
 
 def fingerprint_in_format_1(graph: graph_pb2.Graph) -> str:
-    """All that a plan of that format knows of its graph."""
+    """The hash by which a plan of format 1 names its graph. Such a plan has no copy of it."""
     own = _canonical(graph)
     for each in (own, own.evaluation) if own.HasField("evaluation") else (own,):
         each.ClearField("autocast")

@@ -1,4 +1,4 @@
-"""Checks the values with which smaller batches are filled up."""
+"""Checks `capture`'s `pad`: the values that fill a smaller batch up to the captured shape."""
 
 import math
 import numbers

@@ -1,4 +1,9 @@
-"""Traces a model: its graph, and all else that a step needs to stand for a call of it."""
+"""Traces a model, giving its graph and all else that a step needs to replace a call of it.
+
+One call of `Tracer.trace` may run the model several times. A run can show that a Python number
+changes between steps, or that a backward cannot be traced, and the next run then allows for that.
+The model and Python's state are left as they were.
+"""
 
 import contextlib
 import dataclasses
@@ -19,7 +24,7 @@ from meshplan._capture.python_state.random_draws import Draws
 from meshplan._capture.python_state.snapshots import Kind
 from meshplan._capture.tracing import folding, results
 from meshplan._capture.tracing.export import Example, export
-from meshplan._capture.tracing.extra_inputs import Given, Givens
+from meshplan._capture.tracing.extra_inputs import ExtraInput, ExtraInputs
 from meshplan._errors import InvalidRequest
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import graph_pb2
@@ -27,27 +32,30 @@ from meshplan.v1 import graph_pb2
 
 @dataclass(frozen=True)
 class Trace:
-    """While `guards` hold after `draws` are made, `graph` is what a call of the model computes.
+    """A graph, and the conditions under which it is what a call of the model computes.
+
+    A step first makes the `draws`, and may then run `graph` if the `guards` hold.
 
     Attributes:
-        givens: The graph's inputs that each step makes anew.
-        assignments: What a step then does to Python's state.
+        draws: The random numbers that the model draws in Python.
+        extras: The graph's inputs that each step creates.
+        assignments: What a step afterwards writes into Python's state.
         calls: The user's code that the graph calls, by number.
     """
 
     graph: graph_pb2.Graph
     guards: Guards
     draws: Draws = dataclasses.field(default_factory=Draws)
-    givens: Sequence[Given] = ()
+    extras: Sequence[ExtraInput] = ()
     assignments: Sequence[Assignment] = ()
     calls: Mapping[int, Callable[..., Sequence[Tensor]]] = dataclasses.field(default_factory=dict)
 
 
 class Tracer:
-    """It learns from each trace of one model which numbers change, and which code is opaque."""
+    """Traces one model, and remembers which of its numbers change and which code is opaque."""
 
     def __init__(self, model: nn.Module, options: Options, is_for_steps: bool) -> None:
-        """If it `is_for_steps`, it refuses a model whose calls no step could stand for."""
+        """With `is_for_steps`, it refuses a model that can be analysed but not trained."""
         self._model, self._options, self._is_for_steps = model, options, is_for_steps
         self._first_numbers: dict[str, Any] = {}
         self._changing: set[str] = set()
@@ -58,14 +66,16 @@ class Tracer:
     def trace(self, example: Example, in_eval_mode: bool = False) -> Trace:
         with unset_fake_temporarily():
             try:
-                return self._settled(example, in_eval_mode, self._changing)
+                return self._until_stable(example, in_eval_mode, self._changing)
             except InvalidRequest:
                 if not self._changing:
                     raise
             # The model needs the value of a number that changes, so each value gets its own graph.
-            return self._settled(example, in_eval_mode, None)
+            return self._until_stable(example, in_eval_mode, None)
 
-    def _settled(self, example: Example, in_eval_mode: bool, changing: set[str] | None) -> Trace:
+    def _until_stable(
+        self, example: Example, in_eval_mode: bool, changing: set[str] | None
+    ) -> Trace:
         """Traces until a trace teaches nothing new."""
         while True:
             try:
@@ -95,7 +105,7 @@ class Tracer:
         checks_leftovers: bool = False,
     ) -> tuple[Trace, Effects]:
         model, options = self._model, self._options
-        givens, gradients = Givens(example.device), Gradients(self._opaque, example.device)
+        extras, gradients = ExtraInputs(example.device), Gradients(self._opaque, example.device)
         watched: list[Effects] = []
 
         def run(args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -104,18 +114,18 @@ class Tracer:
                     return model(*args, **kwargs)
 
             with libraries.as_in_training(model):
-                watched.append(effects := Effects(model, changing, givens))
+                watched.append(effects := Effects(model, changing, extras))
                 with (
                     effects.watching(),
                     Rewrites(model) as rewrites,
                     rewrites.watching_generators(),
                     folding.Folding(
-                        givens,
+                        extras,
                         effects.conditions,
                         effects.draws if self._branches_on_rand else None,
                     ),
                     gradients.recording(),
-                    givens,
+                    extras,
                 ):
                     result = call()
                     rewrites.check_finished()
@@ -139,7 +149,7 @@ class Tracer:
             exported = export(model, example, run)
         except _Checked:
             return Trace(graph_pb2.Graph(), Guards({})), watched[0]
-        graph = convert(model, exported, gradients.sites, givens, options)
+        graph = convert(model, exported, gradients.sites, extras, options)
 
         (effects,) = watched
         calls = {i: site.call for i, site in enumerate(gradients.sites) if site.call is not None}
@@ -160,7 +170,7 @@ class Tracer:
                 effects.environment,
             ),
             effects.draws,
-            givens.all,
+            extras.all,
             effects.assignments,
             {number: call.run for number, call in calls.items()},
         )

@@ -1,4 +1,4 @@
-"""`--curve`: the time of a step against its memory."""
+"""Finds the plans that `--curve` shows, for budgets from the smallest that fits upwards."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""The three ways to name a model on the command line."""
+"""Loads the model that a command names: a graph file, a `module:function` or `--hf-config`."""
 
 import argparse
 import contextlib
@@ -91,7 +91,7 @@ def _from_function(spec: str) -> Example:
 
 
 def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Example:
-    """On a real device the model is in float32, whose rounding `verify` allows for."""
+    """Builds a language model and a batch. Off meta it is in float32, which `verify` expects."""
     path = path / "config.json" if path.is_dir() else path
     fields = _read_config(path)
     os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.

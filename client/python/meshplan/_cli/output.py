@@ -1,4 +1,4 @@
-"""Results on standard output, and progress on a terminal's standard error."""
+"""Prints results on standard output, and progress on standard error if that is a terminal."""
 
 import contextlib
 import copy
@@ -27,7 +27,7 @@ def as_json(message: Any, with_defaults: bool = True) -> dict[str, Any]:
 
 
 def summary_of(plan: Plan) -> plan_pb2.Plan:
-    """Without the parts that are too long to print."""
+    """A copy of the plan without the parts that are too long to print."""
     summary = copy.deepcopy(plan.proto)
     summary.ClearField("program")
     summary.ClearField("nodes")

@@ -1,4 +1,4 @@
-"""The command line's syntax."""
+"""Defines the commands and options of `meshplan`, with their help."""
 
 import argparse
 import itertools

@@ -1,4 +1,4 @@
-"""`meshplan report`."""
+"""`meshplan report`: writes one plan, or a comparison of two, as an HTML file."""
 
 import argparse
 import functools

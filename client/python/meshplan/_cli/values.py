@@ -1,4 +1,4 @@
-"""The values of the command line's options, as people type them."""
+"""Parses the values of the command line's options, such as "8k", "2x4" or "tp=8,pp=2"."""
 
 import argparse
 import contextlib

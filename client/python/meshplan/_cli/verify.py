@@ -1,4 +1,4 @@
-"""`meshplan verify`."""
+"""`meshplan verify`: trains with a plan on local processes, and compares with plain PyTorch."""
 
 import argparse
 import contextlib

@@ -1,6 +1,7 @@
-"""Changes of placement along one mesh axis.
+"""The differentiable collectives that a program calls to change how a tensor is split.
 
-The server's replay allocates and frees as these functions do, so change the two together.
+Each works along one mesh axis, and the plan names both its forward and its backward. The server's
+replay allocates and frees as these functions do, so change the two together.
 """
 
 from collections.abc import Callable

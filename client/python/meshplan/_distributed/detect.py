@@ -1,4 +1,4 @@
-"""Finds out what cluster the ranks of the process group are on."""
+"""Describes the cluster that the running job is on, for `parallelize` without a `cluster`."""
 
 import itertools
 import os
@@ -15,7 +15,7 @@ Nodes = Sequence[Sequence[int]]
 
 
 def ranks_by_node() -> Nodes:
-    """All ranks must call it."""
+    """The ranks on each machine. Every rank must call it."""
     if has_peers():
         return ranks.by_node()
     size = dist.get_world_size() if dist.is_initialized() else 1
@@ -24,6 +24,7 @@ def ranks_by_node() -> Nodes:
 
 
 def cluster(nodes: Nodes) -> str:
+    """The cluster in the form that `Client.plan` takes, such as "cpu:2x4"."""
     preset = "cpu"
     if _uses_gpus():
         gpu = torch.cuda.get_device_properties(torch.cuda.current_device())

@@ -1,4 +1,4 @@
-"""The device that a rank trains on."""
+"""Chooses the device that a rank trains on, and makes it the current one."""
 
 import os
 import warnings

@@ -1,4 +1,9 @@
-"""Makes one rank's error that of every rank, so that none is left waiting for it."""
+"""Makes an error on one rank an error on every rank, so that none waits for it forever.
+
+There are two context managers. `agreeing` is for code without collectives, and ends with a vote
+among the ranks. `communicating` is for code with collectives, and costs nothing unless that fails.
+Every rank must enter the same ones in the same order.
+"""
 
 import contextlib
 import datetime

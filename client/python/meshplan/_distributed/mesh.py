@@ -1,4 +1,8 @@
-"""This rank's place among the devices."""
+"""`Mesh`: this rank's coordinates among a plan's devices, and the process groups along each axis.
+
+Ranks are numbered with the pipeline outermost, and then the plan's axes in order. Every rank must
+create every process group, even one that it is not in.
+"""
 
 import math
 from collections.abc import Iterable
@@ -50,7 +54,7 @@ class Mesh:
         self.prepare(program)
 
     def prepare(self, program: program_pb2.Program) -> None:
-        """Every rank must take part in making a process group, even one for another mesh."""
+        """Creates the process groups that a program needs. Every rank calls it."""
         for axes in dict.fromkeys(
             tuple(axes)
             for each in program.groups

@@ -1,4 +1,8 @@
-"""Python values between the ranks of the job. A process without peers talks to itself."""
+"""Exchanges Python values between the ranks of a job.
+
+Each exchange is a collective, so every rank must call it. All use CPU tensors, so none waits for a
+GPU. A process without real peers counts as rank 0 of 1, and gets its own value back.
+"""
 
 import functools
 import os
@@ -30,7 +34,7 @@ def count() -> int:
 
 
 def host_group() -> dist.ProcessGroup | None:
-    """One for CPU tensors, through which ranks agree without waiting for their GPUs."""
+    """A process group that takes CPU tensors, or None if the default group does."""
     is_default = not has_peers() or "cpu:" in dist.get_backend_config()
     return None if is_default else _gloo_beside(dist.group.WORLD)
 

@@ -1,4 +1,7 @@
-"""What one training step of a graph computes and keeps on one device."""
+"""`Analysis` and `MetaInfo`: what a training step computes and keeps on one device, by node.
+
+They wrap the messages that `Client.analyze` receives.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +75,10 @@ class Analysis:
 
 
 def add_plan_fields(analysis: analysis_pb2.Analysis, plan: Plan) -> None:
-    """The other sizes and the FLOPs stay those of the whole node."""
+    """Adds to each node what the plan does with it: its split, traffic and recomputation.
+
+    The node's sizes and FLOPs stay those of the unsplit node.
+    """
     require_type("plan", plan, Plan, "a meshplan.Plan")
     if plan.proto.graph_fingerprint != analysis.graph_fingerprint:
         raise InvalidRequest("plan is for another graph")

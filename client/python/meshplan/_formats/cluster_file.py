@@ -1,4 +1,8 @@
-"""Clusters as YAML or JSON files. The server knows the presets, and checks the numbers' ranges."""
+"""Reads a cluster's description from a YAML or JSON file.
+
+It checks keys and units, and each error names its line. The server fills in presets, and checks the
+numbers' ranges.
+"""
 
 import math
 import os

@@ -1,4 +1,8 @@
-"""Graphs and plans as files: JSON if the name ends in ".json", and binary protobuf otherwise."""
+"""Reads and writes graphs and plans as files.
+
+A file is JSON if its name ends in ".json", and binary protobuf otherwise. A file of a newer format
+than `FORMAT_VERSION` is refused.
+"""
 
 import json
 import os
@@ -16,7 +20,7 @@ FORMAT_VERSION = 2
 _VERSION_KEYS = ("format_version", "formatVersion")
 
 StrPath = str | os.PathLike[str]
-Stored = TypeVar("Stored", graph_pb2.Graph, plan_pb2.Plan)
+Message = TypeVar("Message", graph_pb2.Graph, plan_pb2.Plan)
 
 
 def check_version(version: int, what: str) -> None:
@@ -28,7 +32,7 @@ def check_version(version: int, what: str) -> None:
         )
 
 
-def read(path: StrPath, kind: type[Stored]) -> Stored:
+def read(path: StrPath, kind: type[Message]) -> Message:
     """Reads a `kind`. Raises InvalidRequest if the file holds anything else, or OSError."""
     path = Path(path)
     data, message = path.read_bytes(), kind()

@@ -1,4 +1,4 @@
-"""A captured model."""
+"""`Graph`: a captured model, as `meshplan.capture` returns it and the planner takes it."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,4 +1,4 @@
-"""The bandwidth of a link, from the output of nccl-tests."""
+"""Finds the bandwidth of a cluster's link in the output of NVIDIA's nccl-tests."""
 
 import re
 import statistics

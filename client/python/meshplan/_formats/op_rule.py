@@ -1,4 +1,4 @@
-"""What a caller knows about an operator."""
+"""`OpRule`: how a user describes a custom operator's memory, FLOPs and sharding to the planner."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The planner's answer."""
+"""`Plan`: the planner's answer, with the program that `meshplan.apply` runs and its predictions."""
 
 from dataclasses import dataclass
 from typing import Any, Self

@@ -1,4 +1,9 @@
-"""Reads a `Program` message: what each stage reads and makes, and which mesh has what."""
+"""Reads a `Program` message: what each stage reads and makes, and which mesh has what.
+
+A program is a list of stages, and each stage a list of segments. A pipeline has several equal
+meshes of devices, and stage `s` runs on mesh `s % mesh_count`. Without a pipeline there is one
+stage and one mesh.
+"""
 
 from collections.abc import Iterable, Sequence
 

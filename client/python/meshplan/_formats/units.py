@@ -1,4 +1,8 @@
-"""Quantities and answers as people write them. A ValueError says what is wrong with the text."""
+"""Parses sizes, rates and times as people write them, such as "80 GB" or "400 Gb/s".
+
+Each function raises a ValueError that says what is wrong with the text. An ambiguous unit is
+refused, never guessed.
+"""
 
 import re
 from decimal import Decimal

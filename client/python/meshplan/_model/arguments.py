@@ -1,4 +1,9 @@
-"""Names the leaves of a model's arguments, the same way at capture and in each step."""
+"""Walks the nested arguments of a model's call, and names each tensor or plain value in them.
+
+Such a name is called a *place*: "0" is the first positional argument, and "batch.x" the key `x` of
+the keyword `batch`. Capture and each step name them alike, which is how a step's tensors find their
+inputs in the graph.
+"""
 
 import copy
 import dataclasses

@@ -1,4 +1,8 @@
-"""A tensor that is known only in parts, such as a rank's shard or a stack of stored experts."""
+"""`TensorSlices`: some rectangular parts of a large tensor, each with its position in the whole.
+
+It describes a rank's shard, or experts that are stored one by one. Loading, saving and initializing
+all copy between two of these, so none of them needs the whole tensor in memory.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +17,14 @@ Offsets = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TensorSlices:
-    """`patches` are disjoint boxes of the tensor, by the index of their first element."""
+    """Parts of a tensor of this `shape` and `dtype`.
+
+    `boxes` holds the parts, which do not overlap, by the index of their first element.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    patches: Mapping[Offsets, Tensor]
+    boxes: Mapping[Offsets, Tensor]
 
     @classmethod
     def whole(cls, tensor: Tensor) -> Self:
@@ -29,31 +36,31 @@ class TensorSlices:
         shape = torch.cat([torch.empty(part.shape, device="meta") for part in parts], dim).shape
         dim %= len(shape)
         starts = itertools.accumulate((part.shape[dim] for part in parts), initial=0)
-        patches = {
-            (*at[:dim], start + at[dim], *at[dim + 1 :]): patch
+        boxes = {
+            (*at[:dim], start + at[dim], *at[dim + 1 :]): box
             for start, part in zip(starts, parts, strict=False)
-            for at, patch in part.patches.items()
+            for at, box in part.boxes.items()
         }
-        return cls(tuple(shape), parts[0].dtype, patches)
+        return cls(tuple(shape), parts[0].dtype, boxes)
 
     def chunks(self, max_elements: int) -> Iterator[tuple[Offsets, Tensor]]:
-        """The patches, cut into boxes that are no larger than that, and not empty."""
-        for offsets, patch in self.patches.items():
-            yield from _chunks(offsets, patch, max_elements)
+        """The boxes, cut into pieces of at most `max_elements`. No piece is empty."""
+        for offsets, box in self.boxes.items():
+            yield from _chunks(offsets, box, max_elements)
 
     def copy_from(self, source: Self) -> None:
         """Copies the elements that both have, and reads no others."""
-        pairs = itertools.product(self.patches.items(), source.patches.items())
-        for (own_offsets, own), (offsets, patch) in pairs:
+        pairs = itertools.product(self.boxes.items(), source.boxes.items())
+        for (own_offsets, own), (offsets, box) in pairs:
             for dim, (own_start, start) in enumerate(zip(own_offsets, offsets, strict=True)):
                 first = max(own_start, start)
-                length = min(own_start + own.shape[dim], start + patch.shape[dim]) - first
+                length = min(own_start + own.shape[dim], start + box.shape[dim]) - first
                 if length <= 0:
                     break
                 own = own.narrow(dim, first - own_start, length)
-                patch = patch.narrow(dim, first - start, length)
+                box = box.narrow(dim, first - start, length)
             else:
-                own.copy_(patch)
+                own.copy_(box)
 
 
 def _chunks(offsets: Offsets, box: Tensor, max_elements: int) -> Iterator[tuple[Offsets, Tensor]]:

@@ -1,14 +1,14 @@
-"""What a model puts in its `state_dict`."""
+"""Finds which of a model's tensors and extra state its `state_dict` has, and under which keys."""
 
 from collections.abc import Iterable
 
 from torch import nn
 
-from meshplan._model.tensors import Held
+from meshplan._model.tensors import ModelTensor
 
 
-def stored_names(model: nn.Module, tensors: Iterable[Held]) -> dict[str, str]:
-    """By first name, the keys of those that are there. A wrapper's hook may have renamed them."""
+def stored_names(model: nn.Module, tensors: Iterable[ModelTensor]) -> dict[str, str]:
+    """Maps each tensor's first name to its key in the `state_dict`, which a hook may rename."""
     state = model.state_dict(keep_vars=True)
     keys = {id(value): key for key, value in state.items()}
     found = {

@@ -1,4 +1,4 @@
-"""Tensor types, between PyTorch and the API."""
+"""Converts dtypes and tensor types between PyTorch and the API, and has small tensor helpers."""
 
 import zlib
 from typing import TypeVar
@@ -35,7 +35,7 @@ def meta_tensor(type: graph_pb2.TensorType) -> torch.Tensor:
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    """Of its elements, wherever and however they lie."""
+    """A CRC-32 of the elements, whatever the tensor's device and strides."""
     return zlib.crc32(as_bytes(tensor.detach().cpu().contiguous()).numpy().data)
 
 

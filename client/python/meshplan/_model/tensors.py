@@ -1,4 +1,4 @@
-"""Finds the tensors that a model holds."""
+"""Lists a model's parameters, buffers and tensor attributes. A tied tensor is listed once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from meshplan.v1 import graph_pb2
 
 
 @dataclass
-class Held:
+class ModelTensor:
     """One tensor of a model, with every name that it has there."""
 
     tensor: Tensor
@@ -25,12 +25,12 @@ class Held:
             setattr(module, key, tensor)
 
 
-def held_tensors(model: nn.Module) -> list[Held]:
+def held_tensors(model: nn.Module) -> list[ModelTensor]:
     """Parameters, then buffers, then the plain tensor attributes, which are constants."""
-    found: dict[int, Held] = {}
+    found: dict[int, ModelTensor] = {}
     for kind, name, module, key in _slots(model):
         tensor = getattr(module, key)
-        held = found.setdefault(id(tensor), Held(tensor, kind))
+        held = found.setdefault(id(tensor), ModelTensor(tensor, kind))
         held.slots.append((module, key))
         if kind == held.kind:
             held.names.append(name)

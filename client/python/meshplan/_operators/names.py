@@ -1,4 +1,4 @@
-"""The ways in which users name an operator."""
+"""Turns whatever a user gives for an operator, an object or a string, into its name in a graph."""
 
 import re
 
@@ -7,7 +7,7 @@ from meshplan._torch.operators import qualified_name
 
 
 def operator_name(field: str, op: object) -> str:
-    """As in `Node.op`, such as "mylib.fused_mlp". It stands for all overloads."""
+    """The name that `Node.op` has for it, such as "mylib.fused_mlp". `field` is for the error."""
     op = qualified_name(op) or op
     if not isinstance(op, str) or not re.fullmatch(r"\w+(\.|::)\w+", op):
         raise InvalidRequest(

@@ -1,1 +1,1 @@
-"""Results for people to read in a terminal."""
+"""Turns plans and analyses into text, for the terminal and for the report. It imports no torch."""

@@ -1,4 +1,4 @@
-"""An analysis as tables and totals."""
+"""Renders an analysis as the tables that `meshplan analyze` prints."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

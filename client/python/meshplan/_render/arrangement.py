@@ -1,4 +1,4 @@
-"""How a plan divides the cluster, and how that compares with other ways."""
+"""Renders a plan's pipeline stages, runners-up and settings, and the table of `meshplan fit`."""
 
 from collections.abc import Sequence
 

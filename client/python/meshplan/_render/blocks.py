@@ -1,4 +1,4 @@
-"""What a plan does with the parts of a model, in words."""
+"""Says in words how a plan splits, stores and recomputes each block of a model."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Stored plans, with their predictions beside real runs."""
+"""Renders a server's stored plans for `meshplan plans`, with their predictions beside real runs."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Plans of one model, as time against memory."""
+"""Renders the plans of one model for several budgets, as a table of time against memory."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A plan in words, which the terminal and the report both show."""
+"""Words a plan's headline figures, so that the terminal and the report say the same."""
 
 import math
 from collections.abc import Iterable
@@ -154,7 +154,7 @@ def crosses_nodes(plan: plan_pb2.Plan, axis: int) -> bool:
 
 
 def describe_layout(layout: layout_pb2.StandardLayout) -> str:
-    """As the command line takes it, without what is as by default."""
+    """The layout as `--layout` takes it, without the fields that have their default."""
     defaults = {"zero": 0, "micro_batch": 0, "recompute": "none", "attention": "pytorch"}
     parts = []
     for field, value in layout.ListFields():

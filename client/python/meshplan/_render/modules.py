@@ -1,4 +1,4 @@
-"""Nodes summed by module, with equal layers folded."""
+"""Sums the nodes of a graph into a tree of modules, with runs of equal layers folded into one."""
 
 import itertools
 from collections import defaultdict

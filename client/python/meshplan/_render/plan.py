@@ -1,4 +1,4 @@
-"""A plan in one screen."""
+"""Renders a plan as the summary that `meshplan plan` and `print(plan)` show."""
 
 import math
 from collections.abc import Callable, Mapping

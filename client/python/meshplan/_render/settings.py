@@ -1,4 +1,8 @@
-"""A plan's layout as another stack's options. Their names are those of the versions given here."""
+"""Translates a plan's standard layout into the options of torchtitan, Megatron or DeepSpeed.
+
+The server decides what a layout means and whether a stack can run it. This module only spells it in
+each stack's terms, for the versions in `_STACKS`.
+"""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Numbers and names as text."""
+"""Formats sizes, times and counts, and makes users' names safe to print in a terminal."""
 
 import io
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _TIME_UNITS = ("us", "ms", "s")
 
 
 def plain(renderable: RenderableType, width: int = WIDTH) -> str:
-    """Without colours or trailing spaces."""
+    """Renders to a string, without colours or trailing spaces."""
     output = io.StringIO()
     Console(file=output, width=width, color_system=None, force_jupyter=False).print(renderable)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
@@ -41,7 +41,7 @@ def table(*titles: str) -> Table:
 
 
 def bar(share: float) -> Text:
-    """For the last column of a table."""
+    """A horizontal bar for a share from 0 to 1, to put in the last column of a table."""
     return Text("━" * round(share * _BAR_WIDTH), "cyan")
 
 

@@ -1,4 +1,4 @@
-"""What differs between two plans."""
+"""Compares two plans for the report: their totals, and the modules that they treat differently."""
 
 import itertools
 from collections import defaultdict

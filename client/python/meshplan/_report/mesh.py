@@ -1,4 +1,7 @@
-"""Each axis of a plan over the cluster's nodes and links, shown by the group that has rank 0."""
+"""Lays out the report's picture of each mesh axis over the cluster's nodes and links.
+
+An axis is shown by its process group that has rank 0.
+"""
 
 import math
 from collections.abc import Iterator

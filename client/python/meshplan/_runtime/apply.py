@@ -55,10 +55,10 @@ def apply(
         compile: Each segment goes through `torch.compile`, and the promised peak does not hold.
         custom_ops: The operators that the plan may call besides PyTorch's own.
     """
-    return take_over(model, plan, weights, seed, compile, custom_ops, rules=None)
+    return apply_plan(model, plan, weights, seed, compile, custom_ops, rules=None)
 
 
-def take_over(
+def apply_plan(
     model: nn.Module,
     plan: Plan,
     source: Source | None,
@@ -67,7 +67,7 @@ def take_over(
     custom_ops: Iterable[object],
     rules: Mapping[Any, Rule] | None,
 ) -> PlannedModel:
-    """`apply`, with the `rules` of the capture if they are known."""
+    """Does the work of `apply`. `rules` are those of the capture, if it has just been made."""
     with torch.device("cpu"), failures.communicating():  # The caller's device may still be meta.
         with failures.agreeing() as claims:
             _check_types(model, plan, seed, custom_ops)

@@ -1,4 +1,4 @@
-"""Capture, plan and apply in one call."""
+"""`meshplan.parallelize`: captures a model, gets a plan for it and applies that, in one call."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from meshplan._formats import cluster_file
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
 from meshplan._model import arguments
-from meshplan._runtime.apply import take_over
+from meshplan._runtime.apply import apply_plan
 from meshplan._runtime.planned_model import PlannedModel
 from meshplan._runtime.state.pretrained.reader import Source
 
@@ -66,7 +66,7 @@ def parallelize(
         plan = ranks.from_rank(0, plan)
     assert plan is not None
     trusted = (rules or ()) if custom_ops is None else custom_ops
-    return take_over(model, plan, weights, seed, compile, trusted, rules or {})
+    return apply_plan(model, plan, weights, seed, compile, trusted, rules or {})
 
 
 def _types(args: object, kwargs: object) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""What `meshplan.apply` returns."""
+"""`PlannedModel`: the object that `meshplan.apply` returns, with which users train and save."""
 
 import contextlib
 import numbers
@@ -16,7 +16,7 @@ from meshplan._distributed.ranks import has_peers
 from meshplan._errors import require
 from meshplan._formats.files import StrPath
 from meshplan._formats.plan import Plan
-from meshplan._runtime.data.loader import Loader, Passes
+from meshplan._runtime.data.loader import EpochHistory, Loader
 from meshplan._runtime.dispatch.dispatcher import Dispatcher
 from meshplan._runtime.parameters import clipping
 from meshplan._runtime.program.randomness import Seed, default_generator
@@ -42,7 +42,7 @@ class PlannedModel:
         self._model, self._device, self._weights = model, mesh.device, weights
         self._batch, self._dispatcher, self._seed = batch, dispatcher, seed
         self._steps = self._evaluations = 0
-        self._passes = Passes()
+        self._epochs = EpochHistory()
 
     def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Runs forward and backward on the global batch, adds to `.grad`, and returns the loss.
@@ -79,7 +79,7 @@ class PlannedModel:
         batch k is the same on every cluster. The short last one is kept, and a rank to which none
         of it falls gets tensors without rows.
         """
-        return Loader(self._batch, dataset, collate_fn, seed, start, self._passes)
+        return Loader(self._batch, dataset, collate_fn, seed, start, self._epochs)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The master weights with their global shapes: DTensors, or plain tensors on one device.
@@ -117,7 +117,7 @@ class PlannedModel:
                 )
             generators = {name: each.get_state() for name, each in self._generators().items()}
             progress = {"step": int(step), "steps_run": self._steps, "generators": generators}
-            progress |= {"seed": self._seed.value, "loader_seeds": self._passes.seeds}
+            progress |= {"seed": self._seed.value, "loader_seeds": self._epochs.seeds}
             progress["widened"] = sorted(self._weights.widened)
             objects = _objects(optimizer, stateful)
             checkpoints.save(folder, self._model, self._weights.stored, objects, progress)
@@ -142,7 +142,7 @@ class PlannedModel:
         if progress is None:
             return 0
         self._steps = progress["steps_run"]
-        self._passes.resume(progress.get("loader_seeds"))
+        self._epochs.resume(progress.get("loader_seeds"))
         if not self._seed.is_given:  # A checkpoint that lacks it is from when the default was 0.
             self._seed = Seed(progress.get("seed", 0), is_given=False)
         for name, generator in self._generators().items():
@@ -177,7 +177,7 @@ class PlannedModel:
     @contextlib.contextmanager
     def _with_current_tensors(self) -> Iterator[None]:
         with failures.communicating():
-            self._dispatcher.follow_model()
+            self._dispatcher.sync_with_model()
             yield
 
     def _generators(self) -> dict[str, torch.Generator]:

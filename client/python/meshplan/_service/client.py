@@ -1,4 +1,8 @@
-"""Calls a meshplan server."""
+"""`Client`: the planner's API as Python methods.
+
+A method builds its request with `requests`, sends it through a `Connection`, and wraps the
+response.
+"""
 
 import os
 import warnings

@@ -1,4 +1,7 @@
-"""A channel to a server, with credentials, retries, and errors as Python's exceptions."""
+"""Sends calls to a server, retries them, and turns gRPC's errors into Python's exceptions.
+
+Only UNAVAILABLE and errors that carry a `RetryInfo` are retried.
+"""
 
 import functools
 import random
@@ -19,7 +22,10 @@ from meshplan.v1 import planner_pb2, planner_pb2_grpc
 
 
 class Connection:
-    """Thread-safe. Without an address it starts a private server, which ends with it."""
+    """The stubs of one server. It is thread-safe.
+
+    Without an address it starts a private server, which ends when the connection is closed.
+    """
 
     def __init__(self, address: str, credentials: Credentials | None, retry_seconds: float) -> None:
         self._server = None
@@ -90,7 +96,7 @@ class ServerFull(RuntimeError):
 
 
 def exception_for(number: int, message: str, details: Any) -> Exception:
-    """From the parts of a google.rpc.Status."""
+    """The exception for the code, message and details of a google.rpc.Status."""
     if _unpack(details, infeasible := planner_pb2.Infeasible()):
         return Infeasible(message, infeasible.min_memory_budget)
     name = next((code.name for code in grpc.StatusCode if code.value[0] == number), "UNKNOWN")

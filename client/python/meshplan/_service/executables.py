@@ -1,4 +1,4 @@
-"""Finds meshplan's compiled programs."""
+"""Finds meshplan's compiled programs, such as meshplan-server."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""A plan that a server is working on."""
+"""`Operation`: a handle on a plan that a server is still working on."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ OnProgress = Callable[[planner_pb2.Progress], object]
 
 
 class Operation:
-    """It goes on without its caller. `Client.operation(name)` finds it again, on any replica."""
+    """A search on the server, which goes on even if its caller ends.
+
+    `Client.operation(name)` finds it again, on any replica.
+    """
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection

@@ -1,4 +1,7 @@
-"""A server for one client, which nobody else can reach."""
+"""Starts a meshplan-server for one client that was given no address.
+
+Only the same user can reach it, and it ends with the client's process even if that is killed.
+"""
 
 import os
 import shutil

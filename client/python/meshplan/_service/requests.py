@@ -1,4 +1,7 @@
-"""Python's arguments as the API's requests. The server checks all that a request can carry."""
+"""Turns the arguments of `Client`'s methods into request messages.
+
+It refuses only what a message cannot carry, such as a wrong type. The server checks the rest.
+"""
 
 import numbers
 import re

@@ -1,4 +1,4 @@
-"""The caching allocator."""
+"""Changes the settings of PyTorch's caching allocator in a running process."""
 
 import torch
 

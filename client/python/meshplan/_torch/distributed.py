@@ -1,4 +1,4 @@
-"""Collectives and process groups."""
+"""The private and the version-dependent parts of `torch.distributed`."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""A DTensor's own part, and the places where its dispatcher can be extended."""
+"""Reaches a DTensor's local tensor, and adds hooks to DTensor's dispatcher."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""FSDP2's state."""
+"""Reads and resets FSDP2's internal state. A *record* is its `FSDPParam` for one parameter."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Takes over the calls of `torch.autograd.Function`s."""
+"""Intercepts the calls of `torch.autograd.Function`s, as each version of PyTorch allows."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +15,10 @@ Apply = Callable[[Any, Sequence[Any], Mapping[str, Any]], Any]  # With a class a
 def replacing_apply(
     is_replaced: Callable[[Any], bool], apply: Apply
 ) -> contextlib.AbstractContextManager[Any]:
-    """It also reaches code that has kept the method, as in `reverse = Reverse.apply`."""
+    """Inside, `apply` runs in place of `Function.apply` for each class that `is_replaced`.
+
+    It also reaches code that has kept the method, as in `reverse = Reverse.apply`.
+    """
     if not isinstance(vars(Function)["apply"], classmethod):  # From 2.14 it is all C++.
         return mock.patch.object(
             type(Function), "__getattribute__", _looking_up(is_replaced, apply)

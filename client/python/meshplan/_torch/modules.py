@@ -1,4 +1,4 @@
-"""What `torch.nn` and transformers keep inside their modules."""
+"""The private parts of `torch.nn`: a module's tables, global hooks, clipping and initialization."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ RESET_METHODS = ("reset_parameters", "_reset_parameters")
 
 
 def global_hooks() -> dict[str, Mapping[int, Any]]:
-    """Those that every module calls."""
+    """PyTorch's tables of the hooks that every module calls."""
     return {
         "forward_hooks": _module._global_forward_hooks,
         "forward_pre_hooks": _module._global_forward_pre_hooks,

@@ -1,4 +1,4 @@
-"""Operators, their schemas and their decompositions."""
+"""Looks up PyTorch's operators, with their schemas and decompositions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,7 +32,7 @@ def is_random(target: object) -> bool:
 
 
 def registered_names() -> list[str]:
-    """Those of all overloads in the dispatcher, such as "aten::add.Tensor"."""
+    """The names of all overloads in the dispatcher, such as "aten::add.Tensor"."""
     return torch._C._dispatch_get_all_op_names()
 
 

@@ -1,4 +1,4 @@
-"""Storage, autograd's records and the implementation behind a tensor."""
+"""The private parts of a tensor: its storage, version counter, hooks and subclasses."""
 
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeVar
@@ -30,16 +30,17 @@ def has_views(tensor: Tensor) -> bool:
 
 
 def write_count(tensor: Tensor) -> int:
+    """Its version counter, which each write in place raises."""
     return int(tensor._version)
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Each keeps its class and attributes."""
+    """Swaps the data of two tensors. Each keeps its class and attributes."""
     torch._C._swap_tensor_impl(first, second)
 
 
 def without_storage(kind: type[Subclass], like: Tensor, **options: Any) -> Subclass:
-    """One without data, with the shape of `like`, and by default its dtype and device."""
+    """An instance without data. Its dtype and device are those of `like` unless `options` say."""
     options = {"dtype": like.dtype, "device": like.device, **options}
     return kind._make_wrapper_subclass(kind, like.shape, **options)
 
@@ -49,12 +50,12 @@ def alias_of_class(kind: type[Subclass], tensor: Tensor) -> Subclass:
 
 
 def gradient_hooks(tensor: Tensor) -> Hooks:
-    """Those of `register_hook`, as autograd reads them."""
+    """The hooks from `register_hook`, in the table that autograd reads."""
     return tensor._backward_hooks or {}
 
 
 def accumulation_hooks(tensor: Tensor) -> Hooks:
-    """Those of `register_post_accumulate_grad_hook`, as autograd reads them."""
+    """The hooks from `register_post_accumulate_grad_hook`, in the table that autograd reads."""
     return tensor._post_accumulate_grad_hooks or {}
 
 
@@ -66,7 +67,7 @@ def set_hooks(tensor: Any, of_gradient: Hooks, of_accumulation: Hooks) -> None:
 
 
 def place_in_forward(node: Any) -> int:
-    """Of an autograd node. Of those that are ready, backward runs the highest first."""
+    """An autograd node's sequence number. Among ready nodes, backward runs the highest first."""
     return int(node._sequence_nr())
 
 

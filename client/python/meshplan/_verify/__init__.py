@@ -63,7 +63,7 @@ def check_numbers(
 
 
 def check_peaks(build: Build, plan: Plan, custom_ops: Collection[str] = ()) -> list[Check]:
-    """That of each mesh's first rank, which holds the most."""
+    """Checks the peak of each mesh's first rank, which holds the most."""
     program = plan.proto.program
     size = world_size(program)
     return [

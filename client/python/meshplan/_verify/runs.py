@@ -1,4 +1,4 @@
-"""What one process does to check a plan."""
+"""The training runs of `meshplan verify`, each of which takes place in one process."""
 
 import functools
 import gc
@@ -62,7 +62,7 @@ def without_dropout(build: Build) -> tuple[nn.Module, Any, Any]:
 
 
 def train(job: Job, plan: Plan | None) -> Training:
-    """Without an optimizer, the steps' gradients add up."""
+    """Trains with the plan, or else in plain PyTorch. Without an optimizer, gradients add up."""
     model, args, kwargs = job.build()
     planned = plan and apply(model, plan, custom_ops=job.custom_ops)
     optimizer = job.optimizer_for(planned or model)

@@ -1,4 +1,8 @@
-"""Writes an exported program as a `meshplan.v1.Graph`, with its markers resolved."""
+"""Walks an exported program, and writes it as a `meshplan.v1.Graph`.
+
+Ordinary operators go straight to the `Writer`. Each marker from `tracing.markers` is replaced by
+what it stands for: an input, a custom backward, an opaque call, or a gradient inside the loss.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +19,7 @@ from meshplan._capture.intercept import libraries
 from meshplan._capture.intercept.gradients import Site, Untraceable
 from meshplan._capture.tracing import diagnose, folding, markers
 from meshplan._capture.tracing.export import Exported
-from meshplan._capture.tracing.extra_inputs import Givens
+from meshplan._capture.tracing.extra_inputs import ExtraInputs
 from meshplan._errors import InvalidRequest
 from meshplan._model.tensor_types import can_have_gradient, name_of, type_of
 from meshplan._operators.own import OPAQUE_CALL, WITH_BACKWARD
@@ -26,7 +30,7 @@ _aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `capture`, checked. `pads` are by the places of arguments."""
+    """The checked options of `capture`. `pads` are by the places of arguments."""
 
     pads: Mapping[str, float]
     outputs: Sequence[str]
@@ -35,17 +39,21 @@ class Options:
 
 
 def convert(
-    model: nn.Module, exported: Exported, sites: Sequence[Site], givens: Givens, options: Options
+    model: nn.Module,
+    exported: Exported,
+    sites: Sequence[Site],
+    extras: ExtraInputs,
+    options: Options,
 ) -> graph_pb2.Graph:
-    device = givens.device
+    device = extras.device
     is_autocast = torch.is_autocast_enabled(device.type)  # The caller's, which export leaves out.
     autocast = name_of(torch.get_autocast_dtype(device.type)) if is_autocast else ""
     writer = Writer(device.type, autocast, options.rules, libraries.keeps_float32(model))
     graph = exported.program.graph
     inputs = _add_inputs(writer, exported, options.pads)
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node in graph.find_nodes(op="call_function", target=markers.given):
-        name = givens.all[node.args[0]].name
+    for node in graph.find_nodes(op="call_function", target=markers.extra_input):
+        name = extras.all[node.args[0]].name
         values[node] = writer.add_input(name, graph_pb2.INPUT_KIND_CONSTANT, node.meta["val"])
     forward = _Forward(writer, values, sites, graph)
     forward.add_all(forward.nodes)
@@ -162,7 +170,11 @@ class _Forward(_Pass):
     """The model's own pass. The trace has the backward of each site after it."""
 
     def __init__(
-        self, writer: Writer, values: dict[fx.Node, Any], sites: Sequence[Site], graph: fx.Graph
+        self,
+        writer: Writer,
+        values: dict[fx.Node, Any],
+        sites: Sequence[Site],
+        graph: fx.Graph,
     ) -> None:
         super().__init__(writer, values)
         self._sites = sites
@@ -231,7 +243,7 @@ class _Forward(_Pass):
 
     def _backward(self, nodes: Sequence[fx.Node]) -> tuple[graph_pb2.Graph, list[Value]]:
         """The graph, and what it reads of the forward pass. A KeyError is what that still lacks."""
-        *nodes, end = (node for node in nodes if node.target is not markers.given)
+        *nodes, end = (node for node in nodes if node.target is not markers.extra_input)
         if any(node.target in (markers.call, markers.hook) for node in nodes):
             raise InvalidRequest("a backward graph cannot hold another")
         read = dict.fromkeys(x for node in (*nodes, end) for x in node.all_input_nodes)

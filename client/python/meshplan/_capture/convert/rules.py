@@ -1,4 +1,8 @@
-"""Writes the rule of a node: what the caller says, and what its operator shows on fake tensors."""
+"""Gives the node of a custom operator its rule: what it returns, saves and computes.
+
+The server cannot run an operator that it does not have. So the operator runs here on fake tensors,
+and the user's `OpRule` overrides what that shows.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -24,6 +28,8 @@ Rule = OpRule | Callable[..., OpRule]
 
 
 class Rules:
+    """The `rules` that the user has given to `capture`, by operator."""
+
     def __init__(self, given: Mapping[Any, Rule]) -> None:
         require_type("rules", given, Mapping, "a mapping")
         self._given = {operator_name("a key of rules", op): rule for op, rule in given.items()}

@@ -1,4 +1,8 @@
-"""Appends traced nodes to a `meshplan.v1.Graph`, each with the modes that it ran in."""
+"""Appends inputs and nodes to a `meshplan.v1.Graph`, and gives them unique names.
+
+A trace records changes of grad mode and autocast as nodes. A graph has no such nodes, so the writer
+follows the changes and stores the modes in each node.
+"""
 
 import operator
 from collections import Counter
@@ -36,7 +40,7 @@ class Unknown:
 
 
 class Writer:
-    """`autocast` is the dtype of the one around all nodes, or empty."""
+    """Builds one graph. `autocast` is the dtype of the caller's autocast, or empty if it is off."""
 
     def __init__(
         self, device_type: str, autocast: str, rules: Rules, keeps_float32: Callable[[str], bool]
@@ -91,7 +95,7 @@ class Writer:
     def add_node(
         self, node: fx.Node, op: str, overload: str, args: Any, kwargs: Any, results: Any
     ) -> tuple[graph_pb2.Node, Any]:
-        """In the module of `node`. Returns it, and `results` with a value for each tensor."""
+        """Appends a node for `node`. Returns it, and `results` with a `Value` for each tensor."""
         path, autocast = diagnose.module_path(node), self._autocasts[-1]
         # Export does not record `inference_mode`, but the results show it.
         inferred = pytree.tree_any_only(Tensor, Tensor.is_inference, results)

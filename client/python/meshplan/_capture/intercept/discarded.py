@@ -1,4 +1,7 @@
-"""What a step leaves where the model's own pass would leave a tensor that no step keeps."""
+"""`Discarded`: a placeholder for a tensor that forward stores on a module, but a step does not.
+
+Without it, code that reads the attribute after a step would silently get a stale tensor.
+"""
 
 import functools
 from typing import Any, NoReturn

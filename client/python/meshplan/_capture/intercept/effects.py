@@ -1,4 +1,6 @@
-"""What a forward pass does to Python's state, and what a step must do in its place.
+"""Finds what a forward pass writes into Python's state, so that a step can repeat it.
+
+A step runs a graph and not the model's code, so these effects would otherwise be lost.
 
 | The pass | A step |
 | --- | --- |
@@ -25,13 +27,13 @@ from torch import Tensor, fx, nn
 
 from meshplan._capture.intercept.discarded import discarded
 from meshplan._capture.python_state import numbers
-from meshplan._capture.python_state.arrays import stamp
+from meshplan._capture.python_state.arrays import fingerprint
 from meshplan._capture.python_state.environment import recording_environment
 from meshplan._capture.python_state.numbers import Condition, Formula, Number, formula_of, is_number
 from meshplan._capture.python_state.random_draws import Draws, Generators
 from meshplan._capture.python_state.snapshots import MISSING, Kind, Snapshot, Table, is_plain
 from meshplan._capture.tracing import diagnose, folding, markers
-from meshplan._capture.tracing.extra_inputs import Givens
+from meshplan._capture.tracing.extra_inputs import ExtraInputs
 from meshplan._model.tensors import held_tensors
 from meshplan._torch import pytree
 from meshplan._torch.modules import global_hooks
@@ -50,12 +52,12 @@ _SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)  # What `.item()` gives
 
 @dataclass(frozen=True)
 class Assignment:
-    """A step ends by giving an entry the value of `formula`, or the graph's input `given`."""
+    """A step ends by giving an entry the value of `formula`, or the graph's input `input_name`."""
 
     table: Table
     key: Any
     formula: Formula | None = None
-    given: str = ""
+    input_name: str = ""
 
 
 class Effects:
@@ -67,7 +69,7 @@ class Effects:
         leftovers: The tables with changes that no assignment repeats, and a later pass might read.
     """
 
-    def __init__(self, model: nn.Module, changing: Collection[str], givens: Givens) -> None:
+    def __init__(self, model: nn.Module, changing: Collection[str], extras: ExtraInputs) -> None:
         """`changing` are the paths of the numbers that become inputs of the graph."""
         modules = {f"model.{name}" if name else "model": x for name, x in model.named_modules()}
         self.snapshot = Snapshot(modules | global_hooks())
@@ -77,14 +79,14 @@ class Effects:
         self.environment: set[str] = set()
         self.leftovers: list[Table] = []
         self.draws = Draws()
-        self._model, self._changing, self._givens = model, changing, givens
+        self._model, self._changing, self._extras = model, changing, extras
         self._generators = Generators(self.snapshot.leaves)
         self._own = {id(held.tensor) for held in held_tensors(model)}
         self._first_states = self._generators.states()
         self._advances = False  # It assigns something that it has read.
         self._numbers_kept: list[tuple[Table, Any]] = []
         arrays = (x for x in self.snapshot.leaves if isinstance(x, numpy.ndarray))
-        self._arrays = [(x, x.copy()) for x in arrays if stamp(x) is not None]
+        self._arrays = [(x, x.copy()) for x in arrays if fingerprint(x) is not None]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -140,8 +142,10 @@ class Effects:
             )
             if was_read or is_cache or (is_logged and not is_input):
                 with torch.no_grad():
-                    self._givens.add(tensor.shape, tensor.dtype).copy_(tensor)
-                self.assignments.append(Assignment(table, key, given=self._givens.all[-1].name))
+                    self._extras.add(tensor.shape, tensor.dtype).copy_(tensor)
+                self.assignments.append(
+                    Assignment(table, key, input_name=self._extras.all[-1].name)
+                )
             else:
                 others.append((table, key, tensor, was_read))
         self._discard([each for each in others if not isinstance(each[0].owner, set)])
@@ -176,16 +180,16 @@ class Effects:
                         f"forward uses the iterator {table.path_of(key)}, which a trace uses up. "
                         "Set an attribute to its next value before each step"
                     )
-        self._check_chance(run)
+        self._check_random_draws(run)
 
     def _restore_arrays(self) -> bool:
         """Returns whether any had changed."""
-        changed = [(x, old) for x, old in self._arrays if stamp(x) != stamp(old)]
+        changed = [(x, old) for x, old in self._arrays if fingerprint(x) != fingerprint(old)]
         for array, old in changed:
             array[...] = old
         return bool(changed)
 
-    def _check_chance(self, run: Callable[[], object]) -> None:
+    def _check_random_draws(self, run: Callable[[], object]) -> None:
         """Refuses random numbers that no step could draw again. `run` is the pass."""
         after = self._generators.states()
         self._generators.set_states(self._first_states)
@@ -204,7 +208,7 @@ class Effects:
                 )
 
             raise diagnose.locate(
-                diagnose.CHANCE_DEPENDENT if branches else _DRAWS, self._model, run, has_drawn
+                diagnose.RANDOM_DEPENDENT if branches else _DRAWS, self._model, run, has_drawn
             )
 
     def check_leftovers(self, run: Callable[[], object]) -> None:
@@ -213,7 +217,7 @@ class Effects:
         varying = first if self._advances else _varying(markers.traced_graph())
         sizes = {table: len(table.contents()) for table in self.leftovers}
         for each in self.assignments:  # A step does give these to the next.
-            if each.given:
+            if each.input_name:
                 each.table.restore([each.key])
         last = markers.last_node()
         run()
@@ -249,11 +253,11 @@ def outlives_trace(value: Any) -> bool:
 
 def assign(assignments: Collection[Assignment], inputs: Mapping[str, Tensor]) -> None:
     """Ends a step. `inputs` are the graph's, as the step has left them."""
-    values = [inputs[x.given] if x.formula is None else x.formula() for x in assignments]
+    values = [inputs[x.input_name] if x.formula is None else x.formula() for x in assignments]
     for each, value in zip(assignments, values, strict=True):
         old = each.table.getter()(each.key, MISSING)
         if (
-            each.given
+            each.input_name
             and isinstance(old, Tensor)
             and not old.requires_grad
             and (old.shape, old.dtype) == (value.shape, value.dtype)
@@ -289,7 +293,7 @@ def _reading(table: Table, key: Any) -> Formula:
 
 
 def _varying(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that depend on an input or on chance."""
+    """The nodes that depend on an input or on a random operator."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         is_source = node.op == "placeholder" or is_random(node.target)

@@ -37,7 +37,7 @@ class Untraceable(BaseException):
 
 @dataclass
 class Site:
-    """One of `backward` and `call` is set.
+    """A call of an `autograd.Function`, or a hook. It has a `backward` or an opaque `call`.
 
     Attributes:
         key: The function's class or the hook's code.
@@ -57,6 +57,8 @@ class Site:
 
 
 class Gradients(FunctionMode):
+    """Collects the `sites` of a trace. A site whose key is in `opaque_keys` becomes opaque."""
+
     def __init__(self, opaque_keys: Collection[Hashable], device: torch.device) -> None:
         super().__init__()
         self.sites: list[Site] = []

@@ -1,4 +1,8 @@
-"""Makes libraries take the branches under capture that they take in eager training."""
+"""Patches transformers and PyTorch's layers while a model is traced.
+
+Some of their code notices a trace and takes a slower path, and some cannot be traced or sharded.
+Each replacement computes what the original does in eager training.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,8 @@
-"""The user's own code that a step calls as it is, because a graph cannot hold it."""
+"""Wraps user code that cannot be traced as an *opaque call*, which a step runs as it is.
+
+It may be an `autograd.Function`, a tensor's hook or a module's backward hook. The graph holds only
+the call's number, its result types and the bytes that it saves, so a plan never carries code.
+"""
 
 import contextlib
 import functools
@@ -23,9 +27,9 @@ _state = threading.local()
 
 @dataclass(frozen=True)
 class Call:
-    """`run` takes the tensors and returns a list of them, of the types of `results`.
+    """One opaque call. `run` takes tensors, and returns a list of tensors like `results`.
 
-    `code` is the user's, which guards need not follow: each step runs it anew.
+    `code` is the user's objects behind it. Guards need not watch them, since each step runs them.
     """
 
     code: Sequence[Any]
@@ -54,7 +58,10 @@ def hook_call(hook: Callable[[Tensor], Any], like: Tensor) -> Call:
 def function_call(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> tuple[Call, Callable[[Sequence[Tensor]], Any]]:
-    """With what packs its tensors as the function returns them. It runs once on zeros."""
+    """The call of an `autograd.Function`, and a function that shapes its results as the original.
+
+    It runs the function once on zeros, to find what that returns and saves.
+    """
     others = [None if isinstance(arg, Tensor) else formula_of(arg) for arg in args]
     _check_outlives_trace(
         [x for x in args if not isinstance(x, Tensor) and type(x) is not Number], function.__name__

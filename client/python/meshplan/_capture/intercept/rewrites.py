@@ -1,4 +1,8 @@
-"""Calls that `torch.export` would lose or refuse, traced as others that mean the same."""
+"""Replaces calls that `torch.export` would lose or refuse with others that mean the same.
+
+Among them are `.data`, `out=`, freezing a parameter inside forward, and `F.ctc_loss`. A call that
+has no such equivalent is refused with advice.
+"""
 
 import contextlib
 import sys

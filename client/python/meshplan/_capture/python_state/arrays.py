@@ -1,4 +1,7 @@
-"""Arrays and tensors that are no inputs of a graph. It has their values, if it reads them."""
+"""Detects changes to NumPy arrays and tensors that a model reads but that are no graph inputs.
+
+A graph holds their values as constants, so it is no longer true once they change.
+"""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,7 +17,7 @@ _MAX_BYTES = 1 << 16  # Of one that is read at each step.
 
 
 def arrays_in(values: Iterable[Any]) -> Iterator[Any]:
-    """Those among the values, and in their tuples."""
+    """The arrays and tensors among the values, and inside their tuples."""
     for value in values:
         if type(value) is tuple:
             yield from arrays_in(value)
@@ -22,8 +25,11 @@ def arrays_in(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def stamp(array: Any) -> int | None:
-    """It changes with a small array's elements, and with a tensor's version counter otherwise."""
+def fingerprint(array: Any) -> int | None:
+    """A number that changes when the array does: a checksum if it is small, else its version.
+
+    It is None if there is neither, as for a large NumPy array.
+    """
     if isinstance(array, numpy.ndarray):
         return zlib.crc32(array.tobytes()) if array.nbytes <= _MAX_BYTES else None
     if (

@@ -1,6 +1,7 @@
-"""What a trace depends on outside the model and its user's code: libraries and the environment.
+"""Finds what a trace depends on outside the user's code: libraries and environment variables.
 
-A step never changes these, and their numbers never become inputs of a graph.
+Guards watch these too, so that patching a library's function takes effect. A step never changes
+them, and their numbers never become inputs of a graph.
 """
 
 import contextlib
@@ -65,7 +66,7 @@ def library_entries(functions: Iterable[types.FunctionType]) -> Reached:
 
 
 class _Walk:
-    """`assigned` are the names that the code sets itself, such as counters."""
+    """Follows library code. `assigned` are the names that it sets itself, such as counters."""
 
     def __init__(self) -> None:
         self.reached: Reached = {}

@@ -1,4 +1,8 @@
-"""Tells whether the Python state that a trace has read is still as it was."""
+"""Guards: checks that the Python state that a trace has read is still as it was.
+
+Every step calls `Guards.hold`, which mostly compares identities. Only if that fails does
+`Guards.change` compare values, and name what has changed.
+"""
 
 import itertools
 import operator
@@ -8,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from meshplan._capture.python_state.arrays import arrays_in, stamp
+from meshplan._capture.python_state.arrays import arrays_in, fingerprint
 from meshplan._capture.python_state.numbers import Condition, is_number
 from meshplan._capture.python_state.snapshots import MISSING, Reached, Table, is_plain
 from meshplan._torch.modules import MEMBERS
@@ -17,7 +21,7 @@ _TYPE_OF = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 class Guards:
-    """A step checks them first, so each kind is one flat list that `map` runs through in C.
+    """The guards of one trace. For speed, each kind is a flat list that `map` runs through in C.
 
     Attributes:
         numbers: The values of the numbers that it guards, by their paths.
@@ -66,7 +70,7 @@ class Guards:
             and list(map(len, self._containers)) == self._sizes
             and list(map(type, self._modules)) == self._classes
             and list(map(_TYPE_OF, self._inputs)) == self._types
-            and list(map(stamp, self._literals)) == self._stamps
+            and list(map(fingerprint, self._literals)) == self._fingerprints
             and self._numbers_hold()
             and self._changed_variable() is None
         )
@@ -77,12 +81,12 @@ class Guards:
         Those are then what `hold` expects.
         """
         values, types = self._current(), iter(self._types)
-        twins: dict[int, int] = {}  # Tensors must be tied as they were.
+        pairs: dict[int, int] = {}  # Tensors must be tied as they were.
         for (table, key), old, new in zip(self._slots, self._values, values, strict=True):
             if table.is_module and isinstance(old, Tensor):
                 is_same = isinstance(new, Tensor) and _TYPE_OF(new) == next(types)
-                is_same = is_same and twins.setdefault(id(old), id(new)) == id(new)
-                is_same = is_same and twins.setdefault(-id(new), id(old)) == id(old)
+                is_same = is_same and pairs.setdefault(id(old), id(new)) == id(new)
+                is_same = is_same and pairs.setdefault(-id(new), id(old)) == id(old)
             else:
                 is_same = old is new or (is_plain(old) and type(old) is type(new) and old == new)
             if not is_same:
@@ -92,7 +96,7 @@ class Guards:
                 return table.path
         if list(map(type, self._modules)) != self._classes:
             return "a module's class"
-        if list(map(stamp, self._literals)) != self._stamps:
+        if list(map(fingerprint, self._literals)) != self._fingerprints:
             return "an array, or a tensor that is no attribute of a module"
         if (name := self._changed_variable()) is not None:
             return f"the environment variable {name}"
@@ -113,7 +117,7 @@ class Guards:
         self._types = list(map(_TYPE_OF, self._inputs))
         known = set(map(id, self._inputs))
         self._literals = [x for x in arrays_in(values) if id(x) not in known]
-        self._stamps = list(map(stamp, self._literals))
+        self._fingerprints = list(map(fingerprint, self._literals))
 
     def _changed_variable(self) -> str | None:
         return next((k for k, x in self._environment.items() if os.environ.get(k) != x), None)

@@ -34,7 +34,7 @@ def formula_of(value: Any) -> Formula:
 
 
 class Number:
-    """It passes for an instance of its value's type, and is none, so that no use goes unseen."""
+    """A symbolic int or float. It passes `isinstance` but is no subclass, so every use is seen."""
 
     def __init__(self, formula: Formula, conditions: list[Condition]) -> None:
         self.formula, self.value, self._conditions = formula, formula(), conditions
@@ -47,29 +47,31 @@ class Number:
         formulas = [formula_of(each) for each in operands]
         return Number(lambda: function(*(each() for each in formulas)), self._conditions)
 
-    def settle(self) -> Any:
-        """Its value, which the trace then depends on."""
+    def specialize(self) -> Any:
+        """Returns the value, and makes it a condition of the trace that it stays the same."""
         self._conditions.append((self.formula, self.value))
         return self.value
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.settle(), name)
+        return getattr(self.specialize(), name)
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
         if method == "__call__" and not options and all(map(numpy.isscalar, operands)):
             return self.derive(function, *operands)
-        return getattr(function, method)(*map(settled, operands), **options)
+        return getattr(function, method)(*map(specialized, operands), **options)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """It lets PyTorch accept one as an argument. Capture replaces it before this runs."""
-        return func(*map(settled, args), **{key: settled(x) for key, x in (kwargs or {}).items()})
+        return func(
+            *map(specialized, args), **{key: specialized(x) for key, x in (kwargs or {}).items()}
+        )
 
 
-def settled(value: Any) -> Any:
-    return value.settle() if type(value) is Number else value
+def specialized(value: Any) -> Any:
+    return value.specialize() if type(value) is Number else value
 
 
 @contextlib.contextmanager
@@ -88,12 +90,12 @@ def with_math() -> Iterator[None]:
         yield
 
 
-def _method(function: Callable[..., Any], settles: bool, is_reflected: bool = False) -> Any:
+def _method(function: Callable[..., Any], specializes: bool, is_reflected: bool = False) -> Any:
     def method(self: Number, *others: Any) -> Any:
         if any(isinstance(other, Tensor) for other in others):
             return NotImplemented
         result = self.derive(function, *((*others, self) if is_reflected else (self, *others)))
-        return result.settle() if settles or not is_number(result.value) else result
+        return result.specialize() if specializes or not is_number(result.value) else result
 
     return method
 
@@ -105,13 +107,15 @@ def _text(show: Callable[..., str]) -> Any:
 
 def _add_methods() -> None:
     derived: list[Any] = [operator.neg, operator.pos, abs, round, math.floor, math.ceil]
-    settling: list[Any] = [operator.index, bool, int, float, hash]
+    specializing: list[Any] = [operator.index, bool, int, float, hash]
     methods = {x.__name__: _text(x) for x in (str, repr, format)}
-    methods |= {x.__name__: _method(x, settles=x in settling) for x in (*derived, *settling)}
-    methods |= {name: _method(getattr(operator, name), settles=True) for name in _COMPARISONS}
+    methods |= {
+        x.__name__: _method(x, specializes=x in specializing) for x in (*derived, *specializing)
+    }
+    methods |= {name: _method(getattr(operator, name), specializes=True) for name in _COMPARISONS}
     for name in _ARITHMETIC:
-        methods[name] = _method(getattr(operator, name), settles=False)
-        methods[f"r{name}"] = _method(getattr(operator, name), settles=False, is_reflected=True)
+        methods[name] = _method(getattr(operator, name), specializes=False)
+        methods[f"r{name}"] = _method(getattr(operator, name), specializes=False, is_reflected=True)
     for name, method in methods.items():
         setattr(Number, f"__{name}__", method)
 

@@ -1,6 +1,7 @@
-"""Random numbers that Python code draws in a forward pass, which a graph would freeze.
+"""Handles the random numbers that a forward pass draws in Python, which a graph would freeze.
 
-A single number from `random` or `numpy.random` is a `Number` that each step draws anew.
+Under a trace, a single number from `random` or `numpy.random` becomes a `Number`, and each step
+draws it again. Any other use of a generator shows as a change of its state.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ class Generators:
 
 
 class Draws:
-    """Those of one trace, in order."""
+    """The random numbers that one trace has drawn, in order, and the calls that draw them again."""
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], Any]] = []
@@ -102,7 +103,7 @@ class Draws:
             self._values[index] = call()
 
     def branch_too_often(self, conditions: Sequence[Condition]) -> bool:
-        """It draws, so the generators must be put back afterwards."""
+        """Whether the draws give `conditions` too many outcomes. It advances the generators."""
         outcomes = set()
         for _ in range(_SAMPLES if self else 0):
             self.make()

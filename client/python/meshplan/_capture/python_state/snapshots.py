@@ -1,4 +1,9 @@
-"""Finds the mutable Python containers that a model's code can reach, and copies them."""
+"""Takes a shallow copy of all the mutable Python state that a model's code can reach.
+
+Each container is seen as a `Table` of keys and values, whether it is a dict, a list, an object's
+attributes, a function's globals or a closure's cell. A `Snapshot` finds the tables. After a trace
+it tells which entries were read and which have changed, and it can undo the changes.
+"""
 
 import contextlib
 import dis

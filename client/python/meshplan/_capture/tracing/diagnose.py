@@ -1,4 +1,4 @@
-"""Tells users why a model cannot be captured, where, and what to change."""
+"""Turns a failure of capture into an error that names the user's line, and says what to change."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ SHAPE_DEPENDENT = (
     "and mask with torch.where or ignore_index"
 )
 
-CHANCE_DEPENDENT = (
+RANDOM_DEPENDENT = (
     "Python code depends on a random number, so steps differ in what they run. Set the model's "
     "layer drop to 0, or scale by a random mask as dropout does"
 )

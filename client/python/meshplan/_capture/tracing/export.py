@@ -1,4 +1,8 @@
-"""Runs `torch.export` on a model, in a way that gives one graph whatever its device."""
+"""Runs `torch.export` on a model whose tensors are replaced with fake ones.
+
+So no weight is read, and a model on the meta device gives the same graph as on the CPU. The model
+gets its own tensors back afterwards, even if the trace fails.
+"""
 
 import contextlib
 import copy
@@ -14,7 +18,7 @@ from torch import Tensor, fx, nn
 from meshplan._capture.tracing import diagnose
 from meshplan._model.arguments import leaves, map_leaves
 from meshplan._model.tensor_types import empty_as
-from meshplan._model.tensors import Held, held_tensors
+from meshplan._model.tensors import ModelTensor, held_tensors
 from meshplan._torch.modules import without_buffer_hooks
 from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
 
@@ -39,7 +43,7 @@ class Example:
 
     @classmethod
     def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Example":
-        """For a model that is as its user has made it."""
+        """For a model that is not distributed. It refuses tensors that are not plain."""
         found = leaves(args, kwargs).items()
         tensors = {held.names[0]: held.tensor for held in held_tensors(model)}
         tensors |= {place: leaf for place, leaf in found if isinstance(leaf, Tensor)}
@@ -49,7 +53,7 @@ class Example:
 
 
 def device_of(tensors: Any) -> torch.device:
-    """On meta, autocast does nothing and libraries take other branches, so a CPU stands in."""
+    """The device to trace on. For meta it is the CPU, since autocast does nothing on meta."""
     return next((each.device for each in tensors if not each.is_meta), torch.device("cpu"))
 
 
@@ -58,7 +62,7 @@ class Exported:
     """A program from the tensors among `arguments` to `results`, the loss first."""
 
     program: torch.export.ExportedProgram
-    state: list[Held]
+    state: list[ModelTensor]
     arguments: dict[str, Any]
     results: Sequence[fx.Node]
 

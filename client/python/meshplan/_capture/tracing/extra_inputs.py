@@ -1,4 +1,8 @@
-"""Inputs that a trace adds to its graph: changing numbers, and room for tensors that it keeps."""
+"""Adds inputs to a graph that are neither the model's tensors nor its arguments.
+
+Each step creates them. One holds a Python number that changes between steps, such as a temperature,
+or receives a tensor that forward stores on a module.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshplan._capture.python_state.numbers import Formula, Number, settled
+from meshplan._capture.python_state.numbers import Formula, Number, specialized
 from meshplan._capture.tracing import markers
 from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._torch import pytree
 
-GIVEN = "given "  # With a number, the name of such an input.
+EXTRA_INPUT_PREFIX = "given "  # With a number, the name of such an input.
 
 # The calls that take a tensor without dimensions wherever they take a number.
 _ARITHMETIC = {
@@ -25,8 +29,8 @@ _FACTORIES = {"tensor", "as_tensor", "scalar_tensor", "new_tensor", "full", "ful
 
 
 @dataclass(frozen=True)
-class Given:
-    """`formula` gives its value, if it starts with one."""
+class ExtraInput:
+    """One such input. A step fills it with what `formula` returns, or with 0 if there is none."""
 
     name: str
     shape: tuple[int, ...]
@@ -34,20 +38,20 @@ class Given:
     formula: Formula | None
 
 
-class Givens(FunctionMode):
-    """While it is active, a `Number` reaches an operator as an input of the graph, if it can."""
+class ExtraInputs(FunctionMode):
+    """Collects those of one trace. While it is active, it passes a `Number` to operators as one."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.all: list[Given] = []
+        self.all: list[ExtraInput] = []
         self.device = device
 
     def add(
         self, shape: Sequence[int], dtype: torch.dtype, formula: Formula | None = None
     ) -> Tensor:
         index = len(self.all)
-        self.all.append(Given(f"{GIVEN}{index}", tuple(shape), dtype, formula))
-        tensor: Tensor = markers.given(index, shape, dtype, self.device)
+        self.all.append(ExtraInput(f"{EXTRA_INPUT_PREFIX}{index}", tuple(shape), dtype, formula))
+        tensor: Tensor = markers.extra_input(index, shape, dtype, self.device)
         return tensor
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -63,7 +67,7 @@ class Givens(FunctionMode):
         if name in _FACTORIES and len(numbers) == 1 and args and args[-1] is numbers[0]:
             like = func(*args[:-1], numbers[0].value, **kwargs)
             return self.add((), like.dtype, numbers[0].formula).expand(like.shape).clone()
-        args, kwargs = pytree.tree_map(settled, (args, kwargs))
+        args, kwargs = pytree.tree_map(specialized, (args, kwargs))
         return func(*args, **kwargs)
 
     def _arithmetic(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Gives Python code the values of tensors that depend on neither the batch nor the model's state.
+"""Constant folding: lets traced code read a tensor that depends on no input of the graph.
 
 Models branch on such values all the time: whether a mask made by `triu` is causal, whether
 positions made by `arange` are packed, whether `rand([])` is below a layer drop of 0.
@@ -16,7 +16,7 @@ from torch.fx.experimental import proxy_tensor
 from meshplan._capture.python_state.numbers import Condition, Formula
 from meshplan._capture.python_state.random_draws import Draws
 from meshplan._capture.tracing import diagnose, markers
-from meshplan._capture.tracing.extra_inputs import Given, Givens
+from meshplan._capture.tracing.extra_inputs import ExtraInput, ExtraInputs
 from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._torch.operators import OpOverload, is_random, named_arguments, schema
 from meshplan._torch.tensors import storage_id, tensors_in
@@ -46,27 +46,29 @@ class Folding(FunctionMode):
     With `draws`, each single number from `torch.rand` on the CPU is such a number.
     """
 
-    def __init__(self, givens: Givens, conditions: list[Condition], draws: Draws | None) -> None:
+    def __init__(
+        self, extras: ExtraInputs, conditions: list[Condition], draws: Draws | None
+    ) -> None:
         super().__init__()
-        self._givens, self._conditions, self._draws = givens, conditions, draws
+        self._extras, self._conditions, self._draws = extras, conditions, draws
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = functools.partial(func, *args, **kwargs)
         if func is torch.rand and (drawn := self._draw(call)) is not None:
             return drawn
-        if func not in _READS or not (history := _History(args[0], self._givens.all)).steps:
+        if func not in _READS or not (history := _History(args[0], self._extras.all)).steps:
             return call()
         if history.is_random and not history.is_settled_by_range():
             if self._draws is None:
                 raise BranchOnRand
-            raise diagnose.Uncapturable(diagnose.CHANCE_DEPENDENT)
+            raise diagnose.Uncapturable(diagnose.RANDOM_DEPENDENT)
 
         def read() -> Any:
             with outside_trace():
                 return func(history.evaluate())
 
         value = read()
-        if any(node.target is markers.given for node in history.steps):
+        if any(node.target is markers.extra_input for node in history.steps):
             self._conditions.append((read, value))
         return value
 
@@ -86,7 +88,7 @@ class Folding(FunctionMode):
                 return call().item()
 
         number = self._draws.draw(self._conditions, draw)
-        return self._givens.add(like.shape, like.dtype, number.formula)
+        return self._extras.add(like.shape, like.dtype, number.formula)
 
 
 def is_known(tensor: Tensor) -> bool:
@@ -97,8 +99,8 @@ def is_known(tensor: Tensor) -> bool:
 class _History:
     """The traced nodes that decide a tensor's values. There are none if it is not known."""
 
-    def __init__(self, tensor: Tensor, givens: Sequence[Given] = ()) -> None:
-        self._givens = givens
+    def __init__(self, tensor: Tensor, extras: Sequence[ExtraInput] = ()) -> None:
+        self._extras = extras
         mode: Any = proxy_tensor.get_proxy_mode()
         self._tracer: Any = mode and mode.tracer
         slot: Any = mode and proxy_tensor.get_proxy_slot(tensor, self._tracer, None)
@@ -150,7 +152,7 @@ class _History:
         for node in self.steps:
             if node.op == "get_attr":
                 values[node] = self._constant(node).clone()
-            elif node.target in (markers.given, _aten.rand.default):
+            elif node.target in (markers.extra_input, _aten.rand.default):
                 like, formula = node.meta["val"], self._formula(node)
                 value = formula() if formula else drawn
                 values[node] = torch.full(like.shape, value, dtype=like.dtype, device=like.device)
@@ -160,8 +162,8 @@ class _History:
         return values[self._last]
 
     def _formula(self, node: fx.Node) -> Formula | None:
-        index: Any = node.args[0] if node.target is markers.given and self._givens else None
-        return None if index is None else self._givens[index].formula
+        index: Any = node.args[0] if node.target is markers.extra_input and self._extras else None
+        return None if index is None else self._extras[index].formula
 
 
 def _draws_on_cpu(node: fx.Node) -> bool:
@@ -181,7 +183,7 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
 
 
 def input_storages() -> set[int]:
-    """Those of the model's tensors and the batch, in the graph that is being traced."""
+    """The ids of the storages of the model's tensors and the batch, in the current trace."""
     return storages_of(markers.traced_graph().find_nodes(op="placeholder"))
 
 

@@ -1,6 +1,7 @@
-"""Operators that exist only in a trace. They mark what `torch.export` would not record.
+"""Operators that exist only in a trace, to mark what `torch.export` would not record.
 
-Each computes just enough for the trace to go on, and `convert` replaces it.
+Each computes just enough for the trace to go on, and `convert.converter` replaces it. A `site` is
+an index into the list that `intercept.gradients` keeps.
 """
 
 from collections.abc import Sequence
@@ -34,7 +35,9 @@ def _like(tensor: Tensor, sources: Sequence[Tensor]) -> Tensor:
 
 
 @_marker
-def given(index: int, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def extra_input(
+    index: int, size: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     """A further input of the graph, which each step makes anew."""
     return torch.empty(size, dtype=dtype, device=device)
 
@@ -85,7 +88,7 @@ def ctc_loss(
     blank: int,
     zero_infinity: bool,
 ) -> Tensor:
-    """That of each row. PyTorch cannot trace it, since what it saves depends on the lengths."""
+    """Each row's CTC loss. PyTorch cannot trace it, as what it saves depends on the lengths."""
     return log_probs.sum((0, 2))
 
 

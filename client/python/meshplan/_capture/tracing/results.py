@@ -1,4 +1,4 @@
-"""Picks the loss and the other outputs from what a model returns."""
+"""Picks the loss and the outputs from the tensor, tuple or mapping that a model returns."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Cuts a data set into global batches, and gives a rank its rows of each."""
+"""`PlannedModel.loader`: cuts a data set into global batches, and gives a rank its rows of each."""
 
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from meshplan._errors import require
 from meshplan._runtime.data.batch import BatchReader
 
 
-class Passes:
+class EpochHistory:
     """Tells a job that has finished its only pass from one that is about to begin its second.
 
     Both resume with a `start` of exactly one epoch, but the first asks for a seed that it has used.
@@ -48,7 +48,7 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any],
         seed: int | None,
         start: int,
-        passes: Passes | None = None,
+        epochs: EpochHistory | None = None,
     ) -> None:
         require(
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"),
@@ -61,15 +61,15 @@ class Loader:
             f"start must be a count of batches, not {start!r}",
         )
         self._batch, self._dataset, self._collate, self._seed = batch, dataset, collate_fn, seed
-        self._passes, epoch = passes or Passes(), range(0, len(dataset), batch.rows)
-        is_over = not epoch or (start == len(epoch) and self._passes.was_begun(seed))
+        self._epochs, epoch = epochs or EpochHistory(), range(0, len(dataset), batch.rows)
+        is_over = not epoch or (start == len(epoch) and self._epochs.was_begun(seed))
         self._firsts = range(0) if is_over else epoch[start % len(epoch) :]
 
     def __len__(self) -> int:
         return len(self._firsts)
 
     def __iter__(self) -> Iterator[Any]:
-        self._passes.begin(self._seed, is_empty=not self._firsts)
+        self._epochs.begin(self._seed, is_empty=not self._firsts)
         order: Any = range(len(self._dataset))
         if self._seed is not None:
             generator = torch.Generator("cpu").manual_seed(int(self._seed) % 2**64)

@@ -1,8 +1,8 @@
-"""Compares samples of the arguments that all ranks must have been given alike.
+"""Checks that all ranks were given the same batch, by comparing checksums of a sample of it.
 
-To read one that is on a GPU, the host would wait for all of the step before, and the GPU would
-then wait for the host. So only the first call does that. Later ones copy their sample out, and it
-is compared when it has long arrived.
+Reading a sample from a GPU would make the host wait for the previous step, and then the GPU wait
+for the host. So only the first call does that. Later calls start a copy to the host, and compare it
+two calls later, when it has arrived.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _DELAY = 2  # In calls. The host may start a step before the GPU has started the
 
 
 class Samples:
-    """Every rank makes the same calls."""
+    """The samples that still have to be compared. Every rank makes the same calls on it."""
 
     def __init__(self) -> None:
         self._taken: dict[str, _Sample] = {}  # By the message for when they differ.

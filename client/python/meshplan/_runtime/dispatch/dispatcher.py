@@ -1,4 +1,9 @@
-"""Runs the model as it is at each call: finds its program, runs that, and applies its effects."""
+"""Runs one step or evaluation of the model as it is at that moment.
+
+Each rank checks the batch and finds the trace that is true of its model. Once all ranks agree, the
+program for that trace runs, and the trace's effects on Python's state are applied. If any rank
+refuses before then, nothing has changed.
+"""
 
 import contextlib
 import functools
@@ -30,7 +35,7 @@ _OTHER_TENSORS = (
 
 
 class Dispatcher:
-    """Every rank makes the same calls. Nothing changes before all have agreed to run one."""
+    """Runs the steps of one model. Every rank makes the same calls on it."""
 
     def __init__(
         self, batch: BatchReader, traces: Traces, variants: Variants, weights: Weights, mesh: Mesh
@@ -40,11 +45,11 @@ class Dispatcher:
         self._samples = Samples()
         self._draws = False  # The model draws random numbers in Python.
 
-    def follow_model(self) -> None:
+    def sync_with_model(self) -> None:
         """Takes over the tensors that the user has put in the model since the last call."""
         with self._samples.agreeing(is_last=True) as claims:
             claims[_OTHER_TENSORS] = self.weights.changes()
-        self.weights.follow()
+        self.weights.sync_with_model()
 
     def run(
         self,
@@ -54,25 +59,25 @@ class Dispatcher:
         is_local: bool,
         key: tuple[int, ...],
     ) -> tuple[Plan, Result]:
-        """`key` tells this call's random numbers from any other's."""
+        """Returns the plan that has run, and its results. `key` seeds the random numbers."""
         agreed = None
         while agreed is None:
             with _drawing_as_rank_0() if self._draws else contextlib.nullcontext():
                 agreed = self._agree(args, kwargs, trains, is_local)
-        found, batch, givens = agreed
-        if self._traces.has_looked:
-            self.weights.follow()
+        found, batch, extras = agreed
+        if self._traces.tensors_may_differ:
+            self.weights.sync_with_model()
         plan, executor = self._variants.get(found, self._traces.planned, trains)
-        if self._traces.has_looked and trains:
+        if self._traces.tensors_may_differ and trains:
             self.weights.note_trained()
-        self._traces.has_looked = False
-        inputs = self.batch.complete(batch, is_local, plan.proto.program) | givens
+        self._traces.tensors_may_differ = False
+        inputs = self.batch.complete(batch, is_local, plan.proto.program) | extras
         if trains:
             with hooks.deferring(hooks.hooked(self.weights.stored), self.mesh):
                 result = executor.train(inputs, key, found.trace.calls)
         else:
             result = executor.evaluate(inputs, key, found.trace.calls)
-        effects.assign(found.trace.assignments, givens)
+        effects.assign(found.trace.assignments, extras)
         return plan, result
 
     def _agree(
@@ -90,11 +95,11 @@ class Dispatcher:
                 self._draws = claims[_OTHER_MODELS] = True
                 return None
             self._traces.check(found, call, trains)
-            numbers = [each.formula and each.formula() for each in found.trace.givens]
+            numbers = [each.formula and each.formula() for each in found.trace.extras]
             claims["the ranks called different methods"] = trains, is_local
             claims |= {
                 _OTHER_MODELS: (found.digest, numbers),
-                _OTHER_TENSORS: self.weights.changes() if self._traces.has_looked else [],
+                _OTHER_TENSORS: self.weights.changes() if self._traces.tensors_may_differ else [],
             }
             self._samples.take(shared, is_local)
             if self.mesh.count == 1:
@@ -102,13 +107,13 @@ class Dispatcher:
                 claims[
                     "the ranks have hooks on different parameters: register each on every rank"
                 ] = names
-        givens = {
+        extras = {
             each.name: torch.full(
                 each.shape, number or 0, dtype=each.dtype, device=self.mesh.device
             )
-            for each, number in zip(found.trace.givens, numbers, strict=True)
+            for each, number in zip(found.trace.extras, numbers, strict=True)
         }
-        return found, batch, givens
+        return found, batch, extras
 
 
 @contextlib.contextmanager

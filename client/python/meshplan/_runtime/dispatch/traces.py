@@ -1,4 +1,8 @@
-"""Finds the trace that stands for the model as it is now."""
+"""A cache of a model's traces, from which each step takes the one whose guards hold.
+
+If none does, the model is traced again. It is also traced at steps 4, 8, 16 and so on, to catch
+changes that no guard can see. Nothing here talks to another rank.
+"""
 
 import ast
 import contextlib
@@ -33,7 +37,7 @@ Call = Callable[[], tuple[Sequence[Any], Mapping[str, Any]]]
 
 @dataclass(frozen=True, eq=False)
 class MatchedTrace:
-    """`change` says what has made this trace necessary."""
+    """A trace with its graph's `digest`. `change` names what in the model has made it necessary."""
 
     trace: Trace
     digest: bytes
@@ -42,12 +46,13 @@ class MatchedTrace:
 
 
 class Traces:
-    """It is made before the model's tensors are taken over. No method needs another rank.
+    """The traces of one model. It must be made before the model's tensors are distributed.
 
     Attributes:
         planned: The graph that the plan is for. For a plan of format 1 it is known only once a
             trace has matched its fingerprint.
-        has_looked: A search has gone past the quick check, so the model may have other tensors.
+        tensors_may_differ: The quick check of the guards has failed since the caller last cleared
+            this flag, so the user may have replaced some of the model's tensors.
     """
 
     def __init__(
@@ -55,7 +60,7 @@ class Traces:
     ) -> None:
         program = plan.program
         self.planned = plan.graph if plan.HasField("graph") else None
-        self.has_looked = True
+        self.tensors_may_differ = True
         self._model, self._plan = model, plan
         tensors = {held.names[0]: held.tensor for held in held_tensors(model)}
         self._device = device_of(tensors.values())
@@ -79,7 +84,11 @@ class Traces:
     def find(
         self, call: Call, trains: bool, device: torch.device, may_draw: bool
     ) -> MatchedTrace | None:
-        """Makes the trace's draws, or if it may not returns None. The step runs on `device`."""
+        """The trace that is true of the model now, for a step on `device`.
+
+        It makes the trace's random draws. If a new trace has any and `may_draw` is false, it
+        returns None.
+        """
         if not self._plan.graph_fingerprint:  # A program that no server has made is its own truth.
             return MatchedTrace(Trace(self._plan.graph, Guards({})), b"", "")
         if self.planned is None and not any(self._known.values()):
@@ -90,7 +99,7 @@ class Traces:
             found.trace.draws.make()
             if found is known[0] and found.autocast == autocast and found.trace.guards.hold():
                 return found
-            self.has_looked = True
+            self.tensors_may_differ = True
             why = found.trace.guards.change() if found.autocast == autocast else "autocast"
             if why is None:
                 known.remove(found)
@@ -99,7 +108,7 @@ class Traces:
             if states is not None:
                 self._generators.set_states(states)
         else:
-            self.has_looked = True
+            self.tensors_may_differ = True
             found = self._trace(call, trains, autocast, change)
             if found.trace.draws and not may_draw:
                 return None

@@ -1,4 +1,8 @@
-"""A program for each graph that the model has had, all on one residence of its parameters."""
+"""A cache of programs, with one *variant* for each graph that the model has had.
+
+For a graph that has none, rank 0 asks a server for a new plan. The request carries a `Residence`,
+which says where each parameter is stored, so no variant moves a weight or the optimizer's state.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +30,7 @@ class Variant:
 
 
 class Variants:
-    """Every rank makes the same calls."""
+    """The first plan's program, and the later ones. Every rank makes the same calls on it."""
 
     def __init__(self, first: Plan, build: Build, weights: Weights, mesh: Mesh) -> None:
         self._first = Variant(first, build(first.proto.program))
@@ -37,14 +41,14 @@ class Variants:
     def get(
         self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool
     ) -> tuple[Plan, Executor]:
-        """`planned` is the graph of the first plan."""
+        """Finds or makes a trace's plan and executor. `planned` is the first plan's graph."""
         variant = self._later.pop(found.digest, None) or self._first_for(found, planned, trains)
         if (
             variant is None
             or variant.executor is None
             or variant.executor.version != self._weights.version
         ):
-            if variant is None or not self._weights.suit(variant.plan.proto.program):
+            if variant is None or not self._weights.can_run(variant.plan.proto.program):
                 variant = self._make(found, planned)
             self._weights.prepare(variant.plan.proto.program)
             variant.executor = Executor(variant.programs, self._weights, self._mesh)
@@ -84,7 +88,7 @@ class Variants:
             validate.check_plan(plan.proto)
             validate.check_same_meshes(plan.proto.program, self._first.plan.proto.program)
             require(
-                self._weights.suit(plan.proto.program), "a later program would move a parameter"
+                self._weights.can_run(plan.proto.program), "a later program would move a parameter"
             )
         self._mesh.prepare(plan.proto.program)
         with failures.agreeing():

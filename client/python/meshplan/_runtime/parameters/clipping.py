@@ -1,4 +1,7 @@
-"""The gradients' norm over all meshes and stages."""
+"""Clips gradients by their norm over all ranks, across both shards and pipeline stages.
+
+Of the ranks that hold a copy of an element, exactly one counts it.
+"""
 
 import functools
 import math
@@ -16,7 +19,7 @@ from meshplan._distributed.ranks import has_peers, rank
 from meshplan._errors import require
 from meshplan._runtime.parameters.groups import local
 from meshplan._runtime.parameters.stage_gradients import plain
-from meshplan._runtime.parameters.weights import Stored, Weights
+from meshplan._runtime.parameters.weights import StoredTensor, Weights
 from meshplan._torch.modules import wrap_total_norm
 from meshplan._torch.tensors import norms, scale_all
 
@@ -24,7 +27,7 @@ _PIPELINED = weakref.WeakKeyDictionary[Weights, torch.device]()
 
 
 @torch.no_grad()
-def clip(tensors: Iterable[Stored], max_norm: float, device: torch.device) -> Tensor:
+def clip(tensors: Iterable[StoredTensor], max_norm: float, device: torch.device) -> Tensor:
     require(
         isinstance(max_norm, numbers.Real | Tensor) and max_norm >= 0,
         f"max_norm must be a number that is not negative, not {max_norm!r}",

@@ -41,7 +41,7 @@ _COPIES = weakref.WeakSet[torch.UntypedStorage]()  # Of views that have had to g
 
 
 def make_plain_code_work(device: torch.device) -> None:
-    """It holds for the whole process from then on."""
+    """Installs the behaviour in this module's table, for the rest of the process."""
     handlers: dict[Any, Handler] = {_aten._local_scalar_dense.default: _item}
     if device.type == "cpu":  # Other devices' generators can skip ahead to a shard.
         handlers |= dict.fromkeys(_DRAWS, _draw)
@@ -58,9 +58,9 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def set_data(
-    tensor: DTensor, value: Tensor, room_like: Callable[[Tensor], Tensor] = torch.empty_like
+    tensor: DTensor, value: Tensor, allocate: Callable[[Tensor], Tensor] = torch.empty_like
 ) -> None:
-    """It gets a new local tensor, so that earlier views of it keep the old values."""
+    """`tensor.data = value`. The local tensor is new, so earlier views keep the old values."""
     require(
         (value.shape, value.dtype) == (tensor.shape, tensor.dtype),
         "a distributed tensor keeps its shape and dtype: assign a new Parameter instead",
@@ -68,7 +68,7 @@ def set_data(
     value, own = value.detach(), own_part(tensor)
     if isinstance(value, DTensor) and own_part(value).is_set_to(own):  # As in `x.data -= y`.
         return
-    set_own_part(tensor, room_like(own))
+    set_own_part(tensor, allocate(own))
     tensor.detach().copy_(value)
 
 

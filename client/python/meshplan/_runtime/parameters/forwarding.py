@@ -1,7 +1,8 @@
-"""Gives the user's own tensor objects new contents, so that all references to them stay good.
+"""Puts new data into the user's own tensor objects, so that earlier references stay valid.
 
-A `Parameter` cannot become a DTensor: `torch.utils.swap_tensors` refuses classes with other slots.
-So on a mesh it becomes a `Forwarding` one, which hands every use on to a DTensor.
+An optimizer or a hook that was made before `apply` holds those objects. A `Parameter` cannot become
+a DTensor, since `torch.utils.swap_tensors` refuses classes with other slots. So on a mesh it
+becomes a `Forwarding` parameter, which hands every use on to a DTensor.
 """
 
 import copy
@@ -26,7 +27,7 @@ def _forwarded(name: str) -> Any:
 
 
 class Forwarding(nn.Parameter):
-    """It also passes for a DTensor in `isinstance`."""
+    """A parameter that forwards every use to a DTensor, and passes for one in `isinstance`."""
 
     _target: DTensor
 
@@ -110,7 +111,7 @@ def data_of(tensor: Any) -> Any:
     return tensor._target if type(tensor) is Forwarding else tensor
 
 
-def become(tensor: Tensor, contents: Tensor) -> None:
+def replace_contents(tensor: Tensor, contents: Tensor) -> None:
     """Makes `tensor` stand for `contents`, with its own attributes and hooks.
 
     `contents` is used up: afterwards it is `data_of(tensor)` that has them.

@@ -1,4 +1,8 @@
-"""Parameter groups: units of FSDP2, or without mesh axes only casts."""
+"""Parameter groups, which turn stored parameters into the tensors that segments compute with.
+
+An `FsdpGroup` is a unit of FSDP2: it gathers its parameters around a call, and reduces their
+gradients. A group without mesh axes is a `CastGroup`, which only casts them to the compute dtype.
+"""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -22,10 +26,10 @@ Body = Callable[..., tuple[Tensor, ...]]
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of a parameter, with gradients flowing back to it."""
-    return _urgent(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
+    return _prioritized(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
 
 
-def _urgent(tensor: Tensor) -> Tensor:
+def _prioritized(tensor: Tensor) -> Tensor:
     """Backward runs the latest function first, and this makes it that of `tensor`.
 
     Were it to wait, all of a micro-batch's gradients would be live beside their sums.
@@ -51,7 +55,7 @@ class CastGroup:
         self._casts = self._casts or self._cast()
         return body(self._casts, *inputs)
 
-    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def call_directly(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The same call in a recomputation or an evaluation, which keep nothing."""
         return body(self._casts or self._cast(), *inputs)
 
@@ -60,7 +64,9 @@ class CastGroup:
 
     def _cast(self) -> dict[str, Tensor]:
         # These functions save nothing, so every micro-batch's backward can run them.
-        return {name: _urgent(local(x).to(self._dtype)) for name, x in self._parameters.items()}
+        return {
+            name: _prioritized(local(x).to(self._dtype)) for name, x in self._parameters.items()
+        }
 
 
 class FsdpGroup(nn.Module):
@@ -75,7 +81,7 @@ class FsdpGroup(nn.Module):
         parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
         mesh: Mesh,
     ) -> None:
-        """Each parameter comes twice: on meta as segments see it, and from `sharded_room`."""
+        """Each parameter comes twice: on meta as segments see it, and from `allocate_sharded`."""
         super().__init__()
         self._names = list(parameters)
         self.weights = nn.ParameterList(used for used, _ in parameters.values())
@@ -93,7 +99,7 @@ class FsdpGroup(nn.Module):
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(\w+Group\) returned a view")
 
     def follow_storage(self) -> None:
-        """Call it before each pass. Assigning a parameter's `.data` gives it new storage."""
+        """Points FSDP2 at storage that `x.data = y` has replaced. Call it before each pass."""
         for unit in self._units:
             fsdp.follow_storage(unit)
 
@@ -108,7 +114,7 @@ class FsdpGroup(nn.Module):
         storages = {tensor.untyped_storage() for tensor in gathered.values()}
         return tuple(x.clone() if x.untyped_storage() in storages else x for x in outputs)
 
-    def borrow(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def call_directly(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
         """The same call in a recomputation or an evaluation, which go round FSDP2's hooks."""
         is_stored = self.weights[0] is self._first_stored[0]
         if is_stored:
@@ -135,8 +141,10 @@ class FsdpGroup(nn.Module):
 Group = CastGroup | FsdpGroup
 
 
-def sharded_room(used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh) -> nn.Parameter:
-    """Zeros, stored as FSDP2 stores a parameter that segments see as `used`, which is on meta."""
+def allocate_sharded(
+    used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh
+) -> nn.Parameter:
+    """A parameter of zeros, stored as FSDP2 would store `used`, which is on the meta device."""
     holder = nn.Module()
     holder.weight = used
     (unit,) = _shard(holder, group, mesh)

@@ -1,4 +1,7 @@
-"""Calls the hooks on parameters as one process would: once a step, with the whole gradient."""
+"""Calls the user's hooks on parameters as one process would: once a step, with the whole gradient.
+
+Left to autograd, they would run for each micro-batch and see only a shard.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +14,16 @@ from torch.distributed.tensor import DTensor
 from meshplan._distributed.mesh import Mesh
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes
-from meshplan._runtime.parameters.weights import Stored
+from meshplan._runtime.parameters.weights import StoredTensor
 from meshplan._torch.tensors import accumulation_hooks, gradient_hooks
 
 
-def hooked(stored: Mapping[str, Stored]) -> list[Stored]:
+def hooked(stored: Mapping[str, StoredTensor]) -> list[StoredTensor]:
     return [x for x in stored.values() if gradient_hooks(x.tensor) or accumulation_hooks(x.tensor)]
 
 
 @contextlib.contextmanager
-def deferring(parameters: Sequence[Stored], mesh: Mesh) -> Iterator[None]:
+def deferring(parameters: Sequence[StoredTensor], mesh: Mesh) -> Iterator[None]:
     """Surrounds a step. Autograd would call the hooks for each shard and each micro-batch."""
     earlier = [each.tensor.grad for each in parameters]
     tables = [of(x.tensor) for x in parameters for of in (gradient_hooks, accumulation_hooks)]
@@ -41,7 +44,7 @@ def deferring(parameters: Sequence[Stored], mesh: Mesh) -> Iterator[None]:
             _accumulate(each, gradient, mesh)
 
 
-def _accumulate(parameter: Stored, earlier: Tensor | None, mesh: Mesh) -> None:
+def _accumulate(parameter: StoredTensor, earlier: Tensor | None, mesh: Mesh) -> None:
     tensor = parameter.tensor
     gradient, tensor.grad = tensor.grad, earlier
     if gradient is None:
@@ -56,7 +59,7 @@ def _accumulate(parameter: Stored, earlier: Tensor | None, mesh: Mesh) -> None:
         hook(parameter.held.tensor)
 
 
-def _whole(parameter: Stored, gradient: DTensor, mesh: Mesh) -> Tensor:
+def _whole(parameter: StoredTensor, gradient: DTensor, mesh: Mesh) -> Tensor:
     """Only this mesh takes part, since only its ranks may know of the hook."""
     whole = torch.zeros(gradient.shape, dtype=gradient.dtype, device=mesh.device)
     TensorSlices.whole(whole).copy_from(parameter.shard.of(gradient))

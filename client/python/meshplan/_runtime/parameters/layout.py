@@ -1,4 +1,7 @@
-"""Where a parameter is stored. It outlives the program that chose it."""
+"""`ParameterLayout`: how one parameter is split over the ranks, and which meshes store it.
+
+The first program that uses a parameter chooses its layout. Later programs must keep it.
+"""
 
 import math
 from collections.abc import Collection, Iterator
@@ -12,14 +15,20 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._formats import structure
 from meshplan._model.tensor_types import name_of
 from meshplan._runtime.parameters import shards
-from meshplan._runtime.parameters.groups import sharded_room
+from meshplan._runtime.parameters.groups import allocate_sharded
 from meshplan._torch.dtensors import StridedShard
 from meshplan.v1 import placement_pb2, planner_pb2, program_pb2
 
 
 @dataclass(frozen=True)
 class ParameterLayout:
-    """Of `group`, only the axes count. `meshes` are those of the pipeline that have it."""
+    """The layout of one parameter.
+
+    Attributes:
+        parameter: Its type, and how it is split while it is used.
+        group: The axes over which FSDP2 shards or replicates it. The other fields do not count.
+        meshes: The pipeline's meshes that store it. A tied parameter may be on several.
+    """
 
     parameter: program_pb2.Parameter
     group: program_pb2.ParameterGroup
@@ -36,21 +45,26 @@ class ParameterLayout:
     def shard(self, mesh: Mesh) -> shards.Shard:
         return shards.parameter_shard(self.parameter, self.group.shard_axes, mesh, self.meshes[-1])
 
-    def room(self, like: Tensor, dtype: torch.dtype, mesh: Mesh, is_kept: bool = False) -> Tensor:
-        """For this rank's part of `like`. If that `is_kept`, it may be the room itself."""
+    def allocate(
+        self, like: Tensor, dtype: torch.dtype, mesh: Mesh, may_reuse: bool = False
+    ) -> Tensor:
+        """Storage for this rank's part of `like`, without values. It is on meta on other meshes.
+
+        With `may_reuse`, a parameter that is not split keeps its values, and its memory if it can.
+        """
         if mesh.index not in self.meshes:
             return nn.Parameter(
                 torch.empty(self.shape, dtype=dtype, device="meta"), like.requires_grad
             )
         if self.group.shard_axes or self.group.replicate_axes:
-            return sharded_room(self.as_used(like, dtype, mesh), self.group, mesh)
+            return allocate_sharded(self.as_used(like, dtype, mesh), self.group, mesh)
         if any(placement.HasField("split") for placement in self.parameter.placement):
             return self._split(like, dtype, mesh.device, mesh.axes, mesh)
         # It has the model's own strides, for which the program's views are valid.
         strides = (
             self.parameter.input.type.strides or torch.empty(self.shape, device="meta").stride()
         )
-        if is_kept and not like.is_meta:
+        if may_reuse and not like.is_meta:
             own = like.to(mesh.device, dtype)
         else:
             own = torch.empty_strided(self.shape, tuple(strides), dtype=dtype, device=mesh.device)
@@ -95,7 +109,7 @@ class ParameterLayout:
         axes: Collection[int],
         mesh: Mesh,
     ) -> nn.Parameter:
-        """Contiguous room for this rank's part: a DTensor over `axes`, if there are any."""
+        """A contiguous, empty parameter for this rank's part: a DTensor over `axes`, if any."""
         own = torch.empty(self._local_shape(axes, mesh), dtype=dtype, device=device)
         if axes:
             whole = torch.empty(self.shape, device="meta")

@@ -1,4 +1,4 @@
-"""Checks that a model has the tensors that a plan is for."""
+"""Checks that a model has the tensors that a plan is for, and finds a program's other inputs."""
 
 import math
 from collections import defaultdict
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from meshplan._capture.tracing.extra_inputs import GIVEN
+from meshplan._capture.tracing.extra_inputs import EXTRA_INPUT_PREFIX
 from meshplan._errors import InvalidRequest, require, some_of
 from meshplan._model.tensor_types import check_type, named
-from meshplan._model.tensors import Held, held_tensors
+from meshplan._model.tensors import ModelTensor, held_tensors
 from meshplan.v1 import graph_pb2, plan_pb2, program_pb2
 
 _KINDS = {
@@ -21,7 +21,7 @@ _KINDS = {
 }
 
 
-def planned_tensors(model: nn.Module, plan: plan_pb2.Plan) -> dict[str, Held]:
+def planned_tensors(model: nn.Module, plan: plan_pb2.Plan) -> dict[str, ModelTensor]:
     """The model's parameters and buffers, and the tensor attributes that the plan reads."""
     planned = [parameter.input for parameter in plan.program.parameters]
     known = {value.name for value in planned}
@@ -39,7 +39,7 @@ def planned_tensors(model: nn.Module, plan: plan_pb2.Plan) -> dict[str, Held]:
     }
 
 
-def check_separate(tensors: Iterable[Held]) -> None:
+def check_separate(tensors: Iterable[ModelTensor]) -> None:
     """Parameters that share their memory are tied, but only while they stay where they are."""
     by_start = defaultdict(list)
     for held in tensors:
@@ -58,7 +58,7 @@ def state_of(program: program_pb2.Program) -> list[graph_pb2.Input]:
     return [
         x
         for x in program.inputs
-        if x.kind in _KINDS and not (_is_literal(x) or x.name.startswith(GIVEN))
+        if x.kind in _KINDS and not (_is_literal(x) or x.name.startswith(EXTRA_INPUT_PREFIX))
     ]
 
 
@@ -83,7 +83,7 @@ def literal(value: graph_pb2.Input) -> Tensor:
     return torch.frombuffer(bytearray(value.data), dtype=dtype).view(shape).clone()
 
 
-def _check(value: graph_pb2.Input, held: Held | None, has_precision: bool) -> None:
+def _check(value: graph_pb2.Input, held: ModelTensor | None, has_precision: bool) -> None:
     what = f"{_KINDS.get(value.kind, 'parameter')} {value.name!r}"
     if held is None or held.kind != value.kind:
         raise InvalidRequest(f"the plan is for another model: this one has no {what}")

@@ -1,6 +1,7 @@
-"""Which elements of a tensor a rank stores.
+"""`Shard`: which elements of a tensor this rank stores.
 
-It follows from the program. DTensor's own account is wrong or missing for splits in blocks.
+It is computed from the program, because DTensor's own offsets are wrong or missing for a dimension
+that is split in several blocks, as a fused query, key and value is.
 """
 
 import itertools
@@ -22,7 +23,7 @@ from meshplan.v1 import program_pb2
 
 @dataclass(frozen=True)
 class Shard:
-    """It also describes a parameter's gradient and optimizer state."""
+    """This rank's part of one tensor. A parameter's gradient and optimizer state have the same."""
 
     shape: tuple[int, ...]
     # For each dimension, the global indices that the local tensor has, in its order.
@@ -35,18 +36,18 @@ class Shard:
     def of(self, tensor: Tensor) -> TensorSlices:
         """Views of what this rank has of `tensor`."""
         tensor = tensor.detach()
-        patches: dict[tuple[int, ...], Tensor] = {}
+        boxes: dict[tuple[int, ...], Tensor] = {}
         if not tensor.is_meta:
-            patches = {(): tensor.to_local() if isinstance(tensor, DTensor) else tensor}
+            boxes = {(): tensor.to_local() if isinstance(tensor, DTensor) else tensor}
         for dim, runs in enumerate(self.runs):
             starts = list(itertools.accumulate(map(len, runs), initial=0))
-            patches = {
-                (*offsets, run.start): patch.narrow(dim, start, len(run))
-                for offsets, patch in patches.items()
+            boxes = {
+                (*offsets, run.start): box.narrow(dim, start, len(run))
+                for offsets, box in boxes.items()
                 for start, run in zip(starts, runs, strict=False)
                 if run or not self.shape[dim]
             }
-        return TensorSlices(self.shape, tensor.dtype, patches)
+        return TensorSlices(self.shape, tensor.dtype, boxes)
 
     def gather(self, tensor: Tensor, device: torch.device, to: int | None = None) -> Tensor:
         """A whole copy on every rank, or only on rank `to`. All must call it."""
@@ -64,15 +65,15 @@ class Shard:
 
 
 def whole_shard(shape: Sequence[int], mesh: Mesh) -> Shard:
-    """Of a tensor that every rank has."""
+    """The shard of a tensor that every rank has whole."""
     is_first = mesh.index == 0 and not any(map(mesh.coordinate, mesh.axes))
     return Shard(tuple(shape), [[range(size)] for size in shape], is_first)
 
 
 def parameter_shard(
-    parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, home: int
+    parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, mesh_index: int
 ) -> Shard:
-    """`shard_axes` are those of its group, and `home` is the pipeline's mesh whose copy counts."""
+    """This rank's shard, given its group's axes. The copy on mesh `mesh_index` is the first."""
     shape = tuple(parameter.input.type.shape)
     runs = [[range(size)] for size in shape]
     copies = set(mesh.axes).difference(shard_axes)
@@ -88,5 +89,5 @@ def parameter_shard(
         (rows,) = runs[0]
         length = math.ceil(len(rows) / mesh.size(shard_axes))
         runs[0] = [rows[mesh.position(sorted(shard_axes)) * length :][:length]]
-    is_first = mesh.index == home and not any(map(mesh.coordinate, copies))
+    is_first = mesh.index == mesh_index and not any(map(mesh.coordinate, copies))
     return Shard(shape, runs, is_first, [axis for axis in mesh.axes if axis not in copies])

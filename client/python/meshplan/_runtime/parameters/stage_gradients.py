@@ -1,7 +1,8 @@
-"""Refuses code that reduces over all of a model's gradients where a rank has only some stages'.
+"""Refuses user code that reduces over all gradients in a pipeline, where a rank has only some.
 
-In a pipeline `.grad` gives a `_Followed` tensor, which knows whose gradients it is made of, as does
-all that is computed from it:
+Such code would silently compute, for example, the norm of one stage. So in a pipeline `.grad` gives
+a `_TrackedGradient`, which knows whose gradients it is made of, as does all that is computed from
+it:
 
     squares = [x.grad.square().sum() for x in parameters]  # Each is made of one gradient.
     sum(squares[:2])  # One layer's weight and bias, which this rank has whole.
@@ -48,12 +49,12 @@ def as_read(parameter: Tensor, gradient: Tensor | None) -> Tensor | None:
     reader = sys._getframe(2).f_globals.get("__name__", "")
     if reader.startswith(("torch.", "meshplan.")) and reader != "torch.optim.lbfgs":
         return gradient
-    followed: Tensor = _follow(gradient, _Origin(model, frozenset([id(parameter)])))
-    return followed
+    tracked: Tensor = _track(gradient, _Origin(model, frozenset([id(parameter)])))
+    return tracked
 
 
 def plain(value: Any) -> Any:
-    return value.target if type(value) is _Followed else value
+    return value.target if type(value) is _TrackedGradient else value
 
 
 class _StageParameter(nn.Parameter):
@@ -96,9 +97,9 @@ class _Origin:
 
 def _origin_of(values: Iterable[Any], may_join: bool = False) -> _Origin | None:
     origins = [
-        x.origin if isinstance(x, _Followed | _Number) else _WRITTEN.get(x)
+        x.origin if isinstance(x, _TrackedGradient | _TrackedNumber) else _WRITTEN.get(x)
         for x in values
-        if isinstance(x, Tensor | _Number)
+        if isinstance(x, Tensor | _TrackedNumber)
     ]
     origins = [x for x in origins if x is not None]
     if not origins:
@@ -109,18 +110,18 @@ def _origin_of(values: Iterable[Any], may_join: bool = False) -> _Origin | None:
     return joint
 
 
-def _follow(value: Any, origin: _Origin | None) -> Any:
+def _track(value: Any, origin: _Origin | None) -> Any:
     if origin is None or not isinstance(value, Tensor | float):
         return value
-    followed: Any
+    tracked: Any
     if isinstance(value, float):
-        followed = _Number(value)
+        tracked = _TrackedNumber(value)
     else:  # An alias lets a compiled extension read the data.
         make = tensors.without_storage if isinstance(value, DTensor) else tensors.alias_of_class
-        followed = make(_Followed, value)
-        followed.target = value
-    followed.origin = origin
-    return followed
+        tracked = make(_TrackedGradient, value)
+        tracked.target = value
+    tracked.origin = origin
+    return tracked
 
 
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -131,27 +132,27 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if name.startswith("_foreach_"):
         origins = map(_origin_of, zip(*(x for x in args if type(x) in (list, tuple)), strict=True))
         results = function(*plain_args, **plain_kwargs)
-        return args[0] if name.endswith("_") else tuple(map(_follow, results, origins))
+        return args[0] if name.endswith("_") else tuple(map(_track, results, origins))
     operands = pytree.tree_leaves((args[name == "copy_" :], kwargs))
     arrays = [x for x in operands if isinstance(x, Tensor) and plain(x).numel() > 1]
     origin = _origin_of(operands, may_join=name in _CONCATENATIONS and bool(arrays))
     result = function(*plain_args, **plain_kwargs)
     if origin is not None and len(origin.parameters) > 1 and arrays:
-        if name not in _CONCATENATIONS and any(type(x) is not _Followed for x in arrays):
+        if name not in _CONCATENATIONS and any(type(x) is not _TrackedGradient for x in arrays):
             origin = None
         elif isinstance(result, Tensor) and result.numel() == 1:
             origin.check()
     if name not in ("setitem", "__setitem__") and not (args and result is plain_args[0]):
-        return pytree.tree_map(lambda x: _follow(x, origin), result)
-    if type(args[0]) is not _Followed:
+        return pytree.tree_map(lambda x: _track(x, origin), result)
+    if type(args[0]) is not _TrackedGradient:
         _WRITTEN[args[0]] = origin
     elif origin is not None:
         args[0].origin = origin
     return result if result is None else args[0]
 
 
-class _Followed(Tensor):
-    """It hands every use on to `target`, and passes for an instance of its class."""
+class _TrackedGradient(Tensor):
+    """A tensor that forwards every use to `target`, and passes for an instance of its class."""
 
     target: Tensor
     origin: _Origin
@@ -163,7 +164,7 @@ class _Followed(Tensor):
     # A DTensor has its own form of these.
     @property
     def data(self) -> Any:
-        return _follow(self.target.data, self.origin)
+        return _track(self.target.data, self.origin)
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -197,8 +198,8 @@ class _Followed(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-class _Number(float):
-    """What `.item()` gives."""
+class _TrackedNumber(float):
+    """What `.item()` of a `_TrackedGradient` gives."""
 
     origin: _Origin
 
@@ -207,12 +208,12 @@ class _Number(float):
 
 
 def _add_arithmetic() -> None:
-    def following(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *operands: _follow(method(*operands), _origin_of(operands))
+    def tracking(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *operands: _track(method(*operands), _origin_of(operands))
 
     names = ["add", "sub", "mul", "truediv", "pow"]
     for name in *names, *(f"r{x}" for x in names), "neg", "abs", "lt", "le", "gt", "ge":
-        setattr(_Number, f"__{name}__", following(getattr(float, f"__{name}__")))
+        setattr(_TrackedNumber, f"__{name}__", tracking(getattr(float, f"__{name}__")))
 
 
 _add_arithmetic()

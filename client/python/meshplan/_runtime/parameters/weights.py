@@ -1,4 +1,9 @@
-"""Keeps a model's tensors distributed, as the user replaces, ties, freezes and adds them."""
+"""`Weights`: this rank's part of each of the model's tensors.
+
+The model stays the user's, who may replace, tie, freeze or add tensors between steps.
+`sync_with_model` notices that, and distributes what is new. A parameter that has a layout never
+moves.
+"""
 
 import weakref
 from collections.abc import Collection, Iterable, Iterator
@@ -17,9 +22,9 @@ from meshplan._formats import structure
 from meshplan._formats.files import StrPath
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes, named
-from meshplan._model.tensors import Held, held_tensors
+from meshplan._model.tensors import ModelTensor, held_tensors
 from meshplan._runtime.parameters import dtensors, matching, shards, stage_gradients
-from meshplan._runtime.parameters.forwarding import become, data_of
+from meshplan._runtime.parameters.forwarding import data_of, replace_contents
 from meshplan._runtime.parameters.layout import ParameterLayout, layouts_in
 from meshplan.v1 import graph_pb2, plan_pb2, planner_pb2, program_pb2
 
@@ -28,13 +33,13 @@ _DISTRIBUTED = weakref.WeakSet[nn.Module]()
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """What this rank has of one of the model's tensors.
 
     `held.tensor` is the user's object, and `tensor` has the data. They differ for a DTensor.
     """
 
-    held: Held
+    held: ModelTensor
     tensor: Tensor  # On the meta device if only other meshes of a pipeline have it.
     shard: shards.Shard
 
@@ -56,46 +61,46 @@ class Weights:
         """Refuses a model that the plan is not for, and changes nothing."""
         require(model not in _DISTRIBUTED, "the model is already distributed: apply a plan once")
         self.held = matching.planned_tensors(model, plan)
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredTensor] = {}
         self.source: StrPath | None = None
         self.version = 0
         self.widened: set[str] = set()
         self._model, self._plan = model, plan
         self._layouts = WeakIdKeyDictionary()  # By the user's parameter, wherever the model has it.
         self._trained = WeakIdKeyDictionary()  # Those that may have optimizer state.
-        self._state: dict[str, Held] = {}  # The buffers and all tensor attributes.
+        self._state: dict[str, ModelTensor] = {}  # The buffers and all tensor attributes.
 
-    def place(self, mesh: Mesh, kept: Collection[str]) -> None:
-        """Makes room for this rank's shards, and leaves the model as it is.
+    def place(self, mesh: Mesh, reused: Collection[str]) -> None:
+        """Allocates this rank's shards without values, and leaves the model as it is.
 
-        They have no values yet. A `kept` tensor that needs no change is its own room.
+        A tensor that is named in `reused` keeps its own memory if it needs no change.
         """
         self._mesh, layouts = mesh, dict(layouts_in(self._plan.program))
         for name, held in self.held.items():
             if (layout := layouts.get(name)) is not None:
-                room = layout.room(held.tensor, _dtype(layout), mesh, name in kept)
+                storage = layout.allocate(held.tensor, _dtype(layout), mesh, name in reused)
                 self._layouts[held.tensor] = layout
-            elif name in kept and not held.tensor.is_meta:
-                room = held.tensor.to(mesh.device)
+            elif name in reused and not held.tensor.is_meta:
+                storage = held.tensor.to(mesh.device)
             else:
-                room = torch.empty_like(held.tensor, device=mesh.device)
-            self.stored[name] = Stored(held, room, self._shard(held))
+                storage = torch.empty_like(held.tensor, device=mesh.device)
+            self.stored[name] = StoredTensor(held, storage, self._shard(held))
         if mesh.axes:
             dtensors.make_plain_code_work(mesh.device)
 
-    def hand_over(self, name: str) -> None:
+    def install_in_model(self, name: str) -> None:
         """Puts a stored tensor in the model, which frees the original."""
-        self._settle(self.held[name], self.stored[name].tensor)
+        self._install(self.held[name], self.stored[name].tensor)
         if self.stored[name].tensor.is_meta:
             _DISTRIBUTED.add(self._model)
 
     def changes(self) -> list[str]:
-        """The names of the tensors for which `follow` will communicate."""
+        """The names of the tensors for which `sync_with_model` will communicate."""
         found = held_tensors(self._model)
         names = [name for name, _ in self._replacements(found)]
-        return names + [x.names[0] for x in found if _is_spread_buffer(x)]
+        return names + [x.names[0] for x in found if _is_distributed_buffer(x)]
 
-    def follow(self) -> None:
+    def sync_with_model(self) -> None:
         """Takes the model's tensors as they are now. Every rank calls it, with equal `changes`.
 
         A parameter that has replaced another moves into a layout like that one's. One that is new
@@ -113,23 +118,23 @@ class Weights:
             if held.kind == graph_pb2.INPUT_KIND_CONSTANT and name not in before:
                 continue
             self.held[name] = held
-            if _is_spread_buffer(held):
+            if _is_distributed_buffer(held):
                 held.replace(dtensors.whole(held.tensor))
             if name in replacements:
                 like = before[name] if has_precision else held
-                self._move_in(held, replacements[name], like.tensor.dtype)
+                self._distribute(held, replacements[name], like.tensor.dtype)
             else:
-                self.stored[name] = Stored(held, data_of(held.tensor), self._shard(held))
+                self.stored[name] = StoredTensor(held, data_of(held.tensor), self._shard(held))
             if held.tensor.requires_grad:
-                self.give_master(name)
+                self.ensure_master_dtype(name)
         self.version += parameters != self._parameters()
 
-    def give_master(self, name: str) -> None:
+    def ensure_master_dtype(self, name: str) -> None:
         """Under a precision, stores a parameter that was frozen as the trained ones are."""
         if self._plan.HasField("precision"):
             self._widen(name, named(torch.dtype, self._plan.precision.master_dtype))
 
-    def suit(self, program: program_pb2.Program) -> bool:
+    def can_run(self, program: program_pb2.Program) -> bool:
         """Whether it can run without moving or narrowing a parameter."""
         readers = [structure.used_parameters(program, x) for x in range(self._mesh.count)]
         for index, (name, wanted) in enumerate(layouts_in(program)):
@@ -149,7 +154,7 @@ class Weights:
             if self.held[name].tensor in self._layouts:
                 self._widen(name, _dtype(layout))
             else:
-                self._move_in(self.held[name], layout, _dtype(layout))
+                self._distribute(self.held[name], layout, _dtype(layout))
 
     def note_trained(self) -> None:
         self._trained.update((x.tensor, True) for x in self.held.values() if x.tensor.requires_grad)
@@ -179,7 +184,7 @@ class Weights:
                 require(
                     not held.tensor.is_meta, f"{name!r} is on the meta device, and has no value"
                 )
-                become(held.tensor, held.tensor.to(self._mesh.device))
+                replace_contents(held.tensor, held.tensor.to(self._mesh.device))
             state[name] = held.tensor
         return state
 
@@ -192,12 +197,12 @@ class Weights:
         old = self.stored[name]
         layout = self._layouts.get(old.held.tensor)
         if layout and old.tensor.is_floating_point() and old.tensor.itemsize < dtype.itemsize:
-            room = layout.room(old.tensor, dtype, self._mesh)
-            old.shard.of(room).copy_from(old.slices)
-            self._settle(old.held, room)
+            storage = layout.allocate(old.tensor, dtype, self._mesh)
+            old.shard.of(storage).copy_from(old.slices)
+            self._install(old.held, storage)
             self.widened.add(name)
 
-    def _shard(self, held: Held) -> shards.Shard:
+    def _shard(self, held: ModelTensor) -> shards.Shard:
         layout = self._layouts.get(held.tensor)
         return (
             layout.shard(self._mesh)
@@ -205,14 +210,14 @@ class Weights:
             else shards.whole_shard(held.tensor.shape, self._mesh)
         )
 
-    def _settle(self, held: Held, room: Tensor) -> None:
-        self.version += room is not data_of(held.tensor) and isinstance(room, nn.Parameter)
-        become(held.tensor, room)
+    def _install(self, held: ModelTensor, storage: Tensor) -> None:
+        self.version += storage is not data_of(held.tensor) and isinstance(storage, nn.Parameter)
+        replace_contents(held.tensor, storage)
         if self._mesh.count > 1 and held.kind == graph_pb2.INPUT_KIND_PARAMETER:
             stage_gradients.watch(held.tensor, self._model)
-        self.stored[held.names[0]] = Stored(held, data_of(held.tensor), self._shard(held))
+        self.stored[held.names[0]] = StoredTensor(held, data_of(held.tensor), self._shard(held))
 
-    def _replacements(self, found: Iterable[Held]) -> Iterator[tuple[str, ParameterLayout]]:
+    def _replacements(self, found: Iterable[ModelTensor]) -> Iterator[tuple[str, ParameterLayout]]:
         for held in found:
             old = self.held.get(held.names[0])
             layout = (
@@ -227,7 +232,7 @@ class Weights:
             ):
                 yield held.names[0], layout
 
-    def _move_in(self, held: Held, layout: ParameterLayout, dtype: torch.dtype) -> None:
+    def _distribute(self, held: ModelTensor, layout: ParameterLayout, dtype: torch.dtype) -> None:
         """It gets the value of the first rank that has one."""
         whole = dtensors.whole(held.tensor)
         has_value = ranks.from_all(not whole.is_meta)
@@ -236,13 +241,13 @@ class Weights:
             whole = torch.empty_like(whole, device=self._mesh.device) if whole.is_meta else whole
             whole = whole.to(self._mesh.device, dtype).contiguous()
             dist.broadcast(as_bytes(whole), has_value.index(True))
-        room = layout.room(held.tensor, dtype, self._mesh)
-        layout.shard(self._mesh).of(room).copy_from(TensorSlices.whole(whole))
+        storage = layout.allocate(held.tensor, dtype, self._mesh)
+        layout.shard(self._mesh).of(storage).copy_from(TensorSlices.whole(whole))
         self._layouts[held.tensor] = layout
-        self._settle(held, room)
+        self._install(held, storage)
 
 
-def _is_spread_buffer(held: Held) -> bool:
+def _is_distributed_buffer(held: ModelTensor) -> bool:
     return held.kind == graph_pb2.INPUT_KIND_BUFFER and isinstance(held.tensor, DTensor)
 
 

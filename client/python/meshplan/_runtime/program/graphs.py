@@ -23,7 +23,7 @@ from meshplan._model.tensor_types import named
 from meshplan._operators.own import COLLECTIVE, OPAQUE_CALL, WITH_BACKWARD
 from meshplan._runtime.program import operators
 from meshplan._runtime.program.randomness import Randomness
-from meshplan._runtime.program.selective_recompute import KeptResults
+from meshplan._runtime.program.selective_recompute import ResultCache
 from meshplan._torch.operators import OpOverload, is_random, schema
 from meshplan._torch.tensors import tensors_in
 from meshplan.v1 import graph_pb2
@@ -39,13 +39,13 @@ class Call:
     """What the nodes need to know about one call of a graph."""
 
     randomness: Randomness
-    kept: KeptResults | None = None  # Of the region that it lies in.
+    cache: ResultCache | None = None  # Of the region that it lies in.
     again: bool = False
     calls: Calls = field(default_factory=dict)
 
     def keeping(self) -> contextlib.AbstractContextManager[Any]:
-        assert self.kept is not None
-        return self.kept.around_node(self.again)
+        assert self.cache is not None
+        return self.cache.around_node(self.again)
 
 
 _Scope = Callable[[Call], contextlib.AbstractContextManager[Any]]
@@ -58,10 +58,10 @@ def build_graph(
     custom_ops: Collection[str],
     compile: bool = False,
 ) -> Code:
-    """`keep` are the nodes that keep their results for a recomputation.
+    """Checks a graph's nodes, and returns a function that runs them.
 
-    Those, collectives, random nodes and the user's own gradients stay eager, and `compile` takes
-    the runs between them.
+    `keep` are the nodes whose results are saved for a recomputation. Those, collectives, random
+    nodes and the user's own gradients stay eager, and `compile` takes the runs between them.
     """
     graph = fx.Graph()
     call = graph.placeholder("call")

@@ -1,4 +1,4 @@
-"""Moves what a run of segments saves for backward to host memory."""
+"""Moves the tensors that a run of segments saves for backward to host memory and back."""
 
 import contextlib
 import functools
@@ -26,24 +26,24 @@ def offloading(resident: Container[UntypedStorage]) -> Iterator[Save]:
     It cannot leave earlier: an operator may still change what it has saved. Storages in `resident`
     stay on the device anyway.
     """
-    parked: dict[UntypedStorage, _Parked] = {}
+    offloaded: dict[UntypedStorage, _OffloadedStorage] = {}
 
     def save(tensor: Tensor) -> Saved:
         storage = tensor.untyped_storage()
         if tensor.ndim == 0 or tensor.is_conj() or tensor.is_neg() or storage in resident:
             return in_place(tensor)
-        if storage not in parked:
-            parked[storage] = _Parked(storage)
+        if storage not in offloaded:
+            offloaded[storage] = _OffloadedStorage(storage)
         view = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
-        return functools.partial(parked[storage].view, *view)
+        return functools.partial(offloaded[storage].view, *view)
 
     with torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved()):
         yield save
-    while parked:
-        parked.pop(next(iter(parked))).send()
+    while offloaded:
+        offloaded.pop(next(iter(offloaded))).send()
 
 
-class _Parked:
+class _OffloadedStorage:
     """A storage that several saved tensors may view. The first that is needed brings it back.
 
     Both copies are in order with the kernels of the step's stream, so the host waits for neither.
@@ -52,23 +52,23 @@ class _Parked:
     def __init__(self, storage: UntypedStorage) -> None:
         self._device = storage.device
         self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self._room: _HostRoom | None = None
+        self._host: _HostBuffer | None = None
 
     def send(self) -> None:
-        self._room = _HostRoom(len(self._bytes), self._device)
-        self._bytes = self._room.bytes.copy_(self._bytes, non_blocking=True)
+        self._host = _HostBuffer(len(self._bytes), self._device)
+        self._bytes = self._host.bytes.copy_(self._bytes, non_blocking=True)
 
     def view(
         self, dtype: torch.dtype, offset: int, shape: torch.Size, strides: tuple[int, ...]
     ) -> Tensor:
-        if self._room is not None:
+        if self._host is not None:
             self._bytes = self._bytes.to(self._device, non_blocking=True, copy=True)
-            self._room = None
+            self._host = None
         empty = torch.empty(0, dtype=dtype, device=self._device)
         return empty.set_(self._bytes.untyped_storage(), offset, shape, strides)
 
 
-class _HostRoom:
+class _HostBuffer:
     """Host memory for as long as this object lives. For a GPU it is pinned.
 
     PyTorch reuses pinned memory only once the GPU has read it, so a host that runs ahead would keep

@@ -1,4 +1,8 @@
-"""The operators that a plan may call, and their arguments."""
+"""Resolves a plan's node to a PyTorch operator, and decodes its arguments.
+
+A plan is untrusted, so it may call only ATen's operators that are allowed here, meshplan's own, and
+those that the user has listed in `custom_ops`.
+"""
 
 import functools
 import re
@@ -43,7 +47,7 @@ def _allowed() -> frozenset[str]:
 
 
 def resolve(node: graph_pb2.Node, custom_ops: Collection[str]) -> OpOverload:
-    """`custom_ops` are the names of those outside ATen that the caller of `apply` trusts."""
+    """The operator that a node calls. Outside ATen, its name must be in `custom_ops`."""
     namespace, _, name = node.op.partition(".")
     overload = "" if node.overload == "default" else node.overload
     suffix = f".{overload}" if overload else ""

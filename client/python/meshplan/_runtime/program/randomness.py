@@ -1,4 +1,9 @@
-"""Gives random operators the same numbers in a recomputation, and on replicas."""
+"""Seeds a program's random operators, such as dropout.
+
+A recomputation must draw the same numbers as the first run, and so must all ranks that hold copies
+of one tensor. On a mesh, each call's seed is a hash of the step, the node and the rank's
+coordinates along the axes that split its result. One device uses PyTorch's own generator.
+"""
 
 import contextlib
 import hashlib
@@ -26,7 +31,7 @@ class Randomness:
         self._starts: dict[int, torch.Generator] = {}
 
     def inside(self, node: int) -> "Randomness":
-        """Those of a node's backward graph."""
+        """The random numbers of a node's custom backward graph."""
         return Randomness(self._mesh, (*self._key, node))
 
     @contextlib.contextmanager

@@ -1,4 +1,9 @@
-"""A program's segments, ready to call, in the tree that its stages and regions make of them."""
+"""Builds a program's stages as trees of callable parts.
+
+A `Segment` is one graph, ready to call. A `Region` is a run of parts that is recomputed or
+offloaded together. A `Stage` is all that one mesh runs for a micro-batch. Each part knows which
+values nothing reads after it, so that they are freed when the plan expects it.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence, Set
@@ -35,7 +40,7 @@ class Segment(Part):
 
 @dataclass(frozen=True)
 class Region(Part):
-    """Its inputs leave out the parameters."""
+    """Parts that are recomputed or offloaded together. Its `inputs` leave out the parameters."""
 
     parts: Sequence[Part]
     offloads: bool  # If not, it recomputes.
@@ -81,8 +86,8 @@ class Builder:
 
     def stage(self, index: int) -> Stage:
         program, stage = self._program, self._program.stages[index]
-        homes = zip(program.outputs, structure.output_stages(program), strict=True)
-        outputs = [output for output, home in homes if home == index]
+        stages = zip(program.outputs, structure.output_stages(program), strict=True)
+        outputs = [output for output, maker in stages if maker == index]
         sent = structure.received(program, index + 1)
         result = sent.name if sent else program.loss
         needed = {result, *(output.value for output in outputs)}

@@ -1,4 +1,9 @@
-"""Lets a node's matrix products and attentions skip their recomputation."""
+"""Saves the results of matrix products and attention, so that a recomputation can skip them.
+
+A plan lists the nodes that keep their results inside a checkpointed region. One dispatch mode
+stores what their costly kernels return. When the region runs again, another returns those results
+in the same order.
+"""
 
 from collections import deque
 from typing import Any
@@ -33,8 +38,8 @@ _KEPT_KERNELS = {
 }
 
 
-class KeptResults:
-    """What one call of a region keeps, in the order of its kernels."""
+class ResultCache:
+    """The results that one call of a region has saved, in the order of its kernels."""
 
     def __init__(self, save: Save) -> None:
         self._save = save

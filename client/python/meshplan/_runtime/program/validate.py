@@ -1,4 +1,9 @@
-"""Checks a plan by itself, before anything is built from it."""
+"""Checks a plan's structure, before anything is built from it.
+
+A plan may come from anywhere. After `check_plan`, each index in it is in range, each value is
+defined before it is read, and each parameter is stored in one way. `graphs` and `operators` check
+the nodes as they build them.
+"""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Gives the trained tensors back whole."""
+"""Gathers the trained tensors whole, for `full_state_dict` and `save_pretrained`."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,8 @@
-"""What the meshes of a pipeline tell each other at the end of a step."""
+"""What the meshes of a pipeline exchange at the end of a step.
+
+They sum the gradients of parameters that several of them store, such as a tied embedding, and each
+gets the loss and the outputs.
+"""
 
 import torch
 import torch.distributed as dist
@@ -30,7 +34,7 @@ class Ties:
                 self._copies += [parameter] if mesh.index in meshes[1:] else []
 
     def start_step(self) -> None:
-        """Each mesh has all that earlier steps have left in `.grad`, and the sum needs it once."""
+        """Clears `.grad` on each mesh but the first, so the sum has earlier steps only once."""
         for parameter in self._copies:
             parameter.grad = None
 

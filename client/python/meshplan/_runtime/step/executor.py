@@ -1,4 +1,8 @@
-"""Runs whole steps of a program."""
+"""`Executor`: runs a whole step of one program on this rank.
+
+A step is the prologue, which runs once on the whole batch, then every micro-batch through this
+rank's stages, and last the updates of the model's buffers.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -34,7 +38,7 @@ class _Built:
 
 
 class Programs:
-    """Those for training and evaluation, checked and built before the model is changed."""
+    """A plan's training and evaluation programs, checked and built before the model is changed."""
 
     def __init__(
         self, program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str], compile: bool
@@ -52,10 +56,10 @@ class Programs:
 
 
 class Executor:
-    """Every rank makes the same calls, and gets the same results.
+    """Runs one plan's programs. Every rank makes the same calls, and gets the same results.
 
     Attributes:
-        version: That of the weights for which it is good.
+        version: The version of the weights that it was made for. Any other needs a new executor.
     """
 
     def __init__(self, programs: Programs, weights: Weights, mesh: Mesh) -> None:

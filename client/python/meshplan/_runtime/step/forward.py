@@ -1,4 +1,4 @@
-"""Runs segments and regions: in forward, and again when backward asks for it."""
+"""Runs a stage's segments forward for one micro-batch, and recomputes regions during backward."""
 
 import dataclasses
 import weakref
@@ -14,7 +14,7 @@ from meshplan._runtime.program import offload
 from meshplan._runtime.program.graphs import Call, Calls
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.segments import Part, Region, Segment, Stage
-from meshplan._runtime.program.selective_recompute import KeptResults
+from meshplan._runtime.program.selective_recompute import ResultCache
 from meshplan._runtime.step.parameter_access import ParameterAccess
 
 
@@ -24,17 +24,17 @@ class _Context:
 
     again: bool = False  # A recomputation.
     save: offload.Save = offload.in_place
-    kept: KeptResults | None = None
+    cache: ResultCache | None = None
 
 
 _OUTERMOST = _Context()
 
 
 class ForwardPass:
-    """One micro-batch's, in one stage.
+    """The forward pass of one micro-batch through one stage.
 
-    The regions own it until backward, so it holds no activation itself. Without gradients it is an
-    evaluation, which has no regions.
+    Checkpointed regions keep this object alive until backward, so it must hold no activation.
+    Without gradients it is an evaluation, which neither recomputes nor offloads.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class ForwardPass:
         self._resident = weakref.WeakSet[UntypedStorage]()
 
     def run_stage(self, stage: Stage, values: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        """Its result, and then its outputs. It empties `values`."""
+        """Returns what the stage sends, or the loss, and then its outputs. It empties `values`."""
         ungrouped = self._access.ungrouped
         self._parameters = {n: local(ungrouped[n]) for n in stage.reads if n in ungrouped}
         self.run(stage.prologue, values)
@@ -91,10 +91,10 @@ class ForwardPass:
         # to recompute from, and only the first run gets the originals.
         originals = {name: values[name] for name in region.inputs if name in region.written}
         saved = [values[n].clone() if n in originals else values[n] for n in region.inputs]
-        kept = KeptResults(context.save)
+        cache = ResultCache(context.save)
         runs = [
-            (_Context(again=True, kept=kept), {}),
-            (_Context(context.again, kept=kept), originals),
+            (_Context(again=True, cache=cache), {}),
+            (_Context(context.again, cache=cache), originals),
         ]
 
         def body(*given: Tensor) -> list[Tensor]:
@@ -121,7 +121,7 @@ class ForwardPass:
             self._stay(gathered)
             given = gathered | dict(zip(passed, inputs, strict=True))
             return segment.code(
-                Call(randomness, context.kept, context.again, self._calls),
+                Call(randomness, context.cache, context.again, self._calls),
                 *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
             )
 
@@ -130,4 +130,6 @@ class ForwardPass:
 
     def _callers(self, indices: Sequence[int], context: _Context) -> list[Body]:
         groups = (self._access.groups[index] for index in indices)
-        return [group.borrow if context.again or self._evaluates else group for group in groups]
+        return [
+            group.call_directly if context.again or self._evaluates else group for group in groups
+        ]

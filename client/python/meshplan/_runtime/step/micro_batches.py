@@ -1,4 +1,4 @@
-"""What the micro-batches of one step share: the batch going in, and the results coming out."""
+"""Cuts a step's batch into micro-batches, and combines their losses and outputs again."""
 
 from collections.abc import Collection
 
@@ -38,7 +38,7 @@ class Step:
         self._sums: dict[Key, tuple[Tensor, torch.dtype]] = {}
 
     def micro_batch(self, index: int, names: Collection[str]) -> dict[str, Tensor]:
-        """Its part of those values that have these names."""
+        """The part that micro-batch `index` has of each value in `names`."""
         values = {name: value for name, value in self._values.items() if name in names}
         if self._is_one_pass:
             self._values.clear()  # So that each is freed after its last reader.

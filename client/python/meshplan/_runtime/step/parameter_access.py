@@ -1,4 +1,4 @@
-"""How one program gets at the stored parameters."""
+"""Sets up the parameter groups through which one program reads the stored parameters."""
 
 from typing import cast
 
@@ -12,7 +12,7 @@ from meshplan.v1 import program_pb2
 
 
 class ParameterAccess:
-    """It is good until the `version` of the weights changes.
+    """The parameters of this rank's mesh. It is valid until the `version` of the weights changes.
 
     Attributes:
         groups: This mesh's, by their index in the program.

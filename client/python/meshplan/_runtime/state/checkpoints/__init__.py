@@ -22,7 +22,7 @@ from meshplan._distributed import failures, ranks
 from meshplan._errors import require, some_of, within
 from meshplan._model.slices import TensorSlices
 from meshplan._model.state_dicts import stored_names, with_extra_state
-from meshplan._runtime.parameters.weights import Stored, Weights
+from meshplan._runtime.parameters.weights import StoredTensor, Weights
 from meshplan._runtime.state.checkpoints import checksums, folders, ownership, parts, storage
 from meshplan._runtime.state.checkpoints.optimizers import OptimizerState
 
@@ -30,11 +30,11 @@ from meshplan._runtime.state.checkpoints.optimizers import OptimizerState
 def save(
     path: Path,
     model: nn.Module,
-    stored: Mapping[str, Stored],
+    stored: Mapping[str, StoredTensor],
     objects: Mapping[str, Any],
     progress: Any,
 ) -> None:
-    """`objects` are optimizers and others with a `state_dict`, by the start of their keys."""
+    """Every rank calls it. `objects` have a `state_dict`, and are given by their keys' prefix."""
     writers = _extra_state_writers(model)
     with failures.agreeing():
         tensors = _persistent(model, stored)
@@ -78,12 +78,12 @@ def load(
         require("progress" in metadata.state_dict_metadata, f"meshplan did not save {path}")
         checksums.check_share(path, metadata, ranks.rank(), ranks.count())
     with failures.agreeing(), within(f"the checkpoint in {path}"):
-        saved = storage.Saved(path, metadata)
+        saved = storage.SavedCheckpoint(path, metadata)
         for part in own:
             part.check(saved)
     if widened := saved.objects["progress"].get("widened"):
         for name in weights.stored.keys() & widened:
-            weights.give_master(name)
+            weights.ensure_master_dtype(name)
         own = _parts(model, _persistent(model, weights.stored), objects, {})
     for part in own:
         with failures.agreeing():
@@ -92,14 +92,14 @@ def load(
     return saved.objects["progress"]
 
 
-def _persistent(model: nn.Module, stored: Mapping[str, Stored]) -> dict[str, Stored]:
+def _persistent(model: nn.Module, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
     names = stored_names(model, (each.held for each in stored.values()))
     return {name: each for name, each in stored.items() if each.held.names[0] in names}
 
 
 def _parts(
     model: nn.Module,
-    tensors: Mapping[str, Stored],
+    tensors: Mapping[str, StoredTensor],
     objects: Mapping[str, Any],
     writers: Mapping[str, int],
 ) -> list[parts.Part]:
@@ -108,7 +108,7 @@ def _parts(
     return [
         *(parts.Stateful(key, x, tensors) for key, x in objects.items() if key not in optimizers),
         *(OptimizerState(key, x, tensors) for key, x in optimizers.items()),
-        parts.ModelTensors(tensors),
+        parts.ModelState(tensors),
         parts.ExtraStates(with_extra_state(model), tensors, writers),
     ]
 

@@ -24,13 +24,16 @@ _BLOCK_BYTES = 1 << 22
 
 def pack(metadata: Metadata) -> bytes:
     body = pickle.dumps(metadata)
-    return _seal(body) + body
+    return _header(body) + body
 
 
 def unpack(data: bytes, file: Path) -> Metadata:
     if not data.startswith(_BARE_PICKLE):
-        size = len(_seal(b""))
-        require(data[:size] == _seal(data[size:]), f"{file} is damaged: its checksum is wrong")
+        size = len(_header(b""))
+        require(
+            data[:size] == _header(data[size:]),
+            f"{file} is damaged: its checksum is wrong",
+        )
     try:
         metadata: Metadata = pickle.loads(data)
         is_complete = all(
@@ -38,13 +41,13 @@ def unpack(data: bytes, file: Path) -> Metadata:
         )
     except Exception as error:
         raise InvalidRequest(f"{file} is damaged: {error!r}") from None
-    has_lost_seal = data.startswith(_BARE_PICKLE) and are_in(metadata)
-    require(is_complete and not has_lost_seal, f"{file} is damaged: a part of it is lost")
+    lacks_header = data.startswith(_BARE_PICKLE) and are_in(metadata)
+    require(is_complete and not lacks_header, f"{file} is damaged: a part of it is lost")
     return metadata
 
 
 def pieces(metadata: Metadata) -> Iterable[Any]:
-    """Each has a `relative_path`, an `offset`, a `length` and, after version 0.1, a `crc32`."""
+    """DCP's record of each piece: `relative_path`, `offset`, `length` and, after 0.1, `crc32`."""
     return list(metadata.storage_data.values())
 
 
@@ -73,7 +76,7 @@ def check_share(folder: Path, metadata: Metadata, index: int, count: int) -> Non
                 )
 
 
-def _seal(body: bytes) -> bytes:
+def _header(body: bytes) -> bytes:
     """Instructions for pickle to push the checksum and drop it again."""
     return pickle.SHORT_BINBYTES + b"\x04" + zlib.crc32(body).to_bytes(4) + pickle.POP
 

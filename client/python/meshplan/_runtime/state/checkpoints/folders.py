@@ -1,12 +1,12 @@
-"""The files in a checkpoint's folder, and which of them may be deleted.
+"""Manages the files in a checkpoint's folder, so that an interrupted save destroys nothing.
 
-ID_RANK_0.distcp    what a rank wrote in the save with that id
-.metadata           says which save is the checkpoint, and what is where in its files
-.ID.discard         says that the files of that save are no checkpoint
+    ID_RANK_0.distcp    what a rank wrote in the save with that id
+    .metadata           says which save is the checkpoint, and what is where in its files
+    .ID.discard         says that the files of that save are no checkpoint
 
 A save starts by making its `.ID.discard`, and ends by filling that with the metadata and renaming
 it to `.metadata`. So wherever it is killed, its files are either the checkpoint or marked. Data
-files that are neither are someone's only copy, for all that is known here.
+files that are neither may be someone's only copy, so they are never deleted.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
-"""An optimizer's part of a checkpoint.
+"""Saves and restores an optimizer's state and options.
 
-It goes by the parameters' names, since the ranks of a pipeline number them differently.
+Its entries are keyed by the parameters' names, since the ranks of a pipeline number their
+parameters differently.
 """
 
 from collections import defaultdict
@@ -15,8 +16,8 @@ from torch.optim import Optimizer
 from meshplan._errors import require, some_of
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters.dtensors import distribution
-from meshplan._runtime.parameters.weights import Stored
-from meshplan._runtime.state.checkpoints.storage import Entries, Saved
+from meshplan._runtime.parameters.weights import StoredTensor
+from meshplan._runtime.state.checkpoints.storage import Entries, SavedCheckpoint
 from meshplan._torch import pytree
 
 # In PyTorch's optimizers these are plain tensors, even beside a parameter of their shape.
@@ -24,7 +25,9 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 class OptimizerState:
-    def __init__(self, prefix: str, optimizer: Optimizer, model: Mapping[str, Stored]) -> None:
+    def __init__(
+        self, prefix: str, optimizer: Optimizer, model: Mapping[str, StoredTensor]
+    ) -> None:
         self._prefix, self._optimizer, self._model = prefix, optimizer, model
         names = {id(stored.held.tensor): name for name, stored in model.items()}
         require(
@@ -43,7 +46,7 @@ class OptimizerState:
                 if not self._model[name].tensor.is_meta:
                     yield from self._state_entries(name)
 
-    def check(self, saved: Saved) -> None:
+    def check(self, saved: SavedCheckpoint) -> None:
         for names in self._groups:
             trained = [name for name in names if self._model[name].held.tensor.requires_grad]
             lacking = [n for n in trained if f"{self._prefix}.group.{n}" not in saved.objects]
@@ -55,7 +58,7 @@ class OptimizerState:
                     f"its {self._prefix} has other groups than that of {some_of(names)}",
                 )
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedCheckpoint) -> None:
         # The form that this optimizer has chosen counts for more than the saved one's.
         spread = {
             name: saved.objects.get(f"{self._prefix}.spread.{name}", {}) | self._spread(name)
@@ -79,7 +82,7 @@ class OptimizerState:
                     if key in saved.objects:
                         value = saved.objects[key]
                     else:
-                        value, entries[key] = _room(saved, key, self._model[name], spread[name])
+                        value, entries[key] = _allocate(saved, key, self._model[name], spread[name])
                     whole["state"].setdefault(number, {})[field] = value
         saved.read(entries)
         self._optimizer.load_state_dict(whole)
@@ -110,13 +113,13 @@ class OptimizerState:
                 )
                 yield key, TensorSlices.whole(value) if isinstance(value, Tensor) else value
 
-    def _saved_groups(self, saved: Saved, names: list[str]) -> list[Any]:
+    def _saved_groups(self, saved: SavedCheckpoint, names: list[str]) -> list[Any]:
         keys = (f"{self._prefix}.group.{name}" for name in names)
         return [saved.objects[key] for key in keys if key in saved.objects]
 
 
-def _room(
-    saved: Saved, key: str, stored: Stored, spread: Mapping[str, bool]
+def _allocate(
+    saved: SavedCheckpoint, key: str, stored: StoredTensor, spread: Mapping[str, bool]
 ) -> tuple[Tensor, TensorSlices]:
     """A tensor for an entry, and the views through which this rank fills it."""
     field, shape, parameter = key.rpartition(".")[2], saved.tensors[key].size, stored.tensor

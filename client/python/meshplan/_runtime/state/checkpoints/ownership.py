@@ -1,4 +1,7 @@
-"""Whether a model may replace a checkpoint, which only the same model may."""
+"""Refuses to overwrite the checkpoint of another model.
+
+A model may replace a checkpoint that it has written or loaded, or one whose tensors it has.
+"""
 
 import math
 import re
@@ -10,7 +13,7 @@ from torch import nn
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from meshplan._errors import require, some_of
-from meshplan._runtime.parameters.weights import Stored
+from meshplan._runtime.parameters.weights import StoredTensor
 from meshplan._runtime.state.checkpoints import folders
 from meshplan._runtime.state.pretrained.adapters import Adapters
 
@@ -22,7 +25,9 @@ def remember(model: nn.Module, save: str) -> None:
     _OWN.setdefault(model, set()).add(save)
 
 
-def check(folder: Path, there: Metadata, model: nn.Module, tensors: Mapping[str, Stored]) -> None:
+def check(
+    folder: Path, there: Metadata, model: nn.Module, tensors: Mapping[str, StoredTensor]
+) -> None:
     if folders.save_id(there) not in _OWN.get(model, ()):
         difference = _difference(there, Adapters(model), tensors)
         require(
@@ -32,7 +37,9 @@ def check(folder: Path, there: Metadata, model: nn.Module, tensors: Mapping[str,
         )
 
 
-def _difference(there: Metadata, adapters: Adapters, tensors: Mapping[str, Stored]) -> str | None:
+def _difference(
+    there: Metadata, adapters: Adapters, tensors: Mapping[str, StoredTensor]
+) -> str | None:
     """The same model has all that was saved. It may have gained a little, but no more layers."""
     if "progress" not in there.state_dict_metadata:
         return "which meshplan did not save"

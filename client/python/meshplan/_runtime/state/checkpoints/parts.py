@@ -1,4 +1,7 @@
-"""The parts of a checkpoint: the model's tensors, its extra state, and other objects."""
+"""Saves and restores the model's tensors, its extra state, and objects such as a scheduler.
+
+Each is a `Part`. On loading, all parts are checked before any is restored.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,8 +16,8 @@ from meshplan._distributed import ranks
 from meshplan._errors import require, some_of
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters.dtensors import distribution
-from meshplan._runtime.parameters.weights import Stored
-from meshplan._runtime.state.checkpoints.storage import Entries, Saved
+from meshplan._runtime.parameters.weights import StoredTensor
+from meshplan._runtime.state.checkpoints.storage import Entries, SavedCheckpoint
 from meshplan._torch import pytree
 
 
@@ -22,20 +25,20 @@ class Part(Protocol):
     def entries(self) -> Entries:
         """What this rank writes. Every rank of its mesh gives a DTensor, which is saved whole."""
 
-    def check(self, saved: Saved) -> None:
+    def check(self, saved: SavedCheckpoint) -> None:
         """Refuses what `restore` could not take."""
 
-    def restore(self, saved: Saved) -> None: ...
+    def restore(self, saved: SavedCheckpoint) -> None: ...
 
 
 @dataclass(frozen=True)
-class ModelTensors:
-    model: Mapping[str, Stored]
+class ModelState:
+    model: Mapping[str, StoredTensor]
 
     def entries(self) -> Entries:
         return ((f"model.{n}", x.slices) for n, x in self.model.items() if x.shard.is_first)
 
-    def check(self, saved: Saved) -> None:
+    def check(self, saved: SavedCheckpoint) -> None:
         names = [key.removeprefix("model.") for key in saved.tensors if key.startswith("model.")]
         lacking = [name for name in self.model if f"model.{name}" not in saved.tensors]
         require(not lacking, f"it is for another model, without {some_of(lacking)}")
@@ -45,15 +48,18 @@ class ModelTensors:
             there, here = list(saved.tensors[f"model.{name}"].size), list(stored.shard.shape)
             require(there == here, f"{name!r} has the shape {there} there, and {here} here")
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedCheckpoint) -> None:
         saved.read({f"model.{n}": x.slices for n, x in self.model.items()})
 
 
 class Stateful:
-    """All ranks get the state of rank `writer`, but for tensors laid out as a parameter is."""
+    """An object with a `state_dict`. All ranks get the state that rank `writer` had.
+
+    The exception is a DTensor that is split like a parameter: each rank gets its own part.
+    """
 
     def __init__(
-        self, prefix: str, owner: Any, model: Mapping[str, Stored], writer: int = 0
+        self, prefix: str, owner: Any, model: Mapping[str, StoredTensor], writer: int = 0
     ) -> None:
         require(
             hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"),
@@ -83,15 +89,15 @@ class Stateful:
                 require(not tensor.is_meta, f"{key} is on the meta device, and has no values")
                 yield key, TensorSlices.whole(tensor)
 
-    def check(self, saved: Saved) -> None:
+    def check(self, saved: SavedCheckpoint) -> None:
         require(self.prefix in saved.objects, f"it has no {self.prefix}")
         for key in self._spread.keys() & saved.tensors.keys():
             require(self._spread[key].shape == saved.tensors[key].size, f"{key} had another shape")
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedCheckpoint) -> None:
         entries = {}
 
-        def room(path: pytree.KeyPath, leaf: Any) -> Any:
+        def allocate(path: pytree.KeyPath, leaf: Any) -> Any:
             if (key := self._key(path)) not in saved.tensors:
                 return leaf
             if (own := self._spread.get(key)) is not None:
@@ -103,7 +109,7 @@ class Stateful:
                 entries[key] = TensorSlices.whole(leaf := saved.empty(key, device))
             return leaf
 
-        state = pytree.tree_map_with_path(room, saved.objects[self.prefix])
+        state = pytree.tree_map_with_path(allocate, saved.objects[self.prefix])
         saved.read(entries)
         self._owner.load_state_dict(state)
 
@@ -112,12 +118,12 @@ class Stateful:
 
 
 class ExtraStates:
-    """`writers` has the rank whose state of a module counts, if that is not rank 0."""
+    """The modules' `get_extra_state`. `writers` says which rank saves each, if not rank 0."""
 
     def __init__(
         self,
         modules: Mapping[str, nn.Module],
-        model: Mapping[str, Stored],
+        model: Mapping[str, StoredTensor],
         writers: Mapping[str, int],
     ) -> None:
         self._parts = [
@@ -133,17 +139,17 @@ class ExtraStates:
     def entries(self) -> Entries:
         return (entry for part in self._parts for entry in part.entries())
 
-    def check(self, saved: Saved) -> None:
+    def check(self, saved: SavedCheckpoint) -> None:
         own = {part.prefix for part in self._parts}
         extra = [key for key in saved.objects if key.startswith("extra_state.") and key not in own]
         require(not extra, f"it is for another model, with {some_of(extra)}")
         for part in self._expected(saved):
             part.check(saved)
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: SavedCheckpoint) -> None:
         for part in self._expected(saved):
             part.restore(saved)
 
-    def _expected(self, saved: Saved) -> list[Stateful]:
+    def _expected(self, saved: SavedCheckpoint) -> list[Stateful]:
         """Version 0.1 saved neither checksums nor extra state."""
         return self._parts if saved.has_checksums else []

@@ -1,6 +1,8 @@
-"""Writes and reads patchworks with `torch.distributed.checkpoint`.
+"""Writes and reads a checkpoint's entries with `torch.distributed.checkpoint`.
 
-Its own planners know one box for each rank and tensor, and a split in blocks has several.
+It has its own planners because PyTorch's know one box for each rank and tensor, and `TensorSlices`
+can have several. It has its own writer to add checksums, and to keep the last checkpoint valid
+until the new one is complete.
 """
 
 import contextlib
@@ -35,9 +37,10 @@ Entries = Iterator[tuple[str, Any]]  # What a rank writes, by key.
 
 
 def write(folder: Path, entries: Mapping[str, Any], replaced: Metadata | None) -> str:
-    """Every rank gives its own patches. An entry that is no patchwork is pickled.
+    """Saves a checkpoint, and returns its id. Every rank calls it, with its own entries.
 
-    Rank 0 gives the metadata that is there. Returns the id of the save.
+    An entry that is no `TensorSlices` is pickled. On rank 0, `replaced` is the metadata that the
+    folder has now.
     """
     new = ranks.from_rank(0, str(uuid.uuid4()))
     old = None if replaced is None else folders.save_id(replaced)
@@ -67,7 +70,7 @@ def write(folder: Path, entries: Mapping[str, Any], replaced: Metadata | None) -
     return new
 
 
-class Saved:
+class SavedCheckpoint:
     """A checkpoint whose files are intact, with the entries that are no tensors already read."""
 
     def __init__(self, folder: Path, contents: Metadata) -> None:
@@ -85,7 +88,7 @@ class Saved:
         return torch.empty(entry.size, dtype=entry.properties.dtype, device=device)
 
     def read(self, entries: MutableMapping[str, Any]) -> None:
-        """Fills the patchworks, and replaces the other entries. It needs no other rank."""
+        """Fills the `TensorSlices`, and replaces the other entries. It needs no other rank."""
         with _plain_errors():
             reader = _Reader(self._folder, self._metadata)
             load({}, storage_reader=reader, planner=_LoadPlanner(entries), no_dist=True)
@@ -113,9 +116,9 @@ def _plain_errors() -> Iterator[None]:
         raise errors.failures[min(errors.failures)][0] from None
 
 
-def _chunks(patchwork: TensorSlices) -> list[metadata.ChunkStorageMetadata]:
-    patches = patchwork.patches.items()
-    return [metadata.ChunkStorageMetadata(torch.Size(at), patch.shape) for at, patch in patches]
+def _chunks(slices: TensorSlices) -> list[metadata.ChunkStorageMetadata]:
+    boxes = slices.boxes.items()
+    return [metadata.ChunkStorageMetadata(torch.Size(at), box.shape) for at, box in boxes]
 
 
 class _SavePlanner(DefaultSavePlanner):
@@ -143,9 +146,7 @@ class _SavePlanner(DefaultSavePlanner):
 
     def lookup_object(self, index: metadata.MetadataIndex) -> Any:
         entry = self._entries[index.fqn]
-        return (
-            entry.patches[tuple(index.offset or ())] if isinstance(entry, TensorSlices) else entry
-        )
+        return entry.boxes[tuple(index.offset or ())] if isinstance(entry, TensorSlices) else entry
 
 
 class _LoadPlanner(DefaultLoadPlanner):
@@ -167,8 +168,8 @@ class _LoadPlanner(DefaultLoadPlanner):
         return planner.LoadPlan(items)
 
     def lookup_tensor(self, index: metadata.MetadataIndex) -> Tensor:
-        patchwork: TensorSlices = self._entries[index.fqn]
-        return patchwork.patches[tuple(index.offset or ())]
+        slices: TensorSlices = self._entries[index.fqn]
+        return slices.boxes[tuple(index.offset or ())]
 
     def load_bytes(self, read_item: planner.ReadItem, value: io.BytesIO) -> None:
         self._entries[read_item.dest_index.fqn] = torch.load(value, "cpu", weights_only=False)

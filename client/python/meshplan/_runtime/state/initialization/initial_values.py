@@ -30,6 +30,8 @@ from meshplan._torch.tensors import write_count
 
 
 class Initializer:
+    """Computes the initial values of one model's tensors from a seed."""
+
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._model, self._seed, self._adapters = model, seed, Adapters(model)
         self._stand_ins = {held.names[0]: held for held in held_tensors(model)}

@@ -1,4 +1,7 @@
-"""The parts of a module's construction that can be run again, to give one tensor its value."""
+"""Finds the methods that initialize a tensor, such as `reset_parameters`, in the order they ran.
+
+They are the part of a model's construction that can be run again on real data.
+"""
 
 import ast
 import functools

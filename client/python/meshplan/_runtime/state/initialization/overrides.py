@@ -1,4 +1,6 @@
-"""Whether a meta tensor was given a value by code that cannot be run again.
+"""Detects that a meta tensor got its value from code that cannot be run again.
+
+Initializing such a tensor from its layer's defaults would silently give it another value.
 
 There are two kinds of evidence. A tensor's version counts its writes in place, wherever they were
 made, and the steps that can be repeated account for only so many. Other writes leave no trace, and
@@ -20,16 +22,19 @@ from meshplan._torch.tensors import write_count
 
 
 class Overrides:
-    """It must be made while the model still has its own tensors."""
+    """The evidence for one model. It must be made while the model still has its own tensors."""
 
     def __init__(self, model: nn.Module, adapters: Adapters) -> None:
         self.writes, self._adapters = Writes(model), adapters
         self._parameters = {x: list(x.parameters(recurse=False)) for x in model.modules()}
-        self._twins: dict[nn.Module, dict[str, Tensor]] = {}
+        self._fresh_copies: dict[nn.Module, dict[str, Tensor]] = {}
 
     def reaching(self, modules: Sequence[nn.Module]) -> list[nn.Module]:
-        """Those around a layer, which comes first, that found it there when they were constructed,
-        less those that applied their `_init_weights` to other layers only."""
+        """The modules whose way of initializing their layers applies to the layer `modules[0]`.
+
+        `modules` go from that layer outwards. Left out are those that were constructed before the
+        layer was put in, and those that applied their `_init_weights` only to other layers.
+        """
         layer, *outer = modules
         if layer in self.writes.attached:
             kind = self.writes.attached[layer] or ()
@@ -73,13 +78,18 @@ class Overrides:
         return None
 
     def _is_as_built(self, tensor: Tensor, name: str, modules: Sequence[nn.Module]) -> bool:
-        """transformers ends a real model's construction with `_init_weights`, which undoes the
-        writes before it. A second model of the same configuration shows how many those are."""
+        """Whether it has had no more writes than in a fresh model of the same configuration.
+
+        transformers ends a real model's construction with `_init_weights`, which undoes those.
+        """
         for depth, module in enumerate(modules, 1):
             if conversions.is_pretrained(module):
                 inside = self._adapters.base_name(".".join(name.split(".")[-depth:]))
-                twin, resizes = self._twin(module).get(inside), self._is_resized(modules[0], module)
-                if twin is not None and write_count(tensor) <= write_count(twin) + resizes:
+                fresh, resizes = (
+                    self._fresh_copy(module).get(inside),
+                    self._is_resized(modules[0], module),
+                )
+                if fresh is not None and write_count(tensor) <= write_count(fresh) + resizes:
                     return True
         return False
 
@@ -90,16 +100,16 @@ class Overrides:
             model.get_output_embeddings(),
         )
 
-    def _twin(self, model: nn.Module) -> dict[str, Tensor]:
-        if model not in self._twins:
+    def _fresh_copy(self, model: nn.Module) -> dict[str, Tensor]:
+        if model not in self._fresh_copies:
             try:
                 with torch.random.fork_rng(devices=[]), torch.device("meta"):
-                    twin = type(model)(copy.deepcopy(model.config))
+                    fresh = type(model)(copy.deepcopy(model.config))
             except Exception:  # Its constructor needs more, so it shows nothing.
-                twin = nn.Module()
-            self._twins[model] = dict(twin.named_parameters(remove_duplicate=False))
-            self._twins[model] |= twin.named_buffers(remove_duplicate=False)
-        return self._twins[model]
+                fresh = nn.Module()
+            self._fresh_copies[model] = dict(fresh.named_parameters(remove_duplicate=False))
+            self._fresh_copies[model] |= fresh.named_buffers(remove_duplicate=False)
+        return self._fresh_copies[model]
 
 
 def _are_cloned(modules: Sequence[nn.Module]) -> bool:

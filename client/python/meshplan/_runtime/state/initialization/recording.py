@@ -1,4 +1,4 @@
-"""Finds the formula of a tensor, by running its initializers on one that has no data."""
+"""Finds a tensor's `Formula`, by running its initializers on a stand-in that records each call."""
 
 import contextlib
 import math
@@ -36,7 +36,7 @@ class Recorder:
             yield
 
     def formula(self, result: Tensor) -> Formula | None:
-        """That of `result`, which the module has afterwards, if nothing else went into it."""
+        """The formula of `result`, the module's tensor after the run, or None if it has none."""
         if isinstance(result, _Recorded) and result.is_whole():
             return Formula(self._shape, self._dtype, self._operations)
         return None

@@ -1,4 +1,4 @@
-"""Finds the code with which a user has built a model."""
+"""Finds the source code that has built a model: its constructors, and the callers of `apply`."""
 
 import ast
 import functools
@@ -41,7 +41,7 @@ def callers() -> Iterator[FrameType]:
 
 
 def visible_names(function: FunctionType) -> dict[str, Any]:
-    """Those of its globals and its closure that no variable of its own hides."""
+    """The values of the function's globals and closure that none of its own variables hides."""
     own = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     names = {name: x for name, x in function.__globals__.items() if name not in own}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):

@@ -1,4 +1,4 @@
-"""How PEFT renames a model's tensors, and which ones it adds."""
+"""Maps between the names of a model's tensors with and without PEFT's wrappers."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _WRAPPERS = re.compile(
 
 
 class Adapters:
-    """For a model without any, each name is its own."""
+    """The PEFT adapters of one model. If it has none, each name maps to itself."""
 
     def __init__(self, model: nn.Module) -> None:
         configs = (vars(module).get("peft_config", {}) for module in model.modules())

@@ -1,4 +1,7 @@
-"""Carries the files that go with a model from the folder that it was loaded from to an export."""
+"""Copies the tokenizer, processor and generation files from a model's source into its export.
+
+It never replaces a file that the user has put in the export's folder.
+"""
 
 import contextlib
 import copy

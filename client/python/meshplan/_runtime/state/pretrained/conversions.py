@@ -1,6 +1,7 @@
-"""transformers stores some tensors under other names than its models have, or in several parts.
+"""Maps the tensors in a transformers checkpoint to those of its model.
 
-It has a table of these conversions, which is followed here a tensor at a time.
+Some are stored under other names, or in several parts such as one for each expert. transformers has
+a table of these conversions, which is followed here one tensor at a time.
 """
 
 import functools
@@ -17,15 +18,15 @@ from meshplan._torch import huggingface
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadRule:
     """How one of a model's tensors is made of stored ones."""
 
     keys: Collection[str]
     read: Callable[[], TensorSlices]
 
     @staticmethod
-    def as_stored(stored: Mapping[str, Tensor], key: str) -> "Recipe":
-        return Recipe([key], lambda: TensorSlices.whole(stored[key]))
+    def as_stored(stored: Mapping[str, Tensor], key: str) -> "LoadRule":
+        return LoadRule([key], lambda: TensorSlices.whole(stored[key]))
 
 
 def is_pretrained(module: nn.Module) -> bool:
@@ -43,19 +44,21 @@ def find_pretrained(model: nn.Module) -> tuple[str, Any] | None:
     return outermost.popitem() if len(outermost) == 1 else None
 
 
-def recipes(model: Any, names: Collection[str], stored: Mapping[str, Tensor]) -> dict[str, Recipe]:
-    """For those of the model's `names` that `stored` has a value for."""
+def load_rules(
+    model: Any, names: Collection[str], stored: Mapping[str, Tensor]
+) -> dict[str, LoadRule]:
+    """How to load each of the model's `names` that the `stored` tensors have a value for."""
     found, parts = {}, defaultdict[str, dict[str, str]](dict)
     for key, name, pattern in huggingface.match_stored_keys(model, names, stored):
         if name in names and pattern is None:
-            found[name] = Recipe.as_stored(stored, key)
+            found[name] = LoadRule.as_stored(stored, key)
         elif name in names and pattern is not None:
             parts[name][key] = pattern
     converters = huggingface.converters(model)
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     for name, patterns in parts.items():
         converter = by_pattern[next(iter(patterns.values()))]
-        found |= _Conversion(model, converter, name, patterns, stored).recipes()
+        found |= _Conversion(model, converter, name, patterns, stored).load_rules()
     return found
 
 
@@ -79,12 +82,12 @@ class _Conversion:
     patterns: Mapping[str, str]  # Which of the converter's each stored key matches.
     stored: Mapping[str, Tensor]
 
-    def recipes(self) -> dict[str, Recipe]:
+    def load_rules(self) -> dict[str, LoadRule]:
         match [type(operation).__name__ for operation in self.converter.operations]:
             case ["MergeModulelist"] | ["MergeModulelist", "Concatenate"]:
-                return {self.name: Recipe(self.patterns, self._stack)}
+                return {self.name: LoadRule(self.patterns, self._stack)}
         return {
-            name: Recipe(self.patterns, functools.partial(self._convert_one, name))
+            name: LoadRule(self.patterns, functools.partial(self._convert_one, name))
             for name in self._convert("meta")
         }
 

@@ -1,4 +1,4 @@
-"""The values that a caller gives as `weights`, under the model's own names."""
+"""Reads the `weights` that a user gives to `apply`, and matches them to the model's tensors."""
 
 import copy
 import os
@@ -13,19 +13,19 @@ from meshplan._errors import InvalidRequest, require, some_of
 from meshplan._model.slices import TensorSlices
 from meshplan._model.state_dicts import stored_names, with_extra_state
 from meshplan._model.tensor_types import name_of
-from meshplan._model.tensors import Held
+from meshplan._model.tensors import ModelTensor
 from meshplan._runtime.state.pretrained import conversions
 from meshplan._runtime.state.pretrained.adapters import Adapters
-from meshplan._runtime.state.pretrained.conversions import Recipe
+from meshplan._runtime.state.pretrained.conversions import LoadRule
 from meshplan._runtime.state.pretrained.safetensors_files import LazyTensors, open_tensors
 
 Source = str | os.PathLike[str] | Mapping[str, Tensor]
 
 
-class Given:
-    """It has the tensors for which a value is given, by their first name."""
+class WeightsReader:
+    """The given values. `name in reader` tells whether the model's tensor of that name has one."""
 
-    def __init__(self, model: nn.Module, tensors: Sequence[Held], source: Source) -> None:
+    def __init__(self, model: nn.Module, tensors: Sequence[ModelTensor], source: Source) -> None:
         stored = _open(source)
         adapters = Adapters(model)
         names = [name for held in tensors for name in held.names]
@@ -34,19 +34,19 @@ class Given:
             prefix = adapters.base_name(found[0])
             inside = {adapters.base_name(n).removeprefix(prefix) for n in names}
             converted = {
-                prefix + n: r for n, r in conversions.recipes(found[1], inside, stored).items()
+                prefix + n: r for n, r in conversions.load_rules(found[1], inside, stored).items()
             }
 
-        def recipe(name: str) -> Recipe | None:
+        def load_rule(name: str) -> LoadRule | None:
             base = adapters.base_name(name)
             known = own_keys.get(name, name), name, adapters.saved_name(name), base
             keys = [key for key in known if key in stored]
             if base in converted and keys[:1] in ([], [base]):
                 return converted[base]
-            return Recipe.as_stored(stored, keys[0]) if keys else None
+            return LoadRule.as_stored(stored, keys[0]) if keys else None
 
-        by_name = {name: each for name in names if (each := recipe(name))}
-        self._recipes = {
+        by_name = {name: each for name in names if (each := load_rule(name))}
+        self._rules = {
             held.names[0]: by_name[name]
             for held in tensors
             for name in reversed(held.names)  # Of tied names, the first that is stored counts.
@@ -60,22 +60,22 @@ class Given:
             (module, values[key]) for key, module in extra.items() if key in stored
         ]
         self.unused = sorted(set(stored).difference(extra, *(x.keys for x in by_name.values())))
-        if not self._recipes:
+        if not self._rules:
             others = some_of(self.unused) or "nothing"
             raise InvalidRequest(f"they have none of the model's {some_of(names)}, but {others}")
 
     def __contains__(self, name: str) -> bool:
-        return name in self._recipes
+        return name in self._rules
 
     def set_extra_states(self) -> None:
         """Gives modules the extra state that is among the values, as `load_state_dict` does."""
         for module, state in self._extra_states:
             module.set_extra_state(copy.deepcopy(state))
 
-    def read(self, held: Held) -> TensorSlices:
+    def read(self, held: ModelTensor) -> TensorSlices:
         name, tensor = held.names[0], held.tensor
         try:
-            value = self._recipes[name].read()
+            value = self._rules[name].read()
         except RuntimeError as error:
             raise InvalidRequest(f"the parts of {name!r} do not fit together: {error}") from None
         # A quantized tensor would need its scales.

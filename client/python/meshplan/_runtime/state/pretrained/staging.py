@@ -1,4 +1,7 @@
-"""Changes several files of a folder as a whole, and leaves its other files alone."""
+"""Replaces several files of a folder together: if anything fails, the old ones are put back.
+
+The folder's other files are left alone.
+"""
 
 import contextlib
 import os
@@ -29,7 +32,7 @@ def staged(folder: Path, stale: Callable[[Path], Iterable[Path]]) -> Iterator[Pa
 
 
 def missing_folders(folder: Path) -> list[Path]:
-    """Those that making `folder` would make, innermost first."""
+    """The folders that `mkdir(parents=True)` would create, innermost first."""
     return [each for each in (folder, *folder.parents) if not each.exists()]
 
 

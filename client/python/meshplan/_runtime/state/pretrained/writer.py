@@ -20,7 +20,7 @@ from meshplan._torch import huggingface
 Tensors = dict[str, Tensor]
 
 # What a loader would prefer to a model's file, or would put on top of it.
-_RIVALS = (
+_CONFLICTING_FILES = (
     safetensors_files.INDEX_FILE,
     "model-*-of-*.safetensors",
     "adapter_config.json",
@@ -29,7 +29,11 @@ _RIVALS = (
 
 
 class Export(abc.ABC):
-    """It takes the tensors of each list in `wanted` in turn, and keeps none but an adapter's."""
+    """Writes one export, from tensors that arrive a few at a time.
+
+    `wanted` has the names of the tensors that must arrive together, in order. None is kept after it
+    is written, except for an adapter's.
+    """
 
     wanted: Sequence[Sequence[str]]
 
@@ -37,9 +41,9 @@ class Export(abc.ABC):
         """`sources` are the folders that the model was loaded from."""
 
         def stale(draft: Path) -> list[Path]:
-            patterns = _RIVALS if (draft / safetensors_files.MODEL_FILE).exists() else ()
-            rivals = [file for pattern in patterns for file in folder.glob(pattern)]
-            return rivals + auxiliary_files.superseded(draft, folder)
+            patterns = _CONFLICTING_FILES if (draft / safetensors_files.MODEL_FILE).exists() else ()
+            conflicting = [file for pattern in patterns for file in folder.glob(pattern)]
+            return conflicting + auxiliary_files.superseded(draft, folder)
 
         with staging.staged(folder, stale) as draft:
             self._fill(draft, sources, values)
@@ -52,7 +56,7 @@ class Export(abc.ABC):
 
 
 def export_for(model: nn.Module, types: Tensors) -> Export:
-    """`types` is the model's `state_dict` on the meta device, with its ties."""
+    """The export that suits the model. `types` is its `state_dict` on meta, with its ties."""
     if hasattr(model, "peft_config") and hasattr(model, "save_pretrained"):
         return _Adapters(model, types)
     found = conversions.find_pretrained(model)
