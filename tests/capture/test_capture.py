@@ -188,7 +188,9 @@ def test_the_callers_autocast_is_recorded_on_meta_too():
     with torch.autocast("cpu", torch.bfloat16):
         nodes = meshplan.capture(model, args, kwargs).proto.nodes
     assert {node.autocast for node in nodes if node.op == "aten.linear"} == {"bfloat16"}
-    assert {node.autocast for node in nodes if node.op == "aten.cos"} == {""}  # RoPE opts out.
+    # RoPE opts out, in the versions of transformers where it has a matrix product.
+    opts_out = hasattr(sys.modules[type(model).__module__], "maybe_autocast")
+    assert {x.autocast for x in nodes if x.op == "aten.cos"} == {"" if opts_out else "bfloat16"}
 
 
 @pytest.mark.parametrize(

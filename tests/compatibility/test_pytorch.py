@@ -150,9 +150,12 @@ def test_a_graph_is_the_one_that_a_stored_plan_was_made_for():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "mixtral", "vit", "resnet50"])
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v3_large", "swin_t", "unet", "lstm"])
 def test_a_graph_is_the_one_that_the_servers_pytorch_gives(name, tmp_path):
-    """So a plan that was made under one version needs no new program under another."""
+    """So a plan that was made under one version needs no new program under another.
+
+    The models are not from transformers, whose version differs between the environments too.
+    """
     path = tmp_path / "graph.pb"
     in_the_servers_pytorch(
         "import meshplan; from tests import zoo;"

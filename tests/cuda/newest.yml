@@ -1,4 +1,4 @@
-# The newest PyTorch that the client supports, as PyPI's wheel for CUDA.
+# The newest PyTorch and transformers that the client supports. PyTorch is PyPI's wheel for CUDA.
 channels:
   - conda-forge
   - nodefaults
@@ -22,4 +22,4 @@ dependencies:
       - rich
       - tenacity
       - timm
-      - transformers==5.17.*
+      - transformers==5.27.*

@@ -57,13 +57,16 @@ NAMES = {
     "transformers.GenerationConfig()": "_from_model_config",
     "inside('masking_utils')": "is_tracing",
     "inside('utils')": "is_torchdynamo_compiling is_torchdynamo_exporting",
-    "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func maybe_autocast",
+    "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func",
+    "inside('utils.generic')": "maybe_autocast",
     "inside('core_model_loading')": "WeightRenaming dot_natural_key rename_source_key",
     "inside('core_model_loading').WeightConverter": "add_tensor convert rename_source_key "
     "reverse_transform",
     "moe.ExpertsInterface": "_global_mapping",
     "moe.use_experts_implementation(type('Experts', (torch.nn.Module,), {}))": "_apply_gate",
 }
+
+IN_SOME_MODELS = {"_apply_post_expert_norm"}  # tests/capture has it, if transformers does.
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +122,8 @@ def test_the_table_has_every_private_attribute_that_is_used():
     nodes = [node for path in HOME for node in nodes_of(path)]
     used = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
     used |= {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
-    assert set(filter(is_private, used)) <= set(re.findall(r"\w+", " ".join(NAMES.values())))
+    listed = set(re.findall(r"\w+", " ".join(NAMES.values())))
+    assert set(filter(is_private, used)) <= listed | IN_SOME_MODELS
 
 
 def private_uses(source):

@@ -66,6 +66,18 @@ def test_the_packages_agree_with_the_server_the_client_and_the_environment():
         assert environment.get(name) == number, name
 
 
+def test_the_range_of_transformers_is_the_one_that_is_tested():
+    oldest, newest = (
+        int(re.search(r"transformers==5\.(\d+)\.\*", (ROOT / f"tests/cuda/{x}.yml").read_text())[1])
+        for x in ("oldest", "newest")
+    )
+    for folder in ROOT, ROOT / "client/python":
+        project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        [spec] = project["optional-dependencies"]["huggingface"]
+        assert spec == f"transformers>=5.{oldest},<5.{newest + 1}"
+    assert f"transformers 5.{oldest} to 5.{newest}" in (ROOT / "docs/install.md").read_text()
+
+
 def test_the_kubernetes_job_has_shared_memory_for_nccl():
     job, _ = yaml.safe_load_all((DEPLOY / "launchers/kubernetes.yaml").read_text())
     pod = job["spec"]["template"]["spec"]

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.activations import ClassInstantier
 from transformers.models.llama import modeling_llama
 
 import meshplan
@@ -383,3 +384,10 @@ def test_a_change_in_a_dict_with_its_own_get_takes_effect():
     both.train()
     gains["Part"] = 3.0
     both.train()
+
+
+def test_capture_leaves_a_dict_alone_whose_lookups_make_new_objects():
+    makers = ClassInstantier(tanh=nn.Tanh)
+    both = Twins("alone", lambda: Net(Part(lambda _, x: makers["tanh"].forward(x))))
+    assert dict.get(makers, "tanh") is nn.Tanh
+    both.train(2)

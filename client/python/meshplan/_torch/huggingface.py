@@ -58,6 +58,12 @@ def gated(experts: Any, projected: Tensor) -> Tensor:
     return result
 
 
+def output_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What some experts apply to their results before the gates, given each row's expert."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm if has_norm else None
+
+
 @contextlib.contextmanager
 def patched_for_capture(
     model: nn.Module,
@@ -78,10 +84,14 @@ def patched_for_capture(
             if hasattr(module, name):
                 stack.enter_context(mock.patch.object(module, name, value))
 
-        replace(sys.modules.get("transformers.masking_utils"), "is_tracing", is_tracing)
+        masking = sys.modules.get("transformers.masking_utils")
+        replace(masking, "is_tracing", is_tracing)
+        replace(masking, "is_torchdynamo_exporting", lambda: False)
         moe = sys.modules.get("transformers.integrations.moe")
         known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
-        stack.enter_context(mock.patch.dict(known, grouped_mm=experts))
+        # With gradients, "auto" chooses "grouped_mm".
+        replaced = dict.fromkeys(known.keys() & {"grouped_mm", "auto"}, experts)
+        stack.enter_context(mock.patch.dict(known, replaced))
         for module in {sys.modules.get(type(each).__module__) for each in model.modules()}:
             if balance := getattr(module, "load_balancing_loss_func", None):
                 replace(module, "load_balancing_loss_func", wrap_balancing_loss(balance))

@@ -107,7 +107,11 @@ def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor)
         inner = huggingface.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
     else:
         inner = module.act_fn(project(hidden, "up_proj").flatten(0, 1))
-    return project(inner.unflatten(0, experts.shape), "down_proj", gates).to(hidden.dtype)
+    inner = inner.unflatten(0, experts.shape)
+    if (norm := huggingface.output_norm(module)) is None:
+        return project(inner, "down_proj", gates).to(hidden.dtype)
+    rows = norm(project(inner, "down_proj").flatten(0, 1), experts.flatten())
+    return (torch.unflatten(rows, 0, experts.shape) * gates.unsqueeze(-1)).sum(1).to(hidden.dtype)
 
 
 def _fake_grouped_mm(

@@ -84,7 +84,7 @@ class Table:
             case _ if self.size > _MAX_ITEMS:
                 return {}
             case dict():
-                return dict(self.owner)
+                return dict(dict.items(self.owner) if _stores_entries(self.owner) else self.owner)
             case type():
                 return dict(vars(self.owner))
             case types.CellType():
@@ -96,10 +96,8 @@ class Table:
     def getter(self) -> Callable[[Any, Any], Any]:
         """Like `dict.get`, on the container as it is when that is called."""
         match owner := self.owner:
-            case dict() if type(owner).get is dict.get:
-                return owner.get
-            case dict():  # A subclass's own `get` may mean something else.
-                return lambda key, default: owner[key] if key in owner else default  # noqa: SIM401
+            case dict():
+                return dict.get.__get__(owner) if _stores_entries(owner) else owner.get
             case type():
                 return vars(owner).get
             case types.CellType():
@@ -304,6 +302,15 @@ def fixed_parts(value: Any) -> Iterable[Any]:
         case types.FunctionType():
             return value.__defaults__, value.__kwdefaults__, getattr(value, "__wrapped__", None)
     return ()
+
+
+def _stores_entries(mapping: dict[Any, Any]) -> bool:
+    """Whether `dict`'s own methods see its entries, as they do unless a subclass keeps them apart.
+
+    Then those are used, since a subclass's may do more. transformers' `ACT2FN[name]` makes a new
+    object each time, which would pass for a change.
+    """
+    return type(mapping).__len__ is dict.__len__
 
 
 def _public(keys: Iterable[str]) -> list[str]:
