@@ -20,6 +20,11 @@ target_link_libraries(meshplan_libtorch INTERFACE
 meshplan_library(core/torch/ops USES core/runner LINKS meshplan_libtorch
                  SOURCES autograd.cc interpreter.cc operator.cc own_operators.cc pointwise.cc
                          torch_types.cc)
+set(definitions ${PROJECT_SOURCE_DIR}/client/python/meshplan/_operators/definitions.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${definitions})
+file(READ ${definitions} text)
+file(CONFIGURE OUTPUT own_operators.inc CONTENT "R\"py(@text@)py\"" @ONLY)
+target_include_directories(meshplan_torch_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 meshplan_library(core/torch/measure USES core/torch/ops LINKS ${CMAKE_DL_LIBS}
                  SOURCES hardware.cc measure.cc operands.cc real_device.cc)
 

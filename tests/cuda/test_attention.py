@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshplan
-from meshplan._operators.own import causal_attention
+from meshplan._operators.definitions import causal_attention
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models

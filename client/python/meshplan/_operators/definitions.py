@@ -1,0 +1,76 @@
+"""What each of meshplan's own operators computes. This is its only definition.
+
+The client runs these functions as they are. The server's build includes this file's text from the
+first `def` on, and LibTorch compiles each function to a graph of ATen's operators. So they use only
+the part of Python that TorchScript has, and no other global names than `aten`,
+`attention_from_last` and `ValueError`. A graph frees a tensor after its last reader, and `del` makes Python do the
+same, so that a plan's peak holds.
+"""
+
+import torch
+from torch import Tensor
+
+from meshplan._operators.cuda_attention import attention_from_last
+
+aten = torch.ops.aten
+
+
+def routed_linear(
+    input: Tensor, weight: Tensor, experts: Tensor, gates: Tensor | None = None
+) -> Tensor:
+    """Multiplies each token by the matrices of the experts that it chose.
+
+    Tokens are sorted by expert only inside, so to a plan they are as independent as a linear
+    layer's rows.
+
+    Args:
+        input: (tokens, in), or (tokens, choices, in) with a row for each choice.
+        weight: (experts, in, out).
+        experts: (tokens, choices), indices into `weight`.
+        gates: (tokens, choices). With them the result is the weighted sum (tokens, out), and
+            without it is (tokens, choices, out).
+    """
+    if weight.dim() != 3 or experts.dim() != 2 or experts.numel() == 0:
+        raise ValueError("weight needs three dimensions, and experts two that are not empty")
+    if input.dim() < 2 or input.shape[:-1] != experts.shape[: input.dim() - 1]:
+        raise ValueError("the leading dimensions of input and experts do not match")
+    chosen, order = experts.flatten().sort()
+    ends = aten.searchsorted(
+        chosen, aten.arange(weight.size(0), device=chosen.device), out_int32=True, right=True
+    )
+    del chosen
+    sources = order.floor_divide(experts.size(1)) if input.dim() == 2 else order
+    rows: Tensor = input.flatten(0, -2).index_select(0, sources).to(weight.dtype)
+    del sources
+    rows = aten._grouped_mm(rows, weight, ends)
+    del ends
+    rows = aten.unflatten(rows.index_select(0, order.argsort()), 0, experts.shape)
+    del order
+    return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1).to(weight.dtype)
+
+
+def causal_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    part: int,
+    dropout_p: float,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """Causal attention from one of the equal parts of a sequence to the whole of it."""
+    rows, keys = query.size(-2), key.size(-2)
+    if rows == 0 or part < 0 or part >= keys // rows:
+        raise ValueError("the keys have no such part")
+    end = (part + 1) * rows
+    if query.is_cuda:
+        key, value = key.narrow(-2, 0, end), value.narrow(-2, 0, end)
+        return attention_from_last(query, key, value, dropout_p, scale, enable_gqa)
+    # In reverse order, query i sees key j if i + j < end. So all rows of the mask are one line.
+    line = query.new_zeros([rows + keys])
+    line[end:].fill_(-float("inf"))
+    mask = line.as_strided((rows, keys), (1, 1))
+    flipped: Tensor = aten.scaled_dot_product_attention(
+        query.flip([-2]), key, value, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
+    )
+    return flipped.flip([-2])
