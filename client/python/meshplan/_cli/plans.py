@@ -27,8 +27,13 @@ def plans(options: argparse.Namespace) -> None:
     with Client(options.server) as client:
         if options.action is None:
             _list(client, options)
+        elif options.action == "show":
+            _show(client, whole_id(client, options.id), options)
+        elif options.action == "delete":
+            client.delete_plan(whole_id(client, options.id))
         else:
-            _ACTIONS[options.action](client, whole_id(client, options.id), options)
+            run = {x: vars(options)[x] for x in ("step_seconds", "peak_bytes", "out_of_memory")}
+            client.report_run(whole_id(client, options.id), options.run_id, **run)
 
 
 def has_server(options: argparse.Namespace) -> bool:
@@ -53,23 +58,6 @@ def _show(client: Client, id: str, options: argparse.Namespace) -> None:
         print_json(catalog_pb2.StoredPlan(plan=summary_of(plan), info=info))
     else:
         show(Group(render_plan(plan.proto), render_info(plan.proto, info)))
-
-
-def _delete(client: Client, id: str, _: argparse.Namespace) -> None:
-    client.delete_plan(id)
-
-
-def _report(client: Client, id: str, options: argparse.Namespace) -> None:
-    client.report_run(
-        id,
-        options.run_id,
-        step_seconds=options.step_seconds,
-        peak_bytes=options.peak_bytes,
-        out_of_memory=options.out_of_memory,
-    )
-
-
-_ACTIONS = {"show": _show, "delete": _delete, "report": _report}
 
 
 def whole_id(client: Client, given: str) -> str:

@@ -9,14 +9,13 @@ import torch
 import torch.distributed as dist
 
 from meshplan._distributed import ranks
-from meshplan._distributed.ranks import has_peers
 
 Nodes = Sequence[Sequence[int]]
 
 
 def ranks_by_node() -> Nodes:
     """The ranks on each machine. Every rank must call it."""
-    if has_peers():
+    if ranks.has_peers():
         return ranks.by_node()
     size = dist.get_world_size() if dist.is_initialized() else 1
     each = int(os.getenv("LOCAL_WORLD_SIZE", size))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshplan._distributed import devices, ranks
-from meshplan._errors import InvalidRequest
+from meshplan._errors import require
 from meshplan._formats.structure import mesh_count
 from meshplan._torch.distributed import join_flattened
 from meshplan._torch.tracing import unset_fake_temporarily
@@ -107,12 +107,7 @@ class Mesh:
 
 
 def _check_world_size(size: int) -> None:
-    if not dist.is_initialized():
-        if size > 1:
-            raise InvalidRequest(
-                f"the plan is for {size} ranks: call torch.distributed.init_process_group first"
-            )
-    elif size != dist.get_world_size():
-        raise InvalidRequest(
-            f"the plan is for a world size of {size}, but this one is {dist.get_world_size()}"
-        )
+    hint = "call torch.distributed.init_process_group first"
+    require(size == 1 or dist.is_initialized(), f"the plan is for {size} ranks: {hint}")
+    found = dist.get_world_size() if dist.is_initialized() else 1
+    require(size == found, f"the plan is for a world size of {size}, but this one is {found}")

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 
 from meshplan._render.modules import sum_by_module
-from meshplan._render.text import counted, duration, flop, listed, literal, printable, size
+from meshplan._render.text import amounts, counted, duration, flop, listed, literal, printable, size
 from meshplan.v1 import analysis_pb2
 
 DEFAULT_DEPTH = 3
@@ -74,10 +74,6 @@ def _table(names: Sequence[str], numbers: Sequence[str]) -> Table:
     )
 
 
-def _cells(unit: Callable[[Any], str], *values: float) -> list[str]:
-    return [unit(value) if value else "" for value in values]
-
-
 def _modules(analysis: analysis_pb2.Analysis, depth: int) -> Table:
     timed = ["Time"] if analysis.measured_on else []
     table = _table(["Module"], ["Nodes", "Parameters", "Saved", "Forward", "Backward", *timed])
@@ -86,9 +82,9 @@ def _modules(analysis: analysis_pb2.Analysis, depth: int) -> Table:
         table.add_row(
             literal("  " * level + name),
             f"{module.nodes:,}",
-            *_cells(size, module.parameter_bytes, module.saved_bytes),
-            *_cells(flop, module.fwd_flop, module.bwd_flop),
-            *(_cells(duration, module.seconds) if timed else ()),
+            *amounts(size, module.parameter_bytes, module.saved_bytes),
+            *amounts(flop, module.fwd_flop, module.bwd_flop),
+            *(amounts(duration, module.seconds) if timed else ()),
         )
     return table
 
@@ -100,16 +96,16 @@ def _nodes(analysis: analysis_pb2.Analysis) -> Table:
     last = ["Split", "Sent", "Recomputed"] if planned else last
     table = _table(["Node", "Op"], ["Parameters", "Saved", "Temporary", *last])
     for node in analysis.nodes:
-        cells = _cells(size, node.param_size, node.saved_size, node.temp_size)
+        cells = amounts(size, node.param_size, node.saved_size, node.temp_size)
         if planned:
             cells.append(" ".join(node.sharding_spec))
-            cells += _cells(size, node.fwd_comm + node.bwd_comm)
+            cells += amounts(size, node.fwd_comm + node.bwd_comm)
             cells.append("yes" * bool(node.reruns))
         elif not measured:
-            cells += _cells(flop, node.fwd_flop, node.bwd_flop)
+            cells += amounts(flop, node.fwd_flop, node.bwd_flop)
         elif node.origin == analysis_pb2.ORIGIN_MEASURED:
-            cells += _cells(size, max(node.fwd_workspace, node.bwd_workspace))
-            cells += _cells(duration, node.fwd_time + node.bwd_time)
+            cells += amounts(size, max(node.fwd_workspace, node.bwd_workspace))
+            cells += amounts(duration, node.fwd_time + node.bwd_time)
         else:
             cells += ["", _ORIGINS.get(node.origin, "")]
         table.add_row(

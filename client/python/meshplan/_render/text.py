@@ -1,7 +1,8 @@
 """Formats sizes, times and counts, and makes users' names safe to print in a terminal."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
@@ -98,3 +99,8 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     value /= base**power
     whole = value >= 99.95 or (power == 0 and value.is_integer())
     return f"{value:.{0 if whole else 1 if value >= 9.995 else 2}f} {units[power]}"
+
+
+def amounts(unit: Callable[[Any], str], *values: float) -> list[str]:
+    """The values as cells of a table, each in that unit, or empty if it is 0."""
+    return [unit(value) if value else "" for value in values]

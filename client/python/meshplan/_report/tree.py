@@ -3,12 +3,12 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from meshplan._render.blocks import describe_splits, describe_storage
-from meshplan._render.modules import Module, sum_by_module
-from meshplan._render.text import counted, flop, printable, size
+from meshplan._render.modules import Module, Nodes, sum_by_module
+from meshplan._render.text import amounts, counted, flop, printable, size
 from meshplan.v1 import analysis_pb2, graph_pb2, plan_pb2, program_pb2
 
 _MAX_DEPTH = 32
@@ -82,7 +82,7 @@ class _Rows:
             "module",
             _operator(nodes[0]) if len(nodes) == 1 else counted(len(nodes), "node"),
             *_placement(nodes[-1]),
-            *_amounts(module.parameter_bytes, module, sum(n.fwd_comm + n.bwd_comm for n in nodes)),
+            *_amounts(module.parameter_bytes, nodes),
             "all" if again == len(nodes) else f"{again:,} of {len(nodes):,}" if again else "",
         )
         row = self._row(module.name or "(model)", cells)
@@ -97,12 +97,11 @@ class _Rows:
                 cells = Cells("parameter", each.type, each.placement, parameters=size(each.bytes))
                 yield self._row(name.removeprefix(f"{nodes[0].module_path}."), cells)
         for node in nodes:
-            sums = Module("", 1, 0, node.saved_size, node.fwd_flop, node.bwd_flop, 0)
             cells = Cells(
                 "node",
                 " ".join([_operator(node), *map(_type, node.outputs[:1])]),
                 *_placement(node),
-                *_amounts(0, sums, node.fwd_comm + node.bwd_comm),
+                *_amounts(0, [node]),
                 recomputation(node),
             )
             yield self._row(node.name, cells)
@@ -111,17 +110,12 @@ class _Rows:
         return {"name": printable(name), "cells": self.cells.setdefault(cells, len(self.cells))}
 
 
-def _amounts(parameter_bytes: int, sums: Module, sent: int) -> tuple[str, str, str, str, str]:
-    def shown(unit: Callable[[int], str], value: int) -> str:
-        return unit(value) if value else ""
-
-    return (
-        shown(size, parameter_bytes),
-        shown(size, sums.saved_bytes),
-        shown(flop, sums.fwd_flop),
-        shown(flop, sums.bwd_flop),
-        shown(size, sent),
-    )
+def _amounts(parameter_bytes: int, nodes: Nodes) -> tuple[str, str, str, str, str]:
+    """The cells from `parameters` to `sent`, summed over the nodes."""
+    saved, sent = sum(x.saved_size for x in nodes), sum(x.fwd_comm + x.bwd_comm for x in nodes)
+    sizes = amounts(size, parameter_bytes, saved, sent)
+    flops = amounts(flop, sum(x.fwd_flop for x in nodes), sum(x.bwd_flop for x in nodes))
+    return sizes[0], sizes[1], flops[0], flops[1], sizes[2]
 
 
 def _operator(node: analysis_pb2.MetaInfo) -> str:

@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from meshplan._errors import InvalidRequest
 from meshplan._torch import tracing
-from meshplan._torch.tracing import FakeTensor
 
 # The exported program's names for the model's modules and tensors start with this.
 PREFIX = "model."
@@ -56,7 +55,7 @@ def check_plain(name: str, tensor: Tensor) -> None:
     """Refuses a tensor that a shape, strides and a dtype do not describe."""
     if nn.parameter.is_lazy(tensor):
         raise InvalidRequest(f"{name!r} has no shape yet: run the model once before capture")
-    if type(tensor) not in (Tensor, nn.Parameter, FakeTensor):
+    if type(tensor) not in (Tensor, nn.Parameter, tracing.FakeTensor):
         kind = type(tensor).__name__
         raise InvalidRequest(f"{name!r} is a {kind}: capture the model before wrapping its tensors")
     if tensor.layout != torch.strided or tensor.is_nested:

@@ -48,7 +48,7 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any],
         seed: int | None,
         start: int,
-        epochs: EpochHistory | None = None,
+        epochs: EpochHistory,
     ) -> None:
         require(
             hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"),
@@ -61,7 +61,7 @@ class Loader:
             f"start must be a count of batches, not {start!r}",
         )
         self._batch, self._dataset, self._collate, self._seed = batch, dataset, collate_fn, seed
-        self._epochs, epoch = epochs or EpochHistory(), range(0, len(dataset), batch.rows)
+        self._epochs, epoch = epochs, range(0, len(dataset), batch.rows)
         is_over = not epoch or (start == len(epoch) and self._epochs.was_begun(seed))
         self._firsts = range(0) if is_over else epoch[start % len(epoch) :]
 

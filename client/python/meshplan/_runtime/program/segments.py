@@ -62,30 +62,28 @@ class Stage:
     outputs: Sequence[program_pb2.Output]
 
 
+@dataclass
 class Builder:
     """Builds the code of a program that has been checked, and checks its nodes."""
 
-    def __init__(
-        self,
-        program: program_pb2.Program,
-        field: str,
-        mesh: Mesh,
-        custom_ops: Collection[str],
-        compile: bool,
-    ) -> None:
-        self._program, self._field, self._mesh = program, field, mesh
-        self._custom_ops, self._compile = custom_ops, compile
+    program: program_pb2.Program
+    field: str  # Where it is in the plan, for errors.
+    mesh: Mesh
+    custom_ops: Collection[str]
+    compile: bool
+
+    def __post_init__(self) -> None:
         self._built: dict[tuple[int, frozenset[int], bool], tuple[Code, set[int]]] = {}
 
     def prologue(self) -> Part:
-        program = self._program
+        program = self.program
         needed = {program.loss, *(output.value for output in program.outputs)}
         return self._segment(
             program.prologue, 0, needed.union(*map(structure.reads, program.stages))
         )
 
     def stage(self, index: int) -> Stage:
-        program, stage = self._program, self._program.stages[index]
+        program, stage = self.program, self.program.stages[index]
         stages = zip(program.outputs, structure.output_stages(program), strict=True)
         outputs = [output for output, maker in stages if maker == index]
         sent = structure.received(program, index + 1)
@@ -99,9 +97,7 @@ class Builder:
         segments, prologue = list[Part](), list[Part]()
         for position, segment in reversed(list(enumerate(stage.segments))):
             keep = frozenset(keeps[position])
-            segments.insert(
-                0, self._segment(segment, first + position, needed, keep, self._compile)
-            )
+            segments.insert(0, self._segment(segment, first + position, needed, keep, self.compile))
             needed.update(segment.inputs)
         if stage.HasField("prologue"):
             prologue.append(self._segment(stage.prologue, -1 - index, needed))
@@ -128,9 +124,9 @@ class Builder:
     ) -> Segment:
         """`needed` are the values that are read after it."""
         if (key := (segment.graph, keep, compile)) not in self._built:
-            graph = self._program.graphs[segment.graph]
-            with within(f"{self._field}.graphs[{segment.graph}]"):
-                code = build_graph(graph, keep, self._mesh, self._custom_ops, compile)
+            graph = self.program.graphs[segment.graph]
+            with within(f"{self.field}.graphs[{segment.graph}]"):
+                code = build_graph(graph, keep, self.mesh, self.custom_ops, compile)
             self._built[key] = code, _written_inputs(graph)
         code, written = self._built[key]
         inputs, outputs = tuple(segment.inputs), tuple(segment.outputs)

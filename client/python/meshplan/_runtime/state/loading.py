@@ -14,7 +14,6 @@ from torch import nn
 
 from meshplan._distributed import failures, ranks
 from meshplan._distributed.mesh import Mesh
-from meshplan._distributed.ranks import has_peers
 from meshplan._errors import InvalidRequest, require, some_of, within
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes
@@ -99,7 +98,7 @@ def _initialize(tensors: dict[str, StoredTensor], initializer: Initializer) -> N
 def _copy_from_rank_0(stored: StoredTensor, device: torch.device) -> None:
     whole, target = stored.held.tensor.detach(), stored.slices
     is_in_place = stored.tensor is stored.held.tensor
-    if not has_peers():
+    if not ranks.has_peers():
         if not is_in_place:
             target.copy_from(TensorSlices.whole(whole))
         return

@@ -27,7 +27,6 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from meshplan._distributed import failures, ranks
-from meshplan._distributed.ranks import has_peers
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.state.checkpoints import checksums, folders
 from meshplan._runtime.state.pretrained import staging
@@ -57,7 +56,7 @@ def write(folder: Path, entries: Mapping[str, Any], replaced: Metadata | None) -
                 storage_writer=_Writer(folder, new),
                 planner=_SavePlanner(entries),
                 process_group=ranks.host_group(),
-                no_dist=not has_peers(),
+                no_dist=not ranks.has_peers(),
             )
         except CheckpointException:  # All ranks get it, once none is writing any more.
             if ranks.from_rank(0, folders.is_marked(folder, new)):
