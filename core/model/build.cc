@@ -4,7 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "core/base/status.h"
 #include "core/model/backward.h"
 #include "core/model/normalize.h"

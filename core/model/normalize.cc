@@ -1,7 +1,6 @@
 #include "core/model/normalize.h"
 
 #include <numeric>
-#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>

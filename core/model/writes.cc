@@ -1,8 +1,6 @@
 #include "core/model/writes.h"
 
 #include <memory>
-#include <numeric>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <utility>
 
 #include "core/base/status.h"
 #include "core/cluster/validate.h"

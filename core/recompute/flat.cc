@@ -4,7 +4,6 @@
 #include <iterator>
 #include <limits>
 #include <map>
-#include <ranges>
 #include <tuple>
 #include <utility>
 

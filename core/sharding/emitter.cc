@@ -1,6 +1,5 @@
 #include "core/sharding/emitter.h"
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/sharding/conversion.h"

@@ -72,9 +72,9 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
   Loads loads(meshes, interleave);
   for (int run = 0; run < runs; ++run) loads.Set(run, load(run));
   double least = loads.Unevenness(before.back());
-  // Moving some neighbouring borders together hands one stage from a run to a distant one.
+  // Moving some neighbouring borders together hands stages from a run to a distant one.
   const auto improve = [&](int first, int step) {
-    const auto moved = [&](int run) { return before[borders[run] + step]; };
+    const auto moved = [&](int run) { return before[std::min(borders[run] + step, size)]; };
     if (borders[first - 1] >= borders[first] + step) return false;
     Loads trial = loads;
     trial.Set(first - 1, moved(first) - before[borders[first - 1]]);
@@ -92,9 +92,11 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
     }
     return false;
   };
-  for (bool improved = true; std::exchange(improved, false);) {
-    for (int first = 1; first < runs; ++first) {
-      while (improve(first, -1) || improve(first, 1)) improved = true;
+  for (int step : {1, 2}) {  // A transformer layer is two stages of unequal weight.
+    for (bool improved = true; std::exchange(improved, false);) {
+      for (int first = 1; first < runs; ++first) {
+        while (improve(first, -step) || improve(first, step)) improved = true;
+      }
     }
   }
   return {borders.begin() + 1, borders.end() - 1};

@@ -198,7 +198,7 @@ def test_an_evaluation_program_runs_on_the_same_shards():
         ("schedule.actions.0.actions.0.kind", 0, "action 0 of mesh 0 is out of order"),
         ("schedule.actions.0.actions.2.micro_batch", 0, "action 2 of mesh 0 is out of order"),
         ("schedule.actions.1.actions", [], "mesh 1 does not take 2 micro-batches"),
-        ("schedule.rows", -1, "rows cannot be negative"),
+        ("schedule.rows", -1, "cannot be negative"),
         ("schedule.splits", {"x": {"blocks": 5}}, "'x': dimension 0 does not divide into 5 x 2"),
         ("schedule.splits", {}, "nothing is cut into its 2 micro-batches"),
         ("schedule.splits", {"x": {"dim": 2, "blocks": 1}}, "there is no dimension 2"),

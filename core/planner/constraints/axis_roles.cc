@@ -1,6 +1,5 @@
 #include "core/planner/constraints/axis_roles.h"
 
-#include <algorithm>
 #include <array>
 #include <functional>
 #include <iterator>

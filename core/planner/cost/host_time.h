@@ -12,8 +12,6 @@
 #ifndef MESHPLAN_CORE_PLANNER_COST_HOST_TIME_H_
 #define MESHPLAN_CORE_PLANNER_COST_HOST_TIME_H_
 
-#include <cstdint>
-
 #include "absl/types/span.h"
 #include "core/cluster/cluster.h"
 #include "core/planner/cost/parameter_costs.h"

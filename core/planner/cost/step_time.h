@@ -6,7 +6,6 @@
 #ifndef MESHPLAN_CORE_PLANNER_COST_STEP_TIME_H_
 #define MESHPLAN_CORE_PLANNER_COST_STEP_TIME_H_
 
-#include <cstdint>
 #include <vector>
 
 #include "core/cluster/timing.h"

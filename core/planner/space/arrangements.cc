@@ -1,8 +1,6 @@
 #include "core/planner/space/arrangements.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"

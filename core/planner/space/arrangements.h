@@ -4,7 +4,6 @@
 #ifndef MESHPLAN_CORE_PLANNER_SPACE_ARRANGEMENTS_H_
 #define MESHPLAN_CORE_PLANNER_SPACE_ARRANGEMENTS_H_
 
-#include <cstdint>
 #include <string_view>
 #include <vector>
 

@@ -1,7 +1,6 @@
 #include "core/planner/space/layout_tape.h"
 
 #include <algorithm>
-#include <iterator>
 #include <limits>
 #include <utility>
 

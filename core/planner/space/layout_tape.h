@@ -5,7 +5,6 @@
 #define MESHPLAN_CORE_PLANNER_SPACE_LAYOUT_TAPE_H_
 
 #include <cstdint>
-#include <vector>
 
 #include "core/cluster/timing.h"
 #include "core/lowering/lowering.h"

@@ -1,7 +1,6 @@
 #include "core/planner/standard/advice.h"
 
 #include <algorithm>
-#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>

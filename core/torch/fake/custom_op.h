@@ -5,8 +5,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <vector>
-
 #include "absl/types/span.h"
 #include "core/graph/graph.h"
 #include "core/torch/fake/fake_device.h"

@@ -5,8 +5,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <vector>
-
 #include "core/graph/graph.h"
 #include "core/torch/ops/torch_types.h"
 

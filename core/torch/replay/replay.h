@@ -19,7 +19,7 @@ struct ReplayDevice {
   GpuMemory memory;
 };
 
-// Runner::ReplayProgram on a fake device. It is the twin of the Python client's `_apply` package,
+// Runner::ReplayProgram on a fake device. It is the twin of the Python client's `_runtime/step`,
 // and must allocate and free in the same order. It stands for the first rank of each mesh, whose
 // shards are the largest. LibTorch runs one micro-batch, however many there are. `skips_repeats`
 // changes only how long it takes.

@@ -23,7 +23,8 @@ _Transfer = tuple[int, int, int]  # The receiving stage, the micro-batch and the
 def check(program: program_pb2.Program) -> None:
     """Every pass must run once, after its input has come, and no mesh may wait for ever."""
     schedule, stages, meshes = program.schedule, len(program.stages), structure.mesh_count(program)
-    require(min(schedule.meshes, schedule.micro_batches) >= 0, "its counts cannot be negative")
+    counts = schedule.meshes, schedule.micro_batches, schedule.rows
+    require(min(counts) >= 0, "its counts cannot be negative")
     require(
         len(schedule.actions) == meshes and stages % meshes == 0 and (meshes > 1) == (stages > 1),
         f"it has {len(schedule.actions)} lists of actions for {stages} stages on {meshes} meshes",

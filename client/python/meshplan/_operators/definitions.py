@@ -1,10 +1,10 @@
 """What each of meshplan's own operators computes. This is its only definition.
 
 The client runs these functions as they are. The server's build includes this file's text from the
-first `def` on, and LibTorch compiles each function to a graph of ATen's operators. So they use only
-the part of Python that TorchScript has, and no other global names than `aten`,
-`attention_from_last` and `ValueError`. A graph frees a tensor after its last reader, and `del` makes Python do the
-same, so that a plan's peak holds.
+first function on, and LibTorch compiles each to a graph of ATen's operators. So they use only the
+part of Python that TorchScript has, and no other global names than `aten`, `attention_from_last`
+and `ValueError`. A graph frees a tensor after its last reader. `del` makes Python do the same, so
+that a plan's peak holds.
 """
 
 import torch

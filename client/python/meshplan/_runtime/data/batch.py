@@ -32,7 +32,6 @@ class BatchReader:
         self._fixed = {self._by_keyword(f.argument): f.value for f in plan.program.fixed_arguments}
 
         self.rows = plan.program.schedule.rows
-        require(self.rows >= 0, "program.schedule.rows cannot be negative")
         self._axes = sorted(axis for axis in plan.data_axes if mesh.sizes[axis : axis + 1] != [1])
         with within("data_axes"):
             check_axes(self._axes, mesh.sizes)
