@@ -27,6 +27,9 @@ struct SearchTuning {
   // since it is the safest choice for a model that is no stack of layers.
   double rough_time_error = 1.05, plain_rough_time_error = 1.5;
   double rough_memory_error = 2;  // The same for memory, which depends on the model's details.
+  // While nothing has fitted, more are tried, each with this share of the rough memory before it.
+  // So a few more searches cover the whole error.
+  double retry_memory_share = 0.8;
   // A searched arrangement that is this much slower than the best says little about the rough
   // time that a winner may have.
   double comparable_slowdown = 1.25;

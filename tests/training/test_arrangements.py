@@ -45,6 +45,14 @@ def test_a_tight_budget_accumulates_on_a_mesh(client):
     harness.check(build, plan, steps=2)
 
 
+def test_a_hundred_times_the_batch_takes_no_more_than_a_hundred_times_as_long(client):
+    """Few micro-batches would seem to fit, but for the gradients of their logits."""
+    small, large = (
+        client.plan(capture("llama3-8b", rows, 4096, 8), "h100-80gb:8x8") for rows in (64, 6400)
+    )
+    assert large.step_seconds < 100 * small.step_seconds
+
+
 @pytest.mark.full
 def test_no_standard_layout_that_fits_is_faster(client):
     options = {"cluster": "a100-40gb:2x8", "precision": "bf16-mixed"}

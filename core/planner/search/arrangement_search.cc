@@ -51,7 +51,10 @@ class ArrangementSearch {
   bool IsWanted(const RoughCost& rough) const {
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
-    return promising_ < kTuning.max_promising && IsPromising(rough);
+    if (promising_ < kTuning.max_promising && IsPromising(rough)) return true;
+    // The rough memory has been too low for all so far, so only a much lower one is worth a try.
+    return !results_.best && promising_ > 0 && std::isfinite(rough.seconds) &&
+           rough.least_bytes < kTuning.retry_memory_share * least_tried_bytes_;
   }
 
   bool IsPromising(const RoughCost& rough) const {
@@ -115,6 +118,7 @@ class ArrangementSearch {
 
   absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
     promising_ += !planners_.IsPlain(rough.arrangement);
+    least_tried_bytes_ = std::min(least_tried_bytes_, rough.least_bytes);
     SearchedArrangement searched{rough.arrangement, rough.seconds};
     for (PendingSearch& search : searches) {
       if (searched.abandoned &&
@@ -147,6 +151,7 @@ class ArrangementSearch {
   const double least_rough_seconds_;
   ArrangementResults results_;
   int promising_ = 0;
+  double least_tried_bytes_ = kInfinity;                 // By the rough costs.
   std::atomic<double> best_seconds_ = kInfinity;         // Those of the best so far.
   std::map<size_t, std::deque<PendingSearch>> pending_;  // By rank. They use all of the above.
 };
