@@ -26,6 +26,7 @@ def run(client, server, tmp_path, monkeypatch):
 def test_no_script_is_left_out():
     counts = {page.name: len(examples(page.name, "python")) for page in PAGES}
     tested = {"README.md": 1, "cli.md": 1, "operators.md": 1, "training.md": 2, "weights.md": 1}
+    tested["concepts.md"] = 1
     assert {name: count for name, count in counts.items() if count} == tested
 
 
@@ -35,6 +36,19 @@ def test_planning_from_python(run, budget):
     script = shrunk(script, {"8x8": "1x2", "20GiB": budget})
     names = run(script, model=models.build("gpt2"), args=(), kwargs=models.largest())
     assert meshplan.Plan.load("plan.pb") == names["plan"]
+
+
+def test_the_concepts_describe_their_plan(run):
+    [script] = examples("concepts.md", "python")
+    names = run(script)
+    plan, program = names["plan"], names["plan"].proto.program
+    listing = examples("concepts.md", "text")[0].splitlines()
+    nodes = [f"{node.name:8} = {node.op}" for node in names["graph"].proto.nodes]
+    assert [line.partition("(")[0] for line in listing] == nodes
+    graphs = [program.graphs[segment.graph] for segment in program.stages[0].segments]
+    shapes = [{tuple(value.type.shape) for value in graph.inputs} for graph in graphs]
+    assert shapes == [{(256, 1024), (2048, 1024)}, {(256, 2048), (1024, 2048)}]
+    assert round(plan.peak_bytes / 2**20) == 89
 
 
 def test_planning_ahead_and_a_checkpoint(run):
