@@ -58,7 +58,9 @@ std::vector<JobBoard::Work> JobBoard::Mirror(const std::vector<Ledger::Job>& led
   std::vector<Work> freed;
   for (auto next = jobs_.begin(); next != jobs_.end();) {
     const std::shared_ptr<Job> job = (next++)->second;
-    const Ledger::Job* const entry = entries[job->key];
+    // `entries[...]` would keep a view of the key of a job that may be destroyed below.
+    const auto found = entries.find(job->key);
+    const Ledger::Job* const entry = found == entries.end() ? nullptr : found->second;
     job->has_operations_ = entry != nullptr && entry->has_operations;
     if (!IsWanted(*job)) {
       Remove(*job);
