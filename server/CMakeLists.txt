@@ -1,6 +1,7 @@
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PostgreSQL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(RapidJSON CONFIG REQUIRED)
 find_package(SQLite3 REQUIRED)
 # Only libpq's headers, and not those of the database server.
 set_target_properties(PostgreSQL::PostgreSQL PROPERTIES INTERFACE_INCLUDE_DIRECTORIES
@@ -34,7 +35,7 @@ target_link_libraries(meshplan_server_proto PUBLIC meshplan_proto gRPC::grpc++)
 
 meshplan_library(server/base USES core/base SOURCES log.cc
                  LINKS absl::log absl::log_initialize meshplan_server_proto OpenSSL::Crypto
-                       prometheus-cpp::pull)
+                       prometheus-cpp::pull RapidJSON)
 meshplan_library(server/rpc USES core/base SOURCES listener.cc security.cc status.cc
                  LINKS absl::flags_parse absl::log absl::log_initialize meshplan_server_proto
                        OpenSSL::Crypto utf8_range::utf8_validity)
@@ -64,7 +65,6 @@ if(TARGET meshplan_torch)
   target_link_libraries(meshplan-worker PRIVATE meshplan_torch)
 endif()
 
-find_package(RapidJSON CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
 meshplan_library(server/solve/model USES core/solver LINKS absl::int128
                  SOURCES model.cc moments.cc problem.cc reduction.cc substitution.cc timeline.cc)

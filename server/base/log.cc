@@ -9,26 +9,20 @@
 #include "absl/log/log_sink_registry.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "rapidjson/stringbuffer.h"
+#include "rapidjson/writer.h"
 #include "utf8_validity.h"
 
 namespace meshplan {
 namespace {
 
 // Bytes that are not UTF-8 are read as Latin-1.
-std::string JsonString(std::string_view text) {
-  const bool is_utf8 = utf8_range::IsStructurallyValid(text);
-  std::string json = "\"";
-  for (const unsigned char byte : text) {
-    if (byte == '"' || byte == '\\') json += '\\';
-    if (absl::ascii_iscntrl(byte) || (!is_utf8 && !absl::ascii_isascii(byte))) {
-      absl::StrAppendFormat(&json, "\\u%04x", byte);
-    } else {
-      json += static_cast<char>(byte);
-    }
-  }
-  return json + '"';
+std::string AsUtf8(std::string_view text) {
+  if (utf8_range::IsStructurallyValid(text)) return std::string(text);
+  rapidjson::StringBuffer utf8;
+  for (const unsigned char byte : text) rapidjson::UTF8<>::Encode(utf8, byte);
+  return {utf8.GetString(), utf8.GetSize()};
 }
 
 class Sink final : public absl::LogSink {
@@ -50,19 +44,27 @@ void StartLog(absl::LogSeverity threshold) {
 void Log(absl::LogSeverity severity, std::string_view message,
          std::initializer_list<LogField> fields) {
   if (severity < absl::MinLogLevel()) return;
-  std::string line =
-      absl::StrFormat(R"({"time":"%s","level":"%s","message":%s)",
-                      absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()),
-                      absl::AsciiStrToLower(absl::LogSeverityName(severity)), JsonString(message));
+  rapidjson::StringBuffer line;
+  rapidjson::Writer<rapidjson::StringBuffer> json(line);
+  const auto add_text = [&](std::string_view name, const std::string& text) {
+    json.Key(name.data(), name.size());
+    json.String(text.data(), text.size());
+  };
+  json.StartObject();
+  add_text("time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", absl::Now(), absl::UTCTimeZone()));
+  add_text("level", absl::AsciiStrToLower(absl::LogSeverityName(severity)));
+  add_text("message", AsUtf8(message));
   for (const auto& [name, value] : fields) {
     if (const double* number = std::get_if<double>(&value)) {
-      absl::StrAppend(&line, ",\"", name, "\":", *number);
+      json.Key(name.data(), name.size());
+      json.Double(*number);
     } else if (const auto text = std::get<std::string_view>(value); !text.empty()) {
-      absl::StrAppend(&line, ",\"", name, "\":", JsonString(text));
+      add_text(name, AsUtf8(text));
     }
   }
-  line += "}\n";
-  std::fwrite(line.data(), 1, line.size(), stderr);
+  json.EndObject();
+  line.Put('\n');
+  std::fwrite(line.GetString(), 1, line.GetSize(), stderr);
 }
 
 }  // namespace meshplan

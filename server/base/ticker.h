@@ -4,50 +4,41 @@
 #ifndef MESHPLAN_SERVER_BASE_TICKER_H_
 #define MESHPLAN_SERVER_BASE_TICKER_H_
 
+#include <condition_variable>
 #include <functional>
+#include <mutex>
+#include <stop_token>
 #include <thread>
 #include <utility>
 
-#include "absl/time/clock.h"
-#include "server/base/monitor.h"
+#include "absl/time/time.h"
 
 namespace meshplan {
 
 class Ticker {
  public:
   Ticker(absl::Duration pause, std::function<void()> tick)
-      : thread_([this, pause, tick = std::move(tick)] {
+      : thread_([this, pause, tick = std::move(tick)](const std::stop_token& stop) {
           do {
             tick();
-          } while (Pause(pause));
+            std::unique_lock lock(mutex_);
+            woken_.wait_for(lock, stop, absl::ToChronoNanoseconds(pause),
+                            [this] { return std::exchange(is_woken_, false); });
+          } while (!stop.stop_requested());
         }) {}
-
-  ~Ticker() {
-    {
-      const Monitor::Lock lock(mutex_);
-      is_stopped_ = is_woken_ = true;
-    }
-    thread_.join();
-  }
 
   // Ends the current or the next pause. From any thread.
   void Wake() {
-    const Monitor::Lock lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     is_woken_ = true;
+    woken_.notify_one();
   }
 
  private:
-  bool Pause(absl::Duration pause) {
-    Monitor::Lock lock(mutex_);
-    lock.Await([this] { return is_woken_; }, absl::Now() + pause);
-    is_woken_ = false;
-    return !is_stopped_;
-  }
-
-  Monitor mutex_;
+  std::mutex mutex_;
+  std::condition_variable_any woken_;
   bool is_woken_ = false;
-  bool is_stopped_ = false;
-  std::thread thread_;
+  std::jthread thread_;  // Last, so that it ends before the others are destroyed.
 };
 
 }  // namespace meshplan

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <stop_token>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -17,16 +18,7 @@ namespace meshplan {
 class Executor {
  public:
   explicit Executor(int threads) {
-    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Work(); });
-  }
-
-  ~Executor() {
-    {
-      const std::scoped_lock lock(mutex_);
-      is_stopped_ = true;
-    }
-    posted_.notify_all();
-    for (std::thread& thread : threads_) thread.join();
+    for (int i = 0; i < threads; ++i) threads_.emplace_back(std::bind_front(&Executor::Work, this));
   }
 
   // The bytes that the waiting tasks hold.
@@ -36,21 +28,17 @@ class Executor {
   }
 
   void Post(std::function<void()> task, int64_t bytes = 0) {
-    {
-      const std::scoped_lock lock(mutex_);
-      tasks_.emplace_back(std::move(task), bytes);
-      backlog_ += bytes;
-    }
+    const std::scoped_lock lock(mutex_);
+    tasks_.emplace_back(std::move(task), bytes);
+    backlog_ += bytes;
     posted_.notify_one();
   }
 
  private:
-  void Work() {
-    const auto is_woken = [this] { return is_stopped_ || !tasks_.empty(); };
+  void Work(const std::stop_token& stop) {
     while (true) {
       std::unique_lock lock(mutex_);
-      posted_.wait(lock, is_woken);
-      if (tasks_.empty()) return;
+      if (!posted_.wait(lock, stop, [this] { return !tasks_.empty(); })) return;
       const auto [task, bytes] = std::move(tasks_.front());
       tasks_.pop_front();
       backlog_ -= bytes;
@@ -60,11 +48,10 @@ class Executor {
   }
 
   mutable std::mutex mutex_;  // Guards all but the threads.
-  std::condition_variable posted_;
+  std::condition_variable_any posted_;
   std::deque<std::pair<std::function<void()>, int64_t>> tasks_;
   int64_t backlog_ = 0;
-  bool is_stopped_ = false;
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;  // Last, so that they end before the others are destroyed.
 };
 
 }  // namespace meshplan

@@ -45,10 +45,7 @@ Scheduler::Scheduler(JobBoard& board, Ledger& ledger, Fleet& fleet, Results& res
   }
 }
 
-Scheduler::~Scheduler() {
-  board_.Drain(absl::InfinitePast());
-  for (std::thread& runner : runners_) runner.join();
-}
+Scheduler::~Scheduler() { board_.Drain(absl::InfinitePast()); }
 
 absl::Status Scheduler::Open(const Ledger::Operation& operation, const Request& request,
                              const Caller& caller) {

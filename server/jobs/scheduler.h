@@ -71,7 +71,7 @@ class Scheduler {
   std::map<std::string, HeldLease> leases_;  // By holder.
 
   std::optional<Ticker> syncer_, renewer_;
-  std::vector<std::thread> runners_;
+  std::vector<std::jthread> runners_;  // They end when the board is drained.
 };
 
 }  // namespace meshplan

@@ -6,6 +6,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
+#include "google/protobuf/util/time_util.h"
 #include "google/rpc/error_details.pb.h"
 #include "google/rpc/status.pb.h"
 #include "grpcpp/support/status.h"
@@ -35,9 +36,8 @@ absl::Status WithDetail(absl::Status status, const google::protobuf::MessageLite
 
 absl::Status Busy(std::string_view message, absl::Duration retry_delay) {
   google::rpc::RetryInfo retry;
-  retry.mutable_retry_delay()->set_seconds(
-      absl::IDivDuration(retry_delay, absl::Seconds(1), &retry_delay));
-  retry.mutable_retry_delay()->set_nanos(static_cast<int>(absl::ToInt64Nanoseconds(retry_delay)));
+  *retry.mutable_retry_delay() = google::protobuf::util::TimeUtil::NanosecondsToDuration(
+      absl::ToInt64Nanoseconds(retry_delay));
   return WithDetail(absl::ResourceExhaustedError(absl::StrCat(message, "; try again later")),
                     retry);
 }

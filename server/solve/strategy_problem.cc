@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/hash/hash.h"
+#include "absl/types/span.h"
 #include "core/base/status.h"
 #include "rapidjson/encodedstream.h"
 #include "rapidjson/error/en.h"
@@ -26,20 +26,19 @@ using Row = std::vector<int64_t>;
 // A list of lists of numbers, in which equal rows are held once.
 struct Rows {
   void Add(const Row& row) {
-    std::vector<int>& known = by_hash[absl::HashOf(row)];
-    auto same = std::ranges::find_if(known, [&](int index) { return distinct[index] == row; });
-    if (same == known.end()) {
-      same = known.insert(same, static_cast<int>(distinct.size()));
+    auto same = index_of.find(row);
+    if (same == index_of.end()) {
       distinct.push_back(row);
+      same = index_of.emplace(distinct.back(), distinct.size() - 1).first;
     }
-    indices.push_back(*same);
+    indices.push_back(same->second);
   }
   size_t size() const { return indices.size(); }
   const Row& operator[](size_t i) const { return distinct[indices[i]]; }
 
   std::vector<Row> distinct;
   std::vector<int> indices;
-  absl::flat_hash_map<size_t, std::vector<int>> by_hash;
+  absl::flat_hash_map<absl::Span<const int64_t>, int> index_of;  // Its keys view `distinct`.
 };
 
 enum class Shape { kObject, kRows, kLimit };

@@ -1,8 +1,8 @@
 #include "server/store/records.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "absl/container/btree_map.h"
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
 #include "core/base/status.h"
@@ -221,12 +221,9 @@ absl::Status Records::Recount() {
 }
 
 absl::Status Records::StoreUses() {
-  absl::btree_map<int64_t, absl::Time> used;  // All replicas lock rows in the same order.
-  {
-    const std::scoped_lock lock(mutex_);
-    used.insert(used_.begin(), used_.end());
-    used_.clear();
-  }
+  std::unique_lock lock(mutex_);
+  const auto used = std::exchange(used_, {});
+  lock.unlock();
   if (used.empty()) return absl::OkStatus();
   return database_.Transact([&](Sql& sql) -> absl::Status {
     for (const auto& [id, time] : used) {

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/btree_map.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/base/metrics.h"
@@ -102,7 +102,9 @@ class Records {
   std::atomic<int64_t> counted_at_ = 0;  // In seconds since 1970.
 
   std::mutex mutex_;
-  absl::flat_hash_map<int64_t, absl::Time> used_;  // A read writes nothing.
+  // When each record was last read, until `StoreUses` writes that. It is ordered by id, so that all
+  // replicas lock rows in the same order.
+  absl::btree_map<int64_t, absl::Time> used_;
 };
 
 }  // namespace meshplan
