@@ -41,7 +41,8 @@ meshplan_library(server/rpc USES core/base SOURCES listener.cc security.cc statu
                        OpenSSL::Crypto utf8_range::utf8_validity)
 meshplan_library(server/convert USES core/planner LINKS meshplan_server_proto
                  SOURCES analysis.cc graph.cc measurement.cc options.cc plan.cc program.cc)
-meshplan_library(server/store USES server/base LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
+meshplan_library(server/store USES server/base server/rpc
+                 LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
                  SOURCES ledger.cc postgres.cc records.cc schema.cc sqlite.cc)
 meshplan_library(server/fleet USES core/runner server/base server/rpc
                  SOURCES fleet.cc remote_worker.cc worker.cc worker_pool.cc worker_process.cc)

@@ -5,9 +5,6 @@
 namespace meshplan {
 namespace {
 
-// The API's enum is the core's, after an unspecified value.
-static_assert(static_cast<int>(Origin::kMeasured) + 1 == v1::Origin_MAX);
-
 void WriteTypes(const std::vector<TensorType>& types,
                 google::protobuf::RepeatedPtrField<v1::TensorType>& protos) {
   for (const TensorType& type : types) protos.Add(ToProto(type));
@@ -35,7 +32,7 @@ void WriteMetaInfo(const MetaInfo& info, v1::MetaInfo& proto) {
   proto.set_name(info.name);
   proto.set_op(info.op);
   proto.set_module_path(info.module_path);
-  proto.set_origin(static_cast<v1::Origin>(static_cast<int>(info.origin) + 1));
+  proto.set_origin(EnumToProto<v1::Origin>(info.origin));
   WriteTypes(info.inputs, *proto.mutable_inputs());
   WriteTypes(info.outputs, *proto.mutable_outputs());
   Assign(info.parameters, proto.mutable_parameters());

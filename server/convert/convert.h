@@ -43,10 +43,17 @@ v1::Input ToProto(const Input& input, const std::string& name);
 v1::FixedArgument ToProto(const FixedArgument& argument);
 absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name);
 v1::Split ToProto(const Split& split);
-v1::CollectiveKind ToProto(CollectiveKind kind);
-v1::Gather ToProto(Gather gather);
-v1::KeepMode ToProto(KeepMode keep);
 v1::StandardLayout ToProto(const StandardLayout& layout);
+
+// Each enum of the API is the core's, after an unspecified value.
+template <typename ProtoEnum, typename Enum>
+constexpr ProtoEnum EnumToProto(Enum value) {
+  return static_cast<ProtoEnum>(static_cast<int>(value) + 1);
+}
+static_assert(EnumToProto<v1::CollectiveKind>(CollectiveKind::kAllToAll) == v1::CollectiveKind_MAX);
+static_assert(EnumToProto<v1::InputKind>(InputKind::kConstant) == v1::InputKind_MAX);
+static_assert(EnumToProto<v1::KeepMode>(KeepMode::kSome) == v1::KeepMode_MAX);
+static_assert(EnumToProto<v1::Origin>(Origin::kMeasured) == v1::Origin_MAX);
 
 // Copies numbers or strings into a repeated field.
 template <typename Range, typename Field>

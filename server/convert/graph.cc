@@ -17,10 +17,6 @@ namespace {
 constexpr std::array<std::string_view, 4> kMemoryFormats = {"contiguous_format", "preserve_format",
                                                             "channels_last", "channels_last_3d"};
 
-// The API's enums are the core's, after an unspecified value.
-static_assert(static_cast<int>(InputKind::kConstant) + 1 == v1::InputKind_MAX);
-static_assert(static_cast<int>(CollectiveKind::kAllToAll) + 1 == v1::CollectiveKind_MAX);
-
 absl::StatusOr<TensorType> ReadType(std::string_view field, const v1::TensorType& proto) {
   ASSIGN_OR_RETURN(const DType dtype, ReadDType(absl::StrCat(field, ".dtype"), proto.dtype()));
   return TensorType{dtype, Shape(proto.shape().begin(), proto.shape().end()),
@@ -188,8 +184,8 @@ v1::Collective ToProto(const Collective& collective) {
   v1::Collective proto;
   proto.add_axes(collective.axis);
   proto.set_size(collective.size);
-  proto.set_forward(meshplan::ToProto(collective.forward));
-  proto.set_backward(meshplan::ToProto(collective.backward));
+  proto.set_forward(EnumToProto<v1::CollectiveKind>(collective.forward));
+  proto.set_backward(EnumToProto<v1::CollectiveKind>(collective.backward));
   if (reads_split(collective.forward) || writes_split(collective.backward)) {
     *proto.mutable_source() = meshplan::ToProto(collective.source);
   }
@@ -308,7 +304,7 @@ v1::TensorType ToProto(const TensorType& type) {
 v1::Input ToProto(const Input& input, const std::string& name) {
   v1::Input proto;
   proto.set_name(name);
-  proto.set_kind(static_cast<v1::InputKind>(static_cast<int>(input.kind) + 1));
+  proto.set_kind(EnumToProto<v1::InputKind>(input.kind));
   *proto.mutable_type() = ToProto(input.type);
   Assign(input.aliases, proto.mutable_aliases());
   proto.set_requires_grad(input.requires_grad);
@@ -330,10 +326,6 @@ v1::Split ToProto(const Split& split) {
   proto.set_dim(split.dim);
   proto.set_blocks(split.blocks);
   return proto;
-}
-
-v1::CollectiveKind ToProto(CollectiveKind kind) {
-  return static_cast<v1::CollectiveKind>(static_cast<int>(kind) + 1);
 }
 
 }  // namespace meshplan

@@ -23,12 +23,12 @@ constexpr std::array<std::string_view, 3> kTargets = {"torchtitan", "megatron", 
 constexpr std::array<std::string_view, 4> kAttentions = {"pytorch", "flash", "flash_2023",
                                                          "unfused"};
 
-// The API's enum is the core's, after an unspecified value.
-static_assert(static_cast<int>(KeepMode::kSome) + 1 == v1::KeepMode_MAX);
-
+// The index of `text` in `names`. An empty text gives `fallback`, if there is one.
 template <typename Enum>
 absl::StatusOr<Enum> ReadChoice(std::string_view field, std::string_view text,
-                                absl::Span<const std::string_view> names) {
+                                absl::Span<const std::string_view> names,
+                                std::optional<Enum> fallback = std::nullopt) {
+  if (text.empty() && fallback) return *fallback;
   const auto found =
       std::ranges::find(names, absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
@@ -131,16 +131,12 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
   Override(proto.cp(), layout.cp);
   Override(proto.pp(), layout.pp);
   Override(proto.interleave(), layout.interleave);
-  if (!proto.recompute().empty()) {
-    ASSIGN_OR_RETURN(layout.recompute,
-                     ReadChoice<StandardLayout::Recompute>("layout.recompute", proto.recompute(),
-                                                           StandardLayout::kRecomputeNames));
-  }
-  if (!proto.attention().empty()) {
-    ASSIGN_OR_RETURN(
-        layout.kernels.attention,
-        ReadChoice<Kernels::Attention>("layout.attention", proto.attention(), kAttentions));
-  }
+  ASSIGN_OR_RETURN(layout.recompute,
+                   ReadChoice("layout.recompute", proto.recompute(),
+                              StandardLayout::kRecomputeNames, std::optional(layout.recompute)));
+  ASSIGN_OR_RETURN(layout.kernels.attention,
+                   ReadChoice("layout.attention", proto.attention(), kAttentions,
+                              std::optional(layout.kernels.attention)));
   layout.kernels.fused = proto.fused();
   if (!proto.reduce_dtype().empty()) {
     ASSIGN_OR_RETURN(layout.reduce_dtype, ReadFloat("layout.reduce_dtype", proto.reduce_dtype()));
@@ -253,7 +249,7 @@ void WritePin(const Pin& pin, v1::Pin& proto) {
   proto.set_input(pin.input);
   proto.set_queries(pin.queries);
   if (pin.sharded) proto.set_storage(*pin.sharded ? v1::STORAGE_SHARDED : v1::STORAGE_REPLICATED);
-  if (pin.keep) proto.set_keep(ToProto(*pin.keep));
+  if (pin.keep) proto.set_keep(EnumToProto<v1::KeepMode>(*pin.keep));
   if (pin.offload) proto.set_offload(*pin.offload);
 }
 
@@ -271,10 +267,8 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   if (proto.has_memory_budget()) {
     ASSIGN_OR_RETURN(options.memory_budget, ParseBytes(proto.memory_budget()), "memory_budget: ");
   }
-  if (!proto.optimizer().empty()) {
-    ASSIGN_OR_RETURN(options.optimizer,
-                     ReadChoice<Optimizer>("optimizer", proto.optimizer(), kOptimizers));
-  }
+  ASSIGN_OR_RETURN(options.optimizer, ReadChoice("optimizer", proto.optimizer(), kOptimizers,
+                                                 std::optional(options.optimizer)));
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
   if (!proto.schedule().empty()) {
@@ -342,10 +336,6 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_fused(layout.kernels.fused);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;
-}
-
-v1::KeepMode ToProto(KeepMode keep) {
-  return static_cast<v1::KeepMode>(static_cast<int>(keep) + 1);
 }
 
 }  // namespace meshplan

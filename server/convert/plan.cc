@@ -8,7 +8,7 @@ namespace {
 void WriteBlock(const Block& block, v1::Block& proto) {
   proto.set_name(block.name);
   proto.set_count(block.count);
-  proto.set_keep(ToProto(block.keep));
+  proto.set_keep(EnumToProto<v1::KeepMode>(block.keep));
   proto.set_input_spec(block.input_spec);
   Assign(block.recomputed, proto.mutable_recomputed());
   proto.set_reruns(block.reruns);
@@ -17,13 +17,14 @@ void WriteBlock(const Block& block, v1::Block& proto) {
     v1::ParameterLayout& entry = *proto.add_parameters();
     Assign(layout.names, entry.mutable_names());
     entry.set_sharding_spec(layout.sharding_spec);
-    Assign(layout.storage.shard_axes, entry.mutable_shard_axes());
-    Assign(layout.storage.replicate_axes, entry.mutable_replicate_axes());
-    if (!layout.storage.shard_axes.empty()) entry.set_gather(ToProto(layout.storage.gather));
+    const auto& storage = layout.storage;
+    Assign(storage.shard_axes, entry.mutable_shard_axes());
+    Assign(storage.replicate_axes, entry.mutable_replicate_axes());
+    if (!storage.shard_axes.empty()) entry.set_gather(EnumToProto<v1::Gather>(storage.gather));
   }
   for (const CollectiveCount& collective : block.collectives) {
     v1::CollectiveCount& entry = *proto.add_collectives();
-    entry.set_kind(ToProto(collective.kind));
+    entry.set_kind(EnumToProto<v1::CollectiveKind>(collective.kind));
     entry.set_axis(collective.axis);
     entry.set_count(collective.count);
   }
@@ -57,7 +58,7 @@ void WriteMemory(const MemoryByKind& memory, v1::MemoryByKind& proto) {
 }
 
 void WritePeriod(const Period& period, v1::Period& proto) {
-  proto.set_pass(static_cast<v1::Pass>(period.pass + 1));
+  proto.set_pass(EnumToProto<v1::Pass>(period.pass));
   proto.set_segment(period.segment);
   proto.set_module(period.module);
   proto.set_seconds(period.seconds);

@@ -21,7 +21,7 @@ void WriteGroup(const ParameterGroup& group, v1::ParameterGroup& proto) {
   Assign(group.parameters, proto.mutable_parameters());
   Assign(group.storage.shard_axes, proto.mutable_shard_axes());
   Assign(group.storage.replicate_axes, proto.mutable_replicate_axes());
-  proto.set_gather(ToProto(group.storage.gather));
+  proto.set_gather(EnumToProto<v1::Gather>(group.storage.gather));
   proto.set_reduce_per_micro_batch(group.storage.reduces_each);
   if (group.compute_dtype) proto.set_compute_dtype(group.compute_dtype->name());
   if (group.reduce_dtype) proto.set_reduce_dtype(group.reduce_dtype->name());
@@ -73,7 +73,7 @@ void WriteSchedule(const Schedule& schedule, v1::Schedule& proto) {
     v1::ActionList& list = *proto.add_actions();
     for (const Action& action : of_mesh) {
       v1::Action& entry = *list.add_actions();
-      entry.set_kind(static_cast<v1::ActionKind>(action.kind + 1));
+      entry.set_kind(EnumToProto<v1::ActionKind>(action.kind));
       entry.set_stage(action.stage);
       entry.set_micro_batch(action.micro_batch);
     }
@@ -82,8 +82,6 @@ void WriteSchedule(const Schedule& schedule, v1::Schedule& proto) {
 }
 
 }  // namespace
-
-v1::Gather ToProto(Gather gather) { return static_cast<v1::Gather>(static_cast<int>(gather) + 1); }
 
 v1::Program ToProto(const Program& program) {
   v1::Program proto;

@@ -7,7 +7,6 @@
 
 #include "core/base/status.h"
 #include "server/base/sha256.h"
-#include "server/store/schema.h"
 
 namespace meshplan {
 
@@ -25,7 +24,7 @@ absl::Status Authenticator::Load() {
 }
 
 absl::StatusOr<Caller> Authenticator::Identify(const Credentials& proof) const {
-  if (is_open()) return Caller{std::string(kDefaultTenant)};
+  if (is_open()) return Caller{.tenant = "default"};
   if (!proof.token.empty()) {
     // The time depends neither on the length of a token, nor on how much of it is right.
     const std::string sha256 = Sha256(proof.token);

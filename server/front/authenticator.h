@@ -18,7 +18,7 @@ namespace meshplan {
 // Says who a caller is. Thread-safe.
 class Authenticator {
  public:
-  // With neither a file of tokens nor certificates, everyone is the default tenant.
+  // With neither a file of tokens nor certificates, everyone is the tenant "default".
   Authenticator(std::string tokens_path, bool takes_certificates)
       : tokens_path_(std::move(tokens_path)), takes_certificates_(takes_certificates) {}
 

@@ -23,10 +23,6 @@ absl::StatusOr<Address> PlanAddress(const Backend& backend, const Rpc& call, std
   return id.empty() ? status : Missing(kPlan, id);
 }
 
-absl::Status Named(const Address& address, const absl::Status& status) {
-  return absl::IsNotFound(status) ? Missing(address.kind, address.key) : status;
-}
-
 // A `StoredPlan` or a `GetPlanResponse`, which have the same fields.
 std::string PlanWithInfo(const Record& record) {
   v1::StoredPlan rest;
@@ -48,9 +44,8 @@ absl::StatusOr<std::string> GetPlan(const Backend& backend, const RpcPtr& call,
                                     const v1::GetPlanRequest& request) {
   ASSIGN_OR_RETURN(const Address address, PlanAddress(backend, *call, "id", request.id()));
   ASSIGN_OR_RETURN(const bool with_detail, WantsDetail(request.view()));
-  const absl::StatusOr<Record> record = backend.records.Get(address, with_detail);
-  RETURN_IF_ERROR(Named(address, record.status()));
-  return PlanWithInfo(*record);
+  ASSIGN_OR_RETURN(const Record record, backend.records.Get(address, with_detail));
+  return PlanWithInfo(record);
 }
 
 absl::StatusOr<std::string> ListPlans(const Backend& backend, const RpcPtr& call,
@@ -76,7 +71,7 @@ absl::StatusOr<std::string> ListPlans(const Backend& backend, const RpcPtr& call
 absl::StatusOr<std::string> DeletePlan(const Backend& backend, const RpcPtr& call,
                                        const v1::DeletePlanRequest& request) {
   ASSIGN_OR_RETURN(const Address address, PlanAddress(backend, *call, "id", request.id()));
-  RETURN_IF_ERROR(Named(address, backend.records.Delete(address)));
+  RETURN_IF_ERROR(backend.records.Delete(address));
   return "";
 }
 
@@ -104,7 +99,7 @@ absl::StatusOr<std::string> ReportRun(const Backend& backend, const RpcPtr& call
     return absl::AlreadyExistsError(
         absl::StrCat("the run ", Quoted(run.run_id()), " was reported before, with other results"));
   }
-  RETURN_IF_ERROR(Named(address, added));
+  RETURN_IF_ERROR(added);
   return "";
 }
 
@@ -133,7 +128,7 @@ absl::StatusOr<std::string> PutGraph(const Backend& backend, const RpcPtr& call,
     if (!absl::IsAlreadyExists(stored)) RETURN_IF_ERROR(stored);
     record = backend.records.Get(address, /*with_detail=*/false);
   }
-  RETURN_IF_ERROR(Named(address, record.status()));
+  RETURN_IF_ERROR(record.status());
   v1::PutGraphResponse response;
   *response.mutable_info() = GraphInfoOf(*record);
   return response.SerializeAsString();
@@ -143,11 +138,10 @@ absl::StatusOr<std::string> GetGraph(const Backend& backend, const RpcPtr& call,
                                      const v1::GetGraphRequest& request) {
   ASSIGN_OR_RETURN(const std::string key, ReadFingerprint("fingerprint", request.fingerprint()));
   const Address address{call->caller().tenant, kGraph, key};
-  const absl::StatusOr<Record> record = backend.records.Get(address, /*with_detail=*/true);
-  RETURN_IF_ERROR(Named(address, record.status()));
+  ASSIGN_OR_RETURN(const Record record, backend.records.Get(address, /*with_detail=*/true));
   v1::GetGraphResponse rest;
-  *rest.mutable_info() = GraphInfoOf(*record);
-  return AsField(v1::GetGraphResponse::kGraphFieldNumber, record->content.detail) +
+  *rest.mutable_info() = GraphInfoOf(record);
+  return AsField(v1::GetGraphResponse::kGraphFieldNumber, record.content.detail) +
          rest.SerializeAsString();
 }
 

@@ -15,9 +15,8 @@ namespace longrunning = google::longrunning;
 
 absl::StatusOr<Ledger::Operation> Find(const Backend& backend, Rpc& call, std::string_view name) {
   RETURN_IF_ERROR(CheckName("name", name, backend.limits));
-  absl::StatusOr<Ledger::Operation> operation = backend.ledger.Get(call.caller().tenant, name);
-  if (absl::IsNotFound(operation.status())) return Missing("operation", name);
-  if (operation.ok()) call.NoteJob(operation->job);
+  ASSIGN_OR_RETURN(Ledger::Operation operation, backend.ledger.Get(call.caller().tenant, name));
+  call.NoteJob(operation.job);
   return operation;
 }
 
@@ -68,14 +67,14 @@ absl::Status Wait(const Backend& backend, const RpcPtr& call,
                                      ? absl::Seconds(request.timeout().seconds()) +
                                            absl::Nanoseconds(request.timeout().nanos())
                                      : absl::InfiniteDuration();
-  backend.watchers.Wait(call, std::move(operation), absl::Now() + timeout);
+  backend.watchers.Add(call, std::move(operation), absl::Now() + timeout);
   return absl::OkStatus();
 }
 
 absl::Status Watch(const Backend& backend, const RpcPtr& call,
                    const v1::WatchOperationRequest& request) {
   ASSIGN_OR_RETURN(Ledger::Operation operation, Find(backend, *call, request.name()));
-  backend.watchers.Watch(call, std::move(operation));
+  backend.watchers.Add(call, std::move(operation), /*deadline=*/std::nullopt);
   return absl::OkStatus();
 }
 

@@ -21,10 +21,9 @@ absl::StatusOr<std::optional<Answer>> LookUp(const Backend& backend, Rpc& call, 
   if (stored) {
     backend.metrics.requests.Add({{"source", "store"}}).Increment();
   } else if (CanonicalGraph& graph = request.graph; graph.bytes.empty()) {
-    auto record = backend.records.Get({request.tenant, kGraph, graph.fingerprint}, true);
-    if (absl::IsNotFound(record.status())) return Missing(kGraph, graph.fingerprint);
-    RETURN_IF_ERROR(record.status());
-    graph.bytes = std::move(record->content.detail);
+    const Address address{request.tenant, kGraph, graph.fingerprint};
+    ASSIGN_OR_RETURN(Record record, backend.records.Get(address, /*with_detail=*/true));
+    graph.bytes = std::move(record.content.detail);
   }
   return stored;
 }

@@ -25,12 +25,9 @@ constexpr int kThreadsForLarge = 2, kThreadsForSmall = 8;
 
 // The caller's own, if it can stand in a header.
 std::string RequestId(const grpc::CallbackServerContext& context) {
-  const auto given = context.client_metadata().find(kRequestId);
-  if (given == context.client_metadata().end() || given->second.empty() ||
-      given->second.size() > 128 || !std::ranges::all_of(given->second, absl::ascii_isgraph)) {
-    return RandomName();
-  }
-  return {given->second.begin(), given->second.end()};
+  const std::string_view given = HeaderOf(context.client_metadata(), kRequestId);
+  const bool fits = given.size() <= 128 && std::ranges::all_of(given, absl::ascii_isgraph);
+  return fits && !given.empty() ? std::string(given) : RandomName();
 }
 
 absl::LogSeverity SeverityOf(absl::StatusCode code) {

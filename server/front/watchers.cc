@@ -12,9 +12,10 @@ namespace meshplan {
 
 Watchers::Watchers(Ledger& ledger, Records& records, const JobBoard& board,
                    absl::Duration poll_interval)
-    : ledger_(ledger), records_(records), board_(board) {
-  poller_.emplace(poll_interval, [this] { Poll(); });
-}
+    : ledger_(ledger),
+      records_(records),
+      board_(board),
+      poller_(poll_interval, [this] { Poll(); }) {}
 
 absl::StatusOr<google::longrunning::Operation> Watchers::Describe(
     const Ledger::Operation& operation) const {
@@ -54,20 +55,14 @@ absl::StatusOr<v1::WatchOperationResponse> Watchers::Observe(
   return seen;
 }
 
-void Watchers::Watch(std::shared_ptr<Rpc> call, Ledger::Operation operation) {
-  Add({std::move(call), std::move(operation)});
-}
-
-void Watchers::Wait(std::shared_ptr<Rpc> call, Ledger::Operation operation, absl::Time deadline) {
-  Add({std::move(call), std::move(operation), deadline});
-}
-
 void Watchers::Close() {
   is_closed_ = true;
   Poll();
 }
 
-void Watchers::Add(Watcher watcher) {
+void Watchers::Add(std::shared_ptr<Rpc> call, Ledger::Operation operation,
+                   std::optional<absl::Time> deadline) {
+  Watcher watcher{std::move(call), std::move(operation), deadline};
   if (Serve(watcher)) return;
   watcher.call->OnCancel([is_gone = watcher.is_gone] { *is_gone = true; });
   const std::scoped_lock lock(mutex_);

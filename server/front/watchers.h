@@ -26,13 +26,13 @@ class Watchers {
 
   absl::StatusOr<google::longrunning::Operation> Describe(const Ledger::Operation& operation) const;
 
-  // The first streams `WatchOperationResponse`s. The second answers with the operation when it is
-  // done, or at the deadline.
-  void Watch(std::shared_ptr<Rpc> call, Ledger::Operation operation);
-  void Wait(std::shared_ptr<Rpc> call, Ledger::Operation operation, absl::Time deadline);
+  // With a deadline, it answers with the operation when that is done or the deadline has passed.
+  // Without one, it streams `WatchOperationResponse`s.
+  void Add(std::shared_ptr<Rpc> call, Ledger::Operation operation,
+           std::optional<absl::Time> deadline);
 
   // Looks now whether operations have ended.
-  void Wake() { poller_->Wake(); }
+  void Wake() { poller_.Wake(); }
 
   // Answers those that are done. The others, and all that come later, are UNAVAILABLE.
   void Close();
@@ -42,15 +42,15 @@ class Watchers {
     std::shared_ptr<Rpc> call;
     Ledger::Operation operation;
     std::optional<absl::Time> deadline;  // Only if it waits.
-    std::string sent;
+    std::string sent;                    // The last message of a stream.
     std::shared_ptr<std::atomic<bool>> is_gone = std::make_shared<std::atomic<bool>>();
   };
 
   // Its progress, and the operation even if that is not done.
   absl::StatusOr<v1::WatchOperationResponse> Observe(const Ledger::Operation& operation) const;
-  void Add(Watcher watcher);
   void Poll();
-  bool Serve(Watcher& watcher) const;  // Whether it has ended.
+  // Sends the caller what is new, and returns whether its call has ended.
+  bool Serve(Watcher& watcher) const;
 
   Ledger& ledger_;
   Records& records_;
@@ -62,7 +62,7 @@ class Watchers {
   std::vector<Watcher> added_;
   std::atomic<bool> is_closed_ = false;
 
-  std::optional<Ticker> poller_;
+  Ticker poller_;  // Last, since it uses the others from the start.
 };
 
 }  // namespace meshplan

@@ -50,13 +50,6 @@ absl::StatusOr<std::optional<grpc::SslCredentialsOptions>> ReadTls(const std::st
   return tls;
 }
 
-std::string_view Find(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
-                      const char* key) {
-  const auto found = metadata.find(key);
-  if (found == metadata.end()) return "";
-  return {found->second.data(), found->second.size()};
-}
-
 class Gate final : public grpc::AuthMetadataProcessor {
  public:
   explicit Gate(const Security& security) : check_(security.gate) {}
@@ -65,7 +58,7 @@ class Gate final : public grpc::AuthMetadataProcessor {
 
   grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* context, OutputMetadata*,
                        OutputMetadata*) override {
-    const std::string_view method = Find(metadata, ":path");
+    const std::string_view method = HeaderOf(metadata, ":path");
     if (method.starts_with("/grpc.health.v1.Health/")) return grpc::Status::OK;
     return ToGrpc(check_(method, CredentialsOf(metadata, context)));
   }
@@ -104,11 +97,16 @@ class Plaintext final : public grpc::ServerCredentials {
 
 }  // namespace
 
-Credentials CredentialsOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
-                          const grpc::AuthContext* context) {
+std::string_view HeaderOf(const Metadata& metadata, const char* key) {
+  const auto found = metadata.find(key);
+  if (found == metadata.end()) return "";
+  return {found->second.data(), found->second.size()};
+}
+
+Credentials CredentialsOf(const Metadata& metadata, const grpc::AuthContext* context) {
   constexpr std::string_view kScheme = "bearer ";
   Credentials proof;
-  if (const auto value = Find(metadata, "authorization");
+  if (const auto value = HeaderOf(metadata, "authorization");
       absl::StartsWithIgnoreCase(value, kScheme)) {
     proof.token = absl::StripAsciiWhitespace(value.substr(kScheme.size()));
   }

@@ -26,8 +26,11 @@ struct Credentials {
   std::string common_name;  // Of a certificate that the authority has signed.
 };
 
-Credentials CredentialsOf(const std::multimap<grpc::string_ref, grpc::string_ref>& metadata,
-                          const grpc::AuthContext* context);
+using Metadata = std::multimap<grpc::string_ref, grpc::string_ref>;  // A call's headers.
+
+// Empty if there is none.
+std::string_view HeaderOf(const Metadata& metadata, const char* key);
+Credentials CredentialsOf(const Metadata& metadata, const grpc::AuthContext* context);
 
 // How one end of a connection is protected.
 struct Security {

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
 #include "absl/types/span.h"
+#include "core/base/status.h"
 
 namespace meshplan {
 
@@ -53,6 +54,13 @@ class Sql {
 
   absl::Status Execute(std::string_view statement, absl::Span<const SqlValue> values = {}) {
     return Query(statement, values).status();
+  }
+
+  // For a statement that always gives one row, with one number.
+  absl::StatusOr<int64_t> QueryNumber(std::string_view statement,
+                                      absl::Span<const SqlValue> values = {}) {
+    ASSIGN_OR_RETURN(const Rows rows, Query(statement, values));
+    return Number(rows.at(0).at(0));
   }
 };
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/base/status.h"
+#include "server/rpc/status.h"
 
 // Whatever changes a job's operations first locks the job's row, which counts them. So no operation
 // joins a job just as it ends.
@@ -25,23 +26,25 @@ absl::Status Ledger::Open(const Operation& operation, const LabelMap& labels,
                           std::string_view request) {
   const auto bytes = static_cast<int64_t>(request.size());
   return records_.Write(bytes, [&](Sql& sql) -> absl::Status {
-    ASSIGN_OR_RETURN(const Rows job, sql.Query(R"sql(
+    ASSIGN_OR_RETURN(const int64_t operations,
+                     sql.QueryNumber(R"sql(
       INSERT INTO jobs (key, tenant, bytes, operations) VALUES ($1, $2, $3, 1)
       ON CONFLICT (key) DO UPDATE SET bytes = $3, operations = jobs.operations + 1
       RETURNING operations)sql",
-                                               {operation.job, operation.tenant, bytes}));
-    if (Number(job[0][0]) == 1) {
+                                     {operation.job, operation.tenant, bytes}));
+    if (operations == 1) {
       RETURN_IF_ERROR(sql.Execute("INSERT INTO requests VALUES ($1, $2) ON CONFLICT DO NOTHING",
                                   {operation.job, Blob{request}}));
     }
-    ASSIGN_OR_RETURN(const Rows added, sql.Query(R"sql(
+    ASSIGN_OR_RETURN(const int64_t id,
+                     sql.QueryNumber(R"sql(
       INSERT INTO operations (name, tenant, job, with_detail) VALUES ($1, $2, $3, $4)
       RETURNING id)sql",
-                                                 {operation.name, operation.tenant, operation.job,
-                                                  int64_t{operation.with_detail}}));
+                                     {operation.name, operation.tenant, operation.job,
+                                      int64_t{operation.with_detail}}));
     for (const auto& [name, value] : labels) {
-      RETURN_IF_ERROR(sql.Execute("INSERT INTO operation_labels VALUES ($1, $2, $3)",
-                                  {Number(added[0][0]), name, value}));
+      RETURN_IF_ERROR(
+          sql.Execute("INSERT INTO operation_labels VALUES ($1, $2, $3)", {id, name, value}));
     }
     return absl::OkStatus();
   });
@@ -60,7 +63,7 @@ absl::Status Ledger::AddDone(const Operation& operation) {
 absl::StatusOr<Ledger::Operation> Ledger::Get(std::string_view tenant, std::string_view name) {
   ASSIGN_OR_RETURN(Rows rows,
                    database_.Query(absl::StrCat(kSelect, "AND name = $2"), {tenant, name}));
-  if (rows.empty()) return absl::NotFoundError("no such operation");
+  if (rows.empty()) return Missing("operation", name);
   return ReadOperation(std::move(rows[0]));
 }
 

@@ -186,8 +186,7 @@ class Postgres final : public Database {
   absl::StatusOr<int> LockVersion(Sql& sql) override {
     RETURN_IF_ERROR(sql.Execute("SELECT pg_advisory_xact_lock(hashtext('meshplan'))"));
     RETURN_IF_ERROR(sql.Execute("CREATE TABLE IF NOT EXISTS meshplan_schema (version BIGINT)"));
-    ASSIGN_OR_RETURN(const Rows rows, sql.Query("SELECT max(version) FROM meshplan_schema"));
-    return Number(rows.at(0).at(0));
+    return sql.QueryNumber("SELECT max(version) FROM meshplan_schema");
   }
 
   absl::Status SetVersion(Sql& sql, int version) override {

@@ -1,20 +1,20 @@
 #include "server/store/records.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
 #include "core/base/status.h"
 #include "server/base/sha256.h"
+#include "server/rpc/status.h"
 
 namespace meshplan {
 namespace {
 
 // What a write may need beyond its bytes, since tables and indexes grow by pages.
 constexpr int64_t kSlackBytes = 64 << 10;
-
-absl::Status NoRecord() { return absl::NotFoundError("no such record"); }
 
 // The columns that `ReadRecord` takes. The last says whether there are labels or runs.
 std::string Select(bool with_detail) {
@@ -45,13 +45,14 @@ absl::Status ReadNotes(Sql& sql, Record& record) {
   return absl::OkStatus();
 }
 
-// A corrupt record loses its contents, and keeps its labels and runs for when it is computed again.
-absl::StatusOr<Record> ReadRecord(Sql& sql, Row row, bool with_detail) {
+// Nothing for a corrupt record. That loses its contents, and keeps its labels and runs for when it
+// is computed again.
+absl::StatusOr<std::optional<Record>> ReadRecord(Sql& sql, Row row, bool with_detail) {
   Record record{.id = Number(row[0]), .created = absl::FromUnixMillis(Number(row[1]))};
   if (row[2] != Sha256(row[3]) || (with_detail && row[4] != Sha256(row[5]))) {
     LOG(WARNING) << "dropping the contents of the corrupt record " << record.id;
     RETURN_IF_ERROR(sql.Execute("DELETE FROM contents WHERE record = $1", {record.id}));
-    return NoRecord();
+    return std::nullopt;
   }
   record.content = {std::move(row[3]), std::move(row[5])};
   if (Number(row[6]) != 0) RETURN_IF_ERROR(ReadNotes(sql, record));
@@ -63,7 +64,7 @@ absl::StatusOr<int64_t> Hold(Sql& sql, const Address& at) {
   ASSIGN_OR_RETURN(const Rows rows, sql.Query(R"sql(
     UPDATE records SET used = {now} WHERE tenant = $1 AND kind = $2 AND key = $3 RETURNING id)sql",
                                               {at.tenant, at.kind, at.key}));
-  if (rows.empty()) return NoRecord();
+  if (rows.empty()) return Missing(at.kind, at.key);
   return Number(rows[0][0]);
 }
 
@@ -72,11 +73,12 @@ absl::StatusOr<int64_t> Hold(Sql& sql, const Address& at) {
 absl::StatusOr<Record> Records::Get(const Address& at, bool with_detail) {
   ASSIGN_OR_RETURN(Rows rows, database_.Query(Select(with_detail) + "AND r.key = $3",
                                               {at.tenant, at.kind, at.key}));
-  if (rows.empty()) return NoRecord();
-  ASSIGN_OR_RETURN(Record record, ReadRecord(database_, std::move(rows[0]), with_detail));
+  if (rows.empty()) return Missing(at.kind, at.key);
+  ASSIGN_OR_RETURN(auto record, ReadRecord(database_, std::move(rows[0]), with_detail));
+  if (!record) return Missing(at.kind, at.key);
   const std::scoped_lock lock(mutex_);
-  used_[record.id] = absl::Now();
-  return record;
+  used_[record->id] = absl::Now();
+  return *std::move(record);
 }
 
 absl::StatusOr<std::vector<Record>> Records::List(const Filter& filter, Page page) {
@@ -95,8 +97,7 @@ absl::StatusOr<std::vector<Record>> Records::List(const Filter& filter, Page pag
   std::vector<Record> records;
   for (Row& row : rows) {
     const int64_t id = Number(row[0]);
-    absl::StatusOr<Record> record = ReadRecord(database_, std::move(row), false);
-    if (!absl::IsNotFound(record.status())) RETURN_IF_ERROR(record.status());
+    ASSIGN_OR_RETURN(auto record, ReadRecord(database_, std::move(row), /*with_detail=*/false));
     records.push_back(std::move(record).value_or(Record{.id = id}));
   }
   return records;
@@ -114,16 +115,16 @@ absl::Status Records::Put(const Address& at, std::string_view subject, const Con
   const std::string summary_sha256 = Sha256(content.summary),
                     detail_sha256 = Sha256(content.detail);
   RETURN_IF_ERROR(Write(bytes, [&](Sql& sql) -> absl::Status {
-    ASSIGN_OR_RETURN(const Rows record, sql.Query(R"sql(
+    ASSIGN_OR_RETURN(const int64_t id,
+                     sql.QueryNumber(R"sql(
       INSERT INTO records (tenant, kind, key, subject, bytes, created, used)
       VALUES ($1, $2, $3, $4, $5, {now}, {now})
       ON CONFLICT (tenant, kind, key) DO UPDATE SET bytes = $5, created = {now} RETURNING id)sql",
-                                                  {at.tenant, at.kind, at.key, subject, bytes}));
-    ASSIGN_OR_RETURN(const Rows added,
-                     sql.Query(R"sql(
+                                     {at.tenant, at.kind, at.key, subject, bytes}));
+    ASSIGN_OR_RETURN(const Rows added, sql.Query(R"sql(
       INSERT INTO contents VALUES ($1, $2, $3, $4, $5) ON CONFLICT DO NOTHING RETURNING 1)sql",
-                               {Number(record[0][0]), summary_sha256, detail_sha256,
-                                Blob{content.summary}, Blob{content.detail}}));
+                                                 {id, summary_sha256, detail_sha256,
+                                                  Blob{content.summary}, Blob{content.detail}}));
     return added.empty() ? absl::AlreadyExistsError("it is stored already") : absl::OkStatus();
   }));
   bytes_ += bytes;
@@ -134,7 +135,7 @@ absl::Status Records::Delete(const Address& at) {
   ASSIGN_OR_RETURN(const Rows rows, database_.Query(R"sql(
     DELETE FROM records WHERE tenant = $1 AND kind = $2 AND key = $3 RETURNING bytes)sql",
                                                     {at.tenant, at.kind, at.key}));
-  if (rows.empty()) return NoRecord();
+  if (rows.empty()) return Missing(at.kind, at.key);
   bytes_ -= Number(rows[0][0]);
   return absl::OkStatus();
 }
@@ -213,9 +214,7 @@ absl::Status Records::Maintain() {
 }
 
 absl::Status Records::Recount() {
-  ASSIGN_OR_RETURN(const Rows total,
-                   database_.Query("SELECT CAST(sum(bytes) AS BIGINT) FROM records"));
-  bytes_ = Number(total[0][0]);
+  ASSIGN_OR_RETURN(bytes_, database_.QueryNumber("SELECT CAST(sum(bytes) AS BIGINT) FROM records"));
   counted_at_ = absl::ToUnixSeconds(absl::Now());
   return absl::OkStatus();
 }

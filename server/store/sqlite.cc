@@ -41,20 +41,27 @@ int Bind(sqlite3_stmt* statement, int index, const SqlValue& value) {
       value);
 }
 
-class SqliteConnection final : public Sql {
+// One connection, which threads take turns on. It keeps SQLite's rollback journal, because a
+// write-ahead log fails on NFS.
+class Sqlite final : public Database {
  public:
-  ~SqliteConnection() override {
+  ~Sqlite() override {
     for (const auto& [text, statement] : prepared_) sqlite3_finalize(statement);
     sqlite3_close(db_);
   }
 
-  absl::Status Open(const std::string& path) {
+  absl::Status Open(const std::string& path, int64_t max_bytes) {
     if (sqlite3_open(path.empty() ? ":memory:" : path.c_str(), &db_) != SQLITE_OK) return Error();
     sqlite3_busy_timeout(db_, /*ms=*/5000);
-    return Execute("PRAGMA foreign_keys = ON");
+    RETURN_IF_ERROR(Execute("PRAGMA foreign_keys = ON"));
+    RETURN_IF_ERROR(Migrate(*this));
+    ASSIGN_OR_RETURN(const int64_t page_bytes, QueryNumber("PRAGMA page_size"));
+    const int64_t pages = std::max<int64_t>(max_bytes / page_bytes, 1);
+    return Execute(absl::StrCat("PRAGMA max_page_count = ", pages));
   }
 
   absl::StatusOr<Rows> Query(std::string_view text, absl::Span<const SqlValue> values) override {
+    const std::scoped_lock lock(mutex_);
     sqlite3_stmt*& statement = prepared_[text];
     if (statement == nullptr &&
         sqlite3_prepare_v2(db_, ForSqlite(text).c_str(), -1, &statement, nullptr) != SQLITE_OK) {
@@ -76,57 +83,24 @@ class SqliteConnection final : public Sql {
     return rows;
   }
 
- private:
-  absl::Status Error() const {
-    const bool is_full = sqlite3_errcode(db_) == SQLITE_FULL;
-    return {is_full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-            sqlite3_errmsg(db_)};
-  }
-
-  sqlite3* db_ = nullptr;
-  absl::flat_hash_map<std::string, sqlite3_stmt*> prepared_;
-};
-
-absl::StatusOr<int64_t> Scalar(Sql& sql, std::string_view statement) {
-  ASSIGN_OR_RETURN(const Rows rows, sql.Query(statement));
-  return Number(rows.at(0).at(0));
-}
-
-// It keeps SQLite's rollback journal, because a write-ahead log fails on NFS.
-class Sqlite final : public Database {
- public:
-  absl::Status Open(const std::string& path, int64_t max_bytes) {
-    RETURN_IF_ERROR(connection_.Open(path));
-    RETURN_IF_ERROR(Migrate(*this));
-    ASSIGN_OR_RETURN(const int64_t page_bytes, Scalar(*this, "PRAGMA page_size"));
-    const int64_t pages = std::max<int64_t>(max_bytes / page_bytes, 1);
-    return Execute(absl::StrCat("PRAGMA max_page_count = ", pages));
-  }
-
-  absl::StatusOr<Rows> Query(std::string_view statement,
-                             absl::Span<const SqlValue> values) override {
-    const std::scoped_lock lock(mutex_);
-    return connection_.Query(statement, values);
-  }
-
   absl::Status Transact(absl::FunctionRef<absl::Status(Sql&)> body) override {
     const std::scoped_lock lock(mutex_);
-    RETURN_IF_ERROR(connection_.Execute("BEGIN IMMEDIATE"));
-    absl::Status status = body(connection_);
-    if (status.ok()) status = connection_.Execute("COMMIT");
+    RETURN_IF_ERROR(Execute("BEGIN IMMEDIATE"));
+    absl::Status status = body(*this);
+    if (status.ok()) status = Execute("COMMIT");
     // After some failures it has rolled back already.
-    if (!status.ok()) connection_.Execute("ROLLBACK").IgnoreError();
+    if (!status.ok()) Execute("ROLLBACK").IgnoreError();
     return status;
   }
 
   bool is_shared() const override { return false; }
 
   absl::StatusOr<int> LockVersion(Sql& sql) override {
-    ASSIGN_OR_RETURN(const int64_t tables, Scalar(sql, "SELECT count(*) FROM sqlite_schema"));
+    ASSIGN_OR_RETURN(const int64_t tables, sql.QueryNumber("SELECT count(*) FROM sqlite_schema"));
     if (tables == 0) return 0;
-    ASSIGN_OR_RETURN(const int64_t application, Scalar(sql, "PRAGMA application_id"));
+    ASSIGN_OR_RETURN(const int64_t application, sql.QueryNumber("PRAGMA application_id"));
     if (application != kApplicationId) return Invalid("it is another program's database");
-    return Scalar(sql, "PRAGMA user_version");
+    return sql.QueryNumber("PRAGMA user_version");
   }
 
   absl::Status SetVersion(Sql& sql, int version) override {
@@ -135,8 +109,15 @@ class Sqlite final : public Database {
   }
 
  private:
-  std::mutex mutex_;
-  SqliteConnection connection_;  // Used only under `mutex_`, once it is open.
+  absl::Status Error() const {
+    const bool is_full = sqlite3_errcode(db_) == SQLITE_FULL;
+    return {is_full ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+            sqlite3_errmsg(db_)};
+  }
+
+  std::recursive_mutex mutex_;  // Held for a statement, and for a transaction with all of its own.
+  sqlite3* db_ = nullptr;
+  absl::flat_hash_map<std::string, sqlite3_stmt*> prepared_;
 };
 
 }  // namespace

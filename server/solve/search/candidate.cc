@@ -38,12 +38,6 @@ void Candidate::Assign(const Assignment& values) {
 void Candidate::Mix(const Assignment& other, const Prices& prices) {
   std::vector<Part> parts = PartsOf(other);
   const auto before = Rank();
-  const auto undo = [&] {
-    for (Part& part : parts) {
-      if (part.is_taken) Toggle(part);
-    }
-    cost_ = before.second;
-  };
   double highest = cost_;
   for (Part& part : parts) {
     highest += std::max(0.0, part.cost);
@@ -53,7 +47,11 @@ void Candidate::Mix(const Assignment& other, const Prices& prices) {
   Fill(parts, prices);
   if (highest >= kCeiling) cost_ = model_->CostOf(values_);  // The sums were not exact.
   if (Rank() <= before) return;
-  undo();
+  // It got worse. Undo all, and take only the parts that are a gain by themselves.
+  for (Part& part : parts) {
+    if (part.is_taken) Toggle(part);
+  }
+  cost_ = before.second;
   Fill(parts, prices);
   if (highest >= kCeiling) cost_ = model_->CostOf(values_);
 }
