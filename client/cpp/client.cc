@@ -72,6 +72,8 @@ std::optional<Detail> DetailOf(const absl::Status& status) {
   return std::nullopt;
 }
 
+// Nothing if the call is not to be repeated. gRPC's own retries cannot do this: they end after five
+// attempts, and go by the code alone, so they cannot tell a full queue from a request too large.
 std::optional<absl::Duration> RetryDelay(const absl::Status& status, int failures) {
   if (const auto info = DetailOf<google::rpc::RetryInfo>(status)) {
     return absl::Seconds(info->retry_delay().seconds()) +

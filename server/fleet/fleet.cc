@@ -51,7 +51,7 @@ absl::Status Fleet::StartRemote(const std::string& address, const FleetOptions& 
   return absl::OkStatus();
 }
 
-absl::StatusOr<WorkerPool*> Fleet::Having(std::string_view device) {
+absl::StatusOr<WorkerPool*> Fleet::PoolWithDevice(std::string_view device) {
   WorkerPool* best = nullptr;
   std::vector<std::string> others;
   for (const std::unique_ptr<WorkerPool>& pool : pools_) {

@@ -39,7 +39,7 @@ class Fleet {
   const worker::Build& build() const { return build_; }
 
   // The least busy pool that has this device, or a FAILED_PRECONDITION that says what there is.
-  absl::StatusOr<WorkerPool*> Having(std::string_view device);
+  absl::StatusOr<WorkerPool*> PoolWithDevice(std::string_view device);
 
  private:
   explicit Fleet(Metrics& metrics) : metrics_(metrics) {}

@@ -80,7 +80,7 @@ WorkerPool::Slot* WorkerPool::Take(const Dispatch& dispatch) {
 
 absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Dispatch& dispatch) {
   for (int crashes = 0, kills = 0;;) {
-    RETURN_IF_ERROR(Revive(slot));
+    RETURN_IF_ERROR(EnsureAlive(slot));
     if (dispatch.is_cancelled) return absl::CancelledError("the call was cancelled");
     metrics_.worker_runs.Add({{"kind", KindOf(dispatch.job)}}).Increment();
     absl::StatusOr<worker::Result> result = slot.worker->Run(dispatch, overrun_);
@@ -104,7 +104,7 @@ absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Dispatch& dis
   }
 }
 
-absl::Status WorkerPool::Revive(Slot& slot) {
+absl::Status WorkerPool::EnsureAlive(Slot& slot) {
   if (slot.worker != nullptr && !slot.worker->IsAlive()) slot.worker.reset();
   absl::StatusOr<std::unique_ptr<Worker>> alive =
       slot.worker != nullptr ? std::move(slot.worker) : source_.open();
@@ -122,7 +122,7 @@ void WorkerPool::Supervise() {
       if (slot.is_taken || (slot.has_failed && !source_.keeps_trying)) continue;
       slot.is_taken = true;
     }
-    Revive(slot).IgnoreError();  // The next dispatch tries again, and reports why.
+    EnsureAlive(slot).IgnoreError();  // The next dispatch tries again, and reports why.
     const Monitor::Lock lock(mutex_);
     slot.is_taken = false;
   }

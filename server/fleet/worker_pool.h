@@ -33,7 +33,7 @@ class WorkerPool {
   // What a worker last said of itself, or why none could be opened.
   absl::StatusOr<worker::Description> description() const;
 
-  // The number of errands that wait or run.
+  // The number of jobs that wait or run.
   int load() const;
 
   // Waits for a free worker, and takes another if that one is lost. The errors are those of
@@ -44,12 +44,12 @@ class WorkerPool {
   struct Slot {
     std::unique_ptr<Worker> worker;
     bool is_taken = false;
-    bool has_failed = false;  // To open.
+    bool has_failed = false;  // The last attempt to open its worker failed.
   };
 
   Slot* Take(const Dispatch& dispatch);
   absl::StatusOr<worker::Result> RunIn(Slot& slot, const Dispatch& dispatch);
-  absl::Status Revive(Slot& slot);
+  absl::Status EnsureAlive(Slot& slot);
   void Supervise();
 
   const Source source_;
@@ -58,7 +58,7 @@ class WorkerPool {
 
   mutable Monitor mutex_;
   absl::StatusOr<worker::Description> description_;
-  std::deque<Slot> slots_;  // `mutex_` guards `is_taken`, and whoever set that the rest.
+  std::deque<Slot> slots_;  // `mutex_` guards `is_taken`. Whoever set that owns the rest.
   int load_ = 0;
 
   std::optional<Ticker> supervisor_;

@@ -28,8 +28,8 @@ absl::StatusOr<std::optional<Answer>> LookUp(const Backend& backend, Rpc& call, 
   return stored;
 }
 
-absl::StatusOr<Answer> Labelled(const Backend& backend, std::string_view tenant, Answer answer,
-                                const LabelMap& labels) {
+absl::StatusOr<Answer> StoreLabels(const Backend& backend, std::string_view tenant, Answer answer,
+                                   const LabelMap& labels) {
   if (labels.empty() || answer.key.empty()) return answer;
   absl::Status status = backend.records.AddLabels({tenant, kPlan, answer.key}, labels);
   if (absl::IsNotFound(status)) return absl::UnavailableError("the plan has just been deleted");
@@ -44,12 +44,13 @@ using Leave = std::function<void()>;
 
 // Gives `take` the labelled answer: at once from the store, or on another thread once its job has
 // ended. Returns how to leave that job.
-absl::StatusOr<Leave> Ask(const Backend& backend, const RpcPtr& call, Request request,
-                          std::function<void(absl::StatusOr<Answer>)> take) {
+absl::StatusOr<Leave> FindOrJoinJob(const Backend& backend, const RpcPtr& call, Request request,
+                                    std::function<void(absl::StatusOr<Answer>)> take) {
   ASSIGN_OR_RETURN(auto stored, LookUp(backend, *call, request, request.with_detail));
   const auto label = [&backend, call, labels = request.labels,
                       take = std::move(take)](absl::StatusOr<Answer> answer) {
-    if (answer.ok()) answer = Labelled(backend, call->caller().tenant, *std::move(answer), labels);
+    if (answer.ok())
+      answer = StoreLabels(backend, call->caller().tenant, *std::move(answer), labels);
     take(std::move(answer));
   };
   if (stored) {
@@ -69,7 +70,7 @@ absl::Status AnswerOrWait(const Backend& backend, const RpcPtr& call, const Mess
                         with_detail = request.with_detail](const absl::StatusOr<Answer>& answer) {
     answer.ok() ? call->Finish(answer->Response(with_detail)) : call->Finish(answer.status());
   };
-  ASSIGN_OR_RETURN(Leave leave, Ask(backend, call, std::move(request), respond));
+  ASSIGN_OR_RETURN(Leave leave, FindOrJoinJob(backend, call, std::move(request), respond));
   call->OnCancel(std::move(leave));
   return absl::OkStatus();
 }
@@ -105,8 +106,8 @@ absl::Status Fit(const Backend& backend, const RpcPtr& call, const v1::FitReques
   std::vector<Leave> leaves;
   absl::Status status;
   for (size_t size = 0; size < requests.size() && status.ok(); ++size) {
-    absl::StatusOr<Leave> leave =
-        Ask(backend, call, std::move(requests[size]), std::bind_front(&FitCall::Note, fit, size));
+    absl::StatusOr<Leave> leave = FindOrJoinJob(backend, call, std::move(requests[size]),
+                                                std::bind_front(&FitCall::Note, fit, size));
     status = leave.status();
     if (leave.ok()) leaves.push_back(*std::move(leave));
   }
@@ -127,7 +128,7 @@ absl::StatusOr<std::string> StartPlan(const Backend& backend, const RpcPtr& call
                               .with_detail = request.with_detail};
   if (stored) {
     ASSIGN_OR_RETURN(const Answer answer,
-                     Labelled(backend, request.tenant, *std::move(stored), request.labels));
+                     StoreLabels(backend, request.tenant, *std::move(stored), request.labels));
     operation.outcome = OutcomeOf(answer);
     RETURN_IF_ERROR(backend.ledger.AddDone(operation));
   } else {

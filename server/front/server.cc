@@ -49,7 +49,7 @@ std::vector<Route> AllRoutes(const Backend& backend) {
   return all;
 }
 
-void KeepUp(const Backend& backend, Authenticator& authenticator, const StoreOptions& options) {
+void Maintain(const Backend& backend, Authenticator& authenticator, const StoreOptions& options) {
   absl::Status status = authenticator.Load();
   status.Update(backend.records.Maintain());
   status.Update(backend.ledger.Expire(options.operation_retention));
@@ -81,7 +81,7 @@ absl::Status Serve(ServerOptions options) {
   const Backend backend{options.requests, records,  ledger, results, board,
                         scheduler,        watchers, metrics};
   records.Maintain().IgnoreError();
-  const Ticker upkeep(kUpkeepInterval, [&] { KeepUp(backend, authenticator, options.store); });
+  const Ticker upkeep(kUpkeepInterval, [&] { Maintain(backend, authenticator, options.store); });
 
   Router router(AllRoutes(backend), authenticator, options.max_backlog_bytes, metrics);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -19,16 +19,18 @@ absl::Status Admission::Admit(const Caller& caller, int64_t bytes, const Load& l
     return Busy(absl::StrCat("the tenant has ", load.jobs_of_tenant, " jobs in the queue"), kDelay);
   }
 
+  // A token bucket, kept as the time at which it is full again. Each job puts that off by
+  // `interval`, and a full bucket needs no entry.
   absl::erase_if(refilled_at_, [&](const auto& entry) { return entry.second <= now; });
-  absl::Time& rested = refilled_at_.try_emplace(caller.credential, now).first->second;
+  absl::Time& refilled = refilled_at_.try_emplace(caller.credential, now).first->second;
   const absl::Duration interval = absl::Seconds(1) / limits_.jobs_per_second;
-  const absl::Duration wait = rested - now - (limits_.burst - 1) * interval;
+  const absl::Duration wait = refilled - now - (limits_.burst - 1) * interval;
   if (wait > absl::ZeroDuration()) {
     return Busy(
         absl::StrCat("the caller starts more than ", limits_.jobs_per_second, " new jobs a second"),
         wait);
   }
-  rested += interval;
+  refilled += interval;
   return absl::OkStatus();
 }
 

@@ -73,7 +73,7 @@ class JobBoard {
   // Adds a caller to the request's job, which is admitted if it is new. Returns how to leave it.
   absl::StatusOr<std::function<void()>> Join(Request request, const Caller& caller,
                                              Callback callback);
-  // For an operation: the first before it is in the ledger, and the second after that.
+  // For an operation, call `Admit` before it is in the ledger, and `AddOperation` after that.
   absl::Status Admit(const Request& request, const Caller& caller);
   void AddOperation(const Ledger::Job& entry);
 
@@ -84,8 +84,9 @@ class JobBoard {
   // Waits for a job's turn and a free worker. The job is null once the board is cleared.
   Work Take();
   void Report(Job& job, const v1::Progress& progress);
-  void Yield(Job& job);
-  // Answers the job's callers. After the second, it is gone unless `Mirror` brings it back.
+  void Yield(Job& job);  // Leaves a running job to the replica that has its lease.
+  // Both answer the job's callers. After `Dismiss` the job stays if operations want it. After `End`
+  // it is gone, unless `Mirror` brings it back.
   void Dismiss(Job& job, const SharedAnswer& answer);
   void End(Job& job, const SharedAnswer& answer);
   // Fails the callers of all jobs that do not run here.

@@ -58,7 +58,7 @@ struct Computation {
   // Takes the calls that it has tried out of `wanted`.
   absl::Status MeasureSome(worker::Job& wanted) {
     report(InPhase(v1::PHASE_MEASURING));
-    ASSIGN_OR_RETURN(WorkerPool* const pool, fleet.Having(request.device));
+    ASSIGN_OR_RETURN(WorkerPool* const pool, fleet.PoolWithDevice(request.device));
     ASSIGN_OR_RETURN(worker::Result result, Send(*pool, wanted));
     auto& calls = *wanted.mutable_measure()->mutable_calls();
     const int count = result.attempts().attempts_size();

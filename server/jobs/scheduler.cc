@@ -60,11 +60,11 @@ absl::Status Scheduler::Open(const Ledger::Operation& operation, const Request& 
 void Scheduler::Sync() {
   std::unique_lock lock(ledger_mutex_);
   const absl::StatusOr<std::vector<Ledger::Job>> jobs = ledger_.Jobs();
-  const bool is_away = absl::IsUnavailable(jobs.status());
-  reached_at_ = is_away ? 0 : absl::ToUnixSeconds(absl::Now());
+  const bool is_unavailable = absl::IsUnavailable(jobs.status());
+  reached_at_ = is_unavailable ? 0 : absl::ToUnixSeconds(absl::Now());
   if (!jobs.ok()) {
     LOG_EVERY_N_SEC(WARNING, 10) << "cannot read the jobs: " << jobs.status().message();
-    if (is_away) board_.DismissWaiting(jobs.status());
+    if (is_unavailable) board_.DismissWaiting(jobs.status());
     return;
   }
   const std::vector<JobBoard::Work> freed = board_.Mirror(*jobs);
@@ -85,7 +85,7 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
   if (absl::IsUnavailable(is_leased.status())) {
     return board_.End(job, JobBoard::Share(is_leased.status()));
   }
-  // Without room for a lease, the worst is that two replicas do the work.
+  // If the store is too full for a lease, the job runs anyway. At worst two replicas do the work.
   if (!is_leased.value_or(true)) return board_.Yield(job);
   {
     const std::scoped_lock lock(leases_mutex_);
@@ -94,7 +94,7 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
 
   const auto answer = JobBoard::Share(request.ok() ? Solve(job, **request) : request.status());
   const absl::Status& status = answer->status();
-  // What may go better next time ends no operation.
+  // After UNAVAILABLE the job's operations stay open, so that it runs again.
   const bool will_repeat = absl::IsUnavailable(status);
   if (job.is_cancelled || will_repeat || !Finish(job, answer).ok()) {
     ledger_.Release(job.key, holder).IgnoreError();
@@ -118,7 +118,7 @@ absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
   ASSIGN_OR_RETURN(Computed computed, Compute(request, fleet_, results_, job.is_cancelled, report));
   report(InPhase(v1::PHASE_STORING));
   Answer answer = results_.AnswerOf(request, std::move(computed));
-  RETURN_IF_ERROR(Insist(job, [&] { return results_.Keep(request, answer); }));
+  RETURN_IF_ERROR(RetryWhileUnavailable(job, [&] { return results_.Keep(request, answer); }));
   return answer;
 }
 
@@ -126,7 +126,7 @@ absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
 absl::Status Scheduler::Finish(Job& job, const JobBoard::SharedAnswer& answer) {
   board_.Report(job, InPhase(v1::PHASE_STORING));
   const std::string outcome = OutcomeOf(*answer), plan = answer->ok() ? (*answer)->key : "";
-  return Insist(job, [&]() -> absl::Status {
+  return RetryWhileUnavailable(job, [&]() -> absl::Status {
     const std::scoped_lock lock(ledger_mutex_);
     RETURN_IF_ERROR(ledger_.Finish(job.key, outcome, plan));
     board_.End(job, answer);
@@ -135,8 +135,9 @@ absl::Status Scheduler::Finish(Job& job, const JobBoard::SharedAnswer& answer) {
   });
 }
 
-// While the database is away, work that is done waits for it, and its callers are told to retry.
-absl::Status Scheduler::Insist(Job& job, absl::FunctionRef<absl::Status()> write) {
+// While the database is unavailable, work that is done waits for it, and its callers are told to
+// retry.
+absl::Status Scheduler::RetryWhileUnavailable(Job& job, absl::FunctionRef<absl::Status()> write) {
   while (true) {
     absl::Status status = write();
     if (!absl::IsUnavailable(status) || job.is_cancelled) return status;

@@ -40,7 +40,7 @@ class Scheduler {
   // Brings the board up to date, as it does by itself after each `kPollInterval`.
   void Sync();
 
-  // Whether it has lately, and the last time that it tried.
+  // Whether the last `Sync` reached the database, and was less than 10 s ago.
   bool ReachesDatabase() const { return absl::ToUnixSeconds(absl::Now()) < reached_at_ + 10; }
 
  private:
@@ -55,7 +55,7 @@ class Scheduler {
   void Run(Job& job, std::shared_ptr<const Request> known);
   absl::StatusOr<Answer> Solve(Job& job, const Request& request);
   absl::Status Finish(Job& job, const JobBoard::SharedAnswer& answer);
-  absl::Status Insist(Job& job, absl::FunctionRef<absl::Status()> write);
+  absl::Status RetryWhileUnavailable(Job& job, absl::FunctionRef<absl::Status()> write);
   void RenewLeases();
 
   JobBoard& board_;
@@ -65,7 +65,8 @@ class Scheduler {
   const std::function<void()> on_finish_;
   std::atomic<int64_t> reached_at_ = 0;  // In seconds since 1970.
 
-  // Held while the board follows a read or a write of the ledger, so that it never goes back.
+  // Held from a read or a write of the ledger until the board has it, so that an older state of
+  // the ledger never replaces a newer one there.
   std::mutex ledger_mutex_;
   std::mutex leases_mutex_;
   std::map<std::string, HeldLease> leases_;  // By holder.

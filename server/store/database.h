@@ -73,13 +73,13 @@ class Database : public Sql {
   // Whether other replicas may be using it.
   virtual bool is_shared() const = 0;
 
-  // For `Migrate`, inside a transaction. The first keeps other servers from migrating meanwhile,
-  // gives 0 for an empty database, and refuses another program's.
+  // For `EnsureSchema`, inside a transaction. `LockVersion` makes other servers wait, gives 0 for
+  // an empty database, and refuses another program's.
   virtual absl::StatusOr<int> LockVersion(Sql& sql) = 0;
   virtual absl::Status SetVersion(Sql& sql, int version) = 0;
 };
 
-// Both bring the schema up to date. With an empty path the database is in memory. Writes that would
+// Both call `EnsureSchema`. With an empty path the database is in memory. Writes that would
 // take it past `max_bytes` find no room.
 absl::StatusOr<std::unique_ptr<Database>> OpenSqlite(const std::string& path, int64_t max_bytes);
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url);

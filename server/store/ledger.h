@@ -40,8 +40,8 @@ class Ledger {
   Ledger(Database& database, Records& records, absl::Duration lease)
       : database_(database), records_(records), lease_(lease) {}
 
-  // Both store an operation for good. The first also makes its job, unless that exists. The second
-  // is for one that has its outcome.
+  // Both store an operation durably. `Open` also makes its job, unless that exists. `AddDone` is
+  // for an operation that has its outcome already.
   absl::Status Open(const Operation& operation, const LabelMap& labels, std::string_view request);
   absl::Status AddDone(const Operation& operation);
 

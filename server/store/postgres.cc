@@ -242,7 +242,7 @@ absl::Status CheckUrl(const std::string& url) {
 absl::StatusOr<std::unique_ptr<Database>> OpenPostgres(const std::string& url) {
   RETURN_IF_ERROR(CheckUrl(url));
   auto database = std::make_unique<Postgres>(url);
-  RETURN_IF_ERROR(Migrate(*database), "cannot open the store in PostgreSQL: ");
+  RETURN_IF_ERROR(EnsureSchema(*database), "cannot open the store in PostgreSQL: ");
   return database;
 }
 

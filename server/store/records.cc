@@ -26,7 +26,7 @@ std::string Select(bool with_detail) {
       "FROM records r JOIN contents c ON c.record = r.id WHERE r.tenant = $1 AND r.kind = $2 ");
 }
 
-absl::Status ReadNotes(Sql& sql, Record& record) {
+absl::Status ReadLabelsAndRuns(Sql& sql, Record& record) {
   ASSIGN_OR_RETURN(Rows rows, sql.Query(R"sql(
     SELECT * FROM (SELECT id, name, value, CAST(NULL AS {blob}) FROM labels WHERE record = $1
                    ORDER BY id DESC LIMIT $2) AS labels
@@ -34,7 +34,7 @@ absl::Status ReadNotes(Sql& sql, Record& record) {
     SELECT * FROM (SELECT id, '', '', report FROM runs WHERE record = $1
                    ORDER BY id DESC LIMIT $2) AS runs
     ORDER BY 1)sql",
-                                        {record.id, int64_t{Record::kMaxNotes}}));
+                                        {record.id, int64_t{Record::kMaxListed}}));
   for (Row& row : rows) {
     if (row[1].empty()) {
       record.runs.push_back(std::move(row[3]));
@@ -55,12 +55,12 @@ absl::StatusOr<std::optional<Record>> ReadRecord(Sql& sql, Row row, bool with_de
     return std::nullopt;
   }
   record.content = {std::move(row[3]), std::move(row[5])};
-  if (Number(row[6]) != 0) RETURN_IF_ERROR(ReadNotes(sql, record));
+  if (Number(row[6]) != 0) RETURN_IF_ERROR(ReadLabelsAndRuns(sql, record));
   return record;
 }
 
-// Until the transaction ends, it also keeps the record from being evicted.
-absl::StatusOr<int64_t> Hold(Sql& sql, const Address& at) {
+// Returns the record's id, and keeps it from being evicted until the transaction ends.
+absl::StatusOr<int64_t> LockRecord(Sql& sql, const Address& at) {
   ASSIGN_OR_RETURN(const Rows rows, sql.Query(R"sql(
     UPDATE records SET used = {now} WHERE tenant = $1 AND kind = $2 AND key = $3 RETURNING id)sql",
                                               {at.tenant, at.kind, at.key}));
@@ -142,7 +142,7 @@ absl::Status Records::Delete(const Address& at) {
 
 absl::Status Records::AddLabels(const Address& at, const LabelMap& labels) {
   return Write(0, [&](Sql& sql) -> absl::Status {
-    ASSIGN_OR_RETURN(const int64_t id, Hold(sql, at));
+    ASSIGN_OR_RETURN(const int64_t id, LockRecord(sql, at));
     for (const auto& [name, value] : labels) {
       RETURN_IF_ERROR(sql.Execute(
           "INSERT INTO labels (record, name, value) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
@@ -154,7 +154,7 @@ absl::Status Records::AddLabels(const Address& at, const LabelMap& labels) {
 
 absl::Status Records::AddRun(const Address& at, std::string_view name, std::string_view report) {
   return Write(0, [&](Sql& sql) -> absl::Status {
-    ASSIGN_OR_RETURN(const int64_t id, Hold(sql, at));
+    ASSIGN_OR_RETURN(const int64_t id, LockRecord(sql, at));
     ASSIGN_OR_RETURN(const Rows rows, sql.Query(R"sql(
       INSERT INTO runs (record, name, report) VALUES ($1, $2, $3)
       ON CONFLICT (record, name) DO UPDATE SET name = $2 RETURNING report)sql",

@@ -39,12 +39,12 @@ struct Content {
 using LabelMap = std::map<std::string, std::string>;
 
 struct Record {
-  static constexpr int kMaxNotes = 100;
+  static constexpr int kMaxListed = 100;
 
   int64_t id = 0;  // Larger for a later one.
   absl::Time created;
   Content content;
-  // Of each the newest `kMaxNotes`, oldest first.
+  // Of each the newest `kMaxListed`, oldest first.
   std::vector<std::pair<std::string, std::string>> labels;
   std::vector<std::string> runs;
 };

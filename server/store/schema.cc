@@ -59,7 +59,7 @@ constexpr std::string_view kTables = R"sql(
 
 }  // namespace
 
-absl::Status Migrate(Database& database) {
+absl::Status EnsureSchema(Database& database) {
   return database.Transact([&](Sql& sql) -> absl::Status {
     ASSIGN_OR_RETURN(const int found, database.LockVersion(sql));
     if (found == kVersion) return absl::OkStatus();

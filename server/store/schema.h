@@ -10,7 +10,7 @@ namespace meshplan {
 
 // Creates the tables in an empty database, wholly or not at all, and refuses a database whose
 // schema has another version.
-absl::Status Migrate(Database& database);
+absl::Status EnsureSchema(Database& database);
 
 }  // namespace meshplan
 

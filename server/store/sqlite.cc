@@ -54,7 +54,7 @@ class Sqlite final : public Database {
     if (sqlite3_open(path.empty() ? ":memory:" : path.c_str(), &db_) != SQLITE_OK) return Error();
     sqlite3_busy_timeout(db_, /*ms=*/5000);
     RETURN_IF_ERROR(Execute("PRAGMA foreign_keys = ON"));
-    RETURN_IF_ERROR(Migrate(*this));
+    RETURN_IF_ERROR(EnsureSchema(*this));
     ASSIGN_OR_RETURN(const int64_t page_bytes, QueryNumber("PRAGMA page_size"));
     const int64_t pages = std::max<int64_t>(max_bytes / page_bytes, 1);
     return Execute(absl::StrCat("PRAGMA max_page_count = ", pages));

@@ -9,20 +9,21 @@
 namespace meshplan::strategies {
 namespace {
 
-// Adds to each variable that differs in two assignments how much cost hangs on that.
-void AddDoubts(const Model& model, const Prices& prices, const Assignment& a, const Assignment& b,
-               std::vector<double>& doubts) {
-  // Elimination settles most doubts about links, but none about memory.
+// The search branches on the variable with the highest score. This adds to the score of each
+// variable that differs in two assignments, by how much cost depends on that difference.
+void AddBranchScores(const Model& model, const Prices& prices, const Assignment& a,
+                     const Assignment& b, std::vector<double>& scores) {
+  // Elimination settles most differences in links, but none in memory.
   constexpr double kLinkWeight = 1e-3;
   for (Variable v = 0; v < model.size(); ++v) {
     if (a[v] == b[v]) continue;
-    doubts[v] += 1;
+    scores[v] += 1;
     for (const auto& [span, usages] : model.variables[v].loads) {
-      doubts[v] += prices.Of(span) * std::abs(usages[a[v]] - usages[b[v]]);
+      scores[v] += prices.Of(span) * std::abs(usages[a[v]] - usages[b[v]]);
     }
     for (const Arc& arc : model.variables[v].arcs) {
       const int x = a[arc.other], y = b[arc.other];
-      doubts[v] += kLinkWeight * std::abs(arc.Cost(a[v], y) + arc.Cost(b[v], x) -
+      scores[v] += kLinkWeight * std::abs(arc.Cost(a[v], y) + arc.Cost(b[v], x) -
                                           arc.Cost(a[v], x) - arc.Cost(b[v], y));
     }
   }
@@ -84,7 +85,7 @@ void Branching::Explore(Branch branch) {
   if (undecided.empty()) return incumbent_.Offer(Candidate(model_, values));
 
   if (branch.messages) relaxation_->set_messages(*branch.messages);
-  std::vector<double> doubts(model_.size());
+  std::vector<double> scores(model_.size());
   PriceSteps steps;
   for (int sweep = 1; sweep <= kSweeps && incumbent_.TimeLeft() > absl::ZeroDuration(); ++sweep) {
     relaxation_->SetPrices(branch.prices);
@@ -96,7 +97,8 @@ void Branching::Explore(Branch branch) {
     if (sweep % kSweepsPerBound == 0) branch.bound = std::max(branch.bound, relaxation_->Bound());
     if (incumbent_.Prunes(branch.bound)) return;
     if (sweep == kSweeps) break;
-    if (sweep > kSweeps / 4) AddDoubts(model_, branch.prices, values, candidate.values(), doubts);
+    if (sweep > kSweeps / 4)
+      AddBranchScores(model_, branch.prices, values, candidate.values(), scores);
     values = candidate.values();
     steps.Take(candidate.excess(), kFirstStep * (kSweeps - sweep) / kSweeps, branch.prices);
   }
@@ -106,14 +108,14 @@ void Branching::Explore(Branch branch) {
     branch.bound = std::max(branch.bound, bound);
     if (best) incumbent_.Offer(Candidate(model_, *best));
     if (!best || incumbent_.Prunes(branch.bound)) return;
-    AddDoubts(model_, branch.prices, values, *best, doubts);
+    AddBranchScores(model_, branch.prices, values, *best, scores);
     values = *best;
   }
-  // Where the sweeps agree, they are held against the incumbent.
+  // Where the sweeps agree, the differences from the incumbent decide.
   if (const auto best = incumbent_.values())
-    AddDoubts(model_, branch.prices, values, *best, doubts);
+    AddBranchScores(model_, branch.prices, values, *best, scores);
 
-  const Variable v = std::ranges::max(undecided, {}, [&](Variable w) { return doubts[w]; });
+  const Variable v = std::ranges::max(undecided, {}, [&](Variable w) { return scores[w]; });
   if (!allowed[v][values[v]]) {
     values[v] = std::find(allowed[v].begin(), allowed[v].end(), true) - allowed[v].begin();
   }

@@ -43,8 +43,8 @@ void Candidate::Mix(const Assignment& other, const Prices& prices) {
     highest += std::max(0.0, part.cost);
     if (part.cost + part.Worth(prices) < 0) Toggle(part);
   }
-  Shed(parts);
-  Fill(parts, prices);
+  MakeFit(parts);
+  TakeSavings(parts, prices);
   if (highest >= kCeiling) cost_ = model_->CostOf(values_);  // The sums were not exact.
   if (Rank() <= before) return;
   // It got worse. Undo all, and take only the parts that are a gain by themselves.
@@ -52,7 +52,7 @@ void Candidate::Mix(const Assignment& other, const Prices& prices) {
     if (part.is_taken) Toggle(part);
   }
   cost_ = before.second;
-  Fill(parts, prices);
+  TakeSavings(parts, prices);
   if (highest >= kCeiling) cost_ = model_->CostOf(values_);
 }
 
@@ -94,7 +94,7 @@ void Candidate::Toggle(Part& part) {
 }
 
 // Toggles parts until all fits, each at most once, always the cheapest relief for the peak.
-void Candidate::Shed(std::vector<Part>& parts) {
+void Candidate::MakeFit(std::vector<Part>& parts) {
   std::vector<std::pair<Part*, double>> reliefs;
   reliefs.reserve(parts.size());
   for (Part& part : parts) reliefs.emplace_back(&part, 0);
@@ -115,7 +115,7 @@ void Candidate::Shed(std::vector<Part>& parts) {
 }
 
 // Toggles the parts that save cost and still fit, those that save most for their memory first.
-void Candidate::Fill(std::vector<Part>& parts, const Prices& prices) {
+void Candidate::TakeSavings(std::vector<Part>& parts, const Prices& prices) {
   std::vector<std::pair<double, Part*>> savers;
   for (Part& part : parts) {
     if (part.cost < 0) savers.emplace_back(part.Worth(prices) / -part.cost, &part);

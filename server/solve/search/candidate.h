@@ -37,8 +37,8 @@ class Candidate {
 
   std::vector<Part> PartsOf(const Assignment& other) const;
   void Toggle(Part& part);
-  void Shed(std::vector<Part>& parts);
-  void Fill(std::vector<Part>& parts, const Prices& prices);
+  void MakeFit(std::vector<Part>& parts);
+  void TakeSavings(std::vector<Part>& parts, const Prices& prices);
 
   const Model* model_;
   Assignment values_;

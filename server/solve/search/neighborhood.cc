@@ -59,7 +59,7 @@ class Narrowing {
       const auto [rank, v] = queue_.top();
       queue_.pop();
       if (rank != ranks_[v]) continue;
-      while (sizes_[v] > 1 && Work(v) > Allowance(v, shape)) Cut(Victim(v, random), shape);
+      while (sizes_[v] > 1 && Work(v) > Allowance(v, shape)) Cut(ChooseToCut(v, random), shape);
       if (sizes_[v] == 1) continue;
       order.push_back(v);
       Remove(v, /*connect=*/true);
@@ -70,7 +70,7 @@ class Narrowing {
   int size(Variable v) const { return sizes_[v]; }
 
  private:
-  static constexpr double kGone = -1, kHopeless = 1e15;
+  static constexpr double kGone = -1, kMaxWork = 1e15;
 
   // Up to two neighbours are one matrix product, which is many times as fast as the general case.
   double Allowance(Variable v, const Neighborhood::Shape& shape) const {
@@ -81,7 +81,7 @@ class Narrowing {
     double work = sizes_[v];
     for (Variable n : neighbours_[v]) {
       work *= sizes_[n];
-      if (work > kHopeless) return kHopeless;
+      if (work > kMaxWork) return kMaxWork;
     }
     return work;
   }
@@ -92,16 +92,16 @@ class Narrowing {
   }
 
   // Those with many neighbours and values are the likeliest, since cutting them helps most.
-  Variable Victim(Variable v, Random& random) const {
+  Variable ChooseToCut(Variable v, Random& random) const {
     if (neighbours_[v].empty()) return v;
     std::exponential_distribution<double> noise;
-    Variable victim = v;
+    Variable chosen = v;
     double most = 0;
     for (Variable n : neighbours_[v]) {
       const double score = noise(random) * neighbours_[n].size() * sizes_[n];
-      if (score >= most) std::tie(most, victim) = std::pair(score, n);
+      if (score >= most) std::tie(most, chosen) = std::pair(score, n);
     }
-    return victim;
+    return chosen;
   }
 
   void Cut(Variable v, const Neighborhood::Shape& shape) {
