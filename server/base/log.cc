@@ -46,6 +46,7 @@ void Log(absl::LogSeverity severity, std::string_view message,
   if (severity < absl::MinLogLevel()) return;
   rapidjson::StringBuffer line;
   rapidjson::Writer<rapidjson::StringBuffer> json(line);
+  json.SetMaxDecimalPlaces(6);
   const auto add_text = [&](std::string_view name, const std::string& text) {
     json.Key(name.data(), name.size());
     json.String(text.data(), text.size());
