@@ -45,7 +45,7 @@ meshplan_library(server/store USES server/base server/rpc
                  LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
                  SOURCES ledger.cc postgres.cc records.cc schema.cc sqlite.cc)
 meshplan_library(server/fleet USES core/runner server/base server/rpc
-                 SOURCES fleet.cc remote_worker.cc worker.cc worker_pool.cc worker_process.cc)
+                 SOURCES fleet.cc worker.cc worker_pool.cc worker_process.cc)
 meshplan_library(server/requests USES server/convert server/rpc server/store
                  SOURCES answer.cc fit.cc measurements.cc request.cc results.cc wire.cc)
 meshplan_library(server/jobs USES server/fleet server/requests

@@ -6,7 +6,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
-#include "server/fleet/remote_worker.h"
 
 namespace meshplan {
 
@@ -42,7 +41,7 @@ absl::Status Fleet::StartLocal(const FleetOptions& options) {
 absl::Status Fleet::StartRemote(const std::string& address, const FleetOptions& options) {
   ASSIGN_OR_RETURN(const auto credentials, CredentialsToCall(address, options.remote_security),
                    "cannot use the worker ", Quoted(address), ": ");
-  const auto call = [address, credentials] { return CallWorker(address, credentials); };
+  const auto call = [address, credentials] { return Worker::ConnectTo(address, credentials); };
   absl::StatusOr<std::unique_ptr<Worker>> first = call();
   if (!first.ok()) LOG(WARNING) << first.status().message();
   pools_.push_back(

@@ -4,6 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "core/base/status.h"
+#include "grpcpp/create_channel.h"
 #include "server/rpc/status.h"
 #include "server/worker/worker.grpc.pb.h"
 
@@ -11,6 +12,7 @@ namespace meshplan {
 namespace {
 
 constexpr int kPollsPerReport = 5;
+constexpr absl::Duration kAnswerTimeout = absl::Seconds(5);
 
 void Observe(worker::Worker::Stub& stub, const Dispatch& dispatch) {
   grpc::ClientContext context;
@@ -22,6 +24,22 @@ void Observe(worker::Worker::Stub& stub, const Dispatch& dispatch) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::ConnectTo(
+    const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // With a shared pool, a new channel would wait out the backoff of the one before it.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  auto remote = std::make_unique<Worker>();
+  const absl::Status status = remote->Connect(
+      grpc::CreateCustomChannel(address, credentials, arguments), absl::Now() + kAnswerTimeout);
+  if (status.ok()) return remote;
+  return absl::UnavailableError(
+      absl::StrCat("cannot reach the worker ", Quoted(address), ": ", status.message()));
+}
+
+bool Worker::IsAlive() { return Connect(channel_, absl::Now() + kAnswerTimeout).ok(); }
 
 absl::Status Worker::Connect(std::shared_ptr<grpc::Channel> channel, absl::Time deadline) {
   grpc::ClientContext context;

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <memory>
+#include <string>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -14,7 +15,8 @@
 
 namespace grpc {
 class Channel;
-}
+class ChannelCredentials;
+}  // namespace grpc
 
 namespace meshplan {
 
@@ -26,14 +28,19 @@ struct Dispatch {
   absl::FunctionRef<void(const v1::Progress&)> report;
 };
 
-// The connection to one meshplan-worker. Not thread-safe.
+// The connection to one meshplan-worker. By itself it stands for a remote one, which the operator
+// runs. worker_process.h extends it with a process that the front end owns. Not thread-safe.
 class Worker {
  public:
+  static absl::StatusOr<std::unique_ptr<Worker>> ConnectTo(
+      const std::string& address, const std::shared_ptr<grpc::ChannelCredentials>& credentials);
+
   virtual ~Worker() = default;
 
   const worker::Description& description() const { return description_; }
 
-  virtual bool IsAlive() = 0;
+  // It asks for the description again, since another worker may have taken the address.
+  virtual bool IsAlive();
 
   // Returns the worker's answer, or one of these:
   //   ABORTED             it crashed, and the message says how
@@ -49,11 +56,11 @@ class Worker {
   // Asks for the description, and uses this channel from now on.
   absl::Status Connect(std::shared_ptr<grpc::Channel> channel, absl::Time deadline);
 
-  // Nobody waits for the running job any more.
-  virtual void Abandon() = 0;
+  // Nobody waits for the running job any more. A remote worker still runs it to its end.
+  virtual void Abandon() {}
 
   // For a worker whose connection broke during a job.
-  virtual absl::Status ExplainLoss() = 0;
+  virtual absl::Status ExplainLoss() { return absl::UnavailableError("its connection broke"); }
 
  private:
   std::shared_ptr<grpc::Channel> channel_;
