@@ -39,6 +39,8 @@ def _allocate_blas_workspaces(device: torch.device) -> None:
 
     They last, so amid a step's activations they would split the free memory in two.
     """
+    # Without this, PyTorch 2.16 allocates one for each product. It reads it at the first.
+    os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
     x = torch.zeros(2, 2, device=device, requires_grad=True)
     product = torch.addmm(x[0], x, x)
     product.register_hook(lambda gradient: torch.addmm(gradient[0], gradient, gradient))
