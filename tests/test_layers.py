@@ -13,7 +13,7 @@ MAX_UNITS, MAX_DEPTH = 15, 5
 TREES = ("core", "server")
 # Other libraries' headers, and the folders that may include them.
 LIBRARIES = {
-    r"(ATen|c10|torch)/.*": r"core/torch.*|server/worker",
+    r"(ATen|c10|torch)/.*": r"core/torch.*",
     r"(google|grpc|grpcpp)/.*|.*\.pb\.h": r"server/(?!solve).*",
 }
 

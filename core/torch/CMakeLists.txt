@@ -17,7 +17,7 @@ target_link_libraries(meshplan_libtorch INTERFACE
   -Wl,--push-state,--no-as-needed,${TORCH_LIBRARY},--pop-state ${TORCH_CPU_LIBRARY} ${C10_LIBRARY})
 
 # What a real device needs builds on LibTorch 2.10 to 2.13, and the fake device only on 2.13.
-meshplan_library(core/torch/ops USES core/runner LINKS meshplan_libtorch
+meshplan_library(core/torch/ops USES core/runner
                  SOURCES autograd.cc interpreter.cc operator.cc own_operators.cc pointwise.cc
                          torch_types.cc)
 set(definitions ${PROJECT_SOURCE_DIR}/client/python/meshplan/_operators/definitions.py)
@@ -27,6 +27,10 @@ file(CONFIGURE OUTPUT own_operators.inc CONTENT "R\"py(@text@)py\"" @ONLY)
 target_include_directories(meshplan_torch_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 meshplan_library(core/torch/measure USES core/torch/ops LINKS ${CMAKE_DL_LIBS}
                  SOURCES hardware.cc measure.cc operands.cc real_device.cc)
+# Privately, since PyPI's LibTorch has the headers of another Protobuf among its own.
+foreach(target meshplan_torch_ops meshplan_torch_measure)
+  target_link_libraries(${target} PRIVATE meshplan_libtorch)
+endforeach()
 
 file(STRINGS ${TORCH_INCLUDE_DIR}/torch/headeronly/version.h is_2_13 REGEX "TORCH_VERSION_MINOR 13$")
 if(NOT is_2_13 OR MESHPLAN_GPU_CHECK)
@@ -41,4 +45,7 @@ meshplan_library(core/torch/fake USES core/memory core/torch/kernels
 meshplan_library(core/torch/replay USES core/torch/fake
                  SOURCES checkpoint.cc forward.cc offload.cc recorder.cc repeats.cc replay.cc)
 meshplan_library(core/torch USES core/torch/replay SOURCES fake_runner.cc)
+foreach(target meshplan_torch_kernels meshplan_torch_fake meshplan_torch_replay)
+  target_link_libraries(${target} PRIVATE meshplan_libtorch)
+endforeach()
 target_compile_definitions(meshplan_torch PUBLIC MESHPLAN_FAKE_DEVICE)

@@ -19,6 +19,7 @@
 #include "absl/flags/usage_config.h"
 #include "absl/log/initialize.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
 #include "core/base/status.h"
@@ -32,7 +33,6 @@
 #include "server/worker/confine.h"
 #include "server/worker/simulate.h"
 #include "server/worker/worker.grpc.pb.h"
-#include "torch/headeronly/version.h"
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50052", "HOST:PORT or unix:PATH. Port 0 is a free one.");
 ABSL_FLAG(std::string, health_listen, "", "Another address, for health checks alone, without TLS.");
@@ -70,7 +70,7 @@ absl::StatusOr<worker::Description> DescriptionOf(const Hardware& hardware) {
   if (name.empty()) name = PresetFor(hardware.name, hardware.memory_bytes).value_or(hardware.name);
   worker::Description description;
   description.mutable_build()->set_planner(Sha256(executable.view()));
-  description.mutable_build()->set_libtorch(TORCH_VERSION);
+  description.mutable_build()->set_libtorch(LibTorchVersion());
   description.set_device(name);
   description.set_hardware(hardware.name);
   description.set_simulates(kSimulates);
@@ -119,8 +119,8 @@ class WorkerService final : public worker::Worker::Service {
       worker::Attempt& attempt = *attempts.add_attempts();
       if (const absl::StatusOr<Measurement> measured = Measure(call, hardware_); measured.ok()) {
         *attempt.mutable_measurement() = ToProto(*measured);
-        attempt.mutable_measurement()->set_measured_on(hardware_.name +
-                                                       ", LibTorch " TORCH_VERSION);
+        attempt.mutable_measurement()->set_measured_on(
+            absl::StrCat(hardware_.name, ", LibTorch ", LibTorchVersion()));
       } else if (IsUsable(hardware_)) {
         attempt.set_failure(measured.status().message());
       } else {

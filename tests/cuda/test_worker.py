@@ -39,5 +39,6 @@ def test_it_finds_that_cuda_saves_what_the_fake_device_does(cuda, start_server):
                 graph = meshplan.capture(*zoo.build(name))
                 simulated, measured = (client.analyze(graph, "h100-80gb", x) for x in (False, True))
                 assert {node.origin for node in measured.nodes} == {analysis_pb2.ORIGIN_MEASURED}
+                assert torch.__version__.partition("+")[0] in measured.proto.measured_on[0]
                 saved_bytes = simulated.totals.saved_bytes
                 assert measured.totals.saved_bytes == pytest.approx(saved_bytes, rel=1e-3)

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <dlfcn.h>
+#include <torch/headeronly/version.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -71,5 +72,7 @@ bool IsUsable(const Hardware& hardware) {
   const c10::Device device(hardware.device);
   return device.is_cpu() || Catch([&] { at::accelerator::synchronizeDevice(device.index()); }).ok();
 }
+
+std::string_view LibTorchVersion() { return TORCH_VERSION; }
 
 }  // namespace meshplan

@@ -25,6 +25,9 @@ absl::StatusOr<Hardware> FindHardware(std::string_view device);
 // False once a failed kernel has left the device unusable for this process, as it does in CUDA.
 bool IsUsable(const Hardware& hardware);
 
+// That which this was built against, such as "2.13.0".
+std::string_view LibTorchVersion();
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_TORCH_MEASURE_HARDWARE_H_
