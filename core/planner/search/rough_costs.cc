@@ -83,10 +83,10 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
       for (StorageId storage : node.saved) {
         if (counted.insert(storage).second) saved += model.trace.storage_bytes[storage];
       }
-      working_bytes_ = std::max(working_bytes_, saved + node.backward_bytes);
     }
     if (segment.input) boundary_bytes_ += model.type(*segment.input).bytes() / segments_;
     saved_bytes_ += saved;
+    most_saved_bytes_ = std::max(most_saved_bytes_, saved);
     all_seconds += seconds;
     heaviest_share_ = std::max(heaviest_share_, seconds);
   }
@@ -148,7 +148,7 @@ void RoughCostModel::Consider(bool splits_weights, double in_flight, int64_t bud
                                workload_.options().optimizer, timing));
     }
     const double fixed = input_bytes_ + own_segments * (cost.resident + cost.kept) + cost.working +
-                         working_bytes_ / parts;
+                         most_saved_bytes_ / parts;
     const double least =
         std::max(fixed + least_kept, own_segments * (cost.resident + cost.gradient + cost.update));
     rough.least_bytes = std::min(rough.least_bytes, least);

@@ -41,8 +41,7 @@ class RoughCostModel {
   double segments_ = 0;
   double heaviest_share_ = 0;  // Of the time, for the slowest segment.
   // For the whole batch.
-  double input_bytes_ = 0, boundary_bytes_ = 0, saved_bytes_ = 0;
-  double working_bytes_ = 0;  // The most that one segment needs in its own backward.
+  double input_bytes_ = 0, boundary_bytes_ = 0, saved_bytes_ = 0, most_saved_bytes_ = 0;
 };
 
 }  // namespace meshplan
