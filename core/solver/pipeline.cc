@@ -26,7 +26,7 @@ Problem WithInFlight(Problem problem, double in_flight) {
 // How runs of stages weigh on the meshes. A round is one run of each mesh.
 class Loads {
  public:
-  Loads(int meshes, int rounds) : runs_(meshes * rounds), meshes_(meshes), rounds_(rounds) {}
+  Loads(size_t meshes, size_t rounds) : runs_(meshes * rounds), meshes_(meshes), rounds_(rounds) {}
 
   void Set(int run, double load) {
     const double before = std::exchange(runs_[run], load);
