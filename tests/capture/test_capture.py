@@ -189,7 +189,7 @@ def test_the_callers_autocast_is_recorded_on_meta_too():
         nodes = meshplan.capture(model, args, kwargs).proto.nodes
     assert {node.autocast for node in nodes if node.op == "aten.linear"} == {"bfloat16"}
     # RoPE opts out, in the versions of transformers where it has a matrix product.
-    opts_out = hasattr(sys.modules[type(model).__module__], "maybe_autocast")
+    opts_out = hasattr(sys.modules["transformers.models.llama.modeling_llama"], "maybe_autocast")
     assert {x.autocast for x in nodes if x.op == "aten.cos"} == {"" if opts_out else "bfloat16"}
 
 
