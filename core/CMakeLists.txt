@@ -3,8 +3,10 @@ meshplan_library(core/base SOURCES speculative_pool.cc units.cc
                  LINKS absl::check absl::cord absl::flat_hash_map absl::flat_hash_set
                        absl::inlined_vector absl::node_hash_map absl::statusor absl::str_format
                        absl::strings absl::synchronization absl::time)
-meshplan_library(core/graph USES core/base
-                 SOURCES builder.cc graph.cc key.cc placement.cc tensor_type.cc validate.cc)
+meshplan_library(core/sizes USES core/base SOURCES size.cc symbols.cc)
+meshplan_library(core/graph USES core/sizes
+                 SOURCES builder.cc graph.cc key.cc placement.cc resize.cc tensor_type.cc
+                         validate.cc)
 meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc)
 meshplan_library(core/runner USES core/program SOURCES measurement.cc)
 meshplan_library(core/memory USES core/runner
@@ -33,8 +35,8 @@ meshplan_library(core/sharding/rules USES core/sharding
                  SOURCES attention.cc indexing.cc losses.cc matmul.cc norms.cc pointwise.cc
                          reductions.cc rules.cc spatial.cc views.cc)
 meshplan_library(core/model USES core/runner core/sharding/rules
-                 SOURCES backward.cc build.cc layers.cc model.cc normalize.cc partition.cc
-                         precision.cc rows.cc unfused.cc writes.cc)
+                 SOURCES backward.cc build.cc digit_order.cc layers.cc model.cc normalize.cc
+                         partition.cc precision.cc rows.cc sized_trace.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)

@@ -12,7 +12,7 @@ foreach(stem IN LISTS google)
   configure_file(${rpc}/../../${installed}.proto ${imports}/${stem}.proto COPYONLY)
 endforeach()
 
-set(own analysis catalog cluster graph layout placement plan planner program)
+set(own analysis catalog cluster graph layout placement plan planner program size)
 list(TRANSFORM own PREPEND meshplan/v1/)
 foreach(group google own)
   list(TRANSFORM ${group} APPEND .proto OUTPUT_VARIABLE ${group}_protos)

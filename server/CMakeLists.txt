@@ -40,7 +40,8 @@ meshplan_library(server/rpc USES core/base SOURCES listener.cc security.cc statu
                  LINKS absl::flags_parse absl::log absl::log_initialize meshplan_server_proto
                        OpenSSL::Crypto utf8_range::utf8_validity)
 meshplan_library(server/convert USES core/planner LINKS meshplan_server_proto
-                 SOURCES analysis.cc graph.cc measurement.cc options.cc plan.cc program.cc)
+                 SOURCES analysis.cc measurement.cc options.cc plan.cc program.cc read_graph.cc
+                         write_graph.cc)
 meshplan_library(server/store USES server/base server/rpc
                  LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
                  SOURCES ledger.cc postgres.cc records.cc schema.cc sqlite.cc)

@@ -5,6 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
+import torch
+
 import meshplan
 from meshplan._cli.models import from_hf_config
 from tests.examples import EXAMPLES
@@ -22,3 +24,24 @@ def example(name, rows, tokens, layers=None):
 @functools.cache
 def capture(*model):
     return meshplan.capture(*example(*model), evaluation=False)
+
+
+def with_pad(*model):
+    return meshplan.capture(
+        *example(*model), pad={"input_ids": 0, "labels": -100}, evaluation=False
+    )
+
+
+def with_masks(name, rows, tokens, layers, document):
+    """Its graphs without a mask, with padding, and with positions of one document or of many."""
+    model, _, batch = example(name, rows, tokens, layers)
+    positions = torch.arange(tokens).repeat(rows, 1)
+    masks = {
+        "none": {},
+        "padding": {"attention_mask": torch.ones_like(positions)},
+        "positions": {"position_ids": positions},
+        "documents": {"position_ids": positions % document},
+    }
+    return {
+        k: meshplan.capture(model, kwargs=batch | x, evaluation=False) for k, x in masks.items()
+    }

@@ -22,9 +22,14 @@ struct Arg : Argument {
   Arg(const Shape& numbers) : Argument{List()} {
     for (int64_t number : numbers) std::get<List>(data).push_back({number});
   }
-  Arg(const Argument& other) : Argument{other.data} {}
+  Arg(const Size& number) : Argument{number.bound(), "", number.varies() ? number : Size()} {}
+  Arg(const Sizes& numbers) : Argument{List()} {
+    for (const Size& number : numbers) std::get<List>(data).push_back(Arg(number));
+  }
+  Arg(const Argument& other) : Argument{other.data, "", other.size} {}
   // NOLINTEND(google-explicit-constructor)
-  Arg(std::string name, Arg arg) : Argument{std::move(arg.data), std::move(name)} {}
+  Arg(std::string name, Arg arg)
+      : Argument{std::move(arg.data), std::move(name), std::move(arg.size)} {}
 };
 
 }  // namespace meshplan

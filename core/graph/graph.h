@@ -23,6 +23,7 @@
 #include "absl/functional/function_ref.h"
 #include "core/graph/placement.h"
 #include "core/graph/tensor_type.h"
+#include "core/sizes/symbols.h"
 
 namespace meshplan {
 
@@ -57,6 +58,8 @@ struct Argument {
                MemoryFormat, List, Coordinate>
       data;
   std::string name;  // Its name in the schema. Empty if it is positional or in a list.
+  // If it varies, `data` is its value for the largest batch. That of a double is one symbol.
+  Size size;
 
   bool operator==(const Argument&) const = default;
 };
@@ -71,7 +74,7 @@ struct Input {
   std::vector<std::string> aliases;   // The model's other names for this tensor.
   std::string argument;               // For a user input, its place in the model's call.
   std::string data;                   // For a small constant, its elements.
-  std::optional<double> pad;          // For a user input, what fills a smaller tensor up.
+  std::optional<double> pad;          // For a user input, what fills short rows up.
   std::optional<DType> stored_dtype;  // Of a parameter that is cast to `type` for use.
 
   DType stored() const { return stored_dtype.value_or(type.dtype); }
@@ -103,6 +106,13 @@ inline constexpr std::string_view kCollectiveOp = "meshplan.collective";
 // it returns as they are; sources, which get gradients; and what is saved for computing those.
 inline constexpr std::string_view kWithBackwardOp = "meshplan.with_backward";
 
+// The op that finds a symbol that counts the true elements of a mask. Its arguments are their
+// number in each of the mask's rows, the symbol, and the number of those rows.
+inline constexpr std::string_view kCountOp = "meshplan.count";
+
+// Attention in which each query sees one run of the keys.
+inline constexpr std::string_view kMaskedAttentionOp = "meshplan.masked_attention";
+
 struct Graph;
 
 struct Node {
@@ -119,6 +129,8 @@ struct Node {
   std::shared_ptr<const Graph> backward;
   bool keeps_dtype = false;      // A precision does not narrow it.
   bool balances_router = false;  // It is part of a router's balancing loss.
+  // By output. Left out, an output has the sizes of an operand that is as large.
+  std::vector<Sizes> shapes;
 
   // Only in programs.
   std::optional<Collective> collective;
@@ -144,6 +156,16 @@ std::string Mention(const Node& node);
 // Whether it changes a normalization's running statistics, which no schema says.
 bool UpdatesStatistics(const Node& bound);
 
+// Whether it must run once in each pass, even if nothing reads its outputs.
+inline bool HasEffect(const Node& bound) {
+  return bound.op == kCountOp || UpdatesStatistics(bound);
+}
+
+// Whether it is one of the fused attentions.
+inline bool IsAttention(const Node& node) {
+  return node.op == "aten.scaled_dot_product_attention" || node.op == kMaskedAttentionOp;
+}
+
 // What an output after the loss is called.
 struct OutputName {
   std::string name;
@@ -162,6 +184,9 @@ struct Graph {
   std::optional<DType> autocast;  // That which was around the capture.
   // The model in eval mode, if it was captured. One without nodes says that it is this one.
   std::shared_ptr<const Graph> evaluation;
+  // Only a request's graph has these. What is made from it goes on using their ids.
+  Symbols symbols;
+  std::vector<SymbolId> guards;  // It is the model's graph for the batches in which none is 0.
 
   // Makes a value, which the caller then defines with an input or a node.
   ValueId AddValue(std::string name);

@@ -25,7 +25,20 @@ Key& Key::Add(absl::Span<const int64_t> numbers) {
 }
 
 Key& Key::Add(const TensorType& type) {
-  return Add(type.dtype.name()).Add(type.shape).Add(type.strides);
+  Add(type.dtype.name()).Add(type.shape).Add(type.strides).Add(type.sizes.size());
+  for (const Size& size : type.sizes) AddSymbols(size);
+  return *this;
+}
+
+void Key::AddSymbols(const Size& size) {
+  if (size.varies()) {
+    for (const Digit& digit : size.digits()) {
+      bytes_.push_back(digit.is_end ? 'e' : 'd');
+      Add(digit.symbol).Add(digit.bound).Add(digit.cuts.size());
+      for (const auto& [axis, blocks] : digit.cuts) Add(axis).Add(blocks);
+    }
+  }
+  bytes_.push_back('.');
 }
 
 Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
@@ -36,6 +49,11 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
   if (const auto& c = node.collective) {
     Add({c->axis, static_cast<int>(c->forward), static_cast<int>(c->backward), c->source.dim,
          c->source.blocks, c->target.dim, c->target.blocks});
+    Add(c->uneven.size());
+    for (const UnevenDimension& each : c->uneven) {
+      Add(each.dim).AddSymbols(each.input);
+      AddSymbols(each.output);
+    }
   }
   for (int axis : node.seed_axes.value_or(Axes())) Add(axis);
   Add(node.rule.has_value());
@@ -69,7 +87,7 @@ Key& Key::Add(absl::Span<const Placement> placements) {
 }
 
 void Key::Add(const Argument& argument, absl::FunctionRef<int64_t(ValueId)> number) {
-  Add(argument.name).Add(argument.data.index());
+  Add(argument.name).Add(argument.data.index()).AddSymbols(argument.size);
   std::visit(absl::Overload{
                  [&](Argument::Value value) { Add(number(value.id)); },
                  [&](int64_t integer) { Add(integer); },

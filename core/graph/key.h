@@ -28,6 +28,7 @@ class Key {
   const std::string& bytes() const { return bytes_; }
 
  private:
+  void AddSymbols(const Size& size);
   void Add(const OpRule& rule);
   void Add(const Argument& argument, absl::FunctionRef<int64_t(ValueId)> number);
 

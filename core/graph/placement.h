@@ -2,13 +2,15 @@
 //
 // A placement says for each axis of the mesh what its devices hold, of the value and of its
 // gradient. The matrix (rows, columns) on a 2x4 mesh with the placement {shard rows, shard columns}
-// leaves each device (rows / 2, columns / 4). A split always divides its dimension evenly.
+// leaves each device (rows / 2, columns / 4). A split divides its dimension evenly for
+// the largest batch.
 
 #ifndef MESHPLAN_CORE_GRAPH_PLACEMENT_H_
 #define MESHPLAN_CORE_GRAPH_PLACEMENT_H_
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "core/graph/tensor_type.h"
@@ -67,6 +69,16 @@ using Placement = absl::InlinedVector<AxisPlacement, 3>;
 // The axes on which `placement` is of this kind.
 Axes AxesOf(const Placement& placement, AxisPlacement::Kind kind);
 
+// The digit of a dimension that a split falls in, and the split's blocks within that digit.
+struct DigitSplit {
+  int digit = 0;
+  int64_t blocks = 1;
+};
+DigitSplit InDigits(const Digits& digits, int64_t blocks);
+
+// Whether each split lies within one digit, as it must for any batch but the largest to have it.
+bool FitsDigits(const TensorType& type, const Placement& placement, const Mesh& mesh);
+
 // What one device holds of a tensor. Its dimensions lie in memory in the order of the global ones.
 TensorType LocalType(const TensorType& global, const Placement& placement, const Mesh& mesh);
 
@@ -90,6 +102,13 @@ enum class CollectiveKind {
 
 inline bool Communicates(CollectiveKind kind) { return kind >= CollectiveKind::kAllGather; }
 
+// A dimension of one symbol, of which a collective changes the device's share.
+struct UnevenDimension {
+  int dim = 0;
+  Size input, output;
+  bool operator==(const UnevenDimension&) const = default;
+};
+
 // A change of placement on one mesh axis, and the change that the gradient goes through.
 struct Collective {
   int axis = 0;
@@ -99,6 +118,7 @@ struct Collective {
   // How input and output are split, where they are. Blocks count in the smallest local tensor
   // involved: the one that lacks both splits.
   Split source, target;
+  std::vector<UnevenDimension> uneven;  // Among the dimensions of those splits.
 
   bool operator==(const Collective&) const = default;
 };

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "absl/container/inlined_vector.h"
+#include "core/sizes/size.h"
 
 namespace meshplan {
 
@@ -41,8 +42,11 @@ struct TensorType {
   DType dtype;
   Shape shape;
   Shape strides;  // In elements. Empty means contiguous.
+  Sizes sizes;    // Of which `shape` has the bounds. Empty if none differs between batches.
 
   int rank() const { return static_cast<int>(shape.size()); }
+  Size size(int dim) const { return sizes.empty() ? shape[dim] : sizes[dim]; }
+  Sizes dimensions() const { return sizes.empty() ? Sizes(shape.begin(), shape.end()) : sizes; }
   int64_t elements() const;
   int64_t bytes() const { return elements() * dtype.bytes(); }
 

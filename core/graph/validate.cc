@@ -20,6 +20,9 @@ absl::Status CheckType(const TensorType& type, const GraphLimits& limits) {
     return Invalid("type.strides has ", type.strides.size(), " entries, but type.shape has ",
                    type.rank());
   }
+  if (!type.sizes.empty() && !std::ranges::equal(type.sizes, type.shape, {}, &Size::bound)) {
+    return Invalid("type.shape is not what type.sizes are for the largest batch");
+  }
   double elements = 1, span = 1;
   for (int dim = 0; dim < type.rank(); ++dim) {
     const int64_t size = type.shape[dim], stride = type.strides.empty() ? 0 : type.strides[dim];
@@ -98,6 +101,8 @@ class Validator {
     if (input.requires_grad && !input.type.dtype.is_differentiable()) {
       return Invalid("requires_grad is set, but ", input.type.dtype.name(), " has no gradient");
     }
+    const bool is_models = input.kind == InputKind::kParameter || input.kind == InputKind::kBuffer;
+    if (is_models && !input.type.sizes.empty()) return Invalid("only a batch's tensors have sizes");
     if (input.data.empty()) return absl::OkStatus();
     if (input.kind != InputKind::kConstant) return Invalid("only a constant may have data");
     if (input.data.size() == input.type.bytes()) return absl::OkStatus();
@@ -120,6 +125,10 @@ class Validator {
     }
     RETURN_IF_ERROR(CheckLimit("the size of outputs", node.outputs.size(), limits_.list_length));
     for (ValueId value : node.outputs) RETURN_IF_ERROR(Define("an output's name", value));
+    if (!node.shapes.empty() && node.shapes.size() != node.outputs.size()) {
+      return Invalid("it has ", node.shapes.size(), " shapes for ", node.outputs.size(),
+                     " outputs");
+    }
     if (node.rule) RETURN_IF_ERROR(CheckRule(node), "in its rule, ");
     return node.backward || node.op == kWithBackwardOp ? CheckBackward(node) : absl::OkStatus();
   }

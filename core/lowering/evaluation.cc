@@ -28,8 +28,12 @@ std::map<std::tuple<std::string_view, std::string_view, int>, NodeId> ByPlace(co
 }
 
 bool HaveEqualLoops(const Rule& a, const Rule& b) {
-  return a.factors == b.factors && a.operands == b.operands && a.outputs == b.outputs &&
-         a.addend == b.addend;
+  // The two graphs number their symbols differently.
+  const auto loop = [](const Rule::Factor& factor) {
+    return std::tuple(factor.size.bound(), factor.whole, factor.lowered);
+  };
+  return std::ranges::equal(a.factors, b.factors, {}, loop, loop) && a.operands == b.operands &&
+         a.outputs == b.outputs && a.addend == b.addend;
 }
 
 class EvaluationLowering {
@@ -127,8 +131,9 @@ class EvaluationLowering {
       for (size_t i = 0; i < outputs.size(); ++i) {
         const auto shared = is_equal ? given_.shared.find(trained_.graph.nodes[*twin].outputs[i])
                                      : given_.shared.end();
-        layout_.shared[outputs[i]] =
-            shared == given_.shared.end() ? strategy->outputs[i] : shared->second;
+        const bool fits = shared != given_.shared.end() &&
+                          FitsDigits(model_.type(outputs[i]), shared->second, layout_.mesh);
+        layout_.shared[outputs[i]] = fits ? shared->second : strategy->outputs[i];
       }
     }
   }

@@ -45,8 +45,11 @@ Placement OfGradient(const Placement& placement) {
 //     g / n                            g / n
 class BackwardLowering {
  public:
-  BackwardLowering(const Model& model, const Mesh& mesh)
-      : model_(model), mesh_(mesh), local_(model, mesh), held_(model.graph.value_names.size()) {}
+  BackwardLowering(const Model& model, const Mesh& mesh, bool states_shapes)
+      : model_(model),
+        mesh_(mesh),
+        local_(model, mesh, states_shapes),
+        held_(model.graph.value_names.size()) {}
 
   Graph Run(const Strategy& outer) && {
     const Graph& graph = model_.graph;
@@ -173,16 +176,21 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   Node node = model_.graph.nodes[id];
   Emitter emitter(graph_, node);
   const auto local_shape = [&](ValueId value, const Placement& placement) {
-    return LocalType(model_.type(value), placement, mesh_).shape;
+    return LocalType(model_.type(value), placement, mesh_).dimensions();
   };
   Call call{node};
-  node.MapOperands([&](ValueId global) {
-    const size_t i = call.operands.size();
-    call.operands.push_back(local_shape(global, strategy.operands[i]));
-    return operands[i];
+  node.MapOperands([&, i = 0](ValueId global) mutable {
+    if (!strategy.lowered_axes.empty()) {
+      call.operands.push_back(local_shape(global, strategy.operands[i]));
+    }
+    return operands[i++];
   });
-  for (ValueId output : node.outputs) {
-    call.outputs.push_back(local_shape(output, strategy.outputs[call.outputs.size()]));
+  if (rule.localize || !strategy.lowered_axes.empty()) {
+    call.outputs.push_back(local_shape(node.outputs.front(), strategy.outputs.front()));
+  }
+  node.shapes.clear();
+  for (size_t i = 0; states_shapes_ && i < node.outputs.size(); ++i) {
+    node.shapes.push_back(local_shape(node.outputs[i], strategy.outputs[i]));
   }
 
   std::vector<ValueId> outputs;
@@ -191,22 +199,50 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
     outputs = {rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id};
   } else {
     if (rule.localize) rule.localize(node, call.outputs.front());
+    for (size_t i = 0; node.is_custom() && i < node.outputs.size(); ++i) {
+      node.rule->outputs[i].sizes = model_.type(node.outputs[i]).sizes;  // With digits in order.
+    }
     if (node.is_custom()) Localize(*node.rule, strategy, mesh_);
     if (node.backward) {
       node.backward = std::make_shared<const Graph>(
-          BackwardLowering(*model_.backwards.at(id), mesh_).Run(strategy));
+          BackwardLowering(*model_.backwards.at(id), mesh_, states_shapes_).Run(strategy));
     }
     for (ValueId& output : node.outputs) output = graph_.AddValue(model_.graph.value_names[output]);
     outputs = graph_.nodes.emplace_back(std::move(node)).outputs;
   }
   if (model_.trace.nodes[id].is_random) emitter.last().seed_axes = strategy.split_axes;
 
-  // Parts are equal, so the mean of all is the sum of the parts' means over their number.
-  const int64_t parts =
-      rule.averages ? GroupSize(mesh_, AxesOf(strategy.outputs[0], AxisPlacement::kPartial)) : 1;
-  if (parts > 1) outputs[0] = emitter.Op("div.Scalar", {Value{outputs[0]}, parts}).id;
+  // The mean of all is the sum of the parts' means, each times its share of the terms.
+  const Axes summed = rule.averages ? AxesOf(strategy.outputs[0], AxisPlacement::kPartial) : Axes();
+  if (!summed.empty()) {
+    const auto [own, all] = ShareOfMean(id, strategy, summed);
+    const Value mean = {outputs[0]};
+    outputs[0] = all.varies() ? emitter.Op("meshplan::weighted", {mean, own, all}).id
+                              : emitter.Op("div.Scalar", {mean, GroupSize(mesh_, summed)}).id;
+  }
   NameFrom(first);
   return outputs;
+}
+
+std::pair<Size, Size> LocalGraph::ShareOfMean(NodeId id, const Strategy& strategy,
+                                              Axes axes) const {
+  Size own, all;
+  const std::vector<ValueId> operands = model_.graph.nodes[id].Operands();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Placement placement(mesh_.size());
+    absl::erase_if(axes, [&](int axis) {
+      if (strategy.operands[i][axis].kind != AxisPlacement::kShard) return false;
+      placement[axis] = strategy.operands[i][axis];
+      return true;
+    });
+    const Size global = Elements(model_.type(operands[i]).dimensions());
+    const Size local = Elements(LocalType(model_.type(operands[i]), placement, mesh_).dimensions());
+    if (global.bound() == 0) continue;
+    const Size common = Gcd(local, global);
+    own = own * (local / common);
+    all = all * (global / common);
+  }
+  return {own, all};
 }
 
 ValueId LocalGraph::Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin) {
@@ -220,7 +256,9 @@ ValueId LocalGraph::Convert(ValueId local, ValueId global, const Placement& from
   if (from == to) return local;
   const size_t first = graph_.nodes.size();
   Emitter emitter(graph_, {.name = model_.graph.value_names[global]});
-  local = emitter.Convert({local}, from, to, mesh_, model_.requires_grad(global)).id;
+  local =
+      emitter.Convert({local}, from, to, mesh_, model_.requires_grad(global), model_.type(global))
+          .id;
   NameFrom(first);
   return local;
 }

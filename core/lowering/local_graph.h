@@ -6,6 +6,7 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -30,7 +31,9 @@ class Namer {
 // and those named `local` are of the graph that is built.
 class LocalGraph {
  public:
-  LocalGraph(const Model& model, const Mesh& mesh) : model_(model), mesh_(mesh) {}
+  // With `states_shapes` its nodes have their `shapes`, as a graph needs that becomes a model.
+  LocalGraph(const Model& model, const Mesh& mesh, bool states_shapes = false)
+      : model_(model), mesh_(mesh), states_shapes_(states_shapes) {}
 
   // One node by itself, with an input for each operand.
   static Graph OfNode(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh);
@@ -44,6 +47,10 @@ class LocalGraph {
 
   ValueId Convert(ValueId local, ValueId global, const Placement& from, const Placement& to);
 
+  // Of the terms of a node's mean, how many a device has and how many there are. Only their ratio
+  // counts. `axes` are those that split what it averages over.
+  std::pair<Size, Size> ShareOfMean(NodeId id, const Strategy& strategy, Axes axes) const;
+
   // One op that the model lacks, as `Emitter::Op` takes it, in the name of `origin`.
   ValueId Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin);
 
@@ -55,6 +62,7 @@ class LocalGraph {
 
   const Model& model_;
   const Mesh& mesh_;
+  const bool states_shapes_;
   Graph graph_;
   Namer namer_;
 };

@@ -30,6 +30,7 @@ class Lowering {
   Program Run() && {
     program_.mesh = layout_.mesh;
     program_.idle_bytes = layout_.idle_bytes;
+    program_.symbols = model_.symbols;
     program_.fixed_arguments = batch_.graph.fixed_arguments;
     AddSchedule();
     AddInputs();
@@ -40,10 +41,14 @@ class Lowering {
     program_.loss = names_.at(model_.graph.outputs.front());
     for (size_t i = 1; i < model_.graph.outputs.size(); ++i) {
       const auto& [name, is_update] = model_.graph.output_names[i - 1];
-      program_.outputs.push_back({name, names_.at(model_.graph.outputs[i]),
-                                  model_.part ? model_.part->outputs[i] : std::nullopt, is_update});
+      std::optional<RowSplit> rows;
+      if (model_.part && model_.part->outputs[i]) {
+        const Split& split = *model_.part->outputs[i];
+        rows = {split, batch_.type(batch_.graph.outputs[i]).size(split.dim)};
+      }
+      program_.outputs.push_back({name, names_.at(model_.graph.outputs[i]), rows, is_update});
     }
-    program_.prologue = AddPrologue(batch_, model_.part ? sources_ : sides_, batch_names_);
+    AddBatchPrologue(model_.part ? sources_ : sides_);
     return std::move(program_);
   }
 
@@ -67,14 +72,15 @@ class Lowering {
   }
 
   void AddInputs() {
-    for (const Input& input : batch_.graph.inputs) {
+    for (Input input : batch_.graph.inputs) {
       const std::string& name = batch_names_[input.value] =
           namer_.Unique(batch_.graph.value_names[input.value]);
-      if (input.kind != InputKind::kParameter) program_.inputs.push_back({name, input});
+      input.type.sizes = batch_.type(input.value).sizes;  // With its digits in order.
+      if (input.kind != InputKind::kParameter) program_.inputs.emplace_back(name, input);
     }
     for (Input input : model_.graph.inputs) {
-      const std::string& name = names_[input.value] = InputName(input.value);
       if (input.kind != InputKind::kParameter) continue;
+      const std::string& name = names_[input.value] = InputName({input.value, whole_});
       const auto shared = layout_.shared.find(input.value);
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
       placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
@@ -83,19 +89,35 @@ class Lowering {
     }
   }
 
-  std::string InputName(ValueId input) {
-    if (!model_.part) return batch_names_.at(input);
-    const auto& [value, cut] = model_.part->inputs[input];
-    if (batch_.input(value) && !cut) return batch_names_.at(value);
-    sources_.demands.emplace_back(value, whole_);
-    sources_.names.push_back(namer_.Unique(batch_.graph.value_names[value]));
-    if (cut) program_.schedule.splits[sources_.names.back()] = *cut;
-    return sources_.names.back();
+  // The name under which a stage gets an input of the model.
+  std::string InputName(const Demand& demand) {
+    const auto [value, cut] =
+        model_.part ? model_.part->inputs[demand.value] : MicroBatch::Source{demand.value};
+    if (IsAlwaysWhole(batch_, value) && !cut) return batch_names_.at(value);
+    // Its rows are split within each micro-batch.
+    Placement placement = demand.placement;
+    for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
+      placement[axis].split.blocks *= model_.micro_batches();
+    }
+    const auto [found, is_new] = source_names_.try_emplace(demand);
+    if (!is_new) return found->second;
+    sources_.demands.emplace_back(value, placement);
+    sources_.names.push_back(found->second = namer_.Unique(batch_.graph.value_names[value]));
+    if (cut) {
+      const Size rows = LocalType(batch_.type(value), placement, layout_.mesh).size(cut->dim);
+      program_.schedule.splits[found->second] = {*cut, rows};
+    }
+    return found->second;
+  }
+
+  // Only a prologue knows how the devices hold the user's inputs.
+  static bool IsAlwaysWhole(const Model& model, ValueId value) {
+    return model.input(value) != nullptr && model.input(value)->kind != InputKind::kUser;
   }
 
   // The name under which segments get a side value.
   std::string SideName(const Demand& demand) {
-    if (model_.input(demand.value) && demand.placement == whole_) return names_.at(demand.value);
+    if (IsAlwaysWhole(model_, demand.value) && demand.placement == whole_) return InputName(demand);
     const auto [found, is_new] = side_names_.try_emplace(demand);
     if (is_new) {
       found->second = namer_.Unique(model_.graph.value_names[demand.value]);
@@ -105,11 +127,21 @@ class Lowering {
     return found->second;
   }
 
-  Segment AddPrologue(const Model& model, const Orders& orders,
-                      const std::map<ValueId, std::string>& input_names) {
-    Prologue prologue = LowerPrologue(model, layout_.mesh, orders.demands);
+  void AddBatchPrologue(const Orders& orders) {
+    Prologue prologue =
+        LowerBatchPrologue(batch_, layout_.mesh, model_.micro_batches(), orders.demands);
+    program_.prologue = {.graph = AddGraph(std::move(prologue.graph)), .outputs = orders.names};
+    for (const auto& [value, placement] : prologue.inputs) {
+      const std::string& name = program_.prologue.inputs.emplace_back(batch_names_.at(value));
+      if (placement == whole_) continue;
+      std::ranges::find(program_.inputs, name, &ProgramInput::name)->placement = placement;
+    }
+  }
+
+  Segment StagePrologue(const Orders& orders) {
+    Prologue prologue = LowerStagePrologue(model_, layout_.mesh, orders.demands);
     Segment segment{.graph = AddGraph(std::move(prologue.graph)), .outputs = orders.names};
-    for (ValueId input : prologue.inputs) segment.inputs.push_back(input_names.at(input));
+    for (const Demand& input : prologue.inputs) segment.inputs.push_back(InputName(input));
     return segment;
   }
 
@@ -133,7 +165,7 @@ class Lowering {
       names_[output] = SideName({output, whole_});
     }
     if (model_.part) {
-      stage.prologue = AddPrologue(model_, std::exchange(sides_, {}), names_);
+      stage.prologue = StagePrologue(std::exchange(sides_, {}));
       side_names_.clear();
     }
     program_.stages.push_back(std::move(stage));
@@ -292,9 +324,9 @@ class Lowering {
   const Placement whole_ = Placement(layout_.mesh.size());
   Program program_;
   Namer namer_;
-  std::map<ValueId, std::string> names_;  // Of inputs, and of the outputs of segments.
+  std::map<ValueId, std::string> names_;  // Of parameters, and of the outputs of segments.
   absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.
-  std::map<Demand, std::string> side_names_;
+  std::map<Demand, std::string> side_names_, source_names_;
   Orders sides_;                                // What the segments read.
   Orders sources_;                              // What micro-batches take from the whole batch.
   std::map<ValueId, std::string> batch_names_;  // Of its inputs.

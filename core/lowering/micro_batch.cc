@@ -7,6 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/base/status.h"
+#include "core/graph/resize.h"
 #include "core/lowering/local_graph.h"
 #include "core/model/build.h"
 #include "core/model/normalize.h"
@@ -29,8 +30,10 @@ class MicroBatcher {
       : whole_(whole),
         rows_(rows),
         mesh_{count, count},
-        local_(whole, mesh_),
-        part_{&whole, count, rows.count / count} {}
+        local_(whole, mesh_, /*states_shapes=*/whole.symbols != nullptr),
+        part_{&whole, count, rows.count / count},
+        symbols_(whole.symbols ? *whole.symbols : Symbols()),
+        parts_(CountOfParts()) {}
 
   absl::StatusOr<Model> Run(Runner& runner) && {
     for (const Input& input : whole_.graph.inputs) {
@@ -50,13 +53,46 @@ class MicroBatcher {
     }
     graph.output_names = whole_.graph.output_names;
     for (Node& node : graph.nodes) node.seed_axes.reset();
-    ASSIGN_OR_RETURN(Model model, ModelOf(Pruned(std::move(graph)), runner));
+    if (whole_.symbols) RETURN_IF_ERROR(NameParts(graph));
+    ASSIGN_OR_RETURN(Model model, ModelOf(Pruned(std::move(graph)), runner, /*is_derived=*/true));
+    if (whole_.symbols) model.symbols = std::make_shared<const Symbols>(std::move(symbols_));
     model.precision = whole_.precision;
     model.part = std::move(part_);
     return model;
   }
 
  private:
+  // If the rows differ between batches, so does the number of parts that have any.
+  Size CountOfParts() {
+    for (const Input& input : whole_.graph.inputs) {
+      if (input.type.sizes.empty() || rows_.of_value[input.value].empty()) continue;
+      const Digits digits = whole_.type(input.value).sizes.front().digits();
+      const Digit& digit =
+          digits[InDigits(digits, rows_.of_value[input.value].front().blocks).digit];
+      if (!digit.varies()) continue;
+      row_symbol_ = digit.symbol;
+      const Symbol parts{Symbol::kParts, {digit.symbol}, static_cast<double>(part_.count)};
+      return Size(Digits{{part_.count, Intern(parts, symbols_)}});
+    }
+    return part_.count;
+  }
+
+  // A part's share of a symbol becomes a symbol itself, which a mesh may then split.
+  absl::Status NameParts(Graph& graph) {
+    absl::Status status;
+    MapSymbols(graph, [&](const Digit& digit) {
+      if (digit.cuts.empty()) return digit;
+      const Symbol& whole = symbols_[digit.symbol];
+      const Cut cut = {0, digit.cuts.front().blocks};
+      if (whole.op != Symbol::kCount && (digit.symbol != row_symbol_ || cut.blocks > 1)) {
+        status = Invalid("its size ", Quoted(whole.name), " would have to be cut");
+      }
+      const Symbol part{Symbol::kPart, {digit.symbol}, static_cast<double>(digit.bound), "", {cut}};
+      return Digit{digit.bound, Intern(part, symbols_)};
+    });
+    return status;
+  }
+
   // A router balances a part's own tokens, so it counts those too.
   bool RunsOnPart(NodeId id) const {
     const Node& node = whole_.graph.nodes[id];
@@ -77,6 +113,9 @@ class MicroBatcher {
       const bool is_searched = whole_.partition.searched[operands[i]];
       const RowDigits digits =
           is_searched ? rows_.of_value[operands[i]] : DigitsIn(rule, rule.operands[i], loops);
+      if (!FitsDigits(whole_.type(operands[i]), PlacementOf(digits), mesh_)) {
+        return Invalid("node ", Quoted(node.name), " reads a value whose rows are out of order");
+      }
       if (!is_searched && digits.size() > 1) {
         return Invalid("node ", Quoted(node.name), " reads a value for each pair of rows");
       }
@@ -90,10 +129,19 @@ class MicroBatcher {
     if (node.backward) return AddWithBackward(id, std::move(strategy), std::move(operands));
     std::vector<ValueId> outputs = local_.AddNode(id, strategy, operands);
     const bool is_sum = !loops.empty() && !rule.averages && !rule.factors[loops.front().dim].whole;
+    // Where rows interact, each part is a batch of its own, and its means are the model's.
+    const bool is_weighted =
+        !loops.empty() && rule.averages && !rows_.interaction && !node.balances_router;
     for (size_t i = 0; i < outputs.size(); ++i) {
       const RowDigits& digits = rows_.of_value[node.outputs[i]];
       if (is_sum && digits.empty()) {
-        outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, part_.count}, node);
+        outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, parts_}, node);
+      } else if (is_weighted && digits.empty()) {
+        const auto [own, all] = local_.ShareOfMean(id, strategy, {0});
+        if (all.varies()) {
+          outputs[i] =
+              local_.Apply("meshplan::weighted", {Value{outputs[i]}, own * parts_, all}, node);
+        }
       }
       made_[{node.outputs[i], digits}] = outputs[i];
     }
@@ -111,7 +159,7 @@ class MicroBatcher {
     for (size_t i = 0; i < operands.size(); ++i) {
       AxisPlacement& axis = strategy.operands[i].front();
       if (is_term(i)) {
-        operands[i] = local_.Apply("div.Scalar", {Value{operands[i]}, part_.count}, node);
+        operands[i] = local_.Apply("div.Scalar", {Value{operands[i]}, parts_}, node);
       } else if (axis.kind == AxisPlacement::kReplicate) {
         axis.kind = AxisPlacement::kBroadcast;
       }
@@ -123,8 +171,7 @@ class MicroBatcher {
       return Invalid("the backward of ", Mention(node), " needs the whole batch");
     }
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (is_term(i))
-        outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, part_.count}, node);
+      if (is_term(i)) outputs[i] = local_.Apply("mul.Scalar", {Value{outputs[i]}, parts_}, node);
       made_[{node.outputs[i], rows_.of_value[node.outputs[i]]}] = outputs[i];
     }
     return absl::OkStatus();
@@ -138,9 +185,11 @@ class MicroBatcher {
   }
 
   ValueId RowNumbersOfPart(ValueId value) {
+    const Placement own = PlacementOf({{0, 1}});
     const ValueId numbers =
-        local_.AddNode(*whole_.producers[value], {.outputs = {PlacementOf({})}}, {}).front();
-    local_.graph().nodes.back().Find("end")->data = whole_.type(value).shape[0] / part_.count;
+        local_.AddNode(*whole_.producers[value], {.outputs = {own}}, {}).front();
+    *local_.graph().nodes.back().Find("end") =
+        Arg("end", LocalType(whole_.type(value), own, mesh_).size(0));
     return numbers;
   }
 
@@ -191,6 +240,9 @@ class MicroBatcher {
   const Mesh mesh_;
   LocalGraph local_;
   MicroBatch part_;
+  Symbols symbols_;
+  SymbolId row_symbol_ = Digit::kNumber;
+  const Size parts_;  // How many of them run.
   std::map<std::pair<ValueId, RowDigits>, ValueId> made_;
 };
 

@@ -13,7 +13,8 @@ namespace meshplan {
 // The model as it runs on one of `count` equal parts of the batch, where `count` divides
 // `rows.max_parts`. Unless rows interact, the mean of the parts' losses is the whole model's loss:
 // a sum over rows is scaled by `count`, and what all rows decide together, such as the number of
-// valid labels, is an input. The result refers to `whole`.
+// valid labels, is an input. A smaller batch may have fewer and uneven parts, so there a mean is
+// weighted by its part's share. The result refers to `whole`.
 absl::StatusOr<Model> MicroBatchOf(const Model& whole, const Rows& rows, int count, Runner& runner);
 
 }  // namespace meshplan

@@ -26,13 +26,22 @@ struct Demand {
 };
 
 struct Prologue {
-  Graph graph;                  // Its outputs are the demands, in their order.
-  std::vector<ValueId> inputs;  // For each input of the graph, the model's input that it is.
+  Graph graph;                 // Its outputs are the demands, in their order.
+  std::vector<Demand> inputs;  // For each input of the graph, the model's input that it is.
 };
 
-// Computes side values from the whole inputs, with no communication. A split is passed back through
-// the ops that make the value, as far as their rules allow, so that no device builds a whole mask.
-Prologue LowerPrologue(const Model& model, const Mesh& mesh, const std::vector<Demand>& demands);
+// Both compute side values from the inputs. A split is passed back through the ops that make a
+// value, as far as their rules allow, so that no device builds a whole mask.
+
+// That of the whole batch, of which a device holds only the rows that its segments read. It
+// communicates where it needs the others, as to count the valid labels.
+Prologue LowerBatchPrologue(const Model& batch, const Mesh& mesh, int micro_batches,
+                            const std::vector<Demand>& demands);
+
+// That of a micro-batch, which does not communicate. It takes an input with its rows split as far
+// as all of its readers agree.
+Prologue LowerStagePrologue(const Model& part, const Mesh& mesh,
+                            const std::vector<Demand>& demands);
 
 }  // namespace meshplan
 

@@ -17,10 +17,10 @@ Graph TypedBackward(const Node& node, const Trace& trace) {
 }
 
 Rule BackwardRule(const Call& call) {
-  const Shape largest = std::ranges::max(call.operands, {}, &Shape::size);
+  const Sizes largest = std::ranges::max(call.operands, {}, &Sizes::size);
   std::vector<Labels> labels;
   for (const auto* shapes : {&call.operands, &call.outputs}) {
-    for (const Shape& shape : *shapes) {
+    for (const Sizes& shape : *shapes) {
       Labels& tensor = labels.emplace_back(shape.size(), kWhole);
       for (int dim = 0; dim < std::min(shape.size(), largest.size()); ++dim) {
         if (shape[dim] != largest[dim] && shape[dim] != 1) break;

@@ -6,8 +6,10 @@
 
 #include "core/base/status.h"
 #include "core/model/backward.h"
+#include "core/model/digit_order.h"
 #include "core/model/normalize.h"
 #include "core/model/precision.h"
+#include "core/model/sized_trace.h"
 #include "core/model/unfused.h"
 #include "core/model/writes.h"
 #include "core/sharding/rules/rules.h"
@@ -33,7 +35,8 @@ bool ExchangeBlocks(Model& model, NodeId id, absl::FunctionRef<void(ValueId)> le
       BlockCounts& of_dim = model.value_blocks[value][dim];
       int64_t before = 1;
       for (int factor : tensor[dim]) {
-        const auto [size, whole, lowered] = rule.factors[factor];
+        const auto& [extent, whole, lowered] = rule.factors[factor];
+        const int64_t size = extent.bound();
         if (!whole && !lowered) {
           BlockCounts& of_factor = model.factor_blocks[id][factor];
           for (int64_t count : of_dim) {
@@ -116,8 +119,9 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
 // A node's backward graph, without writes in place.
 absl::StatusOr<Model> BackwardModel(const Node& node, const Trace& trace, Runner& runner) {
   Graph graph = TypedBackward(node, trace);
-  ASSIGN_OR_RETURN(const Trace own, runner.TraceGraph(graph));
-  ASSIGN_OR_RETURN(Model model, ModelOf(Pruned(WithoutWrites(graph, own)), runner));
+  ASSIGN_OR_RETURN(const Trace own, SizedTrace(graph, runner));
+  ASSIGN_OR_RETURN(Model model,
+                   ModelOf(Pruned(WithoutWrites(graph, own)), runner, /*is_derived=*/true));
   for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
     if (model.trace.nodes[id].written.empty()) continue;
     return Invalid(Mention(model.graph.nodes[id]), " writes in place; write it out of place");
@@ -129,11 +133,11 @@ absl::StatusOr<Model> BackwardModel(const Node& node, const Trace& trace, Runner
 
 absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Rewrites& rewrites) {
   Graph graph = captured;
-  ASSIGN_OR_RETURN(Trace trace, runner.TraceGraph(graph));
+  ASSIGN_OR_RETURN(Trace trace, SizedTrace(graph, runner));
   const auto take = [&](std::optional<Graph> rewritten) {
     if (!rewritten) return absl::OkStatus();
     graph = *std::move(rewritten);
-    ASSIGN_OR_RETURN(trace, runner.TraceGraph(graph));
+    ASSIGN_OR_RETURN(trace, SizedTrace(graph, runner));
     return absl::OkStatus();
   };
   RETURN_IF_ERROR(take(RemoveWrites(graph, trace)));
@@ -147,12 +151,15 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace));
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
   model.precision = rewrites.precision;
+  if (captured.symbols.empty()) return model;
+  RETURN_IF_ERROR(CheckCounts(model.graph, captured.symbols));
+  model.symbols = std::make_shared<const Symbols>(captured.symbols);
   return model;
 }
 
-absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner) {
+absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner, bool is_derived) {
   Model model{.graph = std::move(graph)};
-  ASSIGN_OR_RETURN(model.trace, runner.TraceGraph(model.graph));
+  ASSIGN_OR_RETURN(model.trace, SizedTrace(model.graph, runner));
   model.is_pure = PureNodes(model.graph, model.trace);
   model.producers.resize(model.graph.value_names.size());
   model.readers.resize(model.graph.value_names.size());
@@ -162,6 +169,9 @@ absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner) {
   }
   for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
     RETURN_IF_ERROR(AddNodeFacts(model, id));
+  }
+  OrderDigits(model, is_derived);
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
     const Node& node = model.graph.nodes[id];
     if (!node.backward) continue;
     ASSIGN_OR_RETURN(Model backward, BackwardModel(node, model.trace, runner), Mention(node),

@@ -25,8 +25,9 @@ struct Rewrites {
 
 absl::StatusOr<Model> BuildModel(const Graph& graph, Runner& runner, const Rewrites& rewrites = {});
 
-// The same for a graph that is normalized already.
-absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner);
+// The same for a graph that is normalized already. `is_derived` says that its inputs are another
+// model's values, whose digits are in order.
+absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner, bool is_derived = false);
 
 }  // namespace meshplan
 

@@ -7,8 +7,8 @@ namespace meshplan {
 
 Call Model::CallOf(NodeId id) const {
   Call call{graph.nodes[id]};
-  for (ValueId operand : call.node.Operands()) call.operands.push_back(type(operand).shape);
-  for (ValueId output : call.node.outputs) call.outputs.push_back(type(output).shape);
+  for (ValueId operand : call.node.Operands()) call.operands.push_back(type(operand).dimensions());
+  for (ValueId output : call.node.outputs) call.outputs.push_back(type(output).dimensions());
   if (!call.outputs.empty()) call.dtype = type(call.node.outputs.front()).dtype;
   return call;
 }

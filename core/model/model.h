@@ -54,6 +54,7 @@ struct Model {
 
   std::optional<Precision> precision;  // The graph's parameters then have the dtypes of their use.
   std::optional<MicroBatch> part;
+  std::shared_ptr<const Symbols> symbols;  // Null if all batches have one size.
 
   int micro_batches() const { return part ? part->count : 1; }
 

@@ -52,11 +52,11 @@ void StateMetadata(Node& node, const Trace& trace) {
   if (node.op == "aten.type_as" || (node.op == "aten.to" && node.overload == "other")) {
     become("aten.to", "dtype", {result.dtype, "dtype"});
   } else if (node.op == "aten.expand_as") {
-    become("aten.expand", "", Arg("size", result.shape));
+    become("aten.expand", "", Arg("size", result.dimensions()));
   } else if (node.op == "aten.view_as") {
-    become("aten.view", "", Arg("size", result.shape));
+    become("aten.view", "", Arg("size", result.dimensions()));
   } else if (node.op == "aten.reshape_as") {
-    become("aten.reshape", "", Arg("shape", result.shape));
+    become("aten.reshape", "", Arg("shape", result.dimensions()));
   } else if (node.op == "aten.new_zeros" || node.op == "aten.new_ones" ||
              node.op == "aten.new_full" || node.op == "aten.new_empty") {
     if (node.op == "aten.new_empty") node.op = "aten.new_zeros";
@@ -76,7 +76,7 @@ void DropEmptyParts(Node& node, const Trace& trace) {
   const auto type = [&](const Argument& part) {
     return trace.values[std::get<Argument::Value>(part.data).id].type;
   };
-  std::erase_if(rest, [&](const Argument& part) { return type(part).shape == Shape{0}; });
+  std::erase_if(rest, [&](const Argument& part) { return type(part).dimensions() == Sizes{0}; });
   if (absl::c_any_of(rest,
                      [&](const Argument& part) { return type(part).dtype == result.dtype; })) {
     parts = std::move(rest);
@@ -137,7 +137,7 @@ Graph Pruned(Graph graph, std::vector<bool> required) {
   for (ValueId output : graph.outputs) needed[output] = true;
   required.resize(nodes.size());
   for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
-    required[id] = required[id] || UpdatesStatistics(nodes[id]) ||
+    required[id] = required[id] || HasEffect(nodes[id]) ||
                    absl::c_any_of(nodes[id].outputs, [&](ValueId v) { return needed[v]; });
     if (!required[id]) continue;
     for (ValueId operand : nodes[id].Operands()) needed[operand] = true;

@@ -24,7 +24,7 @@ namespace meshplan {
 // way.
 absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace);
 
-// Keeps the required nodes, those that update statistics, and what they and the outputs need. It
+// Keeps the required nodes, those with an effect, and what they and the outputs need. It
 // numbers the values anew.
 Graph Pruned(Graph graph, std::vector<bool> required = {});
 

@@ -14,7 +14,8 @@ namespace {
 
 class RowFinder {
  public:
-  explicit RowFinder(const Model& model) : model_(model) {
+  RowFinder(const Model& model, int64_t blocks) : model_(model) {
+    rows_.blocks = blocks;
     rows_.of_value.resize(model.graph.value_names.size());
     rows_.is_term.resize(model.graph.value_names.size());
     rows_.of_loops.resize(model.graph.nodes.size());
@@ -44,7 +45,7 @@ class RowFinder {
         const auto& [source, cut] = model_.part->inputs[input.value];
         if (cut) rows_.of_value[input.value] = {*cut};
       } else if (input.kind == InputKind::kUser && !shape.empty() && shape[0] > 1) {
-        if (shape[0] % rows_.count == 0) rows_.of_value[input.value] = {{0, 1}};
+        if (shape[0] % rows_.count == 0) rows_.of_value[input.value] = {{0, rows_.blocks}};
       }
     }
     if (rows_.count == 1) absl::c_fill(rows_.of_value, RowDigits());
@@ -72,7 +73,7 @@ class RowFinder {
       for (const auto& [dim, blocks] : rows_.of_value[value]) {
         int64_t before = 1;
         for (int factor : tensor[dim]) {
-          const int64_t after = before * rule.factors[factor].size;
+          const int64_t after = before * rule.factors[factor].size.bound();
           if (before <= blocks && blocks < after)
             Add(rows_.of_loops[id], {factor, blocks / before});
           before = after;
@@ -159,7 +160,7 @@ class RowFinder {
         is_term[node.outputs[i]] = is_term[node.Operands()[i]];
       }
       for (const auto& [factor, blocks] : rows_.of_loops[id]) {
-        const int64_t size = model_.rules[id].factors[factor].size;
+        const int64_t size = model_.rules[id].factors[factor].size.bound();
         parts = std::gcd(parts, size % blocks == 0 ? size / blocks : 1);
       }
     }
@@ -193,7 +194,32 @@ int64_t RowCount(const Graph& graph) {
   return std::ranges::max(sizes, {}, [&](int64_t size) { return votes[size]; });
 }
 
-Rows FindRows(const Model& model) { return RowFinder(model).Run(); }
+std::vector<ValueId> InputsWithRows(const Graph& graph) {
+  const int64_t count = RowCount(graph);
+  std::vector<ValueId> inputs;
+  for (const Input& input : graph.inputs) {
+    if (input.kind == InputKind::kUser && input.type.rank() > 0 && input.type.shape[0] == count) {
+      inputs.push_back(input.value);
+    }
+  }
+  return inputs;
+}
+
+Rows FindRows(const Model& model) {
+  Rows rows = RowFinder(model, 1).Run();
+  if (!rows.interaction || model.part) return rows;
+  // Only the blocks in which the model itself cuts its rows are worth trying.
+  const Rule& rule = model.rules[*rows.interaction];
+  for (const Split& loop : rows.of_loops[*rows.interaction]) {
+    const Rule::Factor& factor = rule.factors[loop.dim];
+    const int64_t blocks = factor.size.bound();
+    if (!factor.whole || factor.size.varies()) continue;
+    if (blocks >= rows.count || rows.count % blocks != 0) continue;
+    Rows within = RowFinder(model, blocks).Run();
+    if (!within.interaction) return within;
+  }
+  return rows;
+}
 
 RowDigits DigitsIn(const Rule& rule, const Rule::Tensor& tensor, const RowDigits& loops) {
   RowDigits digits;

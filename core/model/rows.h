@@ -21,6 +21,9 @@ using RowDigits = absl::InlinedVector<Split, 2>;
 // How the batch's rows, which are dimension 0 of the user inputs, pass through a model.
 struct Rows {
   int64_t count = 1;
+  // The inputs have so many blocks of rows, and a part of the batch takes its share of each. With
+  // chosen answers before rejected ones it is 2, so that pairs stay together.
+  int64_t blocks = 1;
   std::vector<RowDigits> of_value;  // By ValueId, for searched values.
   std::vector<RowDigits> of_loops;  // By NodeId, for searched nodes. A `dim` is a factor.
   std::vector<bool> is_term;        // By ValueId: it is the mean of what the batch's parts give.
@@ -38,6 +41,9 @@ struct Rows {
 // The number of rows in a batch: the most common first dimension of the user inputs, or of those
 // that may be padded if there are any. A size above 1 wins over 1, and then the earliest.
 int64_t RowCount(const Graph& graph);
+
+// The user inputs whose first dimension is those rows.
+std::vector<ValueId> InputsWithRows(const Graph& graph);
 
 Rows FindRows(const Model& model);
 

@@ -263,11 +263,12 @@ class WriteRemover {
     const TensorType& type = TypeOf(node.outputs.front());
     if (IsAmong(node, kFills)) {
       const Arg source = node.args.size() > 1 ? Arg(node.args[1]) : Arg(0);
+      const Sizes shape = type.dimensions();
       if (!std::holds_alternative<Value>(source.data)) {
-        return emitter.Op("full", {type.shape, source, {"dtype", type.dtype}});
+        return emitter.Op("full", {shape, source, {"dtype", type.dtype}}, shape);
       }
       return emitter.Op("_to_copy",
-                        {emitter.Op("expand", {source, type.shape}), {"dtype", type.dtype}});
+                        {emitter.Op("expand", {source, shape}, shape), {"dtype", type.dtype}});
     }
     const bool may_promote = absl::c_any_of(old_.nodes[id].Operands(), [&](ValueId operand) {
       return TypeOf(operand).dtype != type.dtype;
@@ -283,19 +284,20 @@ class WriteRemover {
     const ValueId base = *values_[view].base;
     Node node = ProducerOf(view);
     node.args = trace_.nodes[values_[view].producer].args;
-    if (IsAmong(node, kReshapes)) return emitter.Op("reshape", {elements, TypeOf(base).shape});
+    const Sizes shape = TypeOf(base).dimensions();
+    if (IsAmong(node, kReshapes)) return emitter.Op("reshape", {elements, shape}, shape);
     if (node.op == "aten.permute") {
       const Shape dims = Call{node}.Ints("dims");
       Shape inverse(dims.size());
       for (int i = 0; i < dims.size(); ++i) inverse[(dims[i] + dims.size()) % dims.size()] = i;
-      return emitter.Op("permute", {elements, inverse});
+      return emitter.Op("permute", {elements, inverse}, shape);
     }
     std::vector<Arg> args(node.args.begin(), node.args.end());
     args.front() = elements;
     if (IsAmong(node, kSwaps))
-      return emitter.Op(absl::StrCat(NameOf(node), ".", node.overload), args);
+      return emitter.Op(absl::StrCat(NameOf(node), ".", node.overload), args, shape);
     args.insert(args.begin(), Current(base));
-    return emitter.Op(absl::StrCat(NameOf(node), "_scatter"), args);
+    return emitter.Op(absl::StrCat(NameOf(node), "_scatter"), args, shape);
   }
 
   const Graph& old_;
@@ -345,7 +347,7 @@ std::vector<bool> PureNodes(const Graph& graph, const Trace& trace) {
   const auto is_written = [&](ValueId value) { return written[trace.values[value].storage]; };
   for (NodeId id = 0; const Node& node : graph.nodes) {
     const NodeTrace& facts = trace.nodes[id++];
-    pure.push_back(!facts.is_random && !UpdatesStatistics({.args = facts.args}) &&
+    pure.push_back(!facts.is_random && !HasEffect({.op = node.op, .args = facts.args}) &&
                    absl::c_none_of(node.outputs, is_written) &&
                    absl::c_none_of(node.Operands(), is_written));
   }

@@ -59,6 +59,9 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   if (options.micro_batches < 0) {
     return Invalid("micro_batches is ", options.micro_batches, ", but must be positive");
   }
+  for (const auto& [field, bound] : {std::pair{"batch", options.batch}, {"seq", options.seq}}) {
+    if (bound < 0) return Invalid(field, " is ", bound, ", but must be positive");
+  }
   if (options.layout) RETURN_IF_ERROR(ValidateLayout(*options.layout, options.cluster));
   if ((options.layout || options.target) && (!options.mesh.empty() || !options.pins.empty())) {
     return Invalid(options.layout ? "layout" : "target",

@@ -83,10 +83,12 @@ struct Segment {
   std::vector<NodeId> origins;  // For each node of the graph, the model's that it stands for.
 };
 
-// A user input, buffer or constant, which every device has whole.
+// A user input, buffer or constant.
 struct ProgramInput {
   std::string name;
-  Input input;
+  Input input;  // With its global type.
+  // Whole, or with its rows dealt out within each micro-batch, over ascending axes. Empty is whole.
+  Placement placement;
 };
 
 // A run of a program's segments that one mesh runs. No region crosses its borders, and one value
@@ -99,20 +101,26 @@ struct Stage {
   std::vector<int> shared_groups;
 };
 
+// How a dimension is dealt out to the micro-batches.
+struct RowSplit {
+  Split split;
+  Size size;  // Of the whole dimension.
+};
+
 // How a batch passes through the stages.
 struct Schedule {
   int micro_batches = 1;
   int meshes = 1;  // Stage i runs on mesh i modulo this number.
   // Of the inputs and the prologue's outputs, those that are cut into micro-batches.
-  std::map<std::string, Split> splits;
+  std::map<std::string, RowSplit> splits;
   std::vector<Actions> actions = {Numbered({{Action::kForward}, {Action::kBackward}})};  // By mesh.
   int64_t rows = 1;  // Of the whole batch.
 };
 
 struct ProgramOutput {
   std::string name, value;
-  std::optional<Split> rows;  // Without them, it is the mean over the micro-batches.
-  bool is_update = false;     // As in `OutputName`.
+  std::optional<RowSplit> rows;  // Without them, it is the mean over the micro-batches.
+  bool is_update = false;        // As in `OutputName`.
 };
 
 // What every rank runs in a training step: the prologue, and for each micro-batch its stages'
@@ -135,6 +143,7 @@ struct Program {
   std::string loss;
   std::vector<ProgramOutput> outputs;
   std::shared_ptr<const Program> evaluation;
+  std::shared_ptr<const Symbols> symbols;  // Null if all batches have one size.
   // By mesh, or empty: what a device still holds of earlier programs' weights and optimizer state.
   std::vector<int64_t> idle_bytes;
 

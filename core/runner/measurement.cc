@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/graph/key.h"
+#include "core/graph/resize.h"
 
 namespace meshplan {
 namespace {
@@ -58,6 +59,7 @@ Graph CallOf(Node node, absl::Span<const Input> operands) {
   node.rule.reset();
   node.seed_axes.reset();
   call.nodes.push_back(std::move(node));
+  DropSymbols(call);
   return call;
 }
 

@@ -72,12 +72,14 @@ ConversionStep MakeStep(const Placement& now, int axis, const AxisPlacement& nex
     deal_out(next, mesh[axis]);
     return split;
   };
-  ConversionStep step{{.axis = axis,
-                       .size = mesh[axis],
-                       .forward = kCollectives[kOfValue[last.kind]][kOfValue[next.kind]],
-                       .backward = kCollectives[kOfGradient[next.kind]][kOfGradient[last.kind]],
-                       .source = local(last),
-                       .target = local(next)}};
+  ConversionStep step{
+      .collective = {.axis = axis,
+                     .size = mesh[axis],
+                     .forward = kCollectives[kOfValue[last.kind]][kOfValue[next.kind]],
+                     .backward = kCollectives[kOfGradient[next.kind]][kOfGradient[last.kind]],
+                     .source = local(last),
+                     .target = local(next)},
+      .after = next};
   for (int other = 0; other < now.size(); ++other) {
     if (IsShard(now[other])) step.input_parts *= mesh[other];
     if (IsShard(other == axis ? next : now[other])) step.output_parts *= mesh[other];

@@ -15,6 +15,7 @@ struct ConversionStep {
   Collective collective;
   // The number of parts in which the tensor is before and after.
   int64_t input_parts = 1, output_parts = 1;
+  AxisPlacement after;  // On the collective's axis.
 };
 
 // The collectives that take a value from one placement to another, and its gradient back. Steps

@@ -25,13 +25,20 @@ class Emitter {
   // the first output. The others have the next ids.
   Value Op(std::string_view op, const std::vector<Arg>& args, int outputs = 1);
 
-  // The collectives from one placement to another.
+  // The same for an op whose one output has no operand's sizes.
+  Value Op(std::string_view op, const std::vector<Arg>& args, const Sizes& shape);
+
+  // The collectives from one placement to another. `global` is the value's type, which is needed
+  // only if a split dimension may differ between batches.
   Value Convert(Value value, const Placement& from, const Placement& to, const Mesh& mesh,
-                bool has_gradient = true);
+                bool has_gradient = true, const TensorType& global = {});
 
   Node& last() { return graph_.nodes.back(); }
 
  private:
+  Value AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,
+                       bool has_gradient, const TensorType& global);
+
   Graph& graph_;
   Node like_;
 };

@@ -61,13 +61,19 @@ Value Call::Tensor(std::string_view name) const { return *FindAs<Value>(node, na
 
 Shape Call::Ints(std::string_view name) const {
   Shape values;
-  if (const auto* value = FindAs<int64_t>(node, name)) values.push_back(*value);
-  if (const auto* list = FindAs<Argument::List>(node, name)) {
-    for (const Argument& item : *list) {
-      if (const auto* value = std::get_if<int64_t>(&item.data)) values.push_back(*value);
-    }
-  }
+  for (const Size& size : SizesIn(name)) values.push_back(size.bound());
   return values;
+}
+
+Sizes Call::SizesIn(std::string_view name) const {
+  Sizes sizes;
+  const auto add = [&](const Argument& arg) {
+    const auto* value = std::get_if<int64_t>(&arg.data);
+    if (value != nullptr) sizes.push_back(arg.size.varies() ? arg.size : *value);
+  };
+  if (const Argument* argument = node.Find(name)) add(*argument);
+  if (const auto* list = FindAs<Argument::List>(node, name)) std::ranges::for_each(*list, add);
+  return sizes;
 }
 
 int Call::Dim(std::string_view name) const {
@@ -90,9 +96,9 @@ void Rule::Lower(const Dimension& dimension, decltype(lower) function) {
   lower = function;
 }
 
-Rule::Dimension Rule::AddFactor(int64_t size, bool whole) {
+Rule::Dimension Rule::AddFactor(const Size& size, bool whole) {
   if (size == 1) return {};
-  factors.push_back({size, whole || size == 0});
+  factors.push_back({size, whole || size.bound() == 0});
   return {static_cast<int>(factors.size()) - 1};
 }
 
@@ -101,7 +107,7 @@ std::optional<Split> Rule::Locate(const Tensor& tensor, int factor) const {
     int64_t blocks = 1;
     for (int candidate : tensor[dim]) {
       if (candidate == factor) return Split{dim, blocks};
-      blocks *= factors[candidate].size;
+      blocks *= factors[candidate].size.bound();
     }
   }
   return std::nullopt;
@@ -127,8 +133,8 @@ std::string Rule::ToString() const {
 Rule WholeRule(const Call& call) {
   std::vector<Labels> labels;
   labels.reserve(call.operands.size() + call.outputs.size());
-  for (const Shape& shape : call.operands) labels.emplace_back(shape.size(), kWhole);
-  for (const Shape& shape : call.outputs) labels.emplace_back(shape.size(), kWhole);
+  for (const Sizes& shape : call.operands) labels.emplace_back(shape.size(), kWhole);
+  for (const Sizes& shape : call.outputs) labels.emplace_back(shape.size(), kWhole);
   return *LabeledRule(call, labels);
 }
 
@@ -138,7 +144,7 @@ std::optional<Rule> LabeledRule(const Call& call, const std::vector<Labels>& lab
   Rule rule;
   absl::flat_hash_map<int, Rule::Dimension> known;
   for (size_t t = 0; t < labels.size(); ++t) {
-    const Shape& shape = t < operands ? call.operands[t] : call.outputs[t - operands];
+    const Sizes& shape = t < operands ? call.operands[t] : call.outputs[t - operands];
     if (labels[t].size() != shape.size()) return std::nullopt;
     Rule::Tensor& tensor = (t < operands ? rule.operands : rule.outputs).emplace_back();
     for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -148,7 +154,10 @@ std::optional<Rule> LabeledRule(const Call& call, const std::vector<Labels>& lab
       }
       Rule::Dimension& factor = known[labels[t][dim]];
       if (factor.empty()) factor = rule.AddFactor(shape[dim]);
-      if (rule.factors[factor.front()].size != shape[dim]) return std::nullopt;
+      Rule::Factor& known_factor = rule.factors[factor.front()];
+      if (known_factor.size.bound() != shape[dim].bound()) return std::nullopt;
+      // Two symbols that are always equal would still be dealt out in two ways.
+      known_factor.whole |= known_factor.size != shape[dim];
       tensor.push_back(factor);
     }
   }
@@ -181,9 +190,12 @@ absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern) {
   }
   std::optional<Rule> rule = Einsum(call, pattern);
   if (!rule) {
-    const auto shapes = [](const std::vector<Shape>& all) {
-      return absl::StrJoin(all, ", ", [](std::string* out, const Shape& shape) {
-        absl::StrAppend(out, "[", absl::StrJoin(shape, ", "), "]");
+    const auto shapes = [](const std::vector<Sizes>& all) {
+      return absl::StrJoin(all, ", ", [](std::string* out, const Sizes& shape) {
+        const auto bound = [](std::string* text, const Size& x) {
+          absl::StrAppend(text, x.bound());
+        };
+        absl::StrAppend(out, "[", absl::StrJoin(shape, ", ", bound), "]");
       });
     };
     return Invalid("does not fit the shapes ", shapes(call.operands), " -> ", shapes(call.outputs));

@@ -21,8 +21,8 @@ namespace meshplan {
 // A node with bound arguments, and the shapes of its tensors.
 struct Call {
   const Node& node;
-  std::vector<Shape> operands;  // In the order of Node::Operands.
-  std::vector<Shape> outputs;
+  std::vector<Sizes> operands;  // In the order of Node::Operands.
+  std::vector<Sizes> outputs;
   DType dtype;  // Of the first output.
 
   int rank() const { return static_cast<int>(operands.front().size()); }  // Of the first operand.
@@ -33,6 +33,7 @@ struct Call {
   bool Bool(std::string_view name) const;
   double Real(std::string_view name) const;
   Shape Ints(std::string_view name) const;
+  Sizes SizesIn(std::string_view name) const;  // The same with their symbols.
   Value Tensor(std::string_view name) const;
   int Dim(std::string_view name) const;  // A dimension of the first operand, never negative.
 };
@@ -58,7 +59,7 @@ struct Parts {
 //   softmax:  a B -> a B             A capital is a factor that stays whole.
 struct Rule {
   struct Factor {
-    int64_t size = 1;
+    Size size;
     bool whole = false;
     bool lowered = false;  // It splits only into runs, and then the op runs as `lower` says.
 
@@ -76,8 +77,11 @@ struct Rule {
   bool averages = false;
   // Its outputs are its first operands, so one that lacks a factor is whole and no partial sum.
   bool returns_operands = false;
+  // Dimension 0 of its output is a count: it has only some elements of each of its factors' loops.
+  bool selects = false;
+
   // Rewrites a node whose arguments state sizes, given the local shape of its first output.
-  std::function<void(Node&, const Shape&)> localize;
+  std::function<void(Node&, const Sizes&)> localize;
   // Emits what one device runs in place of the node, whose one output it returns. The call is
   // local.
   Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
@@ -86,7 +90,7 @@ struct Rule {
   void Lower(const Dimension& dimension, decltype(lower) function);
 
   // A dimension that is one new factor.
-  Dimension AddFactor(int64_t size, bool whole = false);
+  Dimension AddFactor(const Size& size, bool whole = false);
 
   // The dimension that has `factor`, with as many blocks as the factors before it make.
   std::optional<Split> Locate(const Tensor& tensor, int factor) const;

@@ -89,7 +89,8 @@ void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placem
     const Split& split = placement[axis].split;
     int64_t before = 1;
     for (int factor : tensor[split.dim]) {
-      const auto [size, whole, lowered] = rule.factors[factor];
+      const auto& [extent, whole, lowered] = rule.factors[factor];
+      const int64_t size = extent.bound();
       const Split loop{factor, split.blocks / before};
       const auto is_in_the_way = [&](int other) {
         return other == axis || !AreDisjoint(loops[other].split, mesh[other], loop, mesh[axis]);
@@ -104,6 +105,14 @@ void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placem
   }
 }
 
+Placement LoopsOfOperands(const Rule& rule, absl::Span<const Placement> operands,
+                          const Mesh& mesh) {
+  Placement loops(mesh.size());
+  for (size_t i = 0; i < operands.size(); ++i)
+    Adopt(rule, rule.operands[i], operands[i], mesh, loops);
+  return loops;
+}
+
 }  // namespace
 
 std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> blocks,
@@ -111,7 +120,7 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   Shape sizes;
   for (const Rule::Factor& factor : rule.factors) {
     if (factor.lowered) blocks[sizes.size()] = {1};
-    sizes.push_back(factor.whole ? 1 : factor.size);
+    sizes.push_back(factor.whole ? 1 : factor.size.bound());
   }
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
@@ -120,18 +129,15 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   return strategies;
 }
 
-Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh) {
-  Placement loops(mesh.size());
-  Adopt(rule, rule.outputs[output], wanted, mesh, loops);
-  return FromLoops(rule, loops);
-}
-
 Strategy StrategyFollowing(const Rule& rule, absl::Span<const Placement> operands,
                            const Mesh& mesh) {
-  Placement loops(mesh.size());
-  for (size_t i = 0; i < operands.size(); ++i) {
-    Adopt(rule, rule.operands[i], operands[i], mesh, loops);
-  }
+  return FromLoops(rule, LoopsOfOperands(rule, operands, mesh));
+}
+
+Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh,
+                     absl::Span<const Placement> operands) {
+  Placement loops = LoopsOfOperands(rule, operands, mesh);
+  Adopt(rule, rule.outputs[output], wanted, mesh, loops);
   return FromLoops(rule, loops);
 }
 

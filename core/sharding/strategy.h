@@ -33,13 +33,14 @@ struct Strategy {
 std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> blocks,
                                  const Mesh& mesh, bool pass_partial_gradients);
 
-// The strategy that makes one output with as many of the splits of `wanted` as the rule allows
-// without its lowering.
-Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh);
-
-// The same for the splits that the operands already have. Earlier operands have their way first.
+// The strategy that keeps as many of the splits of its `operands` as the rule allows without its
+// lowering. Earlier operands have their way first.
 Strategy StrategyFollowing(const Rule& rule, absl::Span<const Placement> operands,
                            const Mesh& mesh);
+
+// The same for the splits that are `wanted` of one output, on the axes that the operands have left.
+Strategy StrategyFor(const Rule& rule, int output, const Placement& wanted, const Mesh& mesh,
+                     absl::Span<const Placement> operands = {});
 
 // All placements of a tensor but partial ones. The first is replicated. `blocks` has an entry for
 // each dimension.

@@ -47,6 +47,7 @@ requirements:
     - protobuf 7.35.*
     - pyyaml
     - rich
+    - sympy
     - tenacity
 
 tests:

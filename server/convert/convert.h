@@ -4,6 +4,8 @@
 #ifndef MESHPLAN_SERVER_CONVERT_CONVERT_H_
 #define MESHPLAN_SERVER_CONVERT_CONVERT_H_
 
+#include <array>
+
 #include "absl/status/statusor.h"
 #include "core/graph/graph.h"
 #include "core/graph/validate.h"
@@ -17,7 +19,11 @@
 namespace meshplan {
 
 // Of graphs, programs and plans.
-inline constexpr int kFormatVersion = 2;
+inline constexpr int kFormatVersion = 3;
+
+// In the order of Argument::MemoryFormat.
+inline constexpr std::array<std::string_view, 4> kMemoryFormats = {
+    "contiguous_format", "preserve_format", "channels_last", "channels_last_3d"};
 
 // A request's graph, so without collectives and seeding.
 absl::StatusOr<Graph> FromProto(const v1::Graph& proto, const GraphLimits& limits);
@@ -39,7 +45,10 @@ worker::Measurement ToProto(const Measurement& measurement);  // Without its cal
 
 // The parts that several messages have.
 v1::TensorType ToProto(const TensorType& type);
-v1::Input ToProto(const Input& input, const std::string& name);
+// These add the sizes that they name to `symbols`.
+v1::Input ToProto(const Input& input, const std::string& name, Symbols& symbols);
+v1::Graph ToProto(const Graph& graph, Symbols& symbols);  // Without a list of sizes of its own.
+v1::Size ToProto(const Symbol& symbol);
 v1::FixedArgument ToProto(const FixedArgument& argument);
 absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name);
 v1::Split ToProto(const Split& split);
@@ -51,6 +60,7 @@ constexpr ProtoEnum EnumToProto(Enum value) {
   return static_cast<ProtoEnum>(static_cast<int>(value) + 1);
 }
 static_assert(EnumToProto<v1::CollectiveKind>(CollectiveKind::kAllToAll) == v1::CollectiveKind_MAX);
+static_assert(EnumToProto<v1::SizeOp>(Symbol::kParts) == v1::SizeOp_MAX);
 static_assert(EnumToProto<v1::InputKind>(InputKind::kConstant) == v1::InputKind_MAX);
 static_assert(EnumToProto<v1::KeepMode>(KeepMode::kSome) == v1::KeepMode_MAX);
 static_assert(EnumToProto<v1::Origin>(Origin::kMeasured) == v1::Origin_MAX);

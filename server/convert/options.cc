@@ -271,6 +271,8 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
                                                  std::optional(options.optimizer)));
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
+  options.batch = proto.batch();
+  options.seq = proto.seq();
   if (!proto.schedule().empty()) {
     ASSIGN_OR_RETURN(const PipelineSchedule* const schedule, FindSchedule(proto.schedule()));
     options.schedule = schedule->name;
@@ -307,6 +309,8 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   proto.set_optimizer(kOptimizers[static_cast<int>(options.optimizer)]);
   proto.set_micro_batches(options.micro_batches);
   proto.set_per_micro_batch(options.per_micro_batch);
+  proto.set_batch(options.batch);
+  proto.set_seq(options.seq);
   proto.set_schedule(options.schedule);
   if (options.residence) WriteResidence(*options.residence, *proto.mutable_residence());
   if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());

@@ -153,6 +153,8 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   if (plan.layout) *proto.mutable_layout() = ToProto(*plan.layout);
   proto.set_target(request.target());
   proto.set_per_micro_batch(options.per_micro_batch);
+  proto.set_batch(options.batch);
+  proto.set_seq(options.seq);
   proto.set_over_budget(plan.peak.total() > plan.memory_budget);
   if (plan.free_step_seconds) proto.set_free_step_seconds(*plan.free_step_seconds);
   if (plan.advice) WriteAdvice(*plan.advice, *proto.mutable_advice());

@@ -4,8 +4,14 @@
 namespace meshplan {
 namespace {
 
-void WriteParameter(const Parameter& parameter, v1::Parameter& proto) {
-  *proto.mutable_input() = ToProto(parameter.input, parameter.name);
+v1::Split WriteRows(const RowSplit& rows, Symbols& symbols) {
+  v1::Split proto = ToProto(rows.split);
+  if (rows.size.varies()) proto.set_size(Intern(rows.size, symbols));
+  return proto;
+}
+
+void WriteParameter(const Parameter& parameter, Symbols& symbols, v1::Parameter& proto) {
+  *proto.mutable_input() = ToProto(parameter.input, parameter.name, symbols);
   for (const AxisPlacement& axis : parameter.placement) {
     v1::AxisPlacement& value = *proto.add_placement();
     v1::AxisPlacement& gradient = *proto.add_gradient_placement();
@@ -64,11 +70,12 @@ void WriteStage(const Program& program, const Stage& stage, v1::Stage& proto) {
   }
 }
 
-void WriteSchedule(const Schedule& schedule, v1::Schedule& proto) {
+void WriteSchedule(const Schedule& schedule, Symbols& symbols, v1::Schedule& proto) {
   const auto& [micro_batches, meshes, splits, actions, rows] = schedule;
   proto.set_micro_batches(micro_batches);
   proto.set_meshes(meshes);
-  for (const auto& [name, split] : splits) (*proto.mutable_splits())[name] = ToProto(split);
+  for (const auto& [name, split] : splits)
+    (*proto.mutable_splits())[name] = WriteRows(split, symbols);
   for (const Actions& of_mesh : actions) {
     v1::ActionList& list = *proto.add_actions();
     for (const Action& action : of_mesh) {
@@ -85,30 +92,36 @@ void WriteSchedule(const Schedule& schedule, v1::Schedule& proto) {
 
 v1::Program ToProto(const Program& program) {
   v1::Program proto;
+  Symbols symbols = program.symbols ? *program.symbols : Symbols();
   proto.set_format_version(kFormatVersion);
   for (int index = 0; index < program.mesh.size(); ++index) {
     v1::MeshAxis& axis = *proto.mutable_mesh()->add_axes();
     axis.set_name(absl::StrCat("axis", index));
     axis.set_size(program.mesh[index]);
   }
-  for (const auto& [name, input] : program.inputs) *proto.add_inputs() = ToProto(input, name);
+  for (const auto& [name, input, placement] : program.inputs) {
+    v1::Input& added = *proto.add_inputs() = ToProto(input, name, symbols);
+    Assign(AxesOf(placement, AxisPlacement::kShard), added.mutable_row_axes());
+  }
   for (const FixedArgument& fixed : program.fixed_arguments) {
     *proto.add_fixed_arguments() = ToProto(fixed);
   }
-  for (const Parameter& each : program.parameters) WriteParameter(each, *proto.add_parameters());
+  for (const Parameter& each : program.parameters)
+    WriteParameter(each, symbols, *proto.add_parameters());
   for (const ParameterGroup& group : program.groups) WriteGroup(group, *proto.add_groups());
-  for (const Graph& graph : program.graphs) *proto.add_graphs() = ToProto(graph);
+  for (const Graph& graph : program.graphs) *proto.add_graphs() = ToProto(graph, symbols);
   WriteSegment(program.prologue, *proto.mutable_prologue());
   for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
-  WriteSchedule(program.schedule, *proto.mutable_schedule());
+  WriteSchedule(program.schedule, symbols, *proto.mutable_schedule());
   proto.set_loss(program.loss);
   for (const auto& [name, value, rows, is_update] : program.outputs) {
     v1::Output& output = *proto.add_outputs();
     output.set_name(name);
     output.set_value(value);
     output.set_is_update(is_update);
-    if (rows) *output.mutable_rows() = ToProto(*rows);
+    if (rows) *output.mutable_rows() = WriteRows(*rows, symbols);
   }
+  for (const Symbol& symbol : symbols) *proto.add_sizes() = ToProto(symbol);
   if (program.evaluation) {
     *proto.mutable_evaluation() =
         program.evaluation->stages.empty() ? v1::Program() : ToProto(*program.evaluation);

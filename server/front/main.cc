@@ -22,18 +22,18 @@ namespace meshplan {
 namespace {
 
 // The value of a flag that takes a unit, as in --worker_memory=8GiB.
-struct Size {
+struct ByteSize {
   int64_t bytes;
 };
 
-bool AbslParseFlag(std::string_view text, Size* size, std::string* error) {
+bool AbslParseFlag(std::string_view text, ByteSize* size, std::string* error) {
   const absl::StatusOr<int64_t> bytes = ParseBytes(text);
   *error = bytes.status().message();
   size->bytes = bytes.value_or(0);
   return bytes.ok();
 }
 
-std::string AbslUnparseFlag(Size size) {
+std::string AbslUnparseFlag(ByteSize size) {
   if (size.bytes % (1 << 30) == 0) return absl::StrCat(size.bytes >> 30, "GiB");
   if (size.bytes % (1 << 20) == 0) return absl::StrCat(size.bytes >> 20, "MiB");
   return absl::StrCat(size.bytes);
@@ -44,7 +44,7 @@ const ServerOptions kDefaults;
 }  // namespace
 }  // namespace meshplan
 
-using meshplan::kDefaults, meshplan::Size;
+using meshplan::kDefaults, meshplan::ByteSize;
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "HOST:PORT or unix:PATH. Port 0 is a free one.");
 ABSL_FLAG(std::string, tls_cert, "", "For TLS: this server's certificate, in PEM.");
@@ -63,7 +63,7 @@ ABSL_FLAG(absl::LogSeverity, log_level, absl::LogSeverity::kWarning,
           "info, which logs each call and job, warning or error.");
 
 ABSL_FLAG(std::string, store, "", "A SQLite file or a PostgreSQL URL. Left out, it is in memory.");
-ABSL_FLAG(Size, max_store_size, {kDefaults.store.max_bytes},
+ABSL_FLAG(ByteSize, max_store_size, {kDefaults.store.max_bytes},
           "Past it, the least recently used go.");
 ABSL_FLAG(absl::Duration, operation_retention, kDefaults.store.operation_retention,
           "How long an operation is kept after its end.");
@@ -73,7 +73,7 @@ ABSL_FLAG(absl::Duration, quarantine, kDefaults.store.quarantine,
           "How long a graph that has crashed two workers is refused.");
 
 ABSL_FLAG(int, workers, kDefaults.fleet.processes, "The number of worker processes.");
-ABSL_FLAG(Size, worker_memory, {kDefaults.fleet.process.memory_bytes},
+ABSL_FLAG(ByteSize, worker_memory, {kDefaults.fleet.process.memory_bytes},
           "The memory limit of each worker.");
 ABSL_FLAG(absl::Duration, worker_overrun, kDefaults.fleet.overrun,
           "How long a job may run past its time limit before its worker is killed.");
@@ -91,12 +91,13 @@ ABSL_FLAG(absl::Duration, time_limit, kDefaults.requests.default_time_limit,
 
 ABSL_FLAG(absl::Duration, max_time_limit, kDefaults.requests.max_time_limit,
           "The longest time limit.");
-ABSL_FLAG(Size, max_request_size, {64 << 20}, "The largest request.");
-ABSL_FLAG(Size, max_response_size, {256 << 20}, "The largest response.");
-ABSL_FLAG(Size, max_backlog_size, {kDefaults.max_backlog_bytes},
+ABSL_FLAG(ByteSize, max_request_size, {64 << 20}, "The largest request.");
+ABSL_FLAG(ByteSize, max_response_size, {256 << 20}, "The largest response.");
+ABSL_FLAG(ByteSize, max_backlog_size, {kDefaults.max_backlog_bytes},
           "The most memory that unread requests hold.");
 ABSL_FLAG(int, max_queue_jobs, kDefaults.queue.jobs, "The most jobs that wait for a worker.");
-ABSL_FLAG(Size, max_queue_size, {kDefaults.queue.bytes}, "The most memory that waiting jobs hold.");
+ABSL_FLAG(ByteSize, max_queue_size, {kDefaults.queue.bytes},
+          "The most memory that waiting jobs hold.");
 ABSL_FLAG(int, max_tenant_jobs, kDefaults.queue.jobs_per_tenant,
           "The most waiting jobs of a tenant.");
 ABSL_FLAG(double, max_job_rate, kDefaults.queue.jobs_per_second,
@@ -119,7 +120,7 @@ namespace {
 
 using absl::GetFlag;
 
-int MessageBytes(Size size) {
+int MessageBytes(ByteSize size) {
   return static_cast<int>(std::min<int64_t>(size.bytes, std::numeric_limits<int>::max()));
 }
 

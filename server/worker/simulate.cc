@@ -12,6 +12,7 @@
 
 #include "core/base/status.h"
 #include "core/cluster/parse.h"
+#include "core/graph/resize.h"
 #include "core/meta_info/analyze.h"
 #include "core/plan/infeasible.h"
 #include "core/planner/cost/calibrate.h"
@@ -69,8 +70,9 @@ absl::Status RunAnalyze(const worker::Job& job, worker::Result& result) {
 absl::Status RunPlan(const worker::Job& job, worker::Result& result,
                      absl::FunctionRef<void(v1::Progress)> report) {
   const v1::PlanRequest& request = job.plan();
-  ASSIGN_OR_RETURN(const Graph graph, FromProto(request.graph(), GraphLimits::None()));
+  ASSIGN_OR_RETURN(Graph graph, FromProto(request.graph(), GraphLimits::None()));
   ASSIGN_OR_RETURN(PlanOptions options, FromProto(request));
+  ASSIGN_OR_RETURN(graph, Resized(std::move(graph), options.batch, options.seq));
   options.threads = SearchThreads();
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
@@ -96,7 +98,7 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   }
   RETURN_IF_ERROR(plan.status());
   v1::Plan& proto = *result.mutable_plan() = ToProto(*plan, options);
-  *proto.mutable_graph() = request.graph();
+  *proto.mutable_graph() = options.batch > 0 || options.seq > 0 ? ToProto(graph) : request.graph();
   Assign(MeasuredOn(job), proto.mutable_measured_on());
   result.set_cut_short(plan->cut_short);
   if (request.measure()) AskToMeasure(plan->unmeasured, result);

@@ -13,6 +13,7 @@ NAMES = [
     "startup",
     "step",
     "variants",
+    "sizes",
     "fitting",
     "service",
     "efficiencies",

@@ -361,7 +361,7 @@ def skips_by_chance(_, x):
 
 
 def selects(_, x):
-    return x[x > 0].sum()  # Here.
+    return x.unique().sum()  # Here.
 
 
 def reads_a_large_global(_, x, large=torch.ones(1 << 20)):  # noqa: B008

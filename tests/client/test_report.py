@@ -213,7 +213,7 @@ def test_a_summary_and_a_plan_of_an_earlier_version_are_shown(files, capsys):
         ("missing.pb", "No such file"),
         ("{graph}", "holds a graph, not a plan"),
         ("0123abcd", "give --server"),
-        ("{kept} --curve", "--model"),
+        ("{kept} --lengths 8,16", "Capture the model with `pad`"),
         ("{kept} -o {kept}", "would replace the plan"),
         ("{kept} -o missing/report.html", "existing folder"),
         ("{kept} {kept} {kept}", "unrecognized"),

@@ -60,6 +60,7 @@ v1::Program AllStrategies(const v1::PlanRequest& request) {
   }
   for (const std::string& warning : MissingRuleWarnings(*model)) std::cerr << warning << '\n';
   Program program{.mesh = mesh, .graphs = {model->graph}, .stages = {{}}};
+  program.symbols = model->symbols;
   for (const auto& [op, maker] : AllRules()) program.fixed_arguments.push_back({std::string(op)});
   std::set<std::string> seen;
   for (NodeId id = 0; id < model->graph.nodes.size(); ++id) {

@@ -133,6 +133,7 @@ def indexing(x, index):
         a.take(index(128, 4, 4)),
         F.one_hot(index(3, 4, 4), 3),
     )
+    yield from (a[index(2, 4, 8) > 0], (index(2, 4, 4) > 0).nonzero(), torch.cat([a, a * 2])[4:])
     yield torch.bucketize(a, torch.arange(3.0))
     yield from (F.embedding(index(8, 4, 8), x(8, 4), padding) for padding in (None, 5))
 
@@ -213,6 +214,11 @@ def attention(x, index):
         attend(q[:, :, :4], k, v, is_causal=True),
     )
     yield from (attend(q, few, few * 2, is_causal=c, enable_gqa=True) for c in (False, True))
+    first = index(4, 4, 8).int()
+    runs = first, first + index(5, 1, 8).int(), index(4, 4, 8) > 0
+    yield torch.ops.meshplan.masked_attention(q, few, few * 2, *runs, None, None, False, 0, 0)[0]
+    groups = index(3, 1, 8), index(3, 4, 8)
+    yield torch.ops.meshplan.masked_attention(q, k, v, *runs[:2], *groups, 0.3, True, 0, 0)[0]
 
 
 def reductions(x, index):

@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 import meshplan
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Shares
+from meshplan._formats.sizes import arguments_of
 from meshplan._runtime.parameters.matching import literal
 from meshplan._runtime.program.graphs import Call, build_graph
 from meshplan._runtime.program.randomness import Randomness
@@ -55,48 +57,85 @@ def strategies(mesh):
     return program_pb2.Program.FromString(done.stdout)
 
 
-def run(graph, values, mesh):
-    """Its outputs, its inputs' gradients, and its inputs as it left them."""
-    inputs = [
-        values[x.name].detach().clone().requires_grad_(values[x.name].requires_grad)
-        for x in graph.inputs
-    ]
-    outputs = build_graph(graph, (), mesh, ())(Call(Randomness(mesh, ())), *inputs)
-    roots = [y for y in outputs if y.requires_grad]
-    torch.manual_seed(0)
-    torch.autograd.backward(roots, [torch.randn(y.shape, dtype=y.dtype) for y in roots])
-    return outputs, [x.grad for x in inputs], inputs
+class Run:
+    """The whole graph on one rank, with every value that it computes."""
+
+    def __init__(self, program):
+        self.mesh, self.whole = Mesh(program, torch.device("cpu")), program.graphs[0]
+        self.shares = Shares(program.sizes, {}, self.mesh, 1)
+        values = dict(Samples().named_parameters())
+        values |= {x.name: literal(x) for x in self.whole.inputs if x.name not in values}
+        names = [name for node in self.whole.nodes for name in node.outputs or [node.name]]
+        graph = graph_pb2.Graph(inputs=self.whole.inputs, nodes=self.whole.nodes, outputs=names)
+        torch.manual_seed(0)
+        results = self._call(graph, [values[x.name] for x in graph.inputs])
+        self.values = values | dict(zip(names, results, strict=True))
+
+    def plain(self, strategy):
+        """The node of which a graph is a strategy, as a graph."""
+        node = self.whole.nodes[int(strategy.fixed_arguments[0].argument)]
+        outputs = node.outputs or [node.name]
+        return graph_pb2.Graph(inputs=strategy.inputs, nodes=[node], outputs=outputs)
+
+    def results(self, graph, values):
+        """Its outputs, its inputs' gradients, and its inputs as it left them."""
+        given = (values[x.name] for x in graph.inputs)
+        inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in given]
+        outputs = self._call(graph, inputs)
+        roots = [y for y in outputs if y.requires_grad]
+        torch.manual_seed(0)
+        torch.autograd.backward(roots, [torch.randn(y.shape, dtype=y.dtype) for y in roots])
+        return outputs, [x.grad for x in inputs], inputs
+
+    def _call(self, graph, inputs):
+        call = Call(Randomness(self.mesh, ()), self.shares)
+        return build_graph(graph, (), self.mesh, ())(call, *inputs)
 
 
 def wrong_strategies(program):
-    mesh, (whole, *graphs) = Mesh(program, torch.device("cpu")), program.graphs
-    values = dict(Samples().named_parameters())
-    values |= {x.name: literal(x) for x in whole.inputs if x.name not in values}
-    names = [name for node in whole.nodes for name in node.outputs or [node.name]]
-    everything = graph_pb2.Graph(inputs=whole.inputs, nodes=whole.nodes, outputs=names)
-    torch.manual_seed(0)
-    results = build_graph(everything, (), mesh, ())(
-        Call(Randomness(mesh, ())), *(values[x.name] for x in whole.inputs)
-    )
-    values |= zip(names, results, strict=True)
-
-    wrong = []
-    for graph in graphs:
-        (label,) = graph.fixed_arguments
-        node = whole.nodes[int(label.argument)]
-        plain = graph_pb2.Graph(
-            inputs=graph.inputs, nodes=[node], outputs=node.outputs or [node.name]
-        )
+    run, wrong = Run(program), []
+    for graph in program.graphs[1:]:
+        plain = run.plain(graph)
+        op = plain.nodes[0].op
         # Random numbers have tests of their own, so here only their shapes count.
         is_random = any(each.HasField("seeding") for each in graph.nodes)
-        found, expected = run(graph, values, mesh), run(plain, values, mesh)
-        if is_random or node.op == "aten.empty_like":
+        found, expected = run.results(graph, run.values), run.results(plain, run.values)
+        if is_random or op == "aten.empty_like":
             found, expected = found[0][0].shape, expected[0][0].shape
         try:
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
         except AssertionError as error:
-            wrong.append(f"{node.op}, {label.value}: {error}")
+            wrong.append(f"{op}, {graph.fixed_arguments[0].value}: {error}")
     return wrong
+
+
+def wrong_without_rows(program):
+    """Of the strategies that split dimension 0 of the first operand, and run the node as it is."""
+    run, wrong, count = Run(program), [], 0
+    for graph in program.graphs[1:]:
+        plain, specs = run.plain(graph), graph.fixed_arguments[0].value.split(" with ")[1:]
+        node, *others = (x for x in graph.nodes if x.op != "meshplan.collective")
+        numbers = [[x for x in arguments_of(n) if not x.value] for n in (node, plain.nodes[0])]
+        if others or numbers[0] != numbers[1] or not "".join(specs).startswith("S0"):
+            continue
+        values, names = (
+            dict(run.values),
+            (x for a in plain.nodes[0].args for x in (a, *a.list.items)),
+        )
+        for name, spec in zip(
+            (x.value for x in names if x.value), specs[0].split(" "), strict=True
+        ):
+            if "S0" in spec:
+                values[name] = values[name].narrow(spec.index("S0"), 0, 0)
+        plain.inputs[0].type.sizes.append(0)  # As in a program for batches of any size.
+        count += 1
+        try:
+            gradients = run.results(plain, values)[1], run.results(plain, run.values)[1]
+            assert len({tuple(x is None for x in each) for each in gradients}) == 1, "a gradient"
+            assert all(x is None or x.isfinite().all() for x in gradients[0]), "NaN"
+        except (AssertionError, RuntimeError, IndexError, ValueError) as error:
+            wrong.append(f"{node.op}, {specs[0]}: {error}")
+    return wrong, count
 
 
 def test_every_rule_has_a_sample():
@@ -112,3 +151,8 @@ def test_every_strategy_equals_the_whole_op(mesh):
     print(f"{len(program.graphs) - 1} strategies of {len(program.fixed_arguments)} rules")
     for wrong in ranks.on_gloo(math.prod(mesh), wrong_strategies, program):
         assert not wrong, "\n".join(wrong)
+
+
+def test_a_rank_without_rows_runs_every_op_and_gives_every_gradient():
+    wrong, count = ranks.on_fake_rank(2, 1, wrong_without_rows, strategies((2,)))
+    assert count > 200 and not wrong, "\n".join(wrong)

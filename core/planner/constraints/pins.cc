@@ -119,7 +119,7 @@ bool PinQueries(const Pin& pin, const Spec& spec, const Model& model, Pins& pins
   bool matched = false;
   for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
     const Node& node = model.graph.nodes[id];
-    if (node.op != "aten.scaled_dot_product_attention" || !Matches(pin.pattern, node.module_path) ||
+    if (!IsAttention(node) || !Matches(pin.pattern, node.module_path) ||
         model.type(node.outputs.front()).rank() != spec.rank)
       continue;
     pins.queries[id] = spec;

@@ -134,7 +134,8 @@ absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& lay
 void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
   plan.tokens = TokensOf(whole_.model);
   plan.seconds_at_peak = SecondsAtPeak(whole_.model, options_->cluster.device);
-  plan.data_axes = DataAxes(part, layout);
+  // A rank's run of rows would have only half of each pair.
+  if (whole_.rows.blocks == 1) plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);
   if (!micro_batching_.why.empty()) plan.warnings.push_back(micro_batching_.why);
   if (whole().rows.router && part.model.part && !options_->per_micro_batch) {

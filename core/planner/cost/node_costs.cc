@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "core/graph/key.h"
+#include "core/graph/resize.h"
 #include "core/lowering/local_graph.h"
 #include "core/sharding/conversion.h"
 
@@ -21,6 +22,7 @@ std::optional<NodeCost> NodeCostCache::OfNode(NodeId id, const Strategy& strateg
     key.Add(model_.input(operand) != nullptr);
   Graph graph = LocalGraph::OfNode(model_, id, strategy, timing_.mesh());
   for (Node& node : graph.nodes) node.seed_axes.reset();
+  if (model_.symbols) DropSymbols(graph);
 
   const auto [found, is_new] = nodes_.try_emplace(key.Add(graph).bytes());
   if (is_new) {

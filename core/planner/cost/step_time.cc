@@ -188,7 +188,7 @@ class HostTimer {
   // `busy` has all that the device does in the step. Call it once.
   Clocks Step(const TimeByKind& busy, Optimizer optimizer) {
     const int count = program_.schedule.micro_batches;
-    const double prologue = timing_.KernelSeconds(replay_.prologue.forward);
+    const double prologue = timing_.Seconds(replay_.prologue.forward);
     const double each = (busy.total() - prologue - busy.optimizer_seconds) / count;
     Clocks step = Run(HostWorkOf(replay_.prologue.forward), prologue, 1);
     step = step.Then(MicroBatches({true, count == 1}, 1, each));
@@ -295,6 +295,7 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
 
   TimeByKind common{
       .compute_seconds = timing.KernelSeconds(replay.prologue.forward),
+      .collective_seconds = timing.TransferSeconds(replay.prologue.forward),
       .offload_seconds =
           micro_batches * timing.OffloadSeconds(replay.offloaded_storages, replay.offloaded_bytes)};
   std::vector<HostWork> hosts;

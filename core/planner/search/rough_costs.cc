@@ -147,7 +147,8 @@ void RoughCostModel::Consider(bool splits_weights, double in_flight, int64_t bud
       cost.Add(CostOfParameter(use, {Placement(mesh.size()), storage}, false, 1,
                                workload_.options().optimizer, timing));
     }
-    const double fixed = input_bytes_ + own_segments * (cost.resident + cost.kept) + cost.working +
+    const double fixed = input_bytes_ / DevicesOf(mesh) +
+                         own_segments * (cost.resident + cost.kept) + cost.working +
                          most_saved_bytes_ / parts;
     const double least =
         std::max(fixed + least_kept, own_segments * (cost.resident + cost.gradient + cost.update));

@@ -74,6 +74,10 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
       return "interleaved stages cannot share weights, except the first and the last";
     }
   }
+  const auto counts = [&](NodeId id) { return model.graph.nodes[id].op == kCountOp; };
+  if (absl::c_any_of(model.partition.searched_nodes, counts)) {
+    return "a size depends on its parameters, and other stages would not know it";
+  }
   return SharesStatistics(model) ? "its layers share the running statistics of a norm" : "";
 }
 

@@ -21,6 +21,8 @@ std::vector<Placement> PlacementsOf(const SpaceContext& context, ValueId value) 
   if (value == model.graph.outputs.front()) return {Placement(mesh.size())};
   std::vector<Placement> placements =
       Placements(model.type(value).shape, model.value_blocks[value], mesh);
+  std::erase_if(placements,
+                [&](const Placement& each) { return !FitsDigits(model.type(value), each, mesh); });
   if (context.pins.roles) context.pins.roles->NarrowValue(value, placements);
   return placements;
 }

@@ -9,19 +9,26 @@ namespace {
 
 // PyTorch's kernels align their causal mask to the first query that they are given.
 Value AttendFromOwnQueries(const Call& call, const Parts& parts, Emitter& emitter) {
-  const Value result =
-      emitter.Op("meshplan::causal_attention",
-                 {call.Tensor("query"), call.Tensor("key"), call.Tensor("value"), parts.own(),
-                  call.Real("dropout_p"), *call.node.Find("scale"), call.Bool("enable_gqa")});
+  std::vector<Arg> args = {
+      call.Tensor("query"),   call.Tensor("key"),       call.Tensor("value"),   parts.own(),
+      call.Real("dropout_p"), *call.node.Find("scale"), call.Bool("enable_gqa")};
+  if (const Size& queries = call.operands[0].end()[-2]; queries.varies()) {
+    Digit end = queries.digits().front();
+    end.bound *= parts.count();
+    end.is_end = true;
+    args.emplace_back(Size(Digits{end}));
+  }
+  const Value result = emitter.Op("meshplan::causal_attention", args);
   emitter.last().autocast = call.node.autocast;
   return result;
 }
 
 // Finds the rule of equal head counts, then gives each key head its group of query heads.
 std::optional<Rule> Grouped(const Call& call, std::string_view pattern) {
-  const Shape &keys = call.operands[1], &values = call.operands[2];
+  const Sizes &keys = call.operands[1], &values = call.operands[2];
   if (keys.size() < 3 || values.size() < 3 || keys.end()[-3] != values.end()[-3]) return {};
-  const int64_t heads = call.operands[0].end()[-3], key_heads = keys.end()[-3];
+  const Size heads = call.operands[0].end()[-3], key_heads = keys.end()[-3];
+  if (!key_heads.Divides(heads)) return {};
   Call ungrouped = call;
   ungrouped.operands[1].end()[-3] = ungrouped.operands[2].end()[-3] = 1;
   std::optional<Rule> rule = Einsum(ungrouped, pattern);
@@ -40,8 +47,9 @@ std::optional<Rule> Grouped(const Call& call, std::string_view pattern) {
 // Every query needs all keys and values of its head.
 std::optional<Rule> Attention(const Call& call) {
   const bool is_causal = call.Bool("is_causal");
-  const bool splits = !is_causal || (call.operands.size() == 3 &&
-                                     call.operands[0].end()[-2] == call.operands[1].end()[-2]);
+  const Size& rows = call.operands[0].end()[-2];
+  const bool splits = !is_causal || (call.operands.size() == 3 && rows.digits().size() == 1 &&
+                                     rows == call.operands[1].end()[-2]);
   const std::string queries = splits ? "... q _" : "... _ _";
   const std::string pattern =
       absl::StrCat(queries, ", ... _ _, ... _ _, ", queries, " -> ", queries);
@@ -51,8 +59,16 @@ std::optional<Rule> Attention(const Call& call) {
   return rule;
 }
 
+// A query brings its own run of keys, so any split of the queries will do.
+std::optional<Rule> MaskedAttention(const Call& call) {
+  if (call.rank() != 4) return std::nullopt;
+  return Grouped(call, "b h q _, b h _ _, b h _ _, b q, b q, b _, b q -> b h q _, b h q");
+}
+
 }  // namespace
 
-RuleTable AttentionRules() { return {{"aten.scaled_dot_product_attention", Attention}}; }
+RuleTable AttentionRules() {
+  return {{"aten.scaled_dot_product_attention", Attention}, {kMaskedAttentionOp, MaskedAttention}};
+}
 
 }  // namespace meshplan

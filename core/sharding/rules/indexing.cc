@@ -11,7 +11,7 @@ namespace {
 // A gather or a scatter. An index that is smaller than the others in another dimension than `dim`
 // takes a corner of them, which is no broadcast.
 std::optional<Rule> ByIndexTensor(const Call& call) {
-  const bool is_aligned = absl::c_all_of(call.operands, [&](Shape shape) {
+  const bool is_aligned = absl::c_all_of(call.operands, [&](Sizes shape) {
     if (shape.empty() || shape.size() != call.rank()) return false;
     shape[call.Dim("dim")] = call.operands.front()[call.Dim("dim")];
     return shape == call.operands.front();
@@ -27,6 +27,54 @@ std::optional<Rule> ScatterAdd(const Call& call) {
   return WithAddend(LabeledRule(call, {target, source, source, target}), 0);
 }
 
+// A few equal blocks of rows split within each.
+std::optional<Rule> Concatenate(const Call& call) {
+  std::optional<Rule> rule = Along("dim")(call);
+  const auto count = std::ssize(call.operands);
+  if (!rule || call.Dim("dim") != 0 || count > kMaxBlocks ||
+      absl::c_count(call.operands, call.operands.front()) < count) {
+    return rule;
+  }
+  const Rule::Dimension block = rule->AddFactor(call.operands[0][0]);
+  for (Rule::Tensor& operand : rule->operands) operand.front() = block;
+  rule->outputs[0][0] = OfBlocks(*rule, count, block);
+  return rule;
+}
+
+// The elements that a mask chooses from the leading dimensions stay with their rows.
+std::optional<Rule> SelectByMask(const Call& call) {
+  const Sizes& mask = call.operands[1];
+  const Size& count = call.outputs[0][0];
+  if (!count.varies() || count.digits().size() != 1 || count.bound() != Elements(mask).bound()) {
+    return WholeRule(call);
+  }
+  Labels input = Iota(call.rank()), output = {kWhole};
+  std::fill(input.begin() + 1, input.begin() + mask.size(), kWhole);
+  output.insert(output.end(), input.begin() + mask.size(), input.end());
+  std::optional<Rule> rule =
+      LabeledRule(call, {input, Labels(input.begin(), input.begin() + mask.size()), output});
+  if (!rule) return rule;
+  rule->localize = [](Node& node, const Sizes& shape) {
+    *node.Find("size") = Arg("size", shape[0]);
+  };
+  rule->selects = true;
+  rule->outputs[0][0].clear();
+  for (const Rule::Dimension& each : rule->operands[1]) {
+    absl::c_copy(each, std::back_inserter(rule->outputs[0][0]));
+  }
+  return rule;
+}
+
+// A rank must know how many each row has, and in what order the rows' digits are.
+std::optional<Rule> Count(const Call& call) {
+  if (call.rank() != 1) return std::nullopt;
+  Rule rule = WholeRule(call);
+  rule.localize = [](Node& node, const Sizes& shape) {
+    *node.Find("rows") = Arg("rows", shape[0]);
+  };
+  return rule;
+}
+
 std::optional<Rule> Stack(const Call& call) {
   const int64_t dim = call.Int("dim");
   std::vector<Labels> labels(call.operands.size() + 1, Iota(call.rank()));
@@ -35,7 +83,7 @@ std::optional<Rule> Stack(const Call& call) {
 }
 
 std::optional<Rule> Pad(const Call& call) {
-  const Shape pad = call.Ints("pad");  // Two entries for each dimension, from the last.
+  const Sizes pad = call.SizesIn("pad");  // Two entries for each dimension, from the last.
   Labels labels = Iota(call.rank());
   for (size_t i = 0; i < pad.size(); ++i) {
     if (pad[i] != 0) labels[labels.size() - 1 - i / 2] = kWhole;
@@ -45,7 +93,7 @@ std::optional<Rule> Pad(const Call& call) {
 
 // The dimensions that grow stay whole.
 std::optional<Rule> Repeat(const Call& call) {
-  const Shape &from = call.operands.front(), &to = call.outputs.front();
+  const Sizes &from = call.operands.front(), &to = call.outputs.front();
   Labels output(to.size(), kWhole);
   for (int i = 1; i <= from.size(); ++i) {
     if (from.end()[-i] == to.end()[-i]) output.end()[-i] = i;
@@ -59,10 +107,10 @@ std::optional<Rule> RepeatEach(const Call& call) {
     return std::nullopt;
   const int dim = call.Dim("dim");
   std::optional<Rule> rule = Along("dim")(call);
-  if (!rule || call.outputs[0][dim] == 0) return rule;
+  if (!rule || call.outputs[0][dim].bound() == 0) return rule;
   SplitByGroups(*rule, {&rule->operands[0][dim], &rule->outputs[0][dim]}, call.operands[0][dim]);
-  rule->localize = [](Node& node, const Shape&) {
-    node.Find("output_size")->data = Argument::None();
+  rule->localize = [](Node& node, const Sizes&) {
+    *node.Find("output_size") = {Argument::None(), "output_size"};
   };
   return rule;
 }
@@ -140,7 +188,7 @@ std::optional<Rule> SelectScatter(const Call& call) {
 
 // A device gives zeros for the rows of the others.
 Value EmbedOwnRows(const Call& call, const Parts& parts, Emitter& e) {
-  const OwnIndices own(call.Tensor("indices"), call.operands.front()[0], parts, e);
+  const OwnIndices own(call.Tensor("indices"), call.operands.front()[0].bound(), parts, e);
   Value rows = e.Op("embedding", {call.Tensor("weight"), own.local});
   if (const int64_t padding = call.Int("padding_idx"); padding >= 0) {  // It gets no gradient.
     const Value is_padding =
@@ -158,6 +206,7 @@ std::optional<Rule> Embedding(const Call& call) {
     rows.push_back(0);
     return LabeledRule(call, {{kWhole, 0}, indices, rows});
   }
+  if (call.operands[0][0].varies()) return Einsum(call, "_ h, ... -> ... h");
   std::optional<Rule> rule = Einsum(call, "v h, ... -> ... h");
   if (rule) rule->Lower(rule->operands[0][0], EmbedOwnRows);
   return rule;
@@ -189,9 +238,9 @@ std::optional<Rule> Take(const Call& call) {
 
 RuleTable IndexingRules() {
   return {
-      {"aten.cat", Along("dim")},
-      {"aten.concat", Along("dim")},
-      {"aten.concatenate", Along("dim")},
+      {"aten.cat", Concatenate},
+      {"aten.concat", Concatenate},
+      {"aten.concatenate", Concatenate},
       {"aten.diff", Along("dim")},
       {"aten.slice_scatter", Along("dim")},
       {"aten.take_along_dim", Along("dim")},
@@ -219,6 +268,9 @@ RuleTable IndexingRules() {
       {"aten.diag_embed", DiagonalMatrices},
       {"aten.multinomial", Einsum("... _ -> ... _")},
       {"aten.searchsorted", SearchSorted},
+      {"aten.nonzero_static", WholeRule},
+      {"meshplan.select", SelectByMask},
+      {kCountOp, Count},
       {"aten.one_hot", Einsum("... -> ... _")},
       {"aten.repeat_interleave", RepeatEach},
       {"aten.select_scatter", SelectScatter},

@@ -29,7 +29,7 @@ Value CrossEntropyOfOwnClasses(const Call& call, const Parts& parts, Emitter& e)
   const Value total = e.Op(
       "logsumexp", {e.Convert(own_total, parts.Placed(kShard, 1), whole, parts.mesh), Shape{1}});
 
-  const OwnIndices own(target, call.operands.front()[1], parts, e);
+  const OwnIndices own(target, call.operands.front()[1].bound(), parts, e);
   Value picked = e.Op("gather", {logits, 1, e.Op("unsqueeze", {own.local, 1})});
   picked = e.Op("masked_fill.Scalar", {e.Op("squeeze.dim", {picked, 1}), own.foreign, 0});
   Value loss = e.Op("sub.Tensor", {total, e.Convert(picked, partial, whole, parts.mesh)});
@@ -47,7 +47,8 @@ std::optional<Rule> ClassLoss(const Call& call) {
   if (call.Int("reduction") == kMeanReduction) return std::nullopt;
   // In half precision, the difference of two sums of logits would have too few digits.
   const bool splits_classes = call.node.op == "aten.cross_entropy_loss" && !call.Has("weight") &&
-                              call.Real("label_smoothing") == 0 && call.dtype.bytes() >= 4;
+                              call.Real("label_smoothing") == 0 && call.dtype.bytes() >= 4 &&
+                              !call.operands[0][1].varies();
   if (!splits_classes) return Reduced(call, "n _ ..., n ..., _", "n ...");
   std::optional<Rule> rule = Reduced(call, "n c ..., n ...", "n ...");
   if (rule) rule->Lower(rule->operands[0][1], CrossEntropyOfOwnClasses);

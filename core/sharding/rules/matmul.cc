@@ -98,7 +98,7 @@ std::optional<Rule> Recurrent(const Call& call) {
   if (call.rank() != 3) return std::nullopt;
   std::vector<Labels> labels;
   for (const auto* shapes : {&call.operands, &call.outputs}) {
-    for (const Shape& shape : *shapes) {
+    for (const Sizes& shape : *shapes) {
       Labels& tensor = labels.emplace_back(shape.size(), kWhole);
       const bool is_sequence = &shape == &shapes->front();
       if (shape.size() == 3) tensor[is_sequence && call.Bool("batch_first") ? 0 : 1] = 0;

@@ -9,7 +9,7 @@ namespace {
 std::optional<Rule> Fill(const Call& call) {
   Rule rule = WholeRule(call);
   for (const Rule::Dimension& dim : rule.outputs.front()) {
-    for (int factor : dim) rule.factors[factor].whole = rule.factors[factor].size == 0;
+    for (int factor : dim) rule.factors[factor].whole = rule.factors[factor].size.bound() == 0;
   }
   rule.localize = SetSize;
   return rule;
@@ -28,11 +28,13 @@ std::optional<Rule> ChannelDropout(const Call& call) { return WholeAlong(call, 2
 std::optional<Rule> Pointwise(const Call& call) {
   // An operand that only lends its dtype may be larger than the result. That is no sum.
   if (call.outputs.empty()) return std::nullopt;
-  const Shape& result = call.outputs.front();
-  const auto broadcasts = [&](const Shape& shape) {
+  const Sizes& result = call.outputs.front();
+  const auto broadcasts = [&](const Sizes& shape) {
     return shape.size() <= result.size() &&
            std::equal(shape.rbegin(), shape.rend(), result.rbegin(),
-                      [](int64_t size, int64_t full) { return size == 1 || size == full; });
+                      [](const Size& size, const Size& full) {
+                        return size == 1 || size.bound() == full.bound();
+                      });
   };
   return std::ranges::all_of(call.operands, broadcasts) ? WholeAlong(call, 0, 0) : std::nullopt;
 }

@@ -55,7 +55,7 @@ Linearity LinearityIn(const Node& node, const std::vector<bool>& is_term) {
 std::optional<Rule> WholeAlong(const Call& call, int begin, int end) {
   std::vector<Labels> labels;
   for (const auto* shapes : {&call.operands, &call.outputs}) {
-    for (const Shape& shape : *shapes) {
+    for (const Sizes& shape : *shapes) {
       Labels& tensor = labels.emplace_back();
       for (int from_end = static_cast<int>(shape.size()); from_end > 0; --from_end) {
         const bool whole =
@@ -79,8 +79,12 @@ std::optional<Rule> WithAddend(std::optional<Rule> rule, int operand) {
   return rule;
 }
 
-void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, int64_t groups) {
-  if (groups == 1) return;
+void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions,
+                   const Size& groups) {
+  const auto divides = [&](const Rule::Dimension* dimension) {
+    return groups.Divides(rule.factors[dimension->front()].size);
+  };
+  if (groups == 1 || !absl::c_all_of(dimensions, divides)) return;
   const Rule::Dimension group = rule.AddFactor(groups);
   for (Rule::Dimension* dimension : dimensions) {
     const Rule::Dimension rest =
@@ -90,13 +94,19 @@ void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, 
   }
 }
 
+Rule::Dimension OfBlocks(Rule& rule, int64_t count, const Rule::Dimension& block) {
+  Rule::Dimension dimension = rule.AddFactor(count, /*whole=*/true);
+  dimension.insert(dimension.end(), block.begin(), block.end());
+  return dimension;
+}
+
 OwnIndices::OwnIndices(Value indices, int64_t size, const Parts& parts, Emitter& emitter) {
   const Value shifted = emitter.Op("sub.Scalar", {indices, size, /*alpha=*/parts.own()});
   local = emitter.Op("clamp", {shifted, 0, size - 1});
   foreign = emitter.Op("ne.Tensor", {local, shifted});
 }
 
-void SetSize(Node& node, const Shape& shape) { *node.Find("size") = Arg("size", shape); }
+void SetSize(Node& node, const Sizes& shape) { *node.Find("size") = Arg("size", shape); }
 
 Labels Iota(int rank) {
   Labels labels(rank);

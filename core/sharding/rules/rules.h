@@ -59,7 +59,15 @@ RuleMaker Along(std::string_view argument);
 std::optional<Rule> WithAddend(std::optional<Rule> rule, int operand);
 
 // Lets whole dimensions be split together, between `groups` equal groups of their elements.
-void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, int64_t groups);
+void SplitByGroups(Rule& rule, const std::vector<Rule::Dimension*>& dimensions, const Size& groups);
+
+// Lets a whole dimension be split within each of its equal blocks, together with the `block`
+// factor.
+Rule::Dimension OfBlocks(Rule& rule, int64_t count, const Rule::Dimension& block);
+
+// Of a dimension that is joined from equal parts or cut into them, as the rows of chosen and of
+// rejected answers are, the most parts for which it splits within each.
+inline constexpr int64_t kMaxBlocks = 4;
 
 // Of the indices into a dimension of which each device has `size`: the local ones, and where they
 // are another device's. There the local index is some valid one.
@@ -70,7 +78,7 @@ struct OwnIndices {
 };
 
 // A `Rule::localize` for an op whose argument "size" is the shape of its output.
-void SetSize(Node& node, const Shape& shape);
+void SetSize(Node& node, const Sizes& shape);
 
 // The values of a loss's argument "reduction".
 inline constexpr int64_t kNoReduction = 0, kMeanReduction = 1, kSumReduction = 2;

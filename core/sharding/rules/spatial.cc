@@ -28,9 +28,9 @@ std::optional<Rule> Convolution(const Call& call) {
                             &rule->outputs[0][channel]};
   if (call.Has("bias")) dimensions.push_back(&rule->operands[2][0]);
   SplitByGroups(*rule, dimensions, groups);
-  rule->localize = [channel, width = call.outputs[0][channel] / groups](Node& node,
-                                                                        const Shape& shape) {
-    node.Find("groups")->data = shape[channel] / width;
+  rule->localize = [channel, width = call.outputs[0][channel].bound() / groups](
+                       Node& node, const Sizes& shape) {
+    node.Find("groups")->data = shape[channel].bound() / width;
   };
   return rule;
 }
@@ -49,8 +49,8 @@ std::optional<Rule> AffineGrid(const Call& call) {
   std::optional<Rule> rule =
       Einsum(call, call.outputs.front().size() == 4 ? "n _ _ -> n _ _ _" : "n _ _ -> n _ _ _ _");
   if (!rule) return rule;
-  rule->localize = [size = call.Ints("size")](Node& node, const Shape& shape) {
-    Shape local = size;
+  rule->localize = [size = call.SizesIn("size")](Node& node, const Sizes& shape) {
+    Sizes local = size;
     local[0] = shape[0];
     SetSize(node, local);
   };

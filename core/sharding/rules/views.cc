@@ -10,17 +10,17 @@ namespace {
 // Walks through a shape from its major end, and deals its dimensions out to factors.
 class Cursor {
  public:
-  Cursor(const Shape& shape, Rule::Tensor& tensor) : left_(shape), tensor_(tensor) {
+  Cursor(const Sizes& shape, Rule::Tensor& tensor) : left_(shape), tensor_(tensor) {
     tensor.resize(shape.size());
     SkipFinished();
   }
 
   bool done() const { return dim_ == left_.size(); }
-  int64_t left() const { return left_[dim_]; }
+  Size left() const { return left_[dim_]; }
 
-  void Take(const Rule::Dimension& factor, int64_t size) {
+  void Take(const Rule::Dimension& factor, const Size& size) {
     tensor_[dim_].push_back(factor.front());
-    left_[dim_] /= size;
+    left_[dim_] = left_[dim_] / size;
     SkipFinished();
   }
 
@@ -29,36 +29,45 @@ class Cursor {
     while (!done() && left() == 1) ++dim_;
   }
 
-  Shape left_;
+  Sizes left_;
   Rule::Tensor& tensor_;
   size_t dim_ = 0;
 };
 
-// Any op that keeps the elements in their order. It runs as `reshape`, since a local tensor may
-// have other strides than the global one, and a dimension of size 1 that the global one lacks.
-std::optional<Rule> Reshape(const Call& call) {
-  if (call.Has("dtype")) return std::nullopt;
-  if (absl::c_linear_search(call.operands.front(), 0)) return WholeRule(call);
+// The two shapes have equally many elements, for any batch.
+Rule MatchFactors(const Sizes& operand, const Sizes& output) {
   Rule rule{.operands = {{}}, .outputs = {{}}};
-  Cursor from(call.operands.front(), rule.operands.front());
-  Cursor to(call.outputs.front(), rule.outputs.front());
+  Cursor from(operand, rule.operands.front()), to(output, rule.outputs.front());
   while (!from.done()) {
-    if (const int64_t size = std::gcd(from.left(), to.left()); size > 1) {
+    if (const Size size = Gcd(from.left(), to.left()); size != 1) {
       const Rule::Dimension factor = rule.AddFactor(size);
       from.Take(factor, size);
       to.Take(factor, size);
       continue;
     }
     // As in (3, 8) to (4, 6), rows do not line up. Nothing splits until they do again.
-    int64_t taken_from = 1, taken_to = 1;
+    Size taken_from, taken_to;
     do {
-      const bool from_is_behind = taken_from <= taken_to;
+      const bool from_is_behind =
+          to.done() || (!from.done() && taken_from.bound() <= taken_to.bound());
       Cursor& cursor = from_is_behind ? from : to;
-      (from_is_behind ? taken_from : taken_to) *= cursor.left();
+      Size& taken = from_is_behind ? taken_from : taken_to;
+      taken = taken * cursor.left();
       cursor.Take(rule.AddFactor(cursor.left(), /*whole=*/true), cursor.left());
     } while (taken_from != taken_to);
   }
-  rule.localize = [](Node& node, const Shape& shape) {
+  return rule;
+}
+
+// Any op that keeps the elements in their order. It runs as `reshape`, since a local tensor may
+// have other strides than the global one, and a dimension of size 1 that the global one lacks.
+std::optional<Rule> Reshape(const Call& call) {
+  if (call.Has("dtype")) return std::nullopt;
+  const Size elements = Elements(call.operands.front());
+  Rule rule = elements.bound() > 0 && elements == Elements(call.outputs.front())
+                  ? MatchFactors(call.operands.front(), call.outputs.front())
+                  : WholeRule(call);
+  rule.localize = [](Node& node, const Sizes& shape) {
     node.op = "aten.reshape";
     node.overload.clear();
     node.args = {node.args.front(), Arg("shape", shape)};
@@ -110,27 +119,28 @@ std::optional<Rule> Windows(const Call& call) {
 // Parts that are made of a few equal blocks, as those of a fused projection are, split with each
 // block.
 std::optional<Rule> Chunks(const Call& call) {
-  constexpr int64_t kMaxBlocksPerPart = 4;
   const int dim = call.Dim("dim");
   std::optional<Rule> rule = WholeAlong(call, dim, dim + 1);
+  const Size& all = call.operands.front()[dim];
+  Size size = all;
+  for (const Sizes& part : call.outputs) size = Gcd(size, part[dim]);
+  if (!rule || size.bound() == 0 || (all / size).varies()) return rule;
   Shape blocks;
-  for (const Shape& part : call.outputs) blocks.push_back(part[dim]);
-  if (!rule || blocks.empty() || absl::c_linear_search(blocks, 0)) return rule;
-  const int64_t size = absl::c_accumulate(blocks, int64_t{0}, std::gcd<int64_t, int64_t>);
-  for (int64_t& count : blocks) count /= size;
-  if (std::ranges::max(blocks) > kMaxBlocksPerPart) return rule;
+  for (const Sizes& part : call.outputs) {
+    const Size count = part[dim] / size;
+    if (count.varies() || count == 0 || count.bound() > kMaxBlocks) return rule;
+    blocks.push_back(count.bound());
+  }
+  if (blocks.empty()) return rule;
 
   const Rule::Dimension block = rule->AddFactor(size);
-  const auto of_blocks = [&](int64_t count) {
-    Rule::Dimension dimension = rule->AddFactor(count, /*whole=*/true);
-    dimension.insert(dimension.end(), block.begin(), block.end());
-    return dimension;
-  };
-  rule->operands.front()[dim] = of_blocks(call.operands.front()[dim] / size);
-  for (size_t i = 0; i < blocks.size(); ++i) rule->outputs[i][dim] = of_blocks(blocks[i]);
-  rule->localize = [=](Node& node, const Shape& first) {
-    Shape sizes = blocks;
-    for (int64_t& each : sizes) each *= first[dim] / blocks.front();
+  rule->operands.front()[dim] = OfBlocks(*rule, (all / size).bound(), block);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    rule->outputs[i][dim] = OfBlocks(*rule, blocks[i], block);
+  }
+  rule->localize = [=](Node& node, const Sizes& first) {
+    Sizes sizes;
+    for (int64_t count : blocks) sizes.push_back(first[dim] / blocks.front() * count);
     node.op = "aten.split_with_sizes";
     node.overload.clear();
     node.args = {node.args.front(), Arg("split_sizes", sizes), Arg("dim", dim)};
@@ -156,10 +166,34 @@ std::optional<Rule> Diagonal(const Call& call) {
   return LabeledRule(call, {operand, output});
 }
 
+// Which of a few equal blocks of rows a slice takes, if it takes one.
+std::optional<int64_t> BlockOfRows(const Call& call) {
+  const Size &all = call.operands.front().front(), &rows = call.outputs.front().front();
+  if (call.Dim("dim") != 0 || call.Int("step") > 1 || !rows.Divides(all)) return std::nullopt;
+  const Size count = all / rows, start = call.Has("start") ? call.SizesIn("start").front() : 0;
+  for (int64_t index = 0; !count.varies() && index < count.bound(); ++index) {
+    if (count.bound() > kMaxBlocks) break;
+    if (index == 0 ? start == 0 : start == rows * index) return index;
+  }
+  return std::nullopt;
+}
+
 std::optional<Rule> Slice(const Call& call) {
   if (call.operands.size() != 1) return std::nullopt;
   if (call.operands.front() == call.outputs.front()) return Reshape(call);
-  return WholeAlong(call, call.Dim("dim"), call.Dim("dim") + 1);
+  std::optional<Rule> rule = WholeAlong(call, call.Dim("dim"), call.Dim("dim") + 1);
+  const std::optional<int64_t> index = BlockOfRows(call);
+  if (!rule || !index) return rule;
+  const Size& rows = call.outputs.front().front();
+  const Rule::Dimension block = rule->outputs[0][0] = rule->AddFactor(rows);
+  rule->operands[0][0] = OfBlocks(*rule, (call.operands.front().front() / rows).bound(), block);
+  rule->localize = [index = *index](Node& node, const Sizes& shape) {
+    node.op = "aten.narrow";
+    node.overload.clear();
+    node.args = {node.args.front(), Arg("dim", 0), Arg("start", index == 0 ? 0 : shape[0] * index),
+                 Arg("length", shape[0])};
+  };
+  return rule;
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ struct Change {
   int axis;
   int64_t size;
   Split source, target;
+  bool is_uneven;
 
   // A view with the device first, and the split dimension as (blocks, rest).
   at::Tensor Parts(const at::Tensor& whole, const Split& split) const {
@@ -83,7 +84,12 @@ struct Change {
 
   at::Tensor Run(const at::Tensor& x, FakeDevice& device) const {
     const c10::NoGradGuard no_grad;
+    // Uneven shares are filled to one length to be sent, and the filling is then taken out.
+    const bool fills = is_uneven && Communicates(kind);
+    at::Tensor filled = fills ? x.new_empty(x.sizes()) : at::Tensor();
     at::Tensor result = Compute(x);
+    filled.reset();
+    if (fills) result.new_empty(result.sizes());
     if (Communicates(kind) && device.work() != nullptr) {
       const int64_t bytes = std::max(x.numel(), result.numel()) * x.element_size();
       device.work()->transfers.push_back({kind, axis, bytes});
@@ -96,10 +102,11 @@ struct Change {
 
 at::Tensor RunCollective(const Collective& collective, const at::Tensor& input,
                          FakeDevice& device) {
-  const auto& [axis, size, forward_kind, backward_kind, source, target] = collective;
-  at::Tensor output = Change{forward_kind, axis, size, source, target}.Run(input, device);
+  const auto& [axis, size, forward_kind, backward_kind, source, target, uneven] = collective;
+  at::Tensor output =
+      Change{forward_kind, axis, size, source, target, !uneven.empty()}.Run(input, device);
   if (!input.requires_grad() || !c10::GradMode::is_enabled()) return output;
-  const Change backward = {backward_kind, axis, size, target, source};
+  const Change backward = {backward_kind, axis, size, target, source, !uneven.empty()};
   return RecordFunction({input}, {output}, [backward, &device](Tensors gradients) {
     return std::vector{backward.Run(gradients[0], device)};
   })[0];

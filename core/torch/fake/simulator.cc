@@ -10,6 +10,7 @@
 #include "core/graph/key.h"
 #include "core/torch/fake/collective.h"
 #include "core/torch/fake/custom_op.h"
+#include "core/torch/fake/masked_attention.h"
 #include "core/torch/ops/autograd.h"
 #include "core/torch/ops/interpreter.h"
 #include "core/torch/ops/torch_types.h"
@@ -94,6 +95,8 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
     return node.backward ? WithBackward(node, operands)
                          : RunCustomOp(*node.rule, operands, device_);
   }
+  // Its kernels are the client's, so no worker could measure it.
+  if (node.op == kMaskedAttentionOp) return RunMaskedAttention(op, values, device_.device());
   if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
 
   const auto [entry, source] = LookUp(CallOf(node, op, values));

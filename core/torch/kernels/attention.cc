@@ -70,6 +70,25 @@ Returned FlashBackward(const KernelCall& call) {
   return {at::empty_like(query), at::empty_like(key), at::empty_like(value)};
 }
 
+Returned Masked(const KernelCall& call) {
+  const auto [query, key, value] = CheckedOperands(call);
+  const auto fits = [&](const char* name, at::ScalarType dtype, int64_t length) {
+    const at::Tensor given = call.Tensor(name);
+    return given.dim() == 2 && given.scalar_type() == dtype && given.size(1) == length &&
+           (given.size(0) == 1 || given.size(0) == query.size(0));
+  };
+  const bool has_groups = call.Tensor("groups").defined();
+  TORCH_CHECK(fits("first", at::kInt, query.size(2)) && fits("end", at::kInt, query.size(2)),
+              "first and end must be int32 for each query");
+  TORCH_CHECK(call.Tensor("keys").defined()
+                  ? fits("keys", has_groups ? at::kLong : at::kBool, key.size(2)) &&
+                        (!has_groups || fits("groups", at::kLong, query.size(2)))
+                  : !has_groups,
+              "keys must be bool for each key, or with groups both must be int64");
+  return {SequenceMajor(query, value.size(3)),
+          query.new_empty(query.sizes().slice(0, 3), at::toOpMathType(query.scalar_type()))};
+}
+
 Returned Efficient(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   const int64_t rows = call.Bool("compute_log_sumexp") ? RoundUp(query.size(2), 32) : 0;
@@ -122,6 +141,8 @@ std::vector<MetaKernel> AttentionKernels() {
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", CpuFlashBackward},
       {"aten::_scaled_dot_product_flash_attention", Flash},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashBackward},
+      {"meshplan::masked_attention", Masked},
+      {"meshplan::masked_attention_backward", FlashBackward},
       {"aten::_scaled_dot_product_efficient_attention", Efficient},
       {"aten::_scaled_dot_product_efficient_attention_backward", EfficientBackward},
   };

@@ -307,6 +307,24 @@ void Attention(const KernelCall& call, const Footprint&, const Footprint&, Kerne
                                query.size(3) + value.size(3));
 }
 
+// Its work is that of plain attention over as many keys as a query sees, in whole blocks.
+template <int kProducts>
+void MaskedAttention(const KernelCall& call, const Footprint& read, const Footprint& written,
+                     Kernel& kernel) {
+  constexpr int64_t kBlock = 128;
+  Attention<kProducts>(call, read, written, kernel);
+  const int64_t all = kernel.depth, document = call.Int("document_length");
+  if (document > 0) kernel.depth = std::min(all, document);
+  // The last of the devices that share a sequence sees nearly all of it.
+  kernel.causal &= call.Tensor("query").size(2) >= kernel.depth;
+  const int64_t window = call.Int("window");
+  if (window > 0 && window < kernel.depth / (kernel.causal ? 2 : 1) - kBlock) {
+    kernel.depth = window + kBlock;
+    kernel.causal = false;
+  }
+  kernel.flop = kernel.flop / all * kernel.depth;
+}
+
 struct CostRule {
   Correction correct = Arithmetic;  // Null if no kernel runs.
   Family family = Family::kElementwise;
@@ -342,6 +360,8 @@ CostRule CostRuleFor(const KernelCall& call) {
 
       {"aten::_scaled_dot_product_flash_attention_for_cpu", {Attention<2>, kFlashAttention}},
       {"aten::_scaled_dot_product_flash_attention", {Attention<2>, kFlashAttention}},
+      {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 8}},
+      {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 12, kBackward}},
       {"aten::_scaled_dot_product_efficient_attention", {Attention<2>, kEfficientAttention}},
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
        {Attention<5>, kFlashAttention, 1, kBackward}},

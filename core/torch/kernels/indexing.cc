@@ -102,6 +102,11 @@ Returned MaskedScatter(const KernelCall& call) {
   return {self};
 }
 
+Returned TruePositions(const KernelCall& call) {
+  const at::Tensor mask = call.Tensor("self");
+  return {mask.new_empty({call.Int("size"), mask.dim()}, at::kLong)};
+}
+
 Returned Flip(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   at::dim_list_to_bitset(call.Ints("dims"), input.dim());
@@ -143,6 +148,7 @@ std::vector<MetaKernel> IndexingKernels() {
       {"aten::index_fill_.int_Scalar", IndexFill},
       {"aten::index_fill_.int_Tensor", IndexFill},
       {"aten::masked_scatter_", MaskedScatter},
+      {"aten::nonzero_static", TruePositions},
       {"aten::flip", Flip},
       {"aten::roll", Roll},
       {"aten::unfold_backward", UnfoldBackward},

@@ -58,6 +58,31 @@ int64_t EfficientAttentionSums(const KernelCall& call, const at::Tensor& /*first
   return QuerySums(call.Tensor("query"), 64, 64);
 }
 
+// FlexAttention's lists of blocks and their sorting, and in backward one number for each query.
+int64_t BlockLists(const KernelCall& call, const at::Tensor& /*first_result*/) {
+  constexpr int64_t kBlock = 128, kBytesPerPair = 32;
+  const at::Tensor query = call.Tensor("query");
+  const auto blocks = [&](const at::Tensor& x) { return RoundUp(x.size(2), kBlock) / kBlock; };
+  return CheckedSum(
+      CheckedProduct(query.size(0), blocks(query), blocks(call.Tensor("key")), kBytesPerPair),
+      call.Has("grad_out") ? query.numel() / query.size(3) * kFloatBytes : 0);
+}
+
+// The CPU takes some queries at a time, with a dense mask and results of their own. Backward sums
+// the gradients of keys and values in float32.
+int64_t QueryRun(const KernelCall& call, const at::Tensor& /*first_result*/) {
+  constexpr int64_t kRun = 256;
+  const at::Tensor query = call.Tensor("query"), key = call.Tensor("key");
+  const int64_t run = std::min(kRun, query.size(2));
+  const int64_t mask = CheckedProduct(query.size(0), run, key.size(2), query.element_size() + 1);
+  const int64_t queries = CheckedProduct(query.size(0), query.size(1), run, query.size(3) + 1,
+                                         std::max(kFloatBytes, query.element_size()));
+  if (!call.Has("grad_out")) return CheckedSum(mask, queries);
+  const int64_t elements = CheckedSum(key.numel(), call.Tensor("value").numel());
+  const int64_t sums = key.element_size() < kFloatBytes ? kFloatBytes : 0;
+  return CheckedSum(mask, 2 * queries, CheckedProduct(elements, key.element_size() + sums));
+}
+
 // Beyond what one kernel does, it sorts the indices, and first sums runs of up to ten equal ones.
 int64_t EmbeddingSums(const KernelCall& call, const at::Tensor& table) {
   constexpr int64_t kMostInOneKernel = 3072, kRunLength = 10;
@@ -147,11 +172,15 @@ int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> result
       {"aten::_scaled_dot_product_flash_attention_backward", FlashAttentionSums},
       {"aten::embedding_dense_backward", EmbeddingSums},
       {"aten::sum", SumsOverRows},
+      {"meshplan::masked_attention", BlockLists},
+      {"meshplan::masked_attention_backward", BlockLists},
   };
   static const auto& on_cpu = *new Rules{
       {"aten::convolution", ConvolutionCopies},
       {"aten::convolution_backward", ConvolutionBackwardCopies},
       {"aten::native_batch_norm_backward", SecondGradient},
+      {"meshplan::masked_attention", QueryRun},
+      {"meshplan::masked_attention_backward", QueryRun},
   };
   for (const Rules* rules : {&on_both, call.on_cuda() ? &on_cuda : &on_cpu}) {
     const auto found = rules->find(call.schema().name());

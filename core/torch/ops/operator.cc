@@ -253,7 +253,8 @@ absl::StatusOr<Operator> Operator::BindBuiltIn(const Node& node) {
     // The last device has the most to do, where devices differ.
     if (const auto* device = std::get_if<Argument::Coordinate>(&arg.data))
       arg.data = int64_t{device->parts - 1};
-    if (formal.N() && Is<int64_t>(arg)) arg.data = Argument::List(*formal.N(), {arg.data});
+    if (formal.N() && Is<int64_t>(arg))
+      arg = {Argument::List(*formal.N(), {arg.data, "", arg.size})};
     // A graph has one device, so a factory without one must not make its tensor on the host.
     if (!has_operands && Required(type).kind() == c10::TypeKind::DeviceObjType) {
       arg.data = Argument::Device{};

@@ -27,6 +27,14 @@ def attention_from_last(q, k, v, dropout_p: float, scale: Optional[float], gqa: 
     return aten.scaled_dot_product_attention(q, k, v, None, dropout_p, scale=scale, enable_gqa=gqa)
 )py";
 
+constexpr const char* kMaskedAttention[] = {
+    "masked_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor end, "
+    "Tensor? keys, Tensor? groups, float? scale, bool is_causal, int window, int document_length) "
+    "-> (Tensor, Tensor)",
+    "masked_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, Tensor query, "
+    "Tensor key, Tensor value, Tensor first, Tensor end, Tensor? keys, Tensor? groups, "
+    "float? scale, bool is_causal, int window, int document_length) -> (Tensor, Tensor, Tensor)"};
+
 struct AtenResolver : torch::jit::Resolver {
   std::shared_ptr<torch::jit::SugaredValue> resolveValue(
       const std::string& name, torch::jit::GraphFunction& /*function*/,
@@ -65,6 +73,8 @@ void Register() {
     library.def(function->getSchema().cloneWithName(function->name(), ""),
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<GraphKernel>(graph)));
   }
+  // They are kernels of their own, of which the fake device has the types and the costs.
+  for (const char* schema : kMaskedAttention) library.def(schema);
   // It has no kernel: a simulation follows the node's backward.
   library.def("with_backward(Tensor[] values, Tensor[] sources, Tensor[] saved) -> Tensor[]");
 }

@@ -85,8 +85,9 @@ void ForwardPass::TakeMicroBatch(const Stage& stage, NamedTensors& values) const
   absl::erase_if(values,
                  [&](const auto& value) { return !IsReadFrom(value.first, stage.begin - 1); });
   const int count = program_.schedule.micro_batches;
-  for (const auto& [name, split] : program_.schedule.splits) {
+  for (const auto& [name, rows] : program_.schedule.splits) {
     if (count == 1 || !values.contains(name)) continue;
+    const Split& split = rows.split;
     at::Tensor& value = values.at(name);
     value = value.unflatten(split.dim, {split.blocks, count, -1})
                 .select(split.dim + 1, 0)

@@ -90,9 +90,14 @@ class Replayer {
     const Memory::Block workspaces =
         memory.Allocate(2 * blas_workspace_bytes_, &MemoryByKind::workspace_bytes);
     NamedTensors batch;  // The caller holds it, and the model its buffers, for the whole step.
-    for (const auto& [name, input] : program_.inputs) {
-      batch[name] = device_.Empty(input.type, &MemoryByKind::input_bytes)
-                        .set_requires_grad(input.requires_grad);
+    Tensors given;       // The caller's rows, where a rank makes its own from them.
+    for (const auto& [name, input, placement] : program_.inputs) {
+      const TensorType own = LocalType(input.type, placement, program_.mesh);
+      batch[name] =
+          device_.Empty(own, &MemoryByKind::input_bytes).set_requires_grad(input.requires_grad);
+      if (own.shape != input.type.shape && (input.pad || program_.schedule.micro_batches > 1)) {
+        given.push_back(device_.Empty(own, &MemoryByKind::input_bytes));
+      }
     }
     timeline.lasting_blocks = memory.TakeEvents();
     NamedTensors values = batch;

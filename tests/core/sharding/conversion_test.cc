@@ -16,10 +16,10 @@ using enum CollectiveKind;
 // collectives alone.
 using Matrix = std::vector<std::vector<int>>;
 
-int Size(const Matrix& x, int dim) { return static_cast<int>(dim == 0 ? x.size() : x[0].size()); }
+int Extent(const Matrix& x, int dim) { return static_cast<int>(dim == 0 ? x.size() : x[0].size()); }
 
 Matrix Transposed(const Matrix& x) {
-  Matrix result(Size(x, 1));
+  Matrix result(Extent(x, 1));
   for (const auto& row : x) {
     for (size_t j = 0; j < row.size(); ++j) result[j].push_back(row[j]);
   }
@@ -36,7 +36,7 @@ Matrix Sum(const std::vector<Matrix>& terms) {
   return sum;
 }
 
-Matrix Zeros(const Matrix& like) { return {like.size(), std::vector<int>(Size(like, 1))}; }
+Matrix Zeros(const Matrix& like) { return {like.size(), std::vector<int>(Extent(like, 1))}; }
 
 int Owner(int index, int size, int64_t blocks, int n) { return index / (size / blocks / n) % n; }
 
@@ -44,7 +44,7 @@ Matrix Part(const Matrix& x, Split split, int n, int device) {
   if (split.dim == 1) return Transposed(Part(Transposed(x), {0, split.blocks}, n, device));
   Matrix part;
   for (int i = 0; i < x.size(); ++i) {
-    if (Owner(i, Size(x, 0), split.blocks, n) == device) part.push_back(x[i]);
+    if (Owner(i, Extent(x, 0), split.blocks, n) == device) part.push_back(x[i]);
   }
   return part;
 }
@@ -54,7 +54,7 @@ Matrix Join(std::vector<Matrix> parts, Split split) {
     std::ranges::transform(parts, parts.begin(), Transposed);
     return Transposed(Join(parts, {0, split.blocks}));
   }
-  const int n = static_cast<int>(parts.size()), size = n * Size(parts[0], 0);
+  const int n = static_cast<int>(parts.size()), size = n * Extent(parts[0], 0);
   std::vector<int> taken(n);
   Matrix whole;
   for (int i = 0; i < size; ++i) {

@@ -122,10 +122,10 @@ TEST(Prologue, NeverBuildsTheWholeOfASplitMask) {
   s.Op("sum", {s.Op("mul.Tensor", {mask, s.Weight({64})})});
   const Model model = *Build(s);
   const Placement split = {{AxisPlacement::kShard, {0}}, {AxisPlacement::kShard, {1}}};
-  const Prologue prologue =
-      LowerPrologue(model, {4, 2}, {{model.graph.nodes[2].outputs[0], split}});
+  const Prologue prologue = LowerBatchPrologue(model, {4, 2}, /*micro_batches=*/1,
+                                               {{model.graph.nodes[2].outputs[0], split}});
   const Program program{.mesh = {4, 2},
-                        .inputs = {{"ids", model.graph.inputs[0]}},
+                        .inputs = {{"ids", model.graph.inputs[0], prologue.inputs[0].placement}},
                         .graphs = {prologue.graph},
                         .prologue = {.inputs = {"ids"}, .outputs = {"mask"}},
                         .stages = {{}},

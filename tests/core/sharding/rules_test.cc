@@ -11,7 +11,7 @@ namespace {
 
 Argument Int(std::string name, int64_t value) { return {value, std::move(name)}; }
 
-std::string RuleFor(std::string op, std::vector<Shape> operands, std::vector<Shape> outputs,
+std::string RuleFor(std::string op, std::vector<Sizes> operands, std::vector<Sizes> outputs,
                     std::vector<Argument> args = {}) {
   const Node node{.op = std::move(op), .args = std::move(args)};
   const auto rule = FindRule({node, std::move(operands), std::move(outputs)}, false);
@@ -64,7 +64,7 @@ TEST(Rules, Matmuls) {
   EXPECT_EQ(RuleFor("aten.conv1d", {{2, 4, 9}, {6, 4, 3}}, {{2, 6, 7}}, {Int("groups", 1)}),
             "a b C, d b E -> a d F");
   const std::string attention = "aten.scaled_dot_product_attention";
-  const Shape q = {2, 8, 6, 4}, kv = {2, 2, 6, 4};
+  const Sizes q = {2, 8, 6, 4}, kv = {2, 2, 6, 4};
   EXPECT_EQ(RuleFor(attention, {q, q, q, {2, 1, 6, 6}}, {q}),
             "a b c D, a b E F, a b G H, a 1 c I -> a b c J");
   EXPECT_EQ(RuleFor(attention, {q, kv, kv}, {q}, {{true, "is_causal"}, {true, "enable_gqa"}}),

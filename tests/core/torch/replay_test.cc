@@ -166,7 +166,7 @@ TEST(ReplayTest, AMeshHoldsItsMicroBatchesInFlight) {
   constexpr int64_t kRows = 4096, kBytes = kRows * kWidth * 4;
   const auto pipeline = [&](int meshes, int micro_batches) {
     Program program = Chain(kRows * micro_batches);
-    program.schedule = {micro_batches, meshes, {{"h0", Split()}}, {}};
+    program.schedule = {micro_batches, meshes, {{"h0", RowSplit()}}, {}};
     for (int mesh = 0; mesh < meshes; ++mesh) {
       program.schedule.actions.push_back(ActionsOf("", {meshes, 4, micro_batches}, mesh));
     }

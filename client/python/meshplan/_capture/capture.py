@@ -36,8 +36,9 @@ def capture(
     InvalidRequest, with the line at fault, for a model that cannot be captured.
 
     Args:
-        pad: By argument, as in `{"input_ids": 0, "labels": -100}`, the value that fills a step's
-            shorter and fewer rows up to the example's. It must leave the loss as it is.
+        pad: The arguments that may be smaller than the example's, as in `{"input_ids": 0,
+            "labels": -100}`. A batch runs at its own size. The value only fills one rank's rows
+            to the length of another's, as one collate function would have.
         loss: The key or position of the loss in the result. It is needed only if the result has
             several scalars with a gradient, and none is called "loss".
         outputs: Keys or attributes of the result that a step gives besides the loss, of at most

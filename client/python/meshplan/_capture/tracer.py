@@ -3,21 +3,28 @@
 One call of `Tracer.trace` may run the model several times. A run can show that a Python number
 changes between steps, or that a backward cannot be traced, and the next run then allows for that.
 The model and Python's state are left as they were.
+
+The dimensions of the arguments that have a `pad` are symbols, so that one trace holds for many
+sizes of batch. A model that cannot be traced so gets a trace for each size.
 """
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from meshplan._capture import identity
 from meshplan._capture.convert.converter import Options, convert
-from meshplan._capture.intercept import libraries
+from meshplan._capture.intercept import libraries, rewrites
 from meshplan._capture.intercept.effects import Assignment, Effects
+from meshplan._capture.intercept.flex.calls import FlexCalls
 from meshplan._capture.intercept.gradients import Gradients, Untraceable
-from meshplan._capture.intercept.rewrites import Rewrites
+from meshplan._capture.intercept.masks import Masks
+from meshplan._capture.python_state.dimensions import Dimensions, current
 from meshplan._capture.python_state.environment import library_entries
 from meshplan._capture.python_state.guards import Guards
 from meshplan._capture.python_state.random_draws import Draws
@@ -26,8 +33,12 @@ from meshplan._capture.tracing import folding, results
 from meshplan._capture.tracing.export import Example, export
 from meshplan._capture.tracing.extra_inputs import ExtraInput, ExtraInputs
 from meshplan._errors import InvalidRequest
+from meshplan._formats.sizes import Range, Shapes
+from meshplan._model.arguments import leaves
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import graph_pb2
+
+_MAX_SHAPES = 4096  # For so many, a trace remembers whether it fits them.
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class Trace:
         extras: The graph's inputs that each step creates.
         assignments: What a step afterwards writes into Python's state.
         calls: The user's code that the graph calls, by number.
+        dimensions: The batch's sizes as the formulas of the others read them.
     """
 
     graph: graph_pb2.Graph
@@ -49,6 +61,31 @@ class Trace:
     extras: Sequence[ExtraInput] = ()
     assignments: Sequence[Assignment] = ()
     calls: Mapping[int, Callable[..., Sequence[Tensor]]] = dataclasses.field(default_factory=dict)
+    dimensions: Dimensions = dataclasses.field(default_factory=lambda: Dimensions({}, {}))
+
+    def fits(self, shapes: Shapes) -> bool:
+        """Whether the model takes the same branches for a batch of these shapes."""
+        key = tuple(shapes.items())
+        if key not in self._fits:
+            if len(self._fits) > _MAX_SHAPES:
+                self._fits.clear()
+            is_inside = self._range.holds(shapes, with_guards=True)
+            self._fits[key] = is_inside and self.dimensions.hold_at(shapes)
+        return self._fits[key]
+
+    @functools.cached_property
+    def _fits(self) -> dict[Any, bool]:
+        return {}
+
+    @functools.cached_property
+    def _range(self) -> Range:
+        return Range(self.graph)
+
+
+class _Request(NamedTuple):
+    example: Example
+    in_eval_mode: bool
+    free: Collection[str] = ()  # The places of the arguments whose dimensions are symbols.
 
 
 class Tracer:
@@ -60,26 +97,37 @@ class Tracer:
         self._first_numbers: dict[str, Any] = {}
         self._changing: set[str] = set()
         self._opaque: set[Hashable] = set()
-        self._branches_on_rand = False
+        self._branches_on_rand = self._takes_len = False
         self._has_scalar_loss = is_for_steps  # A model that is only analysed needs none.
 
-    def trace(self, example: Example, in_eval_mode: bool = False) -> Trace:
+    def trace(self, example: Example, in_eval_mode: bool = False, is_fixed: bool = False) -> Trace:
+        """With `is_fixed`, it is quicker, and holds only for the example's own shapes."""
         with unset_fake_temporarily():
-            try:
-                return self._until_stable(example, in_eval_mode, self._changing)
-            except InvalidRequest:
-                if not self._changing:
-                    raise
-            # The model needs the value of a number that changes, so each value gets its own graph.
-            return self._until_stable(example, in_eval_mode, None)
+            fixed = self._with_numbers(_Request(example, in_eval_mode))
+            free = () if is_fixed or self._options.is_format_2 else self._options.pads
+            if all(size < 2 for place in free for size in example.shapes[place]):
+                return fixed
+            with contextlib.suppress(InvalidRequest):
+                symbolic = self._with_numbers(_Request(example, in_eval_mode, free))
+                # Code may tell a symbol from an int, and take another branch.
+                if identity.are_equal_at(symbolic.graph, fixed.graph, example.shapes):
+                    return symbolic
+            return fixed
 
-    def _until_stable(
-        self, example: Example, in_eval_mode: bool, changing: set[str] | None
-    ) -> Trace:
+    def _with_numbers(self, request: _Request) -> Trace:
+        try:
+            return self._until_stable(request, self._changing)
+        except InvalidRequest:
+            if not self._changing:
+                raise
+        # The model needs the value of a number that changes, so each value gets its own graph.
+        return self._until_stable(request, None)
+
+    def _until_stable(self, request: _Request, changing: set[str] | None) -> Trace:
         """Traces until a trace teaches nothing new."""
         while True:
             try:
-                trace, effects = self._once(example, in_eval_mode, changing or set())
+                trace, effects = self._once(request, changing or set())
             except Untraceable as error:
                 if error.key in self._opaque:
                     raise InvalidRequest(f"cannot capture the backward of {error.key}") from None
@@ -88,37 +136,49 @@ class Tracer:
             except folding.BranchOnRand:
                 self._branches_on_rand = True
                 continue
+            except rewrites.SymbolicLength:
+                self._takes_len = True
+                continue
             first = self._first_numbers
             found = {k for k, x in trace.guards.numbers.items() if first.setdefault(k, x) != x}
             if changing is None or found | effects.counters <= changing:
                 break
             changing |= found | effects.counters
         if effects.leftovers and self._is_for_steps:
-            self._once(example, in_eval_mode, changing or set(), checks_leftovers=True)
+            self._once(request, changing or set(), checks_leftovers=True)
         return trace
 
     def _once(
         self,
-        example: Example,
-        in_eval_mode: bool,
+        request: _Request,
         changing: set[str],
         checks_leftovers: bool = False,
     ) -> tuple[Trace, Effects]:
-        model, options = self._model, self._options
+        model, options, (example, in_eval_mode, free) = self._model, self._options, request
+        dimensions = Dimensions(example.shapes, {**example.shapes, **example.largest})
+        batch = [x for x in leaves(example.args, example.kwargs).values() if isinstance(x, Tensor)]
         extras, gradients = ExtraInputs(example.device), Gradients(self._opaque, example.device)
-        watched: list[Effects] = []
+        rewriter = rewrites.Rewrites(model)
+        masks, watched = Masks(rewriter, batch, bool(options.pads)), list[Effects]()
 
         def run(args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
             def call() -> Any:
-                with _in_eval_mode(model) if in_eval_mode else contextlib.nullcontext():
+                with (
+                    _in_eval_mode(model) if in_eval_mode else contextlib.nullcontext(),
+                    rewrites.symbolic_len() if self._takes_len else contextlib.nullcontext(),
+                ):
                     return model(*args, **kwargs)
 
-            with libraries.as_in_training(model):
+            with (
+                libraries.as_in_training(model),
+                contextlib.nullcontext() if options.is_format_2 else masks.recording(),
+                FlexCalls(batch).recording(),
+            ):
                 watched.append(effects := Effects(model, changing, extras))
                 with (
                     effects.watching(),
-                    Rewrites(model) as rewrites,
-                    rewrites.watching_generators(),
+                    rewriter,
+                    rewriter.watching_generators(),
                     folding.Folding(
                         extras,
                         effects.conditions,
@@ -128,7 +188,7 @@ class Tracer:
                     extras,
                 ):
                     result = call()
-                    rewrites.check_finished()
+                    rewriter.check_finished()
                     effects.collect()
                     if checks_leftovers:
                         effects.check_leftovers(call)
@@ -138,18 +198,21 @@ class Tracer:
                         effects.check_repeatable(call)
             loss = results.find_loss(result, options.loss_key, options.outputs)
             # Some models return predictions in eval mode, and the first would pass for the loss.
-            if in_eval_mode and loss.numel() != 1 and self._has_scalar_loss:
+            is_scalar = current(loss.numel()) == 1
+            if in_eval_mode and not is_scalar and self._has_scalar_loss:
                 raise InvalidRequest(
                     f"it returns a tensor of shape {list(loss.shape)}, and no loss"
                 )
-            self._has_scalar_loss |= loss.numel() == 1
+            self._has_scalar_loss |= is_scalar
             return [loss, *results.find_outputs(result, options.outputs, loss)]
 
         try:
-            exported = export(model, example, run)
+            exported = export(model, example, run, dimensions, free)
         except _Checked:
             return Trace(graph_pb2.Graph(), Guards({})), watched[0]
-        graph = convert(model, exported, gradients.sites, extras, options)
+        # A graph without sizes is one that a trace for format 2 gives too.
+        has_sizes = masks.has_stand_ins or bool(options.pads and not options.is_format_2)
+        graph = convert(model, exported, gradients.sites, extras, dimensions, options, has_sizes)
 
         (effects,) = watched
         calls = {i: site.call for i, site in enumerate(gradients.sites) if site.call is not None}
@@ -173,6 +236,7 @@ class Tracer:
             extras.all,
             effects.assignments,
             {number: call.run for number, call in calls.items()},
+            dimensions,
         )
         return trace, effects
 

@@ -1,9 +1,10 @@
-"""Finds the plans that `--curve` shows, for budgets from the smallest that fits upwards."""
+"""Finds a series of plans: over budgets for `--curve`, and over lengths for `--lengths`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from meshplan._errors import Infeasible
 from meshplan._formats.plan import Plan
+from meshplan.v1 import plan_pb2
 
 
 def plan_curve(search: Callable[..., Plan], fastest: Plan, points: int) -> list[Plan]:
@@ -24,3 +25,16 @@ def plan_curve(search: Callable[..., Plan], fastest: Plan, points: int) -> list[
         if not curve or plan.step_seconds < curve[-1].step_seconds:
             curve.append(plan)
     return curve
+
+
+def plan_lengths(
+    search: Callable[..., Plan], lengths: Iterable[int]
+) -> dict[int, plan_pb2.Plan | int]:
+    """For each length the best plan, or if none fits the smallest budget that would."""
+    found: dict[int, plan_pb2.Plan | int] = {}
+    for length in lengths:
+        try:
+            found[length] = search(seq=length).proto
+        except Infeasible as error:
+            found[length] = error.min_memory_budget
+    return found

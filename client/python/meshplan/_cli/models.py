@@ -34,7 +34,17 @@ def load_graph(options: argparse.Namespace) -> Graph:
     with progress_line("capturing the model"), contextlib.redirect_stdout(sys.stderr):
         example = example_builder(options, device="meta")()
         # A configuration is mostly given to plan and not to train, and is large.
-        return meshplan.capture(*example, evaluation=options.hf_config is None)
+        return meshplan.capture(*example, pad=_pad(options), evaluation=options.hf_config is None)
+
+
+def other_size(options: argparse.Namespace) -> dict[str, int | None]:
+    """The keywords that resize a graph. One from a configuration already has its size."""
+    return {"batch": options.batch, "seq": options.seq} if options.hf_config is None else {}
+
+
+def _pad(options: argparse.Namespace) -> dict[str, float]:
+    needs_lengths = options.hf_config is not None and getattr(options, "lengths", None)
+    return dict(options.pad) or ({"input_ids": 0, "labels": -100} if needs_lengths else {})
 
 
 def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Example]:
@@ -54,9 +64,12 @@ def _names_a_file(options: argparse.Namespace) -> bool:
         if not (options.batch and options.seq):
             raise InvalidRequest("--hf-config needs --batch and --seq")
         return False
-    if options.batch or options.seq:
-        raise InvalidRequest("--batch and --seq go only with --hf-config")
-    return ":" not in options.model or os.path.exists(options.model)
+    if (options.batch or options.seq) and options.command not in ("plan", "estimate", "fit"):
+        raise InvalidRequest(f"{options.command} takes --batch and --seq only with --hf-config")
+    is_file = ":" not in options.model or os.path.exists(options.model)
+    if is_file and options.pad:
+        raise InvalidRequest("--pad is for a model that is still to be captured, not for a graph")
+    return is_file
 
 
 def _read_graph(path: Path) -> Graph:

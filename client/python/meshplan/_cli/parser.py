@@ -14,13 +14,15 @@ from meshplan.v1.layout_pb2 import StandardLayout
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
 _SCHEDULE_HELP = "the order of a pipeline's passes (default: 1F1B)"
 _JSON_HELP = "print the result as JSON"
+_LENGTHS_HELP = "show peak and step time for each of these lengths, such as 2k,8k,32k"
 _SAVE_HELP = "save it for training; JSON if it ends in .json"
 # What the help calls an option's value, by the function that parses it.
 _METAVARS: dict[object, str] = {
     **dict.fromkeys((values.positive, values.depth, values.points), "N"),
     values.seconds: "SECONDS",
     values.size: "SIZE",
-    values.label: "NAME=VALUE",
+    **dict.fromkeys((values.label, values.pad), "NAME=VALUE"),
+    values.lengths: "N,N,...",
     values.layout: "KEY=VALUE,...",
     values.pin: "PATTERN:KEY=VALUE",
 }
@@ -38,6 +40,7 @@ _EXAMPLES = {
     "plan": """
         plan --hf-config config.json --batch 64 --seq 4096 --cluster h100-80gb:8x8
         plan graph.pb --cluster a100-40gb:1x8 --memory-budget 30GiB --output plan.pb
+        plan graph.pb --batch 128 --cluster h100-80gb:8x8 --lengths 2k,8k,32k
         plan train:example --cluster cpu:1x4 --mesh 2x2 --pin '*.mlp:keep=input'""",
     "estimate": """
         estimate graph.pb --cluster h100-80gb:8x8 --layout fsdp=16,tp=4,micro_batch=1
@@ -154,6 +157,7 @@ def make_parser() -> argparse.ArgumentParser:
     either = _Options(plan.add_mutually_exclusive_group())
     either.file("-o --output", _SAVE_HELP)
     either.switch("--curve", "show time against memory, from the smallest budget up")
+    either.value("--lengths", _LENGTHS_HELP, values.lengths)
     _add_points(add)
 
     add = _Options(command("estimate", "predict the time and memory of your own layout"))
@@ -205,9 +209,10 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add.value("plan", "a plan's file, or the first digits of a stored plan's id", metavar="PLAN")
     add.value("other", "a second plan: what differs is shown first", metavar="OTHER", nargs="?")
     add.file("-o --output", "- is stdout (default: report.html)", default="report.html")
-    add.switch("--curve", "also plan for other budgets; it needs the graph")
+    add.switch("--curve", "also plan for other budgets")
     _add_points(add)
-    add.value("--time-limit", "for each point of the curve", values.seconds)
+    add.value("--lengths", _LENGTHS_HELP, values.lengths)
+    add.value("--time-limit", "for each further plan", values.seconds)
     _add_model(parser, "--model")
     _add_common(add)
 
@@ -278,6 +283,7 @@ def _add_model(parser: argparse.ArgumentParser, name: str, nargs: str | None = N
     add.value("--hf-config", "a Hugging Face config.json, or its folder", metavar="PATH")
     add.value("--batch", "sequences in the global batch", values.positive)
     add.value("--seq", "tokens in each sequence, such as 8k", values.positive)
+    add.repeated("--pad", "an argument that may be smaller, such as labels=-100", values.pad)
 
 
 def _add_common(add: _Options, default: str | None = None) -> None:

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from meshplan._cli.curve import plan_curve
-from meshplan._cli.models import graph_or_fingerprint
+from meshplan._cli.curve import plan_curve, plan_lengths
+from meshplan._cli.models import graph_or_fingerprint, other_size
 from meshplan._cli.output import as_json, progress_line, show, summary_of
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
 from meshplan._render.arrangement import render_fit
-from meshplan._render.curve import render_curve
+from meshplan._render.curve import render_curve, render_lengths
 from meshplan._render.plan import render_plan
 from meshplan._render.text import printable
 from meshplan._service.client import Client
@@ -32,6 +32,8 @@ def make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:
 def plan(options: argparse.Namespace) -> None:
     if options.curve:
         return _curve(options)
+    if options.lengths:
+        return _lengths(options)
     return _put_out(options, make_plan(options, graph_or_fingerprint(options)))
 
 
@@ -63,7 +65,7 @@ def fit(options: argparse.Namespace) -> None:
 def _arguments(options: argparse.Namespace) -> dict[str, Any]:
     """Those of the command's options that the client takes as keywords."""
     given = {name: value for name, value in vars(options).items() if name in _KEYWORDS}
-    return given | {"labels": dict(options.label)}
+    return given | other_size(options) | {"labels": dict(options.label)}
 
 
 def _planner(
@@ -92,12 +94,27 @@ def _curve(options: argparse.Namespace) -> None:
         search = _planner(options, client, graph, progress)
         curve = plan_curve(search, search(), options.points)
     if options.json:
-        fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
+        print(json.dumps([*map(_figures, curve)], indent=2))
+    else:
+        show(render_curve([each.proto for each in curve]))
+
+
+def _lengths(options: argparse.Namespace) -> None:
+    options.seq = options.seq or options.lengths[-1]  # At which a configuration is captured.
+    graph = graph_or_fingerprint(options)
+    with Client(options.server) as client, progress_line("planning") as progress:
+        plans = plan_lengths(_planner(options, client, graph, progress), options.lengths)
+    if options.json:
         rows = [
-            {name: getattr(plan.proto, name) for name in fields}
-            | {"tokens_per_second": plan.tokens_per_second, "mfu": plan.mfu}
-            for plan in curve
+            {"seq": seq} | ({"min_memory_budget": x} if isinstance(x, int) else _figures(Plan(x)))
+            for seq, x in plans.items()
         ]
         print(json.dumps(rows, indent=2))
     else:
-        show(render_curve([each.proto for each in curve]))
+        show(render_lengths(plans))
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    fields = ("id", "peak_bytes", "step_seconds", "recompute_flop", "host_bytes")
+    rates = {"tokens_per_second": plan.tokens_per_second, "mfu": plan.mfu}
+    return {name: getattr(plan.proto, name) for name in fields} | rates

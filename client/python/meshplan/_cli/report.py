@@ -5,9 +5,10 @@ import functools
 import json
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from meshplan._cli.curve import plan_curve
+from meshplan._cli.curve import plan_curve, plan_lengths
 from meshplan._cli.models import graph_or_fingerprint
 from meshplan._cli.output import progress_line
 from meshplan._cli.plans import has_server, whole_id
@@ -20,6 +21,8 @@ from meshplan._service.client import Client
 from meshplan._service.requests import options_of
 from meshplan.v1 import plan_pb2
 
+_Plans = list[plan_pb2.Plan]
+
 
 def report(options: argparse.Namespace) -> None:
     from meshplan._report import Subject, check_plan, render_report  # It imports Plotly.
@@ -31,9 +34,10 @@ def report(options: argparse.Namespace) -> None:
     plans = [_load(source, options) for source in sources]
     for plan, source in zip(plans, sources, strict=True):
         check_plan(plan.proto, source)
-    curves = _curves(plans, options)
+    curves, by_length = zip(*_series(plans, options), strict=True)
     with progress_line("drawing"):
-        page = render_report(*map(Subject, sources, (plan.proto for plan in plans), curves))
+        protos = (plan.proto for plan in plans)
+        page = render_report(*map(Subject, sources, protos, curves, by_length))
     if options.output == "-":
         sys.stdout.buffer.write(page.encode())
         return
@@ -54,37 +58,49 @@ def _load(source: str, options: argparse.Namespace) -> Plan:
         return client.get_plan(whole_id(client, source))
 
 
-def _curves(plans: list[Plan], options: argparse.Namespace) -> list[list[plan_pb2.Plan]]:
+def _series(plans: list[Plan], options: argparse.Namespace) -> list[tuple[_Plans, _Plans]]:
+    """For each, the best plans on its cluster within other budgets, and for other lengths."""
     has_model = any((options.model, options.hf_config, options.batch, options.seq))
-    if not (options.curve or has_model):
-        return [[] for _ in plans]
-    if not (has_model or has_server(options)):
-        raise InvalidRequest("--curve needs the graph: give --model or --hf-config")
+    has_curve = options.curve or (has_model and not options.lengths)
+    if not (has_curve or options.lengths):
+        return [([], []) for _ in plans]
     graph = graph_or_fingerprint(options) if has_model else None
-    with Client(options.server) as client:
-        return [_curve(client, graph, plan.proto, options) for plan in plans]
-
-
-def _curve(
-    client: Client, graph: Graph | str | None, plan: plan_pb2.Plan, options: argparse.Namespace
-) -> list[plan_pb2.Plan]:
-    """The best plans on the same cluster. A plan does not record its pins, so they have none."""
-    with progress_line("planning") as progress:
-        search = functools.partial(
-            client.plan,
-            graph or plan.graph_fingerprint,
-            plan.cluster,
-            target=plan.target or None,
-            time_limit=options.time_limit,
-            progress=progress,
-            **options_of(plan),
-        )
-        try:
-            fastest = search(
-                memory_budget=max(plan.memory_budget, plan.cluster.device.memory_bytes)
+    found = []
+    with Client(options.server) as client, progress_line("planning") as progress:
+        for plan in (each.proto for each in plans):
+            # A plan does not record its pins, so these have none.
+            search = functools.partial(
+                client.plan,
+                graph or _graph_of(plan, options),
+                plan.cluster,
+                batch=plan.batch or None,
+                seq=plan.seq or None,
+                memory_budget=plan.memory_budget,
+                target=plan.target or None,
+                time_limit=options.time_limit,
+                progress=progress,
+                **options_of(plan),
             )
-        except Infeasible as error:  # The plan is an estimate that does not fit.
-            fastest = search(memory_budget=error.min_memory_budget)
-        if fastest.proto.graph_fingerprint != plan.graph_fingerprint:
-            raise InvalidRequest("the plan is for another graph than this model's")
-        return [each.proto for each in plan_curve(search, fastest, options.points)]
+            curve = _curve(search, plan, options.points, bool(graph)) if has_curve else []
+            by_length = plan_lengths(search, options.lengths or ()).values()
+            found.append((curve, [x for x in by_length if not isinstance(x, int)]))
+    return found
+
+
+def _graph_of(plan: plan_pb2.Plan, options: argparse.Namespace) -> Graph | str:
+    if plan.HasField("graph"):
+        return Graph(plan.graph)
+    if not has_server(options):
+        raise InvalidRequest("further plans need the graph: give --model or --hf-config")
+    return plan.graph_fingerprint
+
+
+def _curve(search: Callable[..., Plan], plan: plan_pb2.Plan, points: int, checks: bool) -> _Plans:
+    """With `checks`, the graph is the user's, and must be the one that the plan was made from."""
+    try:
+        fastest = search(memory_budget=max(plan.memory_budget, plan.cluster.device.memory_bytes))
+    except Infeasible as error:  # The plan is an estimate that does not fit.
+        fastest = search(memory_budget=error.min_memory_budget)
+    if checks and fastest.proto.graph_fingerprint != plan.graph_fingerprint:
+        raise InvalidRequest("the plan is for another graph than this model's")
+    return [each.proto for each in plan_curve(search, fastest, points)]

@@ -28,6 +28,18 @@ def positive(text: str) -> int:
     return number
 
 
+def lengths(text: str) -> list[int]:
+    return sorted({positive(length) for length in text.strip("()[], ").split(",")})
+
+
+def pad(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like labels=-100") from None
+
+
 def depth(text: str) -> int:
     if not re.fullmatch(r"0*[0-9]{1,2}", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 99")

@@ -29,7 +29,7 @@ def verify(options: argparse.Namespace) -> None:
     given = example_builder(options, device="cpu")
     build = functools.partial(_verify.runs.without_dropout, given)
     with contextlib.redirect_stdout(sys.stderr):
-        graph = _capture(build())
+        graph = _capture(build(), dict(options.pad))
         plan = Plan.load(options.plan) if options.plan else make_plan(options, graph)
         ranks = world_size(plan.proto.program)
         if ranks > _MAX_RANKS:
@@ -63,10 +63,10 @@ def verify(options: argparse.Namespace) -> None:
         raise RuntimeError(f"the plan fails on {', '.join(failed)}{hint}")
 
 
-def _capture(example: Example) -> Graph:
+def _capture(example: Example, pad: dict[str, float]) -> Graph:
     if any(parameter.is_meta for parameter in example[0].parameters()):
         raise InvalidRequest("verify runs the model, so it cannot be on the meta device")
-    return meshplan.capture(*example)
+    return meshplan.capture(*example, pad=pad)
 
 
 def _draws(plan: Plan) -> bool:

@@ -2,9 +2,13 @@
 
 Each works along one mesh axis, and the plan names both its forward and its backward. The server's
 replay allocates and frees as these functions do, so change the two together.
+
+Where devices hold uneven shares, each fills its own to one length, and takes the filling out of
+what it gets. No operator ever sees it.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Cells, Shares
 from meshplan._errors import require
 from meshplan._formats.structure import check_axes
+from meshplan._model.tensor_types import as_bytes
 from meshplan._torch.distributed import all_gather, reduce_scatter
 from meshplan.v1 import placement_pb2
 from meshplan.v1.placement_pb2 import Split
@@ -29,12 +35,14 @@ def part(whole: Tensor, split: Split, size: int, coordinate: int) -> Tensor:
 
 def parts(whole: Tensor, split: Split, size: int) -> Tensor:
     """A view with the device first, and the split dimension as (blocks, rest)."""
-    return torch.unflatten(whole, split.dim, (split.blocks, size, -1)).movedim(split.dim + 1, 0)
+    rest = whole.size(split.dim) // (split.blocks * size)
+    return torch.unflatten(whole, split.dim, (split.blocks, size, rest)).movedim(split.dim + 1, 0)
 
 
 def _join(stacked: Tensor, split: Split) -> Tensor:
     """The whole tensor, from the devices' local tensors stacked."""
-    blocks = torch.unflatten(stacked, split.dim + 1, (split.blocks, -1)).movedim(0, split.dim + 1)
+    rest = stacked.size(split.dim + 1) // split.blocks
+    blocks = torch.unflatten(stacked, split.dim + 1, (split.blocks, rest)).movedim(0, split.dim + 1)
     return blocks.flatten(split.dim, split.dim + 2)
 
 
@@ -79,7 +87,7 @@ class _Change:
 
     def all_gather(self, x: Tensor) -> Tensor:
         stacked = x.new_empty((self.size, *x.shape))
-        all_gather(stacked.view(-1), x.contiguous().view(-1), group=self.group)
+        all_gather(as_bytes(stacked), as_bytes(x.contiguous()), group=self.group)
         return _join(stacked, self.source)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -91,7 +99,7 @@ class _Change:
     def all_to_all(self, x: Tensor) -> Tensor:
         sent = parts(x, self.target, self.size).contiguous()
         received = x.new_empty(sent.shape)
-        dist.all_to_all_single(received, sent, group=self.group)
+        dist.all_to_all_single(as_bytes(received), as_bytes(sent), group=self.group)
         del sent
         return _join(received.flatten(self.target.dim + 1, self.target.dim + 2), self.source)
 
@@ -108,6 +116,52 @@ _KINDS = {
 }
 
 _Direction = Callable[[Tensor], Tensor]
+_Uneven = tuple[int, Cells, Cells, int]  # A dimension, its cells before and after, and their room.
+
+
+def _regrouped(x: Tensor, changes: Sequence[tuple[int, Cells, Cells]]) -> Tensor:
+    """A new tensor with other cells along some dimensions. Zeros stand for what `x` lacks."""
+    shape = list(x.shape)
+    for dim, _, wanted in changes:
+        shape[dim] = sum(wanted.values())
+    result = x.new_zeros(shape)
+    pairs = [(x, result)]
+    for dim, held, wanted in changes:
+        runs = _common_runs(held, wanted)
+        pairs = [
+            (source.narrow(dim, start, length), target.narrow(dim, place, length))
+            for source, target in pairs
+            for start, place, length in runs
+        ]
+    for source, target in pairs:
+        target.copy_(source)
+    return result
+
+
+def _common_runs(held: Cells, wanted: Cells) -> list[list[int]]:
+    """For each run of elements that both have, its start in either, and its length."""
+    starts = dict(zip(held, itertools.accumulate(held.values(), initial=0), strict=False))
+    runs: list[list[int]] = []
+    for cell, place in zip(wanted, itertools.accumulate(wanted.values(), initial=0), strict=False):
+        if not (length := min(wanted[cell], held.get(cell, 0))):
+            continue
+        if runs and (starts[cell] - runs[-1][0], place - runs[-1][1]) == (runs[-1][2],) * 2:
+            runs[-1][2] += length
+        else:
+            runs.append([starts[cell], place, length])
+    return runs
+
+
+def _unevenly(change: "partial[Tensor]", dims: Sequence[_Uneven], x: Tensor) -> Tensor:
+    """Does what `change` does for even shares."""
+    if change.func in (_Change.slice, _Change.pad):
+        return _regrouped(x, [each[:3] for each in dims])
+
+    def regroup(x: Tensor, changes: list[tuple[int, Cells, Cells]]) -> Tensor:
+        return _regrouped(x, changes) if any(old != new for _, old, new in changes) else x
+
+    result = change(regroup(x, [(d, old, dict.fromkeys(old, room)) for d, old, _, room in dims]))
+    return regroup(result, [(d, dict.fromkeys(new, room), new) for d, _, new, room in dims])
 
 
 class _Collective(torch.autograd.Function):
@@ -121,8 +175,11 @@ class _Collective(torch.autograd.Function):
         return ctx.direction(gradient.resolve_conj()), None, None
 
 
-def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> _Direction:
-    """A differentiable function that does what `message` says, and saves nothing."""
+def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> Callable[..., Tensor]:
+    """A differentiable function that does what `message` says, and saves nothing.
+
+    It takes the tensor, and if the message has uneven dimensions the `Shares` of its micro-batch.
+    """
     require(message.axes, "its collective has no axis")
     check_axes(message.axes, mesh.sizes)
     (axis,) = message.axes
@@ -138,4 +195,15 @@ def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> _Directio
         result: Tensor = _Collective.apply(x, forward, backward)  # type: ignore[no-untyped-call]
         return result
 
-    return collective
+    def uneven_collective(x: Tensor, shares: Shares) -> Tensor:
+        there, back = list[_Uneven](), list[_Uneven]()
+        for each in message.uneven:
+            (before, after), room = shares.cells_of(each.input_size, each.output_size)
+            require(x.size(each.dim) == sum(before.values()), "a tensor is not its planned share")
+            there.append((each.dim, before, after, room))
+            back.append((each.dim, after, before, room))
+        directions = partial(_unevenly, forward, there), partial(_unevenly, backward, back)
+        result: Tensor = _Collective.apply(x, *directions)  # type: ignore[no-untyped-call]
+        return result
+
+    return uneven_collective if message.uneven else collective

@@ -1,6 +1,7 @@
 """Converts dtypes and tensor types between PyTorch and the API, and has small tensor helpers."""
 
 import zlib
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -32,6 +33,18 @@ def meta_tensor(type: graph_pb2.TensorType) -> torch.Tensor:
     """The inverse of `type_of`."""
     whole = torch.empty(tuple(type.shape), dtype=named(torch.dtype, type.dtype), device="meta")
     return whole.new_empty_strided(whole.shape, tuple(type.strides)) if type.strides else whole
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions, from the outermost in memory."""
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def resized(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> torch.Tensor:
+    """A dense meta tensor, whose dimensions lie in memory in the order of `strides`, if any."""
+    is_ordered = bool(strides) and 0 not in strides
+    order = memory_order(strides) if is_ordered else range(len(shape))
+    return torch.empty_permuted(tuple(shape), tuple(order), dtype=dtype, device="meta")
 
 
 def checksum(tensor: torch.Tensor) -> int:

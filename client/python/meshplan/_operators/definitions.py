@@ -30,8 +30,8 @@ def routed_linear(
         gates: (tokens, choices). With them the result is the weighted sum (tokens, out), and
             without it is (tokens, choices, out).
     """
-    if weight.dim() != 3 or experts.dim() != 2 or experts.numel() == 0:
-        raise ValueError("weight needs three dimensions, and experts two that are not empty")
+    if weight.dim() != 3 or experts.dim() != 2 or experts.size(1) == 0:
+        raise ValueError("weight needs three dimensions, and experts two, with a choice")
     if input.dim() < 2 or input.shape[:-1] != experts.shape[: input.dim() - 1]:
         raise ValueError("the leading dimensions of input and experts do not match")
     chosen, order = experts.flatten().sort()
@@ -42,7 +42,7 @@ def routed_linear(
     sources = order.floor_divide(experts.size(1)) if input.dim() == 2 else order
     rows: Tensor = input.flatten(0, -2).index_select(0, sources).to(weight.dtype)
     del sources
-    rows = aten._grouped_mm(rows, weight, ends)
+    rows = aten._grouped_mm(rows, weight, ends) if rows.size(0) > 0 else rows.mm(weight[0])
     del ends
     rows = aten.unflatten(rows.index_select(0, order.argsort()), 0, experts.shape)
     del order
@@ -57,12 +57,18 @@ def causal_attention(
     dropout_p: float,
     scale: float | None,
     enable_gqa: bool,
+    end: int = -1,
 ) -> Tensor:
-    """Causal attention from one of the equal parts of a sequence to the whole of it."""
+    """Causal attention from one of the parts of a sequence to the whole of it.
+
+    The parts are equal, unless `end` gives the position after the last query.
+    """
     rows, keys = query.size(-2), key.size(-2)
-    if rows == 0 or part < 0 or part >= keys // rows:
+    end = (part + 1) * rows if end < 0 else end
+    if end < rows or end > keys:
         raise ValueError("the keys have no such part")
-    end = (part + 1) * rows
+    if query.numel() == 0:  # Every operand must still get a gradient, which others wait for.
+        return query.sum(-1, keepdim=True) + key.sum() + value.flatten(0, -2).sum(0)
     if query.is_cuda:
         key, value = key.narrow(-2, 0, end), value.narrow(-2, 0, end)
         return attention_from_last(query, key, value, dropout_p, scale, enable_gqa)
@@ -74,3 +80,37 @@ def causal_attention(
         query.flip([-2]), key, value, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
     )
     return flipped.flip([-2])
+
+
+def weighted(mean: Tensor, share: int, total: int) -> Tensor:
+    """A mean over `share` of `total` terms, as a term of the mean over all."""
+    if share == 0 and total > 0:
+        return mean.nan_to_num() * 0
+    return mean * (share / max(total, 1))
+
+
+def moments(input: Tensor, dims: list[int]) -> Tensor:
+    """The variance, the mean and the number of the elements along `dims`, stacked."""
+    if input.numel() == 0:
+        stacked = aten.stack([input.sum(dims)] * 2)
+    else:
+        variance, mean = aten.var_mean(input, dims, correction=0)
+        stacked = aten.stack([variance, mean])
+    if stacked.element_size() < 4:
+        stacked = stacked.float()
+    count = aten.full_like(stacked[:1], input.numel() // stacked[0].numel())
+    result: Tensor = aten.cat([stacked, count])
+    return result
+
+
+def count(counts: Tensor, count: int, rows: int) -> Tensor:
+    """Stands where a step learns `count`, the sum of the `counts` of a mask's `rows`."""
+    return counts.clone()
+
+
+def select(input: Tensor, mask: Tensor, size: int) -> Tensor:
+    """`input[mask]`, for a mask of the leading dimensions that has `size` true elements."""
+    if mask.dim() == 0 or mask.shape != input.shape[: mask.dim()]:
+        raise ValueError("the mask does not match the leading dimensions of the input")
+    chosen = aten.nonzero_static(mask.flatten(), size=size).flatten()
+    return input.flatten(0, mask.dim() - 1).index_select(0, chosen)

@@ -5,17 +5,18 @@ Importing this registers them.
 
 import torch
 
-from meshplan._operators.definitions import causal_attention, routed_linear
+from meshplan._operators import definitions, masked_attention
 
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
 COLLECTIVE, WITH_BACKWARD = "meshplan.collective", "meshplan.with_backward"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
+COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")
-for _function in (routed_linear, causal_attention):
-    _library.define(
-        torch.library.infer_schema(_function, mutates_args=(), op_name=_function.__name__)
-    )
-    _library.impl(_function.__name__, _function, "CompositeImplicitAutograd")
+for _name in ("routed_linear", "causal_attention", "weighted", "moments", "count", "select"):
+    _function = getattr(definitions, _name)
+    _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
+    _library.impl(_name, _function, "CompositeImplicitAutograd")
+masked_attention.register(_library)

@@ -1,6 +1,6 @@
-"""Renders the plans of one model for several budgets, as a table of time against memory."""
+"""Renders the plans of one model for several budgets or lengths, as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.table import Table
 
@@ -32,4 +32,16 @@ def render_curve(plans: Sequence[plan_pb2.Plan]) -> Table:
             mesh_of(plan),
             bar(seconds / max(times)),
         )
+    return grid
+
+
+def render_lengths(plans: Mapping[int, plan_pb2.Plan | int]) -> Table:
+    """A number stands for a length that does not fit, and is the budget that it needs."""
+    grid = table("Length", "Peak memory", "Step time", *RATE_HEADERS, "Mesh")
+    for length, plan in plans.items():
+        if isinstance(plan, int):
+            grid.add_row(f"{length:,}", f"needs {size(plan)}", "does not fit")
+        else:
+            costs = size(plan.peak_bytes), duration(plan.step_seconds), *rates(plan)
+            grid.add_row(f"{length:,}", *costs, mesh_of(plan))
     return grid

@@ -24,6 +24,7 @@ class Subject(NamedTuple):
     source: str  # What the user calls it.
     plan: plan_pb2.Plan
     curve: Sequence[plan_pb2.Plan] = ()  # The best plans within other budgets.
+    by_length: Sequence[plan_pb2.Plan] = ()  # Those for other lengths, each with its `seq`.
 
 
 def render_report(first: Subject, second: Subject | None = None) -> str:
@@ -79,7 +80,7 @@ def _bad_numbers(message: Message, path: str = "") -> Iterator[str]:
 
 
 def _part(subject: Subject, name: str) -> dict[str, Any]:
-    source, plan, curve = subject
+    source, plan, curve, by_length = subject
     passes = schedule.simulate(plan)
     has_settings = plan.target and plan.HasField("program")
     return {
@@ -97,6 +98,7 @@ def _part(subject: Subject, name: str) -> dict[str, Any]:
         "time": charts.time_of_a_step([plan]),
         "schedule": charts.pipeline(plan, passes) if passes else None,
         "trade": charts.time_against_memory([plan], curve),
+        "lengths": charts.against_length(by_length) if by_length else None,
     }
 
 

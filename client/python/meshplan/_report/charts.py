@@ -185,6 +185,31 @@ def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
     return dict(figure.to_plotly_json())
 
 
+def against_length(plans: Plans) -> Chart:
+    """Step time on the left axis, and peak memory on the right."""
+    figure = _figure(340, showlegend=True)
+    times, peaks = [x.step_seconds for x in plans], [x.peak_bytes for x in plans]
+    costs = (f"{duration(x.step_seconds)} in {size(x.peak_bytes)}" for x in plans)
+    labels = [*map(_lines, map(_arrangement, plans), costs)]
+    for name, values, (unit, scale), colour, side in (
+        ("step time", times, duration_unit(max(times)), _BLUE, ""),
+        ("peak memory", peaks, size_unit(max(peaks)), _ORANGE, "2"),
+    ):
+        figure.add_scatter(
+            name=name,
+            x=[f"{plan.seq:,}" for plan in plans],
+            y=[value / scale for value in values],
+            yaxis=f"y{side}",
+            line_color=colour,
+            hovertext=labels,
+            hoverinfo="text",
+        )
+        figure.update_layout({f"yaxis{side}": {"title": f"{name}, {unit}", "rangemode": "tozero"}})
+    right = {"overlaying": "y", "side": "right", "showgrid": False, "automargin": True}
+    figure.update_layout(yaxis2=right, xaxis={"title": "length", "type": "category"})
+    return dict(figure.to_plotly_json())
+
+
 def _bars(
     plans: Sequence[Mapping[str, float]], colours: Mapping[str, str], unit: Callable[[Any], str]
 ) -> Chart:

@@ -4,6 +4,7 @@ A method builds its request with `requests`, sends it through a `Connection`, an
 response.
 """
 
+import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -72,6 +73,8 @@ class Client:
         graph: Graph | str,
         cluster: requests.Cluster,
         *,
+        batch: int | None = None,
+        seq: int | None = None,
         mesh: Iterable[int] | None = None,
         memory_budget: float | str | None = None,
         optimizer: str = "adamw",
@@ -93,6 +96,8 @@ class Client:
             graph: The model, captured with the global batch.
             cluster: "PRESET:NODESxDEVICES", such as "h100-80gb:8x8"; a YAML or JSON file; or a
                 message.
+            batch: For a graph captured with `pad`, another largest number of rows.
+            seq: The same for their length.
             mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
             memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
                 the device.
@@ -118,6 +123,8 @@ class Client:
         request = requests.plan_request(
             graph,
             cluster,
+            batch=batch,
+            seq=seq,
             mesh=mesh,
             memory_budget=memory_budget,
             optimizer=optimizer,
@@ -184,7 +191,8 @@ class Client:
         Args:
             device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
             options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`,
-                `per_micro_batch` and `time_limit`, as in `plan`. The time limit is for each size.
+                `per_micro_batch`, `batch`, `seq` and `time_limit`, as in `plan`. The time limit is
+                for each size.
         """
         request = requests.fit_request(graph, device, devices_per_node, max_devices, **options)
         response = self._call(self._stub.Fit, request)
@@ -292,6 +300,9 @@ def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Res
         **requests.options_of(plan),
     )
     request.residence.CopyFrom(residence)
+    rows = (x.type.shape[0] for x in graph.proto.inputs if x.HasField("pad") and x.type.shape)
+    if (count := next(rows, 0)) % request.micro_batches:  # It is for a batch with fewer rows.
+        request.micro_batches = math.gcd(count, plan.micro_batches) if plan.per_micro_batch else 0
     offloaded = plan.host_bytes * plan.cluster.devices_per_node  # Pins need no host_memory.
     request.custom_cluster.host_memory_bytes = max(plan.cluster.host_memory_bytes, offloaded)
     try:

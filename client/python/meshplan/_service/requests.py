@@ -157,6 +157,8 @@ def _cluster_field(field: str, cluster: object) -> dict[str, Any]:
 
 def _shared_fields(
     *,
+    batch: int | None = None,
+    seq: int | None = None,
     memory_budget: float | str | None = None,
     optimizer: str = "adamw",
     precision: Precision | None = None,
@@ -180,8 +182,8 @@ def _shared_fields(
         fields["custom_precision"] = precision
     elif precision is not None:
         fields["precision"] = text("precision", precision)
-    if micro_batches is not None:
-        fields["micro_batches"] = _count("micro_batches", micro_batches)
+    counts = {"batch": batch, "seq": seq, "micro_batches": micro_batches}
+    fields |= {name: _count(name, count) for name, count in counts.items() if count is not None}
     if target is not None:
         fields["target"] = text("target", target)
     if time_limit is not None:

@@ -33,6 +33,18 @@ def outside_trace() -> Iterator[None]:
         yield
 
 
+def fake_mode_of(tensor: Any) -> FakeTensorMode:
+    mode: FakeTensorMode = tensor.fake_mode
+    return mode
+
+
+def untraced_empty(shape: Any, dtype: torch.dtype, device: Any) -> Tensor:
+    """A fake tensor of the current trace that is no node of its graph."""
+    mode: Any = active_fake_mode()
+    with outside_trace(), mode:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
 @contextlib.contextmanager
 def modes_as_nodes() -> Iterator[None]:
     """Keeps changes of grad mode and autocast as nodes.

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from meshplan._capture.tracing.results import find_loss
 from meshplan._formats.plan import Plan
+from meshplan._model.arguments import leaves
 from meshplan._runtime.apply import apply
 from meshplan._runtime.parameters.dtensors import whole
 from meshplan._torch.modules import BatchNorm
@@ -88,7 +90,10 @@ def train(job: Job, plan: Plan | None) -> Training:
 
 
 def steady_peak(job: Job, plan: Plan) -> int:
-    """The allocator's peak in the last step, with all that is live since the model was built."""
+    """The allocator's peak in the last step, with all that is live since the model was built.
+
+    The rows of other ranks do not count. A job need not hold them, and a promise leaves them out.
+    """
     gc.collect()  # Older garbage would be freed in the profile, and subtracted from the peak.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model, args, kwargs = job.build()
@@ -105,4 +110,14 @@ def steady_peak(job: Job, plan: Plan) -> int:
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(i for i, event in enumerate(events) if event.name() == f"step {job.steps}")
     changes = (event.nbytes() if event.name() == "[memory]" else 0 for event in events)
-    return int(max(list(itertools.accumulate(changes))[start:]))
+    peak = max(list(itertools.accumulate(changes))[start:])
+    return int(peak - _bytes_of_others(leaves(args, kwargs or {}), plan))
+
+
+def _bytes_of_others(given: Mapping[str, Any], plan: Plan) -> int:
+    program, found = plan.proto.program, {}
+    for value in program.inputs:
+        if value.row_axes and (tensor := given.get(value.argument)) is not None:
+            parts = math.prod(program.mesh.axes[axis].size for axis in value.row_axes)
+            found[tensor] = tensor[math.ceil(len(tensor) / parts) :].nbytes
+    return sum(found.values())

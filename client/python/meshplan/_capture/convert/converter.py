@@ -13,15 +13,18 @@ import torch
 from torch import Tensor, fx, nn
 
 from meshplan._capture.convert import derivative
+from meshplan._capture.convert.counts import Counts
 from meshplan._capture.convert.rules import Rules
+from meshplan._capture.convert.sizes import SizeWriter
 from meshplan._capture.convert.writer import Value, Writer
 from meshplan._capture.intercept import libraries
 from meshplan._capture.intercept.gradients import Site, Untraceable
+from meshplan._capture.python_state.dimensions import Dimensions
 from meshplan._capture.tracing import diagnose, folding, markers
 from meshplan._capture.tracing.export import Exported
 from meshplan._capture.tracing.extra_inputs import ExtraInputs
 from meshplan._errors import InvalidRequest
-from meshplan._model.tensor_types import can_have_gradient, name_of, type_of
+from meshplan._model.tensor_types import can_have_gradient, name_of
 from meshplan._operators.own import OPAQUE_CALL, WITH_BACKWARD
 from meshplan.v1 import graph_pb2
 
@@ -30,12 +33,16 @@ _aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Options:
-    """The checked options of `capture`. `pads` are by the places of arguments."""
+    """The checked options of `capture`. `pads` are by the places of arguments.
+
+    With `is_format_2` the graph is what that format had: one size of batch, and dense masks.
+    """
 
     pads: Mapping[str, float]
     outputs: Sequence[str]
     loss_key: str
     rules: Rules
+    is_format_2: bool = False
 
 
 def convert(
@@ -43,14 +50,25 @@ def convert(
     exported: Exported,
     sites: Sequence[Site],
     extras: ExtraInputs,
+    dimensions: Dimensions,
     options: Options,
+    has_sizes: bool,
 ) -> graph_pb2.Graph:
+    """With `has_sizes` it lists its sizes, even if all are numbers."""
     device = extras.device
     is_autocast = torch.is_autocast_enabled(device.type)  # The caller's, which export leaves out.
     autocast = name_of(torch.get_autocast_dtype(device.type)) if is_autocast else ""
-    writer = Writer(device.type, autocast, options.rules, libraries.keeps_float32(model))
     graph = exported.program.graph
-    inputs = _add_inputs(writer, exported, options.pads)
+    examples = [node.meta["val"] for node in graph.find_nodes(op="placeholder")]
+    places = list(dimensions.shapes)
+    batch = dict(zip(places, examples[len(examples) - len(places) :], strict=True))
+    sizes = SizeWriter(
+        dimensions, batch, (x for node in graph.nodes for x in folding.tensors_of(node))
+    )
+    if has_sizes:
+        sizes.index(1)
+    writer = Writer(device.type, autocast, options.rules, libraries.keeps_float32(model), sizes)
+    inputs = _add_inputs(writer, exported, batch, options.pads)
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.find_nodes(op="call_function", target=markers.extra_input):
         name = extras.all[node.args[0]].name
@@ -61,10 +79,13 @@ def convert(
     writer.graph.torch_version, writer.graph.autocast = torch.__version__, autocast
     writer.graph.output_names.extend(options.outputs)
     writer.graph.loss_key = options.loss_key
+    sizes.finish(writer.graph)
     return writer.graph
 
 
-def _add_inputs(writer: Writer, exported: Exported, pads: Mapping[str, float]) -> list[Value]:
+def _add_inputs(
+    writer: Writer, exported: Exported, traced: Mapping[str, Tensor], pads: Mapping[str, float]
+) -> list[Value]:
     """Returns a value for each placeholder of the program."""
     program = exported.program
     specs = program.graph_signature.input_specs
@@ -84,7 +105,8 @@ def _add_inputs(writer: Writer, exported: Exported, pads: Mapping[str, float]) -
         if isinstance(leaf, Tensor):
             name = writer.unique(f"arg{place}" if place[:1].isdigit() else place)
             fields = {"argument": place, "pad": pads.get(place)}
-            batch.append(writer.add_input(name, graph_pb2.INPUT_KIND_USER, leaf, **fields))
+            tensor = traced[place] if writer.sizes.table and place in pads else leaf
+            batch.append(writer.add_input(name, graph_pb2.INPUT_KIND_USER, tensor, **fields))
         else:
             writer.graph.fixed_arguments.add(argument=place, value=repr(leaf))
 
@@ -114,6 +136,7 @@ class _Pass:
     def __init__(self, writer: Writer, values: dict[fx.Node, Any]) -> None:
         self.writer, self.values = writer, values
         self._no_grad: set[fx.Node] = set()
+        self._counts: Counts | None = None
 
     def add_all(self, nodes: Sequence[fx.Node]) -> None:
         for node in nodes:
@@ -125,14 +148,23 @@ class _Pass:
                     self._no_grad.add(node)
 
     def _arguments(self, node: fx.Node) -> Any:
-        return fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        return fx.node.map_arg((node.args, node.kwargs), self._value)
+
+    def _value(self, node: fx.Node) -> Any:
+        """A size needs no node, so a backward graph may read one of the forward pass."""
+        return (
+            node.meta["val"]
+            if node not in self.values and folding.is_size(node)
+            else self.values[node]
+        )
 
     def _add(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if node.target is markers.grad:
             return self._add_derivative(node)
         if node.target is markers.ctc_loss:
             return self._add_ctc_loss(node, *args)
-        return self.writer.call(node, args, kwargs)
+        counted = self._counts and self._counts.add(node, args, kwargs)
+        return self.writer.call(node, args, kwargs) if counted is None else counted
 
     def _add_derivative(self, call: fx.Node) -> list[Value]:
         graph, given = derivative.derive(call, self._no_grad)
@@ -154,10 +186,13 @@ class _Pass:
         added, value = self.writer.add_node(
             node, "aten.ctc_loss", "Tensor", (*tensors, blank, 0, zero_infinity), {}, result
         )
-        paths = log_probs.shape[:2].numel() * (2 * targets.shape[-1] + 1)
+        sizes = self.writer.sizes
+        paths = sizes.largest(log_probs).shape[:2].numel() * (
+            2 * sizes.bound(targets.shape[-1]) + 1
+        )
         added.rule.CopyFrom(
             graph_pb2.OpRule(
-                outputs=[type_of(result)],
+                outputs=[sizes.type_of(result)],
                 saved_operands=range(4),
                 saved_bytes=2 * paths * log_probs.itemsize,
                 sharding="_ n _, n _, n, n -> n" if targets.ndim == 2 else "",
@@ -177,7 +212,7 @@ class _Forward(_Pass):
         graph: fx.Graph,
     ) -> None:
         super().__init__(writer, values)
-        self._sites = sites
+        self._sites, self._counts = sites, Counts(writer, graph)
         self.nodes: list[fx.Node] = []
         self._backwards: dict[Any, list[fx.Node]] = defaultdict(list)
         self._hooks: dict[Any, list[fx.Node]] = defaultdict(list)  # By target, until it is read.
@@ -197,7 +232,7 @@ class _Forward(_Pass):
         for hook in reversed(self._hooks.pop(node, [])):  # The first must run first in backward.
             value = [self.values[node]]
             (self.values[node],) = self._add_site(hook, value, value, [node.meta["val"]])
-        return self.values[node]
+        return self._value(node)
 
     def _arguments(self, node: fx.Node) -> Any:
         has_gradient = (
@@ -207,7 +242,7 @@ class _Forward(_Pass):
             and any(map(can_have_gradient, folding.tensors_of(node)))
         )
         return fx.node.map_arg(
-            (node.args, node.kwargs), self.hooked if has_gradient else self.values.__getitem__
+            (node.args, node.kwargs), self.hooked if has_gradient else self._value
         )
 
     def _add(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -224,7 +259,7 @@ class _Forward(_Pass):
             added, results = self.writer.add_node(
                 marker, OPAQUE_CALL, "", (index, sources), {}, list(types)
             )
-            added.rule.outputs.extend(map(type_of, types))
+            added.rule.outputs.extend(map(self.writer.sizes.type_of, types))
             added.rule.saved_bytes = site.call.saved_bytes
             return results
         if not site.reached:
@@ -247,7 +282,7 @@ class _Forward(_Pass):
         if any(node.target in (markers.call, markers.hook) for node in nodes):
             raise InvalidRequest("a backward graph cannot hold another")
         read = dict.fromkeys(x for node in (*nodes, end) for x in node.all_input_nodes)
-        saved = [node for node in read if node not in set(nodes)]
+        saved = [node for node in read if node not in set(nodes) and not folding.is_size(node)]
         writer = self.writer.for_backward()
         inner = _Pass(writer, {})
         for node in (*(x for x in nodes if x.target is markers.incoming), *saved):

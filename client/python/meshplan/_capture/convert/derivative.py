@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from meshplan._capture.tracing import diagnose, folding, markers
 from meshplan._model.tensor_types import can_have_gradient, empty_as
 from meshplan._torch.operators import decompositions, is_random
-from meshplan._torch.tracing import FakeTensorMode
+from meshplan._torch.tracing import fake_mode_of
 
 _aten = torch.ops.aten
 # Their backward reads results that have no gradient, so a second derivative would lack terms. Or a
@@ -53,11 +53,16 @@ def derive(call: fx.Node, no_grad: Collection[fx.Node]) -> tuple[fx.Graph, list[
 
     try:
         with (
-            FakeTensorMode(),
+            fake_mode_of(folding.tensors_of(call)[0]),
             torch.enable_grad(),
             torch.autocast(folding.tensors_of(call)[0].device.type, enabled=False),
         ):
-            examples = [empty_as(x.meta["val"]).requires_grad_(x in inputs) for x in given]
+            examples = [
+                x.meta["val"]
+                if folding.is_size(x)
+                else empty_as(x.meta["val"]).requires_grad_(x in inputs)
+                for x in given
+            ]
             graph: fx.Graph = make_fx(gradients, _decompositions())(*examples).graph
     except Exception as error:
         raise diagnose.refusal(f"its gradient cannot be traced: {error}", call) from error
@@ -108,7 +113,7 @@ def _path(
 
 
 def _check_repeatable(node: fx.Node, call: fx.Node) -> None:
-    if node.op != "call_function" or node.target is operator.getitem:
+    if node.op != "call_function" or node.target is operator.getitem or folding.is_size(node):
         return
     name = str(node.target)
     is_unsupported = "batch_norm" in name or "backward" in name or not name.startswith("aten.")

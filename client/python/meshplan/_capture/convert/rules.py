@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from meshplan._capture.tracing import diagnose
+from meshplan._capture.convert.sizes import SizeWriter
+from meshplan._capture.tracing import diagnose, folding
 from meshplan._errors import InvalidRequest, require_type
 from meshplan._formats.op_rule import OpRule
 from meshplan._model.tensor_types import can_have_gradient, empty_as, type_of
@@ -21,7 +22,7 @@ from meshplan._operators.names import operator_name
 from meshplan._torch import pytree
 from meshplan._torch.operators import NEWER_THAN_SERVER, OpOverload, schema
 from meshplan._torch.tensors import storage_id, tensors_in
-from meshplan._torch.tracing import FakeTensorMode
+from meshplan._torch.tracing import FakeTensor, FakeTensorMode
 from meshplan.v1 import graph_pb2
 
 Rule = OpRule | Callable[..., OpRule]
@@ -39,13 +40,17 @@ class Rules:
         if self._unused:
             raise InvalidRequest(f"rules has {min(self._unused)}, which the model does not call")
 
-    def write(self, node: fx.Node, op: OpOverload, message: graph_pb2.Node) -> None:
+    def write(
+        self, node: fx.Node, op: OpOverload, message: graph_pb2.Node, sizes: SizeWriter
+    ) -> None:
         is_built_in = op.namespace in ("aten", own.NAMESPACE)
         is_built_in = is_built_in and message.op not in NEWER_THAN_SERVER
         if is_built_in and message.op not in self._given:
             return
         self._unused.discard(message.op)
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+        if sizes.table:
+            args, kwargs = _largest((args, kwargs), sizes)
         rule = self._given.get(message.op, OpRule())
         rule = rule(*args, **kwargs) if callable(rule) else rule
         if not isinstance(rule, OpRule):
@@ -57,10 +62,26 @@ class Rules:
                 reason = f"{message.op} writes or returns an operand. Make it return new tensors"
                 raise diagnose.refusal(reason, node)
             fields = _observe(op, args, kwargs) | fields
+            for output, result in zip(fields["outputs"], folding.tensors_of(node), strict=True):
+                output.sizes.extend(sizes.type_of(result).sizes)
         try:
             message.rule.CopyFrom(graph_pb2.OpRule(**fields))
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"the rule of {message.op} has a bad field: {error}") from None
+
+
+def _largest(call: Any, sizes: SizeWriter) -> Any:
+    """The arguments as they are for the largest batch."""
+    mode = FakeTensorMode()
+
+    def enlarge(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return FakeTensor(mode, sizes.largest(x), x.device)
+        if isinstance(x, torch.SymFloat):
+            return sizes.table[sizes.index(x)].value
+        return sizes.bound(x) if isinstance(x, torch.SymInt) else x
+
+    return pytree.tree_map(enlarge, call)
 
 
 def _observe(op: OpOverload, args: Any, kwargs: Any) -> dict[str, Any]:

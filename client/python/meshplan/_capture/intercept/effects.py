@@ -28,6 +28,7 @@ from torch import Tensor, fx, nn
 from meshplan._capture.intercept.discarded import discarded
 from meshplan._capture.python_state import numbers
 from meshplan._capture.python_state.arrays import fingerprint
+from meshplan._capture.python_state.dimensions import at_most, dimensions_of
 from meshplan._capture.python_state.environment import recording_environment
 from meshplan._capture.python_state.numbers import Condition, Formula, Number, formula_of, is_number
 from meshplan._capture.python_state.random_draws import Draws, Generators
@@ -38,6 +39,7 @@ from meshplan._model.tensors import held_tensors
 from meshplan._torch import pytree
 from meshplan._torch.modules import global_hooks
 from meshplan._torch.operators import is_random
+from meshplan._torch.symbols import SYMBOLIC
 from meshplan._torch.tensors import storage_id
 from meshplan._torch.tracing import FakeTensor
 
@@ -47,7 +49,6 @@ _DRAWS = (
     "turn SpecAugment off"
 )
 _MAX_KEPT_BYTES = 1 << 20  # Of a tensor that only code outside the model may read.
-_SYMBOLS = (torch.SymFloat, torch.SymInt, torch.SymBool)  # What `.item()` gives in a trace.
 
 
 @dataclass(frozen=True)
@@ -122,23 +123,29 @@ class Effects:
                     )
                 if isinstance(value, Tensor) and table.is_module:
                     tensors.append((table, key, value, was_read))
+                elif isinstance(value, tuple) and any(map(dimensions_of, value)):
+                    self.assignments.append(Assignment(table, key, _shape_formula(value)))
                 elif outlives_trace(value) and not (is_resized or isinstance(table.owner, set)):
                     self.assignments.append(Assignment(table, key, formula_of(value)))
                     self._advances |= was_read
-                    if was_read and is_number(value):
+                    if was_read and (is_number(value) or dimensions_of(value)):
                         self.counters.add(table.path_of(key))
                 else:
                     self.leftovers += [table] * was_read
                     others.append((table, key, value, was_read))
-                if isinstance(value, _SYMBOLS):
+                if isinstance(value, SYMBOLIC) and not dimensions_of(value):  # From `.item()`.
                     self._numbers_kept.append((table, key))
         state = folding.input_storages()
         for table, key, tensor, was_read in tensors:
             is_input = storage_id(tensor) in state
             # A flag that is now set may keep the next pass from computing the tensor again.
             is_cache = self._advances and not tensor.requires_grad
-            is_logged = (tensor.ndim == 0 and not tensor.retains_grad) or (
-                not tensor.requires_grad and tensor.nbytes <= _MAX_KEPT_BYTES
+            elements = at_most(tensor.numel())  # It stays symbolic if it depends on values.
+            is_small = isinstance(elements, int) and elements * tensor.itemsize <= _MAX_KEPT_BYTES
+            is_logged = (
+                not tensor.retains_grad
+                if tensor.ndim == 0
+                else is_small and not tensor.requires_grad
             )
             if was_read or is_cache or (is_logged and not is_input):
                 with torch.no_grad():
@@ -241,12 +248,14 @@ class Effects:
 
 def outlives_trace(value: Any) -> bool:
     """Whether it holds nothing that is only good inside the trace. A `Number` has its formula."""
+    if isinstance(value, SYMBOLIC):
+        return dimensions_of(value) is not None
     if value is MISSING or is_plain(value):
-        return not isinstance(value, _SYMBOLS)
+        return not any(isinstance(x, SYMBOLIC) for x in (value if isinstance(value, tuple) else ()))
     snapshot = Snapshot({"": value}, enters_modules=False)
     reached = (table.saved.get(key) for table, keys in snapshot.reached().items() for key in keys)
     return not any(
-        type(x) in (FakeTensor, Number, weakref.ref, *_SYMBOLS)
+        type(x) in (FakeTensor, Number, weakref.ref, *SYMBOLIC)
         for x in (*snapshot.leaves, *reached)
     )
 
@@ -268,11 +277,19 @@ def assign(assignments: Collection[Assignment], inputs: Mapping[str, Tensor]) ->
             each.table.put(each.key, value)
 
 
+def _shape_formula(shape: tuple[Any, ...]) -> Formula:
+    if not all(map(outlives_trace, shape)):
+        raise diagnose.Uncapturable("forward keeps a size in a tuple with a tensor")
+    formulas, kind = [formula_of(size) for size in shape], type(shape)
+    return lambda: getattr(kind, "_make", kind)(each() for each in formulas)
+
+
 def _discarding(value: Any, path: str) -> Formula:
     """Lists and dicts are made anew, since the user may clear them."""
     stand_in = discarded(path)
     leaves, structure = pytree.tree_flatten(value, lambda x: type(x) not in (tuple, list, dict))
-    leaves = [x if outlives_trace(x) and type(x) is not Number else stand_in for x in leaves]
+    lasts = (outlives_trace(x) and type(x) not in (Number, *SYMBOLIC) for x in leaves)
+    leaves = [x if is_kept else stand_in for x, is_kept in zip(leaves, lasts, strict=True)]
     return functools.partial(pytree.tree_unflatten, leaves, structure)
 
 

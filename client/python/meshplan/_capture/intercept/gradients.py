@@ -18,12 +18,14 @@ from torch.autograd.function import Function, FunctionCtx
 from torch.utils.checkpoint import CheckpointFunction
 
 from meshplan._capture.intercept import opaque
+from meshplan._capture.python_state.dimensions import current
 from meshplan._capture.python_state.snapshots import Snapshot
 from meshplan._capture.tracing import folding, markers
 from meshplan._capture.tracing.diagnose import Uncapturable
 from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._model.tensor_types import can_have_gradient
 from meshplan._torch.functions import replacing_apply
+from meshplan._torch.symbols import SYMBOLIC
 
 _GET_GRAD_FN = Tensor.grad_fn.__get__  # type: ignore[union-attr]
 
@@ -170,7 +172,9 @@ class Gradients(FunctionMode):
 
     def _add_call(self, call: opaque.Call, sources: Sequence[Tensor]) -> list[Tensor]:
         self.sites.append(Site(None, call=call))
-        empty = [torch.empty(x.shape, dtype=x.dtype, device=self._device) for x in call.results]
+        empty = [
+            torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in call.results
+        ]
         results: list[Tensor] = markers.call(len(self.sites) - 1, empty, sources)
         return results
 
@@ -272,8 +276,5 @@ def _zeros(result: Any) -> Tensor | None:
 
 
 def _needs_values(node: fx.Node) -> bool:
-    value = node.meta.get("val")
-    sizes = (size for tensor in folding.tensors_of(node) for size in tensor.shape)
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) or not all(
-        isinstance(size, int) for size in sizes
-    )
+    numbers = [node.meta.get("val"), *(size for x in folding.tensors_of(node) for size in x.shape)]
+    return any(isinstance(current(number), SYMBOLIC) for number in numbers)

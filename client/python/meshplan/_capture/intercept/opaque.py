@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
 from meshplan._capture.intercept.effects import outlives_trace
+from meshplan._capture.python_state.dimensions import current
 from meshplan._capture.python_state.numbers import Number, formula_of
 from meshplan._capture.python_state.snapshots import Snapshot
 from meshplan._capture.tracing.diagnose import Uncapturable
+from meshplan._errors import require
 from meshplan._torch.tracing import outside_trace
 
 _MAX_BYTES = 1 << 30  # Of the operands with which a function is tried.
@@ -27,14 +29,14 @@ _state = threading.local()
 
 @dataclass(frozen=True)
 class Call:
-    """One opaque call. `run` takes tensors, and returns a list of tensors like `results`.
+    """One opaque call. `run` takes tensors, and `results` are the types of those it returns.
 
     `code` is the user's objects behind it. Guards need not watch them, since each step runs them.
     """
 
     code: Sequence[Any]
     run: Callable[..., Sequence[Tensor]]
-    results: Sequence[Tensor]
+    results: Sequence[tuple[Sequence[int], torch.dtype]]
     saved_bytes: int = 0
 
 
@@ -52,7 +54,7 @@ def hook_call(hook: Callable[[Tensor], Any], like: Tensor) -> Call:
             hooked.register_hook(hook)
         return [hooked]
 
-    return Call([hook, getattr(hook, "__code__", hook)], run, [like])
+    return Call([hook, getattr(hook, "__code__", hook)], run, [(like.shape, like.dtype)])
 
 
 def function_call(
@@ -60,13 +62,16 @@ def function_call(
 ) -> tuple[Call, Callable[[Sequence[Tensor]], Any]]:
     """The call of an `autograd.Function`, and a function that shapes its results as the original.
 
-    It runs the function once on zeros, to find what that returns and saves.
+    It runs the function once on zeros, to find what that returns and saves. A result is taken to
+    have the sizes of an operand that is as large, which each step checks. If it has none, the trace
+    holds only for these sizes.
     """
     others = [None if isinstance(arg, Tensor) else formula_of(arg) for arg in args]
     _check_outlives_trace(
         [x for x in args if not isinstance(x, Tensor) and type(x) is not Number], function.__name__
     )
-    types = [(x.shape, x.dtype, x.requires_grad) for x in args if isinstance(x, Tensor)]
+    operands = [x for x in args if isinstance(x, Tensor)]
+    types = [(torch.Size(map(current, x.shape)), x.dtype, x.requires_grad) for x in operands]
     if sum(shape.numel() * dtype.itemsize for shape, dtype, _ in types) > _MAX_BYTES:
         raise Uncapturable(
             f"{function.__name__} cannot be traced, and its operands are too large to try it. "
@@ -78,7 +83,14 @@ def function_call(
         return function.apply(*(next(given) if x is None else x() for x in others), **kwargs)
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        return [x for x in _as_tuple(apply(*tensors)) if isinstance(x, Tensor)]
+        made = [x for x in _as_tuple(apply(*tensors)) if isinstance(x, Tensor)]
+        for x, like in zip(made, likes, strict=True):
+            require(
+                like is None or x.shape == tensors[like].shape,
+                f"{function.__name__} cannot be traced, and the shape of its result does not "
+                "follow an operand's. Register it with torch.library.custom_op",
+            )
+        return made
 
     saved: list[int] = []
 
@@ -94,14 +106,23 @@ def function_call(
             *(torch.zeros(s, dtype=d, device=device, requires_grad=g) for s, d, g in types)
         )
         results = [x.detach().to("meta") if isinstance(x, Tensor) else x for x in _as_tuple(result)]
-    is_tuple = isinstance(result, tuple)
+    is_tuple, shapes = isinstance(result, tuple), [shape for shape, *_ in types]
+    found = [x for x in results if isinstance(x, Tensor)]
+    likes = [shapes.index(x.shape) if x.shape in shapes else None for x in found]
+    if any(like is None and x.ndim > 0 for x, like in zip(found, likes, strict=True)):
+        for size in (size for x in operands for size in x.shape):
+            int(size)
+    result_types = [
+        (x.shape if like is None else operands[like].shape, x.dtype)
+        for x, like in zip(found, likes, strict=True)
+    ]
 
     def pack(tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)
         packed = tuple(next(given) if isinstance(x, Tensor) else x for x in results)
         return packed if is_tuple else packed[0]
 
-    return Call([function], run, [x for x in results if isinstance(x, Tensor)], sum(saved)), pack
+    return Call([function], run, result_types, sum(saved)), pack
 
 
 class ModuleHooks:
@@ -154,7 +175,8 @@ class ModuleHooks:
             ]
 
         tensors = [x for x in items if isinstance(x, Tensor)]
-        results = iter(self._add_call(Call(self._code, run, tensors), tensors + self._link))
+        types = [(x.shape, x.dtype) for x in tensors]
+        results = iter(self._add_call(Call(self._code, run, types), tensors + self._link))
         return tuple(next(results) if isinstance(x, Tensor) else x for x in items)
 
 

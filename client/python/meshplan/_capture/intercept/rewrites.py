@@ -4,6 +4,7 @@ Among them are `.data`, `out=`, freezing a parameter inside forward, and `F.ctc_
 has no such equivalent is refused with advice.
 """
 
+import builtins
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,26 @@ from meshplan._torch.tensors import tensors_in
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+_READS_TYPE = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
+_READS_TYPE |= {Tensor.size, Tensor.dim}
+_LEN = len
+
+
+class SymbolicLength(BaseException):
+    """Starts the trace again, under `symbolic_len`. No model's `except` may stop it."""
+
+
+def symbolic_len() -> contextlib.AbstractContextManager[Any]:
+    """Python's own `len` would fix a size to its present value. This one slows a trace down."""
+
+    def length(x: Any) -> Any:
+        return x.size(0) if isinstance(x, Tensor) and _has_symbolic_length(x) else _LEN(x)
+
+    return mock.patch.object(builtins, "len", length)
+
+
+def _has_symbolic_length(tensor: Tensor) -> bool:
+    return tensor.ndim > 0 and isinstance(tensor.size(0), torch.SymInt)
 
 
 class _GeneratorType(type(torch.Generator)):  # type: ignore[misc]
@@ -47,6 +68,7 @@ class Rewrites(FunctionMode):
         self._replaced: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
         self._aliases: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._frozen: set[str] = set()
+        self._deferred: set[int] = set()
 
     @contextlib.contextmanager
     def watching_generators(self) -> Iterator[None]:
@@ -58,6 +80,11 @@ class Rewrites(FunctionMode):
                 for name in "manual_seed", "set_rng_state":
                     stack.enter_context(mock.patch.object(module, name, _refusing(module, name)))
             yield
+
+    def defer(self, stand_in: Tensor, build: Callable[[], Tensor]) -> None:
+        """Operators get what `build` returns. It is not called to answer for the type."""
+        self._replaced[id(stand_in)] = stand_in, build
+        self._deferred.add(id(stand_in))
 
     def check_finished(self) -> None:
         if self._frozen:
@@ -73,6 +100,10 @@ class Rewrites(FunctionMode):
             raise Uncapturable(
                 f"forward reads the gradient of {name!r}. Copy it into a buffer between steps"
             )
+        if func in _READS_TYPE and id(args[0]) in self._deferred:
+            return func(*args, **kwargs)
+        if func is Tensor.__len__ and builtins.len is _LEN and _has_symbolic_length(args[0]):
+            raise SymbolicLength
         if self._replaced:
             args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
         has_own_generator = getattr(kwargs.get("generator"), "made_in", None) is self

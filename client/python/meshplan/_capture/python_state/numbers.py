@@ -7,6 +7,7 @@ each step evaluates anew. Whatever else Python does with it becomes a condition 
 """
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ from unittest import mock
 
 import numpy
 from torch import Tensor
+
+from meshplan._capture.python_state.dimensions import dimensions_of
+from meshplan._torch.symbols import expression
 
 Formula = Callable[[], Any]
 Condition = tuple[Formula, Any]  # It holds while the formula gives this value.
@@ -30,6 +34,8 @@ def is_number(value: Any) -> bool:
 
 
 def formula_of(value: Any) -> Formula:
+    if (dimensions := dimensions_of(value)) is not None:
+        return functools.partial(dimensions.value, expression(value))
     return value.formula if type(value) is Number else lambda: value
 
 

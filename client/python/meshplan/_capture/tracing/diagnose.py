@@ -26,7 +26,7 @@ VALUE_DEPENDENT = (
 )
 SHAPE_DEPENDENT = (
     "a shape depends on a tensor's values, so its memory cannot be planned. Keep the shape fixed, "
-    "and mask with torch.where or ignore_index"
+    "or select with a boolean mask"
 )
 
 RANDOM_DEPENDENT = (

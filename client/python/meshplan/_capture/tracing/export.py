@@ -7,19 +7,22 @@ gets its own tensors back afterwards, even if the trace fails.
 import contextlib
 import copy
 import warnings
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from meshplan._capture.python_state.dimensions import Dimensions
 from meshplan._capture.tracing import diagnose
+from meshplan._formats.sizes import Shapes
 from meshplan._model.arguments import leaves, map_leaves
 from meshplan._model.tensor_types import empty_as
 from meshplan._model.tensors import ModelTensor, held_tensors
 from meshplan._torch.modules import without_buffer_hooks
+from meshplan._torch.symbols import assume
 from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
 
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
@@ -34,12 +37,19 @@ class Example:
 
     Attributes:
         types: By name, what stands in for a tensor of the model that has that shape.
+        largest: The shapes of the largest batch, where they are not this one's.
     """
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     device: torch.device
     types: Mapping[str, Tensor]
+    largest: Shapes = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> Shapes:
+        found = leaves(self.args, self.kwargs).items()
+        return {place: tuple(x.shape) for place, x in found if isinstance(x, Tensor)}
 
     @classmethod
     def of(cls, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Example":
@@ -67,8 +77,16 @@ class Exported:
     results: Sequence[fx.Node]
 
 
-def export(model: nn.Module, example: Example, run: Run) -> Exported:
+def export(
+    model: nn.Module, example: Example, run: Run, dimensions: Dimensions, free: Collection[str]
+) -> Exported:
+    """Each dimension above 1 of the arguments at the places `free` is one of the `dimensions`."""
     state, arguments = held_tensors(model), leaves(example.args, example.kwargs)
+    shapes = example.shapes
+    dynamic = tuple(
+        {dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size > 1 and place in free}
+        for place, shape in shapes.items()
+    )
     mode = FakeTensorMode()
 
     def stand_in(tensor: Tensor, like: Tensor | None = None) -> Tensor:
@@ -81,6 +99,9 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
 
     def forward(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         nonlocal count
+        by_place = dict(zip(shapes, tensors, strict=True))
+        dimensions.bind(by_place)
+        _share_rows({place: by_place[place] for place in shapes if place in free}, dimensions)
         given = iter(tensors)
         call = map_leaves(
             lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf,
@@ -104,9 +125,25 @@ def export(model: nn.Module, example: Example, run: Run) -> Exported:
             held.replace(stand_in(held.tensor, example.types.get(held.names[0])))
         # One stand-in for each place, or export would merge inputs that are one object.
         inputs = tuple(stand_in(leaf) for leaf in arguments.values() if isinstance(leaf, Tensor))
-        program = torch.export.export(_Holder(model, forward), inputs, strict=False)
+        program = torch.export.export(
+            _Holder(model, forward),
+            inputs,
+            dynamic_shapes={"tensors": dynamic} if any(dynamic) else None,
+            strict=False,
+        )
     returned: Any = program.graph.output_node().args[0]  # What it changes comes first.
     return Exported(program, state, arguments, returned[-count:])
+
+
+def _share_rows(tensors: Mapping[str, Tensor], dimensions: Dimensions) -> None:
+    """The most common first dimension is the rows of the batch, and one symbol."""
+    firsts = {x: (dimensions.largest[x][:1], dimensions.shapes[x][:1]) for x in tensors}
+    counts = Counter(each for each in firsts.values() if each[1] > (1,))
+    rows = [
+        tensors[x].size(0) for x in tensors if [firsts[x]] == [k for k, _ in counts.most_common(1)]
+    ]
+    for other in rows[1:]:
+        assume(rows[0] == other)
 
 
 class _Holder(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshplan._capture.python_state.numbers import Formula, Number, specialized
+from meshplan._capture.python_state.numbers import Formula, Number, formula_of, specialized
 from meshplan._capture.tracing import markers
 from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._torch import pytree
@@ -33,7 +33,7 @@ class ExtraInput:
     """One such input. A step fills it with what `formula` returns, or with 0 if there is none."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: Sequence[Formula]
     dtype: torch.dtype
     formula: Formula | None
 
@@ -50,7 +50,8 @@ class ExtraInputs(FunctionMode):
         self, shape: Sequence[int], dtype: torch.dtype, formula: Formula | None = None
     ) -> Tensor:
         index = len(self.all)
-        self.all.append(ExtraInput(f"{EXTRA_INPUT_PREFIX}{index}", tuple(shape), dtype, formula))
+        sizes = [formula_of(size) for size in shape]
+        self.all.append(ExtraInput(f"{EXTRA_INPUT_PREFIX}{index}", sizes, dtype, formula))
         tensor: Tensor = markers.extra_input(index, shape, dtype, self.device)
         return tensor
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from meshplan._capture.python_state.dimensions import at_most
 from meshplan._errors import InvalidRequest
 from meshplan._torch.tensors import place_in_forward, tensors_in
 
@@ -23,9 +25,8 @@ def find_loss(result: Any, key: str = "", outputs: Sequence[str] = ()) -> Tensor
         raise InvalidRequest(
             f"the model returned a {type(result).__name__} with no tensor as its loss"
         )
-    candidates = {
-        k: x for k, x in tensors.items() if x.numel() == 1 and x.requires_grad and k not in outputs
-    }
+    scalars = {k: x for k, x in tensors.items() if statically_known_true(x.numel() == 1)}
+    candidates = {k: x for k, x in scalars.items() if x.requires_grad and k not in outputs}
     first, *others = (candidates or tensors).values()
     if not (candidates and others):
         return first
@@ -53,7 +54,9 @@ def find_outputs(result: Any, names: Sequence[str], loss: Tensor) -> list[Tensor
     for name, output in zip(names, outputs, strict=True):
         if not isinstance(output, Tensor):
             raise InvalidRequest(f"outputs: {_lacking(result, name)}")
-        if (size := output.numel() * output.itemsize) > _MAX_OUTPUT_BYTES:
+        if not isinstance(at_most(output.numel()), int):
+            raise InvalidRequest(f"outputs: the size of {name!r} depends on values. Reduce it")
+        if (size := at_most(output.numel()) * output.itemsize) > _MAX_OUTPUT_BYTES:
             raise InvalidRequest(
                 f"outputs: {name!r} is too large, with {size} bytes where {_MAX_OUTPUT_BYTES} are "
                 "allowed. Reduce it in the model, to a mean or a count"

@@ -7,6 +7,7 @@ refuses before then, nothing has changed.
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,20 +18,30 @@ from meshplan._capture.intercept import effects
 from meshplan._capture.python_state.random_draws import Generators
 from meshplan._distributed import ranks
 from meshplan._distributed.mesh import Mesh
+from meshplan._errors import InvalidRequest
 from meshplan._formats.plan import Plan
-from meshplan._runtime.data.batch import BatchReader
+from meshplan._runtime.data.batch import Batch, BatchReader
 from meshplan._runtime.data.samples import Samples
-from meshplan._runtime.dispatch.traces import MatchedTrace, Traces
-from meshplan._runtime.dispatch.variants import Variants
+from meshplan._runtime.dispatch.traces import Call, MatchedTrace, Traces
+from meshplan._runtime.dispatch.variants import NoServer, Variants
 from meshplan._runtime.parameters import hooks
 from meshplan._runtime.parameters.weights import Weights
-from meshplan._runtime.step.executor import Result
+from meshplan._runtime.step.executor import Inputs, Result
 
 _OTHER_MODELS = (
     "the ranks' models differ in what they compute: change the model alike on every rank"
 )
 _OTHER_TENSORS = (
     "the ranks have replaced different parameters: change the model alike on every rank"
+)
+_OTHER_SHAPES = (
+    "the ranks were given different shapes: give `step` the global batch, or `step_local` a rank's "
+    "rows"
+)
+_PADS = (
+    "this plan is for one size of batch, and no server is in reach to plan for others. Smaller "
+    "batches are padded, which changes the result of a model that can see its padding. Capture and "
+    "plan again"
 )
 
 
@@ -44,6 +55,8 @@ class Dispatcher:
         self.weights, self.mesh = weights, mesh
         self._samples = Samples()
         self._draws = False  # The model draws random numbers in Python.
+        self._pads = False  # The plan is for one size, and there is no server for others.
+        self._too_small: set[str] = set()  # The shapes on which the model has failed.
 
     def sync_with_model(self) -> None:
         """Takes over the tensors that the user has put in the model since the last call."""
@@ -67,41 +80,52 @@ class Dispatcher:
         found, batch, extras = agreed
         if self._traces.tensors_may_differ:
             self.weights.sync_with_model()
-        plan, executor = self._variants.get(found, self._traces.planned, trains)
+        try:
+            plan, executor = self._variants.get(found, self._traces.planned, trains, batch.shapes)
+        except NoServer:
+            if not self._traces.is_format_2 or batch.shapes == self.batch.largest:
+                raise
+            self._pads = True
+            self._traces.forget(trains)
+            warnings.warn(_PADS, stacklevel=4)
+            return self.run(args, kwargs, trains, is_local, key)
         if self._traces.tensors_may_differ and trains:
             self.weights.note_trained()
         self._traces.tensors_may_differ = False
-        inputs = self.batch.complete(batch, is_local, plan.proto.program) | extras
+        tensors, shares = self.batch.inputs(batch, executor.program(trains))
+        inputs = Inputs(tensors | extras, shares, key, found.trace.calls)
         if trains:
             with hooks.deferring(hooks.hooked(self.weights.stored), self.mesh):
-                result = executor.train(inputs, key, found.trace.calls)
+                result = executor.train(inputs)
         else:
-            result = executor.evaluate(inputs, key, found.trace.calls)
+            result = executor.evaluate(inputs)
         effects.assign(found.trace.assignments, extras)
         return plan, result
 
     def _agree(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool, is_local: bool
-    ) -> tuple[MatchedTrace, dict[str, Tensor], dict[str, Tensor]] | None:
+    ) -> tuple[MatchedTrace, Batch, dict[str, Tensor]] | None:
         """The trace, the batch and the trace's own inputs, if all ranks have the same.
 
         None if the model turns out to draw: the ranks then try again, with the same generators.
         """
+        survey = self.batch.survey(args, kwargs, is_local)
         with self._samples.agreeing() as claims:
-            batch, shared = self.batch.read(args, kwargs, is_local)
-            call = functools.partial(self.batch.as_captured, args, kwargs)
-            found = self._traces.find(call, trains, self.mesh.device, may_draw=self._draws)
+            claims["the ranks called different methods"] = trains, is_local
+            if (batch := self.batch.read(args, kwargs, is_local, survey)) is None:
+                return None  # The vote raises another rank's error.
+            batch, found = self._find(batch, trains)
             if found is None:
                 self._draws = claims[_OTHER_MODELS] = True
                 return None
-            self._traces.check(found, call, trains)
+            self._traces.check(found, self._call(batch), trains)
             numbers = [each.formula and each.formula() for each in found.trace.extras]
-            claims["the ranks called different methods"] = trains, is_local
             claims |= {
                 _OTHER_MODELS: (found.digest, numbers),
                 _OTHER_TENSORS: self.weights.changes() if self._traces.tensors_may_differ else [],
             }
-            self._samples.take(shared, is_local)
+            self._samples.take(self.batch.shared(batch, is_local), is_local)
+            claims[_OTHER_SHAPES] = batch.shapes
             if self.mesh.count == 1:
                 names = [x.held.names[0] for x in hooks.hooked(self.weights.stored)]
                 claims[
@@ -109,11 +133,40 @@ class Dispatcher:
                 ] = names
         extras = {
             each.name: torch.full(
-                each.shape, number or 0, dtype=each.dtype, device=self.mesh.device
+                [size() for size in each.shape],
+                number or 0,
+                dtype=each.dtype,
+                device=self.mesh.device,
             )
             for each, number in zip(found.trace.extras, numbers, strict=True)
         }
         return found, batch, extras
+
+    def _call(self, batch: Batch) -> Call:
+        return Call(batch.shapes, functools.partial(self.batch.as_captured, batch))
+
+    def _find(self, batch: Batch, trains: bool) -> tuple[Batch, MatchedTrace | None]:
+        """A batch is filled up only in a dimension in which the model itself takes no less."""
+
+        def find(batch: Batch) -> tuple[Batch, MatchedTrace | None]:
+            return batch, self._traces.find(
+                self._call(batch), trains, self.mesh.device, self._draws
+            )
+
+        if self._pads:
+            return find(self.batch.filled(batch, with_rows=True))
+        key = repr(batch.shapes)
+        try:
+            return find(
+                self.batch.filled(batch, with_rows=False) if key in self._too_small else batch
+            )
+        except InvalidRequest:
+            filled = self.batch.filled(batch, with_rows=False)
+            if key in self._too_small or filled.shapes == batch.shapes:
+                raise
+        found = find(filled)
+        self._too_small.add(key)
+        return found
 
 
 @contextlib.contextmanager

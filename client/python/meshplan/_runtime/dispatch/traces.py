@@ -10,8 +10,8 @@ import functools
 import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,23 +26,31 @@ from meshplan._capture.tracer import Trace, Tracer
 from meshplan._capture.tracing.export import Example, device_of
 from meshplan._errors import InvalidRequest
 from meshplan._formats.op_rule import OpRule
+from meshplan._formats.sizes import Shapes, place_of
+from meshplan._formats.structure import USER_KINDS
 from meshplan._model.tensor_types import meta_tensor, name_of, named, type_of
 from meshplan._model.tensors import held_tensors
 from meshplan.v1 import graph_pb2, plan_pb2
 
 MAX_VARIANTS = 32  # Of traces and of programs, so many are kept.
 
-Call = Callable[[], tuple[Sequence[Any], Mapping[str, Any]]]
+
+class Call(NamedTuple):
+    """A step's call. `at` gives its arguments and keywords, with tensors of any shapes."""
+
+    shapes: Shapes
+    at: Callable[[Shapes], tuple[Sequence[Any], Mapping[str, Any]]]
 
 
 @dataclass(frozen=True, eq=False)
 class MatchedTrace:
-    """A trace with its graph's `digest`. `change` names what in the model has made it necessary."""
+    """A trace with its graph's `digest`. `change` names what has made it necessary."""
 
     trace: Trace
     digest: bytes
     autocast: str
     change: str = ""
+    shapes: Shapes = field(default_factory=dict)  # Those that it was made with.
 
 
 class Traces:
@@ -51,6 +59,7 @@ class Traces:
     Attributes:
         planned: The graph that the plan is for. For a plan of format 1 it is known only once a
             trace has matched its fingerprint.
+        is_format_2: The plan is from before sizes were symbols. It is for the largest batch alone.
         tensors_may_differ: The quick check of the guards has failed since the caller last cleared
             this flag, so the user may have replaced some of the model's tensors.
     """
@@ -73,8 +82,11 @@ class Traces:
             plan.graph.loss_key,
             Rules(_rules_in(plan.graph) if rules is None else rules),
         )
-        self._new_tracer = functools.partial(Tracer, model, options, is_for_steps=True)
-        self._tracer = self._new_tracer()
+        users = (x for x in program.inputs if x.kind in USER_KINDS)
+        self._largest = {place_of(x): tuple(x.type.shape) for x in users}
+        self.is_format_2 = plan.graph.format_version <= 2
+        self._options = options
+        self._new_tracers()
         self._known = {trains: deque[MatchedTrace](maxlen=MAX_VARIANTS) for trains in (True, False)}
         self._calls = {True: 0, False: 0}
         self._generators = Generators()
@@ -94,7 +106,12 @@ class Traces:
         if self.planned is None and not any(self._known.values()):
             self.planned = self._recognized(call)
         known, autocast, change = self._known[trains], self._autocast(device), ""
+        # A trace of the largest batch is likely to fit all others.
+        hint: Shapes | None = None if known else self._largest
         for found in known:
+            if not found.trace.fits(call.shapes):
+                continue
+            hint, found.trace.dimensions.shapes = hint or found.shapes, call.shapes
             states = self._generators.states() if found.trace.draws else None
             found.trace.draws.make()
             if found is known[0] and found.autocast == autocast and found.trace.guards.hold():
@@ -109,7 +126,14 @@ class Traces:
                 self._generators.set_states(states)
         else:
             self.tensors_may_differ = True
-            found = self._trace(call, trains, autocast, change)
+            found = self._trace(call, hint or call.shapes, trains, autocast, change)
+            if hint not in (None, call.shapes) and not found.trace.fits(call.shapes):
+                if not found.trace.draws:
+                    known.appendleft(found)
+                found = self._trace(call, call.shapes, trains, autocast, change)
+            if not change and found.shapes != self._largest:
+                found = replace(found, change=_smaller(call.shapes, self._largest))
+            found.trace.dimensions.shapes = call.shapes
             if found.trace.draws and not may_draw:
                 return None
             found.trace.draws.make()
@@ -121,9 +145,13 @@ class Traces:
         count = self._calls[trains] = self._calls[trains] + 1
         if count < 4 or count & (count - 1) or not found.digest or found.trace.draws:
             return
-        again = self._trace(call, trains, found.autocast)
+        if found.trace.graph.sizes:  # Tracing without symbols takes a quarter of the time.
+            fixed = self._trace(call, call.shapes, trains, found.autocast, is_fixed=True)
+            if identity.are_equal_at(found.trace.graph, fixed.trace.graph, call.shapes):
+                return
+        again = self._trace(call, found.shapes, trains, found.autocast)
         if again.digest != found.digest:
-            self._known[trains].clear()
+            self.forget(trains)
             self._calls[trains] = 1
             change = identity.difference(found.trace.graph, again.trace.graph)
             raise InvalidRequest(
@@ -132,19 +160,28 @@ class Traces:
                 "state in an attribute of a module"
             )
 
+    def forget(self, trains: bool) -> None:
+        self._known[trains].clear()
+
+    def _new_tracers(self) -> None:
+        """One for each format of graph. Each learns from its traces which numbers change."""
+        self._tracers = {
+            old: Tracer(self._model, replace(self._options, is_format_2=old), is_for_steps=True)
+            for old in (False, True)
+        }
+
     def _compare_with(self, planned: graph_pb2.Graph) -> None:
         """Warns of a plan for other code. It is no error, since the model may still change."""
         try:
-            found = self._trace(lambda: _likely_call(planned), True, planned.autocast)
+            call = Call(self._largest, lambda _: _likely_call(planned))
+            found = self._trace(call, self._largest, True, planned.autocast)
         except (ValueError, SyntaxError):  # The call was another, or the first step will refuse.
-            self._tracer = self._new_tracer()
+            self._new_tracers()
             return
         if found.digest == identity.digest(planned) and not found.trace.draws:
             self._known[True].append(found)
             return
-        self._tracer = (
-            self._new_tracer()
-        )  # A number that changes before the first step is no input.
+        self._new_tracers()  # A number that changes before the first step is no input.
         expected = planned if self._model.training else planned.evaluation
         if expected.nodes and found.digest != identity.digest(expected) and not found.trace.draws:
             warnings.warn(
@@ -162,29 +199,44 @@ class Traces:
         dtype = name_of(torch.get_autocast_dtype(device.type))
         return planned if dtype == self._plan.precision.compute_dtype else dtype
 
-    def _trace(self, call: Call, trains: bool, autocast: str, change: str = "") -> MatchedTrace:
+    def _trace(
+        self,
+        call: Call,
+        shapes: Shapes,
+        trains: bool,
+        autocast: str,
+        change: str = "",
+        is_fixed: bool = False,
+    ) -> MatchedTrace:
         types = {name: meta_tensor(type) for name, type in self._types.items()}
         for name, parameter in self._model.named_parameters():
             if name in types and not self._plan.HasField("precision"):
                 types[name] = types[name].to(parameter.dtype)
+        tracer = self._tracers[self.is_format_2 and shapes == self._largest and not is_fixed]
+        example = Example(*call.at(shapes), self._device, types, self._largest)
         with _under_autocast(self._device, autocast):
-            trace = self._tracer.trace(
-                Example(*call(), self._device, types), in_eval_mode=not trains
-            )
-        return MatchedTrace(trace, identity.digest(trace.graph), autocast, change)
+            trace = tracer.trace(example, in_eval_mode=not trains, is_fixed=is_fixed)
+        return MatchedTrace(trace, identity.digest(trace.graph), autocast, change, shapes)
 
     def _recognized(self, call: Call) -> graph_pb2.Graph | None:
         """The graph of a plan of format 1, if the model still gives it."""
         marks = {x.autocast for graph in self._plan.program.graphs for x in graph.nodes}
         for autocast in sorted(marks | {""}):
             graph = graph_pb2.Graph()
-            graph.CopyFrom(self._trace(call, True, autocast).trace.graph)
+            graph.CopyFrom(self._trace(call, self._largest, True, autocast).trace.graph)
             if self._plan.program.HasField("evaluation"):
                 with contextlib.suppress(InvalidRequest):
-                    set_evaluation(graph, self._trace(call, False, autocast).trace.graph)
+                    set_evaluation(
+                        graph, self._trace(call, self._largest, False, autocast).trace.graph
+                    )
             if identity.fingerprint_in_format_1(graph) == self._plan.graph_fingerprint:
                 return graph
         return None
+
+
+def _smaller(shapes: Shapes, largest: Shapes) -> str:
+    place = next(place for place in shapes if shapes[place] != largest[place])
+    return f"what it does with {place!r} of shape {list(shapes[place])}"
 
 
 def _likely_call(graph: graph_pb2.Graph) -> tuple[Sequence[Any], Mapping[str, Any]]:

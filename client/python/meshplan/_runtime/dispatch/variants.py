@@ -13,6 +13,7 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._errors import Infeasible, InvalidRequest, require
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
+from meshplan._formats.sizes import Range, Shapes
 from meshplan._runtime.dispatch.traces import MAX_VARIANTS, MatchedTrace
 from meshplan._runtime.parameters.weights import Weights
 from meshplan._runtime.program import validate
@@ -20,6 +21,10 @@ from meshplan._runtime.step.executor import Executor, Programs
 from meshplan.v1 import graph_pb2, planner_pb2, program_pb2
 
 Build = Callable[[program_pb2.Program], Programs]  # It checks the nodes, and makes code of them.
+
+
+class NoServer(InvalidRequest):
+    """A variant is needed, and no server is in reach."""
 
 
 @dataclass
@@ -37,23 +42,28 @@ class Variants:
         self._build, self._weights, self._mesh = build, weights, mesh
         self._planned: dict[bool, bytes] = {}  # The digests of what the first trains and evaluates.
         self._later: dict[bytes, Variant] = {}  # The one that was used last comes last.
+        self._equals: dict[object, bytes] = {}  # What `_equal_at` has found.
 
     def get(
-        self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool
+        self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool, shapes: Shapes
     ) -> tuple[Plan, Executor]:
         """Finds or makes a trace's plan and executor. `planned` is the first plan's graph."""
-        variant = self._later.pop(found.digest, None) or self._first_for(found, planned, trains)
+        digest = found.digest
+        variant = self._later.get(digest) or self._first_for(found, planned, trains)
+        if variant is None and found.trace.graph.sizes:
+            digest, variant = self._equal_at(found, planned, trains, shapes) or (digest, None)
+        self._later.pop(digest, None)
         if (
             variant is None
             or variant.executor is None
             or variant.executor.version != self._weights.version
         ):
             if variant is None or not self._weights.can_run(variant.plan.proto.program):
-                variant = self._make(found, planned)
+                digest, variant = found.digest, self._make(found, planned)
             self._weights.prepare(variant.plan.proto.program)
             variant.executor = Executor(variant.programs, self._weights, self._mesh)
         if variant is not self._first:
-            self._later[found.digest] = variant
+            self._later[digest] = variant
             if len(self._later) > MAX_VARIANTS:
                 del self._later[next(iter(self._later))]
         return variant.plan, variant.executor
@@ -68,9 +78,29 @@ class Variants:
         if planned is None or not can_run:
             return None
         if trains not in self._planned:
-            graph = planned.evaluation if planned.evaluation.nodes and not trains else planned
-            self._planned[trains] = identity.digest(graph)
+            self._planned[trains] = identity.digest(_in_mode(planned, trains))
         return self._first if found.digest == self._planned[trains] else None
+
+    def _equal_at(
+        self, found: MatchedTrace, planned: graph_pb2.Graph | None, trains: bool, shapes: Shapes
+    ) -> tuple[bytes, Variant] | None:
+        """A known variant whose graph is the trace's for this batch, though not for all.
+
+        A trace assumes that no size is 1, for one, but few models do anything else for one row.
+        """
+        known = {digest: (x, x.plan.proto.graph) for digest, x in self._later.items()}
+        if planned is not None and (trains or self._first.programs.evaluation is not None):
+            known[b""] = self._first, _in_mode(planned, trains)
+        key = found.digest, trains, tuple(shapes.items())
+        if self._equals.get(key) not in known:
+            for digest, (_, graph) in reversed(known.items()):
+                has_room = graph.sizes and Range(graph).holds(shapes)
+                if has_room and identity.are_equal_at(graph, found.trace.graph, shapes):
+                    self._equals[key] = digest
+                    break
+            else:
+                return None
+        return self._equals[key], known[self._equals[key]][0]
 
     def _make(self, found: MatchedTrace, planned: graph_pb2.Graph | None) -> Variant:
         graph, plan = found.trace.graph, None
@@ -96,10 +126,15 @@ class Variants:
         return Variant(plan, programs)
 
 
+def _in_mode(graph: graph_pb2.Graph, trains: bool) -> graph_pb2.Graph:
+    return graph.evaluation if graph.evaluation.nodes and not trains else graph
+
+
 def _ask(
     traced: graph_pb2.Graph, first: Plan, residence: planner_pb2.Residence, change: str
 ) -> Plan:
     """Asks the server in MESHPLAN_SERVER, or a private one."""
+    refusal = InvalidRequest
     try:
         from meshplan._service.client import (
             Client,
@@ -119,8 +154,8 @@ def _ask(
             "planning"
         )
     except (ImportError, OSError) as error:
-        problem = f"a new program needs a server: {error}"
-    raise InvalidRequest(f"the model differs from its plan in {change}, and {problem}")
+        refusal, problem = NoServer, f"a new program needs a server: {error}"
+    raise refusal(f"the model differs from its plan in {change}, and {problem}")
 
 
 def _for_residence(traced: graph_pb2.Graph) -> Graph:

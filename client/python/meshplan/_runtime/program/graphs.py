@@ -6,6 +6,7 @@ are only ever keys of a dictionary here, and its other text reaches the source t
 
 import contextlib
 import functools
+import itertools
 import keyword
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,11 +18,13 @@ from torch import Tensor, fx
 
 from meshplan._distributed.collectives import build_collective
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Shares
 from meshplan._errors import require, within
+from meshplan._formats import sizes
 from meshplan._formats.structure import check_axes
 from meshplan._model.tensor_types import named
-from meshplan._operators.own import COLLECTIVE, OPAQUE_CALL, WITH_BACKWARD
-from meshplan._runtime.program import operators
+from meshplan._operators.own import COLLECTIVE, COUNT, OPAQUE_CALL, WITH_BACKWARD
+from meshplan._runtime.program import empty_shares, operators
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import ResultCache
 from meshplan._torch.operators import OpOverload, is_random, schema
@@ -39,6 +42,7 @@ class Call:
     """What the nodes need to know about one call of a graph."""
 
     randomness: Randomness
+    shares: Shares
     cache: ResultCache | None = None  # Of the region that it lies in.
     again: bool = False
     calls: Calls = field(default_factory=dict)
@@ -65,7 +69,8 @@ def build_graph(
     """
     graph = fx.Graph()
     call = graph.placeholder("call")
-    values: dict[str, fx.Node] = {}
+    varies = any(x.type.sizes for x in message.inputs) or any(map(sizes.used_by, message.nodes))
+    values: dict[str | tuple[str, int], fx.Node] = {}
 
     def define(name: str, value: fx.Node) -> None:
         require(name not in values, f"{name!r} is defined twice")
@@ -74,23 +79,27 @@ def build_graph(
     for index, value in enumerate(message.inputs):
         define(value.name, graph.placeholder(f"input_{index}"))
     for index, node in enumerate(message.nodes):
+        if index == 0 or message.nodes[index - 1].op == COUNT:
+            values |= _sizes(message.nodes[index:], call, compile)
         with within(f"node {node.name!r}"):
             is_users = node.op in (WITH_BACKWARD, OPAQUE_CALL)
             if is_users:
                 target, args, kwargs = _users_code(node, index, call, values, mesh, custom_ops)
             else:
-                target, args, kwargs = _operation(node, values, mesh, custom_ops)
+                target, args, kwargs = _operation(node, call, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
             returns_one = (
                 _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_users
             )
             # `torch.ops.aten.random_.from` would be a syntax error.
             is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
+            if varies and empty_shares.needs_elements(node.op):
+                target = empty_shares.allowing_empty(target)
             if node.no_grad or node.autocast or is_keyword or not returns_one:
                 target = _in_modes(target, node, mesh, flatten=not returns_one)
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
-            if compile and (scopes or is_users or node.op == COLLECTIVE):
+            if compile and (scopes or is_users or node.op in (COLLECTIVE, COUNT)):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
@@ -101,16 +110,53 @@ def build_graph(
     with within("outputs"):
         graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
     code: Code = fx.GraphModule(torch.nn.Module(), graph).forward
-    return torch.compile(code, dynamic=False) if compile else code
+    return torch.compile(code, dynamic=None if varies else False) if compile else code
+
+
+def _sizes(nodes: Sequence[graph_pb2.Node], call: fx.Node, compile: bool) -> dict[Any, fx.Node]:
+    """Looks up at once the sizes that nodes read before the next count is found."""
+    before = itertools.takewhile(lambda node: node.op != COUNT, nodes)
+    arguments = ((x, x.WhichOneof("kind")) for node in before for x in sizes.arguments_of(node))
+    keys = sorted({(kind, getattr(x, kind)) for x, kind in arguments if kind in sizes.KINDS})
+
+    def look_up(call: Call) -> list[float]:
+        return [call.shares[x] if kind == "size" else call.shares.real(x) for kind, x in keys]
+
+    if not keys:
+        return {}
+    graph = call.graph
+    found = graph.call_function(torch.compiler.disable(look_up) if compile else look_up, (call,))
+    return {key: graph.call_function(operator.getitem, (found, at)) for at, key in enumerate(keys)}
 
 
 def _operation(
-    node: graph_pb2.Node, values: dict[str, fx.Node], mesh: Mesh, custom_ops: Collection[str]
+    node: graph_pb2.Node,
+    call: fx.Node,
+    values: operators.Values,
+    mesh: Mesh,
+    custom_ops: Collection[str],
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
     if node.op == COLLECTIVE:
         require(len(node.args) == 1, "a collective has one argument")
         operand = operators.look_up(values, node.args[0].value)
-        return build_collective(node.collective, mesh), (operand,), {}
+        shares = [
+            call.graph.call_function(getattr, (call, "shares")) for _ in node.collective.uneven[:1]
+        ]
+        return build_collective(node.collective, mesh), (operand, *shares), {}
+    if node.op == COUNT:
+        require(
+            [x.name for x in node.args] == ["counts", "count", "rows"], "it needs its arguments"
+        )
+        counts, size, rows = node.args
+
+        def count(call: Call, tensor: Tensor) -> Tensor:
+            # On a GPU the host must wait for this, since it allocates what has that size.
+            call.shares.learn(
+                size.size, rows.size if rows.HasField("size") else None, tensor.tolist()
+            )
+            return tensor.clone()
+
+        return count, (call, operators.look_up(values, counts.value)), {}
     op = operators.resolve(node, custom_ops)
     return op, *operators.bind(op, node, values, mesh)
 
@@ -119,7 +165,7 @@ def _users_code(
     node: graph_pb2.Node,
     index: int,
     call: fx.Node,
-    values: dict[str, fx.Node],
+    values: operators.Values,
     mesh: Mesh,
     custom_ops: Collection[str],
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
@@ -145,7 +191,7 @@ def _users_code(
     def with_backward(
         call: Call, results: list[Tensor], sources: list[Tensor], saved: list[Tensor]
     ) -> Any:
-        backward = functools.partial(code, Call(call.randomness.inside(index)))
+        backward = functools.partial(code, Call(call.randomness.inside(index), call.shares))
         return _WithBackward.apply(backward, results, saved, *sources)  # type: ignore[no-untyped-call]
 
     return with_backward, (call, *lists), {}

@@ -20,6 +20,9 @@ from meshplan._operators import own
 from meshplan._torch.operators import OpOverload, registered_names, schema
 from meshplan.v1 import graph_pb2
 
+# What stands for each tensor, by its name, and for each size, by its kind of argument and index.
+Values = Mapping[str | tuple[str, int], fx.Node]
+
 # ATen's public operators are allowed, and of its private ones, which may skip checks, only these.
 _PRIVATE = re.compile(
     r"__i?(and|or|xor|lshift|rshift)__"
@@ -82,7 +85,7 @@ def arguments_by_name(op: OpOverload, node: graph_pb2.Node) -> dict[str, graph_p
 
 
 def bind(
-    op: OpOverload, node: graph_pb2.Node, values: Mapping[str, fx.Node], mesh: Mesh
+    op: OpOverload, node: graph_pb2.Node, values: Values, mesh: Mesh
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The node's arguments as Python passes them. Every keyword is the schema's own string."""
     formals = schema(op).arguments
@@ -92,12 +95,14 @@ def bind(
     return args, {f.name: given[f.name] for f in formals if f.kwarg_only and f.name in given}
 
 
-def _decode(argument: graph_pb2.Argument, values: Mapping[str, fx.Node], mesh: Mesh) -> Any:
+def _decode(argument: graph_pb2.Argument, values: Values, mesh: Mesh) -> Any:
     match kind := argument.WhichOneof("kind"):
         case None:
             return None
         case "value":
             return look_up(values, argument.value)
+        case "size" | "real_size":
+            return values[kind, getattr(argument, kind)]
         case "dtype":
             return named(torch.dtype, argument.dtype)
         case "device":
@@ -116,6 +121,6 @@ def _decode(argument: graph_pb2.Argument, values: Mapping[str, fx.Node], mesh: M
             return getattr(argument, kind)
 
 
-def look_up(values: Mapping[str, fx.Node], name: str) -> fx.Node:
+def look_up(values: Values, name: str) -> fx.Node:
     require(name in values, f"it reads {name!r}, which nothing before it defines")
     return values[name]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from meshplan._operators import own
 from meshplan._runtime.program.offload import Save
 from meshplan._torch import pytree
 from meshplan._torch.operators import OpOverload, TorchDispatchMode, schema
@@ -35,6 +36,7 @@ _KEPT_KERNELS = {
     _aten._scaled_dot_product_efficient_attention,
     _aten._efficient_attention_forward,
     _aten._scaled_dot_product_cudnn_attention,
+    getattr(torch.ops, own.NAMESPACE).masked_attention,
 }
 
 

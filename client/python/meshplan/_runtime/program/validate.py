@@ -12,9 +12,10 @@ import torch
 from meshplan._distributed import mesh
 from meshplan._errors import InvalidRequest, require, within
 from meshplan._formats import actions, files, structure
+from meshplan._formats import sizes as size_list
 from meshplan._formats.structure import check_axes, check_indices
 from meshplan._model.tensor_types import named
-from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2
+from meshplan.v1 import graph_pb2, placement_pb2, plan_pb2, program_pb2, size_pb2
 
 _MAX_DEPTH = 32  # Of regions. Each level takes several of Python's frames.
 
@@ -137,6 +138,8 @@ def _check_parameter(
 def _check_flow(program: program_pb2.Program, field: str) -> None:
     """Each value must be there when it is read, and each group gathered."""
     require(program.stages, f"{field}.stages is empty")
+    with within(field):
+        _check_sizes(program)
     common: set[str] = set()
     _define(common, (value.name for value in program.inputs))
     with within(f"{field}.prologue"):
@@ -177,6 +180,24 @@ def _check_flow(program: program_pb2.Program, field: str) -> None:
     last = common | structure.makes(program.stages[-1])
     require(program.loss in last, f"{field}.loss: no segment computes {program.loss!r}")
     _check_outputs(program, last.union(*map(structure.makes, program.stages)), field)
+
+
+def _check_sizes(program: program_pb2.Program) -> None:
+    size_list.check(program.sizes)
+    axes = [axis.size for axis in program.mesh.axes]
+    for size in program.sizes:
+        require(all(cut.blocks > 0 for cut in size.cuts), "a size is cut into no blocks")
+        if size.op in (size_pb2.SIZE_OP_SHARE, size_pb2.SIZE_OP_END):
+            check_axes([cut.axis for cut in size.cuts], axes)
+    splits = [*program.schedule.splits.values(), *(output.rows for output in program.outputs)]
+    used = {split.size for split in splits if split.HasField("size")}
+    for value in (*program.inputs, *(x for graph in program.graphs for x in graph.inputs)):
+        used.update(value.type.sizes)
+        check_axes(value.row_axes, axes)
+    for node in (x for graph in program.graphs for x in structure.all_nodes(graph)):
+        used.update(*((x.input_size, x.output_size) for x in node.collective.uneven))
+        used.update(size_list.used_by(node))
+    check_indices("size", used, len(program.sizes))
 
 
 def _check_prologue(

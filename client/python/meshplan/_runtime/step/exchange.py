@@ -52,8 +52,9 @@ class Ties:
 class Broadcaster:
     """Gives the results of a step to the meshes that have not computed them."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, varies: bool) -> None:
+        """With `varies`, their shapes may differ from step to step."""
+        self._mesh, self._varies = mesh, varies
         # For each mesh, the shape and dtype of its results, which no program states.
         self._types: list[dict[Key, tuple[torch.Size, torch.dtype]]] = []
 
@@ -63,7 +64,7 @@ class Broadcaster:
             return own
         if not ranks.has_peers():
             return {None: torch.zeros((), device=mesh.device)} | own
-        if not self._types:
+        if self._varies or not self._types:
             types = ranks.from_all({name: (x.shape, x.dtype) for name, x in own.items()})
             self._types = [types[x] for x in dist.get_process_group_ranks(mesh.pipeline_group())]
         results = dict(own)

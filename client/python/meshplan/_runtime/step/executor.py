@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Shares
 from meshplan._formats import structure
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters import matching
@@ -27,6 +28,21 @@ from meshplan._runtime.step.stages import StageRunner, StageTrainer
 from meshplan.v1 import program_pb2
 
 Result = tuple[Tensor, dict[str, Tensor]]  # The loss, and the outputs by the caller's names.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What one step gives a program.
+
+    Attributes:
+        tensors: Those that are neither the model's nor the program's literals.
+        key: It tells this step's random numbers from any other's.
+    """
+
+    tensors: Mapping[str, Tensor]
+    shares: Shares
+    key: tuple[int, ...]
+    calls: Calls
 
 
 @dataclass(frozen=True)
@@ -70,21 +86,21 @@ class Executor:
         if programs.evaluation is not None:
             self._evaluation = _Loop(programs.evaluation, StageRunner, weights, access, mesh)
 
-    def train(self, inputs: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
-        """Adds to the gradients. `key` tells this step's random numbers from any other's.
+    def program(self, trains: bool) -> program_pb2.Program:
+        return (self._training if trains else self._evaluation).program
 
-        `inputs` are those that are neither the model's tensors nor the program's literals.
-        """
+    def train(self, inputs: Inputs) -> Result:
+        """Adds to the gradients."""
         with self._modes(grad=True):
             self._ties.start_step()
-            result = self._training.run(inputs, key, calls)
+            result = self._training.run(inputs)
             self._ties.sum_gradients()
         return result
 
-    def evaluate(self, inputs: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
+    def evaluate(self, inputs: Inputs) -> Result:
         """The same in eval mode, without gradients. The program must have an evaluation."""
         with self._modes(grad=False):
-            return self._evaluation.run(inputs, key, calls)
+            return self._evaluation.run(inputs)
 
     @contextlib.contextmanager
     def _modes(self, grad: bool) -> Iterator[None]:
@@ -112,18 +128,21 @@ class _Loop:
         self._state = [value.name for value in matching.state_of(built.program)]
         runners = [runner(stage, access, mesh) for stage in built.stages]
         self._pipeline = Pipeline(runners, mesh, built.program.schedule)
-        self._broadcaster = Broadcaster(mesh)
+        self.program = built.program
+        varies = bool(self.program.outputs) and any(x.type.sizes for x in self.program.inputs)
+        self._broadcaster = Broadcaster(mesh, varies)
         self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
         if mesh.count > 1:
             written = {x for stage in built.stages for part in stage.parts for x in part.written}
             self._statistics = sorted(written.intersection(self._state))
 
-    def run(self, given: Mapping[str, Tensor], key: tuple[int, ...], calls: Calls) -> Result:
-        program, state = self._built.program, self._weights.state(self._state)
+    def run(self, inputs: Inputs) -> Result:
+        program, state, given = self.program, self._weights.state(self._state), inputs.tensors
+        context = inputs.key, inputs.calls, inputs.shares
         values = {**given, **state, **self._built.literals}
         self._access.start_call()
-        ForwardPass(self._access, self._mesh, key, calls).run([self._built.prologue], values)
-        step = Step(program, values, key, calls)
+        ForwardPass(self._access, self._mesh, *context).run([self._built.prologue], values)
+        step = Step(program, values, *context)
         self._pipeline.run(step)
         own = step.finish() | {(True, name): state[name] for name in self._statistics}
         results = self._broadcaster.share(own)

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.checkpoint import checkpoint
 
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Shares
 from meshplan._runtime.parameters.groups import Body, gathering, local
 from meshplan._runtime.program import offload
 from meshplan._runtime.program.graphs import Call, Calls
@@ -38,8 +39,14 @@ class ForwardPass:
     """
 
     def __init__(
-        self, access: ParameterAccess, mesh: Mesh, key: tuple[int, ...], calls: Calls
+        self,
+        access: ParameterAccess,
+        mesh: Mesh,
+        key: tuple[int, ...],
+        calls: Calls,
+        shares: Shares,
     ) -> None:
+        self._shares = shares
         self._access, self._mesh, self._key, self._calls = access, mesh, key, calls
         self._evaluates = not torch.is_grad_enabled()
         self._parameters: dict[str, Tensor] = {}
@@ -121,7 +128,7 @@ class ForwardPass:
             self._stay(gathered)
             given = gathered | dict(zip(passed, inputs, strict=True))
             return segment.code(
-                Call(randomness, context.cache, context.again, self._calls),
+                Call(randomness, self._shares, context.cache, context.again, self._calls),
                 *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
             )
 

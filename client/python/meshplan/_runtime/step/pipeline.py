@@ -33,7 +33,10 @@ class Pipeline:
     def run(self, step: Step) -> None:
         try:
             for action in self._actions:
-                self._exchange() if action.kind == EXCHANGE else self._act(action, step)
+                if action.kind == EXCHANGE:
+                    self._exchange()
+                elif action.micro_batch < step.count:
+                    self._act(action, step)
         except BaseException:
             self._received, self._queued = {}, []
             for runner in self._runners.values():
@@ -51,13 +54,15 @@ class Pipeline:
             return
         value = runner.stage.received if direction > 0 else runner.stage.sent
         if value and (direction > 0 or (value.requires_grad and torch.is_grad_enabled())):
-            shape, dtype = tuple(value.type.shape), named(torch.dtype, value.type.dtype)
+            shape = step.shares[action.micro_batch].shape_of(value.type)
+            dtype = named(torch.dtype, value.type.dtype)
             self._received[key] = torch.empty(shape, dtype=dtype, device=self._mesh.device)
             self._queue(dist.irecv, self._received[key], -direction)
 
     def _queue(self, op: Callable[..., Any], tensor: Tensor, direction: int) -> None:
         peer, group = (self._mesh.index + direction) % self._mesh.count, self._mesh.pipeline_group()
-        self._queued.append(dist.P2POp(op, tensor, group=group, group_peer=peer))
+        if tensor.numel():  # The other end has an empty share too.
+            self._queued.append(dist.P2POp(op, tensor, group=group, group_peer=peer))
 
     def _exchange(self) -> None:
         # Even one goes as a batch. Alone it would take another of NCCL's communicators than the

@@ -8,6 +8,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.fsdp import fully_shard
 
 from meshplan._distributed.mesh import Mesh
+from meshplan._distributed.shares import Shares
 from meshplan._model.tensor_types import check_type
 from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup
 from meshplan._runtime.program.segments import Stage
@@ -15,6 +16,7 @@ from meshplan._runtime.step.forward import ForwardPass
 from meshplan._runtime.step.micro_batches import Step
 from meshplan._runtime.step.parameter_access import ParameterAccess
 from meshplan._torch import fsdp
+from meshplan.v1 import graph_pb2
 
 _Pass = Callable[[], tuple[Tensor, ...]]
 
@@ -30,7 +32,7 @@ class StageRunner:
         result = self._forward(step, index, received, lambda run: run())
         if self.stage.sent is None:
             step.add_loss(result)
-        return self._to_send(result)
+        return self._to_send(result, step.shares[index])
 
     def backward(self, step: Step, index: int, gradient: Tensor | None = None) -> Tensor | None:
         """From the gradient of what `forward` returned to that of what it received."""
@@ -50,16 +52,18 @@ class StageRunner:
         if stage.received is not None and received is not None:
             values[stage.received.name] = received
         key = (*step.key, index) if step.count > 1 else step.key
-        forward = ForwardPass(self._access, self._mesh, key, step.calls)
+        forward = ForwardPass(self._access, self._mesh, key, step.calls, step.shares[index])
         result, *outputs = caller(lambda: forward.run_stage(stage, values))
         for output, value in zip(stage.outputs, outputs, strict=True):
             step.add_output(index, output, value)
         return result
 
-    def _to_send(self, result: Tensor) -> Tensor | None:
+    def _to_send(self, result: Tensor, shares: Shares) -> Tensor | None:
         if self.stage.sent is None:
             return None
-        check_type(f"what stage {self.stage.index} sends", result, self.stage.sent.type)
+        type = self.stage.sent.type
+        planned = graph_pb2.TensorType(dtype=type.dtype, shape=shares.shape_of(type))
+        check_type(f"what stage {self.stage.index} sends", result, planned)
         return result.detach().contiguous()
 
 
@@ -83,11 +87,11 @@ class StageTrainer(StageRunner):
             self._results[index] = result
         elif result.requires_grad and self.stage.sent.requires_grad:
             self._results[index] = get_gradient_edge(result)  # Its data can go once it is sent.
-        return self._to_send(result)
+        return self._to_send(result, step.shares[index])
 
     def backward(self, step: Step, index: int, gradient: Tensor | None = None) -> Tensor | None:
         is_last = index == step.count - 1
-        if step.count > 1:
+        if step.is_cut:
             for group in self._groups:
                 group.expect_backward(is_last)
         result, received = self._results.pop(index, None), self._received.pop(index, None)

@@ -1,0 +1,1 @@
+"""Captures the model's own calls of FlexAttention."""
