@@ -62,6 +62,7 @@ KernelTime Timing::TimeOf(const Kernel& traced) const {
   Kernel kernel = traced;
   if (kernel.kind == Kernel::kAttention) kernel.family = AttentionFamily(kernel);
   KernelTime time = TimeKernel(kernel, device(), table_);
+  time.is_covered &= !kernel.is_flex;
   if (kernel.kind == Kernel::kAttention && kernels_.attention == Kernels::Attention::kFlash2023) {
     time.seconds /= kFlash2023Speed;
   } else if (!kernel.is_costly() && kernels_.fused) {

@@ -77,6 +77,7 @@ struct Kernel {
   // of a head. For a batch norm, the channels.
   int64_t width = 0;
   Family family = Family::kElementwise;
+  bool is_flex = false;  // It is FlexAttention's, which no table has. It is timed as its family.
   bool is_backward = false;  // Of a family whose backward has kernels of its own.
   bool causal = false;
   // On CUDA a call may take several launches, and some only move more bytes, as for a bias.

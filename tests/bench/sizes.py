@@ -11,7 +11,7 @@ import meshplan
 from tests import language_models, zoo
 from tests.bench import calls, planning
 
-ROWS, LONGEST, STEPS = 8, 1024, 36
+ROWS, LONGEST, STEPS = 8, 1024, 62
 PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 
@@ -29,7 +29,7 @@ def batch(length, names):
 
 
 def ragged(names):
-    """The two take turns. Every step after the first counts, with any check that it makes."""
+    """The two take turns. Every step after the first counts, with the guards' four checks."""
     plain, pad = llama(), {name: PAD[name] for name in names}
     planned = meshplan.parallelize(llama(), kwargs=batch(LONGEST, names), pad=pad, evaluation=False)
     steps = [lambda x: plain(**x).loss.backward(), lambda x: planned.step(**x)]

@@ -283,3 +283,22 @@ def test_serve_is_the_server_and_a_terminal_shows_progress(tmp_path):
             server.terminate()
         assert '"method":"StartPlan"' in server.stderr.read()
     assert server.returncode == 0
+
+
+def test_one_capture_is_planned_for_other_sizes(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA))
+    config, cluster = "--hf-config config.json", "--cluster h100-80gb:1x1"
+    pads = "--pad input_ids=0 --pad labels=-100"
+    assert run(f"capture {config} --batch 2 --seq 16 {pads} -o graph.pb")[0] == 0
+    fresh, resized = (
+        json.loads(run(f"plan {model} --batch 4 --seq 2k {cluster} --json -o plan.pb")[1])
+        for model in (config, "graph.pb")
+    )
+    assert resized["peak_bytes"] == fresh["peak_bytes"]
+    rows = json.loads(run(f"plan {config} --batch 4 {cluster} --lengths 512k,2k --json")[1])
+    assert (rows[0]["seq"], rows[0]["peak_bytes"]) == (2048, fresh["peak_bytes"])
+    assert rows[1]["min_memory_budget"] > 80e9
+    assert "does not fit" in run(f"plan graph.pb {cluster} --lengths 1k,512k")[1]
+    assert run("report plan.pb --lengths 1k,4k")[::2] == (0, "")
+    assert "memory against length" in (tmp_path / "report.html").read_text()
+    assert "only with --hf-config" in run("analyze graph.pb --seq 8")[2]

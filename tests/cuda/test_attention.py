@@ -1,4 +1,4 @@
-"""Causal attention from a part of the sequence, on each of CUDA's kernels."""
+"""Attention from a part of the sequence on each of CUDA's kernels, and with a mask's structure."""
 
 import pytest
 import torch
@@ -10,6 +10,8 @@ from meshplan._operators.definitions import causal_attention
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
+from tests.marks import mostly_full
+from tests.sizes.attention import dense_results, random_call
 
 ROWS, PARTS = 96, 3
 # The dtypes of query and value, the heads of the keys, their width, and the kernel.
@@ -73,3 +75,17 @@ def test_a_region_keeps_it(null_gpu, client, precision):
     plan = client.plan(graph, "h100-80gb:1x2", mesh=(2,), pins=pins, precision=precision)
     assert "meshplan.causal_attention" in str(plan.proto.program)
     assert on_ranks(2, attention_kernels_in_a_step, plan) == [2, 2]  # Once in each layer.
+
+
+@pytest.mark.parametrize("seed", mostly_full(range(3), 2))
+def test_masked_attention_compiles_and_equals_the_dense_mask(cuda, seed):
+    for count in 300, 411:  # The second makes the lengths symbols.
+        operands, runs, dense = random_call(seed, queries=count)
+        operands = [x.to("cuda", torch.bfloat16).requires_grad_() for x in operands]
+        runs = [x if x is None else x.cuda() for x in runs]
+        result, _ = torch.ops.meshplan.masked_attention(*operands, *runs, 0.3, False, 0, 0)
+        found = result, *torch.autograd.grad(result, operands, gradient := torch.randn_like(result))
+        expected = dense_results([x.float() for x in operands], dense.cuda(), gradient.float())
+        assert [x.shape for x in found] == [x.shape for x in expected]
+        if null_gpu_count("launches") is None:
+            torch.testing.assert_close([x.float() for x in found], expected, atol=0.1, rtol=0.05)

@@ -20,7 +20,9 @@ HOME = sorted((PACKAGE / "_torch").glob("[a-z]*.py"))
 # By owner, its private or undocumented attributes.
 # A bar separates names of which a version needs only one.
 NAMES = {
-    "torch": "_C _foreach_mul_ _foreach_norm",
+    "torch": "_C _check _dynamo _foreach_mul_ _foreach_norm",
+    "torch._dynamo": "mark_static",
+    "torch._dynamo.config": "accumulated_recompile_limit recompile_limit",
     "torch._C": "_accelerator_setAllocatorSettings _dispatch_get_all_op_names _set_grad_enabled "
     "_storage_Use_Count _swap_tensor_impl",
     "torch.nn.init": "_no_grad_trunc_normal_",
@@ -55,7 +57,8 @@ NAMES = {
     "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save",
     "transformers.LlamaConfig()": "_commit_hash|name_or_path _decode_special_floats",
     "transformers.GenerationConfig()": "_from_model_config",
-    "inside('masking_utils')": "is_tracing",
+    "inside('masking_utils')": "ALL_MASK_ATTENTION_FUNCTIONS fast_all find_packed_sequence_indices "
+    "is_tracing",
     "inside('utils')": "is_torchdynamo_compiling is_torchdynamo_exporting",
     "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func",
     "inside('utils.generic')": "maybe_autocast",
@@ -123,7 +126,9 @@ def test_the_table_has_every_private_attribute_that_is_used():
     used = {x.attr for x in nodes if isinstance(x, ast.Attribute)}
     used |= {x.value for x in nodes if isinstance(x, ast.Constant) and isinstance(x.value, str)}
     listed = set(re.findall(r"\w+", " ".join(NAMES.values())))
-    assert set(filter(is_private, used)) <= listed | IN_SOME_MODELS
+    assert set(filter(is_private, used)) <= listed | IN_SOME_MODELS | {
+        "_replace"
+    }  # A named tuple's.
 
 
 def private_uses(source):

@@ -108,3 +108,27 @@ def test_a_batch_beyond_the_bounds_is_refused_on_every_rank(server, client):
     family = Family(functools.partial(Sees, mean_without_mask), features)
     plan = client.estimate(family.capture(), "cpu:1x4", {"dp": 4}, advise=False)
     on_gloo(4, give_one_rank_too_much, family, plan)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(6, 6, 2, batch_first=True), nn.GRU(6, 3, bidirectional=True)
+
+    def forward(self, x):
+        output, last = self.gru(self.lstm(x)[0].transpose(0, 1))
+        return output.square().mean() + last.mean()
+
+
+class Loops(nn.Linear):
+    def forward(self, x):
+        return sum(super(Loops, self).forward(step).square().mean() for step in x.unbind(1)[-2:])
+
+
+@pytest.mark.parametrize(
+    ("make", "programs"), [(Recurrent, 1), (functools.partial(Loops, 6, 6), 2)]
+)
+def test_only_a_loop_in_python_needs_a_program_for_each_length(server, client, make, programs):
+    family = Family(make, features)
+    plan = client.estimate(family.capture(), "cpu:1x2", {"dp": 2}, advise=False)
+    assert ragged.check(server, family, [plan], [(12, 24), (5, 9), (1, 24), (8, 9)]) == [programs]

@@ -313,6 +313,7 @@ void MaskedAttention(const KernelCall& call, const Footprint& read, const Footpr
                      Kernel& kernel) {
   constexpr int64_t kBlock = 128;
   Attention<kProducts>(call, read, written, kernel);
+  kernel.is_flex = true;
   const int64_t all = kernel.depth, document = call.Int("document_length");
   if (document > 0) kernel.depth = std::min(all, document);
   // The last of the devices that share a sequence sees nearly all of it.
@@ -360,8 +361,8 @@ CostRule CostRuleFor(const KernelCall& call) {
 
       {"aten::_scaled_dot_product_flash_attention_for_cpu", {Attention<2>, kFlashAttention}},
       {"aten::_scaled_dot_product_flash_attention", {Attention<2>, kFlashAttention}},
-      {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 8}},
-      {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 12, kBackward}},
+      {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 5}},
+      {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 8, kBackward}},
       {"aten::_scaled_dot_product_efficient_attention", {Attention<2>, kEfficientAttention}},
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
        {Attention<5>, kFlashAttention, 1, kBackward}},

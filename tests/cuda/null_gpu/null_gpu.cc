@@ -132,6 +132,7 @@ int cudaGetDeviceCount(int* count) { return Answer(count, Setting("NULL_GPU_COUN
 int cudaGetDevice(int* device) { return Answer(device, current_device); }
 int cudaSetDevice(int device) { return Answer(&current_device, device); }
 int cudaDriverGetVersion(int* version) { return Answer(version, kCudaVersion); }
+int cuDriverGetVersion(int* version) { return Answer(version, kCudaVersion); }
 int cudaRuntimeGetVersion(int* version) { return Answer(version, kCudaVersion); }
 
 int cudaGetDeviceProperties(cudaDeviceProp* p) {

@@ -5,7 +5,7 @@ changes between steps, or that a backward cannot be traced, and the next run the
 The model and Python's state are left as they were.
 
 The dimensions of the arguments that have a `pad` are symbols, so that one trace holds for many
-sizes of batch. A model that cannot be traced so gets a trace for each size.
+sizes of batch. If the model cannot be traced so, only the rows are symbols, or else nothing is.
 """
 
 import contextlib
@@ -85,7 +85,7 @@ class Trace:
 class _Request(NamedTuple):
     example: Example
     in_eval_mode: bool
-    free: Collection[str] = ()  # The places of the arguments whose dimensions are symbols.
+    free: Mapping[str, range]  # The dimensions that are symbols, by the places of arguments.
 
 
 class Tracer:
@@ -103,15 +103,17 @@ class Tracer:
     def trace(self, example: Example, in_eval_mode: bool = False, is_fixed: bool = False) -> Trace:
         """With `is_fixed`, it is quicker, and holds only for the example's own shapes."""
         with unset_fake_temporarily():
-            fixed = self._with_numbers(_Request(example, in_eval_mode))
+            fixed = self._with_numbers(_Request(example, in_eval_mode, {}))
             free = () if is_fixed or self._options.is_format_2 else self._options.pads
             if all(size < 2 for place in free for size in example.shapes[place]):
                 return fixed
-            with contextlib.suppress(InvalidRequest):
-                symbolic = self._with_numbers(_Request(example, in_eval_mode, free))
-                # Code may tell a symbol from an int, and take another branch.
-                if identity.are_equal_at(symbolic.graph, fixed.graph, example.shapes):
-                    return symbolic
+            everything = {place: range(len(example.shapes[place])) for place in free}
+            for dims in everything, dict.fromkeys(free, range(1)):
+                with contextlib.suppress(InvalidRequest):
+                    symbolic = self._with_numbers(_Request(example, in_eval_mode, dims))
+                    # Code may tell a symbol from an int, and take another branch.
+                    if identity.are_equal_at(symbolic.graph, fixed.graph, example.shapes):
+                        return symbolic
             return fixed
 
     def _with_numbers(self, request: _Request) -> Trace:

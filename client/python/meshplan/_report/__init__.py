@@ -70,7 +70,7 @@ def check_plan(plan: plan_pb2.Plan, source: str) -> None:
 
 def _bad_numbers(message: Message, path: str = "") -> Iterator[str]:
     for field, content in message.ListFields():
-        if field.name in ("program", "nodes"):  # They are large, and are only shown as text.
+        if field.name in ("program", "graph", "nodes"):  # They are at most shown as text.
             continue
         for value in content if field.is_repeated else [content]:
             if isinstance(value, Message):

@@ -52,7 +52,7 @@ def eager_forward(
     out, logsumexp, _ = torch.ops.higher_order.flex_attention(
         *map(_widened, (query, key, value)), _unchanged, blocks, scale, dict(_OPTIONS), (), tensors
     )
-    return out[..., : value.size(3)], logsumexp
+    return out[..., : value.size(3)].transpose(1, 2).contiguous().transpose(1, 2), logsumexp
 
 
 def eager_backward(
@@ -121,9 +121,12 @@ def _block_mask(
     """The blocks as the kernels take them, and the tensors that their mask function reads."""
 
     def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        """How many are chosen, and their indices before the others'. A sort takes more kernels."""
         ones = chosen[:, None].to(torch.int32)
-        order = ones.argsort(dim=-1, descending=True, stable=True)
-        return ones.sum(-1, dtype=torch.int32), order.to(torch.int32).contiguous()
+        total, before = ones.sum(-1, dtype=torch.int32), ones.cumsum(-1) - ones
+        indices = torch.arange(ones.size(-1), dtype=torch.int32, device=ones.device).expand_as(ones)
+        places = torch.where(chosen[:, None], before, total[..., None] + indices - before)
+        return total, ones.new_zeros(ones.shape).scatter(-1, places, indices)
 
     lists = block_lists(first, end, keys, groups, (key.size(2) + _BLOCK - 1) // _BLOCK)
     tensors = tuple(
@@ -169,9 +172,14 @@ def _compiled(function: Callable[..., Any], scale: float) -> Callable[..., Any]:
         return function(*tensors, scale)
 
     torch.compiler.allow_in_graph(traced)
-    compiled = torch.compile(lambda *tensors: traced(*tensors), fullgraph=True)
+    # Timing candidates for the small kernels would make the host wait, and take memory.
+    options = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
+    compiled = torch.compile(lambda *tensors: traced(*tensors), fullgraph=True, options={**options})
 
     def run(*tensors: Any) -> Any:
+        for x in tensors:  # The kernels are made for one number of heads, and one width.
+            if x is not None and x.ndim > 2:
+                torch._dynamo.mark_static(x, [1, 3][: x.ndim - 2])
         # Past the limit on compilations, the function would run eagerly, and hold all scores.
         with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
             return compiled(*tensors)

@@ -18,9 +18,9 @@ def shape_env(number: Any) -> Any:
     return number.node.shape_env
 
 
-def guards(env: Any) -> list[Any]:
+def guards(env: Any, start: int = 0) -> list[Any]:
     """The conditions on sizes under which the trace has taken its branches."""
-    return [env.replace(guard.expr) for guard in env.guards]
+    return [env.replace(guard.expr) for guard in env.guards[start:]]
 
 
 def assume(condition: Any) -> None:

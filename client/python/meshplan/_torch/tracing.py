@@ -63,6 +63,13 @@ def modes_as_nodes() -> Iterator[None]:
         yield
 
 
+def leaving_guards_unsolved() -> _Patch:
+    """Export would turn them into ranges, which nothing reads, and fails on some remainders."""
+    return mock.patch(
+        "torch.export._trace.produce_guards_and_solve_constraints", lambda *_, **__: None
+    )
+
+
 def choosing_frames(choose: Callable[[traceback.StackSummary], traceback.StackSummary]) -> _Patch:
     """`choose` picks those that a node keeps of the stack."""
     return mock.patch.object(fx.proxy.TracerBase, "_filter_traceback_frames", staticmethod(choose))

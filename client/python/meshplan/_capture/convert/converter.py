@@ -163,6 +163,10 @@ class _Pass:
             return self._add_derivative(node)
         if node.target is markers.ctc_loss:
             return self._add_ctc_loss(node, *args)
+        if node.target is markers.recurrent:
+            op, sequence, state, *rest = args
+            args = sequence, state if op == "lstm" else state[0], *rest
+            return self.writer.add_node(node, f"aten.{op}", "input", args, {}, node.meta["val"])[1]
         counted = self._counts and self._counts.add(node, args, kwargs)
         return self.writer.call(node, args, kwargs) if counted is None else counted
 

@@ -6,6 +6,7 @@ has no such equivalent is refused with advice.
 
 import builtins
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _READS_TYPE = {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")}
 _READS_TYPE |= {Tensor.size, Tensor.dim}
 _LEN = len
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class SymbolicLength(BaseException):
@@ -206,7 +208,15 @@ def _ctc_loss(
     return losses if reduction == "none" and is_batched else losses.sum()
 
 
+def _recurrent(op: str, input: Tensor, state: Any, *rest: Any) -> Any:
+    is_packed = not isinstance(rest[1], bool)
+    if is_packed or isinstance(input.size(int(rest[-1])), int):
+        return getattr(torch, op)(input, state, *rest)
+    return tuple(markers.recurrent(op, input, state if op == "lstm" else [state], *rest))
+
+
 _FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.embedding: _embedding,
     F.ctc_loss: _ctc_loss,
+    **{getattr(torch, op): functools.partial(_recurrent, op) for op in _RECURRENT},
 }

@@ -31,6 +31,12 @@ class Dimensions:
         self.shapes, self.largest = shapes, largest
         self.places: dict[sympy.Symbol, tuple[str, int]] = {}
         self.conditions: list[Callable[[], bool]] = []
+        self._env: Callable[[], Any] = lambda: None
+
+    @property
+    def env(self) -> Any:
+        """What stands for the trace while it runs. It is None if there are no symbols."""
+        return self._env()
 
     def bind(self, tensors: Mapping[str, Tensor]) -> None:
         """Takes the trace's tensors, by their places."""
@@ -38,7 +44,8 @@ class Dimensions:
             for dim, size in enumerate(tensor.shape):
                 if isinstance(symbol := symbols.expression(size), sympy.Symbol):
                     self.places[symbol] = place, dim
-                    _by_trace[symbols.shape_env(size)] = self
+                    self._env = weakref.ref(symbols.shape_env(size))
+                    _by_trace[self.env] = self
 
     def value(self, expression: Any, shapes: Shapes | None = None) -> Any:
         """That of an expression in the symbols, by default for `self.shapes`."""

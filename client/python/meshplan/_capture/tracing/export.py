@@ -12,19 +12,23 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx, nn
 
 from meshplan._capture.python_state.dimensions import Dimensions
 from meshplan._capture.tracing import diagnose
+from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._formats.sizes import Shapes
 from meshplan._model.arguments import leaves, map_leaves
 from meshplan._model.tensor_types import empty_as
 from meshplan._model.tensors import ModelTensor, held_tensors
+from meshplan._torch import tracing
 from meshplan._torch.modules import without_buffer_hooks
-from meshplan._torch.symbols import assume
-from meshplan._torch.tracing import FakeTensor, FakeTensorMode, lists_through_items, modes_as_nodes
+from meshplan._torch.symbols import assume, guards
+from meshplan._torch.tracing import FakeTensor, FakeTensorMode
 
+_MAX_GUARD_OPERATIONS = 40
 _CONTAINERS = (list, set, dict, OrderedDict, defaultdict)
 
 # From the arguments and keywords of a model's call to the loss and the outputs.
@@ -78,13 +82,13 @@ class Exported:
 
 
 def export(
-    model: nn.Module, example: Example, run: Run, dimensions: Dimensions, free: Collection[str]
+    model: nn.Module, example: Example, run: Run, dimensions: Dimensions, free: Mapping[str, range]
 ) -> Exported:
-    """Each dimension above 1 of the arguments at the places `free` is one of the `dimensions`."""
+    """Each dimension in `free` that is above 1 becomes one of the `dimensions`."""
     state, arguments = held_tensors(model), leaves(example.args, example.kwargs)
     shapes = example.shapes
     dynamic = tuple(
-        {dim: torch.export.Dim.AUTO for dim, size in enumerate(shape) if size > 1 and place in free}
+        {dim: torch.export.Dim.AUTO for dim in free.get(place, ()) if shape and shape[dim] > 1}
         for place, shape in shapes.items()
     )
     mode = FakeTensorMode()
@@ -108,8 +112,9 @@ def export(
             example.args,
             example.kwargs,
         )
+        untangled = _Untangled(dimensions) if dimensions.places else contextlib.nullcontext()
         # Export's own hook for assigned buffers fails on any buffer of a submodule.
-        with without_buffer_hooks():
+        with without_buffer_hooks(), untangled:
             results = tuple(run(*call))
         count = len(results)
         return results
@@ -117,8 +122,9 @@ def export(
     with (
         _restoring(model),
         _training_defaults(example.device),
-        modes_as_nodes(),
-        lists_through_items(),
+        tracing.modes_as_nodes(),
+        tracing.lists_through_items(),
+        tracing.leaving_guards_unsolved(),
         diagnose.explaining_errors(model),
     ):
         for held in state:
@@ -144,6 +150,21 @@ def _share_rows(tensors: Mapping[str, Tensor], dimensions: Dimensions) -> None:
     ]
     for other in rows[1:]:
         assume(rows[0] == other)
+
+
+class _Untangled(FunctionMode):
+    """Ends a trace whose sizes grow into formulas on which PyTorch would spend many minutes."""
+
+    def __init__(self, dimensions: Dimensions) -> None:
+        super().__init__()
+        self._env, self._checked = dimensions.env, 0
+
+    def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        new = guards(self._env, self._checked)
+        self._checked += len(new)
+        if any(sympy.count_ops(guard) > _MAX_GUARD_OPERATIONS for guard in new):
+            raise diagnose.Uncapturable("its sizes are too involved to be symbols")
+        return func(*args, **kwargs)
 
 
 class _Holder(nn.Module):

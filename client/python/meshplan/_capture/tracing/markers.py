@@ -92,6 +92,29 @@ def ctc_loss(
     return log_probs.sum((0, 2))
 
 
+@_marker
+def recurrent(
+    op: str,
+    input: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Tensor]:
+    """`torch.lstm` or its like. PyTorch would trace each position, and so fix the length."""
+    by_time = input.transpose(0, 1) if batch_first else input
+    options = has_biases, layers, dropout, train, bidirectional, False
+    first, *last = getattr(torch, op)(
+        by_time[:1], state if op == "lstm" else state[0], weights, *options
+    )
+    output = first.repeat(by_time.size(0), 1, 1)
+    return [output.transpose(0, 1) if batch_first else output, *last]
+
+
 def is_marker(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == NAMESPACE
 
