@@ -109,6 +109,14 @@ def wrong_strategies(program):
     return wrong
 
 
+def habits(run, graph, values):
+    """Whether it saves a tensor, and which inputs get a finite gradient."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        gradients = run.results(graph, values)[1]
+    return bool(saved), [x is not None and bool(x.isfinite().all()) for x in gradients]
+
+
 def wrong_without_rows(program):
     """Of the strategies that split dimension 0 of the first operand, and run the node as it is."""
     run, wrong, count = Run(program), [], 0
@@ -130,9 +138,7 @@ def wrong_without_rows(program):
         plain.inputs[0].type.sizes.append(0)  # As in a program for batches of any size.
         count += 1
         try:
-            gradients = run.results(plain, values)[1], run.results(plain, run.values)[1]
-            assert len({tuple(x is None for x in each) for each in gradients}) == 1, "a gradient"
-            assert all(x is None or x.isfinite().all() for x in gradients[0]), "NaN"
+            assert habits(run, plain, values) == habits(run, plain, run.values)
         except (AssertionError, RuntimeError, IndexError, ValueError) as error:
             wrong.append(f"{node.op}, {specs[0]}: {error}")
     return wrong, count
@@ -156,3 +162,22 @@ def test_every_strategy_equals_the_whole_op(mesh):
 def test_a_rank_without_rows_runs_every_op_and_gives_every_gradient():
     wrong, count = ranks.on_fake_rank(2, 1, wrong_without_rows, strategies((2,)))
     assert count > 200 and not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: torch.ops.meshplan.weighted(x.mean(), len(x), 4),
+        lambda x: torch.ops.meshplan.moments(x, [0, 2, 3]),
+        lambda x: torch.ops.meshplan.causal_attention(x, x, x, 0, 0.0, None, False),
+    ],
+)
+def test_so_do_the_operators_that_only_a_lowering_emits(call):
+    def saves(rows):
+        x, saved = torch.randn(rows, 2, 4, 4, requires_grad=True), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            result = call(x)
+        assert result.isfinite().all() and torch.autograd.grad(result.sum(), x)[0].shape == x.shape
+        return bool(saved)
+
+    assert saves(0) == saves(2)

@@ -5,6 +5,10 @@ first function on, and LibTorch compiles each to a graph of ATen's operators. So
 part of Python that TorchScript has, and no other global names than `aten`, `attention_from_last`
 and `ValueError`. A graph frees a tensor after its last reader. `del` makes Python do the same, so
 that a plan's peak holds.
+
+A rank with an empty share must stay in step with the others' collectives. So on empty operands,
+each gives the same gradients as on others, and saves a tensor only if it does so for those: that
+decides where a recomputation starts and ends.
 """
 
 import torch
@@ -67,8 +71,8 @@ def causal_attention(
     end = (part + 1) * rows if end < 0 else end
     if end < rows or end > keys:
         raise ValueError("the keys have no such part")
-    if query.numel() == 0:  # Every operand must still get a gradient, which others wait for.
-        return query.sum(-1, keepdim=True) + key.sum() + value.flatten(0, -2).sum(0)
+    if query.numel() == 0:
+        return query.sum(-1, keepdim=True) * (key.sum() + value.flatten(0, -2).sum(0))
     if query.is_cuda:
         key, value = key.narrow(-2, 0, end), value.narrow(-2, 0, end)
         return attention_from_last(query, key, value, dropout_p, scale, enable_gqa)
@@ -85,14 +89,14 @@ def causal_attention(
 def weighted(mean: Tensor, share: int, total: int) -> Tensor:
     """A mean over `share` of `total` terms, as a term of the mean over all."""
     if share == 0 and total > 0:
-        return mean.nan_to_num() * 0
+        return mean.unsqueeze(0)[:0].sum(0)
     return mean * (share / max(total, 1))
 
 
 def moments(input: Tensor, dims: list[int]) -> Tensor:
     """The variance, the mean and the number of the elements along `dims`, stacked."""
     if input.numel() == 0:
-        stacked = aten.stack([input.sum(dims)] * 2)
+        stacked = aten.stack([input.square().sum(dims)] * 2)
     else:
         variance, mean = aten.var_mean(input, dims, correction=0)
         stacked = aten.stack([variance, mean])

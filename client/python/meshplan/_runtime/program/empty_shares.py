@@ -1,8 +1,8 @@
 """Lets a rank run an operator on a share of a batch that has no elements.
 
 Some operators refuse such a tensor. Others take a shortcut that leaves an operand without a
-gradient, and the other ranks would then wait for it in a collective. Each of these runs on one
-slice of zeros instead, which is cut off its results again.
+gradient, or saves nothing and so moves the start of a recomputation. The rank's collectives would
+then not be the others'. Each of these runs on one slice of zeros, which is cut off its results.
 """
 
 import re
@@ -17,7 +17,7 @@ from meshplan._torch import pytree
 # Their results have the dimensions along which they can be split where their first operand has.
 _NEED_ELEMENTS = re.compile(
     r"aten\.(fft_.*|stft|.*pool\dd.*|_?upsample_.*|pixel_(un)?shuffle|channel_shuffle|pad"
-    r"|instance_norm|_weight_norm|scaled_dot_product_attention)"
+    r"|.*dropout|instance_norm|_weight_norm|scaled_dot_product_attention)"
 )
 
 
