@@ -84,7 +84,8 @@ def match(ranks):
         meetings = defaultdict(dict)
         for batch in posted:
             for call in batch:
-                meetings[_meeting(call)].setdefault(call.rank, (batch, call))
+                end = call.rank, call.kind == "send"  # A rank may send to itself.
+                meetings[_meeting(call)].setdefault(end, (batch, call))
         ready = [x for key, x in meetings.items() if len(x) == _size(key, x, sizes)]
         assert ready, f"NCCL would hang in {posted}"
         for meeting in ready:

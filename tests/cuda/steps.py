@@ -76,9 +76,12 @@ def _step(planned, optimizer, batch):
     before = {name: null_gpu_count(name) for name in ("launches", "host_waits")}
     start = time.perf_counter()
     loss = planned.step(**batch)
+    launches = null_gpu_count("launches")
     optimizer.step()
     optimizer.zero_grad()
     figures = {"host_seconds": time.perf_counter() - start}
+    if launches is not None:
+        figures["optimizer_launches"] = null_gpu_count("launches") - launches
     figures |= {name: null_gpu_count(name) - n for name, n in before.items() if n is not None}
     torch.cuda.synchronize()
     return figures | {"step_seconds": time.perf_counter() - start, "loss": loss.item()}

@@ -22,9 +22,9 @@ def test_on_one_gpu(client, tmp_path, name):
     plan = JOBS[name].plan(client)
     plan.save(path := tmp_path / "plan.pb")
     found = in_new_process(steps.train_saved, JOBS[name], path)
-    # Plans count the optimizer's launches of PyTorch 2.13, and 2.16 needs a seventh of them.
-    most = 1.1 if torch.__version__ >= "2.16" else 1.05
-    assert 0.95 <= plan.proto.launches / found["launches"] <= most
+    # Plans count the optimizer's launches of PyTorch 2.11. In 2.16 one takes seven times as much.
+    spared = 6 * found["optimizer_launches"] * (torch.__version__ >= "2.16")
+    assert 0.95 * found["launches"] <= plan.proto.launches <= 1.05 * (found["launches"] + spared)
 
 
 def launches_in_a_step(plan):

@@ -132,3 +132,25 @@ def test_only_a_loop_in_python_needs_a_program_for_each_length(server, client, m
     family = Family(make, features)
     plan = client.estimate(family.capture(), "cpu:1x2", {"dp": 2}, advise=False)
     assert ragged.check(server, family, [plan], [(12, 24), (5, 9), (1, 24), (8, 9)]) == [programs]
+
+
+class Flattens(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.flatten(1)).square().mean()
+
+
+class ReadsShortOnes(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mean() * (1 if int(x.size(1)) == 24 else x.sum().item())
+
+
+def test_a_batch_is_filled_only_where_the_model_itself_takes_no_less(server, client, monkeypatch):
+    monkeypatch.setenv("MESHPLAN_SERVER", server.address)
+    family = Family(functools.partial(Flattens, 24 * 6, 2), features)
+    planned = meshplan.apply(family.model(), client.plan(family.capture(), "cpu:1x1"))
+    x = family.batch(5, 9)["x"]
+    torch.testing.assert_close(planned.step(x), family.model()(F.pad(x, (0, 0, 0, 15))))
+    family = Family(functools.partial(ReadsShortOnes, 6, 2), features)
+    planned = meshplan.apply(family.model(), client.plan(family.capture(), "cpu:1x1"))
+    with pytest.raises(meshplan.InvalidRequest, match="depends on a tensor's values"):
+        planned.step(x)

@@ -160,8 +160,7 @@ class Tracer:
         dimensions = Dimensions(example.shapes, {**example.shapes, **example.largest})
         batch = [x for x in leaves(example.args, example.kwargs).values() if isinstance(x, Tensor)]
         extras, gradients = ExtraInputs(example.device), Gradients(self._opaque, example.device)
-        rewriter = rewrites.Rewrites(model)
-        masks, watched = Masks(rewriter, batch, bool(options.pads)), list[Effects]()
+        masks, watched = Masks(batch, bool(options.pads)), list[Effects]()
 
         def run(args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
             def call() -> Any:
@@ -171,9 +170,10 @@ class Tracer:
                 ):
                     return model(*args, **kwargs)
 
+            rewriter = rewrites.Rewrites(model)  # The model now has the trace's tensors.
             with (
                 libraries.as_in_training(model),
-                contextlib.nullcontext() if options.is_format_2 else masks.recording(),
+                contextlib.nullcontext() if options.is_format_2 else masks.recording(rewriter),
                 FlexCalls(batch).recording(),
             ):
                 watched.append(effects := Effects(model, changing, extras))

@@ -57,6 +57,7 @@ class SizeWriter:
             return
         self._find_multiples()
         self._merge_related()
+        self._fix_pinned()
         for guard in self._guards():
             if isinstance(guard, sympy.Eq) and guard.lhs.is_integer and guard.rhs.is_integer:
                 simple, complex = sorted(guard.args, key=sympy.count_ops)
@@ -174,8 +175,20 @@ class SizeWriter:
             kept, other = pair
             is_tight = (guard.lhs - guard.rhs).xreplace({other: kept}) == 0
             if is_tight and all(x[kept] == x[other] for x in (self._hints, self._limits)):
-                self._multiples = {k: x.xreplace({other: kept}) for k, x in self._multiples.items()}
-                del self._hints[other], self._limits[other]
+                self._replace(other, kept)
+
+    def _fix_pinned(self) -> None:
+        """Makes numbers of the symbols in a product that the model needs to be a number."""
+        for guard in self._guards():
+            if isinstance(guard, sympy.Eq) and guard.rhs.is_Integer and guard.lhs.is_Mul:
+                factors = [x.as_base_exp()[0] for x in guard.lhs.args if not x.is_Integer]
+                if all(x in self._hints for x in factors):
+                    for symbol in factors:
+                        self._replace(symbol, sympy.Integer(self._hints[symbol]))
+
+    def _replace(self, symbol: Any, value: Any) -> None:
+        self._multiples = {k: x.xreplace({symbol: value}) for k, x in self._multiples.items()}
+        del self._hints[symbol], self._limits[symbol]
 
     def _widened(self, extents: Sequence[Any]) -> dict[Any, int]:
         """For each symbol in turn, the largest value at which this trace is still the model's."""

@@ -6,6 +6,7 @@ it to each layer. Here it gets a stand-in, and a layer that is given the stand-i
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,23 +34,24 @@ class _Mask:
 class Masks:
     """The masks of one trace. `batch` are the example's tensors, which may have values."""
 
-    def __init__(self, rewrites: Rewrites, batch: Sequence[Tensor], may_vary: bool) -> None:
-        self._rewrites, self._batch, self._may_vary = rewrites, batch, may_vary
+    def __init__(self, batch: Sequence[Tensor], may_vary: bool) -> None:
+        self._batch, self._may_vary = batch, may_vary
         self._known: dict[int, _Mask] = {}
 
     @property
     def has_stand_ins(self) -> bool:
         return bool(self._known)
 
-    def recording(self) -> contextlib.AbstractContextManager[None]:
-        return huggingface.wrapping_attention(self._make, self._attend, self._find_documents)
+    def recording(self, rewrites: Rewrites) -> contextlib.AbstractContextManager[None]:
+        make = functools.partial(self._make, rewrites)
+        return huggingface.wrapping_attention(make, self._attend, self._find_documents)
 
     def _find_documents(self, stock: Callable[[Tensor], Any], positions: Tensor) -> Any:
         """Positions that the model has made itself are one row, however many the batch has."""
         is_repeated = self._may_vary and folding.is_known(positions) and positions.stride(0) == 0
         return None if is_repeated and stock(positions[:1]) is None else stock(positions)
 
-    def _make(self, stock: Callable[..., Any], *args: Any, **given: Any) -> Any:
+    def _make(self, rewrites: Rewrites, stock: Callable[..., Any], *args: Any, **given: Any) -> Any:
         request = None if args else huggingface.mask_request(given)
         if request is None:
             return stock(*args, **given)
@@ -68,7 +70,7 @@ class Masks:
             return mask.dense
 
         self._known[id(mask.stand_in)] = mask
-        self._rewrites.defer(mask.stand_in, build)
+        rewrites.defer(mask.stand_in, build)
         return mask.stand_in
 
     def _attend(self, stock: Callable[..., Any], module: Any, *args: Any, **given: Any) -> Any:

@@ -112,7 +112,8 @@ class Rewrites(FunctionMode):
         if has_own_generator and not tensors_in((args, kwargs)):
             with tracing.outside_trace():  # Every pass draws the same.
                 return func(*args, **kwargs)
-        if any(isinstance(x, tracing.Generator) for x in (*args, *kwargs.values())):
+        others = (x for x in (*args, *kwargs.values()) if not isinstance(x, Tensor))
+        if any(isinstance(x, tracing.Generator) for x in others):
             raise Uncapturable("it draws from a generator of its own. Leave `generator` out")
         if func in (_GET_DATA, Tensor.detach):
             aliases = self._aliases.setdefault(id(args[0]), (args[0], []))[1]

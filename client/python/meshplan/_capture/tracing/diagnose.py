@@ -51,6 +51,10 @@ class Uncapturable(Exception):
     """Raised inside a traced model, with a reason that still lacks the user's line."""
 
 
+class ModelFails(InvalidRequest):
+    """The model's own code raises on these arguments."""
+
+
 def check_plain(name: str, tensor: Tensor) -> None:
     """Refuses a tensor that a shape, strides and a dtype do not describe."""
     if nn.parameter.is_lazy(tensor):
@@ -72,6 +76,7 @@ def explaining_errors(model: nn.Module) -> Iterator[None]:
     except InvalidRequest:
         raise
     except Exception as error:
+        kind = InvalidRequest
         if isinstance(error, Uncapturable):
             reason = str(error)
         elif isinstance(error, _VALUE_ERRORS):
@@ -79,8 +84,9 @@ def explaining_errors(model: nn.Module) -> Iterator[None]:
         elif isinstance(error, tracing.DynamicOutputShapeException):
             reason = SHAPE_DEPENDENT
         else:
-            reason = f"{type(error).__name__}: {error}"
-        raise _refusal_at(reason, model, list(traceback.walk_tb(error.__traceback__))) from error
+            kind, reason = ModelFails, f"{type(error).__name__}: {error}"
+        stack = list(traceback.walk_tb(error.__traceback__))
+        raise kind(str(_refusal_at(reason, model, stack))) from error
 
 
 def refusal(reason: str, node: fx.Node) -> InvalidRequest:

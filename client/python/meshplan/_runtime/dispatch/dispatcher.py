@@ -16,9 +16,9 @@ from torch import Tensor
 
 from meshplan._capture.intercept import effects
 from meshplan._capture.python_state.random_draws import Generators
+from meshplan._capture.tracing.diagnose import ModelFails
 from meshplan._distributed import ranks
 from meshplan._distributed.mesh import Mesh
-from meshplan._errors import InvalidRequest
 from meshplan._formats.plan import Plan
 from meshplan._runtime.data.batch import Batch, BatchReader
 from meshplan._runtime.data.samples import Samples
@@ -160,7 +160,7 @@ class Dispatcher:
             return find(
                 self.batch.filled(batch, with_rows=False) if key in self._too_small else batch
             )
-        except InvalidRequest:
+        except ModelFails:
             filled = self.batch.filled(batch, with_rows=False)
             if key in self._too_small or filled.shapes == batch.shapes:
                 raise
