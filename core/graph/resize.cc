@@ -64,7 +64,8 @@ absl::Status SetBound(const Graph& graph, int dim, int64_t bound, Symbols& symbo
     const Size& size = input.type.sizes[dim];
     const Digits digits = (size / size.coefficient()).digits();
     if (digits.size() != 1 || symbols[digits.front().symbol].op != Symbol::kFree) continue;
-    if (size.bound() != *(old = old.value_or(size.bound()))) continue;
+    old = old.value_or(size.bound());
+    if (size.bound() != *old) continue;
     if (bound % size.coefficient() != 0) {
       return Invalid("the model takes only multiples of ", size.coefficient());
     }

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshplan
+from meshplan._runtime.data import samples
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models, tagger
@@ -109,12 +111,17 @@ def test_offload_pins_no_more_memory_however_far_ahead_the_host_is(client):
 
 
 def different_batches(plan, folder):
-    """The null GPU reads as zeros, so these differ in their sizes."""
+    """The null GPU reads as zeros, so the test puts each batch's value into its samples."""
     planned, rank = meshplan.apply(Tagger(), plan), dist.get_rank()
 
-    def step(columns=5, device="cuda"):
-        x = torch.zeros(ROWS, columns, dtype=torch.long, device=device)
-        planned.step(x, x, torch.zeros(1, 8, device=device))
+    def step(value=5, device="cuda"):
+        class Sample(samples._Sample):
+            def read(self):
+                return super().read(), value
+
+        x = torch.zeros(ROWS, 5, dtype=torch.long, device=device)
+        with mock.patch.object(samples, "_Sample", Sample):
+            planned.step(x, x, torch.zeros(1, 8, device=device))
 
     @contextlib.contextmanager
     def refused(when=""):

@@ -35,8 +35,8 @@ _OTHER_TENSORS = (
     "the ranks have replaced different parameters: change the model alike on every rank"
 )
 _OTHER_SHAPES = (
-    "the ranks were given different shapes: give `step` the global batch, or `step_local` a rank's "
-    "rows"
+    "the ranks were given different shapes for {!r}: give `step` the global batch, or `step_local` "
+    "a rank's rows"
 )
 _PADS = (
     "this plan is for one size of batch, and no server is in reach to plan for others. Smaller "
@@ -125,7 +125,8 @@ class Dispatcher:
                 _OTHER_TENSORS: self.weights.changes() if self._traces.tensors_may_differ else [],
             }
             self._samples.take(self.batch.shared(batch, is_local), is_local)
-            claims[_OTHER_SHAPES] = batch.shapes
+            name = self.batch.signature.name
+            claims |= {_OTHER_SHAPES.format(name(x)): shape for x, shape in batch.shapes.items()}
             if self.mesh.count == 1:
                 names = [x.held.names[0] for x in hooks.hooked(self.weights.stored)]
                 claims[
