@@ -11,7 +11,7 @@ meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc)
 meshplan_library(core/runner USES core/program SOURCES measurement.cc)
 meshplan_library(core/memory USES core/runner
                  SOURCES caching_allocator.cc fsdp.cc job_events.cc live_bytes.cc memory.cc
-                         optimizer.cc parameters.cc)
+                         optimizer.cc parameters.cc update.cc)
 meshplan_library(core/meta_info USES core/runner SOURCES analyze.cc elementwise.cc)
 
 add_subdirectory(torch)
@@ -32,16 +32,17 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
                          simulate.cc tape.cc)
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
 meshplan_library(core/sharding/rules USES core/sharding
-                 SOURCES attention.cc indexing.cc losses.cc matmul.cc norms.cc pointwise.cc
-                         reductions.cc rules.cc spatial.cc views.cc)
+                 SOURCES attention.cc chunked_loss.cc indexing.cc losses.cc matmul.cc norms.cc
+                         pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
 meshplan_library(core/model USES core/runner core/sharding/rules
-                 SOURCES backward.cc build.cc digit_order.cc layers.cc model.cc normalize.cc
-                         partition.cc precision.cc rows.cc sized_trace.cc unfused.cc writes.cc)
+                 SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc fused_loss.cc
+                         layers.cc model.cc normalize.cc partition.cc precision.cc rows.cc
+                         sized_trace.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)
 meshplan_library(core/plan USES core/cluster SOURCES infeasible.cc)
-meshplan_library(core/planner/cost USES core/lowering core/plan core/solver
+meshplan_library(core/planner/cost USES core/lowering core/memory core/plan core/solver
                  SOURCES calibrate.cc host_time.cc node_costs.cc parameter_costs.cc prediction.cc
                          schedule_time.cc step_time.cc useful_work.cc)
 meshplan_library(core/planner/constraints USES core/planner/cost

@@ -41,6 +41,12 @@ struct SearchTuning {
   // takes a replay for every layout of the stack.
   int max_fast_targets = 12, max_small_targets = 6;
 
+  // A loss in chunks. Logits that are narrower than a transformer's MLP, or fewer than this, are
+  // not worth the launches.
+  int64_t min_classes_per_feature = 4, min_chunked_logits = 1 << 20;
+  // From chunks that keep the largest GPU busy to ones that fit the smallest.
+  int64_t chunk_rows[3] = {2048, 512, 128};
+
   // The smallest budget that fits.
   int max_descents = 32;  // Each gains about 2%, so these can halve the peak.
   // More micro-batches must bring the rough memory down to this share to be worth their time.

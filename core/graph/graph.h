@@ -76,6 +76,7 @@ struct Input {
   std::string data;                   // For a small constant, its elements.
   std::optional<double> pad;          // For a user input, what fills short rows up.
   std::optional<DType> stored_dtype;  // Of a parameter that is cast to `type` for use.
+  bool is_hidden_matrix = false;      // A matrix that is no embedding and no output layer.
 
   DType stored() const { return stored_dtype.value_or(type.dtype); }
 
@@ -113,6 +114,18 @@ inline constexpr std::string_view kCountOp = "meshplan.count";
 // Attention in which each query sees one run of the keys.
 inline constexpr std::string_view kMaskedAttentionOp = "meshplan.masked_attention";
 
+// The cross entropy of a linear layer's result. The search chooses how to run it in chunks.
+inline constexpr std::string_view kLinearCrossEntropyOp = "meshplan.linear_cross_entropy";
+
+// A compiled block: cheap operators that run as one. Its `body` has them, its one argument lists
+// the body's inputs, and its rule says what it saves and how it splits.
+inline constexpr std::string_view kCompiledOp = "meshplan.compiled";
+
+// A loop, which also has a `body`. Its arguments are two lists of tensors and a number of rows.
+// The body runs once for each chunk of so many rows of the first list, and gets the second whole.
+// It leaves its results in these tensors, of which the node returns the first.
+inline constexpr std::string_view kForChunksOp = "meshplan.for_chunks";
+
 struct Graph;
 
 struct Node {
@@ -127,8 +140,9 @@ struct Node {
   std::optional<OpRule> rule;
   // From the gradients of the outputs, and the saved tensors, to the gradients of the sources.
   std::shared_ptr<const Graph> backward;
-  bool keeps_dtype = false;      // A precision does not narrow it.
-  bool balances_router = false;  // It is part of a router's balancing loss.
+  std::shared_ptr<const Graph> body;  // A request's graph has none.
+  bool keeps_dtype = false;           // A precision does not narrow it.
+  bool balances_router = false;       // It is part of a router's balancing loss.
   // By output. Left out, an output has the sizes of an operand that is as large.
   std::vector<Sizes> shapes;
 
@@ -176,6 +190,7 @@ struct OutputName {
 struct Graph {
   std::vector<std::string> value_names;
   std::vector<Input> inputs;
+  bool has_input_types = true;  // One inside a node may leave them to that node's operands.
   std::vector<Node> nodes;
   std::vector<ValueId> outputs;  // The first is the loss.
   std::vector<FixedArgument> fixed_arguments;

@@ -59,6 +59,7 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
   Add(node.rule.has_value());
   if (node.rule) Add(*node.rule);
   if (node.backward) Add(*node.backward);  // The op says whether there is one.
+  if (node.body) Add(*node.body);
   return *this;
 }
 

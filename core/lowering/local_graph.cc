@@ -180,12 +180,14 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   };
   Call call{node};
   node.MapOperands([&, i = 0](ValueId global) mutable {
-    if (!strategy.lowered_axes.empty()) {
+    if (strategy.is_lowered()) {
+      if (i == 0) call.operand_dtype = model_.type(global).dtype;
       call.operands.push_back(local_shape(global, strategy.operands[i]));
+      call.is_trained.push_back(model_.requires_grad(global) && !node.no_grad);
     }
     return operands[i++];
   });
-  if (rule.localize || !strategy.lowered_axes.empty()) {
+  if (rule.localize || strategy.is_lowered()) {
     call.outputs.push_back(local_shape(node.outputs.front(), strategy.outputs.front()));
   }
   node.shapes.clear();
@@ -194,8 +196,9 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   }
 
   std::vector<ValueId> outputs;
-  if (!strategy.lowered_axes.empty()) {
+  if (strategy.is_lowered()) {
     call.dtype = model_.type(node.outputs.front()).dtype;
+    call.implementation = strategy.implementation.value_or(Implementation());
     outputs = {rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id};
   } else {
     if (rule.localize) rule.localize(node, call.outputs.front());

@@ -246,7 +246,7 @@ class Lowering {
       }
       auto emitted = static_cast<NodeId>(local.graph().nodes.size());
       const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
-      if (absl::c_binary_search(layout_.checkpoints.keep, id)) {
+      if (absl::c_binary_search(layout_.checkpoints.keep, id) && !strategy.implementation) {
         while (emitted < local.graph().nodes.size()) segment.keep.push_back(emitted++);
       }
       for (size_t i = 0; i < outputs.size(); ++i) {

@@ -5,51 +5,52 @@
 
 namespace meshplan {
 
-OptimizerMemory::OptimizerMemory(Optimizer optimizer, std::vector<TrainedShard> shards,
+OptimizerMemory::OptimizerMemory(Optimizer optimizer, const std::vector<TrainedShard>& shards,
                                  DeviceType device, Memory& memory)
-    : device_(device), memory_(memory) {
-  // SGD without momentum updates in place.
-  if (optimizer == Optimizer::kAdamW) shards_ = std::move(shards);
+    : memory_(memory) {
+  updates_.reserve(shards.size());
+  for (const TrainedShard& shard : shards) {
+    updates_.emplace_back(shard.dtype, UpdateOf(optimizer, shard, device));
+  }
 }
 
 void OptimizerMemory::MakeState() {
   if (!state_.empty()) return;
-  for (const TrainedShard& shard : shards_) {
-    // The count of steps is a tensor on the host.
-    if (device_ == DeviceType::kCpu) state_.push_back(Allocate(DType::kFloat32.bytes()));
-    state_.push_back(Allocate(shard.bytes));
-    state_.push_back(Allocate(shard.bytes));
+  for (const auto& [dtype, update] : updates_) {
+    for (int64_t bytes : update.state) state_.push_back(Allocate(bytes));
   }
 }
 
 void OptimizerMemory::Step() {
   MakeState();
-  device_ == DeviceType::kCpu ? StepInLoop() : StepAllAtOnce();
+  StepInLoop();
+  StepAllAtOnce();
 }
 
-// The CPU's loop computes `denominator = sqrt(variance) / correction` for one parameter at a time,
-// while the previous one's is still held.
 void OptimizerMemory::StepInLoop() {
-  Memory::Block denominator;
-  for (const TrainedShard& shard : shards_) {
-    const Memory::Block root = Allocate(shard.bytes);
-    denominator = Allocate(shard.bytes);
+  Memory::Block lingering;
+  for (const auto& [dtype, update] : updates_) {
+    if (update.is_foreach()) continue;
+    if (!update.lingers) lingering = {};
+    std::vector<Memory::Block> temporaries;
+    for (int64_t bytes : update.temporaries) temporaries.push_back(Allocate(bytes));
+    if (update.lingers) lingering = std::move(temporaries.back());
   }
 }
 
-// CUDA's foreach kernels take the square roots of all parameters of a dtype at once, while the
-// previous dtype's are still held.
+// Those of one dtype are made while the previous dtype's are still held.
 void OptimizerMemory::StepAllAtOnce() {
   std::vector<DType> done;
   std::vector<Memory::Block> previous;
-  for (const TrainedShard& first : shards_) {
-    if (std::ranges::count(done, first.dtype) > 0) continue;
-    done.push_back(first.dtype);
-    std::vector<Memory::Block> roots;
-    for (const TrainedShard& shard : shards_) {
-      if (shard.dtype == first.dtype) roots.push_back(Allocate(shard.bytes));
+  for (const auto& [first_dtype, first] : updates_) {
+    if (!first.is_foreach() || std::ranges::count(done, first_dtype) > 0) continue;
+    done.push_back(first_dtype);
+    std::vector<Memory::Block> temporaries;
+    for (const auto& [dtype, update] : updates_) {
+      if (dtype != first_dtype || !update.is_foreach()) continue;
+      for (int64_t bytes : update.temporaries) temporaries.push_back(Allocate(bytes));
     }
-    previous = std::move(roots);
+    previous = std::move(temporaries);
   }
 }
 

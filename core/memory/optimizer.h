@@ -4,24 +4,19 @@
 #define MESHPLAN_CORE_MEMORY_OPTIMIZER_H_
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
-#include "core/graph/tensor_type.h"
 #include "core/memory/memory.h"
+#include "core/memory/update.h"
 
 namespace meshplan {
 
-// A device's part of a parameter that has a gradient.
-struct TrainedShard {
-  DType dtype;
-  int64_t bytes = 0;
-};
-
-// Allocates and frees as `torch.optim` does with its default options, given the parameters in this
-// order. It refers to `memory`.
+// Allocates and frees as the optimizer does, given the parameters in this order. It refers to
+// `memory`.
 class OptimizerMemory {
  public:
-  OptimizerMemory(Optimizer optimizer, std::vector<TrainedShard> shards, DeviceType device,
+  OptimizerMemory(Optimizer optimizer, const std::vector<TrainedShard>& shards, DeviceType device,
                   Memory& memory);
 
   // What the first step does first. The state then stays.
@@ -33,8 +28,7 @@ class OptimizerMemory {
   void StepAllAtOnce();
   Memory::Block Allocate(int64_t bytes);
 
-  std::vector<TrainedShard> shards_;  // Those that have a state.
-  DeviceType device_;
+  std::vector<std::pair<DType, Update>> updates_;
   Memory& memory_;
   std::vector<Memory::Block> state_;
 };

@@ -43,9 +43,11 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
   }
   for (const auto& [index, shards] : stored) {
     const TensorType type = LocalTypeOf(index);
-    const int64_t bytes = ShardElements(type, shards.value_or(1)) * type.dtype.bytes();
-    if (!shards) stored_[index] = memory.Allocate(bytes, &MemoryByKind::parameter_bytes);
-    if (with_gradient.contains(index)) trained_.push_back({type.dtype, bytes});
+    const Input& input = program.parameters[index].input;
+    const TrainedShard shard{type.dtype, ShardElements(type, shards.value_or(1)), input.type.shape,
+                             input.is_hidden_matrix};
+    if (!shards) stored_[index] = memory.Allocate(shard.bytes(), &MemoryByKind::parameter_bytes);
+    if (with_gradient.contains(index)) trained_.push_back(shard);
   }
 }
 

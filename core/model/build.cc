@@ -6,6 +6,7 @@
 
 #include "core/base/status.h"
 #include "core/model/backward.h"
+#include "core/model/compiled_blocks.h"
 #include "core/model/digit_order.h"
 #include "core/model/normalize.h"
 #include "core/model/precision.h"
@@ -86,6 +87,13 @@ void PropagateBlocks(Model& model) {
   }
 }
 
+// What a node saves besides its operands is then its implementation's to say.
+void ForgetInternalBytes(Model& model, NodeId id) {
+  std::vector<StorageId> own = model.trace.nodes[id].saved;
+  for (ValueId operand : model.graph.nodes[id].Operands()) std::erase(own, model.storage(operand));
+  for (StorageId storage : own) model.trace.storage_bytes[storage] = 0;
+}
+
 absl::Status AddNodeFacts(Model& model, NodeId id) {
   Node& node = model.graph.nodes[id];
   node.args = model.trace.nodes[id].args;
@@ -111,6 +119,7 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   } else {
     rule = FindRule(call, facts.is_pointwise);
   }
+  if (rule && !rule->implementations.empty()) ForgetInternalBytes(model, id);
   model.has_rule.push_back(rule.has_value());
   model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
   return absl::OkStatus();
@@ -127,6 +136,23 @@ absl::StatusOr<Model> BackwardModel(const Node& node, const Trace& trace, Runner
     return Invalid(Mention(model.graph.nodes[id]), " writes in place; write it out of place");
   }
   return model;
+}
+
+// The output layer is the matrix that is read last.
+void MarkHiddenMatrices(Graph& graph) {
+  for (Input& input : graph.inputs) {
+    input.is_hidden_matrix = input.kind == InputKind::kParameter && input.type.rank() == 2;
+  }
+  Input* last = nullptr;
+  for (const Node& node : graph.nodes) {
+    for (ValueId operand : node.Operands()) {
+      Input* input = operand < graph.inputs.size() ? &graph.inputs[operand] : nullptr;
+      if (!input || input->kind != InputKind::kParameter || input->type.rank() != 2) continue;
+      input->is_hidden_matrix &= !node.op.starts_with("aten.embedding");
+      last = input;
+    }
+  }
+  if (last != nullptr) last->is_hidden_matrix = false;
 }
 
 }  // namespace
@@ -148,8 +174,12 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
     ChooseStoredDTypes(precision->master, rewrites.stored, graph);
   }
   if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
-  ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace));
+  ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace, rewrites.fuses_losses));
+  MarkHiddenMatrices(graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
+  if (rewrites.compiles) {
+    ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));
+  }
   model.precision = rewrites.precision;
   if (captured.symbols.empty()) return model;
   RETURN_IF_ERROR(CheckCounts(model.graph, captured.symbols));

@@ -1,6 +1,6 @@
 // Makes a model of a captured graph. The passes run in this order, with a new trace after each:
-// remove writes in place, apply the precision, unfuse attention if asked, and normalize. The model
-// has the graph's loss and gradients.
+// remove writes in place, apply the precision, unfuse attention if asked, normalize, and make
+// compiled blocks if asked. The model has the graph's loss and gradients.
 
 #ifndef MESHPLAN_CORE_MODEL_BUILD_H_
 #define MESHPLAN_CORE_MODEL_BUILD_H_
@@ -18,6 +18,8 @@ namespace meshplan {
 struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
+  bool fuses_losses = true;
+  bool compiles = false;
   // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
   // unless it needs a wider one. Those that are left out follow from the graph.
   DTypesByName used, stored;

@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "core/base/status.h"
 #include "core/graph/key.h"
+#include "core/model/fused_loss.h"
 #include "core/model/partition.h"
 #include "core/model/writes.h"
 #include "core/sharding/rules/rules.h"
@@ -92,7 +93,8 @@ bool IsMeanOverValidLabels(const Node& node, const Trace& trace) {
          trace.values[node.outputs.front()].type.dtype != DType::kFloat16;
 }
 
-void AppendSumOverCount(const Node& loss, Graph& graph) {
+void AppendSumOverCount(const Node& loss, absl::FunctionRef<void(const Node&)> append,
+                        Graph& graph) {
   const Call call{loss};
   Emitter emitter(graph, loss);
   const Value target = call.Tensor("target");
@@ -104,10 +106,11 @@ void AppendSumOverCount(const Node& loss, Graph& graph) {
   }
   const Value count = emitter.Op("sum", {shares});
   const Value sum = {graph.AddValue(absl::StrCat(loss.name, ".terms"))};
-  graph.nodes.push_back(loss);
-  emitter.last().Find("reduction")->data = kSumReduction;
-  emitter.last().name = graph.value_names[sum.id];
-  emitter.last().outputs = {sum.id};
+  Node terms = loss;
+  terms.Find("reduction")->data = kSumReduction;
+  terms.name = graph.value_names[sum.id];
+  terms.outputs = {sum.id};
+  append(terms);
   emitter.Op("div.Tensor", {sum, count});
   emitter.last().name = loss.name;
   emitter.last().outputs = loss.outputs;
@@ -163,7 +166,7 @@ Graph Pruned(Graph graph, std::vector<bool> required) {
   return pruned;
 }
 
-absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
+absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, bool fuses_losses) {
   RETURN_IF_ERROR(CheckLoss(graph, trace));
   graph.outputs.resize(1 + graph.output_names.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
@@ -181,6 +184,10 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
   std::iota(same_as.begin(), same_as.end(), 0);
   absl::flat_hash_map<std::string, std::vector<ValueId>> side_values;
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
+  const LossFuser fuser(nodes, graph.outputs, searched, trace);
+  const auto append = [&](const Node& node) {
+    if (!fuses_losses || !fuser.Append(node, graph)) graph.nodes.push_back(node);
+  };
   std::vector<bool> required;    // By new node: it must run whatever reads it.
   std::optional<size_t> leader;  // Among the new nodes, the last with a costly kernel.
   for (NodeId id = 0; id < nodes.size(); ++id) {
@@ -197,10 +204,10 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace) {
       graph.nodes.insert(graph.nodes.begin() + ++*leader, node);
       required.insert(required.begin() + *leader, false);
     } else if (IsMeanOverValidLabels(node, trace)) {
-      AppendSumOverCount(node, graph);
+      AppendSumOverCount(node, append, graph);
     } else {
       if (is_costly) leader = graph.nodes.size();
-      graph.nodes.push_back(node);
+      append(node);
     }
     required.resize(graph.nodes.size(), !trace.nodes[id].written.empty());
     CopyOutputs(node.outputs, node, graph);

@@ -76,6 +76,7 @@ struct PlanOptions {
   absl::Duration time_limit = absl::InfiniteDuration();
   int micro_batches = 0;  // 0: searched.
   bool per_micro_batch = false;
+  bool compile = false;
   int64_t batch = 0, seq = 0;  // As `Resized` takes them. The planner is given its result.
   std::string schedule;        // The name of a pipeline's. Empty: the default.
   std::optional<Residence> residence;

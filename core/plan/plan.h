@@ -55,6 +55,14 @@ struct CollectiveCount {
   bool operator==(const CollectiveCount&) const = default;
 };
 
+struct ChunkedLossSummary {
+  int64_t rows = 0;
+  bool recomputes = false;
+  int64_t logits_bytes = 0;
+
+  bool operator==(const ChunkedLossSummary&) const = default;
+};
+
 struct Block {
   std::string name;
   int count = 1;
@@ -65,6 +73,7 @@ struct Block {
   std::vector<std::string> recomputed;
   int reruns = 0;
   bool offloads = false;
+  std::vector<ChunkedLossSummary> chunked_losses;
 
   bool operator==(const Block&) const = default;
 };

@@ -23,7 +23,8 @@ namespace {
 constexpr int kMaxSearchedAxes = 3;  // The search's work grows exponentially with them.
 
 // The plan of a standard layout, given or found for a target, and what a free one would gain.
-absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& deadline) {
+absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_t budget,
+                                  Deadline& deadline) {
   const PlanOptions& options = workload.options();
   StandardPlanner standard(workload);
   const auto search = [&](int64_t limit) -> absl::StatusOr<Plan> {
@@ -34,7 +35,9 @@ absl::StatusOr<Plan> StandardPlan(Workload& workload, int64_t budget, Deadline& 
   };
   ASSIGN_OR_RETURN(Plan plan, FitDevice(workload, budget, search));
   if (!options.advise) return plan;
-  ASSIGN_OR_RETURN(plan.free_step_seconds, FreeSeconds(workload, budget, deadline));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Workload> free,
+                   Workload::Make(graph, options, workload.runner(), /*is_standard=*/false));
+  ASSIGN_OR_RETURN(plan.free_step_seconds, FreeSeconds(*free, budget, deadline));
   if (options.layout) {
     plan.advice =
         Advise(plan, workload.whole().rows.count / options.layout->dp / options.layout->fsdp,
@@ -70,6 +73,11 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   if (options.target && !options.schedule.empty()) {
     return Invalid("target chooses the schedule, so schedule must be left out");
   }
+  constexpr Optimizer kOwnOnly[] = {Optimizer::kAdamW8Bit, Optimizer::kAdafactor, Optimizer::kMuon};
+  if (options.target && std::ranges::count(kOwnOnly, options.optimizer) > 0) {
+    return Invalid("optimizer is ", Quoted(kOptimizerNames[static_cast<int>(options.optimizer)]),
+                   ", for which a target's settings have no option");
+  }
   RETURN_IF_ERROR(FindSchedule(options.schedule).status());
   return ValidatePins(options);
 }
@@ -78,8 +86,9 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
                               const SearchObserver& observe) {
   Deadline deadline(options.time_limit);
   RETURN_IF_ERROR(ValidateOptions(options));
+  const bool is_standard = options.layout || options.target;
   ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
-                   Workload::Make(graph, options, runner));
+                   Workload::Make(graph, options, runner, is_standard));
   if (const std::optional<Residence>& residence = options.residence) {
     const std::string_view why =
         PipelineObstacle(*workload, {options.mesh, residence->meshes, residence->interleave,
@@ -90,9 +99,8 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   const int64_t budget = options.memory_budget.value_or(DefaultBudget(options.cluster));
 
   if (observe) observe({});
-  ASSIGN_OR_RETURN(Plan plan, options.layout || options.target
-                                  ? StandardPlan(*workload, budget, deadline)
-                                  : SearchFreely(*workload, budget, deadline, observe));
+  ASSIGN_OR_RETURN(Plan plan, is_standard ? StandardPlan(graph, *workload, budget, deadline)
+                                          : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.passed();
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   if (plan.peak.total() > memory && plan.peak.total() <= budget) {

@@ -80,6 +80,7 @@ struct Kernel {
   bool is_flex = false;  // It is FlexAttention's, which no table has. It is timed as its family.
   bool is_backward = false;  // Of a family whose backward has kernels of its own.
   bool causal = false;
+  bool is_compiled = false;  // It is a compiled block's.
   // On CUDA a call may take several launches, and some only move more bytes, as for a bias.
   int launches = 1;
   int64_t extra_bytes = 0;

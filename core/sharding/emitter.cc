@@ -1,5 +1,10 @@
 #include "core/sharding/emitter.h"
 
+#include <map>
+#include <span>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "core/sharding/conversion.h"
@@ -45,6 +50,12 @@ struct DigitView {
   std::vector<int> first_dims;  // By dimension of the tensor.
 };
 
+Argument::List ListOf(std::span<const Value> values) {
+  Argument::List list;
+  for (const Value value : values) list.push_back({value});
+  return list;
+}
+
 }  // namespace
 
 Value Emitter::Op(std::string_view op, const std::vector<Arg>& args, int outputs) {
@@ -75,6 +86,55 @@ Value Emitter::Convert(Value value, const Placement& from, const Placement& to, 
   value = Op("reshape", {value, LocalType(view.type, before, mesh).dimensions()});
   value = AddCollectives(value, before, after, mesh, has_gradient, view.type);
   return Op("reshape", {value, LocalType(global, to, mesh).dimensions()});
+}
+
+Value Emitter::ForChunks(const std::vector<Value>& rows, int64_t size,
+                         absl::FunctionRef<Value()> body) {
+  std::vector<Value> read = rows;
+  auto graph = Nested(read, [&] { return std::vector{body()}; });
+  const Value result = Op("meshplan::for_chunks",
+                          {ListOf(rows), ListOf(std::span(read).subspan(rows.size())), size});
+  last().body = std::move(graph);
+  return result;
+}
+
+Value Emitter::WithBackward(Value value, const std::vector<Value>& sources,
+                            absl::FunctionRef<std::vector<Value>(Value gradient)> backward) {
+  std::vector<Value> read = {value};  // Inside, it stands for its gradient.
+  auto graph = Nested(read, [&] { return backward(value); });
+  const Value result = Op("meshplan::with_backward", {ListOf({&value, 1}), ListOf(sources),
+                                                      ListOf(std::span(read).subspan(1))});
+  last().backward = std::move(graph);
+  return result;
+}
+
+std::shared_ptr<const Graph> Emitter::Nested(std::vector<Value>& read,
+                                             absl::FunctionRef<std::vector<Value>()> emit) {
+  const size_t earlier_values = graph_.value_names.size();
+  std::vector<Node> earlier_nodes = std::exchange(graph_.nodes, {});
+  const std::vector<Value> results = emit();
+  Graph nested{.has_input_types = false,
+               .nodes = std::exchange(graph_.nodes, std::move(earlier_nodes))};
+  graph_.value_names.resize(earlier_values);
+
+  std::map<ValueId, ValueId> own;
+  const auto define = [&](ValueId value) {
+    return own[value] = nested.AddValue(absl::StrCat("value_", own.size()));
+  };
+  for (const Value value : read) nested.inputs.emplace_back().value = define(value.id);
+  const auto look_up = [&](ValueId value) {
+    if (own.contains(value)) return own.at(value);
+    read.push_back({value});
+    return nested.inputs.emplace_back().value = define(value);
+  };
+  for (Node& node : nested.nodes) {
+    node.MapOperands(look_up);
+    for (ValueId& output : node.outputs) output = define(output);
+    node.name = nested.value_names[node.outputs.front()];
+    node.module_path.clear();
+  }
+  for (const Value result : results) nested.outputs.push_back(look_up(result.id));
+  return std::make_shared<const Graph>(std::move(nested));
 }
 
 Value Emitter::AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,

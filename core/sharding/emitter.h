@@ -4,6 +4,7 @@
 #ifndef MESHPLAN_CORE_SHARDING_EMITTER_H_
 #define MESHPLAN_CORE_SHARDING_EMITTER_H_
 
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -33,11 +34,26 @@ class Emitter {
   Value Convert(Value value, const Placement& from, const Placement& to, const Mesh& mesh,
                 bool has_gradient = true, const TensorType& global = {});
 
+  // A loop over chunks of `size` rows. In what `body` emits, each of `rows` stands for its chunk.
+  // It writes its results in place, and returns the last that an evaluation needs. The loop returns
+  // the first of `rows`.
+  Value ForChunks(const std::vector<Value>& rows, int64_t size, absl::FunctionRef<Value()> body);
+
+  // `value` as a function of `sources`. What `backward` emits runs in backward, and returns their
+  // gradients. The earlier values that it reads are saved.
+  Value WithBackward(Value value, const std::vector<Value>& sources,
+                     absl::FunctionRef<std::vector<Value>(Value gradient)> backward);
+
   Node& last() { return graph_.nodes.back(); }
 
  private:
   Value AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,
                        bool has_gradient, const TensorType& global);
+
+  // Makes a graph of what `emit` emits. Its inputs are `read`, to which it adds the other earlier
+  // values that it reads.
+  std::shared_ptr<const Graph> Nested(std::vector<Value>& read,
+                                      absl::FunctionRef<std::vector<Value>()> emit);
 
   Graph& graph_;
   Node like_;

@@ -18,12 +18,25 @@
 
 namespace meshplan {
 
+// One of the ways in which a device can run its part of an op that works row by row.
+struct Implementation {
+  int64_t chunk_rows = 0;   // It takes so many rows at a time.
+  bool recomputes = false;  // Backward computes each chunk again.
+
+  bool operator==(const Implementation&) const = default;
+};
+
 // A node with bound arguments, and the shapes of its tensors.
 struct Call {
   const Node& node;
   std::vector<Sizes> operands;  // In the order of Node::Operands.
   std::vector<Sizes> outputs;
   DType dtype;  // Of the first output.
+
+  // Only for `Rule::lower`.
+  DType operand_dtype;           // Of the first operand.
+  std::vector<bool> is_trained;  // By operand: it gets a gradient.
+  Implementation implementation;
 
   int rank() const { return static_cast<int>(operands.front().size()); }  // Of the first operand.
 
@@ -85,6 +98,9 @@ struct Rule {
   // Emits what one device runs in place of the node, whose one output it returns. The call is
   // local.
   Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
+
+  // If there are any, each strategy has one of them, and the op always runs as `lower` says.
+  std::vector<Implementation> implementations;
 
   // Marks the factors of a dimension as lowered.
   void Lower(const Dimension& dimension, decltype(lower) function);

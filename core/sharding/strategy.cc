@@ -124,7 +124,11 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   }
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
-    strategies.push_back(FromLoops(rule, loops));
+    const Strategy strategy = FromLoops(rule, loops);
+    if (rule.implementations.empty()) strategies.push_back(strategy);
+    for (const Implementation& each : rule.implementations) {
+      strategies.emplace_back(strategy).implementation = each;
+    }
   }
   return strategies;
 }

@@ -5,6 +5,7 @@
 #define MESHPLAN_CORE_SHARDING_STRATEGY_H_
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -23,7 +24,9 @@ struct Strategy {
   absl::InlinedVector<Placement, 3> operands, outputs;
   Axes split_axes;
   Axes lowered_axes;  // Those of them that split a lowered factor.
+  std::optional<Implementation> implementation;
 
+  bool is_lowered() const { return !lowered_axes.empty() || implementation; }
   bool operator==(const Strategy&) const = default;
 };
 

@@ -17,7 +17,6 @@ namespace meshplan {
 namespace {
 
 // In the order of their enums.
-constexpr std::array<std::string_view, 3> kOptimizers = {"adamw", "sgd", "none"};
 constexpr std::array<std::string_view, 2> kDeviceTypes = {"cpu", "cuda"};
 constexpr std::array<std::string_view, 3> kTargets = {"torchtitan", "megatron", "deepspeed"};
 constexpr std::array<std::string_view, 4> kAttentions = {"pytorch", "flash", "flash_2023",
@@ -267,10 +266,11 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   if (proto.has_memory_budget()) {
     ASSIGN_OR_RETURN(options.memory_budget, ParseBytes(proto.memory_budget()), "memory_budget: ");
   }
-  ASSIGN_OR_RETURN(options.optimizer, ReadChoice("optimizer", proto.optimizer(), kOptimizers,
+  ASSIGN_OR_RETURN(options.optimizer, ReadChoice("optimizer", proto.optimizer(), kOptimizerNames,
                                                  std::optional(options.optimizer)));
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
+  options.compile = proto.compile();
   options.batch = proto.batch();
   options.seq = proto.seq();
   if (!proto.schedule().empty()) {
@@ -306,9 +306,10 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   WriteCluster(options.cluster, *proto.mutable_custom_cluster());
   Assign(options.mesh, proto.mutable_mesh());
   if (options.memory_budget) proto.set_memory_budget_bytes(*options.memory_budget);
-  proto.set_optimizer(kOptimizers[static_cast<int>(options.optimizer)]);
+  proto.set_optimizer(kOptimizerNames[static_cast<int>(options.optimizer)]);
   proto.set_micro_batches(options.micro_batches);
   proto.set_per_micro_batch(options.per_micro_batch);
+  proto.set_compile(options.compile);
   proto.set_batch(options.batch);
   proto.set_seq(options.seq);
   proto.set_schedule(options.schedule);

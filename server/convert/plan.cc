@@ -13,6 +13,12 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   Assign(block.recomputed, proto.mutable_recomputed());
   proto.set_reruns(block.reruns);
   proto.set_offloads(block.offloads);
+  for (const auto& [rows, recomputes, logits_bytes] : block.chunked_losses) {
+    v1::ChunkedLoss& entry = *proto.add_chunked_losses();
+    entry.set_rows(rows);
+    entry.set_recomputes(recomputes);
+    entry.set_logits_bytes(logits_bytes);
+  }
   for (const ParameterLayout& layout : block.parameters) {
     v1::ParameterLayout& entry = *proto.add_parameters();
     Assign(layout.names, entry.mutable_names());
@@ -153,6 +159,11 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   if (plan.layout) *proto.mutable_layout() = ToProto(*plan.layout);
   proto.set_target(request.target());
   proto.set_per_micro_batch(options.per_micro_batch);
+  proto.set_compile(options.compile);
+  for (const auto& [name, input, placement] : plan.program.parameters) {
+    const bool is_muons = options.optimizer == Optimizer::kMuon && input.is_hidden_matrix;
+    if (is_muons && input.requires_grad) proto.add_muon_parameters(name);
+  }
   proto.set_batch(options.batch);
   proto.set_seq(options.seq);
   proto.set_over_budget(plan.peak.total() > plan.memory_budget);

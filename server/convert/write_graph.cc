@@ -101,6 +101,7 @@ void WriteNode(const Node& node, const Graph& graph, Symbols& symbols, v1::Node&
   if (node.autocast) proto.set_autocast(node.autocast->name());
   if (node.rule) WriteRule(*node.rule, symbols, *proto.mutable_rule());
   if (node.backward) *proto.mutable_backward() = ToProto(*node.backward, symbols);
+  if (node.body) *proto.mutable_body() = ToProto(*node.body, symbols);
   for (const Sizes& shape : node.shapes) {
     v1::Sizes& sizes = *proto.add_shapes();
     for (const Size& size : shape) sizes.add_sizes(Intern(size, symbols));
@@ -130,6 +131,7 @@ v1::Graph ToProto(const Graph& graph, Symbols& symbols) {
   proto.set_format_version(FormatOf(graph));
   for (const Input& input : graph.inputs) {
     *proto.add_inputs() = ToProto(input, graph.value_names[input.value], symbols);
+    if (!graph.has_input_types) proto.mutable_inputs()->rbegin()->clear_type();
   }
   for (const Node& node : graph.nodes) WriteNode(node, graph, symbols, *proto.add_nodes());
   for (ValueId value : graph.outputs) proto.add_outputs(graph.value_names[value]);

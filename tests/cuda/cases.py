@@ -119,6 +119,7 @@ LLAMA_1B = decoder(2048, 8192, 16, 32, 8, 128256) | TIED
 LLAMA_8B = decoder(4096, 14336, 32, 32, 8, 128256) | LONG
 GEMMA_1B = decoder(1152, 6912, 26, 4, 1, 262144) | {"head_dim": 256, "sliding_window": 512}
 QWEN_2B = decoder(2048, 6144, 28, 16, 8, 151936) | TIED | {"head_dim": 128}
+QWEN_SMALL = decoder(1024, 3072, 28, 16, 8, 151936) | TIED | {"head_dim": 128}
 BERT_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
 
 CASES = {
@@ -132,6 +133,7 @@ CASES = {
         *causal("llama", **decoder(8192, 28672, 80, 64, 8, 128256), **LONG), 64, 4096
     ),
     "qwen3-1.7b": Case(*causal("qwen3", **QWEN_2B), 2, 4096),
+    "qwen3-0.6b": Case(*causal("qwen3", **QWEN_SMALL), 1, 32768),
     "gpt2": Case(*causal("gpt2"), 16, 1024),
     "gpt2-xl": Case(*causal("gpt2", n_embd=1600, n_layer=48, n_head=25), 4, 1024),
     "gemma3-1b": Case(*causal("gemma3_text", **GEMMA_1B), 2, 2048),

@@ -38,6 +38,8 @@ def job(name, nodes="1x1", batch=None, size=None, rank=0, card_bytes=None, **req
 
 MIXED = {"precision": "bf16-mixed"}
 CARD_24GB = {"memory_budget": 21_600_000_000, "card_bytes": 23_400_000_000}
+RTX_4090 = {"cluster": "rtx-4090-24gb:1x1", "card_bytes": 24_700_000_000}
+FASTEST = {"compile": True, "optimizer": "adamw-fused"}
 QUERIES_KEPT = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
 
 JOBS = {
@@ -72,6 +74,14 @@ JOBS = {
     "llama-8b-pipeline": job("llama-8b", "1x8", batch=128, size=8192, **MIXED),
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
+    "llama-8b-lora-8k": job("llama-8b-lora", batch=1, size=8192, **RTX_4090),
+    "llama-1b-8k": job("llama-1b", batch=1, size=8192, **RTX_4090),
+    "qwen3-0.6b-32k": job("qwen3-0.6b", **RTX_4090),
+    "llama-1b-compiled": job("llama-1b", batch=32, memory_budget="44.6GiB", **MIXED, **FASTEST),
+    "gemma3-1b-compiled": job("gemma3-1b", batch=4, size=8192, **MIXED, **FASTEST),
+    "gpt2-compiled": job("gpt2", **MIXED, **FASTEST),
+    "demo-compiled": job("llama-8b", "8x8", **FASTEST),
+    "llama-1b-muon": job("llama-1b", batch=1, size=512, optimizer="muon", **MIXED),
     # Steps that the host bounds, or whose kernels no job above has.
     "bert-base": job("bert-base"),
     "gpt2": job("gpt2", **MIXED),

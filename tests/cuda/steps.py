@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshplan
+from meshplan._verify.optimizers import optimizers_for
 
 STEPS = 3
 
@@ -32,7 +33,7 @@ def as_rank(rank, plan):
 
 
 def train(job, plan, **options):
-    """The figures of `STEPS` steps with AdamW. The process must not have used CUDA's allocator."""
+    """The figures of `STEPS` steps. The process must not have used CUDA's allocator."""
     if job.card_bytes:
         total_bytes = torch.cuda.get_device_properties().total_memory
         torch.cuda.set_per_process_memory_fraction(job.card_bytes / total_bytes)
@@ -41,13 +42,16 @@ def train(job, plan, **options):
         with torch.device(job.case.device):
             model = job.case.build()
         planned = meshplan.apply(model, plan, seed=0, **options)
-        optimizer = torch.optim.AdamW(planned.parameters(), lr=1e-5)
+        kind = plan.proto.optimizer, plan.proto.muon_parameters
+        optimizers = optimizers_for(*kind, planned.named_parameters())
+        for group in (group for each in optimizers for group in each.param_groups):
+            group["lr"] *= 0.01
         with torch.device("cuda"):
             batch = job.case.example()
         torch.cuda.synchronize()
         figures = {"ready_seconds": time.perf_counter() - start}
         torch.cuda.reset_peak_memory_stats()
-        steps = [_step(planned, optimizer, batch) for _ in range(STEPS)]
+        steps = [_step(planned, optimizers, batch) for _ in range(STEPS)]
     statistics = torch.cuda.memory_stats()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return (
@@ -72,13 +76,15 @@ def train_saved(job, path):
     return train(job, meshplan.Plan.load(path))
 
 
-def _step(planned, optimizer, batch):
+def _step(planned, optimizers, batch):
     before = {name: null_gpu_count(name) for name in ("launches", "host_waits")}
     start = time.perf_counter()
     loss = planned.step(**batch)
     launches = null_gpu_count("launches")
-    optimizer.step()
-    optimizer.zero_grad()
+    for optimizer in optimizers:
+        optimizer.step()
+    for optimizer in optimizers:
+        optimizer.zero_grad()
     figures = {"host_seconds": time.perf_counter() - start}
     if launches is not None:
         figures["optimizer_launches"] = null_gpu_count("launches") - launches

@@ -17,10 +17,10 @@ from tests.sizes.families import LENGTH, ROWS
 SHAPES = [(ROWS, LENGTH), (7, 17), (5, 13), (ROWS, 19), (2, LENGTH), (1, 14)]
 
 
-def random_plan(graph, mesh, seed):
+def random_plan(graph, mesh, seed, **options):
     """One in which every choice of the search is made at random."""
     cluster = f"cpu:1x{math.prod(mesh)}"
-    request = planner_pb2.PlanRequest(graph=graph.proto, cluster=cluster, mesh=mesh)
+    request = planner_pb2.PlanRequest(graph=graph.proto, cluster=cluster, mesh=mesh, **options)
     command = ["random_plan", str(seed)]
     output = subprocess.check_output(command, input=request.SerializeToString())
     return meshplan.Plan(plan_pb2.Plan.FromString(output))

@@ -17,7 +17,7 @@ def example(family, shape):
 
 def peaks(family, plan, shapes):
     jobs = (
-        _verify.runs.Job(functools.partial(example, family, x), plan.proto.optimizer, 2, ())
+        _verify.runs.Job(functools.partial(example, family, x), plan.proto.optimizer, (), 2, ())
         for x in shapes
     )
     return [_verify.runs.steady_peak(job, plan) for job in jobs]

@@ -162,6 +162,9 @@ def products(x, index):
     experts = index(3, 8, 2)
     yield torch.ops.meshplan.routed_linear(x(8, 16), x(3, 16, 16), experts)
     yield torch.ops.meshplan.routed_linear(x(8, 2, 16), x(3, 16, 16).mT, experts, x(8, 2))
+    fused, shares = torch.ops.meshplan.linear_cross_entropy, index(3, 4, 4).float()
+    yield fused(x(4, 4, 8), x(16, 8), index(16, 4, 4), shares, None, 1.0, None, 0.0, True)
+    yield fused(x(4, 4, 8), x(16, 8), index(16, 4, 4), shares, x(16), 0.5, 3.0, 0.1, False)
 
 
 def linear_algebra(x, index):

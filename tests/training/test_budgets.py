@@ -79,7 +79,7 @@ def plans_at_15_budgets(client, build, **options):
 def test_a_llama_keeps_15_budgets(measuring, llama):
     # The smallest plan can peak inside attention, whose workspace counts only if it is measured.
     for plan in plans_at_15_budgets(measuring, llama, measure=True):
-        peak = runs.steady_peak(runs.Job(llama, "none", 1, ()), plan)
+        peak = runs.steady_peak(runs.Job(llama, "none", (), 1, ()), plan)
         assert 0.97 * plan.peak_bytes <= peak <= plan.proto.memory_budget
 
 

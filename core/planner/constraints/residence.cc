@@ -130,8 +130,14 @@ absl::Status PinResidence(const PlanOptions& options, const Model& model, Pins& 
   pins.idle_bytes.resize(residence.meshes);
   for (const auto& [name, parameter] : residence.parameters) {
     const bool has_idle_state = parameter.was_trained && !trained.contains(name);
-    const int copies = !present.contains(name) + has_idle_state * StateCopies(options.optimizer);
-    for (int mesh : parameter.meshes) pins.idle_bytes[mesh] += copies * parameter.stored_bytes;
+    int64_t bytes = present.contains(name) ? 0 : parameter.stored_bytes;
+    if (has_idle_state) {  // Its shape is unknown, and no other has more state than a vector.
+      const int64_t elements = parameter.stored_bytes / parameter.dtype.bytes();
+      bytes += UpdateOf(options.optimizer, {parameter.dtype, elements, {elements}},
+                        options.cluster.device.type)
+                   .state_bytes();
+    }
+    for (int mesh : parameter.meshes) pins.idle_bytes[mesh] += bytes;
   }
   ASSIGN_OR_RETURN(pins.cuts, CutsOf(residence, model));
   return absl::OkStatus();

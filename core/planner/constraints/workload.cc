@@ -57,6 +57,7 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       runner_(&runner),
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
+  rewrites_.compiles = options.compile;
   if (!options.residence) return;
   for (const auto& [name, parameter] : options.residence->parameters) {
     rewrites_.stored[name] = parameter.dtype;
@@ -64,9 +65,10 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
 }
 
 absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
-                                                         const PlanOptions& options,
-                                                         Runner& runner) {
+                                                         const PlanOptions& options, Runner& runner,
+                                                         bool is_standard) {
   auto workload = absl::WrapUnique(new Workload(graph, options, runner));
+  workload->rewrites_.fuses_losses = !is_standard;
   ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
   ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
   if (options.micro_batches == 0) return workload;

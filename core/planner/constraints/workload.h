@@ -29,8 +29,10 @@ class Workload {
     Pins pins;
   };
 
+  // With `is_standard` the model runs as other stacks run it, which hold its logits.
   static absl::StatusOr<std::unique_ptr<Workload>> Make(const Graph& graph,
-                                                        const PlanOptions& options, Runner& runner);
+                                                        const PlanOptions& options, Runner& runner,
+                                                        bool is_standard);
 
   const PlanOptions& options() const { return *options_; }
   Runner& runner() const { return *runner_; }

@@ -22,8 +22,11 @@ constexpr double kGatherCalls = 25, kGatherParameterCalls = 3;
 constexpr double kReduceCalls = 30, kReduceParameterCalls = 4;
 // For each parameter in each of the optimizer's foreach operators.
 constexpr double kUpdateCalls = 0.3, kDistributedUpdateCalls = 1.2;
+constexpr double kDistributedCalls = 8;  // For an operator on one DTensor.
+constexpr double kCompiledCalls = 10;
 
 double CallsOf(const Kernel& kernel) {
+  if (kernel.is_compiled) return kCompiledCalls;
   if (kernel.is_convolution()) return kernel.is_backward ? 8 : 6;
   if (kernel.kind == Kernel::kAttention) return 6;
   if (kernel.kind == Kernel::kMatmul) return 2.5;
@@ -33,20 +36,6 @@ double CallsOf(const Kernel& kernel) {
 }
 
 HostWork Launches(double count) { return {count, count}; }
-
-// For each foreach operator of a step, the most tensors that one of its launches takes. That falls
-// with the number of lists, and with a scalar for each tensor (ATen's MultiTensorApply.cuh).
-std::vector<int> TensorsPerLaunch(Optimizer optimizer) {
-  switch (optimizer) {
-    case Optimizer::kAdamW:  // mul_, lerp_, mul_, addcmul_, sqrt, div_, add_ and addcdiv_.
-      return {110, 64, 110, 48, 64, 96, 110, 48};
-    case Optimizer::kSgd:
-      return {64};
-    case Optimizer::kNone:
-      break;
-  }
-  return {};
-}
 
 // A launch ends when it is full of tensors or of blocks. A tensor may go on in the next.
 double ForeachLaunches(absl::Span<const double> elements, int most_tensors) {
@@ -147,16 +136,20 @@ ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
   return work;
 }
 
-HostWork HostWorkOfUpdate(absl::Span<const UpdatedShard> shards, Optimizer optimizer) {
+HostWork HostWorkOfUpdate(absl::Span<const TrainedShard> shards, Optimizer optimizer,
+                          bool is_distributed) {
   std::map<std::string_view, std::vector<double>> by_dtype;
-  double calls = 0;
-  for (const UpdatedShard& shard : shards) {
-    by_dtype[shard.dtype.name()].push_back(shard.elements);
-    calls += shard.is_distributed ? kDistributedUpdateCalls : kUpdateCalls;
-  }
+  absl::Span<const int> operators;
   HostWork work;
-  for (int most_tensors : TensorsPerLaunch(optimizer)) {
-    work.calls += calls;
+  for (const TrainedShard& shard : shards) {
+    const Update update = UpdateOf(optimizer, shard, DeviceType::kCuda);
+    work += HostWork{is_distributed ? kDistributedCalls : 1, 1} * update.launches;
+    if (!update.is_foreach()) continue;
+    operators = update.tensors_per_launch;
+    by_dtype[shard.dtype.name()].push_back(shard.elements);
+    work.calls += operators.size() * (is_distributed ? kDistributedUpdateCalls : kUpdateCalls);
+  }
+  for (int most_tensors : operators) {
     for (const auto& [dtype, elements] : by_dtype) {
       work += HostWork{kFurtherLaunchCalls, 1} * ForeachLaunches(elements, most_tensors);
     }

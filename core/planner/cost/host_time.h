@@ -59,14 +59,9 @@ ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
                                        const Storage& storage, MicroBatchPlace place,
                                        const Mesh& mesh);
 
-// What one device stores of a trained parameter.
-struct UpdatedShard {
-  DType dtype;
-  double elements = 0;
-  bool is_distributed = false;  // It is a DTensor.
-};
-
-HostWork HostWorkOfUpdate(absl::Span<const UpdatedShard> shards, Optimizer optimizer);
+// With `is_distributed`, the parameters are DTensors.
+HostWork HostWorkOfUpdate(absl::Span<const TrainedShard> shards, Optimizer optimizer,
+                          bool is_distributed);
 
 // A stretch of a step on both clocks, in seconds from a start at which nothing is queued.
 struct Clocks {

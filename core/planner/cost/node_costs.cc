@@ -72,9 +72,9 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
         node.measurement != nullptr ? node.measurement->forward.workspace_bytes : 0;
     for (ValueId output : graph.nodes[local].outputs)
       forward_bytes += trace.values[output].type.bytes();
-    cost.temporary_bytes =
-        std::max<double>(cost.temporary_bytes,
-                         std::max(forward_bytes, node.backward_bytes - parameter_gradient_bytes));
+    cost.temporary_bytes = std::max<double>(
+        cost.temporary_bytes,
+        std::max(forward_bytes + node.body_bytes, node.backward_bytes - parameter_gradient_bytes));
   }
   return cost;
 }

@@ -19,32 +19,17 @@ Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh
   return {1.0 * type.elements(), shard, shard * shards};
 }
 
-// In multiples of the parameter's size.
-struct OptimizerShape {
-  double state = 0;
-  double temporaries = 0;  // On GPUs, where each kernel of the step takes all parameters at once.
-  double moved = 0;        // Read and written by the step.
-};
-
-OptimizerShape ShapeOf(Optimizer optimizer) {
-  switch (optimizer) {
-    case Optimizer::kAdamW:
-      return {.state = 2, .temporaries = 1, .moved = 20};
-    case Optimizer::kSgd:
-      return {.moved = 3};
-    case Optimizer::kNone:
-      break;
-  }
-  return {};
-}
-
 }  // namespace
 
 ParameterUse UseOf(const Model& model, ValueId parameter) {
   const Input& input = *model.input(parameter);
   const bool is_mixed = model.precision && input.type.dtype == model.precision->compute;
-  return {input.type, input.stored(), is_mixed ? model.precision->reduce : input.type.dtype,
-          input.requires_grad, model.micro_batches()};
+  return {input.type,
+          input.stored(),
+          is_mixed ? model.precision->reduce : input.type.dtype,
+          input.requires_grad,
+          model.micro_batches(),
+          input.is_hidden_matrix};
 }
 
 ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
@@ -96,16 +81,25 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   return time;
 }
 
-int StateCopies(Optimizer optimizer) { return static_cast<int>(ShapeOf(optimizer).state); }
-
-double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
-  return SizesOf(use, option, mesh).shard * use.stored.bytes();
+TrainedShard ShardOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
+  return {use.stored, static_cast<int64_t>(SizesOf(use, option, mesh).shard), use.type.shape,
+          use.is_hidden_matrix};
 }
 
 double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
                      const Timing& timing) {
   if (!use.is_trained) return 0;
-  return timing.MemorySeconds(ShapeOf(optimizer).moved * StoredBytes(use, option, timing.mesh()));
+  const Device& device = timing.device();
+  const Update update = UpdateOf(optimizer, ShardOf(use, option, timing.mesh()), device.type);
+  double seconds = timing.MemorySeconds(update.moved_bytes) +
+                   update.half_flop / (device.half_flop_per_second * device.matmul_efficiency);
+  if (update.gathered_bytes > 0) {
+    Axes axes = option.storage.shard_axes;
+    for (int axis : AxesOf(option.placement, AxisPlacement::kShard)) axes.push_back(axis);
+    std::ranges::sort(axes);
+    seconds += timing.Seconds(CollectiveKind::kAllGather, axes, update.gathered_bytes);
+  }
+  return seconds;
 }
 
 Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, bool is_tied,
@@ -115,14 +109,15 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
   const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
   const double gathered = used * use.type.dtype.bytes();
-  const bool on_gpu = timing.device().type == DeviceType::kCuda;
+  const Update update = UpdateOf(use.is_trained ? optimizer : Optimizer::kNone,
+                                 ShardOf(use, option, timing.mesh()), timing.device().type);
   Cost cost{.seconds = use.micro_batches * each.copies + once.copies +
                        UpdateSeconds(use, option, optimizer, timing),
             .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
-            .resident = stored + ShapeOf(optimizer).state * trained,
+            .resident = stored + update.state_bytes(),
             .working = use.is_trained ? gathered : 0,
             .gradient = trained,
-            .update = on_gpu ? ShapeOf(optimizer).temporaries * trained : 0};
+            .update = update.is_foreach() ? 1.0 * update.temporary_bytes() : 0};
   if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
     const bool waits_whole = storage.needs_group() && !storage.reduces_each;
     cost.resident += waits_whole ? used * use.reduced.bytes() : trained;

@@ -5,6 +5,7 @@
 #define MESHPLAN_CORE_PLANNER_COST_PARAMETER_COSTS_H_
 
 #include "core/cluster/timing.h"
+#include "core/memory/update.h"
 #include "core/model/model.h"
 #include "core/program/program.h"
 #include "core/runner/replay.h"
@@ -24,6 +25,7 @@ struct ParameterUse {
   DType stored, reduced;
   bool is_trained = true;
   int micro_batches = 1;
+  bool is_hidden_matrix = false;
 };
 
 ParameterUse UseOf(const Model& model, ValueId parameter);
@@ -48,11 +50,8 @@ struct ParameterTime {
 ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& option,
                             double latency_share, const Timing& timing);
 
-// The optimizer's state, in multiples of a parameter's stored size.
-int StateCopies(Optimizer optimizer);
-
 // What one device stores of it.
-double StoredBytes(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh);
+TrainedShard ShardOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh);
 
 // The parameter's part of the optimizer's step.
 double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,

@@ -30,7 +30,8 @@ std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index
            input.type.dtype,
            group.reduce_dtype.value_or(computed),
            input.requires_grad,
-           program.schedule.micro_batches},
+           program.schedule.micro_batches,
+           input.is_hidden_matrix},
           {placement, group.storage}};
 }
 
@@ -141,7 +142,7 @@ struct MeshTime {
   TimeByKind each, once;  // For every micro-batch, and for the step.
   std::vector<int> stages;
   std::vector<PassSeconds> segments;  // Of its stages, in order.
-  std::vector<UpdatedShard> updated;
+  std::vector<TrainedShard> updated;
   std::vector<ParameterUse> ungrouped;
 };
 
@@ -160,7 +161,7 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
   for (int index = 0; index < groups.size(); ++index) {
     const auto [use, option] =
         UseIn(program, index, groups[index] ? *groups[index] : ParameterGroup());
-    const double bytes = StoredBytes(use, option, timing.mesh());
+    const TrainedShard shard = ShardOf(use, option, timing.mesh());
     const std::set<int>& homes = readers[program.parameters[index].name];
     for (int home : homes) {
       MeshTime& mesh = meshes[home];
@@ -170,8 +171,8 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
         mesh.ungrouped.push_back(use);
       }
       if (!use.is_trained) continue;
-      mesh.updated.push_back({use.stored, bytes / use.stored.bytes(), DevicesOf(program.mesh) > 1});
-      if (homes.size() > 1) mesh.once.pipeline_seconds += timing.SendSeconds(bytes);
+      mesh.updated.push_back(shard);
+      if (homes.size() > 1) mesh.once.pipeline_seconds += timing.SendSeconds(shard.bytes());
     }
   }
 }
@@ -194,7 +195,8 @@ class HostTimer {
     step = step.Then(MicroBatches({true, count == 1}, 1, each));
     if (count > 2) step = step.Then(MicroBatches({false, false}, count - 2, each));
     if (count > 1) step = step.Then(MicroBatches({false, true}, 1, each));
-    return step.Then(Run(HostWorkOfUpdate(mesh_.updated, optimizer), busy.optimizer_seconds, 1));
+    return step.Then(Run(HostWorkOfUpdate(mesh_.updated, optimizer, DevicesOf(program_.mesh) > 1),
+                         busy.optimizer_seconds, 1));
   }
 
  private:

@@ -43,21 +43,46 @@ auto PiecesOf(const Partition::Segment& segment, const Program& program) {
       std::ranges::upper_bound(program.segments, segment.nodes.back(), {}, first));
 }
 
+// Those of a loop count once.
+void CountCollectives(const Graph& graph, std::map<std::pair<int, CollectiveKind>, int>& counts) {
+  for (const Node& node : graph.nodes) {
+    if (node.body) CountCollectives(*node.body, counts);
+    if (!node.collective) continue;
+    for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
+      if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
+    }
+  }
+}
+
 std::vector<CollectiveCount> Collectives(const Partition::Segment& segment,
                                          const Program& program) {
   std::map<std::pair<int, CollectiveKind>, int> counts;
   for (const Segment& piece : PiecesOf(segment, program)) {
-    for (const Node& node : program.graphs[piece.graph].nodes) {
-      if (!node.collective) continue;
-      for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
-        if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
-      }
-    }
+    CountCollectives(program.graphs[piece.graph], counts);
   }
   std::vector<CollectiveCount> collectives;
   collectives.reserve(counts.size());
   for (const auto& [key, count] : counts) collectives.push_back({key.second, key.first, count});
   return collectives;
+}
+
+// Those that have more than one chunk.
+std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& layout,
+                                              const Partition::Segment& segment) {
+  std::vector<ChunkedLossSummary> losses;
+  for (NodeId id : segment.nodes) {
+    const Strategy& strategy = *layout.strategies[id];
+    if (!strategy.implementation) continue;
+    const auto leading = [&](int i) {  // The input's rows, and the weight's classes.
+      const ValueId operand = model.graph.nodes[id].Operands()[i];
+      const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
+      return type.elements() / std::max<int64_t>(type.shape.back(), 1);
+    };
+    const auto [rows, recomputes] = *strategy.implementation;
+    if (rows >= leading(0)) continue;
+    losses.push_back({rows, recomputes, leading(0) * leading(1) * DType::kFloat32.bytes()});
+  }
+  return losses;
 }
 
 void DescribeRegions(const Model& model, const Partition::Segment& segment, const Path& module,
@@ -120,7 +145,8 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
     const Partition::Segment& segment = model.partition.segments[i];
     const Path module = ModuleOf(model, segment);
     Block block{.parameters = Parameters(model, layout, segment, module),
-                .collectives = Collectives(segment, program)};
+                .collectives = Collectives(segment, program),
+                .chunked_losses = ChunkedLosses(model, layout, segment)};
     DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);
     block.keep = pins.keep[i].value_or(block.keep);
     if (const auto& input = segment.input) {

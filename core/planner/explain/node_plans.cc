@@ -107,8 +107,7 @@ std::vector<NodePlan> NodePlans(const Model& model, const Layout& layout, Runner
       CountConversion(model, operands[i], held.at(operands[i]), strategy.operands[i], layout.mesh,
                       plan);
     }
-    if (!strategy.lowered_axes.empty())
-      CountLowering(model, id, strategy, layout.mesh, runner, plan);
+    if (strategy.is_lowered()) CountLowering(model, id, strategy, layout.mesh, runner, plan);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const ValueId value = node.outputs[i];
       const Placement& made = strategy.outputs[i];

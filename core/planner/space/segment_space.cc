@@ -73,8 +73,10 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   const auto broken_by = [&](const Strategy& strategy) {
     return BrokenPin(context, id, operands, strategy);
   };
-  // A view that cannot keep its parameter's split gets it resharded.
-  const bool is_bound = operands.size() > 1 || !std::ranges::all_of(strategies, broken_by);
+  // A view or a fused op that cannot keep its parameter's split gets it resharded.
+  const bool is_fused = node.body || !model.rules[id].implementations.empty();
+  const bool is_bound =
+      (operands.size() > 1 && !is_fused) || !std::ranges::all_of(strategies, broken_by);
   SegmentSpace::NodeChoice choice;
   const PlacementPin* broken = nullptr;
   for (Strategy& strategy : strategies) {

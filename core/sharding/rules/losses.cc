@@ -78,6 +78,7 @@ RuleTable LossRules() {
       {"aten.triplet_margin_loss", Loss("... _, ... _, ... _")},
       {"aten.cross_entropy_loss", ClassLoss},
       {"aten.nll_loss_nd", ClassLoss},
+      {kLinearCrossEntropyOp, ChunkedLossRule},
   };
 }
 

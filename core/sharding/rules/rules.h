@@ -44,6 +44,9 @@ RuleTable ReductionRules();
 RuleTable SpatialRules();
 RuleTable ViewRules();
 
+// Of `kLinearCrossEntropyOp`.
+std::optional<Rule> ChunkedLossRule(const Call& call);
+
 // All tensors are broadcast against each other.
 std::optional<Rule> Pointwise(const Call& call);
 

@@ -20,11 +20,13 @@ int64_t SizeOf(absl::Span<const at::Tensor> tensors) {
   return bytes;
 }
 
-void RecordKernel(const OpRule& rule, int64_t flop, int64_t bytes, FakeDevice& device) {
-  device.Record({.kind = rule.is_matmul ? Kernel::kMatmul : Kernel::kOther,
-                 .dtype = rule.outputs.front().dtype,
+void RecordKernel(const Node& node, int64_t flop, int64_t bytes, int launches, FakeDevice& device) {
+  device.Record({.kind = node.rule->is_matmul ? Kernel::kMatmul : Kernel::kOther,
+                 .dtype = node.rule->outputs.front().dtype,
                  .flop = flop,
-                 .bytes = bytes},
+                 .bytes = bytes,
+                 .is_compiled = node.op == kCompiledOp,
+                 .launches = launches},
                 device.memory().live_bytes());
 }
 
@@ -34,7 +36,8 @@ at::Tensor Make(const TensorType& type, FakeDevice& device) {
 
 }  // namespace
 
-Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, FakeDevice& device) {
+Tensors RunCustomOp(const Node& node, absl::Span<const at::Tensor> operands, FakeDevice& device) {
+  const OpRule& rule = *node.rule;
   Tensors outputs, differentiable;
   for (const TensorType& type : rule.outputs) {
     outputs.push_back(Make(type, device));
@@ -42,7 +45,7 @@ Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, F
   }
   const at::Tensor internal = Make({DType::kBool, {rule.saved_bytes}}, device);
   const int64_t operand_bytes = SizeOf(operands);
-  RecordKernel(rule, rule.fwd_flop, CheckedSum(operand_bytes, SizeOf(outputs), rule.saved_bytes),
+  RecordKernel(node, rule.fwd_flop, CheckedSum(operand_bytes, SizeOf(outputs), rule.saved_bytes), 1,
                device);
 
   Tensors trained;
@@ -57,7 +60,11 @@ Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, F
   std::vector<TensorType> gradient_types;
   for (const at::Tensor& operand : trained) gradient_types.push_back(TypeOf(operand));
 
-  const auto backward = [&rule, &device, saved = std::move(saved),
+  // In a compiled block, a weight's gradient is a sum over the rows in two more kernels.
+  const auto is_weight = [&](const at::Tensor& x) { return x.dim() < outputs.front().dim(); };
+  const bool sums_rows = node.op == kCompiledOp && std::ranges::any_of(trained, is_weight);
+
+  const auto backward = [&node, &device, sums_rows, saved = std::move(saved),
                          gradient_types](const Tensors& incoming) mutable {
     Tensors unpacked, gradients;
     for (const SavedTensorHooks::Unpack& unpack : std::exchange(saved, {})) {
@@ -66,8 +73,10 @@ Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, F
     for (const TensorType& type : gradient_types) {
       gradients.push_back(Make({type.dtype, type.shape}, device));
     }
-    RecordKernel(rule, rule.bwd_flop,
-                 CheckedSum(SizeOf(incoming), SizeOf(unpacked), SizeOf(gradients)), device);
+    const int64_t read = CheckedSum(SizeOf(incoming), SizeOf(unpacked));
+    RecordKernel(node, node.rule->bwd_flop,
+                 CheckedSum(read, sums_rows ? read : 0, SizeOf(gradients)), sums_rows ? 3 : 1,
+                 device);
     return gradients;
   };
   Tensors recorded = RecordFunction(trained, differentiable, backward);

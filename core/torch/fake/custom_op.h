@@ -14,7 +14,7 @@ namespace meshplan {
 
 // Does what a rule says, as one kernel in forward and one in backward. It throws as LibTorch does.
 // `rule` must last until backward has ended.
-Tensors RunCustomOp(const OpRule& rule, absl::Span<const at::Tensor> operands, FakeDevice& device);
+Tensors RunCustomOp(const Node& node, absl::Span<const at::Tensor> operands, FakeDevice& device);
 
 }  // namespace meshplan
 

@@ -73,7 +73,10 @@ class FakeDevice {
   // How many kernels so far have drawn random numbers.
   int64_t random_kernels() const { return random_kernels_; }
 
-  void set_interceptor(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
+  // Returns the one before.
+  Interceptor set_interceptor(Interceptor next) {
+    return std::exchange(interceptor_, std::move(next));
+  }
 
   // It is called with each tensor that a kernel changes in place.
   void set_write_watcher(std::function<void(const at::Tensor&)> watcher) {

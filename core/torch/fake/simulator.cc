@@ -89,11 +89,11 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
   const absl::Cleanup restore = [this, outer = device_.SwapCorrection({})] {
     device_.SwapCorrection(outer);
   };
-  if (node.is_custom() || node.backward) {
+  if (node.is_custom() || node.backward || node.body) {
     Tensors operands;
     for (ValueId id : node.Operands()) operands.push_back(values[id]);
-    return node.backward ? WithBackward(node, operands)
-                         : RunCustomOp(*node.rule, operands, device_);
+    if (node.op == kForChunksOp) return ForChunks(node, operands);
+    return node.backward ? WithBackward(node, operands) : RunCustomOp(node, operands, device_);
   }
   // Its kernels are the client's, so no worker could measure it.
   if (node.op == kMaskedAttentionOp) return RunMaskedAttention(op, values, device_.device());
@@ -130,14 +130,46 @@ Tensors Simulator::WithBackward(const Node& node, absl::Span<const at::Tensor> o
     for (const SavedTensorHooks::Unpack& unpack : std::exchange(saved, {})) {
       inputs.push_back(unpack().detach());
     }
-    const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
-      return RunCollective(collective, input, device_);
-    };
-    return OrThrow(OrThrow(Interpreter::Create(*graph, device_.device()))
-                       .Run(inputs, {.call = std::bind_front(&Simulator::Call, this),
-                                     .run_collective = run_collective}));
+    return RunNested(*graph, inputs);
   };
   return RecordFunction(sources, results, std::move(backward));
+}
+
+Tensors Simulator::ForChunks(const Node& node, absl::Span<const at::Tensor> operands) {
+  const size_t chunked = std::get<Argument::List>(node.args[0].data).size();
+  const int64_t rows = operands.front().size(0), size = std::get<int64_t>(node.args[2].data);
+  Work* const outer = device_.work();
+  // No region keeps the results of a chunk's products.
+  const absl::Cleanup restore = [&, interceptor = device_.set_interceptor(nullptr)] {
+    device_.set_interceptor(interceptor);
+    device_.set_work(outer);
+  };
+  for (const auto& [length, count] : {std::pair{size, rows / size}, {rows % size, 1}}) {
+    if (length == 0 || count == 0) continue;
+    Tensors inputs;
+    for (const at::Tensor& operand : operands) {
+      inputs.push_back(inputs.size() < chunked ? operand.detach().narrow(0, 0, length)
+                                               : operand.detach());
+    }
+    Work work;
+    device_.set_work(&work);
+    RunNested(*node.body, inputs);
+    for (int64_t i = 0; outer != nullptr && i < count; ++i) {
+      std::ranges::copy(work.kernels, std::back_inserter(outer->kernels));
+      std::ranges::copy(work.transfers, std::back_inserter(outer->transfers));
+    }
+  }
+  measurement_ = nullptr;
+  return {operands.front()};
+}
+
+Tensors Simulator::RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs) {
+  const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
+    return RunCollective(collective, input, device_);
+  };
+  return OrThrow(OrThrow(Interpreter::Create(graph, device_.device()))
+                     .Run(inputs, {.call = std::bind_front(&Simulator::Call, this),
+                                   .run_collective = run_collective}));
 }
 
 void Simulator::BeforeFunction(std::optional<uint64_t> function) {

@@ -48,6 +48,11 @@ class Simulator {
   // For a node with a backward graph, which then runs on the same device.
   Tensors WithBackward(const Node& node, absl::Span<const at::Tensor> operands);
 
+  // For a node with a body. Equal chunks allocate alike, so it runs one and repeats its work.
+  Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands);
+
+  Tensors RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs);
+
   // The entry that corrects a call, if there is one, and how.
   std::pair<const Calibration::Entry*, TimeScale::Source> LookUp(Graph call);
 

@@ -79,6 +79,7 @@ class Tracer {
       device_.set_work(&current->forward);
       first_functions_.push_back(NextSequenceNumber());
       random_kernels = device_.random_kernels();
+      if (graph_.nodes[id].op == kForChunksOp) device_.memory().StartWindow();
     };
     const auto after = [&](NodeId id, absl::Span<const at::Tensor> outputs) {
       for (size_t i = 0; i < outputs.size(); ++i) {
@@ -88,6 +89,8 @@ class Tracer {
       if (graph_.nodes[id].collective) return;
       const Operator& op = interpreter.op(id);
       current->args = op.args();
+      if (graph_.nodes[id].op == kForChunksOp)
+        current->body_bytes = device_.memory().window_peak_bytes();
       current->is_pointwise = op.is_pointwise();
       current->is_random = device_.random_kernels() > random_kernels;
       for (ValueId value : op.WrittenOperands()) {

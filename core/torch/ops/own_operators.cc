@@ -75,7 +75,9 @@ void Register() {
   }
   // They are kernels of their own, of which the fake device has the types and the costs.
   for (const char* schema : kMaskedAttention) library.def(schema);
-  // It has no kernel: a simulation follows the node's backward.
+  // They have no kernels: a simulation follows the node's graph.
+  library.def("compiled(Tensor[] operands) -> Tensor[]");
+  library.def("for_chunks(Tensor[] rows, Tensor[] whole, int size) -> Tensor");
   library.def("with_backward(Tensor[] values, Tensor[] sources, Tensor[] saved) -> Tensor[]");
 }
 

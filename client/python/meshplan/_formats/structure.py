@@ -14,8 +14,12 @@ USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
 
 
 def all_nodes(graph: graph_pb2.Graph) -> list[graph_pb2.Node]:
-    """Its nodes, and those of their custom backward graphs."""
-    return [each for node in graph.nodes for each in (node, *node.backward.nodes)]
+    """Its nodes, and those of the graphs inside them."""
+    return [
+        each
+        for node in graph.nodes
+        for each in (node, *all_nodes(node.backward), *all_nodes(node.body))
+    ]
 
 
 def mesh_count(program: program_pb2.Program) -> int:

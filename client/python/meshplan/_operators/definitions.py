@@ -118,3 +118,31 @@ def select(input: Tensor, mask: Tensor, size: int) -> Tensor:
         raise ValueError("the mask does not match the leading dimensions of the input")
     chosen = aten.nonzero_static(mask.flatten(), size=size).flatten()
     return input.flatten(0, mask.dim() - 1).index_select(0, chosen)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    shares: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    cap: float | None,
+    label_smoothing: float,
+    sums: bool,
+) -> Tensor:
+    """The cross entropy of a linear layer's result for each row, times that row's share.
+
+    The scores are `scale * logits`, or `cap * tanh(scale * logits)`. This says what the operator
+    means. A program computes it in chunks, and never has all the logits.
+    """
+    scores: Tensor = aten.linear(input, weight, bias).flatten(0, -2).to(shares.dtype)
+    if scale != 1:
+        scores = scores * scale
+    if cap is not None:
+        scores = scores.tanh() * cap
+    losses: Tensor = aten.cross_entropy_loss(
+        scores, target.flatten(), reduction=0, label_smoothing=label_smoothing
+    )
+    losses = losses.view_as(shares) * shares
+    return losses.sum() if sums else losses

@@ -3,6 +3,8 @@
 Importing this registers them.
 """
 
+import inspect
+
 import torch
 
 from meshplan._operators import definitions, masked_attention
@@ -10,13 +12,15 @@ from meshplan._operators import definitions, masked_attention
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
 COLLECTIVE, WITH_BACKWARD = "meshplan.collective", "meshplan.with_backward"
+FOR_CHUNKS, COMPILED = "meshplan.for_chunks", "meshplan.compiled"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")
-for _name in ("routed_linear", "causal_attention", "weighted", "moments", "count", "select"):
-    _function = getattr(definitions, _name)
+for _name, _function in inspect.getmembers(definitions, inspect.isfunction):
+    if _function.__module__ != definitions.__name__:
+        continue
     _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
     _library.impl(_name, _function, "CompositeImplicitAutograd")
 masked_attention.register(_library)

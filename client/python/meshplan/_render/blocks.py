@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshplan._render.text import counted, listed
+from meshplan._render.text import counted, listed, size
 from meshplan.v1 import placement_pb2, plan_pb2, program_pb2
 
 LEGEND = (
@@ -90,6 +90,11 @@ def _activations(block: plan_pb2.Block) -> list[str]:
         lines.append(f"recomputes {_names(block.recomputed)}")
     if block.reruns > 1:
         lines.append(f"runs again up to {block.reruns} times")
+    for loss in block.chunked_losses:
+        lines.append(
+            f"the loss runs {'twice ' * loss.recomputes}in chunks of {loss.rows:,} rows, and never "
+            f"holds its {size(loss.logits_bytes)} of float32 logits"
+        )
     return lines + ["wait in host memory"] * block.offloads
 
 

@@ -8,7 +8,15 @@ from meshplan._render.text import counted, duration, size, tokens
 from meshplan.v1 import layout_pb2, plan_pb2, planner_pb2
 
 RATE_HEADERS = ("Tokens/s", "MFU")
-_OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD", "none": "no optimizer"}
+_OPTIMIZERS = {
+    "adamw": "AdamW",
+    "adamw-fused": "fused AdamW",
+    "adamw-8bit": "8-bit AdamW",
+    "adafactor": "Adafactor",
+    "muon": "Muon",
+    "sgd": "SGD",
+    "none": "no optimizer",
+}
 
 
 class Fact(NamedTuple):
@@ -23,7 +31,7 @@ def title(plan: plan_pb2.Plan) -> str:
     kind = "Estimate" if plan.HasField("layout") and not plan.target else "Plan"
     text = (
         f"{kind} for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
-        f"in {counted(cluster.nodes, 'node')}, with {optimizer}"
+        f"in {counted(cluster.nodes, 'node')}, with {optimizer}{', compiled' * plan.compile}"
     )
     if plan.HasField("precision"):
         text += f", computing in {plan.precision.compute_dtype}"

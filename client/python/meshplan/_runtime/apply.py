@@ -52,7 +52,8 @@ def apply(
             Left out, a real model keeps rank 0's values, and one on meta is initialized.
         seed: Seeds that initialization, and on a mesh the random operators. Left out, it is drawn
             from rank 0's generator, so `torch.manual_seed` decides it.
-        compile: Each segment goes through `torch.compile`, and the promised peak does not hold.
+        compile: For a plan that was made without `compile`: each segment goes through
+            `torch.compile`, and the promised peak does not hold. Any other compiles by itself.
         custom_ops: The operators that the plan may call besides PyTorch's own.
     """
     return apply_plan(model, plan, weights, seed, compile, custom_ops, rules=None)
@@ -94,6 +95,7 @@ def apply_plan(
                 matching.check_separate(weights.held.values())
         mesh = Mesh(plan.proto.program, device)
         with failures.agreeing():
+            compile = compile and not plan.proto.compile
             variants = Variants(plan, lambda x: Programs(x, mesh, trusted, compile), weights, mesh)
             batch = BatchReader(model, plan.proto, mesh)
         needs_seed = not is_alone or any(held.tensor.is_meta for held in weights.held.values())

@@ -43,7 +43,7 @@ def parallelize(
     The arguments are those of `capture` and `apply`, and `options` those of `Client.plan`. Left
     out, `cluster` is that of the ranks, and `custom_ops` are the operators that have `rules`.
     """
-    plan = None
+    plan, options["compile"] = None, compile
     with failures.communicating():
         nodes = detect.ranks_by_node()
         with failures.agreeing() as claims:
@@ -66,7 +66,7 @@ def parallelize(
         plan = ranks.from_rank(0, plan)
     assert plan is not None
     trusted = (rules or ()) if custom_ops is None else custom_ops
-    return apply_plan(model, plan, weights, seed, compile, trusted, rules or {})
+    return apply_plan(model, plan, weights, seed, False, trusted, rules or {})
 
 
 def _types(args: object, kwargs: object) -> dict[str, object]:

@@ -81,6 +81,7 @@ class Client:
         precision: requests.Precision | None = None,
         micro_batches: int | None = None,
         per_micro_batch: bool = False,
+        compile: bool = False,
         schedule: str | None = None,
         target: str | None = None,
         pins: requests.Pins | None = None,
@@ -101,12 +102,14 @@ class Client:
             mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
             memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
                 the device.
-            optimizer: "adamw", "sgd" or "none".
+            optimizer: "adamw", "adamw-fused", "adamw-8bit", "adafactor", "muon", "sgd" or "none".
             precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
             micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
                 Where the batch's rows interact, as in a batch norm, the plan has one part.
             per_micro_batch: Accept that such a model takes its statistics over each micro-batch,
                 so that it may accumulate and be pipelined.
+            compile: Plan for blocks of cheap operators that are fused, with their memory and time.
+                `apply` then compiles them.
             schedule: The order of a pipeline's passes, if the plan has one. Left out, "1F1B".
             target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
                 can run. See `Plan.layout` and `Plan.settings`.
@@ -131,6 +134,7 @@ class Client:
             precision=precision,
             micro_batches=micro_batches,
             per_micro_batch=per_micro_batch,
+            compile=compile,
             schedule=schedule,
             target=target,
             pins=pins,
@@ -191,8 +195,8 @@ class Client:
         Args:
             device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
             options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`,
-                `per_micro_batch`, `batch`, `seq` and `time_limit`, as in `plan`. The time limit is
-                for each size.
+                `per_micro_batch`, `compile`, `batch`, `seq` and `time_limit`, as in `plan`. The
+                time limit is for each size.
         """
         request = requests.fit_request(graph, device, devices_per_node, max_devices, **options)
         response = self._call(self._stub.Fit, request)

@@ -65,6 +65,7 @@ def options_of(plan: plan_pb2.Plan) -> dict[str, Any]:
         "optimizer": plan.optimizer,
         "precision": plan.precision if plan.HasField("precision") else None,
         "per_micro_batch": plan.per_micro_batch,
+        "compile": plan.compile,
     }
 
 
@@ -164,6 +165,7 @@ def _shared_fields(
     precision: Precision | None = None,
     micro_batches: int | None = None,
     per_micro_batch: bool = False,
+    compile: bool = False,
     target: str | None = None,
     time_limit: float | None = None,
     labels: Mapping[str, str] | None = None,
@@ -173,6 +175,7 @@ def _shared_fields(
         "optimizer": text("optimizer", optimizer),
         "labels": labels_of(labels),
         "per_micro_batch": bool(per_micro_batch),
+        "compile": bool(compile),
     }
     if isinstance(memory_budget, str):
         fields["memory_budget"] = text("memory_budget", memory_budget)

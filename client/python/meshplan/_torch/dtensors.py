@@ -44,6 +44,20 @@ def allow_moving_blocks() -> None:
     planner.generate_graph_based_transform_infos = plan
 
 
+@functools.cache
+def allow_any_axis_order() -> None:
+    """To merge two collectives, PyTorch slices a mesh, and raises if its axes are out of order."""
+    find = _redistribute._get_flattened_mesh_by_layout
+
+    def flattened(mesh: Any, mesh_dims: tuple[int, ...]) -> Any:
+        try:
+            return find(mesh, mesh_dims)
+        except KeyError:
+            return None
+
+    _redistribute._get_flattened_mesh_by_layout = flattened
+
+
 def extend_dispatcher(
     handlers: Mapping[Any, Handler],
     recover: Callable[[OpOverload, Sequence[Any]], bool],

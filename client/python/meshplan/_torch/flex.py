@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask
 
+from meshplan._torch import compiler
+
 _BLOCK = 128
 _LEAST_WIDTH = 16  # Of a head. The kernels take no less.
 _OPTIONS = {
@@ -168,20 +170,12 @@ def _widened(x: Tensor) -> Tensor:
 
 @functools.cache
 def _compiled(function: Callable[..., Any], scale: float) -> Callable[..., Any]:
-    def traced(*tensors: Any) -> Any:
-        return function(*tensors, scale)
-
-    torch.compiler.allow_in_graph(traced)
-    # Timing candidates for the small kernels would make the host wait, and take memory.
-    options = {"triton.autotune_pointwise": False, "dynamic_scale_rblock": False}
-    compiled = torch.compile(lambda *tensors: traced(*tensors), fullgraph=True, options={**options})
+    compiled = compiler.compiled(lambda *tensors: function(*tensors, scale))
 
     def run(*tensors: Any) -> Any:
         for x in tensors:  # The kernels are made for one number of heads, and one width.
             if x is not None and x.ndim > 2:
-                torch._dynamo.mark_static(x, [1, 3][: x.ndim - 2])
-        # Past the limit on compilations, the function would run eagerly, and hold all scores.
-        with torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=4096):
-            return compiled(*tensors)
+                compiler.mark_fixed(x, [1, 3][: x.ndim - 2])
+        return compiled(*tensors)
 
     return run

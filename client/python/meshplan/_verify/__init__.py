@@ -39,10 +39,7 @@ def check_numbers(
 
     Plain PyTorch keeps the model's dtypes, so a plan with a precision is held to its rounding.
     """
-    graph = plan.proto.graph
-    job = runs.Job(
-        build, plan.proto.optimizer, steps, custom_ops, graph.loss_key, [*graph.output_names]
-    )
+    job = _job(build, plan, steps, custom_ops)
     expected = runs.train(job, None)
     found = ranks.on_gloo(world_size(plan.proto.program), runs.train, job, plan)
     # Over few samples, a batch norm magnifies rounding.
@@ -74,13 +71,20 @@ def check_peaks(build: Build, plan: Plan, custom_ops: Collection[str] = ()) -> l
 
 def check_peak(build: Build, plan: Plan, custom_ops: Collection[str] = (), rank: int = 0) -> Check:
     """Runs one rank on the `fake` process group, since gloo makes scratch copies."""
-    job, size = runs.Job(build, plan.proto.optimizer, 2, custom_ops), world_size(plan.proto.program)
+    job, size = _job(build, plan, 2, custom_ops), world_size(plan.proto.program)
     peak = ranks.on_fake_rank(size, rank, runs.steady_peak, job, plan)
     mesh = rank * mesh_count(plan.proto.program) // size
     stages = [stage for stage in plan.proto.stages if stage.mesh == mesh]
     promise = stages[0].peak_bytes if stages else plan.peak_bytes
     detail = f"measured {peak:,} bytes, promised {promise:,}" + f" on mesh {mesh}" * bool(stages)
-    return Check("peak", peak / promise - 1, 0.03, detail)
+    # DTensor chooses what to gather for these, so the promise has room for all that it may.
+    is_bound = size > 1 and plan.proto.optimizer in ("adafactor", "muon")
+    return Check("peak", max(peak / promise - 1, 0 if is_bound else -1), 0.03, detail)
+
+
+def _job(build: Build, plan: Plan, steps: int, custom_ops: Collection[str]) -> runs.Job:
+    optimizer, graph = (plan.proto.optimizer, [*plan.proto.muon_parameters]), plan.proto.graph
+    return runs.Job(build, *optimizer, steps, custom_ops, graph.loss_key, [*graph.output_names])
 
 
 def _size(error: float) -> float:

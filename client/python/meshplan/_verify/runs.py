@@ -1,6 +1,5 @@
 """The training runs of `meshplan verify`, each of which takes place in one process."""
 
-import functools
 import gc
 import itertools
 import math
@@ -17,15 +16,10 @@ from meshplan._model.arguments import leaves
 from meshplan._runtime.apply import apply
 from meshplan._runtime.parameters.dtensors import whole
 from meshplan._torch.modules import BatchNorm
+from meshplan._verify.optimizers import optimizers_for
 
 Build = Callable[[], tuple[nn.Module, Any, Any]]
 
-# SGD's rate is large, so that a wrong update shows in the next loss. With its default `eps`, AdamW
-# would turn rounding in a gradient that is 0, such as a key bias's, into a full step.
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": functools.partial(torch.optim.AdamW, eps=1e-5),
-    "sgd": functools.partial(torch.optim.SGD, lr=0.1),
-}
 _RATES = ("p", "sd_prob", "drop_prob")  # Of PyTorch's, torchvision's and timm's modules.
 
 
@@ -33,14 +27,14 @@ _RATES = ("p", "sd_prob", "drop_prob")  # Of PyTorch's, torchvision's and timm's
 class Job:
     build: Build
     optimizer: str
+    muon_parameters: Sequence[str]
     steps: int
     custom_ops: Collection[str]
     loss_key: str = ""
     outputs: Sequence[str] = ()
 
-    def optimizer_for(self, model: Any) -> torch.optim.Optimizer | None:
-        make = _OPTIMIZERS.get(self.optimizer)
-        return make(model.parameters()) if make else None
+    def optimizers_for(self, model: Any) -> list[torch.optim.Optimizer]:
+        return optimizers_for(self.optimizer, self.muon_parameters, model.named_parameters())
 
 
 @dataclass(frozen=True)
@@ -67,18 +61,18 @@ def train(job: Job, plan: Plan | None) -> Training:
     """Trains with the plan, or else in plain PyTorch. Without an optimizer, gradients add up."""
     model, args, kwargs = job.build()
     planned = plan and apply(model, plan, custom_ops=job.custom_ops)
-    optimizer = job.optimizer_for(planned or model)
+    optimizers = job.optimizers_for(planned or model)
     torch.manual_seed(1)
     losses = []
     for _ in range(job.steps):
-        if optimizer:
+        for optimizer in optimizers:
             optimizer.zero_grad()
         if planned:
             loss = planned.step(*args, **kwargs)
         else:
             (loss := find_loss(model(*args, **kwargs), job.loss_key, job.outputs)).backward()
         losses.append(loss.item())
-        if optimizer:
+        for optimizer in optimizers:
             optimizer.step()
     gradients = {
         name: None if each.grad is None else whole(each.grad)
@@ -98,12 +92,12 @@ def steady_peak(job: Job, plan: Plan) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         model, args, kwargs = job.build()
         planned = apply(model, plan, custom_ops=job.custom_ops)
-        optimizer = job.optimizer_for(planned)
+        optimizers = job.optimizers_for(planned)
         for step in range(1, job.steps + 1):
             gc.collect()
             with torch.profiler.record_function(f"step {step}"):
                 planned.step(*args, **kwargs)
-                if optimizer:
+                for optimizer in optimizers:
                     optimizer.step()
                 for parameter in planned.parameters():
                     parameter.grad = None

@@ -51,8 +51,9 @@ class Uncapturable(Exception):
     """Raised inside a traced model, with a reason that still lacks the user's line."""
 
 
-class ModelFails(InvalidRequest):
-    """The model's own code raises on these arguments."""
+def is_models_own(error: InvalidRequest) -> bool:
+    """Whether the model's own code raised on its arguments, where it was traced."""
+    return hasattr(error, "is_models_own")
 
 
 def check_plain(name: str, tensor: Tensor) -> None:
@@ -76,17 +77,18 @@ def explaining_errors(model: nn.Module) -> Iterator[None]:
     except InvalidRequest:
         raise
     except Exception as error:
-        kind = InvalidRequest
+        reason = None
         if isinstance(error, Uncapturable):
             reason = str(error)
         elif isinstance(error, _VALUE_ERRORS):
             reason = VALUE_DEPENDENT
         elif isinstance(error, tracing.DynamicOutputShapeException):
             reason = SHAPE_DEPENDENT
-        else:
-            kind, reason = ModelFails, f"{type(error).__name__}: {error}"
         stack = list(traceback.walk_tb(error.__traceback__))
-        raise kind(str(_refusal_at(reason, model, stack))) from error
+        refused = _refusal_at(reason or f"{type(error).__name__}: {error}", model, stack)
+        if reason is None:
+            vars(refused)["is_models_own"] = True
+        raise refused from error
 
 
 def refusal(reason: str, node: fx.Node) -> InvalidRequest:

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from meshplan._capture.intercept import effects
 from meshplan._capture.python_state.random_draws import Generators
-from meshplan._capture.tracing.diagnose import ModelFails
+from meshplan._capture.tracing.diagnose import is_models_own
 from meshplan._distributed import ranks
 from meshplan._distributed.mesh import Mesh
+from meshplan._errors import InvalidRequest
 from meshplan._formats.plan import Plan
 from meshplan._runtime.data.batch import Batch, BatchReader
 from meshplan._runtime.data.samples import Samples
@@ -161,9 +162,9 @@ class Dispatcher:
             return find(
                 self.batch.filled(batch, with_rows=False) if key in self._too_small else batch
             )
-        except ModelFails:
+        except InvalidRequest as error:
             filled = self.batch.filled(batch, with_rows=False)
-            if key in self._too_small or filled.shapes == batch.shapes:
+            if not is_models_own(error) or key in self._too_small or filled.shapes == batch.shapes:
                 raise
         found = find(filled)
         self._too_small.add(key)

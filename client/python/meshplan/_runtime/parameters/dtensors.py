@@ -23,6 +23,7 @@ from meshplan._errors import require
 from meshplan._torch import pytree
 from meshplan._torch.dtensors import (
     Handler,
+    allow_any_axis_order,
     allow_moving_blocks,
     extend_dispatcher,
     own_part,
@@ -46,6 +47,7 @@ def make_plain_code_work(device: torch.device) -> None:
     if device.type == "cpu":  # Other devices' generators can skip ahead to a shard.
         handlers |= dict.fromkeys(_DRAWS, _draw)
     allow_moving_blocks()
+    allow_any_axis_order()
     extend_dispatcher(handlers, _finish_sum, _note_copies, _check_write)
     kind: Any = DTensor
     kind.data, kind.__setitem__ = property(DTensor.detach, set_data), set_item

@@ -21,10 +21,18 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._errors import require, within
 from meshplan._formats import sizes
-from meshplan._formats.structure import check_axes
+from meshplan._formats.structure import all_nodes, check_axes, check_indices
 from meshplan._model.tensor_types import named
-from meshplan._operators.own import COLLECTIVE, COUNT, OPAQUE_CALL, WITH_BACKWARD
+from meshplan._operators.own import (
+    COLLECTIVE,
+    COMPILED,
+    COUNT,
+    FOR_CHUNKS,
+    OPAQUE_CALL,
+    WITH_BACKWARD,
+)
 from meshplan._runtime.program import empty_shares, operators
+from meshplan._runtime.program.compiled_blocks import CompiledBlock
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import ResultCache
 from meshplan._torch.operators import OpOverload, is_random, schema
@@ -35,6 +43,8 @@ Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the 
 Calls = Mapping[int, Callable[..., Sequence[Tensor]]]  # The user's opaque code, by number.
 
 _RECURRENT = {"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"}
+# Equal blocks are compiled once, in whatever segment or program they are.
+_BLOCKS: dict[object, CompiledBlock] = {}
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ def build_graph(
     """Checks a graph's nodes, and returns a function that runs them.
 
     `keep` are the nodes whose results are saved for a recomputation. Those, collectives, random
-    nodes and the user's own gradients stay eager, and `compile` takes the runs between them.
+    nodes, loops and the user's own gradients stay eager, and `compile` takes the runs between them.
     """
     graph = fx.Graph()
     call = graph.placeholder("call")
@@ -82,14 +92,16 @@ def build_graph(
         if index == 0 or message.nodes[index - 1].op == COUNT:
             values |= _sizes(message.nodes[index:], call, compile)
         with within(f"node {node.name!r}"):
-            is_users = node.op in (WITH_BACKWARD, OPAQUE_CALL)
-            if is_users:
-                target, args, kwargs = _users_code(node, index, call, values, mesh, custom_ops)
+            is_nested = node.op in (WITH_BACKWARD, OPAQUE_CALL, FOR_CHUNKS, COMPILED)
+            if node.op == COMPILED:
+                target, args, kwargs = _compiled_block(node, values, mesh, varies)
+            elif is_nested:
+                target, args, kwargs = _nested_code(node, index, call, values, mesh, custom_ops)
             else:
                 target, args, kwargs = _operation(node, call, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
             returns_one = (
-                _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_users
+                _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_nested
             )
             # `torch.ops.aten.random_.from` would be a syntax error.
             is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
@@ -99,7 +111,7 @@ def build_graph(
                 target = _in_modes(target, node, mesh, flatten=not returns_one)
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
-            if compile and (scopes or is_users or node.op in (COLLECTIVE, COUNT)):
+            if compile and (scopes or is_nested or node.op in (COLLECTIVE, COUNT)):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
@@ -161,7 +173,7 @@ def _operation(
     return op, *operators.bind(op, node, values, mesh)
 
 
-def _users_code(
+def _nested_code(
     node: graph_pb2.Node,
     index: int,
     call: fx.Node,
@@ -181,6 +193,12 @@ def _users_code(
 
         return opaque_call, (call, *lists[1]), {}
 
+    if node.op == FOR_CHUNKS:
+        require(len(lists) == 3 and lists[0], "it needs rows, whole tensors and a size")
+        with within("body"):
+            loop = _loop(node.body, node.args[2].integer, mesh)
+        return loop, (call, *lists[:2]), {}
+
     require(len(lists) == 3, "it needs values, sources and saved tensors")
     require(
         not any(x.HasField("backward") for x in node.backward.nodes), "its backward has another"
@@ -195,6 +213,48 @@ def _users_code(
         return _WithBackward.apply(backward, results, saved, *sources)  # type: ignore[no-untyped-call]
 
     return with_backward, (call, *lists), {}
+
+
+def _compiled_block(
+    node: graph_pb2.Node, values: operators.Values, mesh: Mesh, varies: bool
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    require(len(node.args) == 1 and node.body.nodes, "it needs a list of tensors, and a body")
+    operands = tuple(operators.look_up(values, x.value) for x in node.args[0].list.items)
+    saved = tuple(node.rule.saved_operands)
+    check_indices("saved operand", saved, len(operands))
+    key = node.body.SerializeToString(deterministic=True), saved, varies, mesh.device
+    if key not in _BLOCKS:
+        with within("body"):
+            code = functools.partial(_body_code(node.body, mesh), None)
+        _BLOCKS[key] = CompiledBlock(code, saved, varies)
+    block = _BLOCKS[key]
+
+    def compiled_block(*tensors: Tensor) -> Any:
+        return block(*tensors)
+
+    return compiled_block, operands, {}
+
+
+def _body_code(body: graph_pb2.Graph, mesh: Mesh) -> Code:
+    require(len(all_nodes(body)) == len(body.nodes), "its nodes cannot have graphs")
+    return build_graph(body, (), mesh, ())
+
+
+def _loop(body: graph_pb2.Graph, size: int, mesh: Mesh) -> Callable[..., tuple[Tensor]]:
+    require(size > 0, "a chunk must have rows")
+    shortened = graph_pb2.Graph(inputs=body.inputs, outputs=body.outputs)
+    ends = [at + 1 for at, node in enumerate(body.nodes) if set(node.outputs) & set(body.outputs)]
+    shortened.nodes.extend(body.nodes[: max(ends, default=0)])
+    training, evaluation = _body_code(body, mesh), _body_code(shortened, mesh)
+
+    def loop(call: Call, rows: list[Tensor], whole: list[Tensor]) -> tuple[Tensor]:
+        code = training if torch.is_grad_enabled() else evaluation
+        with torch.no_grad():
+            for chunks in zip(*(each.split(size) for each in rows), strict=True):
+                code(call, *chunks, *whole)
+        return (rows[0],)
+
+    return loop
 
 
 class _WithBackward(torch.autograd.Function):

@@ -1,0 +1,53 @@
+// What each optimizer does for one parameter, on one device. The search, the replay and the time
+// model all read this, so adding an optimizer takes a name and one function in update.cc.
+
+#ifndef MESHPLAN_CORE_MEMORY_UPDATE_H_
+#define MESHPLAN_CORE_MEMORY_UPDATE_H_
+
+#include <cstdint>
+#include <numeric>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/types/span.h"
+#include "core/graph/tensor_type.h"
+#include "core/runner/replay.h"
+
+namespace meshplan {
+
+// A device's part of a parameter that has a gradient.
+struct TrainedShard {
+  DType dtype;
+  int64_t elements = 0;
+  Shape shape;  // Of the whole parameter.
+  bool is_hidden_matrix = false;
+
+  int64_t bytes() const { return elements * dtype.bytes(); }
+};
+
+struct Update {
+  using Tensors = absl::InlinedVector<int64_t, 6>;  // Their bytes.
+
+  Tensors state;
+  Tensors temporaries;  // Those that are live together when the step needs most.
+  // The last temporary lives on until the next parameter's are made.
+  bool lingers = false;
+
+  // If there are any, the step takes all parameters of a dtype at once, so their temporaries are
+  // live together. For each of its operators, the most tensors that one launch takes.
+  absl::Span<const int> tensors_per_launch;
+  int launches = 0;  // Otherwise it takes one at a time, with so many.
+
+  double moved_bytes = 0;     // Read and written.
+  double half_flop = 0;       // In matrix products.
+  double gathered_bytes = 0;  // From the parameter's other devices.
+
+  int64_t state_bytes() const { return std::reduce(state.begin(), state.end()); }
+  int64_t temporary_bytes() const { return std::reduce(temporaries.begin(), temporaries.end()); }
+  bool is_foreach() const { return !tensors_per_launch.empty(); }
+};
+
+Update UpdateOf(Optimizer optimizer, const TrainedShard& shard, DeviceType device);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_MEMORY_UPDATE_H_
