@@ -32,8 +32,8 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
                          simulate.cc tape.cc)
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
 meshplan_library(core/sharding/rules USES core/sharding
-                 SOURCES attention.cc chunked_loss.cc indexing.cc losses.cc matmul.cc norms.cc
-                         pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
+                 SOURCES attention.cc chunked_loss.cc fp8.cc indexing.cc losses.cc matmul.cc
+                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
 meshplan_library(core/model USES core/runner core/sharding/rules
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc fused_loss.cc
                          layers.cc model.cc normalize.cc partition.cc precision.cc rows.cc

@@ -33,6 +33,7 @@ struct Device {
   std::string efficiency_table;      // Empty if no GPU of its design was measured.
   bool cudnn_attention = false;      // PyTorch prefers cuDNN's attention on it.
   double host_call_seconds = 14e-6;  // What its host takes to queue one elementwise operator.
+  double fp8_flop_per_second = 0;    // 0 if it has no products of PyTorch's float8 types.
 
   // Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
   bool overlaps_traffic() const { return type == DeviceType::kCuda; }

@@ -28,6 +28,11 @@ NumberFormat FormatOf(const Kernel& kernel, const Device& device) {
              : NumberFormat::kFloat;
 }
 
+bool IsFp8Product(const Kernel& kernel, const Device& device) {
+  return kernel.kind == Kernel::kMatmul && kernel.dtype.bytes() == 1 &&
+         kernel.dtype.is_differentiable() && device.fp8_flop_per_second > 0;
+}
+
 double PeakOf(NumberFormat format, const Device& device) {
   if (format == NumberFormat::kHalf) return device.half_flop_per_second;
   return format == NumberFormat::kTf32 ? device.tf32_flop_per_second : device.float_flop_per_second;
@@ -134,6 +139,15 @@ double AssumedSeconds(const Kernel& kernel, NumberFormat format, double memory_s
 }  // namespace
 
 KernelTime TimeKernel(const Kernel& kernel, const Device& device, const EfficiencyTable* table) {
+  if (IsFp8Product(kernel, device)) {
+    // In published kernels, a large one reaches this much of a 16-bit one's share of its peak.
+    constexpr double kFp8Efficiency = 0.85;
+    Kernel wide = kernel;
+    wide.dtype = DType::kBFloat16;
+    wide.flop = std::llround(kernel.flop * device.half_flop_per_second /
+                             (device.fp8_flop_per_second * kFp8Efficiency));
+    return {TimeKernel(wide, device, table).seconds};
+  }
   const NumberFormat format = FormatOf(kernel, device);
   const Roofline roofline = RooflineOf(kernel, format, device);
   if (device.type == DeviceType::kCpu) return {CpuSeconds(kernel, roofline, device)};

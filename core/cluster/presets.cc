@@ -17,15 +17,16 @@ struct Architecture {
   double host_call_seconds;  // On the processors that servers of its time have.
   int64_t blas_workspace_bytes;
   bool cudnn_attention = false, emulates_bfloat16 = false;
+  bool has_fp8 = false;  // At twice the rate of 16 bits. AMD's has other types.
 };
 
 constexpr int64_t kSmallWorkspace = 8320 << 10, kLargeWorkspace = 32 << 20;
 constexpr Architecture kVolta{"v100-32gb", 20e-6, kSmallWorkspace, false, true};
 constexpr Architecture kAmpere{"a100-80gb", 20e-6, kSmallWorkspace};
-constexpr Architecture kAda{"l40s-48gb", 14e-6, kSmallWorkspace};
-constexpr Architecture kSmallAda{"l4-24gb", 14e-6, kSmallWorkspace};
-constexpr Architecture kHopper{"h100-80gb", 14e-6, kLargeWorkspace, true};
-constexpr Architecture kBlackwell{"b200-180gb", 14e-6, kLargeWorkspace, true};
+constexpr Architecture kAda{"l40s-48gb", 14e-6, kSmallWorkspace, false, false, true};
+constexpr Architecture kSmallAda{"l4-24gb", 14e-6, kSmallWorkspace, false, false, true};
+constexpr Architecture kHopper{"h100-80gb", 14e-6, kLargeWorkspace, true, false, true};
+constexpr Architecture kBlackwell{"b200-180gb", 14e-6, kLargeWorkspace, true, false, true};
 constexpr Architecture kCdna3{"", 14e-6, kLargeWorkspace};
 
 struct GpuRow {
@@ -67,8 +68,8 @@ constexpr GpuRow kGpus[] = {
   {"h200-nvl-141gb",  kHopper,     140,   4800, 835,    417,   60,   132, 0.68, 0.36, 0.9,  0,    64,  100},
   {"gh200-96gb",      kHopper,     96,    4000, 989,    495,   67,   132, 0.68, 0.36, 0.9,  450,  450, 400},
   {"gh200-144gb",     kHopper,     144,   4900, 989,    495,   67,   132, 0.68, 0.36, 0.9,  450,  450, 400},
-  {"b200-180gb",      kBlackwell,  179,   8000, 2250,   1125,  80,   148, 0.62, 0.18, 0.85, 900,  64,  400},
-  {"gb200-186gb",     kBlackwell,  185,   8000, 2500,   1250,  80,   152, 0.62, 0.18, 0.85, 900,  225, 400},
+  {"b200-180gb",      kBlackwell,  179,   8000, 2250,   1125,  80,   148, 0.49, 0.18, 0.85, 900,  64,  400},
+  {"gb200-186gb",     kBlackwell,  185,   8000, 2500,   1250,  80,   152, 0.49, 0.18, 0.85, 900,  225, 400},
   {"mi300x-192gb",    kCdna3,      192,   5300, 1307.4, 653.7, 163.4, 304, 0.5, 0.25, 0.75, 448,  64,  400},
 };
 // clang-format on
@@ -99,7 +100,8 @@ Cluster ClusterOf(const GpuRow& row) {
                      .memory_efficiency = row.memory_efficiency,
                      .efficiency_table = architecture.efficiency_table,
                      .cudnn_attention = architecture.cudnn_attention,
-                     .host_call_seconds = architecture.host_call_seconds},
+                     .host_call_seconds = architecture.host_call_seconds,
+                     .fp8_flop_per_second = architecture.has_fp8 ? row.half_teraflops * 2e12 : 0},
           .intra_node = board.bytes_per_second > 0 ? board : host,
           .inter_node = {row.network_gigabits_per_second * 1e9 / 8, 10e-6},
           .host = host};

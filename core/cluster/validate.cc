@@ -38,6 +38,9 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   RETURN_IF_ERROR(CheckRange("device.multiprocessors", device.multiprocessors, 1, 1e6));
   RETURN_IF_ERROR(CheckRange("device.context_bytes", device.context_bytes, 0, 1e18));
   RETURN_IF_ERROR(CheckRange("device.blas_workspace_bytes", device.blas_workspace_bytes, 0, 1e12));
+  if (device.fp8_flop_per_second != 0) {
+    RETURN_IF_ERROR(CheckRate("device.fp8_flop_per_second", device.fp8_flop_per_second));
+  }
   if (device.tf32_flop_per_second != 0) {
     RETURN_IF_ERROR(CheckRate("device.tf32_flop_per_second", device.tf32_flop_per_second));
   }

@@ -142,6 +142,7 @@ struct Node {
   std::shared_ptr<const Graph> backward;
   std::shared_ptr<const Graph> body;  // A request's graph has none.
   bool keeps_dtype = false;           // A precision does not narrow it.
+  bool may_use_fp8 = false;           // It is a product for which the search may choose that.
   bool balances_router = false;       // It is part of a router's balancing loss.
   // By output. Left out, an output has the sizes of an operand that is as large.
   std::vector<Sizes> shapes;

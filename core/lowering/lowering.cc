@@ -246,8 +246,9 @@ class Lowering {
       }
       auto emitted = static_cast<NodeId>(local.graph().nodes.size());
       const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
-      if (absl::c_binary_search(layout_.checkpoints.keep, id) && !strategy.implementation) {
-        while (emitted < local.graph().nodes.size()) segment.keep.push_back(emitted++);
+      const bool is_kept = absl::c_binary_search(layout_.checkpoints.keep, id);
+      for (; is_kept && emitted < local.graph().nodes.size(); ++emitted) {
+        if (!local.graph().nodes[emitted].body) segment.keep.push_back(emitted);
       }
       for (size_t i = 0; i < outputs.size(); ++i) {
         const ValueId value = node.outputs[i];

@@ -119,7 +119,7 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   } else {
     rule = FindRule(call, facts.is_pointwise);
   }
-  if (rule && !rule->implementations.empty()) ForgetInternalBytes(model, id);
+  if (node.op == kLinearCrossEntropyOp) ForgetInternalBytes(model, id);
   model.has_rule.push_back(rule.has_value());
   model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
   return absl::OkStatus();
@@ -155,6 +155,14 @@ void MarkHiddenMatrices(Graph& graph) {
   if (last != nullptr) last->is_hidden_matrix = false;
 }
 
+void MarkFp8Products(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (node.op != "aten.linear" || node.rule || node.keeps_dtype) continue;
+    const ValueId weight = node.Operands()[1];
+    node.may_use_fp8 = weight < graph.inputs.size() && graph.inputs[weight].is_hidden_matrix;
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Rewrites& rewrites) {
@@ -176,6 +184,7 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
   ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace, rewrites.fuses_losses));
   MarkHiddenMatrices(graph);
+  if (rewrites.precision && rewrites.precision->fp8_products) MarkFp8Products(graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
   if (rewrites.compiles) {
     ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));

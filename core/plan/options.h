@@ -45,6 +45,7 @@ struct StandardLayout {
   Recompute recompute = Recompute::kNone;
   Kernels kernels;
   std::optional<DType> reduce_dtype;
+  bool chunked_loss = false;
 
   bool operator==(const StandardLayout&) const = default;
 };

@@ -74,6 +74,7 @@ struct Block {
   int reruns = 0;
   bool offloads = false;
   std::vector<ChunkedLossSummary> chunked_losses;
+  int fp8_products = 0;
 
   bool operator==(const Block&) const = default;
 };

@@ -78,6 +78,9 @@ absl::Status ValidateOptions(const PlanOptions& options) {
     return Invalid("optimizer is ", Quoted(kOptimizerNames[static_cast<int>(options.optimizer)]),
                    ", for which a target's settings have no option");
   }
+  if (options.target && options.precision && options.precision->fp8_products) {
+    return Invalid("precision has fp8 products, for which a target's settings have no option");
+  }
   RETURN_IF_ERROR(FindSchedule(options.schedule).status());
   return ValidatePins(options);
 }

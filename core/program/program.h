@@ -36,6 +36,7 @@ struct Parameter {
 // The dtypes of mixed-precision training.
 struct Precision {
   DType compute, master, reduce;
+  bool fp8_products = false;
 };
 
 // How long gathered parameters stay.

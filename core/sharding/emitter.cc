@@ -108,6 +108,18 @@ Value Emitter::WithBackward(Value value, const std::vector<Value>& sources,
   return result;
 }
 
+std::vector<Value> Emitter::Compiled(std::vector<TensorType> types,
+                                     absl::FunctionRef<std::vector<Value>()> body) {
+  std::vector<Value> read, results;
+  auto graph = Nested(read, body);
+  for (Value& value : read) value = Op("detach", {value});
+  Op("meshplan::compiled", {ListOf(read)}, static_cast<int>(types.size()));
+  last().body = std::move(graph);
+  last().rule = OpRule{.outputs = std::move(types)};
+  for (ValueId output : last().outputs) results.push_back({output});
+  return results;
+}
+
 std::shared_ptr<const Graph> Emitter::Nested(std::vector<Value>& read,
                                              absl::FunctionRef<std::vector<Value>()> emit) {
   const size_t earlier_values = graph_.value_names.size();

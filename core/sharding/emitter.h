@@ -44,6 +44,10 @@ class Emitter {
   Value WithBackward(Value value, const std::vector<Value>& sources,
                      absl::FunctionRef<std::vector<Value>(Value gradient)> backward);
 
+  // What `body` emits, as a compiled block without a gradient. It returns tensors of these types.
+  std::vector<Value> Compiled(std::vector<TensorType> types,
+                              absl::FunctionRef<std::vector<Value>()> body);
+
   Node& last() { return graph_.nodes.back(); }
 
  private:

@@ -18,10 +18,11 @@
 
 namespace meshplan {
 
-// One of the ways in which a device can run its part of an op that works row by row.
+// A way in which a device can run its part of an op, other than by calling it.
 struct Implementation {
-  int64_t chunk_rows = 0;   // It takes so many rows at a time.
+  int64_t chunk_rows = 0;   // A loss takes so many rows at a time.
   bool recomputes = false;  // Backward computes each chunk again.
+  bool in_fp8 = false;      // Of a product.
 
   bool operator==(const Implementation&) const = default;
 };
@@ -99,8 +100,8 @@ struct Rule {
   // local.
   Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
 
-  // If there are any, each strategy has one of them, and the op always runs as `lower` says.
-  std::vector<Implementation> implementations;
+  // The search chooses one, with which the op runs as `lower` says. Without one it is called.
+  std::vector<std::optional<Implementation>> implementations = {std::nullopt};
 
   // Marks the factors of a dimension as lowered.
   void Lower(const Dimension& dimension, decltype(lower) function);

@@ -125,8 +125,7 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
     const Strategy strategy = FromLoops(rule, loops);
-    if (rule.implementations.empty()) strategies.push_back(strategy);
-    for (const Implementation& each : rule.implementations) {
+    for (const std::optional<Implementation>& each : rule.implementations) {
       strategies.emplace_back(strategy).implementation = each;
     }
   }

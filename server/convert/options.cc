@@ -62,6 +62,7 @@ absl::Status ReadDevice(const v1::Device& proto, bool has_preset, Device& device
   Override(proto.emulates_bfloat16(), device.emulates_bfloat16);
   Override(proto.context_bytes(), device.context_bytes);
   Override(proto.blas_workspace_bytes(), device.blas_workspace_bytes);
+  Override(proto.fp8_flop_per_second(), device.fp8_flop_per_second);
   Override(proto.tf32_flop_per_second(), device.tf32_flop_per_second);
   Override(proto.tf32_matmul(), device.tf32_matmul);
   Override(proto.memory_efficiency(), device.memory_efficiency);
@@ -102,8 +103,9 @@ absl::StatusOr<DType> ReadFloat(std::string_view field, std::string_view text) {
 
 absl::StatusOr<std::optional<Precision>> ReadPrecision(const v1::PlanRequest& request) {
   if (!request.precision().empty()) {
-    RETURN_IF_ERROR(ReadChoice<int>("precision", request.precision(), {"bf16-mixed"}).status());
-    return Precision{DType::kBFloat16, DType::kFloat32, DType::kFloat32};
+    ASSIGN_OR_RETURN(const int choice,
+                     ReadChoice<int>("precision", request.precision(), {"bf16-mixed", "fp8"}));
+    return Precision{DType::kBFloat16, DType::kFloat32, DType::kFloat32, choice == 1};
   }
   if (!request.has_custom_precision()) return std::nullopt;
   const v1::Precision& proto = request.custom_precision();
@@ -111,6 +113,10 @@ absl::StatusOr<std::optional<Precision>> ReadPrecision(const v1::PlanRequest& re
   ASSIGN_OR_RETURN(precision.compute, ReadFloat("precision.compute_dtype", proto.compute_dtype()));
   if (!proto.master_dtype().empty()) {
     ASSIGN_OR_RETURN(precision.master, ReadFloat("precision.master_dtype", proto.master_dtype()));
+  }
+  precision.fp8_products = proto.fp8_products();
+  if (precision.fp8_products && precision.compute != DType::kBFloat16) {
+    return Invalid("precision.fp8_products needs the compute_dtype bfloat16");
   }
   precision.reduce = precision.master;
   if (!proto.reduce_dtype().empty()) {
@@ -137,6 +143,7 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
                    ReadChoice("layout.attention", proto.attention(), kAttentions,
                               std::optional(layout.kernels.attention)));
   layout.kernels.fused = proto.fused();
+  layout.chunked_loss = proto.chunked_loss();
   if (!proto.reduce_dtype().empty()) {
     ASSIGN_OR_RETURN(layout.reduce_dtype, ReadFloat("layout.reduce_dtype", proto.reduce_dtype()));
   }
@@ -222,6 +229,7 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   device.set_emulates_bfloat16(cluster.device.emulates_bfloat16);
   device.set_context_bytes(cluster.device.context_bytes);
   device.set_blas_workspace_bytes(cluster.device.blas_workspace_bytes);
+  device.set_fp8_flop_per_second(cluster.device.fp8_flop_per_second);
   device.set_tf32_flop_per_second(cluster.device.tf32_flop_per_second);
   device.set_tf32_matmul(cluster.device.tf32_matmul);
   device.set_memory_efficiency(cluster.device.memory_efficiency);
@@ -240,6 +248,7 @@ void WritePrecision(const Precision& precision, v1::Precision& proto) {
   proto.set_compute_dtype(precision.compute.name());
   proto.set_master_dtype(precision.master.name());
   proto.set_reduce_dtype(precision.reduce.name());
+  proto.set_fp8_products(precision.fp8_products);
 }
 
 void WritePin(const Pin& pin, v1::Pin& proto) {
@@ -339,6 +348,7 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_recompute(StandardLayout::kRecomputeNames[static_cast<int>(layout.recompute)]);
   proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
   proto.set_fused(layout.kernels.fused);
+  proto.set_chunked_loss(layout.chunked_loss);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;
 }

@@ -13,6 +13,7 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   Assign(block.recomputed, proto.mutable_recomputed());
   proto.set_reruns(block.reruns);
   proto.set_offloads(block.offloads);
+  proto.set_fp8_products(block.fp8_products);
   for (const auto& [rows, recomputes, logits_bytes] : block.chunked_losses) {
     v1::ChunkedLoss& entry = *proto.add_chunked_losses();
     entry.set_rows(rows);

@@ -12,6 +12,7 @@ NAMES = [
     "checkpointing",
     "startup",
     "step",
+    "speed",
     "variants",
     "sizes",
     "fitting",
@@ -29,12 +30,14 @@ def benchmark(name):
 
 
 parser = argparse.ArgumentParser(
-    prog="./dev bench", description=__doc__, epilog="`published FILE` predicts the runs in FILE."
+    prog="./dev bench",
+    description=__doc__,
+    epilog="`published FILE` and `layouts FILE` take the runs in FILE.",
 )
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}; all by default")
 match parser.parse_args().names:
-    case ["published", path] if path not in NAMES:
-        benchmark("published").run(path)
+    case ["published" | "layouts" as name, path] if path not in NAMES:
+        benchmark(name).run(path)
     case names if unknown := [name for name in names if name not in NAMES]:
         parser.error(f"no benchmark is named {unknown[0]!r}; there are {', '.join(NAMES)}")
     case names:

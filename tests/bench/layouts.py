@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections import defaultdict
+from pathlib import Path
 
 import meshplan
 from tests.bench import published, published_models
@@ -13,7 +14,8 @@ def jobs(rows):
     alike = defaultdict(list)
     for row in rows:
         cluster = published.cluster(row).SerializeToString()
-        alike[published.workload(row), cluster, row["attention"], row["precision"]].append(row)
+        kernels = row["attention"], repr(published.options(row))
+        alike[published.workload(row), cluster, kernels].append(row)
     return alike.values()
 
 
@@ -23,7 +25,7 @@ def compare(client, rows):
 
     def estimate(row, advise):
         where = published.cluster(row), published.layout(row)
-        return client.estimate(graph, *where, precision=published.precision(row), advise=advise)
+        return client.estimate(graph, *where, advise=advise, **published.options(row))
 
     estimates = ((estimate(row, advise=False), row) for row in rows)
     if not (fitting := [pair for pair in estimates if not pair[0].over_budget]):
@@ -36,14 +38,21 @@ def compare(client, rows):
     return ratio
 
 
-def run():
-    if not published.RUNS.exists():
-        print(f"layouts: skipped, since there is no {published.RUNS}")
+def is_comparable(row):
+    """Its model is dense, and it states what it recomputed."""
+    return row["model"]["arch"] in published_models.ARCHITECTURES and row["recompute"] is not None
+
+
+def run(path=published.RUNS):
+    if not Path(path).exists():
+        print(f"layouts: skipped, since there is no {path}")
         return
     print("layouts: predicted seconds of a step, with the same kernels")
     print(f"  {'':48} {'published':>9} {'planned':>9} {'ratio':>6}")
     with meshplan.Client() as client:
-        ratios = [compare(client, rows) for rows in jobs(json.loads(published.RUNS.read_text()))]
+        rows = filter(is_comparable, json.loads(Path(path).read_text()))
+        ratios = [compare(client, alike) for alike in jobs(rows)]
     ratios = [ratio for ratio in ratios if ratio is not None]
     low, median, high = min(ratios), statistics.median(ratios), max(ratios)
     print(f"{len(ratios)} jobs: from {low:.3f} to {high:.3f}, with a median of {median:.3f}")
+    print(f"throughput, as a geometric mean: {1 / statistics.geometric_mean(ratios):.3f} times")

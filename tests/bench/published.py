@@ -1,6 +1,7 @@
 """Predicted step times beside those that others measured on real GPUs.
 
-A row's `attention` and `precision` say which kernels it ran. Its `source` and `id` only label it.
+A row's `attention`, `precision`, `compile` and `fp8` say which kernels it ran. Its `source` and `id`
+only label it.
 """
 
 import functools
@@ -84,18 +85,31 @@ def layout(row):
     counts = ("dp", "fsdp", "tp", "cp", "pp", "micro_batch", "interleave", "sequence_parallel")
     if (sharding := row["parallel"].get("sharding")) not in (None, "FULL_SHARD"):
         raise ValueError(f"parallel.sharding is {sharding!r}, but only FULL_SHARD is known")
+    if row["recompute"] is None:
+        raise ValueError("recompute is not stated")
     is_early_megatron = row["attention"] == "unfused"  # It fused the rest, and had no ZeRO.
     return {name: row["parallel"].get(name) for name in counts} | {
-        "zero": 0 if is_early_megatron else 1,
+        "zero": row["parallel"].get("zero", 0 if is_early_megatron else 1),
         "recompute": row["recompute"],
-        "attention": row["attention"],
+        "attention": "pytorch" if uses_engine(row) else row["attention"],
         "fused": is_early_megatron,
+        "chunked_loss": uses_engine(row),
     }
 
 
-def precision(row):
+def uses_engine(row):
+    """Transformer Engine takes cuDNN's attention, and fuses norms, activations, loss and AdamW."""
+    return row["attention"] == "transformer_engine"
+
+
+def options(row):
     reduce_dtype = "bfloat16" if "PURE" in row["precision"] else "float32"
-    return layout_pb2.Precision(compute_dtype="bfloat16", reduce_dtype=reduce_dtype)
+    precision = {"reduce_dtype": reduce_dtype, "fp8_products": bool(row.get("fp8"))}
+    return {
+        "precision": layout_pb2.Precision(compute_dtype="bfloat16", **precision),
+        "compile": bool(row.get("compile")) or uses_engine(row),
+        "optimizer": "adamw-fused" if uses_engine(row) else "adamw",
+    }
 
 
 def predictions(rows):
@@ -104,8 +118,8 @@ def predictions(rows):
         stored = functools.cache(lambda shape: client.put_graph(published_models.capture(shape)))
         for row in rows:
             try:
-                graph, options = stored(workload(row)), {"precision": precision(row)}
-                plan = client.estimate(graph, cluster(row), layout(row), advise=False, **options)
+                where = stored(workload(row)), cluster(row), layout(row)
+                plan = client.estimate(*where, advise=False, **options(row))
                 result = {"step_seconds": plan.step_seconds, "peak_bytes": plan.peak_bytes}
             except KeyError as error:
                 result = {"error": f"the row has no {error}"}

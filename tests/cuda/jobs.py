@@ -81,6 +81,7 @@ JOBS = {
     "gemma3-1b-compiled": job("gemma3-1b", batch=4, size=8192, **MIXED, **FASTEST),
     "gpt2-compiled": job("gpt2", **MIXED, **FASTEST),
     "demo-compiled": job("llama-8b", "8x8", **FASTEST),
+    "llama-3b-fp8": job("llama-3b", batch=8, precision="fp8", **FASTEST),
     "llama-1b-muon": job("llama-1b", batch=1, size=512, optimizer="muon", **MIXED),
     # Steps that the host bounds, or whose kernels no job above has.
     "bert-base": job("bert-base"),

@@ -90,7 +90,7 @@ def resident(**fields):
         ({"memory_budget_bytes": -1}, ["memory_budget"]),
         ({"optimizer": "lion"}, ["optimizer", "lion", "adamw"]),
         ({"micro_batches": -2}, ["micro_batches is -2"]),
-        ({"precision": "fp8"}, ["precision", "fp8", "bf16-mixed"]),
+        ({"precision": "fp4"}, ["precision", "fp4", "bf16-mixed"]),
         ({"custom_precision": {"compute_dtype": "int8"}}, ["precision.compute_dtype", "int8"]),
         ({"target": "jax"}, ["target", "jax", "torchtitan"]),
         ({"layout": {"zero": 4}}, ["layout.zero is 4"]),

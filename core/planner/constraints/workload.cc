@@ -58,6 +58,9 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
   rewrites_.compiles = options.compile;
+  if (rewrites_.precision && options.cluster.device.fp8_flop_per_second == 0) {
+    rewrites_.precision->fp8_products = false;
+  }
   if (!options.residence) return;
   for (const auto& [name, parameter] : options.residence->parameters) {
     rewrites_.stored[name] = parameter.dtype;
@@ -68,7 +71,7 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
                                                          const PlanOptions& options, Runner& runner,
                                                          bool is_standard) {
   auto workload = absl::WrapUnique(new Workload(graph, options, runner));
-  workload->rewrites_.fuses_losses = !is_standard;
+  workload->rewrites_.fuses_losses = !is_standard || BaseLayout(options).chunked_loss;
   ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
   ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
   if (options.micro_batches == 0) return workload;
@@ -139,6 +142,10 @@ void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) cons
   // A rank's run of rows would have only half of each pair.
   if (whole_.rows.blocks == 1) plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);
+  if (options_->precision && options_->precision->fp8_products &&
+      !rewrites_.precision->fp8_products) {
+    plan.warnings.emplace_back("the device has no fp8 products, so all are in bfloat16");
+  }
   if (!micro_batching_.why.empty()) plan.warnings.push_back(micro_batching_.why);
   if (whole().rows.router && part.model.part && !options_->per_micro_batch) {
     plan.warnings.push_back(

@@ -59,10 +59,10 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
     cost.forward_seconds += timing_.Seconds(node.forward);
     cost.backward_seconds += timing_.Seconds(node.backward);
     for (const Kernel& kernel : node.forward.kernels) {
-      if (!kernel.is_costly()) continue;
+      if (!kernel.is_costly() || graph.nodes[local].body) continue;
       cost.keepable_seconds += timing_.Seconds(kernel);
       cost.keepable_bytes += kernel.kind == Kernel::kMatmul
-                                 ? kernel.outputs * kernel.dtype.bytes()
+                                 ? kernel.outputs * std::max<int64_t>(kernel.dtype.bytes(), 2)
                                  : trace.values[graph.outputs.front()].type.bytes();
     }
     for (StorageId storage : node.saved) {

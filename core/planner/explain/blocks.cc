@@ -72,13 +72,13 @@ std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& 
   std::vector<ChunkedLossSummary> losses;
   for (NodeId id : segment.nodes) {
     const Strategy& strategy = *layout.strategies[id];
-    if (!strategy.implementation) continue;
+    if (!strategy.implementation || strategy.implementation->in_fp8) continue;
     const auto leading = [&](int i) {  // The input's rows, and the weight's classes.
       const ValueId operand = model.graph.nodes[id].Operands()[i];
       const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
       return type.elements() / std::max<int64_t>(type.shape.back(), 1);
     };
-    const auto [rows, recomputes] = *strategy.implementation;
+    const auto [rows, recomputes, in_fp8] = *strategy.implementation;
     if (rows >= leading(0)) continue;
     losses.push_back({rows, recomputes, leading(0) * leading(1) * DType::kFloat32.bytes()});
   }
@@ -147,6 +147,9 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
     Block block{.parameters = Parameters(model, layout, segment, module),
                 .collectives = Collectives(segment, program),
                 .chunked_losses = ChunkedLosses(model, layout, segment)};
+    for (NodeId id : segment.nodes) {
+      block.fp8_products += layout.strategies[id]->implementation.value_or(Implementation()).in_fp8;
+    }
     DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);
     block.keep = pins.keep[i].value_or(block.keep);
     if (const auto& input = segment.input) {

@@ -29,7 +29,8 @@ KeepChoice Apply(KeepMode mode, const Model& model, const Partition::Segment& se
   for (int position = 0; position < keep_choice.rerun_end; ++position) {
     const NodeId id = segment.nodes[position];
     // Only PyTorch's own kernels can keep their results, and not chunk by chunk.
-    if (model.graph.nodes[id].is_custom() || !model.rules[id].implementations.empty()) continue;
+    const Node& node = model.graph.nodes[id];
+    if (node.is_custom() || node.op == kLinearCrossEntropyOp) continue;
     if (absl::c_any_of(model.trace.nodes[id].forward.kernels, is_kept)) {
       keep_choice.kept.push_back(position);
     }

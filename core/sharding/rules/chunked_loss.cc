@@ -71,7 +71,11 @@ class ChunkedLoss {
   struct Chunk {
     Value logits;               // As the linear layer gives them.
     std::optional<Value> tanh;  // Of a soft cap.
-    Value log_probabilities, of_target;
+    // The probabilities are `exp(scores)`, or with split classes `scores * factors`.
+    Value scores;
+    std::optional<Value> factors;
+    Value of_target;              // Its log-probability.
+    std::optional<Value> of_all;  // With label smoothing, the sum of those of the device's classes.
   };
 
   // Of the operands that are trained.
@@ -121,7 +125,10 @@ class ChunkedLoss {
     return e_.ForChunks(rows, std::max<int64_t>(wanted > 0 ? std::min(wanted, all) : all, 1), body);
   }
 
-  // Devices that share out the classes exchange one number for each row.
+  Value RowSums(Value value) {
+    return e_.Op("sum.dim_IntList", {value, Shape{1}, /*keepdim=*/true});
+  }
+
   Chunk Forward() {
     Chunk chunk{e_.Op("linear", {input_, weight_, *call_.node.Find("bias")})};
     Value scores = e_.Op("to.dtype", {chunk.logits, wide_});
@@ -130,18 +137,28 @@ class ChunkedLoss {
       chunk.tanh = e_.Op("tanh_", {scores});
       scores = e_.Op("mul.Scalar", {*chunk.tanh, call_.Real("cap")});
     }
-    if (foreign_) {
-      const Value totals = e_.Convert(e_.Op("logsumexp", {scores, Shape{1}, /*keepdim=*/true}),
-                                      parts_.Placed(AxisPlacement::kShard, 1),
-                                      parts_.Placed(AxisPlacement::kReplicate), parts_.mesh,
-                                      /*has_gradient=*/false);
-      chunk.log_probabilities =
-          e_.Op("sub_.Tensor", {scores, e_.Op("logsumexp", {totals, Shape{1}, /*keepdim=*/true})});
-    } else {
-      chunk.log_probabilities = e_.Op("log_softmax.int", {scores, 1});
-    }
-    chunk.of_target = e_.Op("gather", {chunk.log_probabilities, 1, classes_});
+    const Value largest = foreign_ ? e_.Op("amax", {scores, Shape{1}, /*keepdim=*/true}) : Value();
+    chunk.scores =
+        foreign_ ? e_.Op("sub_.Tensor", {scores, largest}) : e_.Op("log_softmax.int", {scores, 1});
+    chunk.of_target = e_.Op("gather", {chunk.scores, 1, classes_});
+    if (smoothing_ > 0) chunk.of_all = RowSums(chunk.scores);
+    if (foreign_) NormalizeOverDevices(chunk, largest);
     return chunk;
+  }
+
+  // The devices exchange one number for each row. So far its scores are less their `largest`.
+  void NormalizeOverDevices(Chunk& chunk, Value largest) {
+    chunk.scores = e_.Op("exp_", {chunk.scores});
+    const Value own = e_.Op("add.Tensor", {e_.Op("log", {RowSums(chunk.scores)}), largest});
+    const Value totals = e_.Convert(own, parts_.Placed(AxisPlacement::kShard, 1),
+                                    parts_.Placed(AxisPlacement::kReplicate), parts_.mesh,
+                                    /*has_gradient=*/false);
+    const Value shift =
+        e_.Op("sub.Tensor", {largest, e_.Op("logsumexp", {totals, Shape{1}, /*keepdim=*/true})});
+    chunk.factors = e_.Op("exp", {shift});
+    chunk.of_target = e_.Op("add.Tensor", {chunk.of_target, shift});
+    if (!chunk.of_all) return;
+    chunk.of_all = e_.Op("add.Tensor", {*chunk.of_all, shift, {"alpha", own_classes_}});
   }
 
   // The device's term of each row's loss. `finish` goes on with each chunk, and reads `rows`.
@@ -152,10 +169,9 @@ class ChunkedLoss {
       const Chunk chunk = Forward();
       Value term = chunk.of_target;
       if (foreign_) term = e_.Op("masked_fill.Scalar", {term, *foreign_, 0});
-      if (smoothing_ > 0) {
-        const Value all = e_.Op("sum.dim_IntList", {chunk.log_probabilities, Shape{1}, true});
+      if (chunk.of_all) {
         term = e_.Op("add.Tensor", {e_.Op("mul.Scalar", {term, 1 - smoothing_}),
-                                    all,
+                                    *chunk.of_all,
                                     {"alpha", smoothing_ / all_classes_}});
       }
       const Value written = e_.Op("copy_", {terms, term});
@@ -177,8 +193,9 @@ class ChunkedLoss {
       return e_.Op("scatter_.src", {e_.Op("softmax.int", {chunk.logits, 1}), 1, classes_,
                                     e_.Op("to.dtype", {at_target, narrow_})});
     }
-    Value errors =
-        e_.Op("scatter_.src", {e_.Op("exp_", {chunk.log_probabilities}), 1, classes_, at_target});
+    Value errors = chunk.factors ? e_.Op("mul_.Tensor", {chunk.scores, *chunk.factors})
+                                 : e_.Op("exp_", {chunk.scores});
+    errors = e_.Op("scatter_.src", {errors, 1, classes_, at_target});
     if (smoothing_ > 0) errors = e_.Op("sub_.Scalar", {errors, smoothing_ / all_classes_});
     if (chunk.tanh) {
       errors = e_.Op("addcmul_", {errors, errors, e_.Op("square_", {*chunk.tanh}), {"value", -1}});
@@ -246,9 +263,10 @@ std::optional<Rule> ChunkedLossRule(const Call& call) {
   rule->Lower(rule->operands[1].front(), [](const Call& local, const Parts& parts, Emitter& e) {
     return ChunkedLoss(local, parts, e).Emit();
   });
+  rule->implementations.clear();
   for (const int64_t rows : kTuning.chunk_rows) {
-    rule->implementations.push_back({rows});
-    if (!sums) rule->implementations.push_back({rows, /*recomputes=*/true});
+    rule->implementations.emplace_back(Implementation{rows});
+    if (!sums) rule->implementations.emplace_back(Implementation{rows, /*recomputes=*/true});
   }
   return rule;
 }

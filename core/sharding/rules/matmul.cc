@@ -13,7 +13,12 @@ namespace meshplan {
 namespace {
 
 std::optional<Rule> Linear(const Call& call) {
-  return WithAddend(Einsum(call, "... k, n k, n -> ... n"), 2);
+  std::optional<Rule> rule = WithAddend(Einsum(call, "... k, n k, n -> ... n"), 2);
+  if (rule && call.node.may_use_fp8 && call.dtype == DType::kBFloat16 && call.rank() > 1) {
+    rule->lower = LinearInFp8;
+    rule->implementations.emplace_back(Implementation{.in_fp8 = true});
+  }
+  return rule;
 }
 
 std::optional<Rule> Bilinear(const Call& call) {

@@ -343,6 +343,7 @@ CostRule CostRuleFor(const KernelCall& call) {
   constexpr bool kBackward = true;
   static const auto& rules = *new absl::flat_hash_map<std::string_view, CostRule>{
       {"aten::mm", {Matmul<0>, kProduct}},
+      {"aten::_scaled_mm", {Matmul<0>, kProduct}},
       {"aten::bmm", {Matmul<0>, kProduct}},
       {"aten::mv", {Matmul<0>, kProduct}},
       {"aten::dot", {Matmul<0>, kProduct}},

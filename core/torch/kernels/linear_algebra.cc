@@ -33,6 +33,16 @@ Returned GroupedMatmul(const KernelCall& call) {
       a.new_empty(shape, call["out_dtype"].toOptional<at::ScalarType>().value_or(a.scalar_type()))};
 }
 
+// It takes what cuBLAS takes.
+Returned ScaledMatmul(const KernelCall& call) {
+  const at::Tensor a = call.Tensor("self"), b = call.Tensor("mat2");
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(1) == b.size(0), "the operands ", a.sizes(),
+              " and ", b.sizes(), " do not match");
+  TORCH_CHECK(b.size(0) % 16 == 0 && b.size(1) % 16 == 0, "mat2 must have multiples of 16");
+  return {a.new_empty({a.size(0), b.size(1)},
+                      call["out_dtype"].toOptional<at::ScalarType>().value_or(a.scalar_type()))};
+}
+
 // The broadcast batch dimensions of two stacks of matrices, followed by `rows` and `columns`.
 at::DimVector Stacked(const at::Tensor& a, const at::Tensor& b, int64_t rows, int64_t columns) {
   TORCH_CHECK(a.dim() >= 2 && b.dim() >= 2, "the operands must have at least 2 dimensions");
@@ -90,6 +100,7 @@ std::vector<MetaKernel> LinearAlgebraKernels() {
       {"aten::dot", [](const KernelCall& call) { return Dot(call, "tensor"); }},
       {"aten::vdot", [](const KernelCall& call) { return Dot(call, "other"); }},
       {"aten::_grouped_mm", GroupedMatmul},
+      {"aten::_scaled_mm", ScaledMatmul},
       {"aten::linalg_solve_triangular", SolveTriangular},
       {"aten::linalg_matrix_exp", ContiguousSelf},
       {"aten::_cdist_forward", Distances},

@@ -83,6 +83,13 @@ int64_t QueryRun(const KernelCall& call, const at::Tensor& /*first_result*/) {
   return CheckedSum(mask, 2 * queries, CheckedProduct(elements, key.element_size() + sums));
 }
 
+// The CPU widens and scales the operands, multiplies them in float32, and narrows a copy.
+int64_t WideProduct(const KernelCall& call, const at::Tensor& result) {
+  const int64_t widened = CheckedSum(2 * call.Tensor("self").numel(), call.Tensor("mat2").numel());
+  return CheckedSum(CheckedProduct(CheckedSum(widened, result.numel()), kFloatBytes),
+                    DenseBytes(result));
+}
+
 // Beyond what one kernel does, it sorts the indices, and first sums runs of up to ten equal ones.
 int64_t EmbeddingSums(const KernelCall& call, const at::Tensor& table) {
   constexpr int64_t kMostInOneKernel = 3072, kRunLength = 10;
@@ -176,6 +183,7 @@ int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> result
       {"meshplan::masked_attention_backward", BlockLists},
   };
   static const auto& on_cpu = *new Rules{
+      {"aten::_scaled_mm", WideProduct},
       {"aten::convolution", ConvolutionCopies},
       {"aten::convolution_backward", ConvolutionBackwardCopies},
       {"aten::native_batch_norm_backward", SecondGradient},

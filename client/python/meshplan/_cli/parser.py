@@ -250,7 +250,7 @@ _OPTIMIZERS = "adamw (default), adamw-fused, adamw-8bit, adafactor, muon, sgd or
 def _add_training(add: _Options) -> None:
     add.value("--memory-budget", "such as 72GiB (default: what fits the device)", metavar="SIZE")
     add.value("--optimizer", _OPTIMIZERS, default="adamw")
-    add.value("--precision", "bf16-mixed (default: the model's own dtypes)")
+    add.value("--precision", "bf16-mixed or fp8 (default: the model's own dtypes)")
     add.switch("--per-micro-batch", "let batch statistics be taken over each micro-batch")
     add.switch("--compile", "fuse cheap operators with torch.compile")
     add.value("--time-limit", "or 2min; then the best plan so far", values.seconds)

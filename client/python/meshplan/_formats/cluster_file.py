@@ -25,6 +25,7 @@ _QUANTITIES: Mapping[str, tuple[str, Callable[[str], float]]] = {
     "memory_bandwidth": ("memory_bytes_per_second", units.bytes_per_second),
     "half_flops": ("half_flop_per_second", units.flop_per_second),
     "float_flops": ("float_flop_per_second", units.flop_per_second),
+    "fp8_flops": ("fp8_flop_per_second", units.flop_per_second),
     "tf32_flops": ("tf32_flop_per_second", units.flop_per_second),
     "host_call": ("host_call_seconds", units.seconds),
     "bandwidth": ("bytes_per_second", units.bytes_per_second),

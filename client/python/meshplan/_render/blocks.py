@@ -90,6 +90,8 @@ def _activations(block: plan_pb2.Block) -> list[str]:
         lines.append(f"recomputes {_names(block.recomputed)}")
     if block.reruns > 1:
         lines.append(f"runs again up to {block.reruns} times")
+    if block.fp8_products:
+        lines.append(f"are multiplied in fp8 by {counted(block.fp8_products, 'linear layer')}")
     for loss in block.chunked_losses:
         lines.append(
             f"the loss runs {'twice ' * loss.recomputes}in chunks of {loss.rows:,} rows, and never "

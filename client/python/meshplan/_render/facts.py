@@ -35,6 +35,7 @@ def title(plan: plan_pb2.Plan) -> str:
     )
     if plan.HasField("precision"):
         text += f", computing in {plan.precision.compute_dtype}"
+        text += " and fp8" * plan.precision.fp8_products
     return text
 
 

@@ -16,6 +16,7 @@ from meshplan.v1 import graph_pb2, plan_pb2
 
 Options = dict[str, Any]
 
+_COMPILED = "The figures are for compiled layers, which these options do not turn on."
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -29,7 +30,7 @@ def stack_settings(plan: plan_pb2.Plan) -> dict[str, Any]:
         "version": stack.version,
         "options": options,
         "text": stack.text(options),
-        "notes": stack.notes(job),
+        "notes": [*stack.notes(job), *[_COMPILED] * plan.compile],
     }
 
 

@@ -103,7 +103,7 @@ class Client:
             memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
                 the device.
             optimizer: "adamw", "adamw-fused", "adamw-8bit", "adafactor", "muon", "sgd" or "none".
-            precision: "bf16-mixed", or a message. Left out, the model keeps its own dtypes.
+            precision: "bf16-mixed", "fp8" or a message. Left out, the model keeps its own dtypes.
             micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
                 Where the batch's rows interact, as in a batch norm, the plan has one part.
             per_micro_batch: Accept that such a model takes its statistics over each micro-batch,

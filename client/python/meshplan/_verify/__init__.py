@@ -48,6 +48,8 @@ def check_numbers(
     if plan.proto.HasField("precision"):
         rounding = torch.finfo(named(torch.dtype, plan.proto.precision.compute_dtype)).eps
         loss_limit = max(loss_limit, 2 * rounding * max(map(abs, expected.losses)))
+        if any(block.fp8_products for block in plan.proto.blocks):
+            rounding = torch.finfo(torch.float8_e4m3fn).eps / 4  # A product averages many errors.
         limit, floor = max(limit, 12 * rounding), max(floor, rounding)
     differences = (
         own - plain for run in found for own, plain in zip(run.losses, expected.losses, strict=True)

@@ -30,6 +30,7 @@ _KEPT_KERNELS = {
     _aten.baddbmm,
     _aten.convolution,
     _aten._grouped_mm,
+    _aten._scaled_mm,
     _aten.mkldnn_rnn_layer,
     _aten._scaled_dot_product_flash_attention_for_cpu,
     _aten._scaled_dot_product_flash_attention,

@@ -1,0 +1,111 @@
+"""Linear layers in float8, which the CPU emulates."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import meshplan
+from meshplan.v1 import cluster_pb2
+from tests.marks import mostly_full
+from tests.sizes import ragged
+from tests.training import harness
+from tests.training.models import tensor_parallel, tiny
+from tests.training.test_compiled_blocks import default_stance, uncompiled  # noqa: F401
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+decoder = functools.partial(tiny, "qwen2", 4, 32, **SIZES)
+
+
+def cluster(devices):
+    """CPUs that are said to be so slow in 16 bits that every product gains."""
+    device = {"half_flop_per_second": 1e8, "fp8_flop_per_second": 1e11}
+    return cluster_pb2.Cluster(preset="cpu", device=device, nodes=1, devices_per_node=devices)
+
+
+def products(plan):
+    return sum(block.count * block.fp8_products for block in plan.proto.blocks)
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = nn.Linear(64, 128), nn.Linear(128, 16)
+
+    def forward(self, x):
+        return self.head(self.hidden(x * self.head.bias[0])).float().square().mean()
+
+
+def layers(rows=96):
+    torch.manual_seed(0)
+    return Layers(), (), {"x": torch.randn(rows, 64)}
+
+
+def rounded(x, dtype):
+    scale = x.float().abs().max() / torch.finfo(dtype).max
+    return (x.float() / scale).to(dtype).float() * scale
+
+
+def test_each_product_is_that_of_its_rounded_operands(client):
+    model, _, batch = uncompiled(layers)
+    plan = client.plan(meshplan.capture(*layers()), cluster(1), precision="fp8", micro_batches=1)
+    assert products(plan) == 1  # The output layer stays in bfloat16.
+    meshplan.apply(model, plan).step(**batch)
+
+    plain = layers()[0]
+    x = rounded((batch["x"] * plain.head.bias[0]).detach().bfloat16(), torch.float8_e4m3fn)
+    weight = rounded(plain.hidden.weight.detach().bfloat16(), torch.float8_e4m3fn)
+    hidden = (x @ weight.T + plain.hidden.bias.detach().bfloat16()).bfloat16().requires_grad_()
+    plain.head.bfloat16()(hidden).float().square().mean().backward()
+    expected = rounded(hidden.grad, torch.float8_e5m2).T @ x
+    assert (model.hidden.weight.grad - expected).norm() < 5e-3 * expected.norm()
+
+
+PINS = {"sharded": {"*": {"storage": "sharded"}}, "split": tensor_parallel("llama")}
+PINS["kept"] = {"*": {"keep": "matmul"}}
+
+
+@pytest.mark.parametrize("pins", mostly_full(PINS, "split", "kept"))
+def test_a_decoder_trains_within_the_rounding(client, pins):
+    graph = meshplan.capture(*decoder())
+    plan = client.plan(graph, cluster(4), mesh=(2, 2), precision="fp8", pins=PINS[pins])
+    assert products(plan) == 2 * 7
+    harness.check_numbers(functools.partial(uncompiled, decoder), plan, limit=0.2)
+
+
+@pytest.mark.full
+def test_the_compiled_casts_train_and_keep_the_promise(client):
+    plan = client.plan(meshplan.capture(*decoder()), cluster(1), precision="fp8", compile=True)
+    harness.check_numbers(decoder, plan, limit=0.2)
+    harness.check_peaks(decoder, plan)
+
+
+def train_on_few_rows(plan):
+    model, plain = uncompiled(layers)[0], layers()[0]
+    planned = meshplan.apply(model, plan)
+    for rows in (96, 37, 1):
+        planned.step(**layers(rows)[2])
+        plain(**layers(rows)[2]).backward()
+    expected = plain.hidden.weight.grad
+    return (ragged.whole(model.hidden.weight.grad) - expected).norm() / expected.norm()
+
+
+def test_any_number_of_rows_trains(client):
+    graph = meshplan.capture(*layers(), pad={"x": 0})
+    pins = {"*.weight": {"placement": "RR"}}
+    plan = client.plan(graph, cluster(2), mesh=(2,), precision="fp8", pins=pins, micro_batches=1)
+    assert products(plan) == 1 and max(ragged.on_gloo(2, train_on_few_rows, plan)) < 0.1
+
+
+def test_the_search_takes_it_only_where_it_gains(client):
+    def plan(width, preset):
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Linear(width, width) for _ in range(3)))
+            model.forward = lambda x, forward=model.forward: forward(x).float().square().mean()
+            graph = meshplan.capture(model, (torch.empty(2 * width, width),))
+        return client.plan(graph, f"{preset}:1x1", precision="fp8")
+
+    assert [products(plan(width, "h100-80gb")) for width in (128, 8192)] == [0, 2]
+    older = plan(8192, "a100-80gb")
+    assert not products(older) and "the device has no fp8 products" in older.warnings[0]
