@@ -34,10 +34,12 @@ meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc 
 meshplan_library(core/sharding/rules USES core/sharding
                  SOURCES attention.cc chunked_loss.cc fp8.cc indexing.cc losses.cc matmul.cc
                          norms.cc pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
-meshplan_library(core/model USES core/runner core/sharding/rules
-                 SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc fused_loss.cc
-                         layers.cc model.cc normalize.cc partition.cc precision.cc rows.cc
-                         sized_trace.cc unfused.cc writes.cc)
+meshplan_library(core/model/fusion USES core/runner core/sharding/rules
+                 SOURCES dataflow.cc loss.cc norm.cc)
+meshplan_library(core/model USES core/model/fusion
+                 SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
+                         normalize.cc partition.cc precision.cc rows.cc sized_trace.cc unfused.cc
+                         writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)
@@ -50,7 +52,8 @@ meshplan_library(core/planner/constraints USES core/planner/cost
 meshplan_library(core/planner/space USES core/planner/constraints core/recompute
                  SOURCES arrangements.cc keep_modes.cc layout_tape.cc parameter_options.cc
                          segment_costs.cc segment_space.cc space.cc)
-meshplan_library(core/planner/explain USES core/planner/space SOURCES blocks.cc node_plans.cc)
+meshplan_library(core/planner/explain USES core/planner/space
+                 SOURCES blocks.cc gains.cc node_plans.cc)
 meshplan_library(core/planner/joint USES core/planner/explain
                  SOURCES arrangement_planner.cc budget_trials.cc evaluator.cc region_search.cc)
 meshplan_library(core/planner/search USES core/planner/joint

@@ -142,8 +142,10 @@ struct Node {
   std::shared_ptr<const Graph> backward;
   std::shared_ptr<const Graph> body;  // A request's graph has none.
   bool keeps_dtype = false;           // A precision does not narrow it.
-  bool may_use_fp8 = false;           // It is a product for which the search may choose that.
-  bool balances_router = false;       // It is part of a router's balancing loss.
+  // A hidden linear layer could multiply in float8. The search may choose that if it is asked for.
+  enum class Fp8 : uint8_t { kImpossible, kPossible, kAsked } fp8 = Fp8::kImpossible;
+  bool compiles = false;         // Its implementations have compiled blocks.
+  bool balances_router = false;  // It is part of a router's balancing loss.
   // By output. Left out, an output has the sizes of an operand that is as large.
   std::vector<Sizes> shapes;
 

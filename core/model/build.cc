@@ -155,11 +155,12 @@ void MarkHiddenMatrices(Graph& graph) {
   if (last != nullptr) last->is_hidden_matrix = false;
 }
 
-void MarkFp8Products(Graph& graph) {
+void MarkFp8Products(bool is_asked, Graph& graph) {
   for (Node& node : graph.nodes) {
     if (node.op != "aten.linear" || node.rule || node.keeps_dtype) continue;
     const ValueId weight = node.Operands()[1];
-    node.may_use_fp8 = weight < graph.inputs.size() && graph.inputs[weight].is_hidden_matrix;
+    if (weight >= graph.inputs.size() || !graph.inputs[weight].is_hidden_matrix) continue;
+    node.fp8 = is_asked ? Node::Fp8::kAsked : Node::Fp8::kPossible;
   }
 }
 
@@ -182,9 +183,9 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
     ChooseStoredDTypes(precision->master, rewrites.stored, graph);
   }
   if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
-  ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace, rewrites.fuses_losses));
+  ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace, rewrites.fusions));
   MarkHiddenMatrices(graph);
-  if (rewrites.precision && rewrites.precision->fp8_products) MarkFp8Products(graph);
+  MarkFp8Products(rewrites.precision && rewrites.precision->fp8_products, graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
   if (rewrites.compiles) {
     ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "core/model/model.h"
+#include "core/model/normalize.h"
 #include "core/model/precision.h"
 #include "core/runner/runner.h"
 
@@ -18,7 +19,7 @@ namespace meshplan {
 struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
-  bool fuses_losses = true;
+  Fusions fusions;
   bool compiles = false;
   // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
   // unless it needs a wider one. Those that are left out follow from the graph.

@@ -271,16 +271,27 @@ class CompiledBlock {
 
 }  // namespace
 
-Graph WithCompiledBlocks(const Model& model) {
-  Graph graph = model.graph;
+std::map<NodeId, Node> CompiledBlocks(const Model& model) {
+  std::map<NodeId, Node> blocks;
   for (const Partition::Segment& segment : model.partition.segments) {
     for (const NodeIds& nodes : FindBlocks(model, segment.nodes)) {
       const CompiledBlock block(model, nodes);
-      if (!block.Gains()) continue;
-      for (NodeId id : nodes) graph.nodes[id] = {};  // Nothing needs an empty node.
-      graph.nodes[nodes.back()] = block.AsNode();
+      if (block.Gains()) blocks[nodes.back()] = block.AsNode();
     }
   }
+  return blocks;
+}
+
+Graph WithCompiledBlocks(const Model& model) {
+  Graph graph = model.graph;
+  for (auto& [last, block] : CompiledBlocks(model)) {
+    // The other nodes then give values that nothing reads.
+    for (ValueId output : block.outputs) {
+      graph.nodes[*model.producers[output]].outputs.clear();
+    }
+    graph.nodes[last] = std::move(block);
+  }
+  for (Node& node : graph.nodes) node.compiles = node.op == kLinearCrossEntropyOp;
   std::vector<bool> writes;
   for (const NodeTrace& node : model.trace.nodes) writes.push_back(!node.written.empty());
   return Pruned(std::move(graph), std::move(writes));

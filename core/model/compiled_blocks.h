@@ -8,12 +8,17 @@
 #ifndef MESHPLAN_CORE_MODEL_COMPILED_BLOCKS_H_
 #define MESHPLAN_CORE_MODEL_COMPILED_BLOCKS_H_
 
+#include <map>
+
 #include "core/model/model.h"
 
 namespace meshplan {
 
 // The model's graph, with a node of `kCompiledOp` for each block. None spans two segments.
 Graph WithCompiledBlocks(const Model& model);
+
+// Those nodes alone, by the id of the last node in each. Their values are the model's.
+std::map<NodeId, Node> CompiledBlocks(const Model& model);
 
 }  // namespace meshplan
 

@@ -11,7 +11,8 @@
 #include "absl/strings/str_replace.h"
 #include "core/base/status.h"
 #include "core/graph/key.h"
-#include "core/model/fused_loss.h"
+#include "core/model/fusion/loss.h"
+#include "core/model/fusion/norm.h"
 #include "core/model/partition.h"
 #include "core/model/writes.h"
 #include "core/sharding/rules/rules.h"
@@ -166,7 +167,7 @@ Graph Pruned(Graph graph, std::vector<bool> required) {
   return pruned;
 }
 
-absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, bool fuses_losses) {
+absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& fusions) {
   RETURN_IF_ERROR(CheckLoss(graph, trace));
   graph.outputs.resize(1 + graph.output_names.size());
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
@@ -184,9 +185,11 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, bool fuses_loss
   std::iota(same_as.begin(), same_as.end(), 0);
   absl::flat_hash_map<std::string, std::vector<ValueId>> side_values;
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
-  const LossFuser fuser(nodes, graph.outputs, searched, trace);
+  const Dataflow flow(nodes, graph.outputs, searched, trace);
   const auto append = [&](const Node& node) {
-    if (!fuses_losses || !fuser.Append(node, graph)) graph.nodes.push_back(node);
+    const bool is_fused = (fusions.losses && AppendFusedLoss(node, flow, graph)) ||
+                          (fusions.norms && AppendFusedNorm(node, flow, graph));
+    if (!is_fused) graph.nodes.push_back(node);
   };
   std::vector<bool> required;    // By new node: it must run whatever reads it.
   std::optional<size_t> leader;  // Among the new nodes, the last with a costly kernel.

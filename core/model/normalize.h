@@ -11,19 +11,23 @@
 
 namespace meshplan {
 
+struct Fusions {
+  bool losses = true, norms = false;
+};
+
 // Rewrites a graph into one with the same loss and gradients that the search and lowering can take:
 //
 // - Arguments are bound to their names, the other outputs than the loss are named copies, and
 //   only parameters get gradients.
 // - A mean over valid labels is a sum over their count, which is a side value.
-// - With `fuses_losses`, a loss over many classes is one node with its linear layer.
+// - The patterns of `fusions` are single nodes.
 // - No op reads a tensor only for its dtype or shape, where another overload can state these.
 // - Equal side values are one, and nodes that nothing needs are gone, along with their values.
 // - Products of one value with several weights are adjacent, so that a region can end after them.
 //
 // The graph has been through `RemoveWrites`. The error names the node or output that stands in the
 // way.
-absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, bool fuses_losses);
+absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& fusions);
 
 // Keeps the required nodes, those with an effect, and what they and the outputs need. It
 // numbers the values anew.

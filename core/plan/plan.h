@@ -139,6 +139,14 @@ struct Advice {
   int64_t peak_bytes = 0;
 };
 
+struct Gain {
+  enum Kind { kChunkedLoss, kCompile, kFp8 };
+
+  Kind kind = kChunkedLoss;
+  bool is_taken = false;
+  double seconds = 0;
+};
+
 // The best plan so far, if there is one.
 struct SearchProgress {
   std::optional<double> step_seconds, gap;
@@ -168,6 +176,7 @@ struct Plan : Prediction {
   std::vector<std::string> warnings;
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;
+  std::vector<Gain> gains;
   std::string sequence;
   std::string schedule;
   Axes data_axes;

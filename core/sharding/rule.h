@@ -22,6 +22,7 @@ namespace meshplan {
 struct Implementation {
   int64_t chunk_rows = 0;   // A loss takes so many rows at a time.
   bool recomputes = false;  // Backward computes each chunk again.
+  bool compiles = false;    // What a chunk does with its logits is compiled.
   bool in_fp8 = false;      // Of a product.
 
   bool operator==(const Implementation&) const = default;

@@ -161,6 +161,12 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_target(request.target());
   proto.set_per_micro_batch(options.per_micro_batch);
   proto.set_compile(options.compile);
+  for (const auto& [kind, is_taken, seconds] : plan.gains) {
+    v1::Gain& gain = *proto.add_gains();
+    gain.set_name(std::array{"chunked_loss", "compile", "fp8"}[kind]);
+    gain.set_taken(is_taken);
+    gain.set_seconds(seconds);
+  }
   for (const auto& [name, input, placement] : plan.program.parameters) {
     const bool is_muons = options.optimizer == Optimizer::kMuon && input.is_hidden_matrix;
     if (is_muons && input.requires_grad) proto.add_muon_parameters(name);

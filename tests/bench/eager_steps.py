@@ -82,7 +82,7 @@ def predict(client: meshplan.Client, graph: meshplan.Graph, row: Row) -> meshpla
         preset=PRESETS[row["gpu"]], device={"memory_bytes": 1 << 40}, nodes=1, devices_per_node=1
     )
     optimizer = "sgd" if row["optimizer"] else "none"
-    return client.plan(graph, cluster, optimizer=optimizer, micro_batches=1)
+    return client.estimate(graph, cluster, {}, advise=False, optimizer=optimizer)
 
 
 def is_held_out(row: Row) -> bool:

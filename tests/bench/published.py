@@ -1,7 +1,7 @@
 """Predicted step times beside those that others measured on real GPUs.
 
-A row's `attention`, `precision`, `compile` and `fp8` say which kernels it ran. Its `source` and `id`
-only label it.
+A row's `attention`, `precision`, `compile` and `fp8` say which kernels it ran. Its `source` and
+`id` only label it.
 """
 
 import functools

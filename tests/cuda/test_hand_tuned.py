@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from tests.cuda import steps
-from tests.cuda.jobs import JOBS
+from tests.cuda.jobs import FASTEST, JOBS, MIXED
 from tests.cuda.processes import in_new_process
 
 JOB = JOBS["llama-1b-compiled"]
@@ -52,3 +52,11 @@ def test_a_compiled_plan_launches_no_more(client, null_gpu, tmp_path):
     launches, peak_bytes = in_new_process(by_hand, plan.proto.micro_batches)
     print(f"planned {found['launches']}, {found['peak_bytes']}; by hand {launches}, {peak_bytes}")
     assert found["launches"] <= launches
+
+
+def test_it_is_predicted_no_slower(client):
+    graph, layout = JOB.capture(), {"micro_batch": 8, "chunked_loss": True}
+    plan = client.plan(graph, **JOB.request)
+    loop = client.estimate(graph, JOB.request["cluster"], layout, advise=False, **FASTEST, **MIXED)
+    print(plan.step_seconds, loop.step_seconds)
+    assert plan.peak_bytes <= 44.6 * 2**30 and plan.step_seconds <= loop.step_seconds

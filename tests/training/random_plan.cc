@@ -33,7 +33,8 @@ v1::Plan RandomPlan(const v1::PlanRequest& request, int seed) {
   const Graph graph = *FromProto(request.graph(), GraphLimits::None());
   const PlanOptions options = *FromProto(request);
   const auto runner = MakeFakeRunner(options.cluster.device.type);
-  const Model model = *BuildModel(graph, *runner, {.compiles = options.compile});
+  const Model model = *BuildModel(
+      graph, *runner, {.fusions = {.norms = seed % 2 == 1}, .compiles = options.compile});
   const Space space = *MakeSpace(model, *ResolvePins(options, model), options.optimizer,
                                  Timing(options.cluster, options.mesh), *runner);
   Plan plan{.program = Lower(model, LayoutOf(space, RandomSolution(space.problem, seed), model))};

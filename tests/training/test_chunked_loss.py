@@ -14,6 +14,7 @@ from tests.marks import mostly_full
 from tests.sizes import ragged
 from tests.training import harness
 from tests.training.models import tiny
+from tests.training.test_compiled_blocks import default_stance, uncompiled  # noqa: F401
 
 ROWS, LENGTH, WIDTH, CLASSES = 4, 80, 16, 4096
 LOGITS_BYTES = 4 * ROWS * LENGTH * CLASSES
@@ -123,6 +124,23 @@ def test_the_classes_split_over_devices(client, loss):
     harness.check(made, plan)
 
 
+@pytest.mark.parametrize("loss", mostly_full(LOSSES, "capped", "preference"))
+@pytest.mark.parametrize("mesh", [pytest.param((1,), marks=pytest.mark.full), (2,)], ids=str)
+def test_the_form_for_the_compiler_is_the_same_function(client, loss, mesh):
+    made, name = functools.partial(build, loss), "embed" if loss == "tied" else "head"
+    pins = {f"{name}.weight": {"placement": "S0R"}} if mesh != (1,) else None
+    plan = harness.make_plan(client, made, mesh, "min", compile=True, pins=pins)
+    assert any(node.op == "meshplan.compiled" for loop in loops(plan) for node in loop.body.nodes)
+    harness.check_numbers(functools.partial(uncompiled, made), plan)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("loss", ["plain", "capped", "smoothed", "by_token"])
+def test_compiled_chunks_keep_the_promise(client, loss):
+    made = functools.partial(build, loss)
+    harness.check(made, harness.make_plan(client, made, (1,), "min", compile=True))
+
+
 def test_a_pin_that_splits_the_features_still_trains(client):
     made = functools.partial(build, "plain")
     plan = harness.make_plan(client, made, (2,), pins={"head.weight": {"placement": "RS0"}})
@@ -173,12 +191,18 @@ def test_an_evaluation_computes_no_gradient(client):
     assert not {"aten::mm", "aten::addmm_"} & {event.name for event in profile.events()}
 
 
-def test_a_label_beyond_the_classes_is_an_error(client):
+def step_with_label(plan, label):
     model, _, inputs = build("plain")
-    planned = meshplan.apply(model, harness.make_plan(client, lambda: build("plain"), (1,)))
-    inputs["labels"][0, 0] = CLASSES
-    with pytest.raises((IndexError, RuntimeError), match=f"{CLASSES} is out of bounds"):
-        planned.step(**inputs)
+    inputs["labels"][0, 0] = label
+    with pytest.raises((IndexError, RuntimeError), match=f"{label} is out of bounds"):
+        meshplan.apply(model, plan).step(**inputs)
+
+
+@pytest.mark.parametrize(("ranks", "label"), [(1, CLASSES), (2, -1)])
+def test_a_label_beyond_the_classes_is_an_error(client, ranks, label):
+    pins = {"head.weight": {"placement": "S0R"}} if ranks > 1 else None
+    plan = harness.make_plan(client, lambda: build("plain"), (ranks,), pins=pins)
+    ragged.on_gloo(ranks, step_with_label, plan, label)
 
 
 class Family:
@@ -204,7 +228,7 @@ def test_the_plan_says_what_the_chunks_spare(client):
     plan = harness.make_plan(client, functools.partial(build, "plain"), (1,), "min")
     chunks = plan_pb2.ChunkedLoss(rows=128, logits_bytes=LOGITS_BYTES)
     assert list(plan.proto.blocks[-1].chunked_losses) == [chunks]
-    assert "in chunks of 128 rows, and never holds its 5.00 MiB" in " ".join(str(plan).split())
+    assert "chunks of up to 128 rows, and never holds its 5.00 MiB" in " ".join(str(plan).split())
 
 
 def test_an_estimate_holds_the_logits_as_other_stacks_do(client):

@@ -109,3 +109,21 @@ def test_the_search_takes_it_only_where_it_gains(client):
     assert [products(plan(width, "h100-80gb")) for width in (128, 8192)] == [0, 2]
     older = plan(8192, "a100-80gb")
     assert not products(older) and "the device has no fp8 products" in older.warnings[0]
+
+
+def test_a_plan_says_what_compiling_and_fp8_would_gain(client):
+    with torch.device("meta"):
+        sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32}
+        graph = meshplan.capture(*tiny("llama", 4, 4096, vocab_size=65536, **sizes))
+
+    def plan(precision="bf16-mixed", **options):
+        made = client.plan(graph, "h100-80gb:1x1", precision=precision, micro_batches=1, **options)
+        return made, {(x.name, x.taken): x.seconds for x in made.proto.gains}
+
+    plain, gains = plan()
+    assert {("compile", False), ("fp8", False)} <= set(gains)
+    assert "Would gain" in str(plain)
+    for name, (faster, its_gains) in {"compile": plan(compile=True), "fp8": plan("fp8")}.items():
+        saved = plain.step_seconds - faster.step_seconds
+        assert gains[name, False] == pytest.approx(saved, rel=0.25)
+        assert its_gains[name, True] >= 0.75 * saved

@@ -71,7 +71,11 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
                                                          const PlanOptions& options, Runner& runner,
                                                          bool is_standard) {
   auto workload = absl::WrapUnique(new Workload(graph, options, runner));
-  workload->rewrites_.fuses_losses = !is_standard || BaseLayout(options).chunked_loss;
+  workload->rewrites_.fusions = {
+      .losses = !is_standard || BaseLayout(options).chunked_loss,
+      // Only CUDA has the kernel, and a compiled block takes in the casts around it too.
+      .norms =
+          !is_standard && !options.compile && options.cluster.device.type == DeviceType::kCuda};
   ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
   ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
   if (options.micro_batches == 0) return workload;

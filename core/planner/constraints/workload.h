@@ -29,7 +29,7 @@ class Workload {
     Pins pins;
   };
 
-  // With `is_standard` the model runs as other stacks run it, which hold its logits.
+  // With `is_standard` the model runs as other stacks run it: as it was written.
   static absl::StatusOr<std::unique_ptr<Workload>> Make(const Graph& graph,
                                                         const PlanOptions& options, Runner& runner,
                                                         bool is_standard);

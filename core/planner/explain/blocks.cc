@@ -78,7 +78,7 @@ std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& 
       const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
       return type.elements() / std::max<int64_t>(type.shape.back(), 1);
     };
-    const auto [rows, recomputes, in_fp8] = *strategy.implementation;
+    const auto [rows, recomputes, compiles, in_fp8] = *strategy.implementation;
     if (rows >= leading(0)) continue;
     losses.push_back({rows, recomputes, leading(0) * leading(1) * DType::kFloat32.bytes()});
   }

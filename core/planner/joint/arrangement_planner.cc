@@ -11,6 +11,7 @@
 #include "core/lowering/lowering.h"
 #include "core/lowering/schedules.h"
 #include "core/planner/explain/blocks.h"
+#include "core/planner/explain/gains.h"
 #include "core/planner/explain/node_plans.h"
 #include "core/planner/joint/budget_trials.h"
 #include "core/planner/space/arrangements.h"
@@ -163,6 +164,7 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
   layout.joined.clear();  // Blocks describe the model's segments.
   plan.blocks =
       Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
+  plan.gains = GainsOf(model_, layout, workload_.TimingOn(layout.mesh), workload_.runner());
   plan.nodes = NodePlans(model_, layout, workload_.runner());
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
   for (Period& period : plan.timeline) {

@@ -74,7 +74,7 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
     return BrokenPin(context, id, operands, strategy);
   };
   // A view or a fused op that cannot keep its parameter's split gets it resharded.
-  const bool is_fused = node.body || node.op == kLinearCrossEntropyOp;
+  const bool is_fused = node.body || node.op == kLinearCrossEntropyOp || node.op == "aten.rms_norm";
   const bool is_bound =
       (operands.size() > 1 && !is_fused) || !std::ranges::all_of(strategies, broken_by);
   SegmentSpace::NodeChoice choice;

@@ -7,6 +7,9 @@
 // The gradient of a summed loss is one number, so both steps run in forward, and backward only
 // scales their results. Otherwise the products must wait for each row's gradient. Then backward
 // either finds the errors saved, or computes them again.
+//
+// Eager code finds the errors in few passes by writing in place. Compiled code reads the logits
+// twice, and makes nothing of their size but the errors.
 
 #include <algorithm>
 #include <vector>
@@ -16,6 +19,14 @@
 
 namespace meshplan {
 namespace {
+
+// At most as many as the implementation says. They are about equal, in multiples of 16.
+int64_t ChunkRows(const Call& call) {
+  const auto divided = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
+  const int64_t all = std::max<int64_t>(Elements(call.operands[2]).bound(), 1);
+  const int64_t most = call.implementation.chunk_rows > 0 ? call.implementation.chunk_rows : all;
+  return std::min(all, 16 * divided(divided(all, divided(all, most)), 16));
+}
 
 // What belongs to each row is a column here, of shape (rows, 1).
 class ChunkedLoss {
@@ -28,6 +39,8 @@ class ChunkedLoss {
         classes_(Column(call.Tensor("target"))),
         shares_(Column(call.Tensor("shares"))) {
     if (parts.count() == 1) return;
+    // As on one device, a target beyond the classes is an error.
+    shares_ = e_.Op("gather", {e_.Op("expand", {shares_, Shape{-1, all_classes_}}), 1, classes_});
     const OwnIndices own(classes_, own_classes_, parts, e_);
     classes_ = own.local;
     foreign_ = own.foreign;
@@ -74,6 +87,7 @@ class ChunkedLoss {
     // The probabilities are `exp(scores)`, or with split classes `scores * factors`.
     Value scores;
     std::optional<Value> factors;
+    std::optional<Value> total;   // Compiled code has only this, the log-sum of a row's scores.
     Value of_target;              // Its log-probability.
     std::optional<Value> of_all;  // With label smoothing, the sum of those of the device's classes.
   };
@@ -120,23 +134,84 @@ class ChunkedLoss {
   Value Loop(std::vector<Value> rows, const std::vector<Value>& more,
              absl::FunctionRef<Value()> body) {
     rows.insert(rows.end(), more.begin(), more.end());
-    const int64_t all = Elements(call_.operands[kTarget]).bound();
-    const int64_t wanted = call_.implementation.chunk_rows;
-    return e_.ForChunks(rows, std::max<int64_t>(wanted > 0 ? std::min(wanted, all) : all, 1), body);
+    return e_.ForChunks(rows, chunk_rows_, body);
   }
 
   Value RowSums(Value value) {
     return e_.Op("sum.dim_IntList", {value, Shape{1}, /*keepdim=*/true});
   }
 
+  // From the logits to what the softmax is taken of. `tanh` gets that of a soft cap.
+  Value Scores(Value logits, std::optional<Value>& tanh) {
+    const bool in_place = !call_.implementation.compiles;
+    Value scores = e_.Op("to.dtype", {logits, wide_});
+    if (scale_ != 1) scores = e_.Op(in_place ? "mul_.Scalar" : "mul.Scalar", {scores, scale_});
+    if (!call_.Has("cap")) return scores;
+    tanh = e_.Op(in_place ? "tanh_" : "tanh", {scores});
+    return e_.Op("mul.Scalar", {*tanh, call_.Real("cap")});
+  }
+
+  // The log-sum of all devices' own. This one number for each row is all that they exchange.
+  Value Total(Value own) {
+    if (!foreign_) return own;
+    const Value totals = e_.Convert(own, parts_.Placed(AxisPlacement::kShard, 1),
+                                    parts_.Placed(AxisPlacement::kReplicate), parts_.mesh,
+                                    /*has_gradient=*/false);
+    return e_.Op("logsumexp", {totals, Shape{1}, /*keepdim=*/true});
+  }
+
+  TensorType TypeOfChunk(DType dtype, int64_t columns) const {
+    TensorType type;
+    type.dtype = dtype;
+    type.shape = {chunk_rows_, columns};
+    return type;
+  }
+
+  void CompileForward(Chunk& chunk) {
+    const std::vector<Value> found =
+        e_.Compiled(std::vector(smoothing_ > 0 ? 3 : 2, TypeOfChunk(wide_, 1)), [&] {
+          std::optional<Value> tanh;
+          const Value scores = Scores(chunk.logits, tanh);
+          std::vector columns = {e_.Op("logsumexp", {scores, Shape{1}, /*keepdim=*/true}),
+                                 e_.Op("gather", {scores, 1, classes_})};
+          if (smoothing_ > 0) columns.push_back(RowSums(scores));
+          return columns;
+        });
+    chunk.total = Total(found[0]);
+    chunk.of_target = e_.Op("sub.Tensor", {found[1], *chunk.total});
+    if (smoothing_ == 0) return;
+    chunk.of_all = e_.Op("sub.Tensor", {found[2], *chunk.total, {"alpha", own_classes_}});
+  }
+
+  Value CompileErrors(const Chunk& chunk) {
+    return e_
+        .Compiled(
+            {TypeOfChunk(narrow_, own_classes_)},
+            [&] {
+              std::optional<Value> tanh;
+              Value errors =
+                  e_.Op("exp", {e_.Op("sub.Tensor", {Scores(chunk.logits, tanh), *chunk.total})});
+              const Value all = e_.Op("arange", {own_classes_, {"device", Argument::Device()}});
+              Value hits = e_.Op("eq.Tensor", {all, classes_});
+              if (foreign_) hits = e_.Op("logical_and", {hits, e_.Op("logical_not", {*foreign_})});
+              errors = e_.Op("where.self",
+                             {hits, e_.Op("sub.Scalar", {errors, 1 - smoothing_}), errors});
+              if (smoothing_ > 0) errors = e_.Op("sub.Scalar", {errors, smoothing_ / all_classes_});
+              if (tanh)
+                errors =
+                    e_.Op("addcmul", {errors, errors, e_.Op("square", {*tanh}), {"value", -1}});
+              return std::vector{e_.Op("to.dtype", {errors, narrow_})};
+            })
+        .front();
+  }
+
   Chunk Forward() {
     Chunk chunk{e_.Op("linear", {input_, weight_, *call_.node.Find("bias")})};
-    Value scores = e_.Op("to.dtype", {chunk.logits, wide_});
-    if (scale_ != 1) scores = e_.Op("mul_.Scalar", {scores, scale_});
-    if (call_.Has("cap")) {
-      chunk.tanh = e_.Op("tanh_", {scores});
-      scores = e_.Op("mul.Scalar", {*chunk.tanh, call_.Real("cap")});
+    if (call_.implementation.compiles) {
+      CompileForward(chunk);
+      return chunk;
     }
+    const Value scores = Scores(chunk.logits, chunk.tanh);
     const Value largest = foreign_ ? e_.Op("amax", {scores, Shape{1}, /*keepdim=*/true}) : Value();
     chunk.scores =
         foreign_ ? e_.Op("sub_.Tensor", {scores, largest}) : e_.Op("log_softmax.int", {scores, 1});
@@ -146,15 +221,11 @@ class ChunkedLoss {
     return chunk;
   }
 
-  // The devices exchange one number for each row. So far its scores are less their `largest`.
+  // So far each row's scores are less their `largest`.
   void NormalizeOverDevices(Chunk& chunk, Value largest) {
     chunk.scores = e_.Op("exp_", {chunk.scores});
     const Value own = e_.Op("add.Tensor", {e_.Op("log", {RowSums(chunk.scores)}), largest});
-    const Value totals = e_.Convert(own, parts_.Placed(AxisPlacement::kShard, 1),
-                                    parts_.Placed(AxisPlacement::kReplicate), parts_.mesh,
-                                    /*has_gradient=*/false);
-    const Value shift =
-        e_.Op("sub.Tensor", {largest, e_.Op("logsumexp", {totals, Shape{1}, /*keepdim=*/true})});
+    const Value shift = e_.Op("sub.Tensor", {largest, Total(own)});
     chunk.factors = e_.Op("exp", {shift});
     chunk.of_target = e_.Op("add.Tensor", {chunk.of_target, shift});
     if (!chunk.of_all) return;
@@ -185,6 +256,7 @@ class ChunkedLoss {
 
   // In the linear layer's dtype. It overwrites the chunk.
   Value Errors(const Chunk& chunk) {
+    if (chunk.total) return CompileErrors(chunk);
     Value at_target = e_.Op("exp", {chunk.of_target});
     const Value missed = e_.Op("sub.Scalar", {at_target, 1 - smoothing_});
     at_target = foreign_ ? e_.Op("where.self", {*foreign_, at_target, missed}) : missed;
@@ -247,9 +319,10 @@ class ChunkedLoss {
   const double scale_ = call_.Real("scale"), smoothing_ = call_.Real("label_smoothing");
   const int64_t own_classes_ = call_.operands[kWeight].front().bound();
   const int64_t all_classes_ = own_classes_ * parts_.count();
+  const int64_t chunk_rows_ = ChunkRows(call_);
   const Value weight_ = call_.Tensor("weight"), input_;
   Value classes_;  // Among the device's own.
-  const Value shares_;
+  Value shares_;
   std::optional<Value> foreign_;  // Where the target is another device's.
 };
 
@@ -265,8 +338,10 @@ std::optional<Rule> ChunkedLossRule(const Call& call) {
   });
   rule->implementations.clear();
   for (const int64_t rows : kTuning.chunk_rows) {
-    rule->implementations.emplace_back(Implementation{rows});
-    if (!sums) rule->implementations.emplace_back(Implementation{rows, /*recomputes=*/true});
+    for (const bool recomputes : {false, true}) {
+      if (recomputes && sums) continue;
+      rule->implementations.emplace_back(Implementation{rows, recomputes, call.node.compiles});
+    }
   }
   return rule;
 }

@@ -45,7 +45,8 @@ Tensors RunCustomOp(const Node& node, absl::Span<const at::Tensor> operands, Fak
   }
   const at::Tensor internal = Make({DType::kBool, {rule.saved_bytes}}, device);
   const int64_t operand_bytes = SizeOf(operands);
-  // A compiled block that returns a number reads its operands for that first, in two more kernels.
+  // A compiled block that returns one number reads its operands for that first, in two more
+  // kernels.
   const bool reduces = node.op == kCompiledOp && outputs.back().dim() == 0;
   const int64_t written = CheckedSum(SizeOf(outputs), rule.saved_bytes);
   RecordKernel(node, rule.fwd_flop, CheckedSum(operand_bytes, reduces ? operand_bytes : 0, written),

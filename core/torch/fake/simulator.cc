@@ -144,20 +144,17 @@ Tensors Simulator::ForChunks(const Node& node, absl::Span<const at::Tensor> oper
     device_.set_interceptor(interceptor);
     device_.set_work(outer);
   };
-  for (const auto& [length, count] : {std::pair{size, rows / size}, {rows % size, 1}}) {
-    if (length == 0 || count == 0) continue;
-    Tensors inputs;
-    for (const at::Tensor& operand : operands) {
-      inputs.push_back(inputs.size() < chunked ? operand.detach().narrow(0, 0, length)
-                                               : operand.detach());
-    }
-    Work work;
-    device_.set_work(&work);
-    RunNested(*node.body, inputs);
-    for (int64_t i = 0; outer != nullptr && i < count; ++i) {
-      std::ranges::copy(work.kernels, std::back_inserter(outer->kernels));
-      std::ranges::copy(work.transfers, std::back_inserter(outer->transfers));
-    }
+  Tensors inputs;
+  for (const at::Tensor& operand : operands) {
+    inputs.push_back(inputs.size() < chunked ? operand.detach().slice(0, 0, size)
+                                             : operand.detach());
+  }
+  Work work;
+  device_.set_work(&work);
+  RunNested(*node.body, inputs);
+  for (int64_t start = 0; outer != nullptr && start < rows; start += size) {
+    std::ranges::copy(work.kernels, std::back_inserter(outer->kernels));
+    std::ranges::copy(work.transfers, std::back_inserter(outer->transfers));
   }
   measurement_ = nullptr;
   return {operands.front()};

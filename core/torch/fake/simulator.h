@@ -48,7 +48,8 @@ class Simulator {
   // For a node with a backward graph, which then runs on the same device.
   Tensors WithBackward(const Node& node, absl::Span<const at::Tensor> operands);
 
-  // For a node with a body. Equal chunks allocate alike, so it runs one and repeats its work.
+  // For a node with a body. No chunk is larger than the first, so it runs that and repeats its
+  // work.
   Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands);
 
   Tensors RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs);

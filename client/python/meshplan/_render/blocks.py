@@ -94,8 +94,8 @@ def _activations(block: plan_pb2.Block) -> list[str]:
         lines.append(f"are multiplied in fp8 by {counted(block.fp8_products, 'linear layer')}")
     for loss in block.chunked_losses:
         lines.append(
-            f"the loss runs {'twice ' * loss.recomputes}in chunks of {loss.rows:,} rows, and never "
-            f"holds its {size(loss.logits_bytes)} of float32 logits"
+            f"the loss runs {'twice ' * loss.recomputes}in chunks of up to {loss.rows:,} rows, and "
+            f"never holds its {size(loss.logits_bytes)} of float32 logits"
         )
     return lines + ["wait in host memory"] * block.offloads
 

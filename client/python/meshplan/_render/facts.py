@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from meshplan._render.text import counted, duration, size, tokens
+from meshplan._render.text import counted, duration, listed, size, tokens
 from meshplan.v1 import layout_pb2, plan_pb2, planner_pb2
 
 RATE_HEADERS = ("Tokens/s", "MFU")
+_GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling", "fp8": "fp8"}
 _OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw-fused": "fused AdamW",
@@ -96,13 +97,20 @@ def rates(
 
 
 def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
-    """Of a plan with a layout: what is lost against the free plan, and what would gain most."""
+    """What faster kernels gain, and for a layout what the free plan and one change would."""
 
     def against(seconds: float) -> str:
         change = seconds / plan.step_seconds - 1 if plan.step_seconds else 0
         return f"{duration(seconds)} a step, {abs(change):.1%} {'more' if change > 0 else 'less'}"
 
     facts = []
+    for label, taken in (("Gained", True), ("Would gain", False)):
+        gains = [
+            f"{duration(x.seconds)} by {_GAINS.get(x.name, x.name)}"
+            for x in plan.gains
+            if x.taken == taken and x.seconds >= 0.01 * plan.step_seconds
+        ]
+        facts += [Fact(label, f"about {listed(gains)}")] if gains else []
     if plan.HasField("free_step_seconds"):
         facts.append(Fact("Free plan", against(plan.free_step_seconds)))
     if plan.HasField("advice"):

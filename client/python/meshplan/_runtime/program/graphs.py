@@ -21,7 +21,7 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._errors import require, within
 from meshplan._formats import sizes
-from meshplan._formats.structure import all_nodes, check_axes, check_indices
+from meshplan._formats.structure import check_axes, check_indices
 from meshplan._model.tensor_types import named
 from meshplan._operators.own import (
     COLLECTIVE,
@@ -235,8 +235,9 @@ def _compiled_block(
     return compiled_block, operands, {}
 
 
-def _body_code(body: graph_pb2.Graph, mesh: Mesh) -> Code:
-    require(len(all_nodes(body)) == len(body.nodes), "its nodes cannot have graphs")
+def _body_code(body: graph_pb2.Graph, mesh: Mesh, *inner: str) -> Code:
+    nested = {x.op for x in body.nodes if x.HasField("body") or x.HasField("backward")}
+    require(nested <= {*inner}, "its nodes cannot have such graphs")
     return build_graph(body, (), mesh, ())
 
 
@@ -245,7 +246,7 @@ def _loop(body: graph_pb2.Graph, size: int, mesh: Mesh) -> Callable[..., tuple[T
     shortened = graph_pb2.Graph(inputs=body.inputs, outputs=body.outputs)
     ends = [at + 1 for at, node in enumerate(body.nodes) if set(node.outputs) & set(body.outputs)]
     shortened.nodes.extend(body.nodes[: max(ends, default=0)])
-    training, evaluation = _body_code(body, mesh), _body_code(shortened, mesh)
+    training, evaluation = (_body_code(each, mesh, COMPILED) for each in (body, shortened))
 
     def loop(call: Call, rows: list[Tensor], whole: list[Tensor]) -> tuple[Tensor]:
         code = training if torch.is_grad_enabled() else evaluation

@@ -1,4 +1,4 @@
-#include "core/model/fused_loss.h"
+#include "core/model/fusion/loss.h"
 
 #include <cmath>
 #include <optional>
@@ -29,9 +29,9 @@ struct Head {
 };
 
 // Takes in one more node, on the way from the loss to the product. Returns whether it may be there.
-bool Extend(Head& head, const Node& node, const Trace& trace) {
-  const Sizes from = trace.values[node.Operands().front()].type.dimensions();
-  const Sizes to = trace.values[node.outputs.front()].type.dimensions();
+bool Extend(Head& head, const Node& node, const Dataflow& flow) {
+  const Sizes from = flow.type(node.Operands().front()).dimensions();
+  const Sizes to = flow.type(node.outputs.front()).dimensions();
   const Call call{node, {from}};
   const int last = call.rank() - 1;
   if (last < 1) return false;
@@ -65,41 +65,38 @@ bool Extend(Head& head, const Node& node, const Trace& trace) {
   if (node.op == "aten.slice" || node.op == "aten.narrow" || node.op == "aten.select") {
     return call.Dim("dim") != last;
   }
-  if (node.op == "meshplan.select") return trace.values[node.Operands()[1]].type.rank() <= last;
+  if (node.op == "meshplan.select") return flow.type(node.Operands()[1]).rank() <= last;
   return absl::c_linear_search(kRowReshapes, node.op) && from.back() == to.back();
 }
 
 // Follows a loss's first operand back to its product. A float16 gradient needs its loss's scale
 // from the start, so it is left alone.
-std::optional<Head> FindHead(const Node& loss, Head head, const std::vector<const Node*>& producers,
-                             const Trace& trace) {
-  for (ValueId value = loss.Operands().front(); producers[value] != nullptr;) {
-    const Node& node = *producers[value];
-    const TensorType& type = trace.values[value].type;
-    if (node.rule || node.no_grad != loss.no_grad || type.rank() < 2 ||
+std::optional<Head> FindHead(const Node& loss, Head head, const Dataflow& flow) {
+  for (ValueId value = loss.Operands().front(); flow.SoleProducer(value) != nullptr;) {
+    const Node& node = *flow.SoleProducer(value);
+    const TensorType& type = flow.type(value);
+    if (node.no_grad != loss.no_grad || type.rank() < 2 ||
         (type.dtype != DType::kFloat32 && type.dtype != DType::kBFloat16)) {
       break;
     }
     if (node.op == "aten.linear" || node.op == "aten.matmul") {
       head.product = &node;
-      const bool has_matrix = trace.values[node.Operands()[1]].type.rank() == 2;
+      const bool has_matrix = flow.type(node.Operands()[1]).rank() == 2;
       if (has_matrix && !head.lacks_softmax && head.class_dim == type.rank() - 1) return head;
       break;
     }
-    if (!Extend(head, node, trace)) break;
+    if (!Extend(head, node, flow)) break;
     value = node.Operands().front();
   }
   return std::nullopt;
 }
 
 // The head of a loss that picks one class for each row, if its logits are worth avoiding.
-std::optional<Head> WideHead(const Node& loss, const std::vector<const Node*>& producers,
-                             const Trace& trace) {
+std::optional<Head> WideHead(const Node& loss, const Dataflow& flow) {
   const bool gathers = loss.op == "aten.gather";
   if (!gathers && loss.op != "aten.cross_entropy_loss" && loss.op != "aten.nll_loss_nd") return {};
   const std::vector<ValueId> operands = loss.Operands();
-  const TensorType &scores = trace.values[operands[0]].type,
-                   &target = trace.values[operands[1]].type;
+  const TensorType &scores = flow.type(operands[0]), &target = flow.type(operands[1]);
   if (loss.rule || scores.rank() < 2 || target.dtype != DType::kInt64) return {};
   const Call call{loss, {scores.dimensions()}};
   const int class_dim = gathers ? call.Dim("dim") : 1;
@@ -111,25 +108,24 @@ std::optional<Head> WideHead(const Node& loss, const std::vector<const Node*>& p
     return {};
   }
   std::optional<Head> head = FindHead(
-      loss, {.class_dim = class_dim, .lacks_softmax = loss.op != "aten.cross_entropy_loss"},
-      producers, trace);
+      loss, {.class_dim = class_dim, .lacks_softmax = loss.op != "aten.cross_entropy_loss"}, flow);
   if (!head) return {};
   const std::vector<ValueId> factors = head->product->Operands();
   const Size classes = scores.size(class_dim);
-  const int64_t features = trace.values[factors[0]].type.shape.back();
+  const int64_t features = flow.type(factors[0]).shape.back();
   const bool is_wide = classes.bound() >= kTuning.min_classes_per_feature * features &&
                        scores.elements() >= kTuning.min_chunked_logits;
   const bool has_plain_bias =
-      factors.size() == 2 || trace.values[factors[2]].type.shape == Shape{classes.bound()};
+      factors.size() == 2 || flow.type(factors[2]).shape == Shape{classes.bound()};
   return is_wide && has_plain_bias && !classes.varies() ? head : std::nullopt;
 }
 
 // The product's input, with the rows that the loss sees.
-Value SelectedRows(const Head& head, const Trace& trace, Graph& graph) {
+Value SelectedRows(const Head& head, const Dataflow& flow, Graph& graph) {
   Value rows = {head.product->Operands().front()};
-  const Size features = trace.values[rows.id].type.dimensions().back();
+  const Size features = flow.type(rows.id).dimensions().back();
   for (const Node* node : std::views::reverse(head.selections)) {
-    Sizes shape = trace.values[node->outputs.front()].type.dimensions();
+    Sizes shape = flow.type(node->outputs.front()).dimensions();
     shape.back() = features;
     Emitter e(graph, *node);
     rows = e.Op("reshape", {rows, shape}, shape);
@@ -145,29 +141,12 @@ Value SelectedRows(const Head& head, const Trace& trace, Graph& graph) {
 
 }  // namespace
 
-LossFuser::LossFuser(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,
-                     const std::vector<bool>& searched, const Trace& trace)
-    : trace_(trace), producers_(searched.size()) {
-  std::vector<int> readers(producers_.size());
-  for (ValueId output : outputs) ++readers[output];
-  for (const Node& node : nodes) {
-    for (ValueId operand : node.Operands()) ++readers[operand];
-  }
-  for (const Node& node : nodes) {
-    if (node.outputs.size() != 1 || readers[node.outputs.front()] != 1) continue;
-    // A side value could be written before the fused node reads it.
-    const std::vector<ValueId> operands = node.Operands();
-    if (!operands.empty() && searched[operands.front()]) producers_[node.outputs.front()] = &node;
-  }
-}
-
-bool LossFuser::Append(const Node& loss, Graph& graph) const {
-  const std::optional<Head> head = WideHead(loss, producers_, trace_);
+bool AppendFusedLoss(const Node& loss, const Dataflow& flow, Graph& graph) {
+  const std::optional<Head> head = WideHead(loss, flow);
   if (!head) return false;
   const Call call{loss};
-  const auto type = [&](ValueId value) { return trace_.values[value].type; };
   const std::vector<ValueId> operands = loss.Operands(), factors = head->product->Operands();
-  Sizes rows = type(operands[1]).dimensions();
+  Sizes rows = flow.type(operands[1]).dimensions();
 
   // Each row's loss is multiplied by its share: 0 if it is ignored, and else its class's weight.
   Emitter e(graph, loss);
@@ -186,11 +165,12 @@ bool LossFuser::Append(const Node& loss, Graph& graph) const {
     shares = e.Op("to.dtype", {shares, DType::kFloat32});
   }
 
-  Value input = SelectedRows(*head, trace_, graph);
+  Value input = SelectedRows(*head, flow, graph);
   Emitter product(graph, *head->product);
-  const DType narrow = type(head->product->outputs.front()).dtype;
+  const DType narrow = flow.type(head->product->outputs.front()).dtype;
   const auto cast = [&](Value value, int factor) {  // As autocast did.
-    return type(factors[factor]).dtype == narrow ? value : product.Op("to.dtype", {value, narrow});
+    return flow.type(factors[factor]).dtype == narrow ? value
+                                                      : product.Op("to.dtype", {value, narrow});
   };
   input = cast(input, 0);
   Value weight = cast({factors[1]}, 1);
@@ -203,9 +183,9 @@ bool LossFuser::Append(const Node& loss, Graph& graph) const {
                  {input, weight, target, shares, bias, head->scale,
                   head->cap ? Arg(*head->cap) : none, call.Real("label_smoothing"), sums},
                  sums ? Sizes() : rows);
-  if (gathers) result = e.Op("unsqueeze", {result, -1}, type(operands[1]).dimensions());
-  if (type(operands[0]).dtype != DType::kFloat32 && (gathers || !loss.autocast)) {
-    e.Op("to.dtype", {result, type(operands[0]).dtype});
+  if (gathers) result = e.Op("unsqueeze", {result, -1}, flow.type(operands[1]).dimensions());
+  if (flow.type(operands[0]).dtype != DType::kFloat32 && (gathers || !loss.autocast)) {
+    e.Op("to.dtype", {result, flow.type(operands[0]).dtype});
   }
   e.last().name = loss.name;
   e.last().outputs = loss.outputs;

@@ -1,0 +1,18 @@
+#include "core/model/fusion/dataflow.h"
+
+namespace meshplan {
+
+Dataflow::Dataflow(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,
+                   const std::vector<bool>& searched, const Trace& trace)
+    : trace_(trace), producers_(searched.size()), readers_(searched.size()) {
+  for (ValueId output : outputs) ++readers_[output];
+  for (const Node& node : nodes) {
+    const std::vector<ValueId> operands = node.Operands();
+    for (ValueId operand : operands) ++readers_[operand];
+    if (node.outputs.size() == 1 && !node.rule && !operands.empty() && searched[operands.front()]) {
+      producers_[node.outputs.front()] = &node;
+    }
+  }
+}
+
+}  // namespace meshplan

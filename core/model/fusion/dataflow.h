@@ -1,0 +1,38 @@
+// What a pattern of nodes is matched against. A pattern is found from its last node backward.
+
+#ifndef MESHPLAN_CORE_MODEL_FUSION_DATAFLOW_H_
+#define MESHPLAN_CORE_MODEL_FUSION_DATAFLOW_H_
+
+#include <vector>
+
+#include "core/graph/graph.h"
+#include "core/runner/trace.h"
+
+namespace meshplan {
+
+class Dataflow {
+ public:
+  // The nodes have bound arguments. It refers to them and to the trace.
+  Dataflow(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,
+           const std::vector<bool>& searched, const Trace& trace);
+
+  const TensorType& type(ValueId value) const { return trace_.values[value].type; }
+
+  // The node that makes a value, if a pattern may include it: it has no rule and no other output,
+  // and its first operand is searched, so that nothing writes that before the fused node reads it.
+  const Node* Producer(ValueId value) const { return producers_[value]; }
+
+  // The same, if nothing else needs the value.
+  const Node* SoleProducer(ValueId value) const {
+    return readers_[value] == 1 ? producers_[value] : nullptr;
+  }
+
+ private:
+  const Trace& trace_;
+  std::vector<const Node*> producers_;  // By ValueId.
+  std::vector<int> readers_;            // The same.
+};
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_MODEL_FUSION_DATAFLOW_H_
