@@ -52,6 +52,21 @@ bool IsFusable(const Model& model, NodeId id) {
          (call.Ints("dim").front() + call.rank()) % call.rank() == call.rank() - 1;
 }
 
+// A view of an operand stays outside if something outside reads it, as a residual does.
+NodeIds WithoutSharedViews(NodeIds block, const Model& model) {
+  const auto has = [&](std::optional<NodeId> id) { return absl::c_linear_search(block, id); };
+  const auto is_shared_view = [&](NodeId id) {
+    const Node& node = model.graph.nodes[id];
+    return HasNoKernel(model, id) && !has(model.producers[node.Operands().front()]) &&
+           !absl::c_all_of(model.readers[node.outputs.front()], has);
+  };
+  for (auto found = block.begin();
+       (found = absl::c_find_if(block, is_shared_view)) != block.end();) {
+    block.erase(found);
+  }
+  return block;
+}
+
 // The connected sets of fusable nodes that can each run where its last node does. A set takes no
 // more nodes once something outside it has read one of its values.
 std::vector<NodeIds> FindBlocks(const Model& model, const NodeIds& nodes) {
@@ -169,6 +184,8 @@ class CompiledBlock {
     FindSaved();
   }
 
+  NodeId last() const { return nodes_.back(); }
+
   // It spares a kernel, returns no view, and saves no more than its nodes would.
   bool Gains() const {
     size_t kernels = 0;
@@ -275,8 +292,8 @@ std::map<NodeId, Node> CompiledBlocks(const Model& model) {
   std::map<NodeId, Node> blocks;
   for (const Partition::Segment& segment : model.partition.segments) {
     for (const NodeIds& nodes : FindBlocks(model, segment.nodes)) {
-      const CompiledBlock block(model, nodes);
-      if (block.Gains()) blocks[nodes.back()] = block.AsNode();
+      const CompiledBlock block(model, WithoutSharedViews(nodes, model));
+      if (block.Gains()) blocks[block.last()] = block.AsNode();
     }
   }
   return blocks;

@@ -37,6 +37,7 @@ def default_stance():
 def test_a_llama_takes_less_memory_and_keeps_its_promise(client):
     plan = harness.make_plan(client, llama, (1,), compile=True)
     eager = harness.make_plan(client, llama, (1,))
+    assert not {"aten.rsqrt", "aten.silu", "aten.neg"} & {node.op for node in plan.proto.nodes}
     assert plan.peak_bytes < 0.95 * eager.peak_bytes and plan.step_seconds < eager.step_seconds
     harness.check(llama, plan)
 
