@@ -21,7 +21,7 @@ HOME = sorted((PACKAGE / "_torch").glob("[a-z]*.py"))
 # A bar separates names of which a version needs only one.
 NAMES = {
     "torch": "_C _check _dynamo _foreach_mul_ _foreach_norm",
-    "torch._dynamo": "mark_static",
+    "torch._dynamo": "mark_static maybe_mark_dynamic",
     "torch._dynamo.config": "accumulated_recompile_limit recompile_limit",
     "torch._C": "_accelerator_setAllocatorSettings _dispatch_get_all_op_names _set_grad_enabled "
     "_storage_Use_Count _swap_tensor_impl",
@@ -39,7 +39,8 @@ NAMES = {
     "torch.ops.aten.add": "_qualified_op_name",
     "torch.ops.aten.add.Tensor": "_opname _schema",
     "type('Own', (torch.autograd.Function,), {})": "_backward_cls",
-    "torch.distributed.tensor._redistribute": "_StridedShardNotDecodableError|_StridedShard",
+    "torch.distributed.tensor._redistribute": "_StridedShardNotDecodableError|_StridedShard "
+    "_get_flattened_mesh_by_layout",
     "custom_op": "_opoverload",
     "tensor": "_backward_hooks _make_subclass _make_wrapper_subclass "
     "_post_accumulate_grad_hooks _version",
@@ -53,7 +54,7 @@ NAMES = {
     "state": "_comm_ctx _fsdp_param_groups|_fsdp_param_group _is_root _state_ctx _training_state",
     "group": "_partial_reduce_output _to_sharded _training_state",
     "group.fsdp_params[0]": "_sharded_param_data _unsharded_param",
-    "transformers.PreTrainedModel": "_init_weights _keep_in_fp32_modules_strict "
+    "transformers.PreTrainedModel": "_from_config _init_weights _keep_in_fp32_modules_strict "
     "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save",
     "transformers.LlamaConfig()": "_commit_hash|name_or_path _decode_special_floats",
     "transformers.GenerationConfig()": "_from_model_config",
@@ -131,6 +132,16 @@ def test_the_table_has_every_private_attribute_that_is_used():
     }  # A named tuple's.
 
 
+def test_the_trainer_has_the_private_methods_that_are_replaced():
+    import transformers
+
+    from meshplan._torch.trainers.hooks import HookedTrainer
+
+    names = [x for x in vars(HookedTrainer) if is_private(x) and x != "_abc_impl"]
+    assert len(names) == 7
+    assert [x for x in (*names, "_prepare_input") if not hasattr(transformers.Trainer, x)] == []
+
+
 def private_uses(source):
     """What it imports from private modules, and the private attributes that it does not define."""
     for node in ast.walk(ast.parse(source)):
@@ -162,7 +173,7 @@ NOT_PRIVATE = (
 
 
 def test_no_private_name_is_used_elsewhere():
-    paths = (x for x in PACKAGE.rglob("*.py") if x.parent.name not in ("_torch", "v1"))
+    paths = (x for x in PACKAGE.rglob("*.py") if {"_torch", "v1"}.isdisjoint(x.parts))
     found = {str(x.relative_to(PACKAGE)): [*private_uses(x.read_text())] for x in paths}
     assert len(found) > 100
     assert {name: uses for name, uses in found.items() if uses} == {}

@@ -1,6 +1,7 @@
 """The server times single calls as GPUs were measured to run them.
 
-The rows are a seeded draw from the sources in docs/time.md, with each one's microseconds.
+The rows are a seeded draw from the sources in docs/time.md, with each one's microseconds. The
+B200's are from training: in a short burst it runs a third faster than its preset says.
 """
 
 import torch
@@ -47,8 +48,8 @@ MEASURED = [
     ("a100-80gb", product(HALF, 4097, 1024, 51200), 1828),
     ("h100-80gb", product(HALF, 1024, 16384, 5120), 221),
     ("h100-80gb", product(HALF, 2560, 16384, 6144), 651),
-    ("b200-180gb", product(HALF, 32768, 16384, 1536), 1083),
-    ("b200-180gb", product(HALF, 16384, 51200, 16384), 19285),
+    ("b200-180gb", product(HALF, 4096, 64256, 4096), 1822),
+    ("b200-180gb", product(HALF, 16384, 8192, 28672), 6723),
     ("v100-pcie-32gb", product(FLOAT, 512, 50272, 1024), 3925),
     ("h100-80gb", product(FLOAT, 16384, 2560, 30522), 49507),
     ("h200-141gb", attention(False, 1, 4096, 64, 8), 819),

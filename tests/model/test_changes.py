@@ -97,6 +97,21 @@ def test_what_the_model_never_reads_costs_no_trace(monkeypatch):
     assert len(plans_of(both, 2, lambda model, step: setattr(model, "epoch", step))) == 1
 
 
+class Owner:
+    scale, step = 2.0, 0
+
+
+def test_nor_does_what_it_never_reads_of_an_object_that_it_does(monkeypatch):
+    both = Twins("alone", lambda: Net(Part(lambda self, x: x * self.owner.scale, owner=Owner())))
+    both.change(lambda model: vars(model.early[0].owner).update(scale=3.0, step=0))
+    both.train()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.export, "export", None)
+        plans_of(both, 2, lambda model, step: setattr(model.early[0].owner, "step", step + 1))
+    both.change(lambda model: setattr(model.early[0].owner, "scale", 4.0))
+    both.train()
+
+
 SCHEDULE = 1.0
 
 

@@ -26,7 +26,10 @@ def assert_trains(server, name, plans):
 
 
 @pytest.mark.parametrize("ranks", mostly_full([1, 2, 3], 3))
-@pytest.mark.parametrize("name", ["llama", "gemma3", "t5", "bert", "resnet", "clip"])
+@pytest.mark.parametrize(
+    "name",
+    mostly_full(["llama", "gemma3", "t5", "bert", "resnet", "clip"], "llama", "bert", "resnet"),
+)
 def test_ragged_batches_equal_one_process(server, client, name, ranks):
     graph = captured(name)
     by_rows = client.estimate(graph, f"cpu:1x{ranks}", {"dp": ranks}, advise=False)
@@ -35,9 +38,7 @@ def test_ragged_batches_equal_one_process(server, client, name, ranks):
 
 @pytest.mark.parametrize(
     "name",
-    mostly_full(
-        ["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"], "unmasked", "packed"
-    ),
+    mostly_full(["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"], "packed"),
 )
 def test_ragged_batches_train_in_standard_layouts(server, client, name):
     plans = [client.estimate(captured(name), "cpu:1x2", each, advise=False) for each in LAYOUTS]

@@ -69,6 +69,13 @@ def config_from(fields: dict[str, Any]) -> Any:
     return kind.from_dict(kind._decode_special_floats(fields))
 
 
+def model_from(kind: Any, config: Any) -> Any:
+    """A new model of a class, or of the one that an `AutoModel` chooses. It runs no remote code."""
+    if issubclass(kind, nn.Module):
+        return kind._from_config(config)  # type: ignore[attr-defined]
+    return kind.from_config(config, trust_remote_code=False)
+
+
 def gated(experts: Any, projected: Tensor) -> Tensor:
     """What a module of experts does between its two matrix products."""
     result: Tensor = experts._apply_gate(projected)
@@ -107,6 +114,10 @@ def patched_for_capture(
             masking, "fast_all", lambda mask: not is_tracing(mask) and mask.sum() == mask.numel()
         )
         replace(masking, "is_torchdynamo_exporting", lambda: False)
+        if masking is not None:
+            makers = masking.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
+            stack.enter_context(mock.patch.dict(makers, sdpa=_without_vmap(makers["sdpa"])))
+            replace(masking, "sdpa_mask", _without_vmap(masking.sdpa_mask))
         moe = sys.modules.get("transformers.integrations.moe")
         known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
         # With gradients, "auto" chooses "grouped_mm".
@@ -122,6 +133,23 @@ def patched_for_capture(
                 replace(module, "is_torchdynamo_exporting", lambda: False)
                 replace(module, "is_torchdynamo_compiling", lambda: False)
         yield
+
+
+def _without_vmap(make_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """A trace cannot hold `vmap`. transformers' own functions of positions also broadcast."""
+
+    def is_own(function: Any) -> bool:
+        return getattr(function, "__module__", "").startswith("transformers.") and all(
+            map(is_own, inspect.getclosurevars(function).nonlocals.get("mask_functions", ()))
+        )
+
+    @functools.wraps(make_mask)
+    def make(*args: Any, **given: Any) -> Any:
+        if given.get("use_vmap") and is_own(given.get("mask_function")):
+            given["use_vmap"] = False
+        return make_mask(*args, **given)
+
+    return make
 
 
 @contextlib.contextmanager

@@ -216,8 +216,36 @@ def _recurrent(op: str, input: Tensor, state: Any, *rest: Any) -> Any:
     return tuple(markers.recurrent(op, input, state if op == "lstm" else [state], *rest))
 
 
+def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
+    """Newer versions of PyTorch fill with a number directly, which would be another graph."""
+    if type(value) in (bool, int, float):
+        with tracing.outside_trace():
+            value = torch.scalar_tensor(value, device="cpu", dtype=tensor.dtype)
+        value = torch.ops.aten.lift_fresh_copy.default(value)
+    tensor[index] = value
+
+
+def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """As a lookup, whose sizes do not depend on the mask. Its backward's would.
+
+    A mask that is expanded along the features, as for the tokens of images, looks up whole rows.
+    """
+    input, mask = torch.broadcast_tensors(input, mask)
+    is_by_row = input.ndim > 1 and mask.stride(-1) == 0 and source.shape[-1:] == input.shape[-1:]
+    chosen, width = (mask[..., 0], input.size(-1)) if is_by_row else (mask, 1)
+    # Row 0 is for the others, so that `source` may be empty.
+    table = F.pad(source.reshape(-1, width), (0, 0, 1, 0))
+    rows = chosen.flatten().cumsum(0).view_as(chosen) * chosen
+    found = F.embedding(rows, table, padding_idx=0)
+    return torch.where(mask, found if is_by_row else found[..., 0], input)
+
+
 _FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.embedding: _embedding,
     F.ctc_loss: _ctc_loss,
+    Tensor.__setitem__: _set_item,
+    Tensor.masked_scatter: _masked_scatter,
+    torch.masked_scatter: _masked_scatter,
+    Tensor.masked_scatter_: lambda x, mask, source: x.copy_(_masked_scatter(x, mask, source)),
     **{getattr(torch, op): functools.partial(_recurrent, op) for op in _RECURRENT},
 }

@@ -122,3 +122,10 @@ def _access(x: Any) -> _Access | None:
     if isinstance(x, torch.Generator):
         return lambda: x.get_state().numpy(), lambda state: x.set_state(torch.from_numpy(state))
     return None
+
+
+@contextlib.contextmanager
+def leaving_generators() -> Iterator[None]:
+    """Surrounds a look at the user's data, whose collate function may draw random numbers."""
+    with Generators().untouched(), torch.random.fork_rng(devices=[]):
+        yield

@@ -160,6 +160,7 @@ class Snapshot:
         self._roots, self._enters_modules = roots, enters_modules
         self._tables: dict[int, Table] = {}
         self._instances: list[Any] = []
+        self._recorded: set[type] = set()  # The classes whose instances note what is read.
         self.leaves: list[Any] = []
         self._is_complete = False
         self.reached()
@@ -203,7 +204,6 @@ class Snapshot:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Notes which attributes are read, where an object's class lets that be seen."""
-        kinds = set()
         for instance in self._instances:
             kind = nn.Module if isinstance(instance, nn.Module) else type(instance)
             is_stock = kind.__getattribute__ is object.__getattribute__
@@ -211,7 +211,7 @@ class Snapshot:
                 is_stock and not hasattr(kind, "__getattr__") and kind.__flags__ & _HEAP_TYPE
             ):
                 self._tables[id(vars(instance))].read = set()
-                kinds.add(kind)
+                self._recorded.add(kind)
 
         def read(instance: Any, key: str) -> Any:
             own = object.__getattribute__(instance, "__dict__")
@@ -221,7 +221,7 @@ class Snapshot:
             return object.__getattribute__(instance, key)
 
         with contextlib.ExitStack() as stack:
-            for kind in kinds:
+            for kind in self._recorded:
                 stack.enter_context(mock.patch.object(kind, "__getattribute__", read))
             yield
 
@@ -240,7 +240,7 @@ class Snapshot:
             )
         elif isinstance(value, types.FunctionType):
             if is_users(value.__code__.co_filename):
-                names, attributes = names_in(value.__code__, skipped)
+                names, all_names = names_in(value.__code__, skipped)
                 yield (scope := table(value.__globals__, value.__module__)), names
                 for name, cell in zip(
                     value.__code__.co_freevars, value.__closure__ or (), strict=True
@@ -248,7 +248,7 @@ class Snapshot:
                     yield table(cell, f"{value.__qualname__}.{name}"), ["cell_contents"]
                 for each in map(scope.saved.get, names):
                     if isinstance(each, types.ModuleType) and is_users(vars(each).get("__file__")):
-                        yield table(vars(each), each.__name__), attributes
+                        yield table(vars(each), each.__name__), all_names
         elif isinstance(value, type):
             for base in value.__mro__[:-1]:
                 if is_users(getattr(sys.modules.get(base.__module__), "__file__", "")):
@@ -256,8 +256,14 @@ class Snapshot:
         elif self._is_instance(value):
             if not self._is_complete:
                 self._instances.append(value)
+            # `vars` would count as the model's own read of all attributes.
+            attributes = (
+                object.__getattribute__(value, "__dict__")
+                if type(value) in self._recorded
+                else vars(value)
+            )
             own = table(
-                vars(value), path, Kind.MODULE if isinstance(value, nn.Module) else Kind.OBJECT
+                attributes, path, Kind.MODULE if isinstance(value, nn.Module) else Kind.OBJECT
             )
             is_all_read = own.read is None or (not own.is_module and "__dict__" in own.read)
             keys = list(own.saved) if is_all_read else _public(sorted(own.read or ()))
