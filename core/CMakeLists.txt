@@ -43,8 +43,8 @@ meshplan_library(core/model USES core/model/fusion
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)
-meshplan_library(core/plan USES core/cluster SOURCES infeasible.cc)
-meshplan_library(core/planner/cost USES core/lowering core/memory core/plan core/solver
+meshplan_library(core/plan USES core/cluster core/lowering SOURCES infeasible.cc)
+meshplan_library(core/planner/cost USES core/memory core/plan core/solver
                  SOURCES calibrate.cc host_time.cc node_costs.cc parameter_costs.cc prediction.cc
                          schedule_time.cc step_time.cc useful_work.cc)
 meshplan_library(core/planner/constraints USES core/planner/cost

@@ -13,7 +13,6 @@
 #include "core/graph/key.h"
 #include "core/lowering/local_graph.h"
 #include "core/lowering/prologue.h"
-#include "core/lowering/schedules.h"
 #include "core/model/rows.h"
 
 namespace meshplan {
@@ -30,6 +29,7 @@ class Lowering {
   Program Run() && {
     program_.mesh = layout_.mesh;
     program_.idle_bytes = layout_.idle_bytes;
+    program_.starts_with_gradients = model_.starts_with_gradients;
     program_.symbols = model_.symbols;
     program_.fixed_arguments = batch_.graph.fixed_arguments;
     AddSchedule();
@@ -67,7 +67,7 @@ class Lowering {
                                  model_.micro_batches()};
     program_.schedule = {shape.micro_batches, shape.meshes, {}, {}, RowCount(batch_.graph)};
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
-      program_.schedule.actions.push_back(ActionsOf(layout_.schedule, shape, mesh));
+      program_.schedule.actions.push_back(ActionsOf(*layout_.schedule, shape, mesh));
     }
   }
 

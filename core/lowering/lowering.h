@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "core/lowering/schedules.h"
 #include "core/model/model.h"
 #include "core/program/program.h"
 #include "core/sharding/strategy.h"
@@ -32,7 +33,7 @@ struct Layout {
   // The segments at which the stages after the first begin, and the meshes that run the stages.
   std::vector<int> cuts;
   int meshes = 1;
-  std::string schedule;  // Its name, or empty for the default.
+  const PipelineSchedule* schedule = &DefaultSchedule();
   // The segments that continue the one before, so that FSDP2 has fewer and larger units.
   std::set<int> joined;
   std::vector<int64_t> idle_bytes;  // As in the program.

@@ -57,6 +57,7 @@ class MicroBatcher {
     ASSIGN_OR_RETURN(Model model, ModelOf(Pruned(std::move(graph)), runner, /*is_derived=*/true));
     if (whole_.symbols) model.symbols = std::make_shared<const Symbols>(std::move(symbols_));
     model.precision = whole_.precision;
+    model.starts_with_gradients = whole_.starts_with_gradients;
     model.part = std::move(part_);
     return model;
   }

@@ -101,17 +101,19 @@ constexpr PipelineSchedule kSchedules[] = {
 
 }  // namespace
 
+const PipelineSchedule& DefaultSchedule() { return kSchedules[0]; }
+
 absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name) {
   std::vector<std::string_view> names;
   for (const PipelineSchedule& schedule : kSchedules) {
-    if (name.empty() || absl::EqualsIgnoreCase(name, schedule.name)) return &schedule;
+    if (absl::EqualsIgnoreCase(name, schedule.name)) return &schedule;
     names.push_back(schedule.name);
   }
   return Invalid("schedule is ", Quoted(name), ", but must be one of ", absl::StrJoin(names, ", "));
 }
 
-Actions ActionsOf(std::string_view schedule, const PipelineShape& shape, int mesh) {
-  const auto write = shape.overlaps() ? (*FindSchedule(schedule))->write : Sequential;
+Actions ActionsOf(const PipelineSchedule& schedule, const PipelineShape& shape, int mesh) {
+  const auto write = shape.overlaps() ? schedule.write : Sequential;
   Actions actions;
   bool is_queued = false;
   for (const Action& action : write(shape, mesh)) {

@@ -33,11 +33,12 @@ struct PipelineSchedule {
   bool interleaves;  // It can run several stages on each mesh.
 };
 
-// By its name in any case, or the default for an empty one.
+const PipelineSchedule& DefaultSchedule();
+
+// By its name in any case.
 absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name);
 
-// `schedule` is a name that `FindSchedule` takes.
-Actions ActionsOf(std::string_view schedule, const PipelineShape& shape, int mesh);
+Actions ActionsOf(const PipelineSchedule& schedule, const PipelineShape& shape, int mesh);
 
 }  // namespace meshplan
 

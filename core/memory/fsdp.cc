@@ -29,7 +29,7 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
       const Parameter& parameter = program.parameters[member];
       const TensorType type = LocalType(parameter.input.type, parameter.placement, program.mesh);
       members_[member] =
-          &unit.members.emplace_back(type.elements(), ShardElements(type, unit.shards));
+          &unit.members.emplace_back(member, type.elements(), ShardElements(type, unit.shards));
       unit.shard_elements = CheckedSum(unit.shard_elements, unit.members.back().shard_elements);
       unit.stored_dtype = type.dtype;
     }
@@ -105,6 +105,16 @@ void Fsdp::FinishBackward(bool is_last) {
   }
   forward_order_.clear();
   last_sent_ = {};
+}
+
+void Fsdp::MakeGradients(const std::set<int>& parameters) {
+  for (auto& [group, unit] : units_) {
+    int64_t elements = 0;
+    for (const Member& member : unit.members) {
+      if (parameters.contains(member.parameter)) elements += member.shard_elements;
+    }
+    unit.gradients = Buffer(elements, unit.stored_dtype, &MemoryByKind::gradient_bytes);
+  }
 }
 
 void Fsdp::DropGradients() {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -38,6 +39,8 @@ class Fsdp {
   void PostBackward(int group, bool is_last);
   void FinishBackward(bool is_last);
 
+  // Stores a gradient for each of these parameters that it has, as a step leaves them.
+  void MakeGradients(const std::set<int>& parameters);
   void DropGradients();
 
   // Where autograd stores the gradient of a gathered parameter. Null for one in no group.
@@ -45,6 +48,7 @@ class Fsdp {
 
  private:
   struct Member {
+    int parameter = 0;
     int64_t elements = 0, shard_elements = 0;
     Memory::Block gradient;
     Memory::Block sum;  // Of earlier gradients, if they are reduced in another dtype.

@@ -121,8 +121,8 @@ std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& t
   const Actions actions =
       Shortened(program.schedule.actions[mesh], meshes == 1 ? 0 : kPipelineRounds * meshes);
   for (int step = 0; step < kDistinctSteps; ++step) {
-    outputs.clear();
-    {
+    for (int run = 0; run < (program.starts_with_gradients ? 2 : 1); ++run) {
+      outputs.clear();
       StepPlayer player(timeline, parameters, memory);
       for (const Action& action : actions) player.Act(action);
       outputs = std::move(player).Finish();

@@ -29,6 +29,7 @@ class LiveBytes {
   MemoryByKind Run(Optimizer kind) && {
     OptimizerMemory optimizer(kind, parameters_.trained(), device_, memory_);
     optimizer.MakeState();
+    if (program_.starts_with_gradients) parameters_.MakeGradients();
     if (!program_.idle_bytes.empty()) held_ += {.optimizer_bytes = program_.idle_bytes[mesh_]};
     Reach(memory_.TakePeak() + timeline_.prologue_peak, &replay_.prologue.forward_peak);
     held_ += timeline_.after_prologue;

@@ -1,7 +1,6 @@
 #include "core/memory/parameters.h"
 
 #include <algorithm>
-#include <set>
 #include <string_view>
 #include <utility>
 
@@ -34,11 +33,10 @@ std::vector<StoredParameters> ParametersByMesh(const Program& program) {
 ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& timeline, int mesh,
                                  const StoredParameters& stored, DeviceType device, Memory& memory)
     : program_(program), memory_(memory) {
-  std::set<int> with_gradient;
   for (int stage = mesh; stage < program.stages.size(); stage += program.schedule.meshes) {
     roots_.try_emplace(stage, program, program.stages[stage], device, memory);
     for (const PassSpan& span : timeline.stages[stage].backward.spans) {
-      if (span.event.kind == PassEvent::kGradient) with_gradient.insert(span.event.index);
+      if (span.event.kind == PassEvent::kGradient) with_gradient_.insert(span.event.index);
     }
   }
   for (const auto& [index, shards] : stored) {
@@ -47,7 +45,7 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
     const TrainedShard shard{type.dtype, ShardElements(type, shards.value_or(1)), input.type.shape,
                              input.is_hidden_matrix};
     if (!shards) stored_[index] = memory.Allocate(shard.bytes(), &MemoryByKind::parameter_bytes);
-    if (with_gradient.contains(index)) trained_.push_back(shard);
+    if (with_gradient_.contains(index)) trained_.push_back(shard);
   }
 }
 
@@ -108,6 +106,14 @@ void ParameterMemory::TakeGradient(int stage, int parameter,
     // That of a gathered parameter counts as an activation until it is reduced.
     if (stored_.contains(parameter)) gradient.Relabel(&MemoryByKind::gradient_bytes);
   }
+}
+
+void ParameterMemory::MakeGradients() {
+  for (int index : with_gradient_) {
+    if (!stored_.contains(index)) continue;
+    gradients_[index] = memory_.Allocate(LocalTypeOf(index).bytes(), &MemoryByKind::gradient_bytes);
+  }
+  for (auto& [stage, root] : roots_) root.MakeGradients(with_gradient_);
 }
 
 void ParameterMemory::DropGradients() {

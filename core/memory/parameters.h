@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -44,6 +45,8 @@ class ParameterMemory {
   // It calls `computed` for the gradient's block if it stores or casts that.
   void TakeGradient(int stage, int parameter, absl::FunctionRef<Memory::Block()> computed);
 
+  // Stores the gradients that a step leaves.
+  void MakeGradients();
   // `optimizer.zero_grad()`.
   void DropGradients();
 
@@ -56,6 +59,7 @@ class ParameterMemory {
 
   const Program& program_;
   Memory& memory_;
+  std::set<int> with_gradient_;
   std::vector<TrainedShard> trained_;
   std::map<int, Fsdp> roots_;    // By stage.
   std::map<int, Blocks> casts_;  // By stage.

@@ -191,6 +191,7 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
     ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));
   }
   model.precision = rewrites.precision;
+  model.starts_with_gradients = rewrites.starts_with_gradients;
   if (captured.symbols.empty()) return model;
   RETURN_IF_ERROR(CheckCounts(model.graph, captured.symbols));
   model.symbols = std::make_shared<const Symbols>(captured.symbols);

@@ -21,6 +21,7 @@ struct Rewrites {
   bool unfused_attention = false;
   Fusions fusions;
   bool compiles = false;
+  bool starts_with_gradients = false;
   // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
   // unless it needs a wider one. Those that are left out follow from the graph.
   DTypesByName used, stored;

@@ -53,6 +53,7 @@ struct Model {
       backwards;  // Of the nodes that have a backward graph.
 
   std::optional<Precision> precision;  // The graph's parameters then have the dtypes of their use.
+  bool starts_with_gradients = false;  // As in a program.
   std::optional<MicroBatch> part;
   std::shared_ptr<const Symbols> symbols;  // Null if all batches have one size.
 

@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "core/cluster/cluster.h"
 #include "core/cluster/timing.h"
+#include "core/lowering/schedules.h"
 #include "core/program/program.h"
 #include "core/runner/replay.h"
 
@@ -78,8 +79,9 @@ struct PlanOptions {
   int micro_batches = 0;  // 0: searched.
   bool per_micro_batch = false;
   bool compile = false;
+  bool accumulate = false;
   int64_t batch = 0, seq = 0;  // As `Resized` takes them. The planner is given its result.
-  std::string schedule;        // The name of a pipeline's. Empty: the default.
+  const PipelineSchedule* schedule = &DefaultSchedule();
   std::optional<Residence> residence;
   std::optional<Precision> precision;
   std::optional<Target> target;

@@ -118,6 +118,7 @@ struct Arrangement {
   Mesh mesh;  // Of one stage.
   int meshes = 1, interleave = 1, micro_batches = 1;
 
+  PipelineShape shape() const { return {meshes, meshes * interleave, micro_batches}; }
   bool operator==(const Arrangement&) const = default;
   bool operator<(const Arrangement& other) const {
     return std::tie(mesh, meshes, interleave, micro_batches) <

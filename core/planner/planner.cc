@@ -70,7 +70,7 @@ absl::Status ValidateOptions(const PlanOptions& options) {
     return Invalid(options.layout ? "layout" : "target",
                    " chooses the mesh and the placements, so mesh and pins must be left out");
   }
-  if (options.target && !options.schedule.empty()) {
+  if (options.target && options.schedule != &DefaultSchedule()) {
     return Invalid("target chooses the schedule, so schedule must be left out");
   }
   constexpr Optimizer kOwnOnly[] = {Optimizer::kAdamW8Bit, Optimizer::kAdafactor, Optimizer::kMuon};
@@ -81,7 +81,6 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   if (options.target && options.precision && options.precision->fp8_products) {
     return Invalid("precision has fp8 products, for which a target's settings have no option");
   }
-  RETURN_IF_ERROR(FindSchedule(options.schedule).status());
   return ValidatePins(options);
 }
 

@@ -147,6 +147,7 @@ struct Program {
   std::shared_ptr<const Symbols> symbols;  // Null if all batches have one size.
   // By mesh, or empty: what a device still holds of earlier programs' weights and optimizer state.
   std::vector<int64_t> idle_bytes;
+  bool starts_with_gradients = false;  // A step may add to those of an earlier one.
 
   // By parameter: its group, or null.
   std::vector<const ParameterGroup*> GroupsByParameter() const;

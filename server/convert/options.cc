@@ -280,11 +280,11 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
   options.compile = proto.compile();
+  options.accumulate = proto.accumulate();
   options.batch = proto.batch();
   options.seq = proto.seq();
   if (!proto.schedule().empty()) {
-    ASSIGN_OR_RETURN(const PipelineSchedule* const schedule, FindSchedule(proto.schedule()));
-    options.schedule = schedule->name;
+    ASSIGN_OR_RETURN(options.schedule, FindSchedule(proto.schedule()));
   }
   if (proto.has_residence()) {
     ASSIGN_OR_RETURN(options.residence, ReadResidence(proto.residence()));
@@ -319,9 +319,10 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   proto.set_micro_batches(options.micro_batches);
   proto.set_per_micro_batch(options.per_micro_batch);
   proto.set_compile(options.compile);
+  proto.set_accumulate(options.accumulate);
   proto.set_batch(options.batch);
   proto.set_seq(options.seq);
-  proto.set_schedule(options.schedule);
+  if (options.schedule != &DefaultSchedule()) proto.set_schedule(options.schedule->name);
   if (options.residence) WriteResidence(*options.residence, *proto.mutable_residence());
   if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());
   if (options.target) proto.set_target(kTargets[static_cast<int>(*options.target)]);

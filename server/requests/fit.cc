@@ -41,6 +41,7 @@ absl::StatusOr<v1::PlanRequest> SharedOptions(const v1::FitRequest& given) {
   request.set_micro_batches(given.micro_batches());
   request.set_per_micro_batch(given.per_micro_batch());
   request.set_compile(given.compile());
+  request.set_accumulate(given.accumulate());
   request.set_batch(given.batch());
   request.set_seq(given.seq());
   request.set_target(given.target());

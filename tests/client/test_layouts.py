@@ -5,6 +5,7 @@ import json
 import pytest
 
 import meshplan
+from tests import language_models
 from tests.bench import published, published_models
 
 CLUSTER = "a100-40gb:2x2"
@@ -29,7 +30,20 @@ def test_a_targets_layout_reproduces_its_plan(client, graph, target):
     assert (estimate.step_seconds, estimate.peak_bytes) == (plan.step_seconds, plan.peak_bytes)
     assert estimate.proto.program == plan.proto.program
     assert (estimate.layout, estimate.over_budget) == (plan.layout, False)
-    assert f"{SHAPE.batch}" in plan.settings()["text"]
+    assert plan.settings()["target"] == target
+
+
+@pytest.mark.parametrize("target", ["megatron", "deepspeed"])
+def test_a_stack_with_master_weights_is_counted_with_them(client, target):
+    graph = language_models.capture("llama3-8b", 8, 512, 2)  # In bfloat16.
+    own, mixed = (
+        client.plan(graph, "h100-80gb:1x1", target=target, precision=x).proto.peak_by_kind
+        for x in (None, "bf16-mixed")
+    )
+    assert (own.optimizer_bytes, own.parameter_bytes) == (
+        mixed.optimizer_bytes,
+        mixed.parameter_bytes,
+    )
 
 
 def test_a_layout_that_does_not_fit_is_an_answer_with_advice(client, graph):

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-import tomllib
+from argparse import Namespace
 
 import pytest
 
@@ -23,6 +23,7 @@ def plan_for(target, first_modules=(), **layout):
         target=target,
         layout=ONES | {"micro_batch": 2} | layout,
         micro_batches=4,
+        optimizer="adamw",
         precision={
             "compute_dtype": "bfloat16",
             "master_dtype": "float32",
@@ -36,14 +37,16 @@ def plan_for(target, first_modules=(), **layout):
 
 def test_torchtitan():
     cuts = ["model.embed_tokens", "model.layers.5.self_attn"]
-    plan = plan_for("torchtitan", cuts, dp=2, fsdp=4, tp=2, pp=2, recompute="selective_op")
-    settings = plan.settings()
-    assert tomllib.loads(settings["text"]) == settings["options"]
+    plan = plan_for("torchtitan", cuts, dp=2, fsdp=4, tp=2, pp=2)
+    settings, scope = plan.settings(), {}
+    exec(settings["text"], scope)
+    config = scope["planned"](Namespace(training=Namespace(), parallelism=Namespace()))
+    assert {k: x and vars(x) for k, x in vars(config).items()} == settings["options"]
     assert settings["options"] == {
         "training": {
-            "local_batch_size": 8,
-            "global_batch_size": 64,
-            "seq_len": 512,
+            "num_tokens_per_microbatch_per_dp_rank": 2 * 512,
+            "num_tokens_per_train_step": 64 * 512,
+            "max_context_length": 512,
             "dtype": "float32",
             "mixed_precision_param": "bfloat16",
         },
@@ -54,27 +57,24 @@ def test_torchtitan():
             "context_parallel_degree": 1,
             "pipeline_parallel_degree": 2,
             "pipeline_parallel_schedule": "1F1B",
-            "pipeline_parallel_microbatch_size": 2,
-            "module_fqns_per_model_part": [
+            "num_pp_microbatches": 4,
+            "pipeline_parallel_module_fqns_per_model_part": [
                 ["tok_embeddings", "layers.0", "layers.1", "layers.2", "layers.3", "layers.4"],
-                ["layers.5", "layers.6", "layers.7", "norm", "output"],
+                ["layers.5", "layers.6", "layers.7", "norm", "lm_head"],
             ],
             "fsdp_reshard_after_forward": "always",
         },
-        "activation_checkpoint": {"mode": "selective", "selective_ac_option": "op"},
+        "activation_remat": None,
     }
-    assert "Settings for torchtitan v0.2.2" in str(plan)
-
-
-def test_without_a_pipeline_torchtitans_local_batch_is_the_micro_batch():
-    training = plan_for("torchtitan", fsdp=8).settings()["options"]["training"]
-    assert (training["local_batch_size"], training["global_batch_size"]) == (2, 64)
+    assert "Settings for torchtitan v0.4.0" in str(plan)
 
 
 def test_megatron():
     cuts = ["model.embed_tokens", "model.layers.2", "model.layers.5.self_attn", "lm_head"]
     layout = {"dp": 8, "zero": 1, "tp": 2, "pp": 2, "interleave": 2, "sequence_parallel": True}
-    text = plan_for("megatron", cuts, recompute="full", **layout).settings()["text"]
+    plan = plan_for("megatron", cuts, recompute="full", **layout)
+    text = plan.settings()["text"]
+    assert "export CUDA_DEVICE_MAX_CONNECTIONS=1" in str(plan)
     assert shlex.split(text.replace("\\\n", "")) == shlex.split("""
         --tensor-model-parallel-size 2 --context-parallel-size 1 --pipeline-model-parallel-size 2
         --micro-batch-size 2 --global-batch-size 64 --seq-length 512 --sequence-parallel
@@ -86,7 +86,6 @@ def test_megatron():
 def test_deepspeed():
     settings = plan_for("deepspeed", dp=8, zero=2, tp=2, recompute="full").settings()
     assert json.loads(settings["text"]) == {
-        "train_batch_size": 64,
         "train_micro_batch_size_per_gpu": 2,
         "gradient_accumulation_steps": 4,
         "zero_optimization": {"stage": 2, "overlap_comm": True},

@@ -79,7 +79,8 @@ def train_saved(job, path):
 def _step(planned, optimizers, batch):
     before = {name: null_gpu_count(name) for name in ("launches", "host_waits")}
     start = time.perf_counter()
-    loss = planned.step(**batch)
+    for _ in range(2 if planned.plan.proto.accumulate else 1):
+        loss = planned.step(**batch)
     launches = null_gpu_count("launches")
     for optimizer in optimizers:
         optimizer.step()

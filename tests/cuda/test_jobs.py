@@ -54,6 +54,11 @@ def test_so_does_a_random_one_that_is_short_of_memory(client, null_gpu, tmp_path
     assert plan.peak_bytes <= plan.proto.memory_budget == budget
 
 
+@pytest.mark.parametrize("nodes", mostly_full(["1x1", "1x4", "2x4"], "1x4"))
+def test_so_does_one_that_adds_to_earlier_gradients(client, null_gpu, tmp_path, nodes):
+    check(client, tmp_path, job("llama-small", nodes=nodes, accumulate=True, **MIXED))
+
+
 def test_a_plan_whose_holes_cannot_fit_says_so(client):
     graph = job("llama-small").capture()
     with pytest.raises(meshplan.Infeasible) as raised:

@@ -131,7 +131,7 @@ def test_an_unknown_schedule_and_too_many_passes_are_refused(client):
     with pytest.raises(meshplan.InvalidRequest, match=r'schedule is "2F2B", but must be .*1F1B'):
         estimate(client, 2, 1, 4, schedule="2F2B")
     with pytest.raises(meshplan.InvalidRequest, match="target chooses the schedule"):
-        client.plan(graph(8), "h100-80gb:1x2", target="megatron", schedule="1f1b")
+        client.plan(graph(8), "h100-80gb:1x2", target="megatron", schedule="gpipe")
     with pytest.raises(meshplan.InvalidRequest, match=r"micro-batches times .* 1048576"):
         estimate(client, 2, 1, 1 << 20)
 

@@ -21,6 +21,27 @@ bool CanRun(Target target, const StandardLayout& l, bool is_mixed) {
   return false;
 }
 
+// Every stack gives a rank whole heads, of queries and of keys. To balance causal attention, it
+// gives each rank of `cp` two parts of the sequence.
+bool SplitsAttentionEvenly(const Model& model, const StandardLayout& layout) {
+  const int parts =
+      (layout.sequence_parallel ? layout.tp : 1) * (layout.cp > 1 ? 2 * layout.cp : 1);
+  return std::ranges::all_of(model.graph.nodes, [&](const Node& node) {
+    if (!IsAttention(node)) return true;
+    const Shape& keys = model.type(node.Operands()[1]).shape;
+    return keys.size() != 4 || (keys[1] % layout.tp == 0 && keys[2] % parts == 0);
+  });
+}
+
+// torchtitan has neither tied weights in a pipeline, nor experts under `tp` without their own axis.
+bool FitsTorchtitansModels(const Graph& graph, const StandardLayout& layout) {
+  const auto is_tied = [](const Input& x) {
+    return x.kind == InputKind::kParameter && !x.aliases.empty();
+  };
+  return (layout.pp == 1 || std::ranges::none_of(graph.inputs, is_tied)) &&
+         (layout.tp == 1 || !std::ranges::count(graph.nodes, "meshplan.routed_linear", &Node::op));
+}
+
 // Each way to store parameters on `ranks` data-parallel ranks.
 void AddStorages(StandardLayout layout, int ranks, int devices_per_node,
                  std::vector<StandardLayout>& layouts) {
@@ -47,7 +68,9 @@ StandardLayout BaseLayout(const PlanOptions& options) {
   return layout;
 }
 
-std::vector<StandardLayout> TargetLayouts(const PlanOptions& options,
+bool AlwaysHasMasters(Target target) { return target != Target::kTorchtitan; }
+
+std::vector<StandardLayout> TargetLayouts(const PlanOptions& options, const Model& model,
                                           const Arrangement& arrangement, int64_t rows) {
   const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
   const int devices_per_node = options.cluster.devices_per_node;
@@ -68,16 +91,11 @@ std::vector<StandardLayout> TargetLayouts(const PlanOptions& options,
     AddStorages(layout, ranks, devices_per_node, layouts);
   }
   std::erase_if(layouts, [&](const StandardLayout& each) {
-    return !CanRun(*options.target, each, options.precision.has_value());
+    return !CanRun(*options.target, each, options.precision.has_value()) ||
+           !SplitsAttentionEvenly(model, each) ||
+           (options.target == Target::kTorchtitan && !FitsTorchtitansModels(model.graph, each));
   });
   return layouts;
-}
-
-std::vector<StandardLayout::Recompute> RecomputeModes(Target target) {
-  using enum StandardLayout::Recompute;
-  // Megatron's selective mode gains nothing beside its fused attention.
-  if (target == Target::kTorchtitan) return {kNone, kSelectiveOp, kFull};
-  return {kNone, kFull};
 }
 
 }  // namespace meshplan

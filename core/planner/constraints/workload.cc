@@ -17,12 +17,14 @@ namespace {
 
 std::optional<Precision> PrecisionOf(const Graph& graph, const PlanOptions& options) {
   const std::optional<DType> reduce = BaseLayout(options).reduce_dtype;
-  if (!reduce) return options.precision;
+  const bool has_masters = options.target && AlwaysHasMasters(*options.target);
   std::optional<Precision> precision = options.precision;
   for (const Input& input : graph.inputs) {
-    if (!precision && input.requires_grad) precision = {input.type.dtype, input.type.dtype};
+    if (precision || !input.requires_grad || !(reduce || has_masters)) continue;
+    const DType own = input.type.dtype;
+    precision = {own, has_masters && own.bytes() == 2 ? DType::kFloat32 : own, own};
   }
-  if (precision) precision->reduce = *reduce;
+  if (precision && reduce) precision->reduce = *reduce;
   return precision;
 }
 
@@ -58,6 +60,7 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
   rewrites_.compiles = options.compile;
+  rewrites_.starts_with_gradients = options.accumulate;
   if (rewrites_.precision && options.cluster.device.fp8_flop_per_second == 0) {
     rewrites_.precision->fp8_products = false;
   }

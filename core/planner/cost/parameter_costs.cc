@@ -29,7 +29,8 @@ ParameterUse UseOf(const Model& model, ValueId parameter) {
           is_mixed ? model.precision->reduce : input.type.dtype,
           input.requires_grad,
           model.micro_batches(),
-          input.is_hidden_matrix};
+          input.is_hidden_matrix,
+          model.starts_with_gradients};
 }
 
 ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
@@ -118,11 +119,12 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
             .working = use.is_trained ? gathered : 0,
             .gradient = trained,
             .update = update.is_foreach() ? 1.0 * update.temporary_bytes() : 0};
-  if (use.is_trained && use.micro_batches > 1) {  // Earlier micro-batches have left theirs.
-    const bool waits_whole = storage.needs_group() && !storage.reduces_each;
-    cost.resident += waits_whole ? used * use.reduced.bytes() : trained;
-    cost.gradient = 0;
-  }
+  // Earlier micro-batches and steps have left theirs.
+  const bool has_earlier = use.is_trained && use.micro_batches > 1;
+  const bool waits_whole = has_earlier && storage.needs_group() && !storage.reduces_each;
+  if (waits_whole) cost.resident += used * use.reduced.bytes();
+  if (use.starts_with_gradient || (has_earlier && !waits_whole)) cost.resident += trained;
+  if (use.starts_with_gradient || has_earlier) cost.gradient = 0;
   if (!storage.needs_group()) {
     if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.
     return cost;

@@ -26,6 +26,7 @@ struct ParameterUse {
   bool is_trained = true;
   int micro_batches = 1;
   bool is_hidden_matrix = false;
+  bool starts_with_gradient = false;
 };
 
 ParameterUse UseOf(const Model& model, ValueId parameter);

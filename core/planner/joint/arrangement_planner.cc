@@ -9,7 +9,6 @@
 #include "core/base/status.h"
 #include "core/graph/validate.h"
 #include "core/lowering/lowering.h"
-#include "core/lowering/schedules.h"
 #include "core/planner/explain/blocks.h"
 #include "core/planner/explain/gains.h"
 #include "core/planner/explain/node_plans.h"
@@ -90,7 +89,7 @@ absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budg
   std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
   std::vector<double> in_flight(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    in_flight[mesh] = InFlight(workload_.options().schedule, arrangement_, mesh);
+    in_flight[mesh] = InFlight(*workload_.options().schedule, arrangement_, mesh);
   }
   const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
                               arrangement_.interleave, allowed.front(), pins_.cuts);
@@ -178,9 +177,7 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
   }
   plan.sequence = SequenceOf(plan.program.regions, static_cast<int>(modules.size())).ToString();
 
-  if (arrangement_.meshes > 1 && arrangement_.micro_batches > 1) {
-    plan.schedule = (*FindSchedule(layout.schedule))->name;
-  }
+  if (arrangement_.shape().overlaps()) plan.schedule = layout.schedule->name;
   if (pins_.roles) return plan;  // Nothing is left to search.
   double bound = candidate.bound;
   if (candidate.checkpoints || bound == 0) {

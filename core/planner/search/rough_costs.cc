@@ -99,7 +99,7 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
   std::vector<RoughCost> roughs;
   for (Arrangement& arrangement : Arrangements(workload_)) {
     RoughCost& rough = roughs.emplace_back(std::move(arrangement));
-    const double in_flight = InFlight(workload_.options().schedule, rough.arrangement, 0);
+    const double in_flight = InFlight(*workload_.options().schedule, rough.arrangement, 0);
     for (bool splits_weights : {false, true}) Consider(splits_weights, in_flight, budget, rough);
   }
   return roughs;

@@ -43,7 +43,7 @@ std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
 
 }  // namespace
 
-double InFlight(std::string_view schedule, const Arrangement& arrangement, int mesh) {
+double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement, int mesh) {
   // A long list would take too long. A schedule that holds all of a short one holds all of any.
   const int meshes = arrangement.meshes, count = std::min(arrangement.micro_batches, 2 * meshes);
   const Actions actions =
@@ -63,7 +63,7 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
   if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
     return "interleaving needs the same number of micro-batches for each mesh";
   }
-  if (interleave > 1 && !(*FindSchedule(workload.options().schedule))->interleaves) {
+  if (interleave > 1 && !workload.options().schedule->interleaves) {
     return "the schedule takes one stage on each mesh";
   }
   for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {

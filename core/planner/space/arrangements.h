@@ -13,7 +13,7 @@
 namespace meshplan {
 
 // How many micro-batches' activations of all its stages a mesh holds at once.
-double InFlight(std::string_view schedule, const Arrangement& arrangement, int mesh);
+double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement, int mesh);
 
 // Why the model cannot run as this pipeline, or an empty text.
 std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement);

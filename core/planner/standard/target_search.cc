@@ -50,9 +50,11 @@ class TargetSearch {
   bool Try(const Arrangement& arrangement) {
     const PlanOptions& options = workload_.options();
     bool runs = false;
-    for (StandardLayout& layout :
-         TargetLayouts(options, arrangement, workload_.whole().rows.count)) {
-      for (StandardLayout::Recompute mode : RecomputeModes(*options.target)) {
+    for (StandardLayout& layout : TargetLayouts(options, workload_.whole().model, arrangement,
+                                                workload_.whole().rows.count)) {
+      // Megatron's selective mode gains nothing beside its fused attention, and what torchtitan's
+      // saves is up to its own model code.
+      for (auto mode : {StandardLayout::Recompute::kNone, StandardLayout::Recompute::kFull}) {
         if (deadline_.Check()) return runs;
         layout.recompute = mode;
         const absl::StatusOr<Candidate> found = standard_.Estimate(layout);

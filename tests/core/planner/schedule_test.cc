@@ -14,7 +14,7 @@ namespace {
 Schedule ScheduleOf(std::string_view name, const PipelineShape& shape) {
   Schedule schedule = {shape.micro_batches, shape.meshes, {}, {}};
   for (int mesh = 0; mesh < shape.meshes; ++mesh) {
-    schedule.actions.push_back(ActionsOf(name, shape, mesh));
+    schedule.actions.push_back(ActionsOf(**FindSchedule(name), shape, mesh));
   }
   return schedule;
 }
@@ -61,18 +61,18 @@ TEST(ScheduleTest, GPipeTakesAsLongAsTwoFlowShops) {
 }
 
 TEST(ScheduleTest, GPipeHasNoSteadyStateToLeaveOut) {
-  EXPECT_EQ(MostInFlight(Shortened(ActionsOf("GPipe", {3, 3, 20}, 1))), 20);
-  EXPECT_EQ(InFlight("GPipe", {{}, 3, 1, 20}, 1), 20);
+  EXPECT_EQ(MostInFlight(Shortened(ActionsOf(**FindSchedule("GPipe"), {3, 3, 20}, 1))), 20);
+  EXPECT_EQ(InFlight(**FindSchedule("GPipe"), {{}, 3, 1, 20}, 1), 20);
 }
 
 TEST(ScheduleTest, AShortenedListIsThatOfFewerMicroBatches) {
   for (const PipelineShape& shape : Shapes()) {
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
-      const Actions whole = ActionsOf("1F1B", shape, mesh), fewer = Shortened(whole);
+      const Actions whole = ActionsOf(DefaultSchedule(), shape, mesh), fewer = Shortened(whole);
       const int count = std::ranges::max(fewer, {}, &Action::micro_batch).micro_batch + 1;
       EXPECT_LE(count, 6 * shape.meshes);
       EXPECT_EQ(Fields(fewer),
-                Fields(ActionsOf("1F1B", {shape.meshes, shape.stages, count}, mesh)));
+                Fields(ActionsOf(DefaultSchedule(), {shape.meshes, shape.stages, count}, mesh)));
       EXPECT_EQ(MostInFlight(fewer), MostInFlight(whole));
     }
   }
@@ -82,8 +82,8 @@ TEST(ScheduleTest, TheSearchKnowsHowManyMicroBatchesAreInFlight) {
   for (const auto& [meshes, stages, count] : Shapes()) {
     for (int mesh = 0; mesh < meshes; ++mesh) {
       EXPECT_DOUBLE_EQ(
-          InFlight("1F1B", {{}, meshes, stages / meshes, count}, mesh) * stages / meshes,
-          MostInFlight(ActionsOf("1F1B", {meshes, stages, count}, mesh)));
+          InFlight(DefaultSchedule(), {{}, meshes, stages / meshes, count}, mesh) * stages / meshes,
+          MostInFlight(ActionsOf(DefaultSchedule(), {meshes, stages, count}, mesh)));
     }
   }
 }

@@ -156,7 +156,7 @@ TEST(ReplayTest, MixedPrecisionGathersTheSmallerDtype) {
 TEST(ReplayTest, GradientsWaitWholeUnlessEachMicroBatchReduces) {
   for (bool reduces_each : {false, true}) {
     Program program = GroupedChain(4, {.shard_axes = {0}, .reduces_each = reduces_each});
-    program.schedule = {1000, 1, {}, {ActionsOf("", {1, 1, 1000}, 0)}};
+    program.schedule = {1000, 1, {}, {ActionsOf(DefaultSchedule(), {1, 1, 1000}, 0)}};
     EXPECT_EQ(ReplayOf(program).segments[0].forward_peak.gradient_bytes,
               kLayers * kWeightBytes / (reduces_each ? 4 : 1));
   }
@@ -168,7 +168,8 @@ TEST(ReplayTest, AMeshHoldsItsMicroBatchesInFlight) {
     Program program = Chain(kRows * micro_batches);
     program.schedule = {micro_batches, meshes, {{"h0", RowSplit()}}, {}};
     for (int mesh = 0; mesh < meshes; ++mesh) {
-      program.schedule.actions.push_back(ActionsOf("", {meshes, 4, micro_batches}, mesh));
+      program.schedule.actions.push_back(
+          ActionsOf(DefaultSchedule(), {meshes, 4, micro_batches}, mesh));
     }
     program.stages = {{0, 1}, {1, 2}, {2, 3}, {3, kLayers + 1}};
     return ReplayOf(program);

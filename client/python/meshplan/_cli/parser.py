@@ -253,6 +253,7 @@ def _add_training(add: _Options) -> None:
     add.value("--precision", "bf16-mixed or fp8 (default: the model's own dtypes)")
     add.switch("--per-micro-batch", "let batch statistics be taken over each micro-batch")
     add.switch("--compile", "fuse cheap operators with torch.compile")
+    add.switch("--accumulate", "leave room for the gradients of earlier steps")
     add.value("--time-limit", "or 2min; then the best plan so far", values.seconds)
     add.repeated("--label", "keep the plan on the server under this label", values.label)
 

@@ -21,7 +21,8 @@ from meshplan._service.client import Client
 from meshplan._service.operation import OnProgress
 
 _KEYWORDS = {"memory_budget", "optimizer", "precision", "per_micro_batch", "time_limit"}
-_KEYWORDS |= {"micro_batches", "target", "mesh", "schedule", "measure", "host_memory", "compile"}
+_KEYWORDS |= {"micro_batches", "target", "mesh", "schedule", "measure", "host_memory"}
+_KEYWORDS |= {"compile", "accumulate"}
 
 
 def make_plan(options: argparse.Namespace, graph: Graph | str) -> Plan:

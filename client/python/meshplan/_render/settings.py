@@ -17,6 +17,9 @@ from meshplan.v1 import graph_pb2, plan_pb2
 Options = dict[str, Any]
 
 _COMPILED = "The figures are for compiled layers, which these options do not turn on."
+# torchtitan's classes, by recomputation. Its default is the nearest to what older plans may have.
+_REMAT = {"none": None, "full": "FullActivationRematConfig"}
+_REMAT |= {"selective_op": "DefaultActivationRematConfig"}
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
@@ -69,7 +72,7 @@ def _layer(name: str, default: int) -> int:
 
 
 def _torchtitan(job: _Job) -> Options:
-    layout = job.layout
+    layout, seq = job.layout, job.seq or 1
     parallelism: Options = {
         "data_parallel_replicate_degree": layout.dp,
         "data_parallel_shard_degree": layout.fsdp,
@@ -80,25 +83,41 @@ def _torchtitan(job: _Job) -> Options:
     if layout.pp > 1:
         parts = [[f"layers.{layer}" for layer in layers] for layers in job.stage_layers()]
         parts[0].insert(0, "tok_embeddings")
-        parts[-1] += ["norm", "output"]
+        parts[-1] += ["norm", "lm_head"]
         parallelism |= {
             "pipeline_parallel_schedule": "Interleaved1F1B" if layout.interleave > 1 else "1F1B",
-            "pipeline_parallel_microbatch_size": layout.micro_batch,
-            "module_fqns_per_model_part": parts,
+            "num_pp_microbatches": job.micro_batches,
+            "pipeline_parallel_module_fqns_per_model_part": parts,
             "fsdp_reshard_after_forward": "always",  # In a pipeline, its default is never.
         }
     training = {
-        # A pipeline cuts the local batch into micro-batches. Without one, it is the micro-batch.
-        "local_batch_size": layout.micro_batch * (job.micro_batches if layout.pp > 1 else 1),
-        "global_batch_size": job.global_batch,
-        **({"seq_len": job.seq} if job.seq else {}),
+        "num_tokens_per_microbatch_per_dp_rank": layout.micro_batch * seq,
+        "num_tokens_per_train_step": job.global_batch * seq,
+        "max_context_length": seq,
         "dtype": job.master_dtype,
         "mixed_precision_param": job.compute_dtype,
     }
-    checkpoint = {"mode": layout.recompute}
-    if layout.recompute == "selective_op":
-        checkpoint = {"mode": "selective", "selective_ac_option": "op"}
-    return {"training": training, "parallelism": parallelism, "activation_checkpoint": checkpoint}
+    remat = _REMAT[layout.recompute]
+    return {"training": training, "parallelism": parallelism, "activation_remat": remat}
+
+
+def _torchtitan_notes(job: _Job) -> list[str]:
+    notes = [f"Build the recipe's model for a max_context_length of {job.seq}."]
+    if job.layout.cp > 1:
+        notes.append(
+            "Apply a ContextParallelTransform, with the AllGatherKV form of its attention."
+        )
+    return notes
+
+
+def _as_recipe(options: Options) -> str:
+    """A function to call on the `Trainer.Config` of a recipe."""
+    remat, lines = options["activation_remat"], ["def planned(config):"]
+    for table in "training", "parallelism":
+        lines += [f"    config.{table}.{key} = {x!r}" for key, x in options[table].items()]
+    lines += [f"    config.activation_remat = {remat and f'{remat}()'}", "    return config"]
+    imports = [f"from torchtitan.distributed.activation_remat import {remat}", "", ""]
+    return "\n".join(imports * bool(remat) + lines)
 
 
 def _megatron(job: _Job) -> Options:
@@ -131,6 +150,11 @@ def _megatron(job: _Job) -> Options:
     return {flag: value for flag, value in options.items() if value}
 
 
+def _megatron_notes(job: _Job) -> list[str]:
+    """To overlap these collectives, it needs kernels to start in the order of their launch."""
+    return ["export CUDA_DEVICE_MAX_CONNECTIONS=1"] * (job.layout.tp * job.layout.cp > 1)
+
+
 def _deepspeed(job: _Job) -> Options:
     layout = job.layout
     options: Options = {
@@ -142,10 +166,13 @@ def _deepspeed(job: _Job) -> Options:
     }
     if layout.zero > 0:
         options["zero_optimization"]["overlap_comm"] = True
+    if layout.zero > 0 and job.optimizer not in ("adamw", "adamw-fused", "none"):
+        options["zero_allow_untested_optimizer"] = True
     if job.compute_dtype in ("bfloat16", "float16"):
         options[_SHORT_DTYPES[job.compute_dtype]] = {"enabled": True}
     if layout.tp > 1:
         options["tensor_parallel"] = {"autotp_size": layout.tp}
+        del options["train_batch_size"]  # It is first checked as if all ranks had other rows.
     return options
 
 
@@ -158,15 +185,6 @@ def _deepspeed_notes(job: _Job) -> list[str]:
     ]
 
 
-def _as_toml(options: Options) -> str:
-    # JSON writes these numbers, strings and lists as TOML does.
-    tables = (
-        "\n".join([f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in table.items())])
-        for name, table in options.items()
-    )
-    return "\n\n".join(tables)
-
-
 def _as_flags(options: Options) -> str:
     flags = ([flag] if value is True else [flag, str(value)] for flag, value in options.items())
     return " \\\n".join(map(shlex.join, flags))
@@ -177,13 +195,13 @@ class _Stack:
     version: str
     options: Callable[[_Job], Options]
     text: Callable[[Options], str]  # As its users write them.
-    notes: Callable[[_Job], list[str]] = lambda _: []  # What no option can say.
+    notes: Callable[[_Job], list[str]]  # What no option can say.
 
 
 _STACKS = {
-    "torchtitan": _Stack("v0.2.2", _torchtitan, _as_toml),
-    "megatron": _Stack("core_v0.19.0", _megatron, _as_flags),
+    "torchtitan": _Stack("v0.4.0", _torchtitan, _as_recipe, _torchtitan_notes),
+    "megatron": _Stack("core_v0.21.0", _megatron, _as_flags, _megatron_notes),
     "deepspeed": _Stack(
-        "v0.19.5", _deepspeed, lambda options: json.dumps(options, indent=2), _deepspeed_notes
+        "v0.20.4", _deepspeed, lambda options: json.dumps(options, indent=2), _deepspeed_notes
     ),
 }

@@ -82,6 +82,7 @@ class Client:
         micro_batches: int | None = None,
         per_micro_batch: bool = False,
         compile: bool = False,
+        accumulate: bool = False,
         schedule: str | None = None,
         target: str | None = None,
         pins: requests.Pins | None = None,
@@ -110,6 +111,8 @@ class Client:
                 so that it may accumulate and be pipelined.
             compile: Plan for blocks of cheap operators that are fused, with their memory and time.
                 `apply` then compiles them.
+            accumulate: Leave room for a loop that runs several steps for each of the optimizer's,
+                so that a step starts with gradients.
             schedule: The order of a pipeline's passes, if the plan has one. Left out, "1F1B".
             target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
                 can run. See `Plan.layout` and `Plan.settings`.
@@ -135,6 +138,7 @@ class Client:
             micro_batches=micro_batches,
             per_micro_batch=per_micro_batch,
             compile=compile,
+            accumulate=accumulate,
             schedule=schedule,
             target=target,
             pins=pins,
@@ -195,8 +199,8 @@ class Client:
         Args:
             device: A preset such as "h100-80gb", or a cluster whose counts are ignored.
             options: `memory_budget`, `optimizer`, `precision`, `micro_batches`, `target`, `labels`,
-                `per_micro_batch`, `compile`, `batch`, `seq` and `time_limit`, as in `plan`. The
-                time limit is for each size.
+                `per_micro_batch`, `compile`, `accumulate`, `batch`, `seq` and `time_limit`, as in
+                `plan`. The time limit is for each size.
         """
         request = requests.fit_request(graph, device, devices_per_node, max_devices, **options)
         response = self._call(self._stub.Fit, request)

@@ -66,6 +66,7 @@ def options_of(plan: plan_pb2.Plan) -> dict[str, Any]:
         "precision": plan.precision if plan.HasField("precision") else None,
         "per_micro_batch": plan.per_micro_batch,
         "compile": plan.compile,
+        "accumulate": plan.accumulate,
     }
 
 
@@ -166,6 +167,7 @@ def _shared_fields(
     micro_batches: int | None = None,
     per_micro_batch: bool = False,
     compile: bool = False,
+    accumulate: bool = False,
     target: str | None = None,
     time_limit: float | None = None,
     labels: Mapping[str, str] | None = None,
@@ -176,6 +178,7 @@ def _shared_fields(
         "labels": labels_of(labels),
         "per_micro_batch": bool(per_micro_batch),
         "compile": bool(compile),
+        "accumulate": bool(accumulate),
     }
     if isinstance(memory_budget, str):
         fields["memory_budget"] = text("memory_budget", memory_budget)

@@ -96,7 +96,8 @@ def steady_peak(job: Job, plan: Plan) -> int:
         for step in range(1, job.steps + 1):
             gc.collect()
             with torch.profiler.record_function(f"step {step}"):
-                planned.step(*args, **kwargs)
+                for _ in range(2 if plan.proto.accumulate else 1):
+                    planned.step(*args, **kwargs)
                 for optimizer in optimizers:
                     optimizer.step()
                 for parameter in planned.parameters():
