@@ -190,7 +190,7 @@ def test_a_bad_config_is_named(run, tmp_path, text, words):
         ("estimate mlp.json --cluster cpu:1x2 --layout fspd=2", "the closest is fsdp"),
         ("plan mlp.json --cluster cpu:1x2 --time-limit 2days", "'days' is unknown"),
         (f"analyze {EXAMPLES}/llama3-8b.json", "give --hf-config"),
-        ("analyze --hf-config team/model --batch 1 --seq 8", "nothing is downloaded"),
+        ("analyze --hf-config team/model --batch 1 --seq 8", "could not be had from the Hub"),
         ("capture mlp.json", "--output"),
         ("capture mlp.json -o missing/graph.pb", "missing/graph.pb"),
         ("verify mlp.json --cluster cpu:1x2", "has no weights"),

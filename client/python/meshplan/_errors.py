@@ -26,6 +26,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"the closest is {near}" if near else f"try {', '.join(choices)}"
 
 
+def described(error: Exception) -> str:
+    """Another program's error, on one line that is short enough for a message."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message[:300]}{'...' if len(message) > 300 else ''}"
+
+
 class InvalidRequest(ValueError):
     """Bad input. The message names the field, node or line."""
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import meshplan
+from meshplan._cli import hf_config
 from meshplan._cli.output import progress_line
-from meshplan._errors import InvalidRequest, closest
-from meshplan._formats.files import parse_json
+from meshplan._errors import InvalidRequest, described
+from meshplan._formats import hub
 from meshplan._formats.graph import Graph
 from meshplan._service.requests import is_fingerprint
 
@@ -53,8 +54,8 @@ def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Ex
         raise InvalidRequest("a graph has no weights: name a module:function, or --hf-config")
     if options.hf_config is None:
         return functools.partial(_from_function, options.model)
-    path = Path(options.hf_config)
-    return functools.partial(from_hf_config, path, options.batch, options.seq, device)
+    path = hub.local_path(options.hf_config, hf_config.FILES)
+    return functools.partial(hf_config.example, path, options.batch, options.seq, device)
 
 
 def _names_a_file(options: argparse.Namespace) -> bool:
@@ -77,7 +78,7 @@ def _read_graph(path: Path) -> Graph:
         return Graph.load(path)
     except (InvalidRequest, IsADirectoryError) as error:
         try:
-            _read_config(path / "config.json" if path.is_dir() else path)
+            hf_config.read(path)
         except (InvalidRequest, OSError):
             raise error from None
     raise InvalidRequest(
@@ -97,67 +98,7 @@ def _from_function(spec: str) -> Example:
         frames = traceback.extract_tb(error.__traceback__)
         source = getattr(sys.modules.get(module), "__file__", None) or f"{folder / module}.py"
         lines = [f" ({source}, line {each.lineno})" for each in frames if each.filename == source]
-        raise InvalidRequest(f"{spec}: {_describe(error)}{''.join(lines[-1:])}") from None
+        raise InvalidRequest(f"{spec}: {described(error)}{''.join(lines[-1:])}") from None
     if not isinstance(example, tuple | list) or len(example) != 3:
         raise InvalidRequest(f"{spec} must return (model, args, kwargs)")
     return example[0], example[1], example[2]
-
-
-def from_hf_config(path: Path, batch: int, seq: int, device: str = "meta") -> Example:
-    """Builds a language model and a batch. Off meta it is in float32, which `verify` expects."""
-    path = path / "config.json" if path.is_dir() else path
-    fields = _read_config(path)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
-    import torch
-
-    from meshplan._torch.huggingface import config_from
-
-    try:
-        import transformers as hf
-    except ImportError:
-        raise RuntimeError("--hf-config needs the package transformers") from None
-
-    if (model_type := fields["model_type"]) not in hf.CONFIG_MAPPING:
-        near = closest(model_type, hf.CONFIG_MAPPING.keys())
-        raise InvalidRequest(
-            f"{path}: transformers {hf.__version__} has no model_type {model_type!r}"
-            + (f"; the closest is {near!r}" if near else "")
-        )
-    try:
-        config = config_from(fields)
-        config.use_cache = False
-        kind: Any = hf.AutoModelForCausalLM
-        if config.is_encoder_decoder:
-            kind = hf.AutoModelForSeq2SeqLM
-        elif any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
-            kind = hf.AutoModelForMaskedLM
-        with torch.device(device):
-            model = kind.from_config(config, trust_remote_code=False).train()
-            model = model if device == "meta" else model.float()
-            words = config.get_text_config().vocab_size
-            tokens = {n: torch.randint(words, (batch, seq)) for n in ("input_ids", "labels")}
-    except Exception as error:
-        # transformers checks only some fields. For the others, the place hints at which is bad.
-        place = traceback.extract_tb(error.__traceback__)[-1].name
-        raise InvalidRequest(
-            f"{path} gives no language model: {_describe(error)} (in {place})"
-        ) from None
-    return model, (), tokens
-
-
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        fields = parse_json(path.read_bytes())
-    except FileNotFoundError as error:
-        hint = "nothing is downloaded, so name a local config.json"
-        raise InvalidRequest(f"{path}: {error.strerror}; {hint}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{path}: {error}") from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
-        raise InvalidRequest(f"{path} is no Hugging Face configuration: it has no model_type")
-    return fields
-
-
-def _describe(error: Exception) -> str:
-    message = " ".join(str(error).split())
-    return f"{type(error).__name__}: {message[:300]}{'...' if len(message) > 300 else ''}"

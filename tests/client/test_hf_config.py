@@ -1,0 +1,99 @@
+"""`--hf-config` builds the model that a file names, says what it assumes, or says what to give."""
+
+import json
+
+import pytest
+
+import meshplan
+from meshplan._cli import hf_config
+
+SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "dtype": "bfloat16"}
+T5 = {"model_type": "t5", "d_model": 16, "d_ff": 16, "num_layers": 1, "dtype": "float16"}
+
+
+@pytest.fixture
+def example(tmp_path):
+    def build(fields, seq=8):
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        return hf_config.example(tmp_path, 3, seq)
+
+    return build
+
+
+def named(name, model_type, **fields):
+    return SIZES | {"architectures": [name], "model_type": model_type} | fields
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        named("LlamaForSequenceClassification", "llama"),
+        named("LlamaForSequenceClassification", "llama", num_labels=1),
+        named("LlamaModel", "llama"),
+        named("BertForTokenClassification", "bert"),
+        named("BertForPreTraining", "bert"),
+        named("BertForQuestionAnswering", "bert"),
+        T5 | {"architectures": ["T5EncoderModel"]},
+        T5 | {"architectures": ["T5Model"]},
+    ],
+    ids=lambda fields: fields["architectures"][0],
+)
+def test_the_class_that_is_named_is_planned(example, client, fields):
+    model, _, batch = example(fields)
+    assert [type(model).__name__] == fields["architectures"]
+    graph = meshplan.capture(model, kwargs=batch, evaluation=False)
+    assert client.plan(graph, "cpu:1x1").proto.peak_by_kind.optimizer_bytes > 0
+
+
+LLAMA = named("LlamaForCausalLM", "llama")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        (LLAMA | {"dtype": None}, "has no dtype, so the weights are in float32"),
+        (LLAMA | {"quantization_config": {"quant_method": "fp8"}}, "for weights in bfloat16"),
+        (LLAMA | {"architectures": ["LLaMAForCausalLM"]}, "so this is LlamaForCausalLM"),
+        (LLAMA | {"model_type": "own", "auto_map": {}}, "this is transformers' LlamaForCausalLM"),
+        (T5, "names no class, so this is T5ForConditionalGeneration"),
+        (LLAMA, ""),
+    ],
+)
+def test_what_is_assumed_is_said(example, capsys, fields, words):
+    example(fields)
+    said = capsys.readouterr().err
+    assert words in said if words else not said
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"_class_name": "FluxTransformer2DModel"}, "diffusers' FluxTransformer2DModel"),
+        ({"peft_type": "LORA", "base_model_name_or_path": "a/b"}, "PEFT adapter for a/b"),
+        (named("OwnForCausalLM", "own", auto_map={}), "OwnForCausalLM, whose code"),
+        (named("OwnForCausalLM", "llama", auto_map={}), "OwnForCausalLM, whose code"),
+        (named("LlamaWithHeads", "llama"), "has no class LlamaWithHeads"),
+        (named("ViTForImageClassification", "vit"), "no language model"),
+    ],
+)
+def test_what_cannot_be_built_says_what_to_give(example, fields, words):
+    with pytest.raises(meshplan.InvalidRequest, match=f"{words}.*module:function"):
+        example(fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "longest"),
+    [
+        ("GPT2LMHeadModel", "gpt2", 16),
+        ("OPTForCausalLM", "opt", 16),
+        ("BertForMaskedLM", "bert", 16),
+        ("RobertaForMaskedLM", "roberta", 14),
+    ],
+)
+def test_a_length_beyond_a_table_of_positions_is_refused(example, name, model_type, longest):
+    fields = named(name, model_type, max_position_embeddings=16)
+    example(fields, longest)
+    with pytest.raises(meshplan.InvalidRequest, match=f"has only {longest} positions"):
+        example(fields, longest + 1)
+    example(LLAMA | {"max_position_embeddings": 16}, 32)  # Rotary positions have no table.
