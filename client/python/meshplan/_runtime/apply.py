@@ -48,8 +48,10 @@ def apply(
     traces the model, and gets a new program if it no longer computes what the plan was made for.
 
     Args:
-        weights: A folder of safetensors files, or a mapping, of which each rank reads its part.
-            Left out, a real model keeps rank 0's values, and one on meta is initialized.
+        weights: A folder of safetensors files, a model's name on the Hub, or a mapping of tensors,
+            of which each rank reads its part. Several models each get a folder by their
+            submodule's name. Left out, a real model keeps rank 0's values, and one on meta is
+            initialized.
         seed: Seeds that initialization, and on a mesh the random operators. Left out, it is drawn
             from rank 0's generator, so `torch.manual_seed` decides it.
         compile: For a plan that was made without `compile`: each segment goes through

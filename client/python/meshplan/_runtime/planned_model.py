@@ -18,9 +18,9 @@ from meshplan._formats.files import StrPath
 from meshplan._formats.plan import Plan
 from meshplan._runtime.data.loader import EpochHistory, Loader
 from meshplan._runtime.dispatch.dispatcher import Dispatcher
-from meshplan._runtime.parameters import clipping
+from meshplan._runtime.parameters import clipping, gathering
 from meshplan._runtime.program.randomness import Seed, default_generator
-from meshplan._runtime.state import checkpoints, export
+from meshplan._runtime.state import checkpoints, export, loading
 
 
 class PlannedModel:
@@ -43,6 +43,7 @@ class PlannedModel:
         self._batch, self._dispatcher, self._seed = batch, dispatcher, seed
         self._steps = self._evaluations = 0
         self._epochs = EpochHistory()
+        self._in_lockstep: bool | None = None  # What `gathered` has yielded, while it lasts.
 
     def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Runs forward and backward on the global batch, adds to `.grad`, and returns the loss.
@@ -65,6 +66,50 @@ class PlannedModel:
     def evaluate_local(self, /, *args: Any, **kwargs: Any) -> Tensor:
         """Like `evaluate`, given only this rank's rows."""
         return self._run(args, kwargs, trains=False, is_local=True)
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[bool]:
+        """Inside, the model itself may be called, without gradients and on a rank's own data.
+
+        Its parameters read as whole copies, which are not to be written. Half of the budget that
+        training leaves between steps holds them. It yields whether some did not fit: those are
+        gathered at each read, so all ranks must then make the same calls of the model.
+        """
+        if self._in_lockstep is not None:
+            yield self._in_lockstep
+            return
+        kinds, mesh = self.plan.proto.peak_by_kind, self._dispatcher.mesh
+        lasting = kinds.parameter_bytes + kinds.gradient_bytes + kinds.optimizer_bytes
+        room = (self.plan.proto.memory_budget - lasting) // 2
+        with (
+            self._with_current_tensors(),
+            gathering.gathered(self._model, self._weights, mesh, room) as self._in_lockstep,
+        ):
+            try:
+                yield self._in_lockstep
+            finally:
+                self._in_lockstep = None
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """transformers' `generate` in eval mode, with the weights as they are now.
+
+        Every rank calls it, and each may have other prompts. It is that of the model, or else of
+        its first submodule that has one.
+        """
+        model: Any = next((x for x in self._model.modules() if hasattr(type(x), "generate")), None)
+        require(model is not None, "neither the model nor a submodule has `generate`")
+        given, options = (
+            [*map(self._on_device, args)],
+            {k: self._on_device(x) for k, x in kwargs.items()},
+        )
+        modes = {module: module.training for module in model.modules()}
+        try:
+            with self.gathered() as in_lockstep:
+                options["synced_gpus"] = in_lockstep and has_peers()
+                return type(model).generate(model.eval(), *given, **options)
+        finally:
+            for module, mode in modes.items():  # Outer ones come first.
+                module.train(mode)
 
     def loader(
         self,
@@ -102,12 +147,14 @@ class PlannedModel:
         path: StrPath,
         optimizer: Optimizer | None = None,
         step: int | None = None,
+        with_model: bool = True,
         **stateful: Any,
     ) -> None:
         """Writes a checkpoint to a folder that all ranks share.
 
         One that is there stays valid until the new one is complete. `step` is by default the
         number of steps so far. Each of `stateful`, such as a scheduler, has a `state_dict`.
+        `with_model=False` leaves out the model's tensors, for a job that exports those too.
         """
         with self._with_current_tensors():
             with failures.agreeing():
@@ -120,13 +167,15 @@ class PlannedModel:
             progress |= {"seed": self._seed.value, "loader_seeds": self._epochs.seeds}
             progress["widened"] = sorted(self._weights.widened)
             objects = _objects(optimizer, stateful)
-            checkpoints.save(folder, self._model, self._weights.stored, objects, progress)
+            stored = self._weights.stored
+            checkpoints.save(folder, self._model, stored, objects, progress, with_model)
 
     def load(
         self,
         path: StrPath,
         optimizer: Optimizer | None = None,
         missing_ok: bool = False,
+        with_model: bool = True,
         **stateful: Any,
     ) -> int:
         """Restores what `save` wrote under any plan and on any cluster, and returns its step.
@@ -137,7 +186,7 @@ class PlannedModel:
         with self._with_current_tensors():
             objects = _objects(optimizer, stateful)
             progress = checkpoints.load(
-                _path(path), self._model, self._weights, objects, missing_ok
+                _path(path), self._model, self._weights, objects, missing_ok, with_model
             )
         if progress is None:
             return 0
@@ -154,17 +203,34 @@ class PlannedModel:
         with self._with_current_tensors():
             return export.full_state_dict(self._model, self._weights, self._device)
 
-    def save_pretrained(self, path: StrPath) -> None:
+    def save_pretrained(self, path: StrPath, module: str = "") -> None:
         """Has rank 0 write a folder that transformers loads, or for a PEFT model its adapters.
 
         Any other model gets its `state_dict` as model.safetensors. No rank holds the whole model.
+        `module` names one of several models that are trained together.
         """
         with self._with_current_tensors():
-            export.save_pretrained(self._model, self._weights, self._device, _path(path))
+            model = self._submodule(module)
+            export.save_pretrained(model, self._weights, self._device, _path(path))
+
+    def load_pretrained(self, path: StrPath, module: str = "") -> None:
+        """Takes the values of such a folder, which must have all that `module` trains."""
+        with self._with_current_tensors():
+            self._submodule(module)
+            loading.reload(self._model, self._weights, module, _path(path))
+
+    def _on_device(self, value: Any) -> Any:
+        return value.to(self._device) if isinstance(value, Tensor) else value
+
+    def _submodule(self, path: str) -> nn.Module:
+        modules = dict(self._model.named_modules())
+        require(path in modules, f"module: the model has no submodule {path!r}")
+        return modules[path]
 
     def _run(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], trains: bool, is_local: bool
     ) -> Tensor:
+        self._check_not_gathered()
         with failures.communicating():
             self.outputs = {}
             key = (self._seed.value, self._steps, *(() if trains else (-1, self._evaluations)))
@@ -176,9 +242,13 @@ class PlannedModel:
 
     @contextlib.contextmanager
     def _with_current_tensors(self) -> Iterator[None]:
+        self._check_not_gathered()
         with failures.communicating():
             self._dispatcher.sync_with_model()
             yield
+
+    def _check_not_gathered(self) -> None:
+        require(self._in_lockstep is None, "inside `gathered`, only call the model or `generate`")
 
     def _generators(self) -> dict[str, torch.Generator]:
         """One device draws from PyTorch's generator, where a mesh seeds each call."""

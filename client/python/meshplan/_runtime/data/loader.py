@@ -1,6 +1,5 @@
 """`PlannedModel.loader`: cuts a data set into global batches, and gives a rank its rows of each."""
 
-import contextlib
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshplan._capture.python_state.random_draws import Generators
+from meshplan._capture.python_state.random_draws import leaving_generators
 from meshplan._distributed import failures, ranks
 from meshplan._errors import require
 from meshplan._model import arguments
@@ -128,7 +127,7 @@ class Loader:
         """The rows that a sample gets, or 0 if the collate function packs several into one row."""
         start = self._batch.data_rank * self._batch.share
         index = self._order[start if start < len(self._order) else 0]
-        with _leaving_generators():
+        with leaving_generators():
             one, two = (self._with_rows(self._collated([index] * count)) for count in (1, 2))
         shapes = self._batch.largest
         rows = ((len(x), len(two[k])) for k, x in one.items() if x.ndim == len(shapes[k]))
@@ -142,7 +141,7 @@ class Loader:
 
     def _lengths(self) -> list[int]:
         """The tokens of each sample, in this epoch's order. The ranks share the counting."""
-        with failures.agreeing(), _leaving_generators():
+        with failures.agreeing(), leaving_generators():
             samples = self._order[ranks.rank() :: ranks.count()]
             found = (self._with_rows(self._collated([index])).values() for index in samples)
             own = [max((x.size(1) for x in tensors if x.ndim > 1), default=1) for tensors in found]
@@ -167,10 +166,3 @@ class Loader:
         found: dict[str, Tensor] = {}
         self._map_rows(found.setdefault, collated)
         return {k: x for k, x in found.items() if k in self._batch.signature.with_rows}
-
-
-@contextlib.contextmanager
-def _leaving_generators() -> Iterator[None]:
-    """A collate function may draw random numbers, which the batches must not depend on."""
-    with Generators().untouched(), torch.random.fork_rng(devices=[]):
-        yield

@@ -8,6 +8,7 @@ moves.
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,6 @@ from meshplan._distributed import ranks
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import require
 from meshplan._formats import structure
-from meshplan._formats.files import StrPath
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes, named
 from meshplan._model.tensors import ModelTensor, held_tensors
@@ -52,7 +52,7 @@ class Weights:
     """The model's tensors, which are in `stored` after `place`.
 
     Attributes:
-        source: The folder or file that they were read from.
+        folders: By module, the folder or file that its tensors were read from.
         version: It changes when a parameter's name comes to stand for other storage.
         widened: The parameters that have got a master weight since the plan was made.
     """
@@ -62,7 +62,7 @@ class Weights:
         require(model not in _DISTRIBUTED, "the model is already distributed: apply a plan once")
         self.held = matching.planned_tensors(model, plan)
         self.stored: dict[str, StoredTensor] = {}
-        self.source: StrPath | None = None
+        self.folders: dict[nn.Module, Path] = {}
         self.version = 0
         self.widened: set[str] = set()
         self._model, self._plan = model, plan

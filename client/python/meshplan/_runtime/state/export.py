@@ -34,7 +34,8 @@ def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, fo
     problem = None
     try:
         if export is not None:
-            export.write(folder, auxiliary_files.origins(model, weights.source), values)
+            source = next(filter(None, map(weights.folders.get, model.modules())), None)
+            export.write(folder, auxiliary_files.origins(model, source), values)
     except Exception as error:
         problem = error
     for each in values:  # The others send it all, whatever has become of the file.

@@ -4,9 +4,8 @@ A value comes from the user's `weights`, or else from rank 0's real model, or el
 own initializers.
 """
 
-import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 import torch.distributed as dist
@@ -15,11 +14,12 @@ from torch import nn
 from meshplan._distributed import failures, ranks
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import InvalidRequest, require, some_of, within
+from meshplan._formats.files import StrPath
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes
 from meshplan._runtime.parameters.weights import StoredTensor, Weights
 from meshplan._runtime.state.initialization.initial_values import Initializer
-from meshplan._runtime.state.pretrained.reader import Source, WeightsReader
+from meshplan._runtime.state.pretrained.reader import Source, WeightsReader, readers_of
 from meshplan._torch.tracing import active_fake_mode
 
 _BROADCAST_BYTES = 2**23  # At a time, since the plan has no room for a whole tensor.
@@ -31,16 +31,15 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
     The model changes only once nothing can be refused any more.
     """
     with failures.agreeing(), within("weights"):
-        given = (
-            None if source is None else WeightsReader(model, list(weights.held.values()), source)
-        )
-    supplied = set() if given is None else {name for name in weights.held if name in given}
+        readers = [] if source is None else readers_of(model, list(weights.held.values()), source)
+        given = {name: each for each in readers for name in weights.held if name in each}
+        whole = {name for name, x in given.items() if not x.lacks_rows(weights.held[name])}
     real = {name for name, held in weights.held.items() if not held.tensor.is_meta}
-    supplied_to_first, reused = ranks.from_rank(0, (supplied, real - supplied))
+    first, reused = ranks.from_rank(0, ((set(given), whole), real - whole))
     with failures.agreeing():
-        require(supplied == supplied_to_first, "the ranks were given different weights")
+        require((set(given), whole) == first, "the ranks were given different weights")
 
-    weights.source = os.path.abspath(source) if isinstance(source, str | os.PathLike) else None
+    weights.folders = {each.module: each.folder for each in readers if each.folder}
     weights.place(mesh, reused)
     if active_fake_mode():  # One process stands for a rank of a large job, and has no values.
         for name in weights.held:
@@ -48,36 +47,66 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
         weights.sync_with_model()
         return
     with failures.agreeing():
-        own = {n: x for n, x in weights.stored.items() if n not in reused and not x.tensor.is_meta}
+        own = {n: x for n, x in weights.stored.items() if not x.tensor.is_meta}
         initializer = Initializer(model, seed)
-        if given is not None:
-            with within("weights"):
-                _check_complete(weights, given, reused, initializer)
-                for stored in (own[name] for name in own if name in supplied):
-                    stored.slices.copy_from(given.read(stored.held))
-        _initialize({name: own[name] for name in own if name not in supplied}, initializer)
+        with within("weights"):
+            for reader in readers:
+                _check_complete(weights, reader, given, reused, initializer)
+            for name in whole.intersection(own):
+                own[name].slices.copy_from(given[name].read(own[name].held))
+            first_rows = {n: x.read(weights.held[n]) for n, x in given.items() if n not in whole}
+        _initialize({n: own[n] for n in own if n not in whole and n not in reused}, initializer)
 
     for name in weights.held:
         if name in reused:
             _copy_from_rank_0(weights.stored[name], mesh.device)
+        if name in first_rows:
+            weights.stored[name].slices.copy_from(first_rows[name])
         weights.install_in_model(name)
     weights.sync_with_model()
-    if given is not None:
-        with failures.agreeing():
-            given.set_extra_states()
+    with failures.agreeing():
+        for reader in readers:
+            reader.set_extra_states()
+
+
+def reload(model: nn.Module, weights: Weights, path: str, folder: StrPath) -> None:
+    """Gives the submodule at `path` an export's values. They must cover all that it trains."""
+    with failures.agreeing(), within(str(folder)):
+        reader = WeightsReader(model.get_submodule(path), path, [*weights.held.values()], folder)
+        inside = (
+            n
+            for n, x in weights.held.items()
+            if n.startswith(reader.prefix) and x.tensor.requires_grad
+        )
+        lacking = [name for name in inside if name not in reader]
+        require(not lacking, f"it has no value for {some_of(lacking)}")
+        require(not reader.unused, f"the model has no use for {some_of(reader.unused)}")
+        values = {name: reader.read(x) for name, x in weights.held.items() if name in reader}
+    with failures.agreeing():
+        for name, value in values.items():
+            weights.stored[name].slices.copy_from(value)
+        reader.set_extra_states()
 
 
 def _check_complete(
-    weights: Weights, given: WeightsReader, reused: Collection[str], initializer: Initializer
+    weights: Weights,
+    reader: WeightsReader,
+    given: Mapping[str, WeightsReader],
+    reused: Collection[str],
+    initializer: Initializer,
 ) -> None:
-    lacking = [n for n in weights.held if n not in given and not initializer.is_never_stored(n)]
-    unused = f"the model has no use for {some_of(given.unused)}" if given.unused else ""
-    # A real model may keep a new head, but not a weight that is given under another prefix.
-    ends = {name.partition(".")[2] for name in given.unused}
-    unset = [
-        x for x in lacking if x not in reused or x in ends or x.partition(".")[2] in given.unused
-    ]
-    if unset:
+    inside = (name for name in weights.held if name.startswith(reader.prefix))
+    lacking = [n for n in inside if n not in given and not initializer.is_never_stored(n)]
+    unused = f"the model has no use for {some_of(reader.unused)}" if reader.unused else ""
+    ends = {name.partition(".")[2] for name in reader.unused}
+
+    def is_unset(name: str) -> bool:
+        """A head may be new, but not a weight that is given under another prefix."""
+        own = name.removeprefix(reader.prefix)
+        is_renamed = own in ends or own.partition(".")[2] in reader.unused
+        return is_renamed or not (name in reused or name in reader.new)
+
+    if unset := list(filter(is_unset, lacking)):
         problem = f"they have no value for {some_of(unset)}"
         raise InvalidRequest(f"{problem}, and {unused}" if unused else problem)
     for problem in (unused, f"the model keeps its own {some_of(lacking)}" if lacking else ""):

@@ -33,12 +33,13 @@ def save(
     stored: Mapping[str, StoredTensor],
     objects: Mapping[str, Any],
     progress: Any,
+    with_model: bool,
 ) -> None:
     """Every rank calls it. `objects` have a `state_dict`, and are given by their keys' prefix."""
     writers = _extra_state_writers(model)
     with failures.agreeing():
         tensors = _persistent(model, stored)
-        own = _parts(model, tensors, objects, writers)
+        own = _parts(model, tensors, objects, writers, with_model)
         entries = {key: entry for part in own for key, entry in part.entries()}
         replaced = folders.read_metadata(path) if ranks.rank() == 0 else None
         if replaced is not None:
@@ -62,10 +63,11 @@ def load(
     weights: Weights,
     objects: Mapping[str, Any],
     missing_ok: bool,
+    with_model: bool,
 ) -> Any:
     """Returns the progress, or None. A checkpoint that is damaged or unfit changes nothing."""
     with failures.agreeing():
-        own = _parts(model, _persistent(model, weights.stored), objects, {})
+        own = _parts(model, _persistent(model, weights.stored), objects, {}, with_model)
         metadata = folders.read_metadata(path)
     found = set(ranks.from_all(metadata and folders.save_id(metadata)))
     with failures.agreeing():
@@ -84,7 +86,7 @@ def load(
     if widened := saved.objects["progress"].get("widened"):
         for name in weights.stored.keys() & widened:
             weights.ensure_master_dtype(name)
-        own = _parts(model, _persistent(model, weights.stored), objects, {})
+        own = _parts(model, _persistent(model, weights.stored), objects, {}, with_model)
     for part in own:
         with failures.agreeing():
             part.restore(saved)
@@ -102,13 +104,14 @@ def _parts(
     tensors: Mapping[str, StoredTensor],
     objects: Mapping[str, Any],
     writers: Mapping[str, int],
+    with_model: bool,
 ) -> list[parts.Part]:
     """In the order of restoring. An object may reject its state, so those come before the rest."""
     optimizers = {key: x for key, x in objects.items() if isinstance(x, Optimizer)}
     return [
         *(parts.Stateful(key, x, tensors) for key, x in objects.items() if key not in optimizers),
         *(OptimizerState(key, x, tensors) for key, x in optimizers.items()),
-        parts.ModelState(tensors),
+        *[parts.ModelState(tensors)] * with_model,
         parts.ExtraStates(with_extra_state(model), tensors, writers),
     ]
 

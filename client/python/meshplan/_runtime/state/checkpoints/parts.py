@@ -40,6 +40,7 @@ class ModelState:
 
     def check(self, saved: SavedCheckpoint) -> None:
         names = [key.removeprefix("model.") for key in saved.tensors if key.startswith("model.")]
+        require(names or not self.model, "it was saved with with_model=False")
         lacking = [name for name in self.model if f"model.{name}" not in saved.tensors]
         require(not lacking, f"it is for another model, without {some_of(lacking)}")
         extra = [name for name in names if name not in self.model]

@@ -31,7 +31,8 @@ class Adapters:
     def saved_name(self, name: str) -> str:
         """Its name in an adapter's file."""
         dropped = ("modules_to_save", *self._configs)
-        return ".".join(part for part in name.split(".") if part not in dropped)
+        saved = ".".join(part for part in name.split(".") if part not in dropped)
+        return saved.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")  # DoRA's.
 
     def is_added(self, name: str) -> bool:
         return self._find(name) is not None

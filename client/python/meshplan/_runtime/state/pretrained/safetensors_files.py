@@ -103,9 +103,7 @@ def _files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if not path.is_dir():
-        raise InvalidRequest(
-            f"there is no folder {path}. A model on a hub must be downloaded first"
-        )
+        raise InvalidRequest(f"there is no folder {path}")
     if (path / MODEL_FILE).exists():
         names = {MODEL_FILE}
     elif (index := path / INDEX_FILE).exists():
