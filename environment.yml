@@ -61,3 +61,4 @@ dependencies:
   - types-pyyaml
   - pip:
       - import-linter==2.*
+      - trl==1.21.*

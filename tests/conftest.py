@@ -11,7 +11,7 @@ from tests.stores import Postgres, SqliteStore
 CLIENT_VARIABLES = ("MESHPLAN_SERVER", "MESHPLAN_TOKEN", "MESHPLAN_TLS", "MESHPLAN_INSECURE", "PG")
 for name in [name for name in os.environ if name.startswith(CLIENT_VARIABLES)]:
     del os.environ[name]
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # As in a worker, and in torchrun's ranks. A kernel's scratch memory grows with its threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 # Imports cost far more than most tests do. Forking from a process that has made them once gives
@@ -22,6 +22,7 @@ multiprocessing.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
         "tests.training.harness",
+        "trl.trainer.sft_trainer",
     ]
 )
 

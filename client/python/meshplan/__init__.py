@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from meshplan._service.channel import Credentials as Credentials
     from meshplan._service.client import Client as Client
     from meshplan._service.operation import Operation as Operation
+    from meshplan._trainer.subclass import trainer as trainer
 
 __version__ = "0.1.0"
 
@@ -31,8 +32,9 @@ _MODULES = {
     "apply": "_runtime.apply",
     "capture": "_capture.capture",
     "parallelize": "_runtime.parallelize",
+    "trainer": "_trainer.subclass",
 }
-__all__ = list(_MODULES)
+__all__ = [name for name in _MODULES if name != "trainer"]  # That needs transformers.
 
 
 def __getattr__(name: str) -> Any:
@@ -42,4 +44,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_MODULES)

@@ -1,0 +1,1 @@
+"""The private names of transformers' `Trainer`, and of TRL's trainers."""

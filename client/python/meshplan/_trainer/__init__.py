@@ -1,0 +1,1 @@
+"""`meshplan.trainer`: transformers' `Trainer` and TRL's trainers under a plan."""
