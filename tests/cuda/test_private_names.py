@@ -58,8 +58,8 @@ NAMES = {
     "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save",
     "transformers.LlamaConfig()": "_commit_hash|name_or_path _decode_special_floats",
     "transformers.GenerationConfig()": "_from_model_config",
-    "inside('masking_utils')": "ALL_MASK_ATTENTION_FUNCTIONS fast_all find_packed_sequence_indices "
-    "is_tracing",
+    "inside('masking_utils')": "ALL_MASK_ATTENTION_FUNCTIONS find_packed_sequence_indices "
+    "is_tracing fast_all|is_tracing",
     "inside('utils')": "is_torchdynamo_compiling is_torchdynamo_exporting",
     "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func",
     "inside('utils.generic')": "maybe_autocast",

@@ -26,7 +26,7 @@ def run(client, server, tmp_path, monkeypatch):
 def test_no_script_is_left_out():
     counts = {page.name: len(examples(page.name, "python")) for page in PAGES}
     tested = {"README.md": 1, "cli.md": 1, "operators.md": 1, "training.md": 2, "weights.md": 1}
-    tested["concepts.md"] = 1
+    tested |= {"concepts.md": 1, "trainers.md": 1}
     assert {name: count for name, count in counts.items() if count} == tested
 
 

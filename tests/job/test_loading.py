@@ -223,7 +223,8 @@ def test_a_bad_folder_is_refused_and_the_model_left_alone(tmp_path, damage, mess
 @pytest.mark.parametrize(
     ("weights", "message"),
     [
-        ("org/model", "there is no folder org/model"),
+        ("org/model", "org/model is no local path, and could not be had from the Hub"),
+        ("org/models/one", "there is no folder .*org/models/one"),
         ([], "must be a folder or a mapping, not a list"),
         ({"weight": [[1.0]]}, "'weight' must be a plain tensor"),
         ({0: torch.ones(1)}, "the key 0 is no name"),

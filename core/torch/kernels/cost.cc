@@ -362,8 +362,8 @@ CostRule CostRuleFor(const KernelCall& call) {
 
       {"aten::_scaled_dot_product_flash_attention_for_cpu", {Attention<2>, kFlashAttention}},
       {"aten::_scaled_dot_product_flash_attention", {Attention<2>, kFlashAttention}},
-      {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 5}},
-      {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 8, kBackward}},
+      {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 7}},
+      {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 13, kBackward}},
       {"aten::_scaled_dot_product_efficient_attention", {Attention<2>, kEfficientAttention}},
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward",
        {Attention<5>, kFlashAttention, 1, kBackward}},

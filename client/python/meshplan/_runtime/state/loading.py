@@ -52,7 +52,7 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
         with within("weights"):
             for reader in readers:
                 _check_complete(weights, reader, given, reused, initializer)
-            for name in whole.intersection(own):
+            for name in filter(whole.__contains__, own):
                 own[name].slices.copy_from(given[name].read(own[name].held))
             first_rows = {n: x.read(weights.held[n]) for n, x in given.items() if n not in whole}
         _initialize({n: own[n] for n in own if n not in whole and n not in reused}, initializer)
