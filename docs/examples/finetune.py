@@ -1,6 +1,6 @@
 """Fine-tunes a chat model by its name on the Hub, and samples from it on the way.
 
-    torchrun --nproc-per-node 2 finetune.py HuggingFaceTB/SmolLM2-135M-Instruct final
+torchrun --nproc-per-node 2 finetune.py HuggingFaceTB/SmolLM2-135M-Instruct final
 """
 
 import sys

@@ -56,6 +56,10 @@ int IteratorLaunches(const at::Tensor& tensor) {
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp(parts, 1.0, 1024.0))));
 }
 
+// Some kernels take only tensors whose elements can be counted in 32 bits. For others PyTorch falls
+// back on general ones.
+bool IsHuge(const at::Tensor& tensor) { return tensor.defined() && tensor.numel() >= 0x7fff'ffff; }
+
 // By how a kernel has to walk its operands to write `result` in order.
 Family ElementwiseFamily(const KernelCall& call, const at::Tensor& result) {
   const int64_t inner = InnermostDim(result);
@@ -120,6 +124,14 @@ void Arithmetic(const KernelCall& call, const Footprint& read, const Footprint& 
 // As its rule describes it.
 void Move(const KernelCall&, const Footprint&, const Footprint&, Kernel&) {}
 
+void Concatenate(const KernelCall& call, const Footprint&, const Footprint& written,
+                 Kernel& kernel) {
+  if (!IsHuge(written.largest)) return;
+  kernel.launches = 0;
+  ForEachTensor(call.args(),
+                [&](const at::Tensor& part) { kernel.launches += IteratorLaunches(part); });
+}
+
 // It fills its result first, unless nothing is added.
 void Pad(const KernelCall&, const Footprint& read, const Footprint& written, Kernel& kernel) {
   if (written.elements() > read.elements()) ++kernel.launches;
@@ -159,6 +171,9 @@ void OnImages(const KernelCall& call, const Footprint& read, const Footprint& wr
   if (images.dim() < 2 || images.numel() == 0) return;
   kernel.width = images.size(1);
   kernel.depth = images.numel() / images.size(0) / kernel.width;
+  if (kernel.family == Family::kBatchNorm && IsHuge(images)) {
+    kernel.launches += (kernel.is_backward ? 1 : 6) * IteratorLaunches(images);
+  }
   if (!IsChannelsLast(images)) return;
   kernel.family = kernel.family == Family::kBatchNorm ? Family::kChannelsLastBatchNorm
                                                       : Family::kChannelsLastPooling;
@@ -262,7 +277,7 @@ void Convolution(const KernelCall& call, const Footprint&, const Footprint& writ
   CountConvolution(call, written.largest, 1, kernel);
   if (!call.on_cuda() || !call.Tensor("bias").defined()) return;
   if (kernel.family == Family::kDepthwiseConvolution) return;  // PyTorch's own kernel adds it.
-  ++kernel.launches;
+  kernel.launches += IteratorLaunches(written.largest);
   kernel.extra_bytes = CheckedProduct(written.bytes, 3);  // Twice, by a slower kernel.
 }
 
@@ -270,7 +285,12 @@ void ConvolutionBackward(const KernelCall& call, const Footprint&, const Footpri
                          Kernel& kernel) {
   const at::Tensor gradient = call.Tensor("grad_output");
   CountConvolution(call, gradient, call.Wants(0) + call.Wants(1), kernel);
-  kernel.launches = std::max(call.Wants(0) + call.Wants(1) + call.Wants(2), 1);
+  Kernel bias{.launches = 0};
+  if (call.Wants(2) && gradient.numel() > 0)
+    DescribeReduction(call, gradient, gradient.size(1), bias);
+  // cuDNN gets a copy of a gradient that has gaps.
+  const int copies = gradient.is_non_overlapping_and_dense() ? 0 : IteratorLaunches(gradient);
+  kernel.launches = std::max(call.Wants(0) + call.Wants(1) + bias.launches + copies, 1);
   if (call.on_cuda() && call.Wants(2)) {
     kernel.extra_bytes = CheckedProduct(gradient.numel(), gradient.element_size());
   }
@@ -405,7 +425,7 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::nll_loss2d_forward", {NllLoss}},
 
       {"aten::_to_copy", {Copy}},
-      {"aten::cat", {Move, kConcatenation}},
+      {"aten::cat", {Concatenate, kConcatenation}},
       {"aten::clone", {Copy}},
       {"aten::constant_pad_nd", {Pad, kStrided}},
       {"aten::im2col", {Move, kStrided}},

@@ -156,7 +156,8 @@ def _check_length(model: Any, seq: int) -> None:
 
 def _batch(model: Any, rows: int, seq: int, notes: list[str]) -> dict[str, Any]:
     import torch
-    import transformers as hf
+
+    from meshplan._torch.huggingface import label_names
 
     name, config = type(model).__name__, model.config
     require(
@@ -165,7 +166,7 @@ def _batch(model: Any, rows: int, seq: int, notes: list[str]) -> dict[str, Any]:
     )
     words = config.get_text_config().vocab_size
     batch = {"input_ids": torch.randint(words, (rows, seq))}
-    labels = hf.utils.find_labels(type(model))
+    labels = label_names(model)
     for label in labels:
         is_by_token = label == "labels" and not name.endswith("ForSequenceClassification")
         classes = words if is_by_token and not name.endswith("Classification") else 1

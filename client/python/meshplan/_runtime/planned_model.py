@@ -223,7 +223,7 @@ class PlannedModel:
         return value.to(self._device) if isinstance(value, Tensor) else value
 
     def _submodule(self, path: str) -> nn.Module:
-        modules = dict(self._model.named_modules())
+        modules: dict[str, nn.Module] = dict(self._model.named_modules())
         require(path in modules, f"module: the model has no submodule {path!r}")
         return modules[path]
 

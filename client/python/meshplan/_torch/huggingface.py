@@ -72,8 +72,15 @@ def config_from(fields: dict[str, Any]) -> Any:
 def model_from(kind: Any, config: Any) -> Any:
     """A new model of a class, or of the one that an `AutoModel` chooses. It runs no remote code."""
     if issubclass(kind, nn.Module):
-        return kind._from_config(config)  # type: ignore[attr-defined]
+        return kind._from_config(config)
     return kind.from_config(config, trust_remote_code=False)
+
+
+def label_names(model: nn.Module) -> list[str]:
+    """The arguments with which it computes a loss."""
+    from transformers.utils.generic import find_labels
+
+    return list(find_labels(type(model)))
 
 
 def gated(experts: Any, projected: Tensor) -> Tensor:

@@ -103,7 +103,9 @@ class Batches:
         def filled(part: Tensor) -> Tensor:
             lacking = [size - own for size, own in zip(shape, part.shape[1:], strict=True)]
             sides = [side for count in reversed(lacking) for side in (0, count)]
-            return F.pad(part, sides, value=self.pads[name]).unflatten(0, (self._blocks[name], -1))
+            return torch.unflatten(
+                F.pad(part, sides, value=self.pads[name]), 0, (self._blocks[name], -1)
+            )
 
         return torch.cat([filled(part) for part in values], 1).flatten(0, 1)
 

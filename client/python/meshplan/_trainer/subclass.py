@@ -118,12 +118,12 @@ class PlannedTrainer(hooks.HookedTrainer):
         return {"optimizer": optimizer, "scheduler": self.lr_scheduler, "with_model": False}
 
     def _prepare_model(
-        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
-    ) -> nn.Module:
+        self, model: Any, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> Any:
         """In place of the accelerator's, which would move the model and wrap it in DDP."""
         if model is self.model and not evaluation_mode:
             if getattr(model, "is_gradient_checkpointing", False):  # That is the plan's choice.
-                self.model.gradient_checkpointing_disable()
+                model.gradient_checkpointing_disable()
             self._started()
         return model
 
