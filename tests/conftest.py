@@ -22,7 +22,6 @@ multiprocessing.set_forkserver_preload(
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
         "tests.training.harness",
-        "trl.trainer.sft_trainer",
     ]
 )
 

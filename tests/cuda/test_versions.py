@@ -9,6 +9,8 @@ import pytest
 from tests.examples import ROOT
 from tests.marks import mostly_full
 
+pytestmark = pytest.mark.usefixtures("cuda")  # Otherwise it is the server's, and has run them.
+
 QUICK = "tests/compatibility/test_pytorch.py"
 SUITES = [QUICK, "tests/capture", "tests/compatibility", "tests/job", "tests/model"]
 

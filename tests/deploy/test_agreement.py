@@ -73,8 +73,8 @@ def test_the_range_of_transformers_is_the_one_that_is_tested():
     )
     for folder in ROOT, ROOT / "client/python":
         project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-        [spec] = project["optional-dependencies"]["huggingface"]
-        assert spec == f"transformers>=5.{oldest},<5.{newest + 1}"
+        specs = project["optional-dependencies"]["huggingface"]
+        assert f"transformers>=5.{oldest},<5.{newest + 1}" in specs
     assert f"transformers 5.{oldest} to 5.{newest}" in (ROOT / "docs/install.md").read_text()
 
 

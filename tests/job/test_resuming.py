@@ -96,7 +96,7 @@ def check_job(name, plans, folder, **options):
     assert len(list((folder / "checkpoint").iterdir())) == second + 1
 
 
-@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "gpt2", "lora"))
+@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "lora"))
 def test_a_job_moves_from_2_split_ranks_to_3_sharded_ones(client, tmp_path, name):
     graph = models.capture(models.build(name))
     early = models.split(client, graph, name, 2)

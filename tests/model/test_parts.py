@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+from tests.marks import mostly_full
 from tests.model import parts, twins
 from tests.model.twins import Net, Twins
 
@@ -15,7 +16,9 @@ def trains_alike(name, way):
     both.train()
 
 
-@pytest.mark.parametrize("way", twins.WAYS)
+@pytest.mark.parametrize(
+    "way", mostly_full(twins.WAYS, "alone", "sharded", "accumulated", "pipeline")
+)
 @pytest.mark.parametrize("kind", ["GRADIENTS", "EFFECTS"])
 def test_parts(server, kind, way):
     twins.run_each(server, way, [functools.partial(trains_alike, x) for x in getattr(parts, kind)])

@@ -28,7 +28,7 @@ def assert_trains(server, name, plans):
 @pytest.mark.parametrize("ranks", mostly_full([1, 2, 3], 3))
 @pytest.mark.parametrize(
     "name",
-    mostly_full(["llama", "gemma3", "t5", "bert", "resnet", "clip"], "llama", "bert", "resnet"),
+    mostly_full(["llama", "gemma3", "t5", "bert", "resnet", "clip"], "bert", "resnet"),
 )
 def test_ragged_batches_equal_one_process(server, client, name, ranks):
     graph = captured(name)

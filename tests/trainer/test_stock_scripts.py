@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 from tests.marks import mostly_full
 from tests.trainer import scripts
@@ -72,7 +73,9 @@ def test_bf16_is_mixed_precision(models, tmp_path, name):
 
 
 @pytest.mark.parametrize("ranks", mostly_full([1, 2], 2))
-@pytest.mark.parametrize("name", mostly_full(["language_model", "lora_sft", "dpo"], "lora_sft"))
+@pytest.mark.parametrize(
+    "name", mostly_full(["language_model", "lora_sft", "dpo"], "language_model")
+)
 def test_it_resumes_on_another_number_of_ranks(models, tmp_path, name, ranks):
     def train(ranks, output, resume=None):
         arguments = {"per_device_train_batch_size": 2 // ranks, "save_steps": 2}
@@ -84,10 +87,10 @@ def test_it_resumes_on_another_number_of_ranks(models, tmp_path, name, ranks):
     steps = [[x for x in log if "loss" in x] for log in (resumed, whole)]
     assert [x["loss"] for x in steps[0]] == pytest.approx([x["loss"] for x in steps[1]], abs=1e-4)
     assert_exports_agree(tmp_path / "resumed/final", tmp_path / "whole/final")
-    if name == "lora_sft":  # No frozen weight is in its checkpoint.
-        size = sum(x.stat().st_size for x in (tmp_path / "whole/checkpoint-2").rglob("*.distcp"))
-        assert not (tmp_path / "whole/checkpoint-2/model.safetensors").exists()
-        assert size < (models / "llama/model.safetensors").stat().st_size
+    checkpoint = tmp_path / "whole/checkpoint-2"
+    entries = FileSystemReader(checkpoint / "meshplan").read_metadata().state_dict_metadata
+    assert not [key for key in entries if key.startswith("model.")]  # The export has those.
+    assert (checkpoint / "model.safetensors").exists() == (name != "lora_sft")
 
 
 @pytest.mark.full

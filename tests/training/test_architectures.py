@@ -40,7 +40,7 @@ def test_a_model_trains_on_2x2_in_60_percent_of_its_peak(client, name):
     trains(client, name, (2, 2), 0.6)
 
 
-@pytest.mark.parametrize("name", mostly_full(MEGATRON, "llama", "mixtral"))
+@pytest.mark.parametrize("name", mostly_full(MEGATRON, "mixtral"))
 def test_a_transformer_trains_with_tensor_parallelism(client, name):
     program = trains(client, name, (2, 2), check=harness.check, pins=tensor_parallel(name))
     row = placement(program, f".{MEGATRON[name][1].split()[0]}.weight")

@@ -34,6 +34,7 @@ def default_stance():
     torch.compiler.set_stance("default")
 
 
+@pytest.mark.full
 def test_a_llama_takes_less_memory_and_keeps_its_promise(client):
     plan = harness.make_plan(client, llama, (1,), compile=True)
     eager = harness.make_plan(client, llama, (1,))
