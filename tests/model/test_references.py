@@ -10,6 +10,7 @@ from torch.optim import swa_utils
 from transformers.optimization import Adafactor
 
 import meshplan
+from tests.marks import mostly_full
 from tests.model import twins
 from tests.model.parts import Part
 from tests.model.twins import Net, Twins, batch, whole
@@ -103,7 +104,7 @@ def optimizer_in_backward(way):
     both.assert_same_state()
 
 
-@pytest.mark.parametrize("way", twins.WAYS)
+@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "alone", "sharded", "pipeline"))
 def test_references(server, way):
     cases = [functools.partial(optimizer_made_before, name) for name in OPTIMIZERS]
     cases += [optimizer_that_has_stepped, parameters_stay_the_same_objects, average_made_before]

@@ -49,7 +49,8 @@ def _without_onednn(build):
 
 def check_peaks(build, plan):
     # On some processors its bfloat16 products take scratch memory, which no promise covers.
-    if plan.proto.HasField("precision") and not plan.proto.measured_on:
+    has_bfloat16 = plan.proto.HasField("precision") or plan.proto.optimizer == "muon"
+    if has_bfloat16 and not plan.proto.measured_on:
         build = functools.partial(_without_onednn, build)
     for peak in _verify.check_peaks(build, plan):
         print(peak)

@@ -9,6 +9,7 @@ from torch import nn
 
 import meshplan
 from tests import zoo
+from tests.marks import mostly_full
 from tests.training import harness
 from tests.training.models import TRANSFORMERS, tensor_parallel, tiny
 
@@ -27,12 +28,14 @@ def check(client, build, mesh, budget=None, steps=1, **options):
 
 
 @decoders
-@pytest.mark.parametrize("budget", [0.6, "min"])
+@pytest.mark.parametrize("budget", mostly_full([0.6, "min"], "min"))
 def test_a_decoder_trains_on_2x2_within_a_budget(client, build, budget):
     check(client, build, (2, 2), budget)
 
 
-@pytest.mark.parametrize("keep", ["all", "matmul", "attention", "input"])
+@pytest.mark.parametrize(
+    "keep", mostly_full(["all", "matmul", "attention", "input"], "matmul", "attention")
+)
 def test_each_keep_mode_trains(client, keep):
     plan = check(client, tiny, (2, 2), pins=tensor_parallel("llama") | {"*": {"keep": keep}})
     regions = plan.program.stages[0].regions
@@ -48,7 +51,7 @@ def test_each_storage_trains(client, storage):
     assert {bool(group.shard_axes) for group in plan.program.groups} == {storage == "sharded"}
 
 
-@pytest.mark.parametrize("budget", [1.0, 0.8, "min"])
+@pytest.mark.parametrize("budget", mostly_full([1.0, 0.8, "min"], 0.8, "min"))
 def test_one_device_trains_within_a_budget_with_eagers_dropout(client, budget):
     check(client, functools.partial(zoo.build, "gpt2"), (1,), budget)
 

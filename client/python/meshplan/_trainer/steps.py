@@ -24,11 +24,14 @@ class Steps:
 
     Where the losses of the accumulated batches add up to that of their rows joined, one planned
     step takes them all, and the plan chooses its micro-batches. Otherwise each gets a step.
+
+    Attributes:
+        pending: The batches that wait for the others of their step.
     """
 
     def __init__(self, trainer: Any, options: Mapping[str, Any]) -> None:
         options, args = dict(options), trainer.args
-        self._trainer, self._loss, self._pending = trainer, TrainerLoss(trainer), list[Batch]()
+        self._trainer, self._loss, self.pending = trainer, TrainerLoss(trainer), list[Batch]()
         self._prepare_modules()
         loader = trainer.get_train_dataloader()
         rows = getattr(loader, "total_batch_size", 0) // ranks.count() or args.train_batch_size
@@ -64,12 +67,12 @@ class Steps:
     def run(self, collated: Any, items: Tensor | None) -> Tensor:
         """Returns what the batch adds to the step's loss: 0 while it waits for the others."""
         trainer = self._trainer
-        self._pending.append(arguments_in(collated))
+        self.pending.append(arguments_in(collated))
         steps = trainer.current_gradient_accumulation_steps
-        if self._joins and len(self._pending) < steps:
+        if self._joins and len(self.pending) < steps:
             return torch.zeros((), device=trainer.args.device)
-        parts = own = self._pending
-        self._pending = []
+        parts = own = self.pending
+        self.pending = []
         if self._peers is not None:
             sent = [{k: x.cpu() if has_rows(x) else x for k, x in part.items()} for part in own]
             gathered: list[Any] = [None] * self._peers.size()

@@ -124,7 +124,7 @@ class PlannedTrainer(hooks.HookedTrainer):
         if model is self.model and not evaluation_mode:
             if getattr(model, "is_gradient_checkpointing", False):  # That is the plan's choice.
                 model.gradient_checkpointing_disable()
-            self._started()
+            self._started().pending.clear()  # A callback may have stopped a run within a step.
         return model
 
     def _started(self) -> Steps:
