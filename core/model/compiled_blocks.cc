@@ -310,6 +310,7 @@ Graph WithCompiledBlocks(const Model& model) {
   }
   for (Node& node : graph.nodes) node.compiles = node.op == kLinearCrossEntropyOp;
   std::vector<bool> writes;
+  writes.reserve(model.trace.nodes.size());
   for (const NodeTrace& node : model.trace.nodes) writes.push_back(!node.written.empty());
   return Pruned(std::move(graph), std::move(writes));
 }
