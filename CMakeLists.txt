@@ -20,13 +20,7 @@ set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 15)
 set(CMAKE_UNITY_BUILD_RELOCATABLE ON) # So that ccache serves every checkout.
 
-# Under pip, the libraries are those of Python's conda environment, wherever the programs end up.
-if(SKBUILD)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  file(REAL_PATH ${Python_STDLIB}/../.. environment)
-  list(PREPEND CMAKE_PREFIX_PATH ${environment})
-  set(CMAKE_INSTALL_RPATH ${environment}/lib)
-endif()
+set(CMAKE_INSTALL_RPATH $ORIGIN/../lib CACHE STRING "Where installed programs find their libraries")
 
 find_package(absl CONFIG REQUIRED)
 

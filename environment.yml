@@ -29,13 +29,13 @@ dependencies:
   - rich
   - safetensors
   - tenacity
+  - torchdata
   # Build
   - cxx-compiler
   - cmake>=3.28
   - ninja
   - ccache
   - pip
-  - scikit-build-core
   # Tests and benchmarks
   - gtest
   - gmock
@@ -60,5 +60,6 @@ dependencies:
   - types-protobuf
   - types-pyyaml
   - pip:
+      - diffusers==0.44.*
       - import-linter==2.*
       - trl==1.21.*

@@ -111,8 +111,10 @@ inline constexpr std::string_view kWithBackwardOp = "meshplan.with_backward";
 // number in each of the mask's rows, the symbol, and the number of those rows.
 inline constexpr std::string_view kCountOp = "meshplan.count";
 
-// Attention in which each query sees one run of the keys.
+// Attention in which each query sees one run of the keys. One overload also changes each score by
+// a formula, which reads terms that broadcast against the scores, and tables that it indexes.
 inline constexpr std::string_view kMaskedAttentionOp = "meshplan.masked_attention";
+inline constexpr std::string_view kScoredOverload = "scored";
 
 // The cross entropy of a linear layer's result. The search chooses how to run it in chunks.
 inline constexpr std::string_view kLinearCrossEntropyOp = "meshplan.linear_cross_entropy";

@@ -65,7 +65,7 @@ class Lowering {
   void AddSchedule() {
     const PipelineShape shape = {layout_.meshes, static_cast<int>(layout_.cuts.size()) + 1,
                                  model_.micro_batches()};
-    program_.schedule = {shape.micro_batches, shape.meshes, {}, {}, RowCount(batch_.graph)};
+    program_.schedule = {shape.micro_batches, shape.meshes, {}, {}, RowCount(batch_.graph).bound()};
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
       program_.schedule.actions.push_back(ActionsOf(*layout_.schedule, shape, mesh));
     }

@@ -166,7 +166,13 @@ Prologue LowerBatchPrologue(const Model& batch, const Mesh& mesh, int micro_batc
                             const std::vector<Demand>& demands) {
   PrologueBuilder from_whole(batch, mesh, demands);
   std::map<ValueId, Placement> given;
-  for (ValueId input : InputsWithRows(batch.graph)) {
+  const Size count_of_rows = RowCount(batch.graph);
+  for (const Input& each : batch.graph.inputs) {
+    if (each.kind != InputKind::kUser || each.type.rank() == 0) continue;
+    // In one micro-batch, a tensor whose length varies can be dealt out as rows are.
+    const Size first = each.type.size(0);
+    if (first.varies() ? first != count_of_rows && micro_batches > 1 : first.bound() != count_of_rows.bound()) continue;
+    const ValueId input = each.value;
     int64_t parts = 1;
     for (const Placement& wanted : from_whole.Wanted(input)) {
       const Placement rows = RowSplits(wanted, {0, micro_batches}, mesh);

@@ -38,14 +38,18 @@ class RowFinder {
 
  private:
   void Seed() {
-    rows_.count = model_.part ? model_.part->rows : RowCount(model_.graph);
+    const Size count = model_.part ? model_.part->rows : RowCount(model_.graph);
+    rows_.count = count.bound();
     for (const Input& input : model_.graph.inputs) {
       const Shape& shape = input.type.shape;
       if (model_.part) {
         const auto& [source, cut] = model_.part->inputs[input.value];
         if (cut) rows_.of_value[input.value] = {*cut};
       } else if (input.kind == InputKind::kUser && !shape.empty() && shape[0] > 1) {
-        if (shape[0] % rows_.count == 0) rows_.of_value[input.value] = {{0, rows_.blocks}};
+        // A number of images that differs by itself is no multiple of the rows, whatever its bound.
+        const Size first = input.type.size(0);
+        const bool has_rows = first.varies() && count.varies() ? count.Divides(first) : shape[0] % rows_.count == 0;
+        if (has_rows) rows_.of_value[input.value] = {{0, rows_.blocks}};
       }
     }
     if (rows_.count == 1) absl::c_fill(rows_.of_value, RowDigits());
@@ -181,28 +185,20 @@ bool Rows::Splits(ValueId value, const Split& split) const {
   });
 }
 
-int64_t RowCount(const Graph& graph) {
+Size RowCount(const Graph& graph) {
   const bool pads = absl::c_any_of(graph.inputs, [](const Input& x) { return x.pad.has_value(); });
-  absl::flat_hash_map<int64_t, int> votes;
-  std::vector<int64_t> sizes = {1};
+  Sizes sizes;
   for (const Input& input : graph.inputs) {
     if (input.kind != InputKind::kUser || input.pad.has_value() != pads) continue;
-    if (input.type.rank() > 0 && input.type.shape[0] > 1) {
-      ++votes[sizes.emplace_back(input.type.shape[0])];
-    }
+    if (input.type.rank() > 0 && input.type.shape[0] > 1) sizes.push_back(input.type.size(0));
   }
-  return std::ranges::max(sizes, {}, [&](int64_t size) { return votes[size]; });
-}
-
-std::vector<ValueId> InputsWithRows(const Graph& graph) {
-  const int64_t count = RowCount(graph);
-  std::vector<ValueId> inputs;
-  for (const Input& input : graph.inputs) {
-    if (input.kind == InputKind::kUser && input.type.rank() > 0 && input.type.shape[0] == count) {
-      inputs.push_back(input.value);
-    }
-  }
-  return inputs;
+  if (sizes.empty()) return 1;
+  absl::flat_hash_map<std::pair<int64_t, SymbolId>, int> votes;
+  const auto votes_for = [&](const Size& size) -> int& {
+    return votes[{size.bound(), size.digits().back().symbol}];
+  };
+  for (const Size& size : sizes) ++votes_for(size);
+  return std::ranges::max(sizes, {}, votes_for);
 }
 
 Rows FindRows(const Model& model) {

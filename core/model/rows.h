@@ -40,10 +40,7 @@ struct Rows {
 
 // The number of rows in a batch: the most common first dimension of the user inputs, or of those
 // that may be padded if there are any. A size above 1 wins over 1, and then the earliest.
-int64_t RowCount(const Graph& graph);
-
-// The user inputs whose first dimension is those rows.
-std::vector<ValueId> InputsWithRows(const Graph& graph);
+Size RowCount(const Graph& graph);
 
 Rows FindRows(const Model& model);
 

@@ -91,7 +91,7 @@ void AppendUnfused(const Node& node, const Trace& trace, Graph& graph) {
 Graph WithUnfusedAttention(Graph graph, const Trace& trace) {
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   for (NodeId id = 0; id < nodes.size(); ++id) {
-    if (IsAttention(nodes[id]) && !nodes[id].rule) {
+    if (IsAttention(nodes[id]) && !nodes[id].rule && nodes[id].overload != kScoredOverload) {
       nodes[id].args = trace.nodes[id].args;
       AppendUnfused(nodes[id], trace, graph);
     } else {

@@ -7,10 +7,11 @@ source:
   path: ../..
 
 build:
-  script: CMAKE_GENERATOR=Ninja $PYTHON -m pip install . --no-build-isolation --no-deps --verbose
-  python:
-    entry_points:
-      - meshplan = meshplan._cli.main:main
+  script:
+    - cmake -B build/package -G Ninja $CMAKE_ARGS -DBUILD_TESTING=OFF -DPython_EXECUTABLE=$PYTHON
+    - cmake --build build/package --target programs --parallel $CPU_COUNT
+    - cmake --install build/package --component worker
+    - cmake --install build/package --component service
 
 # The versions are those of environment.yml. The host's libraries add themselves to `run`.
 requirements:
@@ -33,8 +34,6 @@ requirements:
     - rapidjson
     - zlib
     - googleapis-common-protos
-    - pip
-    - scikit-build-core
   run:
     - python
     - pytorch ==2.13.0
@@ -49,6 +48,7 @@ requirements:
     - rich
     - sympy
     - tenacity
+    - torchdata
 
 tests:
   - script:

@@ -16,6 +16,6 @@ case ${1:-} in
     printf '%s\n' python googleapis-common-protos # The build takes Google's protos from it.
     ;;
   # These are removed after the build, and Python would go with pip.
-  build) between '# Build' '# Tests' | grep -vx -e pip -e scikit-build-core ;;
+  build) between '# Build' '# Tests' | grep -vx -e pip ;;
   *) echo "usage: $0 cpu|gpu|build" >&2 && exit 2 ;;
 esac

@@ -259,7 +259,6 @@ def test_a_pad_is_found_by_position_or_keyword():
         ({"outputs": "large"}, "outputs must be a list of names"),
         ({"outputs": ["loss", "loss"]}, "has a name twice"),
         ({"outputs": ["other"]}, r"has no tensor 'other', only \['loss', 'large'\]"),
-        ({"outputs": ["large"]}, "'large' is too large"),
     ],
 )
 def test_bad_pads_and_outputs_are_refused(options, message):

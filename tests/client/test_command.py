@@ -139,7 +139,7 @@ def test_capture_from_a_hugging_face_config(run, tmp_path, fields, encoding, dty
 def test_a_config_is_read_as_transformers_reads_its_file(tmp_path, fields):
     import transformers
 
-    from meshplan._torch.huggingface import config_from
+    from meshplan._torch.huggingface.configs import config_from
 
     (tmp_path / "config.json").write_text(json.dumps(fields))
     expected, found = transformers.AutoConfig.from_pretrained(tmp_path), config_from(dict(fields))

@@ -22,4 +22,5 @@ dependencies:
       - rich
       - tenacity
       - timm
+      - torchdata
       - transformers==5.10.*

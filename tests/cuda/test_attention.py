@@ -11,7 +11,7 @@ from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
 from tests.marks import mostly_full
-from tests.sizes.attention import dense_results, random_call
+from tests.sizes.attention import FORMULA, dense_results, random_call, random_terms, scored_results
 
 ROWS, PARTS = 96, 3
 # The dtypes of query and value, the heads of the keys, their width, and the kernel.
@@ -89,3 +89,20 @@ def test_masked_attention_compiles_and_equals_the_dense_mask(cuda, seed):
         assert [x.shape for x in found] == [x.shape for x in expected]
         if null_gpu_count("launches") is None:
             torch.testing.assert_close([x.float() for x in found], expected, atol=0.1, rtol=0.05)
+
+
+@pytest.mark.full
+def test_a_formula_compiles_and_equals_all_scores_changed(cuda):
+    for count in 300, 411:
+        operands, runs, dense = random_call(1, queries=count)
+        operands = [x.cuda() for x in (*operands[:2], operands[2][..., :4], *random_terms(dense))]
+        trained = [x.requires_grad_() for x in operands if x.is_floating_point()]
+        runs = [x if x is None else x.cuda() for x in runs]
+        arguments = *runs, 0.3, False, 0, 0, FORMULA, operands[3:6], operands[6:]
+        results = torch.ops.meshplan.masked_attention.scored(*operands[:3], *arguments)
+        gradients = [torch.randn_like(x) for x in results]
+        found = results[0], *torch.autograd.grad(results, trained, gradients)
+        expected = scored_results(operands, dense.cuda(), gradients)
+        assert [x.shape for x in found] == [x.shape for x in expected]
+        if null_gpu_count("launches") is None:
+            torch.testing.assert_close(found, expected, atol=0.05, rtol=0.05)

@@ -15,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests.examples import ROOT
 
 PACKAGE = ROOT / "client/python/meshplan"
-HOME = sorted((PACKAGE / "_torch").glob("[a-z]*.py"))
+HOME = [x for x in sorted((PACKAGE / "_torch").rglob("[a-z]*.py")) if x.parent.name != "trainers"]
 
 # By owner, its private or undocumented attributes.
 # A bar separates names of which a version needs only one.
@@ -62,6 +62,9 @@ NAMES = {
     "is_tracing fast_all|is_tracing",
     "inside('utils')": "is_torchdynamo_compiling is_torchdynamo_exporting",
     "inside('models.mixtral.modeling_mixtral')": "load_balancing_loss_func",
+    "inside('models.qwen3_vl.modeling_qwen3_vl')": "get_vision_position_ids "
+    "is_flash_attention_requested",
+    "inside('models.qwen3_vl.modeling_qwen3_vl').Qwen3VLTextModel": "_deepstack_process",
     "inside('utils.generic')": "maybe_autocast",
     "inside('core_model_loading')": "WeightRenaming dot_natural_key rename_source_key",
     "inside('core_model_loading').WeightConverter": "add_tensor convert rename_source_key "

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.full
 SYSTEM = "/usr/bin:/bin"
 ENVIRONMENT = Path(sys.prefix).resolve()
 PYTHON = ENVIRONMENT / "bin/python"
+OFFLINE = ["--no-build-isolation", "--no-index", "--no-cache-dir"]
 CHANNEL = ["--override-channels", "--channel=conda-forge"]
 
 
@@ -38,16 +39,11 @@ def repository(tmp_path_factory):
 
 @pytest.fixture
 def pip(tmp_path_factory):
-    """Runs `pip install`, for which ccache has what the checkout has compiled."""
+    """Runs `pip install`, whose builds find in ccache what the checkout has compiled."""
     folder = str(tmp_path_factory.mktemp("pip"))
-    cached = {"CCACHE_BASEDIR": folder, "TMPDIR": folder, "CXX": "c++"}
-    cached |= {
-        "CMAKE_ARGS": "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_COMPILE_WARNING_AS_ERROR=ON"
-    }
 
     def install(python, *arguments, **variables):
-        options = ["--no-build-isolation", "--no-index", "--no-cache-dir"]
-        run(python, "-m", "pip", "install", *options, *arguments, **cached | variables)
+        run(python, "-m", "pip", "install", *arguments, TMPDIR=folder, **variables)
 
     return install
 
@@ -78,14 +74,30 @@ def venv(sandbox):
     return sandbox.folder / "venv"
 
 
-def test_pip_installs_from_a_git_url(repository, pip, sandbox, venv):
-    pip(venv / "bin/python", f"git+file://{repository}")
-    assert_is_whole(sandbox, venv, venv / "bin/python")
+@pytest.fixture
+def plain_venv(sandbox):
+    run(PYTHON, "-m", "venv", sandbox.folder / "plain")
+    return sandbox.folder / "plain"
+
+
+def test_the_wheel_alone_plans_the_demo_and_trains(pip, sandbox, plain_venv):
+    run(ROOT / "dev", "wheel")
+    [wheel] = (ROOT / "build/dist").glob("meshplan-*.whl")
+    pip(plain_venv / "bin/python", f"{wheel}[huggingface]")
+    assert_is_whole(sandbox, plain_venv, plain_venv / "bin/python")
+    config = shutil.copy(EXAMPLES / "llama3-8b.json", sandbox.files())
+    demo = f"--hf-config={config}", "--batch=64", "--seq=4096", "--cluster=h100-80gb:8x8"
+    assert sandbox.run(plain_venv / "bin/meshplan", "plan", *demo).startswith("Plan for 64 x h100")
+
+
+def test_pip_installs_from_a_git_url(repository, pip, sandbox, plain_venv):
+    pip(plain_venv / "bin/python", f"git+file://{repository}")
+    assert_is_whole(sandbox, plain_venv, plain_venv / "bin/python")
 
 
 def test_pip_installs_into_a_target(repository, pip, sandbox):
     target = sandbox.folder / "target"
-    pip(PYTHON, "--no-deps", f"--target={target}", f"git+file://{repository}")
+    pip(PYTHON, *OFFLINE, "--no-deps", f"--target={target}", f"git+file://{repository}")
     assert_is_whole(sandbox, target, PYTHON, PYTHONPATH=str(target))
 
 
@@ -113,7 +125,7 @@ def assert_the_client_works(repository, pip, sandbox, prefix):
     for name in ("git", "git-upload-pack"):
         (path / name).symlink_to(shutil.which(name))
     python = prefix / "bin/python"
-    pip(python, f"git+file://{repository}#subdirectory=client/python", PATH=str(path))
+    pip(python, *OFFLINE, f"git+file://{repository}#subdirectory=client/python", PATH=str(path))
     assert not (prefix / "bin/meshplan-server").exists()
     sandbox.serve("meshplan-server", "--workers=1")
     assert_plans_and_trains(sandbox, prefix, python, MESHPLAN_SERVER="127.0.0.1:50051")

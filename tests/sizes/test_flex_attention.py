@@ -31,8 +31,9 @@ RUNS = {
     "padding": lambda ids: lambda b, h, q, k: (ids[b, k] > 0) & (k < q + 2) & (ids[b, q] < 2),
     "chunks": lambda ids: lambda b, h, q, k: (k // 5 == q // 5) & (ids[b, k] != 1),
 }
-DENSE = {
+OTHERS = {
     "dilated": lambda ids: lambda b, h, q, k: (q - k) % 2 == 0,
+    "causal_and_dilated": lambda ids: lambda b, h, q, k: (q >= k) & ((q - k) % 2 == 0),
     "by_head": lambda ids: lambda b, h, q, k: q - k >= -h,
     "sinks": lambda ids: lambda b, h, q, k: (k < 2) | ((q >= k) & (q - k < 3)),
 }
@@ -43,22 +44,26 @@ class Attention(nn.Module):
         super().__init__()
         self.mask, self.changes_scores, self.is_plain = mask, changes_scores, False
         self.project, self.slopes = nn.Linear(6, 8 * 16), nn.Parameter(torch.rand(4))
+        self.by_distance = nn.Parameter(torch.rand(4, 48))
 
     def forward(self, x, ids):
         heads = self.project(x).unflatten(2, (8, 16)).transpose(1, 2).split([4, 2, 2], 1)
-        mask_mod, (rows, length) = (RUNS | DENSE)[self.mask](ids), ids.shape
+        mask_mod, (rows, length) = (RUNS | OTHERS)[self.mask](ids), ids.shape
         if self.is_plain:
-            result = self.by_hand(
+            result, lse = self.by_hand(
                 *heads, flex.create_mask(mask_mod, rows, 4, length, length, "cpu")
             )
         else:
             mask = create_block_mask(mask_mod, rows, 4, length, length, x.device)
             score_mod = self.score_mod if self.changes_scores else None
-            result = torch.compile(flex_attention)(*heads, score_mod, mask, enable_gqa=True)
-        return result.sin().mean()
+            asked = flex.AuxRequest(lse=self.changes_scores)
+            attend = torch.compile(flex_attention)
+            result, (lse, *_) = attend(*heads, score_mod, mask, enable_gqa=True, return_aux=asked)
+        return (result * lse.sigmoid()[..., None] if self.changes_scores else result).sin().mean()
 
     def score_mod(self, score, b, h, q, k):
-        return 2 * torch.tanh(score / 2) + self.slopes[h] * (k - q)
+        capped = 2 * torch.tanh(score / 2)
+        return capped + self.slopes[h] * (k - q) + self.by_distance[h, q - k + 24]
 
     def by_hand(self, q, k, v, mask):
         scores, positions = q @ k.repeat_interleave(2, 1).mT / 4, torch.arange(q.size(2))
@@ -66,8 +71,8 @@ class Attention(nn.Module):
             scores = self.score_mod(
                 scores, 0, torch.arange(4)[:, None, None], positions[:, None], positions
             )
-        weights = scores.masked_fill(~mask, -1e30).softmax(3) * mask
-        return weights @ v.repeat_interleave(2, 1)
+        scores = scores.masked_fill(~mask, -1e30)
+        return scores.softmax(3) * mask @ v.repeat_interleave(2, 1), scores.logsumexp(3)
 
 
 def data(rows, length):
@@ -81,11 +86,13 @@ def train(family, plan):
         ragged.assert_same_step(plain, planned, family.batch(*shape))
 
 
-@pytest.mark.parametrize("mask", [*RUNS, *DENSE])
+@pytest.mark.parametrize("mask", [*RUNS, *OTHERS])
 def test_a_mask_mod_keeps_its_structure_where_it_has_one(client, mask):
     family = families.Family(functools.partial(Attention, mask), data)
     plan = client.plan(family.capture(), "cpu:1x1")
-    assert ("meshplan.masked_attention" in ops(plan.proto.program)) == (mask in RUNS)
+    nodes = (node for graph in plan.proto.program.graphs for node in graph.nodes)
+    [attention] = (node for node in nodes if node.op == "meshplan.masked_attention")
+    assert (attention.overload == "scored") == (mask in OTHERS)
     train(family, plan)
 
 
@@ -93,6 +100,22 @@ def test_a_mask_mod_keeps_its_structure_where_it_has_one(client, mask):
 def test_it_trains_in_any_layout(changes_scores):
     family = families.Family(functools.partial(Attention, "scattered_groups", changes_scores), data)
     on_gloo(4, train, family, ragged.random_plan(family.capture(), (2, 2), seed=0))
+
+
+def test_a_score_mod_keeps_the_memory_and_the_flops_of_attention_without_one(client):
+    plans, flop = [], []
+    for changes_scores in False, True:
+        with torch.device("meta"):
+            model, batch = (
+                Attention("causal_and_dilated" if changes_scores else "prefix", changes_scores),
+                data(2, 32768),
+            )
+        graph = meshplan.capture(model, kwargs=batch)
+        plans.append(client.estimate(graph, "h100-80gb:1x2", {"cp": 2}, advise=False))
+        flop.append(client.analyze(graph, "h100-80gb").totals.fwd_flop)
+    assert plans[1].peak_bytes < 1.5 * plans[0].peak_bytes  # The scores would take 100 times that.
+    assert flop[1] == pytest.approx(flop[0], rel=0.01)
+    assert plans[1].step_seconds < 1.1 * plans[0].step_seconds
 
 
 def test_transformers_flex_attention_gives_what_its_sdpa_gives(client):

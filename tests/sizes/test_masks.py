@@ -1,18 +1,21 @@
 """Attention with a mask's structure, against dense masks and against documents run one by one."""
 
 import functools
+import math
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 
 import meshplan
+from meshplan._operators import score_formula
 from meshplan._torch import flex
 from meshplan._verify.ranks import on_gloo
 from tests import language_models
 from tests.marks import mostly_full
 from tests.sizes import families, ragged
-from tests.sizes.attention import dense_results, random_call
+from tests.sizes.attention import FORMULA, dense_results, random_call, random_terms, scored_results
 from tests.training.programs import ops
 
 
@@ -39,10 +42,47 @@ def test_flex_attention_skips_only_hidden_blocks_and_masks_all_but_whole_ones(se
 @pytest.mark.parametrize("seed", mostly_full(range(3), 2))
 def test_the_functions_that_cuda_compiles_compute_the_same(seed):
     operands, runs, dense = random_call(seed, queries=150)
-    out, logsumexp = flex.eager_forward(*operands, *runs, 0.3)
+    out, logsumexp = flex.eager_forward(flex.Kernel(0.3), *operands, *runs)
     gradient = torch.randn_like(out)
-    found = out, *flex.eager_backward(gradient, out, logsumexp, *operands, *runs, 0.3)
+    found = (
+        out,
+        *flex.eager_backward(flex.Kernel(0.3), gradient, None, out, logsumexp, *operands, *runs),
+    )
     torch.testing.assert_close(found, dense_results(operands, dense, gradient), atol=1e-4, rtol=0)
+
+
+def test_the_functions_that_cuda_compiles_apply_a_formula():
+    operands, runs, dense = random_call(1, queries=150)
+    operands += random_terms(dense)
+    kernel = flex.Kernel(0.3, score_formula.parse(FORMULA), 3, (True, False, False, True))
+    tensors = *operands[:3], *runs, *operands[3:]
+    out, logsumexp = flex.eager_forward(kernel, *tensors)
+    gradients = torch.randn_like(out), torch.randn_like(logsumexp)
+    of_results = gradients[0], gradients[1] * math.log(2)
+    found = out, *flex.eager_backward(kernel, *of_results, out, logsumexp, *tensors)
+    torch.testing.assert_close(found, scored_results(operands, dense, gradients), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_formula_changes_each_score(seed):
+    operands, runs, dense = random_call(seed)
+    operands[2] = operands[2][..., :5]
+    operands += random_terms(dense)
+    trained = [x.requires_grad_() for x in operands if x.is_floating_point()]
+    arguments = *runs, 0.3, False, 0, 0, FORMULA, operands[3:6], operands[6:]
+    results = torch.ops.meshplan.masked_attention.scored(*operands[:3], *arguments)
+    gradients = [torch.randn_like(x) for x in results]
+    found = results[0], *torch.autograd.grad(results, trained, gradients)
+    torch.testing.assert_close(found, scored_results(operands, dense, gradients), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[1]", "{", '[["aten.from_file.default", ["x"], {}]]', '[["aten.add_.Tensor", [], {}]]'],
+)
+def test_a_formula_calls_only_pointwise_operators(text):
+    with pytest.raises(meshplan.InvalidRequest, match=r"malformed|not pointwise"):
+        score_formula.parse(text)
 
 
 def one_by_one(model, batch):
@@ -73,6 +113,20 @@ def test_packed_documents_equal_the_same_documents_one_by_one(client, make):
     plans = [client.estimate(graph, "cpu:1x2", layout, advise=False) for layout in layouts]
     assert all("meshplan.masked_attention" in ops(plan.proto.program) for plan in plans)
     on_gloo(2, train_packed, family, plans)
+
+
+def latent_attention():
+    torch.manual_seed(0)
+    widths = {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "kv_lora_rank": 8}
+    sizes = families.DECODER | {"num_key_value_heads": families.DECODER["num_attention_heads"]}
+    return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **widths, q_lora_rank=8))
+
+
+def test_values_of_another_width_need_no_dense_mask(server, client):
+    family = families.Family(latent_attention, families.left_padded)
+    plan = client.plan(family.capture(), "cpu:1x1")
+    assert "meshplan.masked_attention" in ops(plan.proto.program)
+    ragged.check(server, family, [plan], [(5, 9)])
 
 
 class Reads(torch.nn.Module):

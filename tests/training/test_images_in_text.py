@@ -13,6 +13,7 @@ from meshplan._verify.ranks import on_gloo
 from tests.marks import mostly_full
 from tests.training.harness import check, make_plan
 
+NAMES = ["llava", "gemma3", "qwen3", "qwen2_5"]
 IMAGE, PER_IMAGE = 63, 4
 TEXT = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -21,17 +22,48 @@ VISION |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 8}
 
 
 def batch_with(name, images):
-    """`images` says how many each row has."""
-    tokens = torch.randint(3, 60, (len(images), 12))
+    """`images` says how many each row has. Those of Qwen differ in their shapes."""
+    tokens = torch.randint(3, 60, (len(images), 14))
+    grids = [
+        [[1, 4, 4], [1, 2, 6]][(row + i) % 2] for row, n in enumerate(images) for i in range(n)
+    ]
+    lengths = iter([h * w // 4 if "qwen" in name else PER_IMAGE for _, h, w in grids])
     for row, count in enumerate(images):
-        tokens[row, 1 : 1 + count * PER_IMAGE] = IMAGE
-    batch = {"input_ids": tokens, "labels": tokens.masked_fill(tokens == IMAGE, -100)}
-    batch["pixel_values"] = torch.randn(sum(images), 3, 16, 16)
-    return batch | ({"token_type_ids": (tokens == IMAGE).long()} if name == "gemma3" else {})
+        for start in range(1, 6 * count, 6):
+            tokens[row, start : start + next(lengths)] = IMAGE
+    is_image = tokens == IMAGE
+    batch = {"input_ids": tokens, "labels": tokens.masked_fill(is_image, -100)}
+    batch |= {"token_type_ids": is_image.long()} if name == "gemma3" else {}
+    batch |= {"mm_token_type_ids": is_image.long()} if "qwen" in name else {}
+    if grids and "qwen" in name:
+        batch["image_grid_thw"] = torch.tensor(grids)
+        batch["pixel_values"] = torch.randn(4 * is_image.sum(), 3 * 2 * 2 * 2)
+    elif grids:
+        batch["pixel_values"] = torch.randn(sum(images), 3, 16, 16)
+    return batch
+
+
+def qwen(name):
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 32}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    parts = {
+        "text_config": TEXT | {"head_dim": 8, "rope_parameters": rope},
+        "image_token_id": IMAGE,
+    }
+    if name == "qwen2_5":
+        vision |= {"window_size": 8, "fullatt_block_indexes": [1]}
+        return hf.Qwen2_5_VLForConditionalGeneration(
+            hf.Qwen2_5_VLConfig(vision_config=vision, **parts)
+        )
+    vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 9}
+    return hf.Qwen3VLForConditionalGeneration(hf.Qwen3VLConfig(vision_config=vision, **parts))
 
 
 def build(name, images=(2, 0, 1, 2)):
     torch.manual_seed(0)
+    if "qwen" in name:
+        return qwen(name), (), batch_with(name, images)
     if name == "llava":
         parts = hf.CLIPVisionConfig(**VISION), hf.LlamaConfig(**TEXT)
         config = hf.LlavaConfig(
@@ -50,28 +82,63 @@ def build(name, images=(2, 0, 1, 2)):
     return model, (), batch_with(name, images)
 
 
-@pytest.mark.parametrize("name", mostly_full(["llava", "gemma3"], "gemma3"))
+@pytest.mark.parametrize("name", mostly_full(NAMES))
 def test_it_trains_on_a_mesh(client, name):
     example = functools.partial(build, name)
     check(example, make_plan(client, example, (2,), pins={"*": {"storage": "sharded"}}))
 
 
-def train_on_any_number(name):
-    model, _, largest = build(name, (2, 2, 2, 2))
+def own_part(name, images, batch, rows):
+    """What a collate function gives for these rows alone."""
+    first, end = (sum(images[:x]) for x in (rows.start, rows.stop))
+    part = {key: x[rows] for key, x in batch.items() if "pixel" not in key and "grid" not in key}
+    if first == end:
+        return part
+    if "qwen" not in name:
+        return part | {"pixel_values": batch["pixel_values"][first:end]}
+    grids = batch["image_grid_thw"]
+    patches = slice(*(int(grids[:x].prod(1).sum()) for x in (first, end)))
+    return part | {
+        "pixel_values": batch["pixel_values"][patches],
+        "image_grid_thw": grids[first:end],
+    }
+
+
+def train_on_any_number(name, most):
+    model, _, largest = build(name, most)
     twin, pad = copy.deepcopy(model), dict.fromkeys(largest, 0) | {"labels": -100}
-    planned = meshplan.parallelize(model, kwargs=largest, pad=pad, evaluation=False)
-    for images in (1, 0, 2, 0), (2, 2, 1), (0, 1):
+    graph = meshplan.capture(model, kwargs=largest, pad=pad, evaluation=False)
+    with meshplan.Client() as client:
+        plan = client.estimate(graph, "cpu:1x2", {"fsdp": 2}, advise=False)
+    planned = meshplan.apply(model, plan)
+    assert planned.data_size == 2
+    for images, is_local in (
+        ((1, 0, 2, 0), False),
+        ((0, 0, 2), True),
+        ((0, 0), False),
+        ((1, 2, 0, 1), True),
+    ):
         batch = batch_with(name, images)
         (expected := twin(**batch).loss).backward()
-        torch.testing.assert_close(planned.step(**batch), expected)
-    norm = nn.utils.get_total_norm([x.grad for x in twin.parameters() if x.grad is not None])
-    torch.testing.assert_close(planned.clip_grad_norm_(1), norm, rtol=1e-3, atol=0)
+        share = len(most) // planned.data_size
+        rows = slice(planned.data_rank * share, (planned.data_rank + 1) * share)
+        loss = (
+            planned.step_local(**own_part(name, images, batch, rows))
+            if is_local
+            else planned.step(**batch)
+        )
+        torch.testing.assert_close(loss, expected)
+        for own, other in zip(model.parameters(), twin.parameters(), strict=True):
+            assert (own.grad is None) == (other.grad is None)
+            if own.grad is not None:
+                torch.testing.assert_close(own.grad.full_tensor(), other.grad, atol=1e-5, rtol=1e-3)
+            own.grad = other.grad = None
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["llava", "gemma3"])
-def test_a_batch_may_have_any_number_of_images(name):
-    on_gloo(2, train_on_any_number, name)
+@pytest.mark.parametrize("name", mostly_full(NAMES, "qwen3"))
+def test_a_batch_may_have_any_number_of_images_or_none(name):
+    most = (2, 2, 2, 2) if "qwen" in name else (1, 1, 1, 1)  # As many as it has rows.
+    on_gloo(2, train_on_any_number, name, most)
 
 
 class Scatters(nn.Module):

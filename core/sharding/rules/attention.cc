@@ -62,7 +62,17 @@ std::optional<Rule> Attention(const Call& call) {
 // A query brings its own run of keys, so any split of the queries will do.
 std::optional<Rule> MaskedAttention(const Call& call) {
   if (call.rank() != 4) return std::nullopt;
-  return Grouped(call, "b h q _, b h _ _, b h _ _, b q, b q, b _, b q -> b h q _, b h q");
+  std::string pattern = "b h q _, b h _ _, b h _ _, b q, b q";
+  absl::StrAppend(&pattern, call.Has("keys") ? ", b _" : "", call.Has("groups") ? ", b q" : "");
+  const Argument* terms = call.node.Find("terms");
+  size_t operand = 5 + call.Has("keys") + call.Has("groups");
+  const size_t tables = operand + (terms ? std::get<Argument::List>(terms->data).size() : 0);
+  for (; operand < tables; ++operand) absl::StrAppend(&pattern, ", b h q _");
+  for (; operand < call.operands.size(); ++operand) {
+    pattern += ",";
+    for (size_t dim = 0; dim < call.operands[operand].size(); ++dim) pattern += " _";
+  }
+  return Grouped(call, absl::StrCat(pattern, " -> b h q _, b h q"));
 }
 
 }  // namespace

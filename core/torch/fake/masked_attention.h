@@ -11,7 +11,7 @@ namespace meshplan {
 
 // Calls its kernel, and records a function that saves its tensors and calls its backward kernel.
 // `values` is indexed by ValueId.
-Tensors RunMaskedAttention(const Operator& op, absl::Span<const at::Tensor> values,
+Tensors RunMaskedAttention(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
                            at::Device device);
 
 }  // namespace meshplan

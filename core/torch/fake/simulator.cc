@@ -96,7 +96,7 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
     return node.backward ? WithBackward(node, operands) : RunCustomOp(node, operands, device_);
   }
   // Its kernels are the client's, so no worker could measure it.
-  if (node.op == kMaskedAttentionOp) return RunMaskedAttention(op, values, device_.device());
+  if (node.op == kMaskedAttentionOp) return RunMaskedAttention(node, op, values, device_.device());
   if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
 
   const auto [entry, source] = LookUp(CallOf(node, op, values));

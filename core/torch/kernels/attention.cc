@@ -1,3 +1,4 @@
+#include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
@@ -85,6 +86,13 @@ Returned Masked(const KernelCall& call) {
                         (!has_groups || fits("groups", at::kLong, query.size(2)))
                   : !has_groups,
               "keys must be bool for each key, or with groups both must be int64");
+  if (call.Has("terms")) {
+    const at::DimVector scores = {query.size(0), query.size(1), query.size(2), key.size(2)};
+    ForEachTensor({call["terms"]}, [&](const at::Tensor& term) {
+      TORCH_CHECK(term.dim() == 4 && at::is_expandable_to(term.sizes(), scores), "a term of ",
+                  term.sizes(), " does not fit scores of ", scores);
+    });
+  }
   return {SequenceMajor(query, value.size(3)),
           query.new_empty(query.sizes().slice(0, 3), at::toOpMathType(query.scalar_type()))};
 }
@@ -142,7 +150,9 @@ std::vector<MetaKernel> AttentionKernels() {
       {"aten::_scaled_dot_product_flash_attention", Flash},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashBackward},
       {"meshplan::masked_attention", Masked},
+      {"meshplan::masked_attention.scored", Masked},
       {"meshplan::masked_attention_backward", FlashBackward},
+      {"meshplan::masked_attention_backward.scored", FlashBackward},
       {"aten::_scaled_dot_product_efficient_attention", Efficient},
       {"aten::_scaled_dot_product_efficient_attention_backward", EfficientBackward},
   };

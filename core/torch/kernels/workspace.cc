@@ -68,10 +68,28 @@ int64_t BlockLists(const KernelCall& call, const at::Tensor& /*first_result*/) {
       call.Has("grad_out") ? query.numel() / query.size(3) * kFloatBytes : 0);
 }
 
+// Under a formula the CPU has all scores of some queries: once for each call of the formula, and a
+// few times more. This is an upper bound, since many of those calls have fewer heads or rows.
+int64_t ScoredRun(const KernelCall& call) {
+  constexpr int64_t kRun = 64, kCopiesOfScores = 5;
+  const at::Tensor query = call.Tensor("query"), key = call.Tensor("key");
+  const int64_t passes = call.Has("grad_out") ? 2 : 1, run = std::min(kRun, query.size(2));
+  const int64_t calls = std::ranges::count(call["formula"].toStringRef(), '.') / 2;
+  const int64_t for_each_query =
+      CheckedSum(CheckedProduct(key.size(2), kCopiesOfScores + calls), 4 * query.size(3));
+  const int64_t elements = CheckedSum(key.numel(), call.Tensor("value").numel());
+  const int64_t copies = passes - 1 + (key.element_size() < kFloatBytes ? passes : 0);
+  return CheckedProduct(
+      CheckedSum(CheckedProduct(query.size(0), query.size(1), run, for_each_query, passes),
+                 CheckedProduct(elements, copies)),
+      SumBytes(query));
+}
+
 // The CPU takes some queries at a time, with a dense mask and results of their own. Backward sums
 // the gradients of keys and values in float32.
 int64_t QueryRun(const KernelCall& call, const at::Tensor& /*first_result*/) {
   constexpr int64_t kRun = 256;
+  if (call.Has("formula")) return ScoredRun(call);
   const at::Tensor query = call.Tensor("query"), key = call.Tensor("key");
   const int64_t run = std::min(kRun, query.size(2));
   const int64_t mask = CheckedProduct(query.size(0), run, key.size(2), query.element_size() + 1);

@@ -27,13 +27,19 @@ def attention_from_last(q, k, v, dropout_p: float, scale: Optional[float], gqa: 
     return aten.scaled_dot_product_attention(q, k, v, None, dropout_p, scale=scale, enable_gqa=gqa)
 )py";
 
-constexpr const char* kMaskedAttention[] = {
-    "masked_attention(Tensor query, Tensor key, Tensor value, Tensor first, Tensor end, "
-    "Tensor? keys, Tensor? groups, float? scale, bool is_causal, int window, int document_length) "
-    "-> (Tensor, Tensor)",
-    "masked_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, Tensor query, "
-    "Tensor key, Tensor value, Tensor first, Tensor end, Tensor? keys, Tensor? groups, "
-    "float? scale, bool is_causal, int window, int document_length) -> (Tensor, Tensor, Tensor)"};
+constexpr std::string_view kMaskedAttentionArguments =
+    "Tensor query, Tensor key, Tensor value, Tensor first, Tensor end, Tensor? keys, "
+    "Tensor? groups, float? scale, bool is_causal, int window, int document_length";
+
+// They are kernels of their own, of which the fake device has the types and the costs.
+void DefineMaskedAttention(torch::Library& library, std::string_view overload,
+                           std::string_view more_arguments) {
+  const std::string arguments = absl::StrCat(kMaskedAttentionArguments, more_arguments);
+  library.def(absl::StrCat("masked_attention", overload, "(", arguments, ") -> (Tensor, Tensor)").c_str());
+  library.def(absl::StrCat("masked_attention_backward", overload,
+                           "(Tensor grad_out, Tensor out, Tensor logsumexp, ", arguments,
+                           ") -> (Tensor, Tensor, Tensor)").c_str());
+}
 
 struct AtenResolver : torch::jit::Resolver {
   std::shared_ptr<torch::jit::SugaredValue> resolveValue(
@@ -73,8 +79,8 @@ void Register() {
     library.def(function->getSchema().cloneWithName(function->name(), ""),
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<GraphKernel>(graph)));
   }
-  // They are kernels of their own, of which the fake device has the types and the costs.
-  for (const char* schema : kMaskedAttention) library.def(schema);
+  DefineMaskedAttention(library, "", "");
+  DefineMaskedAttention(library, ".scored", ", str formula, Tensor[] terms, Tensor[] tables");
   // They have no kernels: a simulation follows the node's graph.
   library.def("compiled(Tensor[] operands) -> Tensor[]");
   library.def("for_chunks(Tensor[] rows, Tensor[] whole, int size) -> Tensor");

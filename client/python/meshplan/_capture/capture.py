@@ -41,8 +41,8 @@ def capture(
             to the length of another's, as one collate function would have.
         loss: The key or position of the loss in the result. It is needed only if the result has
             several scalars with a gradient, and none is called "loss".
-        outputs: Keys or attributes of the result that a step gives besides the loss, of at most
-            1 MiB each. For a plain tuple, names for the items besides the loss.
+        outputs: Keys or attributes of the result that a step gives besides the loss, whole on
+            every rank. For a plain tuple, names for the items besides the loss.
         evaluation: Also record the model in eval mode, for `evaluate`. It doubles the time.
         rules: By operator, an `OpRule` or a function from the operator's arguments to one.
     """

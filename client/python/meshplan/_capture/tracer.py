@@ -11,7 +11,7 @@ sizes of batch. If the model cannot be traced so, only the rows are symbols, or 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from meshplan._capture.intercept import libraries, rewrites
 from meshplan._capture.intercept.effects import Assignment, Effects
 from meshplan._capture.intercept.flex.calls import FlexCalls
 from meshplan._capture.intercept.gradients import Gradients, Untraceable
+from meshplan._capture.intercept.grids import Grids
 from meshplan._capture.intercept.masks import Masks
 from meshplan._capture.python_state.dimensions import Dimensions, current
 from meshplan._capture.python_state.environment import library_entries
@@ -34,6 +35,7 @@ from meshplan._capture.tracing.export import Example, export
 from meshplan._capture.tracing.extra_inputs import ExtraInput, ExtraInputs
 from meshplan._errors import InvalidRequest
 from meshplan._formats.sizes import Range, Shapes
+from meshplan._model import modes
 from meshplan._model.arguments import leaves
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import graph_pb2
@@ -65,6 +67,8 @@ class Trace:
 
     def fits(self, shapes: Shapes) -> bool:
         """Whether the model takes the same branches for a batch of these shapes."""
+        if shapes.keys() != self.dimensions.shapes.keys():
+            return False
         key = tuple(shapes.items())
         if key not in self._fits:
             if len(self._fits) > _MAX_SHAPES:
@@ -104,7 +108,8 @@ class Tracer:
         """With `is_fixed`, it is quicker, and holds only for the example's own shapes."""
         with unset_fake_temporarily():
             fixed = self._with_numbers(_Request(example, in_eval_mode, {}))
-            free = () if is_fixed or self._options.is_format_2 else self._options.pads
+            padded = [place for place in self._options.pads if place in example.shapes]
+            free = () if is_fixed or self._options.is_format_2 else padded
             if all(size < 2 for place in free for size in example.shapes[place]):
                 return fixed
             everything = {place: range(len(example.shapes[place])) for place in free}
@@ -165,7 +170,7 @@ class Tracer:
         def run(args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
             def call() -> Any:
                 with (
-                    _in_eval_mode(model) if in_eval_mode else contextlib.nullcontext(),
+                    modes.in_eval_mode(model) if in_eval_mode else contextlib.nullcontext(),
                     rewrites.symbolic_len() if self._takes_len else contextlib.nullcontext(),
                 ):
                     return model(*args, **kwargs)
@@ -175,6 +180,7 @@ class Tracer:
                 libraries.as_in_training(model),
                 contextlib.nullcontext() if options.is_format_2 else masks.recording(rewriter),
                 FlexCalls(batch).recording(),
+                Grids(gradients.add_call, masks).recording(model),
             ):
                 watched.append(effects := Effects(model, changing, extras))
                 with (
@@ -245,14 +251,3 @@ class Tracer:
 
 class _Checked(BaseException):
     """Ends a trace that is made only for a check."""
-
-
-@contextlib.contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """It is a part of the trace, since some modules change their weights with their mode."""
-    modes = {module: vars(module)["training"] for module in model.modules()}
-    model.eval()
-    yield
-    for module, mode in modes.items():  # Outer ones come first.
-        if vars(module)["training"] != mode:
-            module.train(mode)

@@ -4,11 +4,12 @@ import argparse
 import json
 
 from meshplan._cli.models import graph_or_fingerprint, load_graph
-from meshplan._cli.output import print_json, progress_line, show
+from meshplan._cli.output import print_json, show
 from meshplan._cli.plans import has_server
 from meshplan._errors import InvalidRequest
 from meshplan._formats.plan import Plan
 from meshplan._render.analysis import render_analysis
+from meshplan._render.progress import progress_line
 from meshplan._render.text import counted, printable
 from meshplan._service.client import Client
 

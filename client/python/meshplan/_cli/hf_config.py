@@ -87,7 +87,7 @@ def _model(fields: dict[str, Any], notes: list[str]) -> Any:
     import torch
     import transformers as hf
 
-    from meshplan._torch.huggingface import config_from, model_from
+    from meshplan._torch.huggingface.configs import config_from, model_from
 
     name = (fields.get("architectures") or [""])[0]
     named = getattr(hf, name, None)
@@ -157,7 +157,7 @@ def _check_length(model: Any, seq: int) -> None:
 def _batch(model: Any, rows: int, seq: int, notes: list[str]) -> dict[str, Any]:
     import torch
 
-    from meshplan._torch.huggingface import label_names
+    from meshplan._torch.huggingface.configs import label_names
 
     name, config = type(model).__name__, model.config
     require(

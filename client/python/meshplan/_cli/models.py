@@ -13,10 +13,10 @@ from typing import Any
 
 import meshplan
 from meshplan._cli import hf_config
-from meshplan._cli.output import progress_line
 from meshplan._errors import InvalidRequest, described
 from meshplan._formats import hub
 from meshplan._formats.graph import Graph
+from meshplan._render.progress import progress_line
 from meshplan._service.requests import is_fingerprint
 
 Example = tuple[Any, Any, Any]  # The arguments of `capture`.

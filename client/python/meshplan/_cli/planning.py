@@ -10,12 +10,13 @@ from typing import Any
 
 from meshplan._cli.curve import plan_curve, plan_lengths
 from meshplan._cli.models import graph_or_fingerprint, other_size
-from meshplan._cli.output import as_json, progress_line, show, summary_of
+from meshplan._cli.output import as_json, show, summary_of
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
 from meshplan._render.arrangement import render_fit
 from meshplan._render.curve import render_curve, render_lengths
 from meshplan._render.plan import render_plan
+from meshplan._render.progress import progress_line
 from meshplan._render.text import printable
 from meshplan._service.client import Client
 from meshplan._service.operation import OnProgress

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from meshplan._cli.curve import plan_curve, plan_lengths
 from meshplan._cli.models import graph_or_fingerprint
-from meshplan._cli.output import progress_line
 from meshplan._cli.plans import has_server, whole_id
 from meshplan._errors import Infeasible, InvalidRequest
 from meshplan._formats.atomic_write import replacing
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
+from meshplan._render.progress import progress_line
 from meshplan._render.text import printable
 from meshplan._service.client import Client
 from meshplan._service.requests import options_of

@@ -10,11 +10,11 @@ import sys
 
 import meshplan
 from meshplan._cli.models import Example, example_builder
-from meshplan._cli.output import progress_line
 from meshplan._cli.planning import make_plan
 from meshplan._errors import InvalidRequest
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
+from meshplan._render.progress import progress_line
 from meshplan._render.text import counted, printable
 
 _MAX_RANKS = 32

@@ -4,11 +4,14 @@ Each exchange is a collective, so every rank must call it. All use CPU tensors, 
 GPU. A process without real peers counts as rank 0 of 1, and gets its own value back.
 """
 
+import contextvars
 import functools
 import os
 import socket
 from collections import defaultdict
-from typing import Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,10 +19,14 @@ import torch.distributed as dist
 Value = TypeVar("Value")
 
 _MINIMUM_TAG = 2**30 + 1  # Keeps these messages apart from others on the same group.
+# In the thread of `in_background`, its own group.
+_group = contextvars.ContextVar[Any]("group", default=None)
 
 
 def has_peers() -> bool:
     """Whether other ranks really exist. On the `fake` process group they do not."""
+    if _group.get() is not None:  # Even once the job has destroyed its groups, so that it fails.
+        return True
     return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
@@ -35,6 +42,8 @@ def count() -> int:
 
 def host_group() -> dist.ProcessGroup | None:
     """A process group that takes CPU tensors, or None if the default group does."""
+    if (own := _group.get()) is not None:
+        return cast(dist.ProcessGroup, own)
     is_default = not has_peers() or "cpu:" in dist.get_backend_config()
     return None if is_default else _gloo_beside(dist.group.WORLD)
 
@@ -82,6 +91,15 @@ def minimum(values: list[int]) -> list[int]:
     return least.tolist()
 
 
-@functools.lru_cache(maxsize=1)
-def _gloo_beside(world: dist.ProcessGroup | None) -> Any:
+def in_background(work: Callable[[], None]) -> Future[None]:
+    """Runs it in a thread whose exchanges have a group of their own. One may run at a time."""
+    group = _gloo_beside(dist.group.WORLD, "background") if has_peers() else None
+    pool = ThreadPoolExecutor(1, "meshplan", lambda: _group.set(group))
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
+@functools.lru_cache(maxsize=2)
+def _gloo_beside(world: dist.ProcessGroup | None, purpose: str = "") -> Any:
     return dist.new_group(backend="gloo")

@@ -109,11 +109,12 @@ class Range:
         self._inputs = [value for value in graph.inputs if value.argument]
 
     def holds(self, shapes: Shapes, with_guards: bool = False) -> bool:
+        if not all(x.argument in shapes for x in self._inputs):
+            return False
         graph, values = self._graph, values_at(self._graph, shapes)
         return (
             all(
-                list(shapes.get(x.argument, ()))
-                == ([values[i] for i in x.type.sizes] or x.type.shape)
+                list(shapes[x.argument]) == ([values[i] for i in x.type.sizes] or x.type.shape)
                 for x in self._inputs
             )
             and all(0 <= values[x] <= graph.sizes[x].value for x in self._dimensions)

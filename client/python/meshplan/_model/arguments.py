@@ -9,12 +9,13 @@ import copy
 import dataclasses
 import enum
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 
 from meshplan._errors import InvalidRequest
+from meshplan._torch.huggingface import vision
 
 # Their `repr` says all about them, so that a step can compare it with the captured one.
 _FIXED_TYPES = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
@@ -54,6 +55,12 @@ def naming_by_keyword(model: torch.nn.Module) -> Callable[[str], str]:
         return keywords.get(head, head) + dot + rest
 
     return by_keyword
+
+
+def media_among(model: torch.nn.Module, places: Iterable[str]) -> list[str]:
+    """Those that hold a batch's images or the like, of which a row may have any number."""
+    is_media, by_keyword = vision.naming_media(model), naming_by_keyword(model)
+    return [place for place in places if is_media(by_keyword(place))]
 
 
 def map_leaves(

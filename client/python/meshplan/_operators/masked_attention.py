@@ -27,22 +27,22 @@ from meshplan._torch import flex
 
 _aten = torch.ops.aten
 _RUN = 256  # The queries that the CPU takes at a time.
-_ARGUMENTS = (
+ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor first, Tensor end, Tensor? keys, "
     "Tensor? groups, float? scale, bool is_causal, int window, int document_length"
 )
 
 
 def register(library: torch.library.Library) -> None:
-    library.define(f"masked_attention({_ARGUMENTS}) -> (Tensor, Tensor)")
+    library.define(f"masked_attention({ARGUMENTS}) -> (Tensor, Tensor)")
     library.define(
-        f"masked_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, {_ARGUMENTS})"
+        f"masked_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, {ARGUMENTS})"
         " -> (Tensor, Tensor, Tensor)"
     )
     library.impl("masked_attention", _forward, "CompositeExplicitAutograd")
     library.impl("masked_attention_backward", _backward, "CompositeExplicitAutograd")
     name = f"{library.ns}::masked_attention"
-    torch.library.register_fake(name, _empty_results, lib=library)
+    torch.library.register_fake(name, empty_results, lib=library)
     torch.library.register_autograd(name, _gradients, setup_context=_save, lib=library)
 
 
@@ -58,7 +58,7 @@ def _gradients(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]
     return *kernel(gradient, *ctx.saved_tensors, *ctx.numbers), *[None] * 8
 
 
-def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     rows, heads, queries = query.shape[:3]
     wide = torch.promote_types(query.dtype, torch.float32)
     out = query.new_empty((rows, queries, heads, value.size(3))).transpose(1, 2)
@@ -77,9 +77,11 @@ def _forward(
     *_: Any,
 ) -> tuple[Tensor, Tensor]:
     if query.is_cuda and query.numel():
-        return flex.forward(query, key, value, first, end, keys, groups, _scale(query, scale))
-    out, logsumexp = _empty_results(query, key, value)
-    for own, seen, mask in _runs(query, first, end, keys, groups):
+        return flex.forward(
+            flex.Kernel(scale_of(query, scale)), query, key, value, first, end, keys, groups
+        )
+    out, logsumexp = empty_results(query, key, value)
+    for own, seen, mask in query_runs(query, first, end, keys, groups, _RUN):
         out[own], logsumexp[own] = _aten._scaled_dot_product_flash_attention_for_cpu(
             query[own], key[seen], value[seen], attn_mask=mask, scale=scale
         )
@@ -102,11 +104,12 @@ def _backward(
     *_: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if query.is_cuda and query.numel():
-        operands = query, key, value, first, end, keys, groups, _scale(query, scale)
-        return flex.backward(gradient, out, logsumexp, *operands)
+        operands = gradient, None, out, logsumexp, query, key, value, first, end, keys, groups
+        of_query, of_key, of_value = flex.backward(flex.Kernel(scale_of(query, scale)), *operands)
+        return of_query, of_key, of_value
     of_query = torch.empty_like(query)
     of_key, of_value = (torch.zeros_like(x, dtype=logsumexp.dtype) for x in (key, value))
-    for own, seen, mask in _runs(query, first, end, keys, groups):
+    for own, seen, mask in query_runs(query, first, end, keys, groups, _RUN):
         parts = _aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *(gradient[own], query[own], key[seen], value[seen], out[own], logsumexp[own]),
             dropout_p=0.0,
@@ -121,18 +124,18 @@ def _backward(
     return of_query, of_key.to(key.dtype), of_value.to(value.dtype)
 
 
-def _scale(query: Tensor, scale: float | None) -> float:
+def scale_of(query: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(query.size(3)) if scale is None else scale
 
 
-def _runs(
-    query: Tensor, first: Tensor, end: Tensor, keys: Tensor | None, groups: Tensor | None
+def query_runs(
+    query: Tensor, first: Tensor, end: Tensor, keys: Tensor | None, groups: Tensor | None, run: int
 ) -> Iterator[tuple[Any, Any, Tensor]]:
-    """Yields an index for some queries, one for the keys that any of them sees, and their mask."""
+    """Yields an index for `run` queries, one for the keys that any sees, and their mask."""
     everything = slice(None)
     rows = max(len(x) for x in (first, end, keys, groups) if x is not None)
-    for start in range(0, query.size(2) if query.numel() else 0, _RUN):
-        own = slice(start, start + _RUN)
+    for start in range(0, query.size(2) if query.numel() else 0, run):
+        own = slice(start, start + run)
         stop = max(int(end[:, own].max()), 1)
         seen = slice(min(int(first[:, own].min()), stop - 1), stop)
         positions = torch.arange(seen.start, seen.stop, dtype=first.dtype, device=first.device)

@@ -7,7 +7,7 @@ import inspect
 
 import torch
 
-from meshplan._operators import definitions, masked_attention
+from meshplan._operators import definitions, masked_attention, scored_attention
 
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
@@ -24,3 +24,4 @@ for _name, _function in inspect.getmembers(definitions, inspect.isfunction):
     _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
     _library.impl(_name, _function, "CompositeImplicitAutograd")
 masked_attention.register(_library)
+scored_attention.register(_library)

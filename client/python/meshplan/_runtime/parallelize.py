@@ -13,6 +13,7 @@ from meshplan._formats import cluster_file
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
 from meshplan._model import arguments
+from meshplan._render.progress import progress_line
 from meshplan._runtime.apply import apply_plan
 from meshplan._runtime.planned_model import PlannedModel
 from meshplan._runtime.state.pretrained.reader import Source
@@ -59,9 +60,18 @@ def parallelize(
             }
         with failures.agreeing():
             if ranks.rank() == 0:
-                graph = record(
-                    model, args, kwargs, pad, loss, outputs, evaluation, rules, is_for_steps=True
-                )
+                with progress_line("capturing the model"):
+                    graph = record(
+                        model,
+                        args,
+                        kwargs,
+                        pad,
+                        loss,
+                        outputs,
+                        evaluation,
+                        rules,
+                        is_for_steps=True,
+                    )
                 plan = _plan(graph, detect.cluster(nodes) if cluster is None else cluster, options)
         plan = ranks.from_rank(0, plan)
     assert plan is not None
@@ -81,8 +91,8 @@ def _plan(graph: Graph, cluster: Any, options: Mapping[str, Any]) -> Plan:
     from meshplan._service.client import Client  # The other ranks need no gRPC.
 
     # Closed at once, since a data loader may fork.
-    with Client() as client:
-        plan = client.plan(graph, cluster, **options)
+    with Client() as client, progress_line("planning") as progress:
+        plan = client.plan(graph, cluster, **{"progress": progress, **options})
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
     return plan

@@ -1,25 +1,30 @@
 """`PlannedModel`: the object that `meshplan.apply` returns, with which users train and save."""
 
 import contextlib
+import logging
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
 
 from meshplan._distributed import failures
 from meshplan._distributed.ranks import has_peers
 from meshplan._errors import require
 from meshplan._formats.files import StrPath
 from meshplan._formats.plan import Plan
+from meshplan._model.modes import in_eval_mode
 from meshplan._runtime.data.loader import EpochHistory, Loader
 from meshplan._runtime.dispatch.dispatcher import Dispatcher
 from meshplan._runtime.parameters import clipping, gathering
 from meshplan._runtime.program.randomness import Seed, default_generator
+from meshplan._runtime.progress import showing
 from meshplan._runtime.state import checkpoints, export, loading
 
 
@@ -43,6 +48,7 @@ class PlannedModel:
         self._batch, self._dispatcher, self._seed = batch, dispatcher, seed
         self._steps = self._evaluations = 0
         self._epochs = EpochHistory()
+        self._saving: Future[None] | None = None
         self._in_lockstep: bool | None = None  # What `gathered` has yielded, while it lasts.
 
     def step(self, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -102,14 +108,9 @@ class PlannedModel:
             [*map(self._on_device, args)],
             {k: self._on_device(x) for k, x in kwargs.items()},
         )
-        modes = {module: module.training for module in model.modules()}
-        try:
-            with self.gathered() as in_lockstep:
-                options["synced_gpus"] = in_lockstep and has_peers()
-                return type(model).generate(model.eval(), *given, **options)
-        finally:
-            for module, mode in modes.items():  # Outer ones come first.
-                module.train(mode)
+        with in_eval_mode(model), self.gathered() as in_lockstep:
+            options["synced_gpus"] = in_lockstep and has_peers()
+            return type(model).generate(model, *given, **options)
 
     def loader(
         self,
@@ -117,14 +118,41 @@ class PlannedModel:
         collate_fn: Callable[[list[Any]], Any],
         seed: int | None = None,
         start: int = 0,
-    ) -> Loader:
-        """The rest of the epoch in which global batch `start` lies, as this rank's collated rows.
+        epochs: int | None = None,
+        workers: int = 0,
+    ) -> Any:
+        """This rank's collated rows of each global batch, from number `start` on.
 
-        `start` counts the batches of all epochs so far. It is in order without a `seed`. Global
-        batch k is the same on every cluster. The short last one is kept, and a rank to which none
-        of it falls gets tensors without rows.
+        Global batch k is the same on every cluster. The short last one of an epoch is kept, and a
+        rank to which none of it falls gets tensors without rows. The result has a `state_dict`,
+        so `save` and `load` take it as a keyword.
+
+        Args:
+            dataset: It has a length and takes indices, or else is a stream that every rank reads.
+            seed: Shuffles it, with the next seed for each epoch. A stream shuffles itself.
+            start: It counts the batches of all epochs so far.
+            epochs: How many the job has. Left out, the loader ends with the epoch of `start`.
+            workers: So many processes of this rank read and collate ahead.
         """
-        return Loader(self._batch, dataset, collate_fn, seed, start, self._epochs)
+        require(callable(collate_fn), f"collate_fn must be a function, not {collate_fn!r}")
+        require(isinstance(seed, numbers.Integral | None), f"seed must be an integer, not {seed!r}")
+        _check_count("start", start, "batches", 0)
+        _check_count("epochs", 1 if epochs is None else epochs, "at least 1", 1)
+        _check_count("workers", workers, "processes", 0)
+        is_stream = isinstance(dataset, IterableDataset)
+        if not is_stream and hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+            return Loader(
+                self._batch, dataset, collate_fn, seed, start, epochs, workers, self._epochs
+            )
+        require(
+            is_stream,
+            "dataset must have a length and take indices, or be an IterableDataset, unlike a "
+            f"{type(dataset).__name__}",
+        )
+        require(seed is None, "seed cannot shuffle a stream: shuffle the stream itself")
+        from meshplan._runtime.data.streams import StreamLoader  # Only this needs torchdata.
+
+        return StreamLoader(self._batch, dataset, collate_fn, start, epochs or 1, workers)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The master weights with their global shapes: DTensors, or plain tensors on one device.
@@ -148,6 +176,7 @@ class PlannedModel:
         optimizer: Optimizer | None = None,
         step: int | None = None,
         with_model: bool = True,
+        background: bool = False,
         **stateful: Any,
     ) -> None:
         """Writes a checkpoint to a folder that all ranks share.
@@ -155,7 +184,9 @@ class PlannedModel:
         One that is there stays valid until the new one is complete. `step` is by default the
         number of steps so far. Each of `stateful`, such as a scheduler, has a `state_dict`.
         `with_model=False` leaves out the model's tensors, for a job that exports those too.
+        With `background`, it returns once the state is copied to the host: see `wait_for_save`.
         """
+        self.wait_for_save()
         with self._with_current_tensors():
             with failures.agreeing():
                 folder, step = _path(path), self._steps if step is None else step
@@ -168,7 +199,20 @@ class PlannedModel:
             progress["widened"] = sorted(self._weights.widened)
             objects = _objects(optimizer, stateful)
             stored = self._weights.stored
-            checkpoints.save(folder, self._model, stored, objects, progress, with_model)
+            self._saving = checkpoints.save(
+                folder, self._model, stored, objects, progress, with_model, background
+            )
+        if self._saving is not None:
+            self._saving.add_done_callback(_log_failure)
+
+    def wait_for_save(self) -> None:
+        """Waits for a save in the background, and raises its error. `save` and `load` do so first.
+
+        Call it before `destroy_process_group`, which would fail that save.
+        """
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
 
     def load(
         self,
@@ -183,7 +227,8 @@ class PlannedModel:
         Without a checkpoint it raises FileNotFoundError, or with `missing_ok` returns 0. Load only
         what you trust: parts of a checkpoint are pickled.
         """
-        with self._with_current_tensors():
+        self.wait_for_save()
+        with self._with_current_tensors(), showing("loading a checkpoint"):
             objects = _objects(optimizer, stateful)
             progress = checkpoints.load(
                 _path(path), self._model, self._weights, objects, missing_ok, with_model
@@ -203,15 +248,16 @@ class PlannedModel:
         with self._with_current_tensors():
             return export.full_state_dict(self._model, self._weights, self._device)
 
-    def save_pretrained(self, path: StrPath, module: str = "") -> None:
+    def save_pretrained(self, path: StrPath, module: str = "", merged: bool = False) -> None:
         """Has rank 0 write a folder that transformers loads, or for a PEFT model its adapters.
 
         Any other model gets its `state_dict` as model.safetensors. No rank holds the whole model.
-        `module` names one of several models that are trained together.
+        `module` names one of several models that are trained together. With `merged`, a PEFT model
+        is written as a model of transformers, with its adapters added to the weights.
         """
         with self._with_current_tensors():
             model = self._submodule(module)
-            export.save_pretrained(model, self._weights, self._device, _path(path))
+            export.save_pretrained(model, self._weights, self._device, _path(path), merged)
 
     def load_pretrained(self, path: StrPath, module: str = "") -> None:
         """Takes the values of such a folder, which must have all that `module` trains."""
@@ -258,6 +304,17 @@ class PlannedModel:
 def _objects(optimizer: Optimizer | None, stateful: Mapping[str, Any]) -> dict[str, Any]:
     objects = {} if optimizer is None else {"optimizer": optimizer}
     return objects | {f"stateful.{name}": each for name, each in stateful.items()}
+
+
+def _log_failure(saving: Future[None]) -> None:
+    """The job may end without waiting for it."""
+    if error := saving.exception():
+        logging.getLogger("meshplan").error("a save in the background has failed: %s", error)
+
+
+def _check_count(name: str, value: Any, of: str, least: int) -> None:
+    is_count = isinstance(value, numbers.Integral) and int(value) >= least
+    require(is_count, f"{name} must be a count of {of}, not {value!r}")
 
 
 def _path(path: StrPath) -> Path:

@@ -5,11 +5,12 @@ keeps attention's results needs them apart. `_operators.masked_attention` descri
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.flex_attention import create_fw_bw_graph
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask
 
@@ -28,63 +29,99 @@ _OPTIONS = {
 }
 
 
-def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The result, and the log-sum of each query's scores in the form that `backward` takes."""
-    out, logsumexp = _compiled(eager_forward, arguments[-1])(*arguments[:-1])
+class Kernel(NamedTuple):
+    """What the kernels are compiled for.
+
+    Attributes:
+        formula: A `ScoreFormula`. Its terms and tables follow the mask's tensors in each call.
+        terms: How many of those are terms.
+        trained: For backward, whether each of those gets a gradient.
+    """
+
+    scale: float
+    formula: Callable[..., Tensor] | None = None
+    terms: int = 0
+    trained: tuple[bool, ...] = ()
+
+    def score_mod(self, tensors: Sequence[Tensor], heads: int) -> tuple[Any, list[Tensor]]:
+        """The function, and the tensors that it takes after a score and its four indices."""
+        from torch._dynamo._trace_wrapped_higher_order_op import mod_index  # It is slow to import.
+
+        # A kernel cannot add to a gradient at a constant index, so a single number is repeated.
+        terms = [x.repeat(1, heads, 1, 1) if x.numel() == 1 else x for x in tensors[: self.terms]]
+        dims = [[dim for dim in range(4) if x.size(dim) != 1] or [1] for x in terms]
+
+        def change(score: Tensor, *others: Tensor) -> Tensor:
+            if self.formula is None:
+                return score
+            own = (
+                mod_index(x, [others[i] for i in y]) for x, y in zip(others[4:], dims, strict=False)
+            )
+            return self.formula([score, *own, *others[4 + self.terms :]], mod_index)
+
+        squeezed = (x.reshape([x.size(i) for i in y]) for x, y in zip(terms, dims, strict=True))
+        return change, [*squeezed, *tensors[self.terms :]]
+
+
+def forward(kernel: Kernel, *tensors: Any) -> tuple[Tensor, Tensor]:
+    """The result, and the logarithm to base 2 of the sum of each query's exponentials."""
+    out, logsumexp = _compiled(eager_forward, kernel, heads=3)(*tensors)
     return out, logsumexp
 
 
-def backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    of_query, of_key, of_value = _compiled(eager_backward, arguments[-1])(*arguments[:-1])
-    return of_query, of_key, of_value
+def backward(kernel: Kernel, *tensors: Any) -> list[Any]:
+    """The gradients of query, key and value, and of each term and table or None."""
+    found = iter(_compiled(eager_backward, kernel, heads=7)(*tensors))
+    return [next(found) if x else None for x in (True, True, True, *kernel.trained)]
 
 
 def eager_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    first: Tensor,
-    end: Tensor,
-    keys: Any,
-    groups: Any,
-    scale: float,
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor]:
     """What `forward` compiles. By itself it computes all scores, on any device."""
-    blocks, tensors = _block_mask(query, key, first, end, keys, groups)
+    blocks, tensors = _block_mask(query, key, *others[:4])
+    change, read = kernel.score_mod(others[4:], query.size(1))
+    operands = map(_widened, (query, key, value))
     out, logsumexp, _ = torch.ops.higher_order.flex_attention(
-        *map(_widened, (query, key, value)), _unchanged, blocks, scale, dict(_OPTIONS), (), tensors
+        *operands, change, blocks, kernel.scale, dict(_OPTIONS), tuple(read), tensors
     )
     return out[..., : value.size(3)].transpose(1, 2).contiguous().transpose(1, 2), logsumexp
 
 
 def eager_backward(
-    gradient: Tensor,
+    kernel: Kernel,
+    of_out: Tensor,
+    of_logsumexp: Tensor | None,
     out: Tensor,
     logsumexp: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    first: Tensor,
-    end: Tensor,
-    keys: Any,
-    groups: Any,
-    scale: float,
-) -> tuple[Tensor, ...]:
-    blocks, tensors = _block_mask(query, key, first, end, keys, groups)
-    gradients = torch.ops.higher_order.flex_attention_backward(
-        *map(_widened, (query, key, value, out)),
+    *others: Any,
+) -> list[Tensor]:
+    operands, runs = others[:3], others[3:7]
+    blocks, tensors = _block_mask(operands[0], operands[1], *runs)
+    change, given = kernel.score_mod(others[7:], out.size(1))
+    read = tuple(x.detach().requires_grad_(y) for x, y in zip(given, kernel.trained, strict=True))
+    example = logsumexp.new_zeros((), requires_grad=True), *[runs[0].new_zeros(())] * 4
+    with torch.enable_grad():
+        change, joint = create_fw_bw_graph(change, example, read)
+    *gradients, of_read = torch.ops.higher_order.flex_attention_backward(
+        *map(_widened, (*operands, out)),
         logsumexp,
-        _widened(gradient),
-        torch.zeros_like(logsumexp),
-        _unchanged,
-        _unchanged_gradient,
+        _widened(of_out),
+        torch.zeros_like(logsumexp) if of_logsumexp is None else of_logsumexp,
+        change,
+        joint,
         blocks,
-        scale,
+        kernel.scale,
         dict(_OPTIONS),
-        (),
+        read,
         tensors,
     )
-    return tuple(x[..., : query.size(3)] for x in gradients[:3])
+    narrowed = [x[..., : y.size(3)] for x, y in zip(gradients, operands, strict=True)]
+    for gradient, own, is_trained in zip(of_read, others[7:], kernel.trained, strict=True):
+        if is_trained:
+            whole = gradient.sum() if own.numel() == 1 else gradient
+            narrowed.append(whole.reshape(own.shape).to(own.dtype))
+    return narrowed
 
 
 def block_lists(first: Tensor, end: Tensor, keys: Any, groups: Any, count: int) -> list[Tensor]:
@@ -118,7 +155,7 @@ def block_lists(first: Tensor, end: Tensor, keys: Any, groups: Any, count: int) 
 
 
 def _block_mask(
-    query: Tensor, key: Tensor, first: Tensor, end: Tensor, keys: Any, groups: Any
+    query: Tensor, key: Tensor, *runs: Any
 ) -> tuple[tuple[Any, ...], tuple[Tensor, ...]]:
     """The blocks as the kernels take them, and the tensors that their mask function reads."""
 
@@ -130,10 +167,9 @@ def _block_mask(
         places = torch.where(chosen[:, None], before, total[..., None] + indices - before)
         return total, ones.new_zeros(ones.shape).scatter(-1, places, indices)
 
+    first, end, keys, groups = runs
     lists = block_lists(first, end, keys, groups, (key.size(2) + _BLOCK - 1) // _BLOCK)
-    tensors = tuple(
-        x.expand(query.size(0), -1) for x in (first, end, keys, groups) if x is not None
-    )
+    tensors = tuple(x.expand(query.size(0), -1) for x in runs if x is not None)
     make: Any = BlockMask
     mask = make(
         (query.size(2), key.size(2)),
@@ -155,26 +191,18 @@ def _sees(row: Tensor, _: Tensor, query: Tensor, key: Tensor, *tensors: Tensor) 
     return sees
 
 
-def _unchanged(score: Tensor, *_: Tensor) -> Tensor:
-    return score
-
-
-def _unchanged_gradient(*operands: Tensor) -> list[Tensor | None]:
-    """From a score, its four indices and its gradient, to the gradients of the first five."""
-    return [operands[5], None, None, None, None]
-
-
 def _widened(x: Tensor) -> Tensor:
     return F.pad(x, (0, _LEAST_WIDTH - x.size(3))) if x.size(3) < _LEAST_WIDTH else x
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], scale: float) -> Callable[..., Any]:
-    compiled = compiler.compiled(lambda *tensors: function(*tensors, scale))
+def _compiled(function: Callable[..., Any], kernel: Kernel, heads: int) -> Callable[..., Any]:
+    """So many of the first tensors have heads."""
+    compiled = compiler.compiled(lambda *tensors: function(kernel, *tensors))
 
     def run(*tensors: Any) -> Any:
-        for x in tensors:  # The kernels are made for one number of heads, and one width.
-            if x is not None and x.ndim > 2:
+        for x in tensors[:heads]:  # The kernels are made for one number of heads, and one width.
+            if x is not None:
                 compiler.mark_fixed(x, [1, 3][: x.ndim - 2])
         return compiled(*tensors)
 

@@ -1,6 +1,7 @@
 """The private parts of `torch.nn`: a module's tables, global hooks, clipping and initialization."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 from unittest import mock
@@ -24,6 +25,25 @@ def global_hooks() -> dict[str, Mapping[int, Any]]:
         "backward_hooks": _module._global_backward_hooks,
         "backward_pre_hooks": _module._global_backward_pre_hooks,
     }
+
+
+def with_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A copy of its modules and their containers, with these tensors by name. Ties stay."""
+    parameters = {id(x): nn.Parameter(x, requires_grad=False) for x in tensors.values()}
+
+    def copied(module: nn.Module, prefix: str) -> nn.Module:
+        twin = object.__new__(type(module))
+        for key, value in vars(module).items():
+            vars(twin)[key] = copy.copy(value) if isinstance(value, list | dict | set) else value
+        for key in twin._parameters:
+            twin._parameters[key] = parameters.get(id(tensors.get(prefix + key)))
+        for key, buffer in twin._buffers.items():
+            twin._buffers[key] = tensors.get(prefix + key, buffer)
+        for key, child in twin._modules.items():
+            twin._modules[key] = None if child is None else copied(child, f"{prefix}{key}.")
+        return twin
+
+    return copied(model, "")
 
 
 def without_buffer_hooks() -> contextlib.AbstractContextManager[Any]:

@@ -1,17 +1,17 @@
 """Finds the largest batch that a trainer's loader can give, and joins several of its batches."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from meshplan._capture.python_state.random_draws import leaving_generators
 from meshplan._distributed import failures, ranks
 from meshplan._errors import require
+from meshplan._runtime.data.batch import fill
 
 Batch = dict[str, Any]
 Shapes = dict[str, list[int]]
@@ -39,7 +39,7 @@ class Batches:
     """What one rank's loader gives. Every rank makes one.
 
     Attributes:
-        example: A batch of one sample.
+        example: A batch of one sample, which has all the keys that any has.
         pads: The value that fills each tensor with rows.
     """
 
@@ -50,7 +50,9 @@ class Batches:
         with failures.agreeing(), leaving_generators():
             self._samples = list(self._first_samples())
             require(self._samples, "train_dataset is empty")
-            self.example = self._collated(self._samples[:1])
+            self._shapes = [_shapes(self._collated([sample])) for sample in self._samples]
+            fullest = self._shapes.index(max(self._shapes, key=len))
+            self.example = self._collated([self._samples[fullest]])
             self._blocks = self._find_blocks()
         tensors = ((name, x) for name, x in self.example.items() if has_rows(x))
         self.pads = {name: _pad_for(name, x, token) for name, x in tensors} | dict(pads)
@@ -58,13 +60,13 @@ class Batches:
     def largest(self, max_length: int | None) -> Shapes:
         """Bounds on the shapes. The ranks share the reading of a data set whose samples differ."""
         with failures.agreeing(), leaving_generators():
-            found = [_shapes(self._collated([sample])) for sample in self._samples]
-            is_ragged = any(shapes != found[0] for shapes in found)
-            samples: Iterable[Any] = self._samples
+            is_ragged = any(shapes != self._shapes[0] for shapes in self._shapes)
+            found: Iterable[tuple[Any, Shapes]] = zip(self._samples, self._shapes, strict=True)
             if is_ragged and not self._is_stream:
                 dataset = self._loader.dataset
                 samples = (dataset[x] for x in range(len(dataset))[ranks.rank() :: ranks.count()])
-            own = [_shapes(self._collated([x] * self._rows)) for x in self._extremes(samples)]
+                found = ((x, _shapes(self._collated([x]))) for x in samples)
+            own = [_shapes(self._collated([x] * self._rows)) for x in _extremes(found)]
         shapes = _bounds([each for part in ranks.from_all(own) for each in part])
         if not (self._is_stream and any(ranks.from_all(is_ragged))):
             return shapes
@@ -80,14 +82,17 @@ class Batches:
             for name, each in shapes.items()
         }
 
-    def joined(self, parts: Sequence[Batch]) -> Batch:
-        """One batch with the rows of all, as long as the longest."""
+    def joined(self, parts: Sequence[Batch], media: Collection[str]) -> Batch:
+        """One batch with the rows of all, as long as the longest. A part may lack the `media`."""
         for part in parts:
             require(
-                part.keys() == self.example.keys(),
+                {*part, *media} == self.example.keys(),
                 f"a batch has {list(part)}, but the first had {list(self.example)}",
             )
-        return {name: self._join(name, [x[name] for x in parts]) for name in self.example}
+        values = {
+            name: [x[name] for x in parts if x.get(name) is not None] for name in self.example
+        }
+        return {name: self._join(name, x) if x else None for name, x in values.items()}
 
     def _join(self, name: str, values: Sequence[Any]) -> Any:
         if len(values) == 1:
@@ -100,14 +105,10 @@ class Batches:
             return values[0]
         shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in values), strict=True)]
 
-        def filled(part: Tensor) -> Tensor:
-            lacking = [size - own for size, own in zip(shape, part.shape[1:], strict=True)]
-            sides = [side for count in reversed(lacking) for side in (0, count)]
-            return torch.unflatten(
-                F.pad(part, sides, value=self.pads[name]), 0, (self._blocks[name], -1)
-            )
-
-        return torch.cat([filled(part) for part in values], 1).flatten(0, 1)
+        parts = (fill(x, [len(x), *shape], self.pads[name]) for x in values)
+        return torch.cat(
+            [torch.unflatten(x, 0, (self._blocks[name], -1)) for x in parts], 1
+        ).flatten(0, 1)
 
     def _first_samples(self) -> Iterable[Any]:
         dataset = self._loader.dataset
@@ -119,27 +120,31 @@ class Batches:
     def _collated(self, samples: Sequence[Any]) -> Batch:
         return arguments_in(self._loader.collate_fn(list(samples)))
 
-    def _extremes(self, samples: Iterable[Any]) -> list[Any]:
-        """For each dimension of each tensor, a sample for which it is largest."""
-        best: dict[tuple[str, int], tuple[int, Any]] = {}
-        for sample in samples:
-            for name, shape in _shapes(self._collated([sample])).items():
-                for dim, size in enumerate(shape):
-                    if size > best.get((name, dim), (-1,))[0]:
-                        best[name, dim] = size, sample
-        return list({id(sample): sample for _, sample in best.values()}.values())
-
     def _find_blocks(self) -> dict[str, int]:
         """A sample may get a row in each of several blocks, as DPO's chosen and rejected do."""
         tensors = {name: x for name, x in self.example.items() if has_rows(x)}
         counts = set[int]()  # Tensors with as many rows are laid out alike.
-        for sample in self._samples if any(len(x) > 1 for x in tensors.values()) else ():
+        undecided = {name for name, x in tensors.items() if len(x) > 1}
+        for sample in itertools.takewhile(lambda _: undecided, self._samples):
             one, two = self._collated([sample]), self._collated([sample, sample])
-            for name in tensors:
+            for name in undecided & one.keys():
                 in_blocks = one[name].repeat_interleave(2, 0)
-                if two[name].equal(in_blocks) and not in_blocks.equal(torch.cat([one[name]] * 2)):
-                    counts.add(len(one[name]))
+                if not in_blocks.equal(torch.cat([one[name]] * 2)):
+                    undecided.remove(name)
+                    if two[name].equal(in_blocks):
+                        counts.add(len(one[name]))
         return {name: len(x) if len(x) in counts else 1 for name, x in tensors.items()}
+
+
+def _extremes(found: Iterable[tuple[Any, Shapes]]) -> list[Any]:
+    """For each dimension of each tensor, a sample for which it is largest."""
+    best: dict[tuple[str, int], tuple[int, Any]] = {}
+    for sample, shapes in found:
+        for name, shape in shapes.items():
+            for dim, size in enumerate(shape):
+                if size > best.get((name, dim), (-1,))[0]:
+                    best[name, dim] = size, sample
+    return list({id(sample): sample for _, sample in best.values()}.values())
 
 
 def _pad_for(name: str, example: Tensor, token: int) -> float:
@@ -154,6 +159,6 @@ def _shapes(batch: Batch) -> Shapes:
 
 def _bounds(found: Sequence[Shapes]) -> Shapes:
     return {
-        name: [max(sizes) for sizes in zip(*(x[name] for x in found), strict=True)]
-        for name in found[0]
+        name: [max(sizes) for sizes in zip(*(x[name] for x in found if name in x), strict=True)]
+        for name in max(found, key=len)
     }

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshplan._capture.capture import capture
 from meshplan._distributed import failures, ranks
+from meshplan._model.arguments import media_among
 from meshplan._runtime.parallelize import parallelize
 from meshplan._torch.trainers import trl
 from meshplan._trainer import trl_metrics
@@ -60,8 +61,9 @@ class Steps:
                 accumulate=steps > 1 and not self._joins,
                 **options,
             )
-        # A tensor with other rows than the batch, such as its images, is needed whole.
-        self._is_local = len({shape[0] for shape in shapes.values()}) == 1
+        # A tensor that has neither the batch's rows nor their images is needed whole.
+        self._media = media_among(self._loss, shapes)
+        self._is_local = len({x[0] for k, x in shapes.items() if k not in self._media}) == 1
         self._peers = _group_of_equal(self.planned.data_rank if self._is_local else 0)
 
     def run(self, collated: Any, items: Tensor | None) -> Tensor:
@@ -83,7 +85,10 @@ class Steps:
         # joined batch, and for a sum over items it is if there are so many times more items.
         items = None if items is None else items * ranks.count()
         with failures.communicating():
-            batch = self._batches.joined(parts) | {ITEMS: items, STEPS: torch.tensor(steps)}
+            batch = self._batches.joined(parts, self._media) | {
+                ITEMS: items,
+                STEPS: torch.tensor(steps),
+            }
         loss = (self.planned.step_local if self._is_local else self.planned.step)(**batch)
         if trl.is_trl(trainer):
             trl.log(trainer, trl_metrics.numbers(self.planned.outputs), own)

@@ -5,7 +5,6 @@ The trainer keeps its loop, its data loader and its loss. A planned step is the 
 """
 
 import contextlib
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar, cast
@@ -95,11 +94,7 @@ class PlannedTrainer(hooks.HookedTrainer):
         return self.planned.clip_grad_norm_(max_norm)
 
     def save_optimizer(self, folder: str) -> None:
-        path = Path(folder, _STATE_FOLDER)
-        with failures.agreeing():  # An earlier run's, whose weights have just been replaced.
-            if ranks.rank() == 0 and path.exists():
-                shutil.rmtree(path)
-        self.planned.save(path, **self._state())
+        self.planned.save(Path(folder, _STATE_FOLDER), **self._state())
 
     def load_optimizer(self, folder: str) -> None:
         path = Path(folder, _STATE_FOLDER)

@@ -75,7 +75,7 @@ class Gradients(FunctionMode):
             )
 
         def module_hooks(*args: Any) -> Any:
-            return opaque.ModuleHooks(self._add_call, *args)
+            return opaque.ModuleHooks(self.add_call, *args)
 
         with (
             replacing_apply(is_users, self._apply),
@@ -123,7 +123,7 @@ class Gradients(FunctionMode):
                 return args[0](*args[2:])
         if function in self._opaque_keys:
             call, pack = opaque.function_call(function, args, kwargs, self._device)
-            return pack(self._add_call(call, sources))
+            return pack(self.add_call(call, sources))
 
         context = _Context(tuple(has_gradient and getattr(x, "requires_grad", False) for x in args))
         with self._tracing(function, Snapshot({})), torch.no_grad():
@@ -170,7 +170,7 @@ class Gradients(FunctionMode):
         markers.hook(len(self.sites) - 1, tensor)
         return _Unremovable()
 
-    def _add_call(self, call: opaque.Call, sources: Sequence[Tensor]) -> list[Tensor]:
+    def add_call(self, call: opaque.Call, sources: Sequence[Tensor]) -> list[Tensor]:
         self.sites.append(Site(None, call=call))
         empty = [
             torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in call.results

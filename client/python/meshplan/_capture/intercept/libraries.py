@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from meshplan._capture.tracing import folding, markers
-from meshplan._torch import huggingface
+from meshplan._torch.huggingface import tracing as hf_tracing
+from meshplan._torch.huggingface import weights as hf_weights
 from meshplan._torch.modules import BatchNorm
 from meshplan._torch.tracing import with_fake_kernel
 
@@ -26,7 +27,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
     # A batch norm without a momentum reads its count of batches in Python.
     forward = _with_cumulative_average(BatchNorm.forward)
     with (
-        huggingface.patched_for_capture(model, _is_unknown, _routed_experts, _marked),
+        hf_tracing.patched_for_capture(model, _is_unknown, _routed_experts, _marked),
         # PyTorch's check of a fake grouped product is stricter than its kernels are.
         with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm),
         mock.patch.object(BatchNorm, "forward", forward),
@@ -41,7 +42,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
 
 def keeps_float32(model: nn.Module) -> Callable[[str], bool]:
     """Whether transformers holds the module of this path in float32, whatever the model's dtype."""
-    names = {x for each in model.modules() for x in huggingface.float32_submodules(each)}
+    names = {x for each in model.modules() for x in hf_weights.float32_submodules(each)}
     return lambda path: any(f".{name}." in f".{path}." for name in names)
 
 
@@ -104,11 +105,11 @@ def _routed_experts(module: Any, hidden: Tensor, experts: Tensor, gates: Tensor)
         return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1)
 
     if module.has_gate:
-        inner = huggingface.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
+        inner = hf_tracing.gated(module, project(hidden, "gate_up_proj").flatten(0, 1))
     else:
         inner = module.act_fn(project(hidden, "up_proj").flatten(0, 1))
     inner = inner.unflatten(0, experts.shape)
-    if (norm := huggingface.output_norm(module)) is None:
+    if (norm := hf_tracing.output_norm(module)) is None:
         return project(inner, "down_proj", gates).to(hidden.dtype)
     rows = norm(project(inner, "down_proj").flatten(0, 1), experts.flatten())
     return (torch.unflatten(rows, 0, experts.shape) * gates.unsqueeze(-1)).sum(1).to(hidden.dtype)

@@ -17,8 +17,9 @@ from torch import Tensor
 from meshplan._capture.intercept.rewrites import Rewrites
 from meshplan._capture.python_state.dimensions import at_most
 from meshplan._capture.tracing import folding
-from meshplan._torch import huggingface
-from meshplan._torch.huggingface import MaskStructure
+from meshplan._operators import score_formula
+from meshplan._torch.huggingface import masks as hf_masks
+from meshplan._torch.huggingface.masks import MaskStructure
 from meshplan._torch.tracing import outside_trace, untraced_empty
 
 
@@ -29,14 +30,20 @@ class _Mask:
     keys: Tensor | None  # For each row, those that are no padding.
     dense: Tensor | None = None
     arguments: tuple[Any, ...] = ()  # Of `masked_attention`, once a layer has needed them.
+    typical: int = 0  # The length of its documents, if that does not follow from the example.
 
 
 class Masks:
-    """The masks of one trace. `batch` are the example's tensors, which may have values."""
+    """The masks of one trace. `batch` are the example's tensors, which may have values.
+
+    Attributes:
+        calls_by_document: How often attention has been given a tensor from `add_documents`.
+    """
 
     def __init__(self, batch: Sequence[Tensor], may_vary: bool) -> None:
         self._batch, self._may_vary = batch, may_vary
         self._known: dict[int, _Mask] = {}
+        self.calls_by_document = 0
 
     @property
     def has_stand_ins(self) -> bool:
@@ -44,7 +51,12 @@ class Masks:
 
     def recording(self, rewrites: Rewrites) -> contextlib.AbstractContextManager[None]:
         make = functools.partial(self._make, rewrites)
-        return huggingface.wrapping_attention(make, self._attend, self._find_documents)
+        return hf_masks.wrapping_attention(make, self._attend, self._find_documents)
+
+    def add_documents(self, documents: Tensor, typical: int) -> None:
+        """Attention that gets this as its sequences' borders stays within each document."""
+        structure = MaskStructure(documents=documents[None])
+        self._known[id(documents)] = _Mask(documents, structure, None, typical=typical)
 
     def _find_documents(self, stock: Callable[[Tensor], Any], positions: Tensor) -> Any:
         """Positions that the model has made itself are one row, however many the batch has."""
@@ -52,7 +64,7 @@ class Masks:
         return None if is_repeated and stock(positions[:1]) is None else stock(positions)
 
     def _make(self, rewrites: Rewrites, stock: Callable[..., Any], *args: Any, **given: Any) -> Any:
-        request = None if args else huggingface.mask_request(given)
+        request = None if args else hf_masks.mask_request(given)
         if request is None:
             return stock(*args, **given)
         shape, structure, keys, device = request
@@ -66,7 +78,7 @@ class Masks:
 
         def build() -> Tensor:
             if mask.dense is None:
-                mask.dense = stock(**given | huggingface.ALWAYS_BUILD_MASK)
+                mask.dense = stock(**given | hf_masks.ALWAYS_BUILD_MASK)
             return mask.dense
 
         self._known[id(mask.stand_in)] = mask
@@ -76,7 +88,9 @@ class Masks:
     def _attend(self, stock: Callable[..., Any], module: Any, *args: Any, **given: Any) -> Any:
         names = "query", "key", "value", "attention_mask", "dropout", "scaling"
         call = dict(zip(names, args, strict=False)) | given
-        mask = self._known.get(id(call.get("attention_mask")))
+        by_document = self._known.get(id(call.get("cu_seq_lens_q")))
+        self.calls_by_document += by_document is not None and not call.get("dropout")
+        mask = by_document or self._known.get(id(call.get("attention_mask")))
         if mask is None or mask.dense is not None or len(args) > len(names):
             return stock(module, *args, **given)
         structure = mask.structure
@@ -84,19 +98,20 @@ class Masks:
             assert mask.keys is not None
             return stock(module, **call | {"attention_mask": mask.keys[:, None, None, :]})
         query, key, value = (as_autocast_gives(call[name]) for name in names[:3])
-        has_more = call.get("dropout") or call.get("position_bias") is not None
-        if has_more or not fits_kernel(query, value):
+        # Only PyTorch's own kernels draw eager's dropout masks, and a bias is dense already.
+        if (
+            call.get("dropout")
+            or call.get("position_bias") is not None
+            or (query.itemsize > 4 and not by_document)
+        ):
             return stock(module, *args, **given)
         mask.arguments = mask.arguments or self._arguments(mask)
-        first, end, *hints = mask.arguments
-        result, _ = torch.ops.meshplan.masked_attention(
-            query, key, value, first, end, mask.keys, None, call.get("scaling"), *hints
-        )
+        result, _ = masked_attention(query, key, value, mask.arguments, call.get("scaling"))
         return result.transpose(1, 2).contiguous(), None
 
     def _arguments(self, mask: _Mask) -> tuple[Any, ...]:
         is_causal, window, documents = mask.structure
-        length = mask.stand_in.size(3)
+        length = mask.stand_in.size(-1)
         positions = torch.arange(length, dtype=torch.int32, device=mask.stand_in.device)[None]
         first = (positions - (window - 1)).clamp(min=0) if window else torch.zeros_like(positions)
         reach = 1 if is_causal else window
@@ -109,8 +124,8 @@ class Masks:
                 for right in (False, True)
             )
             first, end = torch.maximum(first, starts), torch.minimum(end, stops)
-            typical = self._typical_length(documents)
-        return first, end, is_causal, window if is_causal else 2 * window, typical
+            typical = mask.typical or self._typical_length(documents)
+        return first, end, mask.keys, None, is_causal, window if is_causal else 2 * window, typical
 
     def _typical_length(self, documents: Tensor) -> int:
         """The length of the example's documents, weighted by their tokens. 0 if it shows none."""
@@ -123,8 +138,19 @@ class Masks:
             return int(lengths.square().sum() // lengths.sum().clamp(min=1))
 
 
-def fits_kernel(query: Tensor, value: Tensor) -> bool:
-    return query.size(3) == value.size(3) and query.dtype != torch.float64
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Sequence[Any],
+    scale: float | None,
+    formula: tuple[str, list[Tensor], list[Tensor]] | None = None,
+) -> Any:
+    """Calls the operator. `mask` has its arguments from `first` on, but for `scale`."""
+    op, arguments = torch.ops.meshplan.masked_attention, (*mask[:4], scale, *mask[4:])
+    if formula is None and query.size(3) == value.size(3):
+        return op.default(query, key, value, *arguments)
+    return op.scored(query, key, value, *arguments, *formula or (score_formula.UNCHANGED, [], []))
 
 
 def as_autocast_gives(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from meshplan._capture.python_state.dimensions import Dimensions
 from meshplan._capture.tracing import diagnose
 from meshplan._capture.tracing.function_mode import FunctionMode
 from meshplan._formats.sizes import Shapes
-from meshplan._model.arguments import leaves, map_leaves
+from meshplan._model.arguments import leaves, map_leaves, media_among
 from meshplan._model.tensor_types import empty_as
 from meshplan._model.tensors import ModelTensor, held_tensors
 from meshplan._torch import tracing
@@ -87,6 +87,7 @@ def export(
     """Each dimension in `free` that is above 1 becomes one of the `dimensions`."""
     state, arguments = held_tensors(model), leaves(example.args, example.kwargs)
     shapes = example.shapes
+    media = media_among(model, shapes)
     dynamic = tuple(
         {dim: torch.export.Dim.AUTO for dim in free.get(place, ()) if shape and shape[dim] > 1}
         for place, shape in shapes.items()
@@ -105,7 +106,7 @@ def export(
         nonlocal count
         by_place = dict(zip(shapes, tensors, strict=True))
         dimensions.bind(by_place)
-        _share_rows({place: by_place[place] for place in shapes if place in free}, dimensions)
+        _share_rows({x: by_place[x] for x in shapes if x in free and x not in media}, dimensions)
         given = iter(tensors)
         call = map_leaves(
             lambda _, leaf: next(given) if isinstance(leaf, Tensor) else leaf,

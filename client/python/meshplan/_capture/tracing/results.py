@@ -11,7 +11,6 @@ from meshplan._errors import InvalidRequest
 from meshplan._torch.tensors import place_in_forward, tensors_in
 
 # An output is made whole on every device, and stays until the next step.
-_MAX_OUTPUT_BYTES = 1 << 20
 
 
 def find_loss(result: Any, key: str = "", outputs: Sequence[str] = ()) -> Tensor:
@@ -56,11 +55,6 @@ def find_outputs(result: Any, names: Sequence[str], loss: Tensor) -> list[Tensor
             raise InvalidRequest(f"outputs: {_lacking(result, name)}")
         if not isinstance(at_most(output.numel()), int):
             raise InvalidRequest(f"outputs: the size of {name!r} depends on values. Reduce it")
-        if (size := at_most(output.numel()) * output.itemsize) > _MAX_OUTPUT_BYTES:
-            raise InvalidRequest(
-                f"outputs: {name!r} is too large, with {size} bytes where {_MAX_OUTPUT_BYTES} are "
-                "allowed. Reduce it in the model, to a mean or a count"
-            )
     return outputs
 
 

@@ -1,15 +1,16 @@
 """Checks a step's arguments against the captured ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from meshplan._errors import InvalidRequest, require
 from meshplan._formats.sizes import place_of, varies
 from meshplan._formats.structure import USER_KINDS
 from meshplan._model import arguments
-from meshplan._model.tensor_types import name_of
+from meshplan._model.tensor_types import name_of, named
 from meshplan.v1 import graph_pb2, program_pb2
 
 
@@ -20,6 +21,7 @@ class Signature:
         tensors: Its tensors, with the shapes of the largest batch, by their places.
         rows: The number of rows in that batch.
         with_rows: The places of the tensors that have them.
+        media: The places of those that have any number of images or the like, or may be left out.
     """
 
     def __init__(self, model: nn.Module, program: program_pb2.Program) -> None:
@@ -28,7 +30,13 @@ class Signature:
         self._fixed = {x.argument: x.value for x in program.fixed_arguments}
         self._places = {self._by_keyword(place): place for place in (*self.tensors, *self._fixed)}
         self.rows = program.schedule.rows
-        candidates = {k: x for k, x in self.tensors.items() if x.type.shape[:1] == [self.rows]}
+        free = (k for k, x in self.tensors.items() if x.HasField("pad") and x.type.shape)
+        self.media = arguments.media_among(model, free)
+        candidates = {
+            k: x
+            for k, x in self.tensors.items()
+            if x.type.shape[:1] == [self.rows] and k not in self.media
+        }
         # Beside rows that differ between batches, a fixed size is another, however large.
         varying = [k for k, x in candidates.items() if varies(program.sizes, x, 0)]
         self.with_rows = [k for k, x in candidates.items() if x.HasField("pad") or not varying]
@@ -46,6 +54,11 @@ class Signature:
         given = {self._by_keyword(place): leaf for place, leaf in leaves.items()}
         require(len(given) == len(leaves), "an argument is given by position and by keyword")
         expected = list(self._places)
+        for place in self.media:
+            if given.get(self.name(place)) is None:
+                type = self.tensors[place].type
+                dtype = named(torch.dtype, type.dtype)
+                given[self.name(place)] = torch.empty(0, *type.shape[1:], dtype=dtype, device="cpu")
         for name in given:
             require(name in expected, f"unexpected argument {name!r}: the plan takes {expected}")
         for name in expected:
@@ -66,16 +79,17 @@ class Signature:
         return tensors
 
     def as_captured(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], make: Callable[[str], Tensor]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """A call that has been read, spelled as the capture's, and with other tensors."""
+        """A call that has been read, spelled as the capture's, and with these tensors alone."""
 
         def replace(given: str, leaf: Any) -> Any:
             place = self.place(given)
-            return make(place) if place in self.tensors else leaf
+            return tensors.get(place) if place in self.tensors else leaf
 
         args, kwargs = arguments.map_leaves(replace, args, kwargs)
         given = {self._by_keyword(str(position)): x for position, x in enumerate(args)} | kwargs
+        given |= {self.name(x): tensors.get(x) for x in self.media if "." not in x}
         heads = [place.partition(".")[0] for place in self._places.values()]
         count = max((int(head) + 1 for head in heads if head.isdigit()), default=0)
         args = [given.pop(self._by_keyword(str(position))) for position in range(count)]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -27,21 +28,21 @@ class Batch:
 
     Attributes:
         tensors: Those that this rank was given, by their places.
-        shapes: Those of the global batch.
-        counts: In a local call, the rows that each data rank was given.
+        shapes: Those of the global batch. Media of which it has none are left out.
+        counts: For each tensor of which a local call has a part, the length of each data rank's.
     """
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
     shapes: Shapes
-    counts: Sequence[int] | None
+    counts: Mapping[str, Sequence[int]]
 
 
 class BatchReader:
     """Reads the calls of one job. In a local one, each data rank gives up to `share` rows.
 
-    An argument without rows is the same on every rank.
+    Each also gives the media of its own rows. Any other argument is the same on every rank.
 
     Attributes:
         largest: The shapes of the largest batch.
@@ -76,12 +77,16 @@ class BatchReader:
         """
         if not (self._padded and self.data_size > 1 and ranks.has_peers()):
             return None
-        counts, extents, has_failed = [0] * self.data_size, self._extents({}), True
+        counts = numpy.zeros((1 + len(self.signature.media), self.data_size), dtype=int)
+        extents, has_failed = self._extents({}), True
         with contextlib.suppress(Exception):
             tensors = self.signature.read(args, kwargs, self._limit(is_local))
-            counts[self.data_rank], extents = self._rows(tensors), self._extents(tensors)
+            counts[:, self.data_rank], extents = self._lengths(tensors), self._extents(tensors)
             has_failed = False
-        return [-x for x in ranks.minimum([-x for x in (has_failed, *counts, *extents)])]
+        return [
+            -x
+            for x in ranks.minimum([-x for x in (has_failed, *counts.ravel().tolist(), *extents)])
+        ]
 
     def read(
         self,
@@ -93,40 +98,56 @@ class BatchReader:
         """Checks a call. It returns None if another rank is about to refuse its own."""
         signature = self.signature
         tensors = signature.read(args, kwargs, self._limit(is_local))
-        own, extents = self._rows(tensors), self._extents(tensors)
-        counts = [own] * self.data_size if is_local else [own]
+        own, extents = self._lengths(tensors), self._extents(tensors)
+        lengths = [[length] * (self.data_size if is_local else 1) for length in own]
         if survey and survey[0]:
             return None
         if survey and is_local:
-            counts, extents = survey[1 : 1 + self.data_size], survey[1 + self.data_size :]
+            end = 1 + len(own) * self.data_size
+            lengths, extents = numpy.reshape(survey[1:end], (len(own), -1)).tolist(), survey[end:]
             require(
-                counts[self.data_rank] == own, "ranks of one data_rank were given different rows"
+                [each[self.data_rank] for each in lengths] == own,
+                "ranks of one data_rank were given different rows",
             )
-        require(sum(counts) > 0, "the batch has no rows")
+        require(sum(lengths[0]) > 0, "the batch has no rows")
+        counts = dict.fromkeys(signature.with_rows, lengths[0])
+        counts |= dict(zip(signature.media, lengths[1:], strict=True))
         shapes, longest = dict(self.largest), iter(extents)
         for place in self._padded:
             found = [next(longest) for _ in shapes[place]]
-            shapes[place] = (sum(counts), *found[1:]) if place in signature.with_rows else (*found,)
-        return Batch(args, kwargs, tensors, shapes, counts if is_local and self._axes else None)
+            shapes[place] = (sum(counts[place]), *found[1:]) if place in counts else (*found,)
+        for place in signature.media:
+            total, most = shapes[place][0], self.largest[place][0]
+            require(
+                total <= most,
+                f"the ranks' {signature.name(place)!r} have {total} entries in all, but the plan "
+                f"is for at most {most}",
+            )
+            if total == 0:
+                del shapes[place]
+        return Batch(args, kwargs, tensors, shapes, counts if is_local and self._axes else {})
 
     def filled(self, batch: Batch, with_rows: bool) -> Batch:
         """The batch with the largest size in each dimension for which the plan has only that."""
 
         def size(place: str, dim: int) -> int:
-            is_spared = dim == 0 and not with_rows and place in self.signature.with_rows
-            return (self.largest if self._fixed[place][dim] and not is_spared else batch.shapes)[
-                place
-            ][dim]
+            is_spared = dim == 0 and (
+                place in self.signature.media
+                or (not with_rows and place in self.signature.with_rows)
+            )
+            is_filled = self._fixed[place][dim] and not is_spared
+            return (self.largest if is_filled else batch.shapes)[place][dim]
 
         shapes = {
-            x: tuple(size(x, dim) for dim in range(len(self._fixed[x]))) for x in self.largest
+            x: tuple(size(x, dim) for dim in range(len(self._fixed[x]))) for x in batch.shapes
         }
-        counts = [self.share] * self.data_size if with_rows and batch.counts else batch.counts
+        full = self.signature.with_rows if with_rows and batch.counts else ()
+        counts = {**batch.counts, **{place: [self.share] * self.data_size for place in full}}
         return dataclasses.replace(batch, shapes=shapes, counts=counts)
 
     def shared(self, batch: Batch, is_local: bool) -> dict[str, Tensor]:
         """By their names, the tensors that all ranks must have been given alike."""
-        own = self.signature.with_rows if is_local else ()
+        own = self.signature.with_rows + self.signature.media if is_local else ()
         return {self.signature.name(k): x for k, x in batch.tensors.items() if k not in own}
 
     def as_captured(self, batch: Batch, shapes: Shapes) -> tuple[list[Any], dict[str, Any]]:
@@ -138,7 +159,7 @@ class BatchReader:
                 return meta_tensor(type)
             return resized(named(torch.dtype, type.dtype), shapes[place], type.strides)
 
-        return self.signature.as_captured(batch.args, batch.kwargs, make)
+        return self.signature.as_captured(batch.args, batch.kwargs, {x: make(x) for x in shapes})
 
     def inputs(
         self, batch: Batch, program: program_pb2.Program
@@ -153,26 +174,28 @@ class BatchReader:
     def _own(self, batch: Batch, value: graph_pb2.Input, shares: Shares, count: int) -> Tensor:
         place, mesh = sizes.place_of(value), self._mesh
         tensor, shape = batch.tensors[place], batch.shapes[place]
-        is_local = batch.counts is not None and place in self.signature.with_rows
-        if batch.counts is not None and is_local:
-            shape = batch.counts[self.data_rank], *shape[1:]
-        tensor = fill(tensor, shape, self.signature.tensors[place])
-        if not (is_local or value.row_axes):
+        if counts := batch.counts.get(place):
+            shape = counts[self.data_rank], *shape[1:]
+        dtype = named(
+            torch.dtype, self.signature.tensors[place].type.dtype
+        )  # One without rows may have any.
+        tensor = fill(tensor.to(dtype), shape, self.signature.tensors[place].pad)
+        if not (counts or value.row_axes):
             return self._on_device(tensor)
         readers = rows.readers(value, shares, mesh, count)
-        if batch.counts is not None and is_local:
+        if counts:
             self._exchange = self._exchange or rows.RowExchange(mesh, self._axes)
-            return self._exchange.own_rows(
-                self._on_device(tensor), batch.counts, readers, value.row_axes
-            )
+            return self._exchange.own_rows(self._on_device(tensor), counts, readers, value.row_axes)
         is_read = readers == mesh.position(value.row_axes)
         return self._on_device(rows.joined(rows.chosen(tensor, is_read)))
 
     def _limit(self, is_local: bool) -> int:
         return self.share if is_local else self.signature.rows
 
-    def _rows(self, tensors: Mapping[str, Tensor]) -> int:
-        return next((len(tensors[place]) for place in self.signature.with_rows), self.share)
+    def _lengths(self, tensors: Mapping[str, Tensor]) -> list[int]:
+        """The number of rows, and the length of each of the media."""
+        count = next((len(tensors[place]) for place in self.signature.with_rows), self.share)
+        return [count, *(len(tensors[place]) for place in self.signature.media)]
 
     def _extents(self, tensors: Mapping[str, Tensor]) -> list[int]:
         """The dimensions of all arguments that may be smaller. One without rows has no say."""
@@ -193,11 +216,11 @@ class BatchReader:
         return tensor.to(self._mesh.device, non_blocking=is_gpu)
 
 
-def fill(tensor: Tensor, shape: Sequence[int], value: graph_pb2.Input) -> Tensor:
-    """A tensor of this shape that begins with `tensor`, and has the input's `pad` elsewhere."""
+def fill(tensor: Tensor, shape: Sequence[int], pad: float) -> Tensor:
+    """A tensor of this shape that begins with `tensor`, and has `pad` elsewhere."""
     if tensor.shape == tuple(shape):
         return tensor
-    whole = tensor.new_full(tuple(shape), value.pad, dtype=named(torch.dtype, value.type.dtype))
+    whole = tensor.new_full(tuple(shape), pad)
     if tensor.numel():
         whole[tuple(map(slice, tensor.shape))] = tensor
     return whole

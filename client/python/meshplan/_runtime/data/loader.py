@@ -1,18 +1,19 @@
-"""`PlannedModel.loader`: cuts a data set into global batches, and gives a rank its rows of each."""
+"""`PlannedModel.loader` for a data set with a length: cuts its epochs into global batches."""
 
-import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy
 import torch
-from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from meshplan._capture.python_state.random_draws import leaving_generators
 from meshplan._distributed import failures, ranks
-from meshplan._errors import require
-from meshplan._model import arguments
 from meshplan._runtime.data import packing
-from meshplan._runtime.data.batch import BatchReader, fill
+from meshplan._runtime.data.batch import BatchReader
+from meshplan._runtime.data.collating import Collator
 
 
 class EpochHistory:
@@ -40,10 +41,11 @@ class EpochHistory:
 
 
 class Loader:
-    """The rest of the epoch in which batch `start` lies, in the order that `seed` alone decides.
+    """The batches from number `start` on, in the order that `seed` alone decides.
 
-    Every pass over it gives the same batches. They depend on nothing about the cluster.
-    A collate function that puts all its samples into one row is called for each row of a batch.
+    Without `epochs` they are the rest of that batch's epoch. With it they reach to the end of so
+    many, of which each has the next seed. Every pass gives the same batches, which depend on
+    nothing about the cluster. Its state is the number of the next one.
     """
 
     def __init__(
@@ -53,116 +55,101 @@ class Loader:
         collate_fn: Callable[[list[Any]], Any],
         seed: int | None,
         start: int,
-        epochs: EpochHistory,
+        epochs: int | None,
+        workers: int,
+        history: EpochHistory,
     ) -> None:
-        require(
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"),
-            f"dataset must have a length and take indices, unlike a {type(dataset).__name__}",
-        )
-        require(callable(collate_fn), f"collate_fn must be a function, not {collate_fn!r}")
-        require(isinstance(seed, numbers.Integral | None), f"seed must be an integer, not {seed!r}")
-        require(
-            isinstance(start, numbers.Integral) and start >= 0,
-            f"start must be a count of batches, not {start!r}",
-        )
-        self._batch, self._dataset, self._collate, self._seed = batch, dataset, collate_fn, seed
-        self._order: Any = range(len(dataset))
-        if seed is not None:
-            generator = torch.Generator("cpu").manual_seed(int(seed) % 2**64)
-            self._order = torch.randperm(len(dataset), generator=generator, device="cpu").numpy()
+        self._dataset, self._seed, self._workers = dataset, seed, workers
+        self._history, self._has_epochs, self._rank = history, epochs is not None, batch.data_rank
+        order = self._order(0)
         with failures.communicating():
-            self._rows_each = self._probe() if len(dataset) and batch.is_padded else 1
-            self._packed = None if self._rows_each else self._pack()
-        step = max(batch.signature.rows // max(self._rows_each, 1), 1)
-        self._step, epoch = step, range(0, len(dataset), step)
-        self._epochs, epoch = epochs, epoch if self._packed is None else range(len(self._packed))
-        is_over = not epoch or (start == len(epoch) and self._epochs.was_begun(seed))
-        self._firsts = range(0) if is_over else epoch[start % len(epoch) :]
+            own = batch.data_rank * batch.share
+            probed = order[own if own < len(order) else 0 :][: int(batch.is_padded)]
+            with leaving_generators():
+                self._collator = Collator(batch, collate_fn, [dataset[int(x)] for x in probed])
+            self._tokens = self._count_tokens() if self._collator.packs else None
+        self._counts = [len(self._batches(epoch)) for epoch in range(epochs or 1)]
+        self.load_state_dict({"next": start})
 
     def __len__(self) -> int:
-        return len(self._firsts)
+        return sum(self._counts) - self._first
 
     def __iter__(self) -> Iterator[Any]:
-        self._epochs.begin(self._seed, is_empty=not self._firsts)
-        for first in self._firsts:
-            with failures.communicating():  # The others are about to wait in a step.
-                if self._packed is None:
-                    collated = self._own_part(self._order[first : first + self._step])
-                else:
-                    collated = self._own_packed(self._packed[first])
-            yield collated
+        self._history.begin(self._seed, is_empty=not len(self))
+        self._next = self._start
+        for epoch, count in enumerate(self._counts):
+            first = self._first - sum(self._counts[:epoch])
+            if first >= count:
+                continue
+            own = _OwnRows(self._batches(epoch), functools.partial(self._collate, epoch))
+            numbers = range(max(first, 0), count)
+            collated = iter(DataLoader(own, sampler=numbers, **loader_options(self._workers)))
+            for _ in numbers:
+                with failures.communicating():  # The others are about to wait in a step.
+                    rows = next(collated)
+                self._next += 1
+                yield rows
 
-    def _collated(self, indices: Iterable[int]) -> Any:
-        return self._collate([self._dataset[int(index)] for index in indices])
+    def state_dict(self) -> dict[str, int]:
+        return {"next": self._next}
 
-    def _own_part(self, indices: Sequence[int]) -> Any:
-        start = self._batch.data_rank * self._batch.share
-        rows = slice(start, start + self._batch.share)
-        if self._rows_each > 1:  # Only the collate function knows which rows a sample gets.
-            return self._map_rows(lambda _, x: x[rows], self._collated(indices))
-        if len(indices[rows]):
-            return self._collated(indices[rows])
-        # Few collate functions take an empty list.
-        return self._map_rows(lambda _, x: x[:0], self._collated(indices[:1]))
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._start = self._next = start = state["next"]
+        count = sum(self._counts)
+        is_over = not count or (start == count and self._history.was_begun(self._seed))
+        self._first = min(start, count) if self._has_epochs or is_over else start % count
 
-    def _own_packed(self, rows: Sequence[Sequence[int]]) -> Any:
-        start = self._batch.data_rank * self._batch.share
-        own = [
-            self._collated(self._order[x] for x in row) for row in rows[start:][: self._batch.share]
-        ]
-        if not own:
-            return self._map_rows(lambda _, x: x[:0], self._collated([self._order[rows[0][0]]]))
-        tensors = [self._with_rows(each) for each in own]
+    def _order(self, epoch: int) -> Any:
+        if self._seed is None:
+            return numpy.arange(len(self._dataset))
+        generator = torch.Generator("cpu").manual_seed((int(self._seed) + epoch) % 2**64)
+        return torch.randperm(len(self._dataset), generator=generator, device="cpu").numpy()
 
-        def stack(place: str, first: Tensor) -> Tensor:
-            if place not in tensors[0]:
-                return first
-            parts, value = [each[place] for each in tensors], self._batch.signature.tensors[place]
-            shape = [max(sizes) for sizes in zip(*(x.shape for x in parts), strict=True)]
-            return torch.cat([fill(part, shape, value) for part in parts])
+    def _batches(self, epoch: int) -> Sequence[Any]:
+        """Each has the indices of its samples, by row if they are packed."""
+        order, collator = self._order(epoch), self._collator
+        if self._tokens is None:
+            return numpy.split(order, range(0, len(order), collator.samples))[1:]
+        packed = packing.pack(self._tokens[order].tolist(), collator.rows, collator.room)
+        return [[order[row] for row in rows] for rows in packed]
 
-        return self._map_rows(stack, own[0])
+    def _collate(self, epoch: int, number: int, batch: Any) -> Any:
+        if get_worker_info():  # So that a batch is the same after a restart.
+            seed_generators((self._seed, epoch, number, self._rank))
+        return self._collator.own_part(list(batch), lambda index: self._dataset[int(index)])
 
-    def _probe(self) -> int:
-        """The rows that a sample gets, or 0 if the collate function packs several into one row."""
-        start = self._batch.data_rank * self._batch.share
-        index = self._order[start if start < len(self._order) else 0]
-        with leaving_generators():
-            one, two = (self._with_rows(self._collated([index] * count)) for count in (1, 2))
-        shapes = self._batch.largest
-        rows = ((len(x), len(two[k])) for k, x in one.items() if x.ndim == len(shapes[k]))
-        of_one, of_two = next(rows, (1, 2))
-        return 0 if of_two == 1 else of_one if of_two == 2 * of_one else 1
-
-    def _pack(self) -> list[list[list[int]]]:
-        shapes = (self._batch.largest[place] for place in self._batch.signature.with_rows)
-        room = max((shape[1] for shape in shapes if len(shape) > 1), default=1)
-        return packing.pack(self._lengths(), self._batch.signature.rows, room)
-
-    def _lengths(self) -> list[int]:
-        """The tokens of each sample, in this epoch's order. The ranks share the counting."""
+    def _count_tokens(self) -> Any:
+        """Of each sample. The ranks share the counting."""
         with failures.agreeing(), leaving_generators():
-            samples = self._order[ranks.rank() :: ranks.count()]
-            found = (self._with_rows(self._collated([index])).values() for index in samples)
-            own = [max((x.size(1) for x in tensors if x.ndim > 1), default=1) for tensors in found]
-        shares = ranks.from_all(own)
-        return [shares[at % len(shares)][at // len(shares)] for at in range(len(self._order))]
+            indices = range(len(self._dataset))[ranks.rank() :: ranks.count()]
+            own = [self._collator.tokens(self._dataset[index]) for index in indices]
+        tokens = numpy.zeros(len(self._dataset), dtype=int)
+        for rank, share in enumerate(ranks.from_all(own)):
+            tokens[rank :: ranks.count()] = share
+        return tokens
 
-    def _map_rows(self, change: Callable[[str, Tensor], Tensor], collated: Any) -> Any:
-        """Its keys or positions are those of a step's arguments."""
-        signature = self._batch.signature
 
-        def visit(at: str, leaf: Any) -> Any:
-            place = signature.place(at[2:] or "0")
-            has_rows = isinstance(leaf, Tensor) and leaf.ndim > 0
-            is_changed = has_rows and (
-                place in signature.with_rows or (not place and len(leaf) == 1)
-            )
-            return change(place or at, leaf) if is_changed else leaf
+class _OwnRows(Dataset[Any]):
+    def __init__(self, batches: Sequence[Any], collate: Callable[[int, Any], Any]) -> None:
+        self._batches, self._collate = batches, collate
 
-        return arguments.map_leaves(visit, [collated], {})[0][0]
+    def __getitem__(self, number: int) -> Any:
+        return self._collate(number, self._batches[number])
 
-    def _with_rows(self, collated: Any) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        self._map_rows(found.setdefault, collated)
-        return {k: x for k, x in found.items() if k in self._batch.signature.with_rows}
+
+def loader_options(workers: int) -> dict[str, Any]:
+    """For a `DataLoader` whose items are whole batches. It leaves the user's generator alone."""
+    return {
+        "batch_size": None,
+        "collate_fn": lambda batch: batch,
+        "num_workers": workers,
+        "multiprocessing_context": "fork" if workers else None,
+        "generator": torch.Generator("cpu").manual_seed(0),
+    }
+
+
+def seed_generators(key: object) -> None:
+    """Those of Python, NumPy and PyTorch."""
+    random.seed(repr(key))
+    numpy.random.seed(random.getrandbits(32))
+    torch.default_generator.manual_seed(random.getrandbits(63))

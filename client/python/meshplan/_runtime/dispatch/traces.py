@@ -107,7 +107,8 @@ class Traces:
             self.planned = self._recognized(call)
         known, autocast, change = self._known[trains], self._autocast(device), ""
         # A trace of the largest batch is likely to fit all others.
-        hint: Shapes | None = None if known else self._largest
+        is_first = all(x.shapes.keys() != call.shapes.keys() for x in known)
+        hint: Shapes | None = {x: self._largest[x] for x in call.shapes} if is_first else None
         for found in known:
             if not found.trace.fits(call.shapes):
                 continue
@@ -235,7 +236,9 @@ class Traces:
 
 
 def _smaller(shapes: Shapes, largest: Shapes) -> str:
-    place = next(place for place in shapes if shapes[place] != largest[place])
+    place = next(place for place in largest if shapes.get(place) != largest[place])
+    if place not in shapes:
+        return f"what it does without {place!r}"
     return f"what it does with {place!r} of shape {list(shapes[place])}"
 
 

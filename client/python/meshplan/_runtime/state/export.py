@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from meshplan._distributed import failures, ranks
 from meshplan._runtime.parameters.weights import Weights
+from meshplan._runtime.progress import counting
 from meshplan._runtime.state.pretrained import auxiliary_files
+from meshplan._runtime.state.pretrained.merging import MergedAdapters
 from meshplan._runtime.state.pretrained.writer import Tensors, export_for
 
 
@@ -20,17 +22,22 @@ def full_state_dict(model: nn.Module, weights: Weights, device: torch.device) ->
     return {name: gather(x) if isinstance(x, Tensor) else x for name, x in state.items()}
 
 
-def save_pretrained(model: nn.Module, weights: Weights, device: torch.device, folder: Path) -> None:
+def save_pretrained(
+    model: nn.Module, weights: Weights, device: torch.device, folder: Path, merged: bool
+) -> None:
     """Rank 0 is sent a tensor at a time, and writes it."""
     state = {n: x for n, x in _state(model, weights).items() if isinstance(x, Tensor)}
     export = None
     with failures.agreeing():
         if ranks.rank() == 0:
             like = functools.cache(lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"))
-            export = export_for(model, {name: like(tensor) for name, tensor in state.items()})
+            types = {name: like(tensor) for name, tensor in state.items()}
+            export = MergedAdapters(model, types) if merged else export_for(model, types)
     wanted = ranks.from_rank(0, [] if export is None else export.wanted)
     gather = _gathering(weights, device, 0)
-    values: Iterator[Tensors] = ({n: gather(state[n]).cpu() for n in names} for names in wanted)
+    values: Iterator[Tensors] = (
+        {n: gather(state[n]).cpu() for n in names} for names in counting("exporting", wanted)
+    )
     problem = None
     try:
         if export is not None:

@@ -17,6 +17,7 @@ from meshplan._errors import InvalidRequest, require, some_of, within
 from meshplan._formats.files import StrPath
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes
+from meshplan._runtime import progress
 from meshplan._runtime.parameters.weights import StoredTensor, Weights
 from meshplan._runtime.state.initialization.initial_values import Initializer
 from meshplan._runtime.state.pretrained.reader import Source, WeightsReader, readers_of
@@ -52,7 +53,7 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
         with within("weights"):
             for reader in readers:
                 _check_complete(weights, reader, given, reused, initializer)
-            for name in filter(whole.__contains__, own):
+            for name in progress.counting("loading weights", [x for x in own if x in whole]):
                 own[name].slices.copy_from(given[name].read(own[name].held))
             first_rows = {n: x.read(weights.held[n]) for n, x in given.items() if n not in whole}
         _initialize({n: own[n] for n in own if n not in whole and n not in reused}, initializer)
@@ -81,10 +82,15 @@ def reload(model: nn.Module, weights: Weights, path: str, folder: StrPath) -> No
         lacking = [name for name in inside if name not in reader]
         require(not lacking, f"it has no value for {some_of(lacking)}")
         require(not reader.unused, f"the model has no use for {some_of(reader.unused)}")
-        values = {name: reader.read(x) for name, x in weights.held.items() if name in reader}
+        given = {name: held for name, held in weights.held.items() if name in reader}
+        for name, held in given.items():
+            shape = reader.read(held).shape
+            require(
+                shape == held.tensor.shape, f"{name!r} has fewer rows there, with {list(shape)}"
+            )
     with failures.agreeing():
-        for name, value in values.items():
-            weights.stored[name].slices.copy_from(value)
+        for name, held in progress.counting("loading weights", given.items()):
+            weights.stored[name].slices.copy_from(reader.read(held))
         reader.set_extra_states()
 
 
@@ -116,7 +122,8 @@ def _check_complete(
 
 def _initialize(tensors: dict[str, StoredTensor], initializer: Initializer) -> None:
     with initializer.running():
-        unset = [name for name, x in tensors.items() if not initializer.fill(name, x.slices)]
+        counted = progress.counting("initializing weights", tensors.items())
+        unset = [name for name, x in counted if not initializer.fill(name, x.slices)]
     require(
         not unset,
         f"nothing gives a value to {some_of(unset)} on the meta device. Set it in its module's "

@@ -55,7 +55,7 @@ class HookedTrainer(transformers.Trainer, abc.ABC):
 
 def on_host(trainer: Any, batch: Any) -> Any:
     """What a trainer makes of a batch before its step, but for moving it to the device."""
-    with mock.patch.object(trainer, "_prepare_input", lambda data: data):
+    with replacing(trainer, _prepare_input=lambda data: data):
         return trainer._prepare_inputs(batch)
 
 

@@ -1,7 +1,7 @@
 """Stands in for `create_block_mask` and `flex_attention` while a model is traced.
 
-A mask that has runs of keys goes to `masked_attention`, and any other is built for all pairs of
-positions. With a `score_mod`, all scores are computed.
+A mask's runs of keys go to `masked_attention`. The rest of the mask, and a `score_mod`, become
+its formula. So no tensor has an element for each pair of query and key.
 """
 
 import contextlib
@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import flex_attention as stock
 
-from meshplan._capture.intercept.flex.runs import Runs, runs_of
+from meshplan._capture.intercept.flex.formulas import formula_of
+from meshplan._capture.intercept.flex.runs import Runs, take_apart
 from meshplan._capture.intercept.flex.terms import QUERY, Term
-from meshplan._capture.intercept.masks import as_autocast_gives, fits_kernel
+from meshplan._capture.intercept.masks import as_autocast_gives, masked_attention
 from meshplan._capture.python_state.dimensions import current
 from meshplan._capture.tracing import folding
 from meshplan._capture.tracing.diagnose import Uncapturable
@@ -68,41 +69,40 @@ class FlexCalls:
         sizes = *query.shape[:3], key.size(2)
         if (place := (block_mask, *map(str, sizes))) not in self._known:
             self._known[place] = self._read(block_mask, sizes, query.device)
-        indices, mask, arguments = self._known[place]
+        indices, mask, others, arguments = self._known[place]
         plain: Any = Term.leaf(
             functools.partial(_scores, query, key, scale), query.device, *range(4)
         )
-        scores = plain if score_mod is None else score_mod(plain, *indices)
-        masked: Any = scores if mask is None else torch.where(mask, scores, -math.inf)
-        if scores is not plain:
-            weights = torch.ops.aten._safe_softmax(masked.value.expand(sizes), 3).to(value.dtype)
-            result = weights @ _for_each_head(value, query)
-        elif arguments and fits_kernel(query, value):
-            attend = torch.ops.meshplan.masked_attention
-            result, _ = attend(query, key, value, *arguments[:4], scale, *arguments[4:])
-        else:
-            dense = None if mask is None else mask.value.expand(-1, -1, *sizes[2:])
+        changed = scores = plain if score_mod is None else score_mod(plain, *indices)
+        for other in others:
+            scores = torch.where(other.bool(), scores, -math.inf)
+        wants_lse = return_lse if return_aux is None else return_aux.lse
+        formula = None
+        if scores is not plain or wants_lse:
+            formula = formula_of(scores, plain, torch.promote_types(query.dtype, torch.float32))
+        if mask is None and formula is None:
             options: Any = {"scale": scale, "enable_gqa": enable_gqa}
-            result = F.scaled_dot_product_attention(query, key, value, dense, **options)
+            result, lse = F.scaled_dot_product_attention(query, key, value, **options), None
+        else:
+            result, lse = masked_attention(query, key, value, arguments, scale, formula)
         if return_aux is None:
-            return (result, masked.value.logsumexp(3)) if return_lse else result
-        return result, stock.AuxOutput(
-            masked.value.logsumexp(3) if return_aux.lse else None,
-            masked.value.amax(3).detach() if return_aux.max_scores else None,
-        )
+            return (result, lse) if return_lse else result
+        masked: Any = changed if mask is None else torch.where(mask, changed, -math.inf)
+        largest = masked.value.amax(3).detach() if return_aux.max_scores else None
+        return result, stock.AuxOutput(lse if wants_lse else None, largest)
 
     def _read(self, block_mask: Any, sizes: Sequence[int], device: torch.device) -> tuple[Any, ...]:
-        """The four indices, the mask's term or None, and its arguments of `masked_attention`."""
+        """The four indices, the mask or None, its parts that have no runs, and the others' runs."""
         indices = _indices(sizes, device)
         if block_mask is None:
-            return indices, None, None
+            return indices, None, [], self._arguments(Runs(), sizes, device)
         if tuple(block_mask.seq_lengths) != tuple(sizes[2:]):
             raise Uncapturable(f"its block mask is for the lengths {block_mask.seq_lengths}")
         if not isinstance(block_mask, _Lazy):
             _check_blocks(block_mask)
         mask = block_mask.mask_mod(*indices) & (indices[QUERY] >= 0)
-        runs = runs_of(mask.args[0])
-        return indices, mask, None if runs is None else self._arguments(runs, sizes, device)
+        runs, others = take_apart(mask.args[0])
+        return indices, mask, others, self._arguments(runs, sizes, device)
 
     def _arguments(self, runs: Runs, sizes: Sequence[int], device: torch.device) -> tuple[Any, ...]:
         queries, count = sizes[2:]

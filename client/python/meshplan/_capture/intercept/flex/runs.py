@@ -27,16 +27,27 @@ class Runs(NamedTuple):
     group: tuple[Term, Term] | None = None  # Of a key, and of a query.
 
 
-def runs_of(mask: Any) -> Runs | None:
+def take_apart(mask: Any) -> tuple[Runs, list[Term]]:
+    """The runs of those parts of the mask that have any, and the others, which must hold too."""
+    if (runs := _runs_of(mask)) is not None:
+        return runs, []
+    if mask.name == "and":
+        (a, of_a), (b, of_b) = map(take_apart, mask.args)
+        both = _both(a, b)
+        return (a, [*of_a, mask.args[1]]) if both is None else (both, of_a + of_b)
+    return Runs(), [mask]
+
+
+def _runs_of(mask: Any) -> Runs | None:
     """None if the mask is not made of such parts."""
     if not isinstance(mask, Term):
         return Runs() if mask else Runs(end=0)
     if HEAD in mask.dims or mask.kwargs:
         return None
     if mask.name == "to" and mask.args[0].dims and isinstance(mask.args[1], torch.device):
-        return runs_of(mask.args[0])
+        return _runs_of(mask.args[0])
     if mask.name in ("and", "or") and {QUERY, KEY} <= mask.dims:
-        a, b = map(runs_of, mask.args)
+        a, b = map(_runs_of, mask.args)
         return None if a is None or b is None else (_both if mask.name == "and" else _either)(a, b)
     if mask.name in _MIRRORED and (found := _compared(mask.name, *mask.args)) is not None:
         return found

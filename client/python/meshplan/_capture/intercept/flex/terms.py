@@ -35,7 +35,7 @@ class Term:
 
     def __init__(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.name, self.args, self.kwargs = _SYNONYMS.get(name, name), args, kwargs
-        self._function = function
+        self.function = function
         terms = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Term)]
         self.dims: frozenset[int] = frozenset().union(*(x.dims for x in terms))
         self.device: Any = terms[0].device if terms else None
@@ -50,7 +50,7 @@ class Term:
     def value(self) -> Any:
         """It has four dimensions, or none."""
         args, kwargs = pytree.tree_map_only(Term, lambda x: x.value, (self.args, self.kwargs))
-        return self._function(*args, **kwargs)
+        return self.function(*args, **kwargs)
 
     @property
     def dtype(self) -> Any:

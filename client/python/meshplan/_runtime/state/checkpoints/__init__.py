@@ -10,7 +10,10 @@ extra_state.MODULE          what a module's `get_extra_state` gave, in the same 
 progress                    the step, the seeds, and which frozen weights have got a master
 """
 
+import copy
+import dataclasses
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,7 @@ from meshplan._errors import require, some_of, within
 from meshplan._model.slices import TensorSlices
 from meshplan._model.state_dicts import stored_names, with_extra_state
 from meshplan._runtime.parameters.weights import StoredTensor, Weights
+from meshplan._runtime.progress import showing
 from meshplan._runtime.state.checkpoints import checksums, folders, ownership, parts, storage
 from meshplan._runtime.state.checkpoints.optimizers import OptimizerState
 
@@ -34,7 +38,8 @@ def save(
     objects: Mapping[str, Any],
     progress: Any,
     with_model: bool,
-) -> None:
+    in_background: bool,
+) -> Future[None] | None:
     """Every rank calls it. `objects` have a `state_dict`, and are given by their keys' prefix."""
     writers = _extra_state_writers(model)
     with failures.agreeing():
@@ -54,7 +59,25 @@ def save(
             entries[key] = TensorSlices.whole(entry.full_tensor())
     if ranks.rank() == 0:
         entries["progress"] = progress
-    ownership.remember(model, storage.write(path, entries, replaced))
+
+    def write() -> None:
+        ownership.remember(model, storage.write(path, entries, replaced))
+        entries.clear()
+
+    if not in_background:
+        with showing("saving a checkpoint"):
+            write()
+        return None
+    with failures.agreeing():
+        entries = {key: _copy_on_host(entry) for key, entry in entries.items()}
+    return ranks.in_background(write)
+
+
+def _copy_on_host(entry: Any) -> Any:
+    if not isinstance(entry, TensorSlices):
+        return copy.deepcopy(entry)
+    boxes = {at: box.to("cpu", copy=True) for at, box in entry.boxes.items()}
+    return dataclasses.replace(entry, boxes=boxes)
 
 
 def load(

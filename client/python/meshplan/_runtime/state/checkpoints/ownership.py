@@ -48,6 +48,10 @@ def _difference(
         for key, entry in there.state_dict_metadata.items()
         if key.startswith("model.") and isinstance(entry, TensorStorageMetadata)
     }
+    if not saved:  # It is without the model, whose names its optimizer has.
+        groups = (re.fullmatch(r"optimizer\.group\.(.*)", key) for key in there.state_dict_metadata)
+        lost = [x[1] for x in groups if x and x[1] not in tensors]
+        return f"with {some_of(lost)}" if lost else None
     shapes, gained = dict[str, list[int]](), dict[str, int]()
     for name, stored in tensors.items():
         aliases = {adapters.base_name(x): list(stored.shard.shape) for x in stored.held.names}

@@ -108,9 +108,9 @@ def _abandon(folder: Path, new: str, old: str | None, made: list[Path]) -> None:
 def _plain_errors() -> Iterator[None]:
     """Every rank gets the errors of all, in an exception that `except Exception` misses."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield
+        # Undoing this would not be safe in a save's own thread.
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
     except CheckpointException as errors:
         raise errors.failures[min(errors.failures)][0] from None
 

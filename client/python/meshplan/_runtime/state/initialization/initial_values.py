@@ -25,7 +25,7 @@ from meshplan._runtime.state.initialization.overrides import Overrides
 from meshplan._runtime.state.initialization.recording import Recorder
 from meshplan._runtime.state.pretrained import conversions
 from meshplan._runtime.state.pretrained.adapters import Adapters
-from meshplan._torch.huggingface import optional_weights
+from meshplan._torch.huggingface.weights import optional_weights
 from meshplan._torch.tensors import write_count
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 from meshplan._runtime.state.initialization import sources
 from meshplan._runtime.state.pretrained import conversions
-from meshplan._torch.huggingface import INIT_WEIGHTS
+from meshplan._torch.huggingface.weights import INIT_WEIGHTS
 from meshplan._torch.modules import RESET_METHODS
 
 Step = Callable[[], object]

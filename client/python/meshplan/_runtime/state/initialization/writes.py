@@ -21,7 +21,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._runtime.state.initialization import initializers, sources
-from meshplan._torch.huggingface import INIT_WEIGHTS
+from meshplan._torch.huggingface.weights import INIT_WEIGHTS
 from meshplan._torch.modules import CHILDREN, MEMBERS, PARAMETERS, RESET_METHODS
 
 Objects = list[Any]

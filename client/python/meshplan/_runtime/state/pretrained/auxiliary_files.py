@@ -15,7 +15,7 @@ from torch import nn
 
 from meshplan._formats.files import StrPath
 from meshplan._runtime.state.pretrained import conversions
-from meshplan._torch import huggingface
+from meshplan._torch.huggingface import configs as hf_configs
 
 _GENERATION_FILE = "generation_config.json"
 # The names and hashes of the files that an export copied, which tell them from the user's own.
@@ -77,7 +77,7 @@ def write_generation_config(model: Any, draft: Path, sources: list[Path]) -> Non
     own, kind = model.generation_config, type(model.generation_config)
     for source in [each for each in sources if (each / _GENERATION_FILE).is_file()][:1]:
         stored = kind.from_pretrained(source)
-        if huggingface.is_from_model_config(own):
+        if hf_configs.is_from_model_config(own):
             derived, fields = kind.from_model_config(model.config).to_dict(), own.to_dict()
             changes = {key: vars(own)[key] for key in fields if fields[key] != derived.get(key)}
             vars(own := copy.deepcopy(stored)).update(changes)
@@ -91,9 +91,7 @@ def _in_hub_cache(name: str, config: Any) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):  # It is the name of a folder that is gone.
-        file = try_to_load_from_cache(
-            name, "config.json", revision=huggingface.hub_revision(config)
-        )
+        file = try_to_load_from_cache(name, "config.json", revision=hf_configs.hub_revision(config))
         if isinstance(file, str):
             return Path(file)
     return Path(name)

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from meshplan._model.slices import TensorSlices
-from meshplan._torch import huggingface
+from meshplan._torch.huggingface import weights as hf_weights
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,12 @@ def load_rules(
 ) -> dict[str, LoadRule]:
     """How to load each of the model's `names` that the `stored` tensors have a value for."""
     found, parts = {}, defaultdict[str, dict[str, str]](dict)
-    for key, name, pattern in huggingface.match_stored_keys(model, names, stored):
+    for key, name, pattern in hf_weights.match_stored_keys(model, names, stored):
         if name in names and pattern is None:
             found[name] = LoadRule.as_stored(stored, key)
         elif name in names and pattern is not None:
             parts[name][key] = pattern
-    converters = huggingface.converters(model)
+    converters = hf_weights.converters(model)
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
     for name, patterns in parts.items():
         converter = by_pattern[next(iter(patterns.values()))]
@@ -64,7 +64,7 @@ def load_rules(
 
 def stored_together(model: Any, names: Iterable[str]) -> list[list[str]]:
     """The names in the sets that `to_stored` needs at once, such as a query, key and value."""
-    reverses = [each.reverse_transform() for each in reversed(huggingface.converters(model))]
+    reverses = [each.reverse_transform() for each in reversed(hf_weights.converters(model))]
     sets = defaultdict(list)
     for name in names:
         matches = (reverse.rename_source_key(name) for reverse in reverses)
@@ -108,4 +108,4 @@ class _Conversion:
 
     def _convert(self, device: str) -> dict[str, Tensor]:
         parts = ((key, x, self.stored[key].to(device)) for key, x in self.patterns.items())
-        return huggingface.convert(self.model, self.converter, self.name, parts)
+        return hf_weights.convert(self.model, self.converter, self.name, parts)

@@ -25,7 +25,15 @@ from meshplan._runtime.state.pretrained.safetensors_files import LazyTensors, op
 Source = StrPath | Mapping[str, Tensor] | Mapping[str, StrPath]
 
 # The weights, and the files that an export takes along.
-_HUB_FILES = ("model*.safetensors", "adapter_model.*", "*.json", "*.txt", "*.model", "*.jinja")
+_HUB_FILES = (
+    "model*.safetensors",
+    "diffusion_pytorch_model*.safetensors",
+    "adapter_model.*",
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.jinja",
+)
 
 
 def readers_of(

@@ -22,6 +22,7 @@ from meshplan._model.tensor_types import as_bytes
 MODEL_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
 
 # What reading JSON of an unexpected form can raise.
 _BAD_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -99,14 +100,15 @@ def _map_tensor(entry: _Entry) -> Tensor:
 
 
 def _files(path: Path) -> list[Path]:
-    """Those that transformers and PEFT would read, or else all."""
+    """Those that transformers, diffusers and PEFT would read, or else all."""
     if path.is_file():
         return [path]
     if not path.is_dir():
         raise InvalidRequest(f"there is no folder {path}")
-    if (path / MODEL_FILE).exists():
-        names = {MODEL_FILE}
-    elif (index := path / INDEX_FILE).exists():
+    main = DIFFUSERS_FILE if any(path.glob(f"{DIFFUSERS_FILE}*")) else MODEL_FILE
+    if (path / main).exists():
+        names = {main}
+    elif (index := path / f"{main}.index.json").exists():
         try:
             names = {str(name) for name in json.loads(index.read_bytes())["weight_map"].values()}
         except _BAD_JSON:

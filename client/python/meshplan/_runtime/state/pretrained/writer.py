@@ -1,4 +1,4 @@
-"""Writes a folder that transformers loads, or that PEFT loads if the model has adapters."""
+"""Writes a folder that transformers or diffusers loads, or PEFT if the model has adapters."""
 
 import abc
 import copy
@@ -15,7 +15,7 @@ from meshplan._runtime.state.pretrained import (
     safetensors_files,
     staging,
 )
-from meshplan._torch import huggingface
+from meshplan._torch.huggingface import weights as hf_weights
 
 Tensors = dict[str, Tensor]
 
@@ -41,18 +41,22 @@ class Export(abc.ABC):
         """`sources` are the folders that the model was loaded from."""
 
         def stale(draft: Path) -> list[Path]:
-            patterns = _CONFLICTING_FILES if (draft / safetensors_files.MODEL_FILE).exists() else ()
+            patterns: Sequence[str] = (
+                _CONFLICTING_FILES if (draft / safetensors_files.MODEL_FILE).exists() else ()
+            )
+            if (draft / safetensors_files.DIFFUSERS_FILE).exists():
+                patterns = (f"{safetensors_files.DIFFUSERS_FILE}.index.json", "diffusion_*-of-*")
             conflicting = [file for pattern in patterns for file in folder.glob(pattern)]
             return conflicting + auxiliary_files.superseded(draft, folder)
 
         with staging.staged(folder, stale) as draft:
-            self._fill(draft, sources, values)
+            self.fill(draft, sources, values)
             auxiliary_files.copy_to(draft, folder, sources)
             if (folder / "README.md").exists():  # PEFT writes a blank model card.
                 (draft / "README.md").unlink(missing_ok=True)
 
     @abc.abstractmethod
-    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None: ...
+    def fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None: ...
 
 
 def export_for(model: nn.Module, types: Tensors) -> Export:
@@ -62,22 +66,27 @@ def export_for(model: nn.Module, types: Tensors) -> Export:
     found = conversions.find_pretrained(model)
     if found and all(name.startswith(found[0]) for name in types):
         return _Pretrained(*found, types)
+    diffusers = [(k, x) for k, x in model.named_modules() if hasattr(type(x), "save_config")]
+    if diffusers and all(name.startswith(diffusers[0][0]) for name in types):
+        return _Diffusers(*diffusers[0], types)
     return _Plain(types)
 
 
 class _Plain(Export):
     """Any other model gets a file with its `state_dict`."""
 
+    file_name = safetensors_files.MODEL_FILE
+
     def __init__(self, types: Tensors) -> None:
         self.wanted, self._types = [[name] for name in types], types
 
-    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+    def fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
         types = {
             key: like
             for names in self.wanted
             for key, like in self._as_stored({name: self._types[name] for name in names}).items()
         }
-        with (draft / safetensors_files.MODEL_FILE).open("wb") as file:
+        with (draft / self.file_name).open("wb") as file:
             writer = safetensors_files.Writer(file, types)
             for tensors in map(self._as_stored, values):
                 while tensors:
@@ -87,6 +96,21 @@ class _Plain(Export):
         return tensors
 
 
+class _Diffusers(_Plain):
+    file_name = safetensors_files.DIFFUSERS_FILE
+
+    def __init__(self, path: str, model: Any, types: Tensors) -> None:
+        super().__init__(types)
+        self._prefix, self._model = f"{path}." if path else "", model
+
+    def fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        super().fill(draft, sources, values)
+        self._model.save_config(draft)
+
+    def _as_stored(self, tensors: Tensors) -> Tensors:
+        return {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
+
+
 class _Pretrained(_Plain):
     def __init__(self, prefix: str, model: Any, types: Tensors) -> None:
         self._prefix, self._model, self._types = prefix, model, types
@@ -94,12 +118,12 @@ class _Pretrained(_Plain):
         names = [name.removeprefix(prefix) for name in types]
         ties = model.all_tied_weights_keys.items()
         tied = {a for a, b in ties if types.get(prefix + a) is types.get(prefix + b)}
-        skipped = tied.union(huggingface.unsaved_weights(model))
+        skipped = tied.union(hf_weights.unsaved_weights(model))
         sets = conversions.stored_together(model, (name for name in names if name not in skipped))
         self.wanted = [[prefix + name for name in each] for each in sets]
 
-    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
-        super()._fill(draft, sources, values)
+    def fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+        super().fill(draft, sources, values)
         config = copy.deepcopy(self._model.config)
         config.architectures = [type(self._model).__name__]
         # Loading converts to it, so it must not round the master weights.
@@ -116,7 +140,7 @@ class _Pretrained(_Plain):
 
     def _as_stored(self, tensors: Tensors) -> Tensors:
         inside = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
-        return huggingface.to_stored(self._model, inside)
+        return hf_weights.to_stored(self._model, inside)
 
 
 class _Adapters(Export):
@@ -133,6 +157,6 @@ class _Adapters(Export):
         }
         self.wanted = [[name] for name, like in types.items() if id(like) in saved]
 
-    def _fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
+    def fill(self, draft: Path, sources: list[Path], values: Iterator[Tensors]) -> None:
         adapters = {name: tensor for each in values for name, tensor in each.items()}
         self._model.save_pretrained(str(draft), state_dict=self._types | adapters)

@@ -1,0 +1,88 @@
+"""The parts of transformers' models that capture replaces."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+
+def gated(experts: Any, projected: Tensor) -> Tensor:
+    """What a module of experts does between its two matrix products."""
+    result: Tensor = experts._apply_gate(projected)
+    return result
+
+
+def output_norm(experts: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """What some experts apply to their results before the gates, given each row's expert."""
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm if has_norm else None
+
+
+@contextlib.contextmanager
+def patched_for_capture(
+    model: nn.Module,
+    is_tracing: Callable[..., bool],
+    experts: Callable[..., Tensor],
+    wrap_balancing_loss: Callable[[Any], Any],
+) -> Iterator[None]:
+    """Replaces the functions of transformers that behave differently under a trace.
+
+    Args:
+        is_tracing: Tells the code for attention masks whether a tensor's values cannot be read.
+        experts: Runs in place of the `grouped_mm` implementation of experts.
+        wrap_balancing_loss: Is given a router's balancing loss, and returns its replacement.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def replace(module: object, name: str, value: Any) -> None:
+            if hasattr(module, name):
+                stack.enter_context(mock.patch.object(module, name, value))
+
+        masking = sys.modules.get("transformers.masking_utils")
+        replace(masking, "is_tracing", is_tracing)
+        replace(
+            masking, "fast_all", lambda mask: not is_tracing(mask) and mask.sum() == mask.numel()
+        )
+        replace(masking, "is_torchdynamo_exporting", lambda: False)
+        if masking is not None:
+            makers = masking.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
+            stack.enter_context(mock.patch.dict(makers, sdpa=_without_vmap(makers["sdpa"])))
+            replace(masking, "sdpa_mask", _without_vmap(masking.sdpa_mask))
+        moe = sys.modules.get("transformers.integrations.moe")
+        known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
+        # With gradients, "auto" chooses "grouped_mm".
+        replaced = dict.fromkeys(known.keys() & {"grouped_mm", "auto"}, experts)
+        stack.enter_context(mock.patch.dict(known, replaced))
+        for module in {sys.modules.get(type(each).__module__) for each in model.modules()}:
+            if balance := getattr(module, "load_balancing_loss_func", None):
+                replace(module, "load_balancing_loss_func", wrap_balancing_loss(balance))
+            # It turns autocast off only if that is on, and a precision is chosen after capture.
+            replace(module, "maybe_autocast", torch.autocast)
+            # Some models keep a second algorithm for exporters.
+            if hasattr(module, "is_torchdynamo_exporting"):
+                replace(module, "is_torchdynamo_exporting", lambda: False)
+                replace(module, "is_torchdynamo_compiling", lambda: False)
+        yield
+
+
+def _without_vmap(make_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """A trace cannot hold `vmap`. transformers' own functions of positions also broadcast."""
+
+    def is_own(function: Any) -> bool:
+        return getattr(function, "__module__", "").startswith("transformers.") and all(
+            map(is_own, inspect.getclosurevars(function).nonlocals.get("mask_functions", ()))
+        )
+
+    @functools.wraps(make_mask)
+    def make(*args: Any, **given: Any) -> Any:
+        if given.get("use_vmap") and is_own(given.get("mask_function")):
+            given["use_vmap"] = False
+        return make_mask(*args, **given)
+
+    return make
