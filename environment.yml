@@ -43,6 +43,7 @@ dependencies:
   - compiler-rt=22.*
   - grpcurl
   - highs
+  - jq
   - playwright-python
   - postgresql=18
   - pytest

@@ -21,7 +21,7 @@ endif()
 find_package(hwy CONFIG REQUIRED)
 
 meshplan_library(core/cluster USES core/runner
-                 SOURCES assumptions.cc efficiency_table.cc kernel_time.cc parse.cc presets.cc
+                 SOURCES assumptions.cc efficiency_table.cc kernel_time.cc parse.cc parts.cc presets.cc
                          timing.cc validate.cc)
 meshplan_library(core/solver/primitives USES core/base LINKS hwy::hwy
                  SOURCES elimination.cc min_plus.cc peak_tree.cc prices.cc)
@@ -32,10 +32,10 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
                          simulate.cc tape.cc)
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
 meshplan_library(core/sharding/rules USES core/sharding
-                 SOURCES attention.cc chunked_loss.cc fp8.cc indexing.cc losses.cc matmul.cc
+                 SOURCES attention.cc chunked_loss.cc experts.cc fp8.cc indexing.cc losses.cc matmul.cc
                          norms.cc pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
-                 SOURCES dataflow.cc loss.cc norm.cc)
+                 SOURCES dataflow.cc experts.cc loss.cc norm.cc)
 meshplan_library(core/model USES core/model/fusion
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
                          normalize.cc partition.cc precision.cc rows.cc sized_trace.cc unfused.cc
@@ -60,7 +60,7 @@ meshplan_library(core/planner/search USES core/planner/joint
                  SOURCES arrangement_search.cc device_memory.cc free_search.cc rough_costs.cc)
 meshplan_library(core/planner/standard USES core/planner/search
                  SOURCES advice.cc standard_planner.cc target_search.cc)
-meshplan_library(core/planner USES core/planner/standard SOURCES planner.cc)
+meshplan_library(core/planner USES core/planner/standard SOURCES planner.cc survey.cc)
 
 foreach(target meshplan_solver_primitives meshplan_solver)
   target_compile_options(${target} PRIVATE -O3) # Vectorizes the sums of tables.

@@ -46,14 +46,16 @@ meshplan_library(server/store USES server/base server/rpc
                  LINKS PostgreSQL::PostgreSQL SQLite3::SQLite3
                  SOURCES ledger.cc postgres.cc records.cc schema.cc sqlite.cc)
 meshplan_library(server/fleet USES core/runner server/base server/rpc
-                 SOURCES fleet.cc worker.cc worker_pool.cc worker_process.cc)
+                 SOURCES capture_process.cc child_process.cc fleet.cc losses.cc worker.cc
+                         worker_pool.cc worker_process.cc)
 meshplan_library(server/requests USES server/convert server/rpc server/store
-                 SOURCES answer.cc fit.cc measurements.cc request.cc results.cc wire.cc)
+                 SOURCES answer.cc fit.cc measurements.cc refinements.cc request.cc results.cc
+                         wire.cc)
 meshplan_library(server/jobs USES server/fleet server/requests
-                 SOURCES admission.cc board.cc computation.cc scheduler.cc)
+                 SOURCES admission.cc board.cc choice.cc computation.cc scheduler.cc)
 meshplan_library(server/front USES server/jobs LINKS gRPC::grpc++_reflection
-                 SOURCES authenticator.cc catalog_routes.cc operation_routes.cc planning_routes.cc
-                         router.cc server.cc tokens.cc watchers.cc)
+                 SOURCES answers.cc authenticator.cc catalog_routes.cc operation_routes.cc
+                         planning_routes.cc router.cc server.cc tokens.cc watchers.cc)
 add_executable(meshplan-server front/main.cc)
 target_compile_definitions(meshplan-server PRIVATE MESHPLAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(meshplan-server PRIVATE meshplan_server_front)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import meshplan
-from meshplan._cli import hf_config
+from meshplan._cli.models import from_config
 from tests.examples import EXAMPLES
 
 
@@ -18,7 +18,7 @@ def example(name, rows, tokens, layers=None):
     with tempfile.NamedTemporaryFile("w") as file:
         json.dump(config, file)
         file.flush()
-        return hf_config.example(Path(file.name), rows, tokens)
+        return from_config(Path(file.name), rows, tokens)
 
 
 @functools.cache

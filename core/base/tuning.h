@@ -20,13 +20,21 @@ struct SearchTuning {
   int max_interleave = 8;        // Beyond it the bubble is all but gone, and sends still grow.
   int max_micro_batches = 4096;  // More only add launches.
 
+  // Fewer nodes are considered if, with this much above their kernels' time, they could win.
+  double least_overhead = 1.03;
+  int max_unfit_divisions = 32;  // If these do not fit, still fewer nodes will not.
+  // Of plans that are this close, the one with the fewest stages is taken: the predictions are
+  // not as exact, and each stage is more that can go wrong.
+  double equal_time_share = 0.012;
+
   // Which of them are searched. A search takes about as long as thousands of rough estimates.
   int max_promising = 8;  // Besides the plain ones. It keeps a request to about a second.
   int max_per_mesh = 3;   // Of those, so that variations of one mesh leave room for others.
   // A rough time may be too high by these factors beside another. A plain arrangement gets more,
   // since it is the safest choice for a model that is no stack of layers.
   double rough_time_error = 1.05, plain_rough_time_error = 1.5;
-  double rough_memory_error = 2;  // The same for memory, which depends on the model's details.
+  double rough_memory_error = 2;     // The same for memory, which depends on the model's details.
+  double survey_memory_error = 1.2;  // A size that lacks less may still fit, with free regions.
   // While nothing has fitted, more are tried, each with this share of the rough memory before it.
   // So a few more searches cover the whole error.
   double retry_memory_share = 0.8;
@@ -46,6 +54,10 @@ struct SearchTuning {
   int64_t min_classes_per_feature = 4, min_chunked_logits = 1 << 20;
   // From chunks that keep the largest GPU busy to ones that fit the smallest.
   int64_t chunk_rows[3] = {2048, 512, 128};
+
+  // The room for tokens between two devices, over an even share. Routers that are balanced by a
+  // loss stay near it, and what exceeds it is computed twice.
+  double expert_room = 1.1;
 
   // The smallest budget that fits.
   int max_descents = 32;  // Each gains about 2%, so these can halve the peak.

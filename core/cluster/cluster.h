@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "core/graph/tensor_type.h"
 
@@ -34,6 +35,7 @@ struct Device {
   bool cudnn_attention = false;      // PyTorch prefers cuDNN's attention on it.
   double host_call_seconds = 14e-6;  // What its host takes to queue one elementwise operator.
   double fp8_flop_per_second = 0;    // 0 if it has no products of PyTorch's float8 types.
+  double slowdown = 1;               // All its work takes so many times what the figures give.
 
   // Whether FSDP2 gathers and reduces beside the computation. On the CPU it has no streams.
   bool overlaps_traffic() const { return type == DeviceType::kCuda; }
@@ -47,7 +49,7 @@ struct Link {
   bool operator==(const Link&) const = default;
 };
 
-// Equal nodes of equal devices. Ranks count through the devices of one node, then the next.
+// Nodes of devices. Ranks count through the devices of one node, then the next.
 struct Cluster {
   Device device;
   int nodes = 1;
@@ -55,6 +57,10 @@ struct Cluster {
   Link intra_node, inter_node;
   Link host;                      // Between a device and the memory of its node.
   int64_t host_memory_bytes = 0;  // What the devices of a node may offload together.
+  double link_slowdown = 1;       // As `Device::slowdown`, for traffic between devices.
+  // If its nodes differ, the runs of equal ones, in order. The other fields then have the least
+  // favourable figure of any, so what is planned with them holds on every rank.
+  std::vector<Cluster> parts;
 
   int64_t devices() const { return int64_t{nodes} * devices_per_node; }
 

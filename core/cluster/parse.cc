@@ -12,8 +12,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/base/status.h"
+#include "core/cluster/parts.h"
 #include "core/cluster/presets.h"
 #include "core/cluster/validate.h"
+#include "core/graph/validate.h"
 
 namespace meshplan {
 namespace {
@@ -102,6 +104,15 @@ std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_b
 }
 
 absl::StatusOr<Cluster> ParseCluster(std::string_view text) {
+  if (text.find('+') != text.npos) {
+    RETURN_IF_ERROR(
+        CheckLimit("cluster: the number of parts", std::ranges::count(text, '+') + 1, kMaxParts));
+    std::vector<Cluster> kinds;
+    for (const std::string_view each : absl::StrSplit(text, '+')) {
+      ASSIGN_OR_RETURN(kinds.emplace_back(), ParseCluster(each));
+    }
+    return Joined(std::move(kinds));
+  }
   const std::pair<std::string_view, std::string_view> parts =
       absl::StrSplit(text, absl::MaxSplits(':', 1));
   const std::vector<std::string_view> counts = absl::StrSplit(parts.second, absl::ByAnyChar("xX"));

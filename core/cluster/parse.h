@@ -20,7 +20,7 @@ absl::StatusOr<Device> PresetDevice(std::string_view name);
 // The preset for a GPU that its driver calls `hardware`, such as "NVIDIA H100 80GB HBM3".
 std::optional<std::string> PresetFor(std::string_view hardware, int64_t memory_bytes);
 
-// Reads "PRESET:NODESxDEVICES", such as "h100-80gb:8x8".
+// Reads "PRESET:NODESxDEVICES", such as "h100-80gb:8x8", or several joined by "+".
 absl::StatusOr<Cluster> ParseCluster(std::string_view text);
 
 }  // namespace meshplan

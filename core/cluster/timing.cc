@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "core/cluster/efficiency_table.h"
+#include "core/cluster/parts.h"
 
 namespace meshplan {
 namespace {
@@ -44,18 +45,28 @@ Timing::Timing(Cluster cluster, Mesh mesh, Kernels kernels)
       kernels_(kernels),
       table_(FindEfficiencyTable(cluster_.device.efficiency_table)) {}
 
+Timing Timing::OfMesh(int index) const {
+  if (cluster_.parts.empty()) return *this;
+  Cluster own = RanksOf(cluster_, index * DevicesOf(mesh_), DevicesOf(mesh_));
+  own.inter_node = cluster_.inter_node;  // Its neighbours may be of another kind.
+  own.nodes = cluster_.nodes;
+  return {std::move(own), mesh_, kernels_};
+}
+
 double Timing::MemorySeconds(double bytes) const {
-  return StreamSeconds(kernels_.fused ? kFusedTraffic * bytes : bytes, device());
+  return device().slowdown *
+         StreamSeconds(kernels_.fused ? kFusedTraffic * bytes : bytes, device());
 }
 
 Kernel::Family Timing::AttentionFamily(const Kernel& kernel) const {
-  constexpr int64_t kWidestCudnnHead = 128;
+  constexpr int64_t kWidestCudnnHead = 192;  // That of latent attention's queries.
   if (kernels_.attention != Kernels::Attention::kPyTorch || !device().cudnn_attention ||
       kernel.dtype.bytes() > 2 || kernel.width > kWidestCudnnHead) {
     return kernel.family;
   }
-  return kernel.family == Kernel::Family::kFlashAttention ? Kernel::Family::kCudnnAttention
-                                                          : Kernel::Family::kMaskedCudnnAttention;
+  // A causal call has no mask, and is not flash attention's only if its values are narrower.
+  const bool has_mask = kernel.family != Kernel::Family::kFlashAttention && !kernel.causal;
+  return has_mask ? Kernel::Family::kMaskedCudnnAttention : Kernel::Family::kCudnnAttention;
 }
 
 KernelTime Timing::TimeOf(const Kernel& traced) const {
@@ -68,8 +79,8 @@ KernelTime Timing::TimeOf(const Kernel& traced) const {
   } else if (!kernel.is_costly() && kernels_.fused) {
     time.seconds *= kFusedTraffic;
   }
-  time.seconds += MemorySeconds(kernel.extra_bytes) + LaunchSeconds(device(), kernel.launches);
-  time.seconds *= kernel.time_scale.scale;
+  time.seconds = (time.seconds + LaunchSeconds(device(), kernel.launches)) * device().slowdown;
+  time.seconds = (time.seconds + MemorySeconds(kernel.extra_bytes)) * kernel.time_scale.scale;
   return time;
 }
 
@@ -78,7 +89,8 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   const double devices = GroupSize(mesh_, axes);
   if (!Communicates(kind) || devices == 1) return 0;
   const double local = DevicesInNode(mesh_, axes, cluster_.devices_per_node);
-  const double seconds = LinkSeconds(kind, devices, local, bytes, latency_share);
+  const double seconds =
+      cluster_.link_slowdown * LinkSeconds(kind, devices, local, bytes, latency_share);
   // A table holds for the very link on which it was measured.
   if (table_ == nullptr || local < devices || cluster_.intra_node != table_->measured_on.intra_node)
     return seconds;
@@ -95,6 +107,10 @@ double Timing::LinkSeconds(CollectiveKind kind, double devices, double local, do
     return bytes * share / Bandwidth(link);
   };
 
+  if (kind == CollectiveKind::kMirror) {
+    const Link& link = nodes > 1 ? inter : intra;
+    return through(link, 1) + latency_share * link.latency_seconds;
+  }
   if (kind == CollectiveKind::kAllToAll) {  // Each part goes straight to its peer.
     return std::max(local > 1 ? through(intra, (local - 1) / devices) : 0,
                     nodes > 1 ? through(inter, 1 - 1 / nodes) : 0) +
@@ -111,7 +127,7 @@ double Timing::LinkSeconds(CollectiveKind kind, double devices, double local, do
 
 double Timing::SendSeconds(double bytes) const {
   const Link& link = cluster_.nodes > 1 ? cluster_.inter_node : cluster_.intra_node;
-  return link.latency_seconds + bytes / Bandwidth(link);
+  return cluster_.link_slowdown * (link.latency_seconds + bytes / Bandwidth(link));
 }
 
 double Timing::OffloadSeconds(double buffers, double bytes) const {

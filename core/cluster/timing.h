@@ -34,6 +34,10 @@ class Timing {
   const Device& device() const { return cluster_.device; }
   const Kernels& kernels() const { return kernels_; }
 
+  // That of one mesh of a pipeline, which knows the kind of its own nodes. This one's figures are
+  // those of the cluster's slowest.
+  Timing OfMesh(int index) const;
+
   // On the device, with its launches and times its measured scale.
   KernelTime TimeOf(const Kernel& kernel) const;
   double Seconds(const Kernel& kernel) const { return TimeOf(kernel).seconds; }

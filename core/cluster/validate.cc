@@ -27,6 +27,9 @@ absl::Status CheckLink(std::string_view field, const Link& link) {
 
 absl::Status ValidateCluster(const Cluster& cluster) {
   const Device& device = cluster.device;
+  for (const Cluster& part : cluster.parts) {
+    if (part.device.type != device.type) return Invalid("cluster has both CPUs and GPUs");
+  }
   RETURN_IF_ERROR(CheckRange("nodes", cluster.nodes, 1, 1e9));
   RETURN_IF_ERROR(CheckRange("devices_per_node", cluster.devices_per_node, 1, 1e9));
   RETURN_IF_ERROR(CheckRate("device.memory_bytes", device.memory_bytes));
@@ -46,6 +49,7 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   }
   RETURN_IF_ERROR(CheckRange("device.memory_efficiency", device.memory_efficiency, 0.001, 1));
   RETURN_IF_ERROR(CheckRange("device.host_call_seconds", device.host_call_seconds, 0, 1));
+  RETURN_IF_ERROR(CheckRange("slowdown", device.slowdown, 1e-4, 1e4));
   RETURN_IF_ERROR(ValidateEfficiencyTable(device.efficiency_table));
   if (cluster.devices_per_node > 1) RETURN_IF_ERROR(CheckLink("intra_node", cluster.intra_node));
   if (cluster.nodes > 1) RETURN_IF_ERROR(CheckLink("inter_node", cluster.inter_node));
@@ -56,7 +60,7 @@ absl::Status ValidateCluster(const Cluster& cluster) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes) {
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes, bool may_idle) {
   if (mesh.size() > kMaxMeshAxes) {
     return Invalid("mesh has ", mesh.size(), " axes, but the limit is ", kMaxMeshAxes);
   }
@@ -65,7 +69,8 @@ absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes) 
     if (size < 1) return Invalid("mesh has an axis of size ", size, ", but sizes must be positive");
     devices *= size;
   }
-  if (devices == cluster.devices()) return absl::OkStatus();
+  if (devices == cluster.devices() || (may_idle && devices < cluster.devices()))
+    return absl::OkStatus();
   return Invalid("mesh ", absl::StrJoin(mesh, "x"), " has ", absl::StrFormat("%.0f", devices),
                  " devices, but the cluster has ", cluster.devices());
 }

@@ -13,8 +13,9 @@ namespace meshplan {
 // Checks that counts and rates are positive and finite.
 absl::Status ValidateCluster(const Cluster& cluster);
 
-// Checks that the mesh has exactly the cluster's devices.
-absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes = 1);
+// Checks that the mesh has exactly the cluster's devices, or with `may_idle` no more.
+absl::Status ValidateMesh(const Mesh& mesh, const Cluster& cluster, int meshes = 1,
+                          bool may_idle = false);
 
 }  // namespace meshplan
 

@@ -128,6 +128,18 @@ inline constexpr std::string_view kCompiledOp = "meshplan.compiled";
 // It leaves its results in these tensors, of which the node returns the first.
 inline constexpr std::string_view kForChunksOp = "meshplan.for_chunks";
 
+// Each token's weighted sum over the experts that it has chosen. Its arguments are the tokens,
+// their experts and their gates, and a list of tensors that have the experts as dimension 0. Its
+// `body` computes it, for any numbers of tokens, choices and experts.
+inline constexpr std::string_view kRoutedExpertsOp = "meshplan.routed_experts";
+
+// A loop over queues that may be longer than a program has room for. Its arguments are their
+// lengths, a list of tensors, and that room. It returns the places in a queue that the room covers,
+// and the sum of what its `body` gives for all later ones, a quarter of the room at a time. The
+// body gets those places and the tensors. It saves nothing, and runs again in backward.
+inline constexpr std::string_view kLaterRoundsOp = "meshplan.later_rounds";
+inline constexpr int64_t kLaterRoundsPerRoom = 4;
+
 struct Graph;
 
 struct Node {

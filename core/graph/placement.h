@@ -98,6 +98,7 @@ enum class CollectiveKind {
   kReduceScatter,
   kAllReduce,
   kAllToAll,
+  kMirror,  // Device i and device n - 1 - i swap their tensors. No conversion needs it.
 };
 
 inline bool Communicates(CollectiveKind kind) { return kind >= CollectiveKind::kAllGather; }

@@ -179,15 +179,16 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
     return LocalType(model_.type(value), placement, mesh_).dimensions();
   };
   Call call{node};
+  const bool is_lowered = strategy.is_lowered() || (rule.first_of_experts && !is_model_);
   node.MapOperands([&, i = 0](ValueId global) mutable {
-    if (strategy.is_lowered()) {
+    if (is_lowered) {
       if (i == 0) call.operand_dtype = model_.type(global).dtype;
       call.operands.push_back(local_shape(global, strategy.operands[i]));
       call.is_trained.push_back(model_.requires_grad(global) && !node.no_grad);
     }
     return operands[i++];
   });
-  if (rule.localize || strategy.is_lowered()) {
+  if (rule.localize || is_lowered) {
     call.outputs.push_back(local_shape(node.outputs.front(), strategy.outputs.front()));
   }
   node.shapes.clear();
@@ -196,10 +197,11 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   }
 
   std::vector<ValueId> outputs;
-  if (strategy.is_lowered()) {
+  if (is_lowered) {
     call.dtype = model_.type(node.outputs.front()).dtype;
     call.implementation = strategy.implementation.value_or(Implementation());
-    outputs = {rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id};
+    outputs.resize(node.outputs.size());
+    absl::c_iota(outputs, rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id);
   } else {
     if (rule.localize) rule.localize(node, call.outputs.front());
     for (size_t i = 0; node.is_custom() && i < node.outputs.size(); ++i) {

@@ -32,8 +32,10 @@ class Namer {
 class LocalGraph {
  public:
   // With `states_shapes` its nodes have their `shapes`, as a graph needs that becomes a model.
-  LocalGraph(const Model& model, const Mesh& mesh, bool states_shapes = false)
-      : model_(model), mesh_(mesh), states_shapes_(states_shapes) {}
+  // With `is_model` it keeps the nodes that only a model may have.
+  LocalGraph(const Model& model, const Mesh& mesh, bool states_shapes = false,
+             bool is_model = false)
+      : model_(model), mesh_(mesh), states_shapes_(states_shapes), is_model_(is_model) {}
 
   // One node by itself, with an input for each operand.
   static Graph OfNode(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh);
@@ -62,7 +64,7 @@ class LocalGraph {
 
   const Model& model_;
   const Mesh& mesh_;
-  const bool states_shapes_;
+  const bool states_shapes_, is_model_;
   Graph graph_;
   Namer namer_;
 };

@@ -30,7 +30,7 @@ class MicroBatcher {
       : whole_(whole),
         rows_(rows),
         mesh_{count, count},
-        local_(whole, mesh_, /*states_shapes=*/whole.symbols != nullptr),
+        local_(whole, mesh_, /*states_shapes=*/whole.symbols != nullptr, /*is_model=*/true),
         part_{&whole, count, rows.count / count},
         symbols_(whole.symbols ? *whole.symbols : Symbols()),
         parts_(CountOfParts()) {}

@@ -18,11 +18,12 @@ constexpr double kFlopPerSecond = 1.9e12;
 
 void Add(int64_t& sum, int64_t term) { sum = CheckedSum(sum, term); }
 
-void CountFlop(const Work& work, int64_t& node_flop, int64_t& total_flop, int64_t& matmul_flop) {
+void CountFlop(const Work& work, int64_t& node_flop, absl::int128& total_flop,
+               absl::int128& matmul_flop) {
   for (const Kernel& kernel : work.kernels) {
     Add(node_flop, kernel.flop);
-    Add(total_flop, kernel.flop);
-    if (kernel.kind != Kernel::kOther) Add(matmul_flop, kernel.flop);
+    total_flop += kernel.flop;
+    if (kernel.kind != Kernel::kOther) matmul_flop += kernel.flop;
   }
 }
 

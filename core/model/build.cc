@@ -119,7 +119,8 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   } else {
     rule = FindRule(call, facts.is_pointwise);
   }
-  if (node.op == kLinearCrossEntropyOp) ForgetInternalBytes(model, id);
+  if (node.op == kLinearCrossEntropyOp || node.op == kRoutedExpertsOp)
+    ForgetInternalBytes(model, id);
   model.has_rule.push_back(rule.has_value());
   model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
   return absl::OkStatus();

@@ -1,5 +1,7 @@
 #include "core/model/model.h"
 
+#include <numeric>
+
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 
@@ -11,6 +13,30 @@ Call Model::CallOf(NodeId id) const {
   for (ValueId output : call.node.outputs) call.outputs.push_back(type(output).dimensions());
   if (!call.outputs.empty()) call.dtype = type(call.node.outputs.front()).dtype;
   return call;
+}
+
+std::vector<bool> WeightsOfExperts(const Model& model) {
+  std::vector<bool> is_weight(model.graph.value_names.size());
+  for (auto id = static_cast<NodeId>(model.rules.size()); id-- > 0;) {
+    const Node& node = model.graph.nodes[id];
+    const bool is_view = node.outputs.size() == 1 && is_weight[node.outputs.front()];
+    if (!is_view && !model.rules[id].first_of_experts) continue;
+    const std::vector<ValueId> operands = node.Operands();
+    for (size_t i = model.rules[id].first_of_experts.value_or(0); i < operands.size(); ++i) {
+      is_weight[operands[i]] = !model.reads_batch[operands[i]];
+    }
+  }
+  return is_weight;
+}
+
+int64_t ExpertCount(const Model& model) {
+  int64_t count = 0;
+  for (NodeId id = 0; id < model.rules.size(); ++id) {
+    if (const std::optional<int> first = model.rules[id].first_of_experts) {
+      count = std::gcd(count, model.type(model.graph.nodes[id].Operands()[*first]).shape[0]);
+    }
+  }
+  return count;
 }
 
 std::vector<std::string> MissingRuleWarnings(const Model& model) {

@@ -70,6 +70,12 @@ struct Model {
   }
 };
 
+// By ValueId: it is a parameter of routed experts, or a view of one that they read.
+std::vector<bool> WeightsOfExperts(const Model& model);
+
+// The greatest number that divides that of the experts in each layer. 0 if it has none.
+int64_t ExpertCount(const Model& model);
+
 // One for each op without a rule.
 std::vector<std::string> MissingRuleWarnings(const Model& model);
 

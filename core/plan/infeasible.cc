@@ -16,7 +16,8 @@ constexpr std::string_view kMinBudgetPayload = "meshplan/min_memory_budget";
 
 }  // namespace
 
-absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest) {
+absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest,
+                        std::string_view hint) {
   std::string message =
       absl::StrFormat("no plan fits in %d bytes; the smallest memory_budget that fits is %d bytes",
                       budget, smallest);
@@ -26,6 +27,7 @@ absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smal
                       out->append(Quoted(pin.pattern));
                     }));
   }
+  if (!hint.empty()) absl::StrAppend(&message, ". The batch runs whole, since ", hint);
   absl::Status status = absl::FailedPreconditionError(message);
   status.SetPayload(kMinBudgetPayload, absl::Cord(absl::StrCat(smallest)));
   return status;

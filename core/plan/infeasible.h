@@ -13,7 +13,8 @@
 namespace meshplan {
 
 // The refusal of a budget, with the smallest that succeeds.
-absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest);
+absl::Status Infeasible(const PlanOptions& options, int64_t budget, int64_t smallest,
+                        std::string_view hint = "");
 
 // The budget with which a request that failed for lack of memory succeeds.
 std::optional<int64_t> MinMemoryBudget(const absl::Status& status);

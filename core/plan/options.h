@@ -39,7 +39,7 @@ struct StandardLayout {
   static constexpr std::array<std::string_view, 4> kRecomputeNames = {"none", "selective_attention",
                                                                       "selective_op", "full"};
 
-  int dp = 1, fsdp = 1, zero = 0, tp = 1, cp = 1, pp = 1;
+  int dp = 1, fsdp = 1, zero = 0, tp = 1, cp = 1, pp = 1, ep = 1;
   int micro_batch = 0;
   int interleave = 1;
   bool sequence_parallel = false;

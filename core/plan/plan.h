@@ -118,6 +118,8 @@ struct Arrangement {
   Mesh mesh;  // Of one stage.
   int meshes = 1, interleave = 1, micro_batches = 1;
 
+  // They are the cluster's first. Any others stay idle.
+  int64_t devices() const { return DevicesOf(mesh) * meshes; }
   PipelineShape shape() const { return {meshes, meshes * interleave, micro_batches}; }
   bool operator==(const Arrangement&) const = default;
   bool operator<(const Arrangement& other) const {
@@ -163,6 +165,7 @@ struct Prediction {
   int64_t launches = 0;
   std::vector<Period> timeline;
   int64_t host_bytes = 0, recompute_flop = 0;
+  int64_t cudnn_bytes = 0;  // Left free for its workspace, which is no part of the peak.
   std::vector<StageSummary> stages;
   std::vector<Graph> unmeasured;  // As in the replay.
 };
@@ -172,7 +175,7 @@ struct Plan : Prediction {
   std::vector<int64_t> main_pool_bytes;
   double gap = 0;
   int64_t tokens = 0;
-  double seconds_at_peak = 0;  // Of the step's useful arithmetic, on one device.
+  double seconds_at_peak = 0;  // Of the step's useful arithmetic, on one mean device.
   bool cut_short = false;      // By the time limit, so another run may give another plan.
   std::vector<std::string> warnings;
   std::vector<Block> blocks;

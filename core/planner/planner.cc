@@ -52,7 +52,9 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   RETURN_IF_ERROR(ValidateCluster(options.cluster));
   if (options.residence) RETURN_IF_ERROR(ValidateResidence(options));
   const int meshes = options.residence ? options.residence->meshes : 1;
-  if (!options.mesh.empty()) RETURN_IF_ERROR(ValidateMesh(options.mesh, options.cluster, meshes));
+  if (!options.mesh.empty())
+    RETURN_IF_ERROR(
+        ValidateMesh(options.mesh, options.cluster, meshes, options.residence.has_value()));
   RETURN_IF_ERROR(CheckLimit("the number of mesh axes larger than 1",
                              std::ranges::count_if(options.mesh, [](int size) { return size > 1; }),
                              kMaxSearchedAxes));
@@ -105,7 +107,9 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
                                           : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.passed();
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
-  if (plan.peak.total() > memory && plan.peak.total() <= budget) {
+  const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);
+  plan.memory_budget += plan.peak.total() - needed;  // Its fullest device may be a larger one.
+  if (needed > memory && needed <= budget) {
     plan.warnings.emplace_back(
         "the peak is within the given budget, but above the device's memory");
   }

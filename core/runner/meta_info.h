@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/numeric/int128.h"
 #include "core/graph/graph.h"
 
 namespace meshplan {
@@ -48,7 +49,8 @@ struct SavedStorage {
 
 struct Totals {
   int64_t parameter_bytes = 0, buffer_bytes = 0, saved_bytes = 0, peak_bytes = 0;
-  int64_t fwd_flop = 0, bwd_flop = 0, fwd_matmul_flop = 0, bwd_matmul_flop = 0;
+  // A large job's pass 64 bits.
+  absl::int128 fwd_flop = 0, bwd_flop = 0, fwd_matmul_flop = 0, bwd_matmul_flop = 0;
 };
 
 struct Analysis {

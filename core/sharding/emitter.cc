@@ -50,13 +50,13 @@ struct DigitView {
   std::vector<int> first_dims;  // By dimension of the tensor.
 };
 
+}  // namespace
+
 Argument::List ListOf(std::span<const Value> values) {
   Argument::List list;
   for (const Value value : values) list.push_back({value});
   return list;
 }
-
-}  // namespace
 
 Value Emitter::Op(std::string_view op, const std::vector<Arg>& args, int outputs) {
   const std::pair<std::string_view, std::string_view> name = absl::StrSplit(op, '.');
@@ -118,6 +118,35 @@ std::vector<Value> Emitter::Compiled(std::vector<TensorType> types,
   last().rule = OpRule{.outputs = std::move(types)};
   for (ValueId output : last().outputs) results.push_back({output});
   return results;
+}
+
+std::pair<Value, Value> Emitter::LaterRounds(Value lengths, int64_t room,
+                                             absl::FunctionRef<Value(Value places)> body) {
+  std::vector<Value> read = {lengths};  // Inside, it stands for the places.
+  auto graph = Nested(read, [&] { return std::vector{body(lengths)}; });
+  const Value places =
+      Op("meshplan::later_rounds", {lengths, ListOf(std::span(read).subspan(1)), room}, 2);
+  last().body = std::move(graph);
+  return {places, {places.id + 1}};
+}
+
+void Emitter::Copy(const Node& node, std::map<ValueId, ValueId>& made) {
+  Node& copy = graph_.nodes.emplace_back(like_);
+  std::tie(copy.op, copy.overload, copy.args, copy.autocast, copy.outputs) =
+      std::tie(node.op, node.overload, node.args, node.autocast, node.outputs);
+  copy.name += copy.op.substr(copy.op.find('.'));
+  copy.MapOperands([&](ValueId operand) { return made.at(operand); });
+  for (ValueId& output : copy.outputs) {
+    const ValueId before = std::exchange(output, graph_.AddValue(copy.name));
+    made[before] = output;
+  }
+}
+
+Value Emitter::Inline(const Graph& graph, const std::vector<Value>& inputs) {
+  std::map<ValueId, ValueId> made;
+  for (size_t i = 0; i < inputs.size(); ++i) made[graph.inputs[i].value] = inputs[i].id;
+  for (const Node& node : graph.nodes) Copy(node, made);
+  return {made.at(graph.outputs.front())};
 }
 
 std::shared_ptr<const Graph> Emitter::Nested(std::vector<Value>& read,

@@ -4,13 +4,18 @@
 #ifndef MESHPLAN_CORE_SHARDING_EMITTER_H_
 #define MESHPLAN_CORE_SHARDING_EMITTER_H_
 
+#include <map>
 #include <memory>
+#include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "core/graph/arg.h"
 
 namespace meshplan {
+
+Argument::List ListOf(std::span<const Value> values);
 
 class Emitter {
  public:
@@ -48,16 +53,27 @@ class Emitter {
   std::vector<Value> Compiled(std::vector<TensorType> types,
                               absl::FunctionRef<std::vector<Value>()> body);
 
-  Node& last() { return graph_.nodes.back(); }
+  // The places that fit `room` in queues of these `lengths`, and the sum of what `body` gives for
+  // the later ones.
+  std::pair<Value, Value> LaterRounds(Value lengths, int64_t room,
+                                      absl::FunctionRef<Value(Value places)> body);
 
- private:
-  Value AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,
-                       bool has_gradient, const TensorType& global);
+  // A copy of a node that reads what `made` has for its operands. It adds its outputs there.
+  void Copy(const Node& node, std::map<ValueId, ValueId>& made);
+
+  // Copies of the nodes of a graph that has one output.
+  Value Inline(const Graph& graph, const std::vector<Value>& inputs);
 
   // Makes a graph of what `emit` emits. Its inputs are `read`, to which it adds the other earlier
   // values that it reads.
   std::shared_ptr<const Graph> Nested(std::vector<Value>& read,
                                       absl::FunctionRef<std::vector<Value>()> emit);
+
+  Node& last() { return graph_.nodes.back(); }
+
+ private:
+  Value AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,
+                       bool has_gradient, const TensorType& global);
 
   Graph& graph_;
   Node like_;

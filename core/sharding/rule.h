@@ -24,6 +24,7 @@ struct Implementation {
   bool recomputes = false;  // Backward computes each chunk again.
   bool compiles = false;    // What a chunk does with its logits is compiled.
   bool in_fp8 = false;      // Of a product.
+  bool balances = false;    // Devices swap some queries of causal attention, for equal work.
 
   bool operator==(const Implementation&) const = default;
 };
@@ -94,11 +95,14 @@ struct Rule {
   bool returns_operands = false;
   // Dimension 0 of its output is a count: it has only some elements of each of its factors' loops.
   bool selects = false;
+  // The operands from this one on have experts as dimension 0. An axis that splits the first
+  // operand's tokens may deal those out too, and is then lowered: tokens travel to their experts.
+  std::optional<int> first_of_experts;
 
   // Rewrites a node whose arguments state sizes, given the local shape of its first output.
   std::function<void(Node&, const Sizes&)> localize;
-  // Emits what one device runs in place of the node, whose one output it returns. The call is
-  // local.
+  // Emits what one device runs in place of the node, and returns its first output. Any others have
+  // the next ids. The call is local.
   Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
 
   // The search chooses one, with which the op runs as `lower` says. Without one it is called.

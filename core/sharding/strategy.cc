@@ -105,6 +105,19 @@ void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placem
   }
 }
 
+void AddDealtExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
+                     std::vector<Strategy>& strategies) {
+  const Rule::Dimension& experts = rule.operands[*rule.first_of_experts].front();
+  for (int axis : AxesOf(strategy.operands.front(), AxisPlacement::kShard)) {
+    if (experts.empty() || rule.factors[experts.front()].size.bound() % mesh[axis] != 0) continue;
+    Strategy& dealt = strategies.emplace_back(strategy);
+    dealt.lowered_axes = {axis};
+    for (size_t i = *rule.first_of_experts; i < dealt.operands.size(); ++i) {
+      dealt.operands[i][axis] = {AxisPlacement::kShard};
+    }
+  }
+}
+
 Placement LoopsOfOperands(const Rule& rule, absl::Span<const Placement> operands,
                           const Mesh& mesh) {
   Placement loops(mesh.size());
@@ -126,8 +139,10 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
     const Strategy strategy = FromLoops(rule, loops);
     for (const std::optional<Implementation>& each : rule.implementations) {
+      if (each && each->balances && strategy.lowered_axes.empty()) continue;
       strategies.emplace_back(strategy).implementation = each;
     }
+    if (rule.first_of_experts) AddDealtExperts(rule, strategy, mesh, strategies);
   }
   return strategies;
 }

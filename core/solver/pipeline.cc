@@ -26,9 +26,14 @@ Problem WithInFlight(Problem problem, double in_flight) {
 // How runs of stages weigh on the meshes. A round is one run of each mesh.
 class Loads {
  public:
-  Loads(size_t meshes, size_t rounds) : runs_(meshes * rounds), meshes_(meshes), rounds_(rounds) {}
+  Loads(absl::Span<const double> capacities, size_t rounds)
+      : capacities_(capacities),
+        runs_(capacities.size() * rounds),
+        meshes_(capacities.size()),
+        rounds_(rounds) {}
 
   void Set(int run, double load) {
+    load /= capacities_[run % meshes_.size()];
     const double before = std::exchange(runs_[run], load);
     meshes_[run % meshes_.size()] += load - before;
     run_squares_ += load * load - before * before;
@@ -46,10 +51,17 @@ class Loads {
   }
 
  private:
+  absl::Span<const double> capacities_;
   std::vector<double> runs_, meshes_;
   std::vector<double> rounds_;  // The heaviest run of each.
   double run_squares_ = 0;
 };
+
+std::vector<double> Relative(std::vector<double> budgets) {
+  const double most = std::ranges::max(budgets);
+  for (double& each : budgets) each = each == most ? 1 : std::max(each / most, 1e-3);
+  return budgets;
+}
 
 Solution FastestOrSmallest(Search& search, double budget) {
   std::optional<Solution> solution = search.Fastest(budget).solution;
@@ -58,18 +70,24 @@ Solution FastestOrSmallest(Search& search, double budget) {
 
 }  // namespace
 
-std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int interleave) {
+std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const double> capacities,
+                              int interleave) {
+  const int meshes = static_cast<int>(capacities.size());
   const int runs = meshes * interleave, size = static_cast<int>(weights.size());
   std::vector<double> before(size + 1);
   std::partial_sum(weights.begin(), weights.end(), before.begin() + 1);
   std::vector<int> borders(runs + 1, size);
   borders[0] = 0;
+  const double all = interleave * std::accumulate(capacities.begin(), capacities.end(), 0.0);
+  double earlier = 0;
   for (int run = 1; run < runs; ++run) {
-    const auto even = std::ranges::lower_bound(before, before.back() * run / runs) - before.begin();
+    earlier += capacities[(run - 1) % meshes];
+    const auto even =
+        std::ranges::lower_bound(before, before.back() * earlier / all) - before.begin();
     borders[run] = std::clamp<int>(even, borders[run - 1] + 1, size - (runs - run));
   }
   const auto load = [&](int run) { return before[borders[run + 1]] - before[borders[run]]; };
-  Loads loads(meshes, interleave);
+  Loads loads(capacities, interleave);
   for (int run = 0; run < runs; ++run) loads.Set(run, load(run));
   double least = loads.Unevenness(before.back());
   // Moving some neighbouring borders together hands stages from a run to a distant one.
@@ -103,17 +121,18 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int 
 }
 
 PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
-                               std::vector<double> in_flight, int interleave, double budget,
+                               std::vector<double> in_flight, std::vector<double> speeds,
+                               int interleave, const std::vector<double>& budgets,
                                const std::vector<int>& cuts)
     : in_flight_(std::move(in_flight)),
+      speeds_(std::move(speeds)),
       interleave_(interleave),
       traffic_weight_(traffic_weight),
       problem_(WithInFlight(std::move(problem), in_flight_.front())),
       search_(problem_, traffic_weight),
-      seed_(FastestOrSmallest(search_, budget * in_flight_.size())) {
-  const std::vector<double> budgets(in_flight_.size(), budget);
+      seed_(FastestOrSmallest(search_, std::accumulate(budgets.begin(), budgets.end(), 0.0))) {
   const Cost time{.seconds = 1, .traffic_seconds = traffic_weight};
-  cuts_ = cuts.empty() ? CutsBy(seed_, time) : cuts;
+  cuts_ = cuts.empty() ? CutsBy(seed_, time, speeds_) : cuts;
   std::optional<Result> first = Fastest(budgets);
   if (!first) {
     search_.Smallest();  // For its choices.
@@ -121,8 +140,9 @@ PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
   }
   if (!cuts.empty()) return;
   // Meshes that recompute more should get less. If nothing fits, memory decides alone.
-  std::vector<int> other = first ? CutsBy(first->solution, time)
-                                 : CutsBy(seed_, {.resident = 1, .kept = 1, .gradient = 1});
+  std::vector<int> other =
+      first ? CutsBy(first->solution, time, speeds_)
+            : CutsBy(seed_, {.resident = 1, .kept = 1, .gradient = 1}, Relative(budgets));
   if (other == cuts_) return;
   std::swap(cuts_, other);
   if (!first) return;
@@ -130,11 +150,12 @@ PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
   if (!second || second->seconds >= first->seconds) cuts_ = std::move(other);
 }
 
-std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& weights) const {
+std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& weights,
+                                        absl::Span<const double> capacities) const {
   std::vector<double> loads;
   loads.reserve(solution.choices.size());
   for (const Choice& choice : solution.choices) loads.push_back(choice.cost.Dot(weights));
-  return BalancedCuts(loads, static_cast<int>(in_flight_.size()), interleave_);
+  return BalancedCuts(loads, capacities, interleave_);
 }
 
 std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
@@ -153,7 +174,7 @@ std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
     for (size_t i = 0; i < stages[mesh].size(); ++i)
       choices[stages[mesh][i]] = std::move(own->choices[i]);
     peaks.push_back(own->peak_bytes);
-    seconds = std::max(seconds, own->seconds);
+    seconds = std::max(seconds, own->seconds / speeds_[mesh]);
   }
   return Result{{std::move(choices), traffic_weight_}, std::move(peaks), seconds};
 }

@@ -13,10 +13,12 @@
 
 namespace meshplan {
 
-// Cuts a chain into `meshes * interleave` runs, of which run i goes to mesh i modulo `meshes`. It
-// makes the heaviest run of each round through the meshes light. Returns where the runs after the
+// Cuts a chain into `interleave` runs for each mesh, dealt out in turn. It makes the heaviest run
+// of each round through the meshes light, where a run weighs less on a mesh with more capacity.
+// Returns where the runs after the
 // first begin.
-std::vector<int> BalancedCuts(absl::Span<const double> weights, int meshes, int interleave);
+std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const double> capacities,
+                              int interleave);
 
 // Finds a fast solution of a problem whose stages are dealt out to meshes, each with its own
 // budget.
@@ -31,19 +33,22 @@ class PipelineSearch {
     double seconds = 0;              // Of the busiest mesh.
   };
 
-  // `in_flight` says for each mesh how many times it holds what its stages keep. The cuts are made
-  // for `budget` on every mesh, unless they are given.
+  // `in_flight` says for each mesh how many times it holds what its stages keep, and `speeds` how
+  // many times faster it is than the problem says. The cuts are made for `budgets`, unless they are
+  // given.
   PipelineSearch(Problem problem, double traffic_weight, std::vector<double> in_flight,
-                 int interleave, double budget, const std::vector<int>& cuts = {});
+                 std::vector<double> speeds, int interleave, const std::vector<double>& budgets,
+                 const std::vector<int>& cuts = {});
 
   const std::vector<int>& cuts() const { return cuts_; }
   std::optional<Result> Fastest(absl::Span<const double> budgets) const;
 
  private:
   std::optional<Solution> FastestOn(int mesh, absl::Span<const int> stages, double budget) const;
-  std::vector<int> CutsBy(const Solution& solution, const Cost& weights) const;
+  std::vector<int> CutsBy(const Solution& solution, const Cost& weights,
+                          absl::Span<const double> capacities) const;
 
-  const std::vector<double> in_flight_;
+  const std::vector<double> in_flight_, speeds_;
   const int interleave_;
   const double traffic_weight_;
   const Problem problem_;  // As if every mesh were the first.

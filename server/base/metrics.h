@@ -28,10 +28,10 @@ struct Metrics {
       Add(prometheus::BuildHistogram(), "meshplan_call_seconds", "Their times, by method.");
   Family<prometheus::Counter>& requests =
       Add(prometheus::BuildCounter(), "meshplan_requests_total",
-          "Requests to analyse or plan, by source: the store, a shared job or a new one.");
+          "Requests that need a job, by source: the store, a shared job or a new one.");
   Family<prometheus::Counter>& worker_runs =
       Add(prometheus::BuildCounter(), "meshplan_worker_runs_total",
-          "Jobs given to workers, by kind: analyze, plan or measure.");
+          "Jobs given to workers, by kind: capture, analyze, survey, plan or measure.");
   Family<prometheus::Counter>& worker_losses =
       Add(prometheus::BuildCounter(), "meshplan_worker_losses_total",
           "Workers lost during a job, by cause: crash, kill, memory or overrun.");

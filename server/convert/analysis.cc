@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <limits>
 #include <vector>
 
 #include "server/convert/convert.h"
@@ -62,10 +64,15 @@ void WriteTotals(const Totals& totals, v1::Totals& proto) {
   proto.set_buffer_bytes(totals.buffer_bytes);
   proto.set_saved_bytes(totals.saved_bytes);
   proto.set_peak_bytes(totals.peak_bytes);
-  proto.set_fwd_flop(totals.fwd_flop);
-  proto.set_bwd_flop(totals.bwd_flop);
-  proto.set_fwd_matmul_flop(totals.fwd_matmul_flop);
-  proto.set_bwd_matmul_flop(totals.bwd_matmul_flop);
+  int64_t unit = 1;
+  while (std::max(totals.fwd_flop, totals.bwd_flop) / unit > std::numeric_limits<int64_t>::max())
+    unit *= 1000;
+  if (unit > 1) proto.set_flop_unit(unit);
+  const auto in_units = [unit](absl::int128 flop) { return static_cast<int64_t>(flop / unit); };
+  proto.set_fwd_flop(in_units(totals.fwd_flop));
+  proto.set_bwd_flop(in_units(totals.bwd_flop));
+  proto.set_fwd_matmul_flop(in_units(totals.fwd_matmul_flop));
+  proto.set_bwd_matmul_flop(in_units(totals.bwd_matmul_flop));
 }
 
 }  // namespace

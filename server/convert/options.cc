@@ -9,6 +9,8 @@
 #include "core/base/status.h"
 #include "core/base/units.h"
 #include "core/cluster/parse.h"
+#include "core/cluster/parts.h"
+#include "core/cluster/validate.h"
 #include "core/lowering/schedules.h"
 #include "core/planner/planner.h"
 #include "server/convert/convert.h"
@@ -72,12 +74,7 @@ absl::Status ReadDevice(const v1::Device& proto, bool has_preset, Device& device
   return absl::OkStatus();
 }
 
-absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
-  if (!request.has_custom_cluster()) {
-    if (request.has_cluster()) return ParseCluster(request.cluster());
-    return Invalid("cluster is missing; give one such as h100-80gb:8x8");
-  }
-  const v1::Cluster& proto = request.custom_cluster();
+absl::StatusOr<Cluster> ReadNodes(const v1::Cluster& proto) {
   Cluster cluster;
   if (!proto.preset().empty()) {
     ASSIGN_OR_RETURN(cluster, PresetCluster("cluster", proto.preset()));
@@ -89,7 +86,26 @@ absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
   ReadLink(proto.inter_node(), cluster.inter_node);
   ReadLink(proto.host(), cluster.host);
   cluster.host_memory_bytes = proto.host_memory_bytes();
+  Override(proto.slowdown(), cluster.device.slowdown);
   return cluster;
+}
+
+absl::StatusOr<Cluster> ReadCluster(const v1::PlanRequest& request) {
+  if (!request.has_custom_cluster()) {
+    if (request.has_cluster()) return ParseCluster(request.cluster());
+    return Invalid("cluster is missing; give one such as h100-80gb:8x8");
+  }
+  const v1::Cluster& proto = request.custom_cluster();
+  if (proto.parts().empty()) return ReadNodes(proto);
+  RETURN_IF_ERROR(CheckLimit("the number of cluster.parts", proto.parts_size(), kMaxParts));
+  std::vector<Cluster> parts;
+  for (const v1::Cluster& part : proto.parts()) {
+    const std::string place = absl::StrCat("cluster.parts[", parts.size(), "]: ");
+    if (!part.parts().empty()) return Invalid(place, "a part cannot have parts");
+    ASSIGN_OR_RETURN(parts.emplace_back(), ReadNodes(part), place);
+    RETURN_IF_ERROR(ValidateCluster(parts.back()), place);
+  }
+  return Joined(std::move(parts));
 }
 
 // By PyTorch's name, or by the short one of training stacks.
@@ -135,6 +151,7 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
   Override(proto.tp(), layout.tp);
   Override(proto.cp(), layout.cp);
   Override(proto.pp(), layout.pp);
+  Override(proto.ep(), layout.ep);
   Override(proto.interleave(), layout.interleave);
   ASSIGN_OR_RETURN(layout.recompute,
                    ReadChoice("layout.recompute", proto.recompute(),
@@ -216,6 +233,7 @@ void WriteLink(const Link& link, v1::Link& proto) {
 }
 
 void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
+  for (const Cluster& part : cluster.parts) WriteCluster(part, *proto.add_parts());
   v1::Device& device = *proto.mutable_device();
   device.set_name(cluster.device.name);
   device.set_type(kDeviceTypes[static_cast<int>(cluster.device.type)]);
@@ -236,6 +254,7 @@ void WriteCluster(const Cluster& cluster, v1::Cluster& proto) {
   device.set_efficiency_table(cluster.device.efficiency_table);
   device.set_cudnn_attention(cluster.device.cudnn_attention);
   device.set_host_call_seconds(cluster.device.host_call_seconds);
+  if (cluster.device.slowdown != 1) proto.set_slowdown(cluster.device.slowdown);
   proto.set_nodes(cluster.nodes);
   proto.set_devices_per_node(cluster.devices_per_node);
   WriteLink(cluster.intra_node, *proto.mutable_intra_node());
@@ -350,6 +369,7 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
   proto.set_fused(layout.kernels.fused);
   proto.set_chunked_loss(layout.chunked_loss);
+  if (layout.ep > 1) proto.set_ep(layout.ep);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;
 }

@@ -171,7 +171,8 @@ absl::StatusOr<Node> ReadNode(const v1::Node& proto, const GraphLimits& limits,
   if (proto.has_collective() || proto.op() == kCollectiveOp) {
     return Invalid("a collective belongs in a plan's program, not in a request's graph");
   }
-  if (proto.has_body() || proto.op() == kForChunksOp || proto.op() == kCompiledOp) {
+  if (proto.has_body() || proto.op() == kForChunksOp || proto.op() == kCompiledOp ||
+      proto.op() == kLaterRoundsOp || proto.op() == kRoutedExpertsOp) {
     return Invalid("a node with a body belongs in a plan's program, not in a request's graph");
   }
   if (proto.has_seeding()) {

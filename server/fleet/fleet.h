@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -41,12 +42,16 @@ class Fleet {
   // The least busy pool that has this device, or a FAILED_PRECONDITION that says what there is.
   absl::StatusOr<WorkerPool*> PoolWithDevice(std::string_view device);
 
+  // Runs a job of that kind in a process of its own. The errors are those of `WorkerPool::Run`.
+  absl::StatusOr<worker::Result> Capture(const Dispatch& dispatch);
+
  private:
-  explicit Fleet(Metrics& metrics) : metrics_(metrics) {}
+  Fleet(FleetOptions options, Metrics& metrics) : options_(std::move(options)), metrics_(metrics) {}
 
-  absl::Status StartLocal(const FleetOptions& options);
-  absl::Status StartRemote(const std::string& address, const FleetOptions& options);
+  absl::Status StartLocal();
+  absl::Status StartRemote(const std::string& address);
 
+  const FleetOptions options_;
   Metrics& metrics_;
   int size_ = 0;
   worker::Build build_;

@@ -5,13 +5,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/base/status.h"
-#include "server/base/log.h"
+#include "server/fleet/losses.h"
 
 namespace meshplan {
 namespace {
-
-constexpr int kMaxCrashes = 2;
-constexpr int kMaxKills = 8;  // The kernel's out-of-memory killer may pick the same job each time.
 
 absl::StatusOr<worker::Description> DescriptionOf(
     const absl::StatusOr<std::unique_ptr<Worker>>& worker) {
@@ -20,13 +17,8 @@ absl::StatusOr<worker::Description> DescriptionOf(
 }
 
 const char* KindOf(const worker::Job& job) {
+  if (job.surveys()) return "survey";
   return job.has_plan() ? "plan" : job.has_analyze() ? "analyze" : "measure";
-}
-
-const char* CauseOfLoss(const absl::Status& status) {
-  if (absl::IsAborted(status)) return "crash";
-  if (absl::IsResourceExhausted(status)) return "memory";
-  return absl::IsDeadlineExceeded(status) ? "overrun" : "kill";
 }
 
 }  // namespace
@@ -79,28 +71,15 @@ WorkerPool::Slot* WorkerPool::Take(const Dispatch& dispatch) {
 }
 
 absl::StatusOr<worker::Result> WorkerPool::RunIn(Slot& slot, const Dispatch& dispatch) {
-  for (int crashes = 0, kills = 0;;) {
+  for (Losses losses(dispatch, metrics_);;) {
     RETURN_IF_ERROR(EnsureAlive(slot));
     if (dispatch.is_cancelled) return absl::CancelledError("the call was cancelled");
     metrics_.worker_runs.Add({{"kind", KindOf(dispatch.job)}}).Increment();
     absl::StatusOr<worker::Result> result = slot.worker->Run(dispatch, overrun_);
     const absl::Status& status = result.status();
-    const bool is_lost = absl::IsAborted(status) || absl::IsUnavailable(status);
-    if (status.ok() || (!is_lost && slot.worker->IsAlive())) return result;
-
+    if (status.ok() || (!Losses::IsLoss(status) && slot.worker->IsAlive())) return result;
     slot.worker.reset();
-    if (absl::IsCancelled(status)) return status;
-    metrics_.worker_losses.Add({{"cause", CauseOfLoss(status)}}).Increment();
-    Log(absl::LogSeverity::kWarning, "lost a worker",
-        {{"cause", CauseOfLoss(status)}, {"error", status.message()}});
-    if (!is_lost) return status;
-    if (absl::IsAborted(status) && ++crashes == kMaxCrashes) {
-      return Prefixed(status, "the graph crashed two workers; of the second, ");
-    }
-    if (absl::IsUnavailable(status) && ++kills == kMaxKills) {
-      return absl::InternalError(absl::StrCat(kills, " workers were killed during this job; of ",
-                                              "the last, ", status.message()));
-    }
+    RETURN_IF_ERROR(losses.Note(status));
   }
 }
 

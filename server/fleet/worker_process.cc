@@ -1,7 +1,5 @@
 #include "server/fleet/worker_process.h"
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,12 +11,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
 #include "core/base/status.h"
 #include "core/runner/last_node.h"
 #include "grpcpp/create_channel.h"
-#include "server/rpc/exit_status.h"
+#include "server/fleet/child_process.h"
 
 namespace meshplan {
 namespace {
@@ -35,12 +32,6 @@ absl::StatusOr<std::string> MakeSocketFolder() {
     if (mkdtemp(folder.data()) != nullptr) return folder;
   }
   return absl::ErrnoToStatus(errno, "cannot make a folder for its socket");
-}
-
-std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1);
-  for (int i = 0; i < strings.size(); ++i) pointers[i] = strings[i].data();
-  return pointers;
 }
 
 class WorkerProcess final : public Worker {
@@ -77,30 +68,8 @@ absl::Status WorkerProcess::Spawn() {
                                         absl::StrCat("--memory_bytes=", options_.memory_bytes),
                                         absl::StrCat("--device=", options_.device),
                                         absl::StrCat("--last_node=", folder_.native(), "/node")};
-  // Fake tensors need no threads, whose stacks would count against the memory limit.
-  std::vector<std::string> environment = {"OMP_NUM_THREADS=1", "OPENBLAS_NUM_THREADS=1"};
   // A scheduler's share of the machine's GPUs holds for the workers too.
-  if (const char* gpus = std::getenv("CUDA_VISIBLE_DEVICES")) {
-    environment.push_back(absl::StrCat("CUDA_VISIBLE_DEVICES=", gpus));
-  }
-
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  // In a session of its own, Ctrl-C reaches only the front end, which lets jobs finish.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-  pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, options_.program.c_str(), &files, &attributes,
-                  NullTerminated(arguments).data(), NullTerminated(environment).data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) return absl::ErrnoToStatus(error, "exec");
-  pid_ = pid;
+  ASSIGN_OR_RETURN(pid_, SpawnChild(std::move(arguments), {"CUDA_VISIBLE_DEVICES"}));
   return absl::OkStatus();
 }
 
@@ -139,22 +108,7 @@ absl::Status WorkerProcess::ExplainLoss() {
     Abandon();
     return absl::UnavailableError("it stopped answering");
   }
-  if (WIFSIGNALED(wait_status_)) {
-    const int signal = WTERMSIG(wait_status_);
-    const std::string how = absl::StrCat("it died of signal ", signal, " (SIG",
-                                         absl::NullSafeStringView(sigabbrev_np(signal)), ")");
-    if (!absl::c_linear_search(kCrashSignals, signal)) return absl::UnavailableError(how);
-    return absl::AbortedError(how + WhereItWas());
-  }
-  if (WEXITSTATUS(wait_status_) == EXIT_SUCCESS || WEXITSTATUS(wait_status_) == kKilledExitStatus) {
-    return absl::UnavailableError("another process ended it");
-  }
-  if (WEXITSTATUS(wait_status_) == kOutOfMemoryExitStatus) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the worker reached its memory limit of ", options_.memory_bytes, " bytes"));
-  }
-  return absl::AbortedError(
-      absl::StrCat("it exited with status ", WEXITSTATUS(wait_status_), WhereItWas()));
+  return ExplainEnd(wait_status_, options_.memory_bytes, WhereItWas());
 }
 
 std::string WorkerProcess::WhereItWas() const {

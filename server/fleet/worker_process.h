@@ -17,6 +17,7 @@ struct ProcessOptions {
   std::filesystem::path program;
   int64_t memory_bytes = int64_t{8} << 30;
   std::string device = "auto";
+  std::string python = "python3";  // For capture workers.
 };
 
 // Starts a worker on this machine, and returns when it is ready. The process is killed when its job

@@ -2,8 +2,10 @@
 #include <utility>
 
 #include "google/protobuf/util/time_util.h"
+#include "server/front/answers.h"
 #include "server/front/paging.h"
 #include "server/front/routes.h"
+#include "server/requests/refinements.h"
 #include "server/requests/wire.h"
 #include "server/rpc/status.h"
 
@@ -100,6 +102,7 @@ absl::StatusOr<std::string> ReportRun(const Backend& backend, const RpcPtr& call
         absl::StrCat("the run ", Quoted(run.run_id()), " was reported before, with other results"));
   }
   RETURN_IF_ERROR(added);
+  RETURN_IF_ERROR(LearnFromRun(backend.records, address, run));
   return "";
 }
 
@@ -164,7 +167,7 @@ std::vector<Route> CatalogRoutes(const Backend& backend) {
           MakeRoute(kPlanner, "ListPlans", backend, ListPlans),
           MakeRoute(kPlanner, "DeletePlan", backend, DeletePlan),
           MakeRoute(kPlanner, "ReportRun", backend, ReportRun),
-          MakeRoute(kPlanner, "PutGraph", backend, PutGraph),
+          MakeModelRoute("PutGraph", backend, PutGraph),
           MakeRoute(kPlanner, "GetGraph", backend, GetGraph),
           MakeRoute(kPlanner, "ListGraphs", backend, ListGraphs)};
 }

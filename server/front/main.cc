@@ -79,6 +79,8 @@ ABSL_FLAG(absl::Duration, worker_overrun, kDefaults.fleet.overrun,
           "How long a job may run past its time limit before its worker is killed.");
 ABSL_FLAG(std::string, device, kDefaults.fleet.process.device,
           "Where the worker processes measure: cpu, cuda:N, or auto for a GPU if any.");
+ABSL_FLAG(std::string, python, kDefaults.fleet.process.python,
+          "For requests with an hf_config: a Python that has meshplan, PyTorch and transformers.");
 ABSL_FLAG(std::vector<std::string>, remote_workers, {},
           "More workers to measure on, as HOST:PORT,...");
 ABSL_FLAG(std::string, worker_tls_cert, "",
@@ -104,6 +106,10 @@ ABSL_FLAG(double, max_job_rate, kDefaults.queue.jobs_per_second,
           "New jobs a second, for each token.");
 ABSL_FLAG(int, max_job_burst, kDefaults.queue.burst, "How many a token may start at once.");
 ABSL_FLAG(int, max_labels, kDefaults.requests.labels, "The most labels in a request.");
+ABSL_FLAG(ByteSize, max_config_size, {kDefaults.requests.config_bytes},
+          "The largest config.json in a request.");
+ABSL_FLAG(int, max_offers, kDefaults.requests.offers, "The most offers in a request.");
+ABSL_FLAG(int, max_offer_nodes, kDefaults.requests.offer_nodes, "The most nodes in an offer.");
 ABSL_FLAG(int64_t, max_fields, kDefaults.requests.fields,
           "The most fields in a request, at any depth.");
 ABSL_FLAG(int64_t, max_devices, kDefaults.requests.devices, "The most devices in a cluster.");
@@ -143,7 +149,8 @@ ServerOptions OptionsFromFlags() {
       .fleet = {.process = {.program = std::filesystem::read_symlink("/proc/self/exe")
                                            .replace_filename("meshplan-worker"),
                             .memory_bytes = GetFlag(FLAGS_worker_memory).bytes,
-                            .device = GetFlag(FLAGS_device)},
+                            .device = GetFlag(FLAGS_device),
+                            .python = GetFlag(FLAGS_python)},
                 .processes = GetFlag(FLAGS_workers),
                 .remote_addresses = GetFlag(FLAGS_remote_workers),
                 .remote_security = {GetFlag(FLAGS_worker_tls_cert), GetFlag(FLAGS_worker_tls_key),
@@ -159,7 +166,10 @@ ServerOptions OptionsFromFlags() {
                    .devices = GetFlag(FLAGS_max_devices),
                    .labels = GetFlag(FLAGS_max_labels),
                    .default_time_limit = GetFlag(FLAGS_time_limit),
-                   .max_time_limit = GetFlag(FLAGS_max_time_limit)},
+                   .max_time_limit = GetFlag(FLAGS_max_time_limit),
+                   .config_bytes = GetFlag(FLAGS_max_config_size).bytes,
+                   .offers = GetFlag(FLAGS_max_offers),
+                   .offer_nodes = GetFlag(FLAGS_max_offer_nodes)},
       .queue = {.jobs = GetFlag(FLAGS_max_queue_jobs),
                 .bytes = GetFlag(FLAGS_max_queue_size).bytes,
                 .jobs_per_tenant = GetFlag(FLAGS_max_tenant_jobs),

@@ -75,14 +75,19 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
   }
 
   void Finish(const absl::StatusOr<std::string>& response) override {
-    const std::scoped_lock lock(mutex_);
-    End(response);
-  }
-
-  void OnCancel(std::function<void()> callback) override {
+    std::vector<std::function<void()>> callbacks;
     {
       const std::scoped_lock lock(mutex_);
-      if (!status_) return on_cancel_.swap(callback);
+      End(response);
+      callbacks.swap(on_end_);
+    }
+    for (const auto& callback : callbacks) callback();
+  }
+
+  void OnEnd(std::function<void()> callback) override {
+    {
+      const std::scoped_lock lock(mutex_);
+      if (!status_) return on_end_.push_back(std::move(callback));
     }
     callback();
   }
@@ -96,16 +101,10 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
 
  private:
   void OnCancel() override {
-    std::function<void()> callback;
-    {
-      using enum absl::StatusCode;
-      const std::scoped_lock lock(mutex_);
-      // The caller's clock may run out a moment before this one.
-      const bool is_late = absl::Now() + absl::Milliseconds(20) >= deadline_;
-      End(absl::Status(is_late ? kDeadlineExceeded : kCancelled, ""));
-      callback.swap(on_cancel_);
-    }
-    if (callback) callback();
+    using enum absl::StatusCode;
+    // The caller's clock may run out a moment before this one.
+    const bool is_late = absl::Now() + absl::Milliseconds(20) >= deadline_;
+    Finish(absl::Status(is_late ? kDeadlineExceeded : kCancelled, ""));
   }
 
   void OnWriteDone(bool) override {
@@ -164,7 +163,7 @@ class Router::Reactor final : public grpc::ServerWriteReactor<grpc::ByteBuffer>,
   std::mutex mutex_;  // Guards all below.
   std::shared_ptr<Reactor> self_;
   std::string job_;
-  std::function<void()> on_cancel_;
+  std::vector<std::function<void()>> on_end_;
   std::optional<absl::Status> status_;
   std::optional<grpc::Slice> unsent_;
   grpc::ByteBuffer written_;

@@ -39,26 +39,33 @@ struct Backend {
 
 // Each refers to `backend`.
 std::vector<Route> PlanningRoutes(const Backend& backend);   // Those that start jobs.
-std::vector<Route> OperationRoutes(const Backend& backend);  // What follows StartPlan.
+std::vector<Route> OperationRoutes(const Backend& backend);  // What follows an operation's start.
 std::vector<Route> CatalogRoutes(const Backend& backend);    // Stored plans and graphs.
 
 inline constexpr std::string_view kPlanner = "/meshplan.v1.Planner/";
 
 using RpcPtr = std::shared_ptr<Rpc>;
 
-// A route whose handler gets a parsed request. One that returns a value has the response, as bytes.
+// A handler that returns a value has the response, as bytes.
+template <typename Message, typename Result>
+absl::Status Handle(Result (*handler)(const Backend&, const RpcPtr&, const Message&),
+                    const Backend& backend, const RpcPtr& call, const Message& request) {
+  if constexpr (std::is_same_v<Result, absl::Status>) {
+    return handler(backend, call, request);
+  } else {
+    call->Finish(handler(backend, call, request));
+    return absl::OkStatus();
+  }
+}
+
+// A route whose handler gets a parsed request.
 template <typename Message, typename Result>
 Route MakeRoute(std::string_view service, std::string_view method, const Backend& backend,
                 Result (*handler)(const Backend&, const RpcPtr&, const Message&)) {
   return {absl::StrCat(service, method), [&backend, handler](const RpcPtr& call) -> absl::Status {
             Message request;
             RETURN_IF_ERROR(Parse(call->TakeRequest(), backend.limits, request));
-            if constexpr (std::is_same_v<Result, absl::Status>) {
-              return handler(backend, call, request);
-            } else {
-              call->Finish(handler(backend, call, request));
-              return absl::OkStatus();
-            }
+            return Handle(handler, backend, call, request);
           }};
 }
 

@@ -28,8 +28,9 @@ class Rpc {
   // With the last message, or an error. Only the first counts.
   virtual void Finish(const absl::StatusOr<std::string>& response) = 0;
 
-  // The call ends by itself when its caller cancels or its deadline passes. Then this is called.
-  virtual void OnCancel(std::function<void()> callback) = 0;
+  // The call ends by itself when its caller cancels or its deadline passes. However it
+  // ends, each of these callbacks is called after that.
+  virtual void OnEnd(std::function<void()> callback) = 0;
   // Runs `task` on a thread that may block.
   virtual void Resume(std::function<void()> task) = 0;
   // Adds what it worked on to the call's line in the log.

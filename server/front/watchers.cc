@@ -64,7 +64,7 @@ void Watchers::Add(std::shared_ptr<Rpc> call, Ledger::Operation operation,
                    std::optional<absl::Time> deadline) {
   Watcher watcher{std::move(call), std::move(operation), deadline};
   if (Serve(watcher)) return;
-  watcher.call->OnCancel([is_gone = watcher.is_gone] { *is_gone = true; });
+  watcher.call->OnEnd([is_gone = watcher.is_gone] { *is_gone = true; });
   const std::scoped_lock lock(mutex_);
   added_.push_back(std::move(watcher));
 }

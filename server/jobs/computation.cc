@@ -19,6 +19,7 @@ constexpr int kMaxSimulations = 5;
 
 struct Computation {
   absl::StatusOr<Computed> Run() {
+    if (request.kind() == kCapture) return Capture();
     for (int simulations = 1;; ++simulations) {
       ASSIGN_OR_RETURN(Computed computed, Simulate());
       worker::Job wanted;
@@ -38,15 +39,25 @@ struct Computation {
     }
   }
 
+  absl::StatusOr<Computed> Capture() {
+    absl::StatusOr<worker::Result> result =
+        fleet.Capture({request.options, request.time_limit, is_cancelled, report});
+    if (absl::IsAborted(result.status())) return results.Quarantine(request, result.status());
+    RETURN_IF_ERROR(result.status(), "hf_config: ");
+    return Computed{*std::move(result)};
+  }
+
   absl::StatusOr<Computed> Simulate() {
     report(InPhase(v1::PHASE_TRACING));
-    ASSIGN_OR_RETURN(const auto known, results.CalibrationFor(request));
-    Computed computed{.calibration = known->digest};
+    ASSIGN_OR_RETURN(const Evidence evidence, results.EvidenceFor(request));
+    Computed computed{.calibration = evidence.Digest()};
     worker::Job job = request.options;
+    if (evidence.refinement) *job.mutable_refinement() = *evidence.refinement;
     v1::Graph& graph = job.has_plan() ? *job.mutable_plan()->mutable_graph()
                                       : *job.mutable_analyze()->mutable_graph();
     if (!graph.ParseFromString(request.graph.bytes)) return absl::DataLossError("a damaged graph");
-    job.mutable_measurements()->Assign(known->all.begin(), known->all.end());
+    job.mutable_measurements()->Assign(evidence.measured->all.begin(),
+                                       evidence.measured->all.end());
     for (const worker::Measurement& each : unstored) {
       *job.add_measurements() = each;
       computed.calibration += each.SerializeAsString();

@@ -8,6 +8,7 @@
 #include "core/base/status.h"
 #include "server/base/log.h"
 #include "server/base/random_name.h"
+#include "server/jobs/choice.h"
 #include "server/jobs/computation.h"
 
 namespace meshplan {
@@ -16,9 +17,7 @@ namespace {
 absl::StatusOr<std::shared_ptr<const Request>> StoredRequest(Ledger& ledger,
                                                              const JobBoard::Job& job) {
   ASSIGN_OR_RETURN(const std::string bytes, ledger.RequestOf(job.key));
-  v1::PlanRequest proto;
-  if (!proto.ParseFromString(bytes)) return absl::DataLossError("the stored request is corrupt");
-  ASSIGN_OR_RETURN(Request request, ReadRequest(proto, job.tenant, RequestLimits::None()));
+  ASSIGN_OR_RETURN(Request request, Deserialized(bytes, job.tenant));
   return std::make_shared<const Request>(std::move(request));
 }
 
@@ -112,6 +111,9 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
 }
 
 absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
+  if (request.choice) {
+    return Choose(request, results_, [&](const Request& part) { return Solve(job, part); });
+  }
   ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(request, /*with_detail=*/true));
   if (stored) return *std::move(stored);
   const auto report = [&](const v1::Progress& progress) { board_.Report(job, progress); };

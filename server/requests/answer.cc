@@ -12,6 +12,7 @@ void Answer::Warn(std::string_view warning) {
 }
 
 std::string Answer::Response(bool with_detail) const {
+  if (is_choice) return content.summary;
   v1::PlanResponse rest;
   rest.set_from_store(from_store);
   return AsField(v1::PlanResponse::kPlanFieldNumber,
@@ -23,8 +24,10 @@ std::string OutcomeOf(const absl::StatusOr<Answer>& answer) {
   google::longrunning::Operation operation;
   operation.set_done(true);
   if (answer.ok()) {
-    CHECK(operation.mutable_response()->PackFrom(v1::PlanResponse()));
-    operation.mutable_response()->set_value(answer->Response(/*with_detail=*/false));
+    google::protobuf::Any& response = *operation.mutable_response();
+    CHECK(answer->is_choice ? response.PackFrom(v1::ChooseResponse())
+                            : response.PackFrom(v1::PlanResponse()));
+    response.set_value(answer->Response(/*with_detail=*/false));
   } else {
     *operation.mutable_error() = ToProto(answer.status());
   }

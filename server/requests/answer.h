@@ -11,16 +11,17 @@
 
 namespace meshplan {
 
-// An analysis or a plan, serialized. Its summary and its detail together are the whole message.
+// A result, serialized. Its summary and its detail together are the whole message.
 struct Answer {
   std::string key;  // In the store, unless it could not be stored.
   Content content;
   bool from_store = false;
+  bool is_choice = false;  // Its summary is a `ChooseResponse`.
 
   // Only for a plan.
   void Warn(std::string_view warning);
 
-  // An `AnalyzeResponse` or a `PlanResponse`, which have the same fields.
+  // An `AnalyzeResponse` or a `PlanResponse`, which have the same fields, or that of a choice.
   std::string Response(bool with_detail) const;
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/base/status.h"
 #include "core/cluster/parse.h"
+#include "server/requests/misses.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {
@@ -17,11 +18,6 @@ std::vector<int> Doublings(int last) {
   for (int64_t count = 1; count < last; count *= 2) counts.push_back(static_cast<int>(count));
   counts.push_back(last);
   return counts;
-}
-
-absl::Status CheckPositive(std::string_view field, int count) {
-  if (count > 0) return absl::OkStatus();
-  return InField(field, Invalid(field, " is ", count, ", but must be positive"));
 }
 
 // Without the graph and the counts of its cluster.
@@ -48,12 +44,6 @@ absl::StatusOr<v1::PlanRequest> SharedOptions(const v1::FitRequest& given) {
   request.set_time_limit(given.time_limit());
   *request.mutable_labels() = given.labels();
   return request;
-}
-
-// Whether the error may be that size's alone, and not the service's.
-bool ConcernsOneSize(const absl::Status& status) {
-  return absl::IsFailedPrecondition(status) || absl::IsInvalidArgument(status) ||
-         absl::IsDeadlineExceeded(status) || absl::IsResourceExhausted(status);
 }
 
 }  // namespace
@@ -87,17 +77,11 @@ absl::StatusOr<std::vector<Request>> ReadRequests(const v1::FitRequest& given,
 
 absl::StatusOr<v1::FitResponse> Tabulate(absl::Span<const SizeOutcome> outcomes) {
   v1::FitResponse response;
-  absl::Status refusal;
+  Misses misses;
   for (const auto& [devices, nodes, answer] : outcomes) {
-    const std::string size =
-        absl::StrCat("on ", devices, devices == 1 ? " device: " : " devices: ");
     if (!answer.ok()) {
-      const absl::Status& status = answer.status();
-      if (!ConcernsOneSize(status)) return status;
-      const bool is_too_small = absl::IsFailedPrecondition(status);
-      if (!is_too_small) response.add_warnings(absl::StrCat("no plan ", size, status.message()));
-      // One that names a budget which would do is the most useful.
-      if (is_too_small || !absl::IsFailedPrecondition(refusal)) refusal = Prefixed(status, size);
+      RETURN_IF_ERROR(misses.Note(absl::StrCat(devices, devices == 1 ? " device" : " devices"),
+                                  answer.status(), *response.mutable_warnings()));
       continue;
     }
     v1::Plan plan;
@@ -116,7 +100,7 @@ absl::StatusOr<v1::FitResponse> Tabulate(absl::Span<const SizeOutcome> outcomes)
     if (plan.has_tokens_per_second()) row.set_tokens_per_second(plan.tokens_per_second());
     row.set_mfu(plan.mfu());
   }
-  if (response.rows().empty()) return refusal;
+  if (response.rows().empty()) return misses.refusal();
   return response;
 }
 

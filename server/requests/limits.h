@@ -18,10 +18,14 @@ struct RequestLimits {
   int labels = 64;
   absl::Duration default_time_limit = absl::Seconds(60);
   absl::Duration max_time_limit = absl::Hours(1);
+  int64_t config_bytes = 1 << 20;
+  int offers = 16;
+  int offer_nodes = 1024;
 
   static constexpr RequestLimits None() {
     constexpr int kMax = std::numeric_limits<int>::max();
-    return {GraphLimits::None(), kMax, kMax, kMax, absl::Seconds(60), absl::InfiniteDuration()};
+    return {GraphLimits::None(),      kMax, kMax, kMax, absl::Seconds(60),
+            absl::InfiniteDuration(), kMax, kMax, kMax};
   }
 };
 

@@ -7,12 +7,11 @@
 #include "core/base/status.h"
 #include "google/rpc/error_details.pb.h"
 #include "server/base/sha256.h"
+#include "server/requests/refinements.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {
 namespace {
-
-std::string_view KindOf(const Request& request) { return request.is_plan() ? kPlan : kAnalysis; }
 
 Content ContentOf(v1::Plan plan) {
   v1::Plan detail;
@@ -25,28 +24,40 @@ Content ContentOf(v1::Plan plan) {
 
 }  // namespace
 
+std::string Evidence::Digest() const {
+  if (!refinement) return measured->digest;
+  return absl::StrCat(measured->digest, " ", refinement->device_scale(), " ",
+                      refinement->link_scale());
+}
+
 Results::Results(Records& records, const worker::Build& build, absl::Duration quarantine)
     : records_(records),
       build_(absl::StrCat(build.planner(), " ", build.libtorch())),
       quarantine_(quarantine) {}
 
-absl::StatusOr<std::shared_ptr<const Measurements::Snapshot>> Results::CalibrationFor(
-    const Request& request) {
-  // An analysis that is not asked to measure is the same on every server.
-  if (request.measure || request.is_plan()) {
-    auto known = measurements_.Of(request.tenant, request.device);
-    if (known.ok() || absl::IsUnavailable(known.status())) return known;
-    LOG_EVERY_N_SEC(WARNING, 60) << "cannot read measurements: " << known.status().message();
-  }
-  return std::make_shared<const Measurements::Snapshot>();
+absl::StatusOr<Evidence> Results::EvidenceFor(const Request& request) {
+  Evidence evidence;
+  const absl::Status status = [&]() -> absl::Status {
+    // An analysis that is not asked to measure is the same on every server.
+    if (!request.measure && !request.options.has_plan()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(evidence.measured, measurements_.Of(request.tenant, request.device));
+    if (!request.options.has_plan()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(evidence.refinement, RefinementOf(records_, request.tenant,
+                                                       request.options.plan().custom_cluster()));
+    return absl::OkStatus();
+  }();
+  if (absl::IsUnavailable(status)) return status;
+  if (!status.ok())
+    LOG_EVERY_N_SEC(WARNING, 60) << "cannot read measurements: " << status.message();
+  return evidence;
 }
 
 absl::StatusOr<std::optional<Answer>> Results::Find(const Request& request, bool with_detail) {
-  ASSIGN_OR_RETURN(const auto calibration, CalibrationFor(request));
+  ASSIGN_OR_RETURN(const Evidence evidence, EvidenceFor(request));
   for (const bool cut_short : {false, true}) {
     if (cut_short && !request.is_plan()) break;
-    const std::string key = Key(request, calibration->digest, cut_short);
-    ASSIGN_OR_RETURN(auto record, Read({request.tenant, KindOf(request), key}, with_detail));
+    const std::string key = Key(request, evidence.Digest(), cut_short);
+    ASSIGN_OR_RETURN(auto record, Read({request.tenant, request.kind(), key}, with_detail));
     if (record) return Answer{key, std::move(record->content), /*from_store=*/true};
   }
   const Address crash{request.tenant, kCrash, request.graph.fingerprint};
@@ -66,6 +77,10 @@ Answer Results::AnswerOf(const Request& request, Computed computed) const {
     result.mutable_plan()->set_id(answer.key);
     result.mutable_plan()->set_graph_fingerprint(request.graph.fingerprint);
     answer.content = ContentOf(std::move(*result.mutable_plan()));
+  } else if (request.kind() == kSurvey) {
+    answer.content.summary = result.survey().SerializeAsString();
+  } else if (request.kind() == kCapture) {
+    answer.content.detail = result.graph().SerializeAsString();
   } else {
     result.mutable_analysis()->set_graph_fingerprint(request.graph.fingerprint);
     answer.content.detail = result.analysis().SerializeAsString();
@@ -74,7 +89,7 @@ Answer Results::AnswerOf(const Request& request, Computed computed) const {
 }
 
 absl::Status Results::Keep(const Request& request, Answer& answer) {
-  const Address address{request.tenant, KindOf(request), answer.key};
+  const Address address{request.tenant, request.kind(), answer.key};
   absl::Status stored = records_.Put(address, request.graph.fingerprint, answer.content);
   if (stored.ok() || absl::IsUnavailable(stored)) return stored;
   if (absl::IsAlreadyExists(stored)) {
@@ -91,6 +106,15 @@ absl::Status Results::Keep(const Request& request, Answer& answer) {
     answer.Warn(absl::StrCat("The server could not store this plan, so its id will not open it: ",
                              stored.message()));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Results::AddLabels(std::string_view tenant, const LabelMap& labels, Answer& answer) {
+  if (labels.empty() || answer.key.empty()) return absl::OkStatus();
+  absl::Status status = records_.AddLabels({tenant, kPlan, answer.key}, labels);
+  if (absl::IsNotFound(status)) return absl::UnavailableError("the plan has just been deleted");
+  if (status.ok() || absl::IsUnavailable(status)) return status;
+  answer.Warn(absl::StrCat("The server could not store the labels: ", status.message()));
   return absl::OkStatus();
 }
 

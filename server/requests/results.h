@@ -20,8 +20,17 @@ namespace meshplan {
 // What a worker has made of a request.
 struct Computed {
   worker::Result result;
-  // Stands for the measurements that it had, and for whatever kept others from it.
+  // Stands for the evidence that it had, and for whatever kept more from it.
   std::string calibration;
+};
+
+// What a tenant's measurements and reported runs say about the hardware of a request.
+struct Evidence {
+  std::shared_ptr<const Measurements::Snapshot> measured =
+      std::make_shared<const Measurements::Snapshot>();
+  std::optional<v1::Refinement> refinement;
+
+  std::string Digest() const;  // Empty if there is none.
 };
 
 // Which stored result answers which request. A database that is UNAVAILABLE fails each call. Any
@@ -32,8 +41,7 @@ class Results {
   Results(Records& records, const worker::Build& build, absl::Duration quarantine);
 
   Measurements& measurements() { return measurements_; }
-  absl::StatusOr<std::shared_ptr<const Measurements::Snapshot>> CalibrationFor(
-      const Request& request);
+  absl::StatusOr<Evidence> EvidenceFor(const Request& request);
 
   // Nothing if it must be computed, and INTERNAL if its graph is in quarantine.
   absl::StatusOr<std::optional<Answer>> Find(const Request& request, bool with_detail);
@@ -42,6 +50,9 @@ class Results {
   Answer AnswerOf(const Request& request, Computed computed) const;
   // Stores it, or replaces it with the one that was stored first. After a failure it is unchanged.
   absl::Status Keep(const Request& request, Answer& answer);
+
+  // Where the store fails, it warns in the answer.
+  absl::Status AddLabels(std::string_view tenant, const LabelMap& labels, Answer& answer);
 
   // Refuses the request's graph for a while, with `crash` as the reason. Returns the refusal.
   absl::Status Quarantine(const Request& request, const absl::Status& crash);

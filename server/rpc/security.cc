@@ -50,6 +50,25 @@ absl::StatusOr<std::optional<grpc::SslCredentialsOptions>> ReadTls(const std::st
   return tls;
 }
 
+// gRPC reads the files again each second, and keeps what it has while they do not go together.
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> RenewingCredentials(
+    const Security& security) {
+  namespace tls = grpc::experimental;
+  const auto files = std::make_shared<tls::FileWatcherCertificateProvider>(
+      security.key, security.certificate, security.authority, /*refresh_interval_sec=*/1);
+  if (const absl::Status valid = files->ValidateCredentials(); !valid.ok()) {
+    return Invalid("cannot use the TLS files: ", valid.message());
+  }
+  ASSIGN_OR_RETURN(auto options, tls::TlsServerCredentialsOptions::Create(files));
+  if (!security.authority.empty()) {
+    options.set_root_certificate_provider(files);
+    options.set_cert_request_type(security.gate
+                                      ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                                      : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return tls::TlsServerCredentials(options);
+}
+
 class Gate final : public grpc::AuthMetadataProcessor {
  public:
   explicit Gate(const Security& security) : check_(security.gate) {}
@@ -130,13 +149,7 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsToListen(
   ASSIGN_OR_RETURN(const auto tls, ReadTls(address, security));
   std::shared_ptr<grpc::ServerCredentials> credentials = std::make_shared<Plaintext>();
   if (tls) {
-    grpc::SslServerCredentialsOptions options(
-        !security.gate               ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
-        : security.authority.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                                     : GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
-    options.pem_root_certs = tls->pem_root_certs;
-    options.pem_key_cert_pairs = {{tls->pem_private_key, tls->pem_cert_chain}};
-    credentials = grpc::SslServerCredentials(options);
+    ASSIGN_OR_RETURN(credentials, RenewingCredentials(security));
   }
   if (security.gate) credentials->SetAuthMetadataProcessor(std::make_shared<Gate>(security));
   return credentials;

@@ -23,7 +23,9 @@
 namespace meshplan {
 
 inline constexpr std::string_view kAnalysis = "analysis", kPlan = "plan", kGraph = "graph",
-                                  kMeasurement = "measurement", kCrash = "crash";
+                                  kMeasurement = "measurement", kCrash = "crash",
+                                  kCapture = "capture", kSurvey = "survey", kChoice = "choice",
+                                  kRunSample = "run";
 
 // Where a record is. Every access names a tenant, and sees no other's.
 struct Address {

@@ -12,11 +12,13 @@
 
 #include "core/base/status.h"
 #include "core/cluster/parse.h"
+#include "core/cluster/parts.h"
 #include "core/graph/resize.h"
 #include "core/meta_info/analyze.h"
 #include "core/plan/infeasible.h"
 #include "core/planner/cost/calibrate.h"
 #include "core/planner/planner.h"
+#include "core/planner/survey.h"
 #include "core/torch/fake_runner.h"
 #include "server/convert/convert.h"
 
@@ -33,8 +35,9 @@ int SearchThreads() {
 
 // Nothing if there are no measurements and none are wanted, which saves looking up each node.
 absl::StatusOr<std::unique_ptr<Calibration>> ReadCalibration(const worker::Job& job, bool measure,
-                                                             const Device& device) {
+                                                             Device device) {
   if (!measure && job.measurements().empty()) return nullptr;
+  device.slowdown = 1;  // It comes on top of what was measured.
   std::vector<Measurement> measurements;
   for (const worker::Measurement& proto : job.measurements()) {
     ASSIGN_OR_RETURN(measurements.emplace_back(), FromProto(proto));
@@ -62,6 +65,7 @@ absl::Status RunAnalyze(const worker::Job& job, worker::Result& result) {
                    Analyze(graph, *MakeFakeRunner(device.type, calibration.get())));
   v1::Analysis& proto = *result.mutable_analysis() = ToProto(analysis);
   proto.set_device(device.name);
+  proto.mutable_warnings()->MergeFrom(request.graph().notes());
   Assign(MeasuredOn(job), proto.mutable_measured_on());
   if (request.measure()) AskToMeasure(analysis.unmeasured, result);
   return absl::OkStatus();
@@ -74,11 +78,20 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   ASSIGN_OR_RETURN(PlanOptions options, FromProto(request));
   ASSIGN_OR_RETURN(graph, Resized(std::move(graph), options.batch, options.seq));
   options.threads = SearchThreads();
+  const Cluster given = options.cluster;
+  if (const v1::Refinement& refinement = job.refinement(); job.has_refinement()) {
+    options.cluster = Slowed(given, refinement.device_scale(), refinement.link_scale());
+  }
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
   const std::unique_ptr<Runner> runner =
       MakeFakeRunner(device.type, calibration.get(),
                      {device.memory_bytes - device.context_bytes, device.blas_workspace_bytes});
+  if (job.surveys()) {
+    ASSIGN_OR_RETURN(const std::vector<double> seconds, SurveyNodes(graph, options, *runner));
+    Assign(seconds, result.mutable_survey()->mutable_step_seconds());
+    return absl::OkStatus();
+  }
   const absl::StatusOr<Plan> plan =
       MakePlan(graph, options, *runner, [&](const SearchProgress& best) {
         v1::Progress progress;
@@ -97,7 +110,10 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(plan.status());
+  options.cluster = given;  // A request with the plan's cluster must not be refined twice.
   v1::Plan& proto = *result.mutable_plan() = ToProto(*plan, options);
+  if (job.has_refinement()) *proto.mutable_refinement() = job.refinement();
+  proto.mutable_warnings()->MergeFrom(request.graph().notes());
   *proto.mutable_graph() = options.batch > 0 || options.seq > 0 ? ToProto(graph) : request.graph();
   Assign(MeasuredOn(job), proto.mutable_measured_on());
   result.set_cut_short(plan->cut_short);

@@ -50,7 +50,11 @@ def workload(row):
     model = row["model"]
     known(published_models.ARCHITECTURES, "model.arch", model["arch"])
     sizes = ("arch", "layers", "hidden", "heads", "ffn", "vocab", "seq")
+    optional = ("head_dim", "experts", "top_k", "expert_ffn", "shared_expert_ffn", "dense_layers")
     return published_models.Workload(
+        **{name: model[name] for name in optional if model.get(name)},
+        window=model.get("sliding_window_every_other_layer", 128),
+        mla=tuple((model.get("mla") or {}).items()),
         **{name: model[name] for name in sizes},
         kv_heads=model.get("kv_heads") or model["heads"],
         tied=bool(model.get("tied_embeddings")),
@@ -82,19 +86,27 @@ def cluster(row):
 
 
 def layout(row):
-    counts = ("dp", "fsdp", "tp", "cp", "pp", "micro_batch", "interleave", "sequence_parallel")
+    counts = ("dp", "fsdp", "tp", "cp", "pp", "ep", "micro_batch", "interleave")
     if (sharding := row["parallel"].get("sharding")) not in (None, "FULL_SHARD"):
         raise ValueError(f"parallel.sharding is {sharding!r}, but only FULL_SHARD is known")
     if row["recompute"] is None:
         raise ValueError("recompute is not stated")
     is_early_megatron = row["attention"] == "unfused"  # It fused the rest, and had no ZeRO.
     return {name: row["parallel"].get(name) for name in counts} | {
+        "sequence_parallel": is_sequence_parallel(row),
         "zero": row["parallel"].get("zero", 0 if is_early_megatron else 1),
-        "recompute": row["recompute"],
-        "attention": "pytorch" if uses_engine(row) else row["attention"],
+        # Compiled blocks make norms and activations again by themselves.
+        "recompute": "none" if row["recompute"] == "norm_and_activation" else row["recompute"],
+        "attention": "pytorch" if uses_engine(row) else row["attention"].replace("flex", "pytorch"),
         "fused": is_early_megatron,
         "chunked_loss": uses_engine(row),
     }
+
+
+def is_sequence_parallel(row):
+    """Megatron requires it of experts under tensor parallelism, so such rows leave it unsaid."""
+    has_experts = bool(row["model"].get("experts")) and (row["parallel"].get("tp") or 1) > 1
+    return row["parallel"].get("sequence_parallel") or has_experts
 
 
 def uses_engine(row):

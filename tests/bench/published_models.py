@@ -1,5 +1,6 @@
 """Models with the shapes of published runs."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,14 @@ class Workload:
     batch: int
     dropout: float
     float_loss: bool
+    head_dim: int | None = None
+    experts: int = 0
+    top_k: int = 0
+    expert_ffn: int = 0
+    shared_expert_ffn: int = 0
+    dense_layers: int = 0
+    window: int = 128  # Of every other layer of gpt-oss.
+    mla: tuple[tuple[str, int], ...] = ()
 
 
 class GptLayer(nn.Module):
@@ -73,23 +82,69 @@ class Gpt(nn.Module):
         )
 
 
-def llama(shape: Workload) -> nn.Module:
-    config = hf.LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.hidden,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.ffn,
-        vocab_size=shape.vocab,
-        max_position_embeddings=shape.seq,
-        tie_word_embeddings=shape.tied,
-        attention_dropout=shape.dropout,
-        use_cache=False,
+def decoder(kind: type, shape: Workload, **fields) -> nn.Module:
+    common = {
+        "num_hidden_layers": shape.layers,
+        "hidden_size": shape.hidden,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "intermediate_size": shape.ffn,
+        "vocab_size": shape.vocab,
+        "max_position_embeddings": shape.seq,
+        "tie_word_embeddings": shape.tied,
+        "attention_dropout": shape.dropout,
+        "use_cache": False,
+    }
+    common |= {"head_dim": shape.head_dim} if shape.head_dim else {}
+    common |= {"num_experts_per_tok": shape.top_k} if shape.experts else {}
+    return hf.AutoModelForCausalLM.from_config(kind(**common | fields), dtype=torch.bfloat16)
+
+
+def qwen3_moe(shape: Workload) -> nn.Module:
+    return decoder(
+        hf.Qwen3MoeConfig,
+        shape,
+        num_experts=shape.experts,
+        moe_intermediate_size=shape.expert_ffn,
+        mlp_only_layers=[*range(shape.dense_layers)],
     )
-    return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-ARCHITECTURES = {"gpt": lambda shape: Gpt(shape).bfloat16(), "llama": llama}
+def gpt_oss(shape: Workload) -> nn.Module:
+    return decoder(
+        hf.GptOssConfig,
+        shape,
+        num_local_experts=shape.experts,
+        intermediate_size=shape.expert_ffn,
+        sliding_window=shape.window,
+        attn_implementation="flex_attention",
+    )
+
+
+def deepseek(shape: Workload) -> nn.Module:
+    mla = dict(shape.mla)
+    return decoder(
+        hf.DeepseekV3Config,
+        shape,
+        n_routed_experts=shape.experts,
+        moe_intermediate_size=shape.expert_ffn,
+        n_shared_experts=shape.shared_expert_ffn // shape.expert_ffn,
+        first_k_dense_replace=shape.dense_layers,
+        q_lora_rank=mla["q_rank"] or None,
+        kv_lora_rank=mla["kv_rank"],
+        qk_nope_head_dim=mla["qk_nope_dim"],
+        qk_rope_head_dim=mla["qk_rope_dim"],
+        v_head_dim=mla["v_dim"],
+    )
+
+
+ARCHITECTURES = {
+    "gpt": lambda shape: Gpt(shape).bfloat16(),
+    "llama": functools.partial(decoder, hf.LlamaConfig),
+    "qwen3_moe": qwen3_moe,
+    "gpt_oss": gpt_oss,
+    "deepseek": deepseek,
+}
 
 
 def capture(shape: Workload) -> meshplan.Graph:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import meshplan
-from meshplan._cli import hf_config
+from meshplan._cli.models import from_config
 
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "dtype": "bfloat16"}
@@ -16,7 +16,7 @@ T5 = {"model_type": "t5", "d_model": 16, "d_ff": 16, "num_layers": 1, "dtype": "
 def example(tmp_path):
     def build(fields, seq=8):
         (tmp_path / "config.json").write_text(json.dumps(fields))
-        return hf_config.example(tmp_path, 3, seq)
+        return from_config(tmp_path, 3, seq)
 
     return build
 

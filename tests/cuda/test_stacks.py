@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import meshplan
-from meshplan._cli import hf_config
+from meshplan._cli.models import from_config
 from tests.cuda.processes import in_new_process
 from tests.examples import ROOT
 
@@ -98,7 +98,7 @@ def accept(folder, settings, fields):
 @pytest.mark.parametrize("target", ["torchtitan", "megatron", "deepspeed"])
 def test_a_stack_accepts_its_settings(client, null_gpu, stacks, tmp_path, target, model):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[model] | {"dtype": "bfloat16"}))
-    graph = meshplan.capture(*hf_config.example(tmp_path, ROWS, TOKENS), evaluation=False)
+    graph = meshplan.capture(*from_config(tmp_path, ROWS, TOKENS), evaluation=False)
     plan = client.plan(graph, "h100-80gb:4x8", target=target, memory_budget="24GiB")
     print(plan.layout)
     assert in_new_process(accept, stacks, plan.settings(), MODELS[model]) == ROWS

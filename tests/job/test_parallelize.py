@@ -11,8 +11,7 @@ import torch
 import transformers as hf
 
 import meshplan
-from meshplan._distributed.detect import cluster as detected_cluster
-from meshplan._distributed.detect import ranks_by_node
+from meshplan._distributed import detect
 from meshplan._runtime.parameters.dtensors import whole
 from meshplan._verify import ranks
 from tests.docs.manual import examples, shrunk
@@ -104,7 +103,7 @@ def test_an_auxiliary_loss_is_that_of_the_whole_batch(masked):
     ranks.on_gloo(2, step_with_an_auxiliary_loss, masked)
 
 
-def detect(cases):
+def detect_each(cases):
     found, rank = [], torch.distributed.get_rank()
     for hosts, groups in cases:
         variables = {"GROUP_RANK": groups[rank]} if groups else {}
@@ -112,7 +111,7 @@ def detect(cases):
             mock.patch("socket.gethostname", return_value=hosts[rank]),
             mock.patch.dict(os.environ, variables),
         ):
-            found.append(detected_cluster(ranks_by_node()))
+            found.append(detect.cluster(detect.nodes()))
     return found
 
 
@@ -121,10 +120,10 @@ def test_nodes_are_told_apart_with_or_without_torchrun():
         ("aaaa", ""): "cpu:1x4",
         ("aabb", ""): "cpu:2x2",
         ("aaaa", "0011"): "cpu:2x2",
-        ("aaab", ""): "cpu:4x1",
+        ("aaab", ""): "cpu:1x3+cpu:1x1",
         ("abab", ""): "cpu:4x1",
     }
-    assert ranks.on_gloo(4, detect, list(cases)) == [list(cases.values())] * 4
+    assert ranks.on_gloo(4, detect_each, list(cases)) == [list(cases.values())] * 4
 
 
 def test_a_gpu_is_given_its_preset(client, monkeypatch):
@@ -135,7 +134,7 @@ def test_a_gpu_is_given_its_preset(client, monkeypatch):
     def plan_on(name, mebibytes):
         gpu = types.SimpleNamespace(name=name, total_memory=mebibytes << 20)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-        return client.plan(graph, detected_cluster([[0]]))
+        return client.plan(graph, detect.cluster(detect.nodes()))
 
     for name, mebibytes, preset in [
         ("NVIDIA A100-SXM4-40GB", 40339, "a100-40gb"),

@@ -181,3 +181,19 @@ def test_under_tls_a_token_or_a_certificate_names_the_tenant(start_mocked, token
     only_tokens = start_mocked(*tls, tokens)
     assert code_of(connect(only_tokens, identity=ann)) == StatusCode.UNAUTHENTICATED
     assert code_of(connect(only_tokens, BOB)) == StatusCode.OK
+
+
+def test_a_renewed_certificate_and_authority_are_used_with_no_restart(start_mocked, tmp_path):
+    own, ann = certify(tmp_path, "server"), certify(tmp_path, "ann")
+    server = start_mocked(f"--tls_cert={own[0]}", f"--tls_key={own[1]}", f"--tls_ca={ann[0]}")
+
+    def credentials():
+        return grpc.ssl_channel_credentials(*(x.read_bytes() for x in (own[0], *ann[::-1])))
+
+    old = credentials()
+    connected = Caller(server.address, tls=old)
+    assert code_of(connected) == StatusCode.OK
+    certify(tmp_path, "server"), certify(tmp_path, "ann")
+    wait_for(lambda: code_of(Caller(server.address, tls=credentials())) == StatusCode.OK)
+    assert code_of(Caller(server.address, tls=old)) == StatusCode.UNAVAILABLE
+    assert code_of(connected) == StatusCode.OK

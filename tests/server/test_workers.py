@@ -77,24 +77,12 @@ def test_a_job_past_the_memory_limit_fails_alone(start_server):
 def test_a_job_survives_killed_workers(start_mocked, mock):
     server = start_mocked()
     call = mock.hold(server, plan_request())
-    for count in range(1, 4):
+    for count in range(1, 11):
         os.kill(mock.jobs()[-1], signal.SIGKILL)
         wait_for(lambda count=count: len(mock.jobs()) > count)
     mock.clear("hold")
     assert call.result().plan.id
-    assert server.metric('meshplan_worker_losses_total{cause="kill"}') == 3
-
-
-def test_a_job_fails_with_its_eighth_killed_worker_and_may_be_asked_for_again(start_mocked, mock):
-    server = start_mocked()
-    call = mock.hold(server, plan_request())
-    for count in range(8):
-        wait_for(lambda count=count: len(mock.jobs()) > count)
-        os.kill(mock.jobs()[count], signal.SIGKILL)
-    assert (call.code(), len(mock.jobs())) == (StatusCode.INTERNAL, 8)
-    assert re.search("8 workers were killed.*SIGKILL", call.details())
-    mock.clear("hold")
-    assert server.stub.Plan(plan_request()).plan.id
+    assert server.metric('meshplan_worker_losses_total{cause="kill"}') == 10
 
 
 def test_a_graph_that_crashes_two_workers_is_refused_for_an_hour(start_mocked, mock, store):

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from meshplan._errors import Infeasible as Infeasible
     from meshplan._errors import InvalidRequest as InvalidRequest
     from meshplan._formats.graph import Graph as Graph
+    from meshplan._formats.hub import HfConfig as HfConfig
     from meshplan._formats.op_rule import OpRule as OpRule
     from meshplan._formats.plan import Plan as Plan
     from meshplan._runtime.apply import apply as apply
@@ -24,6 +25,7 @@ _MODULES = {
     "Client": "_service.client",
     "Credentials": "_service.channel",
     "Graph": "_formats.graph",
+    "HfConfig": "_formats.hub",
     "Infeasible": "_errors",
     "InvalidRequest": "_errors",
     "OpRule": "_formats.op_rule",

@@ -4,11 +4,18 @@ namespace meshplan {
 
 Dataflow::Dataflow(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,
                    const std::vector<bool>& searched, const Trace& trace)
-    : trace_(trace), producers_(searched.size()), readers_(searched.size()) {
+    : trace_(trace),
+      first_(nodes.data()),
+      makers_(searched.size()),
+      producers_(searched.size()),
+      readers_(searched.size()) {
   for (ValueId output : outputs) ++readers_[output];
   for (const Node& node : nodes) {
     const std::vector<ValueId> operands = node.Operands();
     for (ValueId operand : operands) ++readers_[operand];
+    for (ValueId output : node.outputs) {
+      if (!node.rule && !trace.nodes[&node - first_].is_random) makers_[output] = &node;
+    }
     if (node.outputs.size() == 1 && !node.rule && !operands.empty() && searched[operands.front()]) {
       producers_[node.outputs.front()] = &node;
     }

@@ -18,6 +18,10 @@ class Dataflow {
 
   const TensorType& type(ValueId value) const { return trace_.values[value].type; }
 
+  // The node that makes a value, unless that has a rule or draws random numbers.
+  const Node* Maker(ValueId value) const { return makers_[value]; }
+  bool IsPointwise(const Node& node) const { return trace_.nodes[&node - first_].is_pointwise; }
+
   // The node that makes a value, if a pattern may include it: it has no rule and no other output,
   // and its first operand is searched, so that nothing writes that before the fused node reads it.
   const Node* Producer(ValueId value) const { return producers_[value]; }
@@ -29,8 +33,9 @@ class Dataflow {
 
  private:
   const Trace& trace_;
-  std::vector<const Node*> producers_;  // By ValueId.
-  std::vector<int> readers_;            // The same.
+  const Node* first_;
+  std::vector<const Node*> makers_, producers_;  // By ValueId.
+  std::vector<int> readers_;                     // The same.
 };
 
 }  // namespace meshplan

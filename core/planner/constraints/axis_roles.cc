@@ -1,8 +1,8 @@
 #include "core/planner/constraints/axis_roles.h"
 
-#include <array>
+#include <algorithm>
 #include <functional>
-#include <iterator>
+#include <numeric>
 #include <ranges>
 
 #include "absl/algorithm/container.h"
@@ -11,10 +11,6 @@ namespace meshplan {
 namespace {
 
 constexpr int kSequenceDim = 1;  // Of what passes from layer to layer.
-
-std::array<int, 4> SizesByRole(const StandardLayout& layout) {
-  return {layout.dp, layout.fsdp, layout.cp, layout.tp};
-}
 
 template <typename Option, typename Predicate>
 void Prefer(std::vector<Option>& options, const Predicate& is_wanted) {
@@ -35,11 +31,10 @@ AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Row
     : layout_(layout),
       model_(&model),
       rows_(&rows),
+      axes_(AxesFor(layout)),
+      of_experts_(WeightsOfExperts(model)),
       crosses_(model.graph.value_names.size()),
       between_(model.graph.nodes.size()) {
-  for (Role role : {kData, kShardedData, kContext, kTensor}) {
-    if (SizesByRole(layout)[role] > 1) roles_.push_back(role);
-  }
   for (const Partition::Segment& segment : model.partition.segments) {
     if (segment.input) crosses_[*segment.input] = true;
     const auto reads_matrix = [&](NodeId id) {
@@ -57,15 +52,41 @@ AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Row
   }
 }
 
+std::vector<AxisRoles::Axis> AxisRoles::AxesFor(const StandardLayout& layout) {
+  const int experts = ExpertRanks(layout);
+  const Role host = layout.fsdp % experts == 0 ? kShardedData
+                    : layout.dp % experts == 0 ? kData
+                                               : kContext;
+  std::vector<Axis> axes;
+  for (const Axis& axis : {Axis{kData, layout.dp},
+                           {kShardedData, layout.fsdp},
+                           {kContext, layout.cp},
+                           {kTensor, layout.tp}}) {
+    const int inner = axis.role == host ? experts : 1;
+    if (axis.size > inner) axes.push_back({axis.role, axis.size / inner});
+    if (inner > 1) axes.push_back({axis.role, inner, /*deals_experts=*/true});
+  }
+  return axes;
+}
+
+int AxisRoles::ExpertRanks(const StandardLayout& layout) {
+  return std::max({std::gcd(layout.ep, layout.fsdp), std::gcd(layout.ep, layout.dp),
+                   std::gcd(layout.ep, layout.cp)});
+}
+
 Mesh AxisRoles::MeshOf(const StandardLayout& layout) {
   Mesh mesh;
-  absl::c_copy_if(SizesByRole(layout), std::back_inserter(mesh), [](int size) { return size > 1; });
+  for (const Axis& axis : AxesFor(layout)) mesh.push_back(axis.size);
   return mesh.empty() ? Mesh{1} : mesh;
 }
 
 bool AxisRoles::Suits(ValueId value, int axis, const AxisPlacement& placement) const {
-  const Role role = roles_[axis];
+  const Role role = axes_[axis].role;
   const bool is_split = placement.kind == AxisPlacement::kShard;
+  if (of_experts_[value]) {
+    const bool is_dealt = is_split && placement.split == Split();
+    if (is_dealt || axes_[axis].deals_experts) return is_dealt && axes_[axis].deals_experts;
+  }
   if (model_->input(value)) {  // Tensor parallelism splits matrices, and may split their biases.
     if (role != kTensor) return placement.kind == AxisPlacement::kBroadcast;
     return is_split || model_->type(value).rank() < 2;
@@ -82,7 +103,7 @@ Storage AxisRoles::StorageOf(ValueId parameter, const Placement& placement) cons
   const bool shards = layout_.zero > 0 || layout_.fsdp > 1;
   Storage storage;
   for (int axis : AxesOf(placement, AxisPlacement::kBroadcast)) {
-    const Role role = roles_[axis];
+    const Role role = axes_[axis].role;
     const bool is_sharded = role == kData ? layout_.zero > 0 : role != kTensor && shards;
     (is_sharded ? storage.shard_axes : storage.replicate_axes).push_back(axis);
   }
@@ -102,7 +123,7 @@ Storage AxisRoles::StorageOf(ValueId parameter, const Placement& placement) cons
 
 void AxisRoles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>& options) const {
   const bool is_tied = model_->partition.tied[parameter];
-  for (int axis = 0; axis < roles_.size(); ++axis) {
+  for (int axis = 0; axis < axes_.size(); ++axis) {
     Prefer(options, [&](const ParameterOption& option) {
       const AxisPlacement& placement = option.placement[axis];
       return Suits(parameter, axis, placement) && (!is_tied || placement.split.dim <= 0);
@@ -119,11 +140,11 @@ void AxisRoles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>&
 }
 
 void AxisRoles::NarrowValue(ValueId value, std::vector<Placement>& placements) const {
-  for (int axis = 0; axis < roles_.size(); ++axis) {
+  for (int axis = 0; axis < axes_.size(); ++axis) {
     Prefer(placements,
            [&](const Placement& placement) { return Suits(value, axis, placement[axis]); });
-    if (!crosses_[value] || (roles_[axis] != kContext && roles_[axis] != kTensor)) continue;
-    const bool splits_sequence = roles_[axis] == kContext || layout_.sequence_parallel;
+    if (!crosses_[value] || (axes_[axis].role != kContext && axes_[axis].role != kTensor)) continue;
+    const bool splits_sequence = axes_[axis].role == kContext || layout_.sequence_parallel;
     Prefer(placements, [&](const Placement& placement) {
       const auto& [kind, split] = placement[axis];
       return splits_sequence ? kind == AxisPlacement::kShard && split.dim == kSequenceDim
@@ -135,7 +156,7 @@ void AxisRoles::NarrowValue(ValueId value, std::vector<Placement>& placements) c
 void AxisRoles::NarrowNode(NodeId id, std::vector<Strategy>& strategies) const {
   const Node& node = model_->graph.nodes[id];
   const std::vector<ValueId> operands = node.Operands();
-  for (int axis = 0; axis < roles_.size(); ++axis) {
+  for (int axis = 0; axis < axes_.size(); ++axis) {
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!model_->partition.searched[operands[i]]) continue;
       Prefer(strategies, [&](const Strategy& strategy) {
@@ -147,7 +168,7 @@ void AxisRoles::NarrowNode(NodeId id, std::vector<Strategy>& strategies) const {
         return Suits(node.outputs[i], axis, strategy.outputs[i][axis]);
       });
     }
-    if (roles_[axis] == kTensor && !layout_.sequence_parallel && between_[id]) {
+    if (axes_[axis].role == kTensor && !layout_.sequence_parallel && between_[id]) {
       Prefer(strategies, [&](const Strategy& strategy) {
         return !absl::c_linear_search(strategy.split_axes, axis);
       });

@@ -19,8 +19,11 @@ class AxisRoles {
  public:
   AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows);
 
-  // An axis for each of dp, fsdp, cp and tp that is above 1.
+  // An axis for each of dp, fsdp, cp and tp that is above 1. `ep` cuts one of them in two.
   static Mesh MeshOf(const StandardLayout& layout);
+
+  // The ranks among which tokens travel to their experts. The rest of `ep` is left to `tp`.
+  static int ExpertRanks(const StandardLayout& layout);
 
   void NarrowParameter(ValueId parameter, std::vector<ParameterOption>& options) const;
   void NarrowValue(ValueId value, std::vector<Placement>& placements) const;
@@ -29,15 +32,23 @@ class AxisRoles {
  private:
   enum Role { kData, kShardedData, kContext, kTensor };
 
+  struct Axis {
+    Role role;
+    int size;
+    bool deals_experts = false;
+  };
+
+  static std::vector<Axis> AxesFor(const StandardLayout& layout);
   bool Suits(ValueId value, int axis, const AxisPlacement& placement) const;
   Storage StorageOf(ValueId parameter, const Placement& placement) const;
 
   StandardLayout layout_;
   const Model* model_;
   const Rows* rows_;
-  std::vector<Role> roles_;    // By axis.
-  std::vector<bool> crosses_;  // By ValueId: it passes from one segment to the next.
-  std::vector<bool> between_;  // By NodeId: it lies before or after its layer's weight matrices.
+  std::vector<Axis> axes_;
+  std::vector<bool> of_experts_;  // As `WeightsOfExperts` gives it.
+  std::vector<bool> crosses_;     // By ValueId: it passes from one segment to the next.
+  std::vector<bool> between_;     // By NodeId: it lies before or after its layer's weight matrices.
 };
 
 }  // namespace meshplan

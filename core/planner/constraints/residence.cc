@@ -102,7 +102,7 @@ absl::Status ValidateResidence(const PlanOptions& options) {
     return Invalid("residence needs mesh, and pins must be left out");
   }
   if (meshes < 1 || interleave < 1 || interleave > (meshes == 1 ? 1 : 1024) ||
-      options.cluster.devices() % meshes != 0) {
+      options.cluster.devices() < meshes) {
     return Invalid("residence: no pipeline on this cluster has ", meshes, " meshes with ",
                    interleave, " stages each");
   }

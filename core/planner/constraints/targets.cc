@@ -34,12 +34,12 @@ bool SplitsAttentionEvenly(const Model& model, const StandardLayout& layout) {
 }
 
 // torchtitan has neither tied weights in a pipeline, nor experts under `tp` without their own axis.
-bool FitsTorchtitansModels(const Graph& graph, const StandardLayout& layout) {
+bool FitsTorchtitansModels(const Model& model, const StandardLayout& layout) {
   const auto is_tied = [](const Input& x) {
     return x.kind == InputKind::kParameter && !x.aliases.empty();
   };
-  return (layout.pp == 1 || std::ranges::none_of(graph.inputs, is_tied)) &&
-         (layout.tp == 1 || !std::ranges::count(graph.nodes, "meshplan.routed_linear", &Node::op));
+  return (layout.pp == 1 || std::ranges::none_of(model.graph.inputs, is_tied)) &&
+         (layout.tp == 1 || ExpertCount(model) == 0);
 }
 
 // Each way to store parameters on `ranks` data-parallel ranks.
@@ -54,6 +54,20 @@ void AddStorages(StandardLayout layout, int ranks, int devices_per_node,
     layout.fsdp = shards;
     layout.dp = ranks / shards;
     if (shards > 1) layouts.push_back(layout);
+  }
+}
+
+// Each layout again with its experts dealt out: inside a node, and as widely as they can be.
+void AddExperts(Target target, int64_t experts, int devices_per_node,
+                std::vector<StandardLayout>& layouts) {
+  for (StandardLayout layout : experts > 0 ? layouts : std::vector<StandardLayout>()) {
+    const auto most = static_cast<int>(
+        std::gcd(experts, target == Target::kTorchtitan ? layout.fsdp : layout.dp));
+    const int in_node = std::gcd(most, std::max(devices_per_node / layout.tp / layout.cp, 1));
+    for (int ranks : {most, in_node < most ? in_node : 1}) {
+      layout.ep = ranks;
+      if (ranks > 1) layouts.push_back(layout);
+    }
   }
 }
 
@@ -90,10 +104,12 @@ std::vector<StandardLayout> TargetLayouts(const PlanOptions& options, const Mode
     layout.sequence_parallel = tp > 1 && options.target != Target::kDeepSpeed;
     AddStorages(layout, ranks, devices_per_node, layouts);
   }
+  if (options.target != Target::kDeepSpeed)
+    AddExperts(*options.target, ExpertCount(model), devices_per_node, layouts);
   std::erase_if(layouts, [&](const StandardLayout& each) {
     return !CanRun(*options.target, each, options.precision.has_value()) ||
            !SplitsAttentionEvenly(model, each) ||
-           (options.target == Target::kTorchtitan && !FitsTorchtitansModels(model.graph, each));
+           (options.target == Target::kTorchtitan && !FitsTorchtitansModels(model, each));
   });
   return layouts;
 }

@@ -1,11 +1,14 @@
 #include "core/planner/constraints/workload.h"
 
+#include <algorithm>
+#include <limits>
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "core/base/status.h"
+#include "core/cluster/parts.h"
 #include "core/lowering/evaluation.h"
 #include "core/lowering/micro_batch.h"
 #include "core/planner/constraints/residence.h"
@@ -35,6 +38,15 @@ absl::StatusOr<Model> CutBatch(const Model& whole, const Rows& rows, int count, 
   ASSIGN_OR_RETURN(Model model, MicroBatchOf(whole, rows, count, runner),
                    "the model cannot run on a part of its batch: ");
   return model;
+}
+
+double KernelSeconds(const Trace& trace, const Cluster& cluster) {
+  const Timing timing(cluster, {1});
+  double seconds = 1e-12;
+  for (const NodeTrace& node : trace.nodes) {
+    seconds += timing.KernelSeconds(node.forward) + timing.KernelSeconds(node.backward);
+  }
+  return seconds;
 }
 
 // Those along which the first product over the batch is split by rows.
@@ -81,6 +93,10 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
           !is_standard && !options.compile && options.cluster.device.type == DeviceType::kCuda};
   ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
   ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
+  for (const Cluster& part : options.cluster.parts) {
+    const Trace& trace = workload->whole_.model.trace;
+    workload->speeds_.push_back(KernelSeconds(trace, options.cluster) / KernelSeconds(trace, part));
+  }
   if (options.micro_batches == 0) return workload;
   if (const int64_t rows = workload->whole_.rows.count; rows % options.micro_batches != 0) {
     return Invalid("micro_batches is ", options.micro_batches,
@@ -91,19 +107,57 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
 }
 
 Workload::MicroBatching Workload::MicroBatchingFor(int wanted) {
-  std::string why;
-  if (const std::optional<NodeId> id = whole_.rows.interaction; id && !options_->per_micro_batch) {
-    why = absl::StrCat("the rows of the batch interact in ", Mention(whole_.model.graph.nodes[*id]),
-                       ". To compute that for each micro-batch, set per_micro_batch");
-  } else {
-    why = PartOf(wanted).status().message();
-  }
+  const std::string why = whole_.rows.interaction && !options_->per_micro_batch
+                              ? WhyOneMicroBatch()
+                              : std::string(PartOf(wanted).status().message());
   if (wanted == 1 || why.empty()) return {wanted};
   return {1, absl::StrCat("the batch runs whole and not in ", wanted, " micro-batches: ", why)};
 }
 
-Timing Workload::TimingOn(const Mesh& mesh) const {
-  return {options_->cluster, mesh, BaseLayout(*options_).kernels};
+std::string Workload::WhyOneMicroBatch() const {
+  if (options_->per_micro_batch || micro_batches() > 1) return "";
+  if (const std::optional<NodeId> id = whole_.rows.interaction) {
+    return absl::StrCat("the rows of the batch interact in ",
+                        Mention(whole_.model.graph.nodes[*id]),
+                        ". To compute that for each micro-batch, set per_micro_batch");
+  }
+  if (!whole_.rows.router) return "";
+  return "the routers' balancing loss ties its rows together. To compute that for each "
+         "micro-batch, set per_micro_batch";
+}
+
+Timing Workload::TimingOn(const Arrangement& arrangement) const {
+  const Cluster& all = options_->cluster;
+  return {arrangement.devices() < all.devices() ? RanksOf(all, 0, arrangement.devices()) : all,
+          arrangement.mesh, BaseLayout(*options_).kernels};
+}
+
+int64_t Workload::ExtraBytes(const Mesh& mesh, int index) const {
+  if (options_->memory_budget) return 0;
+  return meshplan::ExtraBytes(options_->cluster, index * DevicesOf(mesh), DevicesOf(mesh));
+}
+
+int64_t Workload::BudgetFor(const Prediction& prediction, const Mesh& mesh) const {
+  int64_t budget = prediction.stages.empty() ? prediction.peak.total() - ExtraBytes(mesh, 0) : 0;
+  for (const StageSummary& stage : prediction.stages) {
+    budget = std::max(budget, stage.peak_bytes - ExtraBytes(mesh, stage.mesh));
+  }
+  return budget;
+}
+
+std::vector<double> Workload::Speeds(const Arrangement& arrangement) const {
+  std::vector<double> speeds(arrangement.meshes,
+                             speeds_.empty() ? 1 : std::numeric_limits<double>::infinity());
+  const int64_t size = DevicesOf(arrangement.mesh);
+  int64_t first = 0;
+  for (size_t part = 0; part < speeds_.size(); ++part) {
+    const int64_t end = first + options_->cluster.parts[part].devices();
+    for (int64_t mesh = first / size; mesh * size < end && mesh < speeds.size(); ++mesh) {
+      speeds[mesh] = std::min(speeds[mesh], speeds_[part]);
+    }
+    first = end;
+  }
+  return speeds;
 }
 
 absl::StatusOr<Workload::Part> Workload::Described(Model model) const {
@@ -145,10 +199,20 @@ absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& lay
 
 void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
   plan.tokens = TokensOf(whole_.model);
-  plan.seconds_at_peak = SecondsAtPeak(whole_.model, options_->cluster.device);
+  const Cluster& cluster = options_->cluster;
+  double steps_per_second = 0;
+  for (const Cluster& kind : cluster.parts.empty() ? std::vector{cluster} : cluster.parts) {
+    steps_per_second += kind.devices() / SecondsAtPeak(whole_.model, kind.device);
+  }
+  plan.seconds_at_peak = cluster.devices() / steps_per_second;
   // A rank's run of rows would have only half of each pair.
   if (whole_.rows.blocks == 1) plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);
+  if (const int64_t used = DevicesOf(layout.mesh) * layout.meshes; used < cluster.devices()) {
+    plan.warnings.push_back(absl::StrCat("it uses only the first ", used, " of the ",
+                                         cluster.devices(),
+                                         " devices, since more would be no faster"));
+  }
   if (options_->precision && options_->precision->fp8_products &&
       !rewrites_.precision->fp8_products) {
     plan.warnings.emplace_back("the device has no fp8 products, so all are in bfloat16");

@@ -36,7 +36,14 @@ class Workload {
 
   const PlanOptions& options() const { return *options_; }
   Runner& runner() const { return *runner_; }
-  Timing TimingOn(const Mesh& mesh) const;
+  Timing TimingOn(const Arrangement& arrangement) const;
+
+  // By how much the budget of one mesh is above that of the cluster's smallest device.
+  int64_t ExtraBytes(const Mesh& mesh, int index) const;
+  // The least budget that a prediction's meshes fit, each with its extra bytes.
+  int64_t BudgetFor(const Prediction& prediction, const Mesh& mesh) const;
+  // By mesh: how many times faster than the slowest kind of device it runs the model.
+  std::vector<double> Speeds(const Arrangement& arrangement) const;
 
   const Part& whole() const { return whole_; }
   // One of so many micro-batches. The error says why the batch cannot be cut so.
@@ -49,6 +56,8 @@ class Workload {
     std::string why;
   };
   MicroBatching MicroBatchingFor(int wanted);
+  // Which rows interact, if that is why the search does not cut the batch. Otherwise it is empty.
+  std::string WhyOneMicroBatch() const;
   // That of the options, or 0 if they leave it to the search.
   int micro_batches() const { return micro_batching_.micro_batches; }
 
@@ -68,6 +77,7 @@ class Workload {
   Runner* runner_;
   Rewrites rewrites_;
   Part whole_;
+  std::vector<double> speeds_;  // By part of the cluster.
   MicroBatching micro_batching_{0};
   Memo<int, absl::StatusOr<Part>> parts_;
 };

@@ -72,7 +72,7 @@ HostWork& HostWork::operator+=(const HostWork& other) {
 }
 
 double HostWork::SecondsOn(const Device& device) const {
-  return device.type == DeviceType::kCpu ? 0 : calls * device.host_call_seconds;
+  return device.type == DeviceType::kCpu ? 0 : calls * device.host_call_seconds * device.slowdown;
 }
 
 HostWork HostWorkOf(const Kernel& kernel) {

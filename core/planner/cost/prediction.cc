@@ -31,9 +31,9 @@ std::vector<StageSummary> StageSummaries(const Replay& replay,
 // The parts of the step's time that rest on measurements, and the part that is outside all of them.
 TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Timing& timing) {
   TimeByOrigin origins;
-  const auto add = [&](const Work& work, double times) {
+  const auto add = [&](const Work& work, double times, const Timing& own) {
     for (const Kernel& kernel : work.kernels) {
-      const KernelTime time = timing.TimeOf(kernel);
+      const KernelTime time = own.TimeOf(kernel);
       if (kernel.time_scale.source == TimeScale::kMeasured) {
         origins.measured_seconds += times * time.seconds;
       } else if (kernel.time_scale.source == TimeScale::kScaled) {
@@ -43,11 +43,16 @@ TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Tim
       }
     }
   };
-  add(replay.prologue.forward, 1);
-  for (const Work& work : replay.stage_prologues) add(work, RunsPerMesh(program));
-  for (const SegmentReplay& segment : replay.segments) {
-    for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward})
-      add(*work, RunsPerMesh(program));
+  add(replay.prologue.forward, 1, timing);
+  for (int index = 0; index < program.stages.size(); ++index) {
+    const Stage& stage = program.stages[index];
+    const Timing own = timing.OfMesh(index % program.schedule.meshes);
+    if (stage.prologue) add(replay.stage_prologues[index], RunsPerMesh(program), own);
+    for (int at = stage.begin; at < stage.end; ++at) {
+      const SegmentReplay& segment = replay.segments[at];
+      for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward})
+        add(*work, RunsPerMesh(program), own);
+    }
   }
   return origins;
 }
@@ -83,6 +88,18 @@ int64_t RecomputeFlop(const Program& program, const Replay& replay) {
   return static_cast<int64_t>(std::min(flop * RunsPerMesh(program), 0x1p62));
 }
 
+// cuDNN chooses its algorithms, and so its workspace, on the device. The usual ones copy a
+// convolution's tensors into another layout. PyTorch takes a leaner one if an allocation fails.
+int64_t CudnnBytes(const Replay& replay) {
+  int64_t most = 0;
+  for (const SegmentReplay& segment : replay.segments) {
+    for (const Kernel& kernel : segment.forward.kernels) {
+      if (kernel.is_convolution()) most = std::max(most, kernel.bytes);
+    }
+  }
+  return most;
+}
+
 }  // namespace
 
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
@@ -98,6 +115,7 @@ Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
           .timeline = Timeline(replay, step, timing),
           .host_bytes = replay.host_bytes,
           .recompute_flop = RecomputeFlop(program, replay),
+          .cudnn_bytes = CudnnBytes(replay),
           .stages = StageSummaries(replay, stages),
           .unmeasured = std::move(replay.unmeasured)};
 }

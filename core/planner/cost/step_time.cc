@@ -139,6 +139,7 @@ class StageTimer {
 
 // What one mesh of a pipeline does in a step.
 struct MeshTime {
+  Timing timing;
   TimeByKind each, once;  // For every micro-batch, and for the step.
   std::vector<int> stages;
   std::vector<PassSeconds> segments;  // Of its stages, in order.
@@ -147,8 +148,7 @@ struct MeshTime {
 };
 
 // Adds what each mesh spends on its parameters outside their groups.
-void AddParameters(const Program& program, Optimizer optimizer, const Timing& timing,
-                   std::vector<MeshTime>& meshes) {
+void AddParameters(const Program& program, Optimizer optimizer, std::vector<MeshTime>& meshes) {
   absl::flat_hash_map<std::string_view, std::set<int>> readers;
   for (int stage = 0; stage < program.stages.size(); ++stage) {
     for (int index = program.stages[stage].begin; index < program.stages[stage].end; ++index) {
@@ -161,10 +161,11 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
   for (int index = 0; index < groups.size(); ++index) {
     const auto [use, option] =
         UseIn(program, index, groups[index] ? *groups[index] : ParameterGroup());
-    const TrainedShard shard = ShardOf(use, option, timing.mesh());
+    const TrainedShard shard = ShardOf(use, option, program.mesh);
     const std::set<int>& homes = readers[program.parameters[index].name];
     for (int home : homes) {
       MeshTime& mesh = meshes[home];
+      const Timing& timing = mesh.timing;
       mesh.once.optimizer_seconds += UpdateSeconds(use, option, optimizer, timing);
       if (!groups[index]) {
         mesh.each.compute_seconds += TimeParameter(use, option, 0, timing).each.copies;
@@ -180,9 +181,8 @@ void AddParameters(const Program& program, Optimizer optimizer, const Timing& ti
 // Follows the host of one mesh through a step, segment by segment.
 class HostTimer {
  public:
-  HostTimer(const Program& program, const Replay& replay, const MeshTime& mesh,
-            const Timing& timing)
-      : program_(program), replay_(replay), mesh_(mesh), timing_(timing) {}
+  HostTimer(const Program& program, const Replay& replay, const MeshTime& mesh)
+      : program_(program), replay_(replay), mesh_(mesh), timing_(mesh.timing) {}
 
   const HostWork& work() const { return work_; }
 
@@ -279,13 +279,16 @@ void ShareOut(const MeshTime& mesh, std::vector<PassSeconds>& stages) {
 StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimizer,
                   const Timing& timing) {
   const int micro_batches = program.schedule.micro_batches;
-  std::vector<MeshTime> meshes(program.schedule.meshes);
+  std::vector<MeshTime> meshes;
+  meshes.reserve(program.schedule.meshes);
+  for (int mesh = 0; mesh < program.schedule.meshes; ++mesh)
+    meshes.push_back({timing.OfMesh(mesh)});
   std::vector<PassSeconds> stages;
   for (int stage = 0; stage < program.stages.size(); ++stage) {
-    const StageTimer timer(program, replay, stage, timing);
+    MeshTime& mesh = meshes[stage % meshes.size()];
+    const StageTimer timer(program, replay, stage, mesh.timing);
     const TimeByKind only = timer.MicroBatch(true),
                      steady = micro_batches == 1 ? only : timer.MicroBatch(false);
-    MeshTime& mesh = meshes[stage % meshes.size()];
     AddTime(mesh.each, steady);
     mesh.once.parameter_traffic_seconds +=
         only.parameter_traffic_seconds - steady.parameter_traffic_seconds;
@@ -293,7 +296,7 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
     stages.push_back(timer.Divide(steady.total()));
     mesh.segments.insert(mesh.segments.end(), timer.segments().begin(), timer.segments().end());
   }
-  AddParameters(program, optimizer, timing, meshes);
+  AddParameters(program, optimizer, meshes);
 
   TimeByKind common{
       .compute_seconds = timing.KernelSeconds(replay.prologue.forward),
@@ -305,7 +308,7 @@ StepTime TimeStep(const Program& program, const Replay& replay, Optimizer optimi
     TimeByKind busy = common;
     AddTime(busy, mesh.once);
     AddTime(busy, mesh.each, micro_batches);
-    HostTimer timer(program, replay, mesh, timing);
+    HostTimer timer(program, replay, mesh);
     const Clocks clocks = timer.Step(busy, optimizer);
     if (clocks.host > 0) mesh.each.launch_seconds = std::max(clocks.waiting(), 0.0) / micro_batches;
     hosts.push_back(timer.work());

@@ -43,10 +43,10 @@ auto PiecesOf(const Partition::Segment& segment, const Program& program) {
       std::ranges::upper_bound(program.segments, segment.nodes.back(), {}, first));
 }
 
-// Those of a loop count once.
+// Those of a loop count once, and those of later rounds not at all.
 void CountCollectives(const Graph& graph, std::map<std::pair<int, CollectiveKind>, int>& counts) {
   for (const Node& node : graph.nodes) {
-    if (node.body) CountCollectives(*node.body, counts);
+    if (node.body && node.op != kLaterRoundsOp) CountCollectives(*node.body, counts);
     if (!node.collective) continue;
     for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
       if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
@@ -72,13 +72,13 @@ std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& 
   std::vector<ChunkedLossSummary> losses;
   for (NodeId id : segment.nodes) {
     const Strategy& strategy = *layout.strategies[id];
-    if (!strategy.implementation || strategy.implementation->in_fp8) continue;
+    if (!strategy.implementation || strategy.implementation->chunk_rows == 0) continue;
     const auto leading = [&](int i) {  // The input's rows, and the weight's classes.
       const ValueId operand = model.graph.nodes[id].Operands()[i];
       const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
       return type.elements() / std::max<int64_t>(type.shape.back(), 1);
     };
-    const auto [rows, recomputes, compiles, in_fp8] = *strategy.implementation;
+    const auto [rows, recomputes, compiles, in_fp8, balances] = *strategy.implementation;
     if (rows >= leading(0)) continue;
     losses.push_back({rows, recomputes, leading(0) * leading(1) * DType::kFloat32.bytes()});
   }

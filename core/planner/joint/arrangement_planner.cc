@@ -27,7 +27,7 @@ ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload:
       model_(part.model),
       arrangement_(std::move(arrangement)),
       pins_(part.pins),
-      evaluator_(model_, pins_, space_, workload.options(), workload.TimingOn(arrangement_.mesh),
+      evaluator_(model_, pins_, space_, workload.options(), workload.TimingOn(arrangement_),
                  workload.runner()) {}
 
 absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
@@ -41,14 +41,18 @@ absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
   if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
   ASSIGN_OR_RETURN(planner->space_,
                    MakeSpace(part->model, planner->pins_, workload.options().optimizer,
-                             workload.TimingOn(planner->arrangement_.mesh), workload.runner()));
+                             workload.TimingOn(planner->arrangement_), workload.runner()));
   return planner;
 }
 
 absl::StatusOr<Candidate> ArrangementPlanner::Evaluate(Candidate candidate) {
   candidate.planner = this;
   if (!pins_.cuts.empty()) candidate.cuts = pins_.cuts;
-  return evaluator_.Evaluate(std::move(candidate));
+  candidate.extra_bytes = 0;
+  ASSIGN_OR_RETURN(candidate, evaluator_.Evaluate(std::move(candidate)));
+  candidate.extra_bytes =
+      candidate.peak_bytes() - workload_.BudgetFor(*candidate.replayed, arrangement_.mesh);
+  return candidate;
 }
 
 absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffic_weight,
@@ -80,19 +84,21 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
-  return TryBudgets(budget, budget - space_.fixed_bytes, deadline, propose);
+  const int64_t extra = workload_.ExtraBytes(arrangement_.mesh, 0);
+  return TryBudgets(budget, budget + extra - space_.fixed_bytes, deadline, propose);
 }
 
 // Each mesh's estimate is off by its own amount, so each gets its own allowance.
 absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budget,
                                              Deadline& deadline, GoesOn goes_on) {
-  std::vector<double> allowed(arrangement_.meshes, budget - space_.fixed_bytes);
-  std::vector<double> in_flight(arrangement_.meshes);
+  std::vector<double> allowed(arrangement_.meshes), in_flight(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
     in_flight[mesh] = InFlight(*workload_.options().schedule, arrangement_, mesh);
+    allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
   }
   const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
-                              arrangement_.interleave, allowed.front(), pins_.cuts);
+                              workload_.Speeds(arrangement_), arrangement_.interleave, allowed,
+                              pins_.cuts);
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
     if (!result) break;
@@ -101,7 +107,8 @@ absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budg
                                                           .traffic_weight = traffic_weight}));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
-      const double room = budget - candidate.replayed->stages[mesh].peak_bytes;
+      const double room = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh)) -
+                          candidate.replayed->stages[mesh].peak_bytes;
       allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
     }
   }
@@ -163,7 +170,7 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
   layout.joined.clear();  // Blocks describe the model's segments.
   plan.blocks =
       Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
-  plan.gains = GainsOf(model_, layout, workload_.TimingOn(layout.mesh), workload_.runner());
+  plan.gains = GainsOf(model_, layout, workload_.TimingOn(arrangement_), workload_.runner());
   plan.nodes = NodePlans(model_, layout, workload_.runner());
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
   for (Period& period : plan.timeline) {

@@ -32,8 +32,9 @@ struct Candidate {
   // Once it is evaluated.
   const Prediction* replayed = nullptr;
   int64_t host_excess_bytes = 0;  // By how much it offloads more than the host can hold.
+  int64_t extra_bytes = 0;  // Of its peak, what devices that are larger than others have room for.
 
-  int64_t peak_bytes() const { return replayed->peak.total(); }
+  int64_t peak_bytes() const { return replayed->peak.total() - extra_bytes; }
   double seconds() const { return replayed->step.total(); }
   bool Fits(int64_t budget) const { return peak_bytes() <= budget && host_excess_bytes == 0; }
 };

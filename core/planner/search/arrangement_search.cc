@@ -36,6 +36,12 @@ class ArrangementSearch {
       if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
     }
     deadline_.Check();  // The searches have only copies of it.
+    const auto stages = [](const Candidate& x) { return x.planner->arrangement().shape().stages; };
+    const double limit = best_seconds_ * (1 + kTuning.equal_time_share);
+    for (const SearchedArrangement& other : arrangements) {
+      if (other.best && other.best->seconds() < limit && stages(*other.best) < stages(*best))
+        best = other.best;
+    }
     return std::move(results_);
   }
 
@@ -69,7 +75,9 @@ class ArrangementSearch {
         worst_rough_seconds = std::max(worst_rough_seconds,
                                        searched.rough_seconds * best->seconds() / own->seconds());
       }
-      if (searched.arrangement.mesh != rough.arrangement.mesh) continue;
+      if (searched.arrangement.mesh != rough.arrangement.mesh ||
+          searched.arrangement.meshes != rough.arrangement.meshes)
+        continue;
       alike += searched.arrangement.micro_batches > 1;
       // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
       // short.
@@ -159,7 +167,9 @@ class ArrangementSearch {
 }  // namespace
 
 bool ArrangementPlanners::IsPlain(const Arrangement& arrangement) const {
-  return (arrangement.meshes == 1 || options().residence) &&
+  const bool is_one_mesh =
+      arrangement.meshes == 1 && arrangement.devices() == options().cluster.devices();
+  return (is_one_mesh || options().residence) &&
          arrangement.micro_batches == std::max(workload_.micro_batches(), 1);
 }
 

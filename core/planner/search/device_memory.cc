@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "core/base/status.h"
 #include "core/base/tuning.h"
+#include "core/cluster/parts.h"
 #include "core/plan/infeasible.h"
 
 namespace meshplan {
@@ -53,19 +54,35 @@ int64_t AllocatorRoom(const Cluster& cluster, int communicators) {
          NcclBytes(cluster, communicators);
 }
 
-int64_t AllocatorRoom(const Cluster& cluster, const Plan& plan) {
-  return AllocatorRoom(cluster, CommunicatorsOf(plan.program));
+// What a mesh's allocator reserves, and what it can get.
+struct Fill {
+  int64_t reserved_bytes = 0, room_bytes = 0;
+};
+
+Fill Fullest(const Cluster& cluster, const Plan& plan) {
+  const int64_t size = DevicesOf(plan.program.mesh);
+  const auto fill = [&](int mesh, int64_t reserved_bytes) {
+    Cluster own = cluster;
+    own.device = RanksOf(cluster, mesh * size, size).device;
+    return Fill{reserved_bytes,
+                AllocatorRoom(own, CommunicatorsOf(plan.program)) - plan.cudnn_bytes};
+  };
+  std::vector<Fill> fills;
+  if (plan.stages.empty()) fills.push_back(fill(0, plan.reserved_bytes));
+  for (const StageSummary& stage : plan.stages)
+    fills.push_back(fill(stage.mesh, stage.reserved_bytes));
+  return std::ranges::max(fills, {},
+                          [](const Fill& each) { return each.reserved_bytes - each.room_bytes; });
 }
 
 // By how much the plan reserves more than it should. It may be negative.
 int64_t ExcessBytes(const PlanOptions& options, const Plan& plan) {
-  int64_t limit = AllocatorRoom(options.cluster, plan);
-  if (const std::optional<int64_t> budget = options.memory_budget) {
-    if (*budget > limit) return 0;  // It asks what would fit in another device.
-    limit =
-        std::min(limit, std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes));
-  }
-  return plan.reserved_bytes - limit;
+  const auto [reserved, room] = Fullest(options.cluster, plan);
+  const std::optional<int64_t> budget = options.memory_budget;
+  if (!budget) return reserved - room;
+  if (*budget > room + plan.cudnn_bytes) return 0;  // It asks what would fit in another device.
+  const int64_t near = std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes);
+  return std::max(reserved - room, plan.reserved_bytes - near);
 }
 
 absl::StatusOr<Plan> WithReservation(const Workload& workload, absl::StatusOr<Plan> plan) {
@@ -93,27 +110,27 @@ absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
   const PlanOptions& options = workload.options();
   if (options.cluster.device.type == DeviceType::kCpu) return search(budget);
   const auto excess = [&](const Plan& plan) { return ExcessBytes(options, plan); };
+  const auto peak = [&](const Plan& plan) { return workload.BudgetFor(plan, plan.program.mesh); };
   ASSIGN_OR_RETURN(Plan best, WithReservation(workload, search(budget)));
-  int64_t smaller = best.peak.total() - excess(best);
+  int64_t smaller = peak(best) - excess(best);
   for (int count = 1; excess(best) > 0 && !options.layout && count < kTuning.max_device_searches;
        ++count) {
     absl::StatusOr<Plan> next = WithReservation(workload, search(std::max<int64_t>(smaller, 1)));
     if (const std::optional<int64_t> least = MinMemoryBudget(next.status())) {
-      if (*least < best.peak.total()) next = WithReservation(workload, search(*least));
+      if (*least < peak(best)) next = WithReservation(workload, search(*least));
       count = kTuning.max_device_searches;
     }
     if (!next.ok()) break;
-    smaller = next->peak.total() * (1 - kTuning.device_step_share * count) - excess(*next);
+    smaller = peak(*next) * (1 - kTuning.device_step_share * count) - excess(*next);
     if (excess(*next) < excess(best)) best = *std::move(next);
   }
   best.memory_budget = budget;
-  const int64_t room = AllocatorRoom(options.cluster, best);
-  if (best.reserved_bytes > room &&
-      best.peak.total() <= std::min(budget, options.cluster.device.memory_bytes)) {
+  const auto [reserved, room] = Fullest(options.cluster, best);
+  if (reserved > room && peak(best) <= std::min(budget, options.cluster.device.memory_bytes)) {
     best.warnings.push_back(
         absl::StrFormat("the allocator would reserve %d bytes, and the device leaves it %d: the "
                         "job may slow down or run out of memory",
-                        best.reserved_bytes, room));
+                        reserved, room));
   }
   return best;
 }

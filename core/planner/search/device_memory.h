@@ -1,9 +1,9 @@
 // Makes a plan fit its device, and not only its budget.
 //
 // The search limits live bytes. A GPU must also hold what PyTorch's caching allocator reserves
-// beyond them, the CUDA context, and NCCL's buffers:
+// beyond them, the CUDA context, NCCL's buffers and cuDNN's workspace:
 //
-//     | context | NCCL | margin | reserved by the allocator: live bytes, and holes between them |
+//     | context | NCCL | cuDNN | margin | reserved by the allocator: live bytes, and holes |
 //
 // The holes depend on the whole program, so they are known only once there is one. If they are too
 // large, the search runs again with that much less.

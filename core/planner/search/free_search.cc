@@ -29,6 +29,8 @@ std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
       {loser.offload_seconds - winner.offload_seconds, "to offload"},
       {loser.pipeline_seconds - winner.pipeline_seconds, "waiting in the pipeline"},
       {loser.launch_seconds - winner.launch_seconds, "waiting for the host"}};
+  if (loser.total() < winner.total() * (1 - kTuning.significant_share))
+    return "too little faster for its stages";
   if (loser.total() < winner.total() * (1 + kTuning.significant_share)) return "no faster";
   const auto& [seconds, where] = *std::ranges::max_element(excesses);
   return seconds < 0.999 ? absl::StrFormat("%.3g ms more %s", seconds * 1e3, where)
@@ -38,7 +40,8 @@ std::string WhyItLost(const TimeByKind& loser, const TimeByKind& winner) {
 class FreeSearch {
  public:
   FreeSearch(Workload& workload, Deadline& deadline)
-      : options_(workload.options()),
+      : workload_(workload),
+        options_(workload.options()),
         deadline_(deadline),
         planners_(workload),
         pool_(options_.threads) {}
@@ -53,7 +56,8 @@ class FreeSearch {
       ASSIGN_OR_RETURN(best, WithFreeRegions(budget));
     }
     if (!best || best->peak_bytes() > budget) {
-      if (!deadline_.passed()) return Infeasible(options_, budget, best->peak_bytes());
+      if (!deadline_.passed())
+        return Infeasible(options_, budget, best->peak_bytes(), workload_.WhyOneMicroBatch());
       return absl::DeadlineExceededError(
           "time_limit passed before the search found a plan that fits");
     }
@@ -67,7 +71,8 @@ class FreeSearch {
       const std::optional<Candidate>& own = searched.shown();
       plan.runners_up.push_back(
           own ? RunnerUp{searched.arrangement, own->seconds(), own->peak_bytes(),
-                         WhyItLost(own->replayed->step, plan.step)}
+                         absl::StrCat(own->Fits(budget) ? "" : "does not fit, and ",
+                                      WhyItLost(own->replayed->step, plan.step))}
               : RunnerUp{.arrangement = searched.arrangement, .reason = "does not fit"});
     }
     return plan;
@@ -188,6 +193,7 @@ class FreeSearch {
     return *std::move(smallest);
   }
 
+  const Workload& workload_;
   const PlanOptions& options_;
   Deadline& deadline_;
   ArrangementPlanners planners_;

@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 
 #include "absl/container/flat_hash_set.h"
+#include "core/base/checked.h"
+#include "core/planner/constraints/targets.h"
+#include "core/planner/cost/useful_work.h"
 #include "core/planner/space/arrangements.h"
 #include "core/planner/space/parameter_options.h"
 
@@ -29,8 +33,8 @@ class KernelCounter {
 };
 
 // Of one of so many equal parts of each kernel.
-double SecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t parts,
-                     const Timing& timing) {
+double KernelSecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t parts,
+                           const Timing& timing) {
   double seconds = 0;
   for (auto [kernel, count] : kernels) {
     kernel.flop /= parts;
@@ -50,24 +54,28 @@ double SecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t
 
 RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   const Model& model = workload.whole().model;
-  const Timing timing = workload.TimingOn({1});
+  const Timing timing = {workload.options().cluster, {1}, BaseLayout(workload.options()).kernels};
   segments_ = model.partition.segments.size();
   absl::flat_hash_set<StorageId> counted;
-  std::map<bool, double> elements;
-  std::map<bool, ParameterUse> uses;
+  expert_count_ = ExpertCount(model);
+  row_length_ = std::max<int64_t>(TokensOf(model) / workload.whole().rows.count, 1);
+  const std::vector<bool> of_experts = WeightsOfExperts(model);
+  std::map<std::pair<bool, bool>, std::pair<double, ParameterUse>> kinds;
   for (const Input& input : model.graph.inputs) {
     counted.insert(model.storage(input.value));
     if (input.kind != InputKind::kParameter) {
       input_bytes_ += input.type.bytes();
     } else if (input.type.rank() > 0) {
-      elements[input.requires_grad] += input.type.elements();
-      uses[input.requires_grad] = UseOf(model, input.value);
+      auto& [elements, use] = kinds[{of_experts[input.value], input.requires_grad}];
+      elements += input.type.elements();
+      use = UseOf(model, input.value);
     }
   }
-  for (auto& [is_trained, use] : uses) {
-    use.type.shape.assign(1, static_cast<int64_t>(elements[is_trained] / segments_));
+  for (auto& [kind, found] : kinds) {
+    auto& [elements, use] = found;
+    use.type.shape.assign(1, static_cast<int64_t>(elements / segments_));
     use.type.strides.clear();
-    weights_.push_back(use);
+    (kind.first ? experts_ : weights_).push_back(use);
   }
 
   KernelCounter forward, backward;
@@ -76,6 +84,16 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     double seconds = 0, saved = 0;
     for (NodeId id : segment.nodes) {
       const NodeTrace& node = model.trace.nodes[id];
+      if (model.rules[id].first_of_experts) {
+        const std::vector<ValueId> operands = model.graph.nodes[id].Operands();
+        const double rows =
+            1.0 * model.type(operands[0]).bytes() * model.type(operands[1]).shape[1];
+        routed_bytes_ += rows;
+        ++routed_segments_;
+        // Its rows, and a few tensors as wide as an expert's inside.
+        const Shape& first = model.type(operands[*model.rules[id].first_of_experts]).shape;
+        saved += rows * (1 + 2.0 * first[2] / first[1]);
+      }
       forward.Add(node.forward);
       backward.Add(node.backward);
       seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
@@ -83,6 +101,10 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
       for (StorageId storage : node.saved) {
         if (counted.insert(storage).second) saved += model.trace.storage_bytes[storage];
       }
+    }
+    if (segment.input && model.type(*segment.input).rank() > 0) {
+      const Shape& shape = model.type(*segment.input).shape;
+      width_ = std::gcd(width_, row_length_ > 1 ? shape.back() : 0);
     }
     if (segment.input) boundary_bytes_ += model.type(*segment.input).bytes() / segments_;
     saved_bytes_ += saved;
@@ -95,44 +117,102 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   backward_ = std::move(backward.counts);
 }
 
+PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
+  return by_parts_.Get(parts, [&] {
+    const Timing timing(workload_.options().cluster, {1}, BaseLayout(workload_.options()).kernels);
+    return PassSeconds{KernelSecondsOfPart(forward_, parts, timing),
+                       KernelSecondsOfPart(backward_, parts, timing)};
+  });
+}
+
+RoughCost RoughCostModel::Estimate(Arrangement arrangement, int64_t budget) const {
+  const double in_flight =
+      in_flights_.Get({arrangement.meshes, arrangement.interleave, arrangement.micro_batches},
+                      [&] { return InFlight(*workload_.options().schedule, arrangement, 0); });
+  RoughCost rough{std::move(arrangement)};
+  for (InnerAxis inner :
+       {InnerAxis::kSplitsTokens, InnerAxis::kSplitsWeights, InnerAxis::kDealsExperts}) {
+    Consider(inner, in_flight, budget, rough);
+  }
+  return rough;
+}
+
 std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
   std::vector<RoughCost> roughs;
-  for (Arrangement& arrangement : Arrangements(workload_)) {
-    RoughCost& rough = roughs.emplace_back(std::move(arrangement));
-    const double in_flight = InFlight(*workload_.options().schedule, rough.arrangement, 0);
-    for (bool splits_weights : {false, true}) Consider(splits_weights, in_flight, budget, rough);
+  double least_seconds = kInfinity;
+  const auto add = [&](std::vector<Arrangement> arrangements) {
+    for (Arrangement& each : arrangements) {
+      roughs.push_back(Estimate(std::move(each), budget));
+      least_seconds = std::min(least_seconds, roughs.back().seconds);
+    }
+  };
+  add(Arrangements(workload_));
+  const double whole_seconds = SecondsOfPart(1).total();
+  int tried = 0;
+  for (const Division& division : SmallerDivisions(workload_)) {
+    const std::vector<double> speeds = workload_.Speeds({{division.devices}, division.meshes});
+    const double ideal =
+        whole_seconds / division.devices / std::accumulate(speeds.begin(), speeds.end(), 0.0);
+    if (ideal * kTuning.least_overhead > least_seconds) continue;
+    if (std::isinf(least_seconds) && ++tried > kTuning.max_unfit_divisions) break;
+    add(Arrangements(workload_, division));
   }
   return roughs;
 }
 
-void RoughCostModel::Consider(bool splits_weights, double in_flight, int64_t budget,
+void RoughCostModel::Consider(InnerAxis inner, double in_flight, int64_t budget,
                               RoughCost& rough) const {
   const auto& [mesh, meshes, interleave, micro_batches] = rough.arrangement;
-  const Timing timing = workload_.TimingOn(mesh);
-  const int64_t parts = DevicesOf(mesh) * micro_batches;
-  const double own_segments = segments_ / meshes, boundary = boundary_bytes_ / parts;
+  const bool splits_weights = inner == InnerAxis::kSplitsWeights,
+             deals = inner == InnerAxis::kDealsExperts;
+  if (deals && (expert_count_ == 0 || mesh.back() == 1 || expert_count_ % mesh.back() != 0)) return;
+  const Timing timing = workload_.TimingOn(rough.arrangement);
+  const int last_axis = static_cast<int>(mesh.size()) - 1;
+  const std::vector<double> speeds = workload_.Speeds(rough.arrangement);
+  const double capacity = std::accumulate(speeds.begin(), speeds.end(), 0.0);
+  const double own_segments = segments_ / meshes;
+  budget += workload_.ExtraBytes(mesh, 0) / 2;
 
-  // An axis that does not split rows gathers and scatters activations around each segment: all of
-  // them if it splits weights, and else about the keys and values of a split sequence.
-  Axes gradient_axes;
-  double exchange = 0;
-  int64_t rows = workload_.whole().rows.count / micro_batches;
-  for (int axis = 0; axis < mesh.size(); ++axis) {
-    const bool is_tensor = splits_weights && axis + 1 == mesh.size();
+  // An axis that divides neither the rows nor a row splits nothing, unless it splits weights.
+  int64_t parts = micro_batches, rows = workload_.whole().rows.count / micro_batches,
+          length = row_length_;
+  Axes sequence_axes, gradient_axes;
+  for (int axis = 0; axis <= last_axis; ++axis) {
+    const bool is_tensor = splits_weights && axis == last_axis;
     if (!is_tensor && mesh[axis] > 1) gradient_axes.push_back(axis);
     if (!is_tensor && rows % mesh[axis] == 0) {
       rows /= mesh[axis];
+    } else if (is_tensor ? width_ % mesh[axis] == 0 : length % mesh[axis] == 0) {
+      length /= is_tensor ? 1 : mesh[axis];
+      sequence_axes.push_back(axis);
+    } else if (is_tensor) {
+      return;
     } else {
-      exchange += (is_tensor ? 2 : 1) * segments_ *
-                  timing.Seconds(CollectiveKind::kAllGather, {axis}, boundary * mesh[axis]);
+      continue;
     }
+    parts *= mesh[axis];
   }
-  const double forward = SecondsOfPart(forward_, parts, timing) + exchange;
-  const double both = forward + SecondsOfPart(backward_, parts, timing) + exchange;
+  const double boundary = boundary_bytes_ / parts;
+
+  // An axis that does not split rows gathers and scatters activations around each segment: all of
+  // them if it splits weights, and else about the keys and values of a split sequence.
+  double exchange = 0;
+  for (int axis : sequence_axes) {
+    exchange += (splits_weights && axis == last_axis ? 2 : 1) * segments_ *
+                timing.Seconds(CollectiveKind::kAllGather, {axis}, boundary * mesh[axis]);
+  }
+  if (deals) {
+    exchange += 2 * routed_segments_ *
+                timing.Seconds(CollectiveKind::kAllToAll, {last_axis},
+                               routed_bytes_ / routed_segments_ / parts);
+  }
+  const double forward = SecondsOfPart(parts).forward + exchange;
+  const double both = SecondsOfPart(parts).total() + 2 * exchange;
   // No cut lies inside a segment, so the busiest mesh has a fraction of one more than the mean.
-  const double share = meshes == 1 ? 1
-                                   : std::max(1.0 / meshes + 0.3 / segments_,
-                                              heaviest_share_ + (interleave - 1) / segments_);
+  const double share =
+      meshes == 1 ? 1 / capacity
+                  : std::max(1 / capacity + 0.3 / segments_,
+                             (heaviest_share_ + (interleave - 1) / segments_) * meshes / capacity);
   const double sending = meshes == 1 ? 0 : 2 * interleave * timing.SendSeconds(boundary);
   const double slots = micro_batches + (meshes - 1.0) / interleave;
 
@@ -141,11 +221,23 @@ void RoughCostModel::Consider(bool splits_weights, double in_flight, int64_t bud
   const bool is_cast = workload_.options().precision.has_value();
   for (const Storage& storage : Storages(gradient_axes, micro_batches, meshes > 1, is_cast)) {
     Cost cost;
-    for (ParameterUse use : weights_) {
+    const auto add = [&](ParameterUse use, bool is_split, const Storage& own) {
       use.micro_batches = micro_batches;
-      if (splits_weights) use.type.shape[0] /= mesh.back();
-      cost.Add(CostOfParameter(use, {Placement(mesh.size()), storage}, false, 1,
+      if (is_split) use.type.shape[0] /= mesh.back();
+      cost.Add(CostOfParameter(use, {Placement(mesh.size()), own}, false, 1,
                                workload_.options().optimizer, timing));
+    };
+    for (const ParameterUse& use : weights_) add(use, splits_weights, storage);
+    for (ParameterUse use : experts_) {
+      Storage own = storage;
+      for (Axes* axes : {&own.shard_axes, &own.replicate_axes}) {
+        absl::erase_if(*axes, [&](int axis) { return deals && axis == last_axis; });
+      }
+      // FSDP2 shards whole experts, so more shards than a device has of those store nothing.
+      const int64_t held = deals ? expert_count_ / mesh.back() : expert_count_,
+                    shards = GroupSize(mesh, own.shard_axes);
+      use.type.shape[0] *= 1.0 * RoundUp(held, shards) / held;
+      add(use, splits_weights || deals, own);
     }
     const double fixed = input_bytes_ / DevicesOf(mesh) +
                          own_segments * (cost.resident + cost.kept) + cost.working +

@@ -6,12 +6,14 @@
 #define MESHPLAN_CORE_PLANNER_SEARCH_ROUGH_COSTS_H_
 
 #include <cstdint>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
 #include "core/planner/cost/host_time.h"
+#include "core/planner/cost/schedule_time.h"
 
 namespace meshplan {
 
@@ -26,22 +28,35 @@ class RoughCostModel {
  public:
   explicit RoughCostModel(const Workload& workload);
 
-  // For all that the options leave open, in the order of `Arrangements`.
+  // For all that the options leave open, in the order of `Arrangements`. Those that leave nodes
+  // idle follow, as far as they could be faster.
   std::vector<RoughCost> Estimate(int64_t budget) const;
+  RoughCost Estimate(Arrangement arrangement, int64_t budget) const;
 
  private:
-  // Lowers `cost` by the layouts in which the innermost axis splits weights, or does not.
-  void Consider(bool splits_weights, double in_flight, int64_t budget, RoughCost& rough) const;
+  enum class InnerAxis { kSplitsTokens, kSplitsWeights, kDealsExperts };
+
+  // Lowers the cost by the layouts in which the innermost axis does this.
+  void Consider(InnerAxis inner, double in_flight, int64_t budget, RoughCost& rough) const;
+
+  // Of forward and backward, for one of so many equal parts of the batch on the slowest device.
+  PassSeconds SecondsOfPart(int64_t parts) const;
 
   const Workload& workload_;
   using Counts = std::vector<std::pair<Kernel, int>>;  // The distinct ones, and their counts.
   Counts forward_, backward_;
   HostWork host_;                      // Of one micro-batch's kernels.
   std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.
-  double segments_ = 0;
+  std::vector<ParameterUse> experts_;  // The same for routed experts.
+  double segments_ = 0, routed_segments_ = 0;
+  int64_t expert_count_ = 0, row_length_ = 1;
+  int64_t width_ = 0;  // It divides that of each layer's tokens. 0 if the model has none.
+  mutable Memo<int64_t, PassSeconds> by_parts_;
+  mutable Memo<std::tuple<int, int, int>, double> in_flights_;  // By the shape of a pipeline.
   double heaviest_share_ = 0;  // Of the time, for the slowest segment.
   // For the whole batch.
   double input_bytes_ = 0, boundary_bytes_ = 0, saved_bytes_ = 0, most_saved_bytes_ = 0;
+  double routed_bytes_ = 0;  // Of a row for each choice of an expert, in all layers.
 };
 
 }  // namespace meshplan

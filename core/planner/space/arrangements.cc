@@ -1,11 +1,15 @@
 #include "core/planner/space/arrangements.h"
 
 #include <algorithm>
+#include <functional>
+#include <iterator>
+#include <numeric>
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/base/tuning.h"
 #include "core/lowering/schedules.h"
+#include "core/planner/cost/useful_work.h"
 
 namespace meshplan {
 namespace {
@@ -32,13 +36,30 @@ std::vector<int> Divisors(int64_t number, int limit) {
   return divisors;
 }
 
-std::vector<Mesh> MeshesOf(int devices, int devices_per_node) {
+std::vector<Mesh> MeshesOf(int devices, int devices_per_node, int64_t experts) {
   std::vector<Mesh> meshes = {{devices}};
   for (int inner = std::min(devices_per_node, devices / 2); inner > 1; --inner) {
     if (devices_per_node % inner == 0 && devices % inner == 0)
       meshes.push_back({devices / inner, inner});
   }
+  for (int inner : Divisors(experts > 0 ? std::gcd(experts, devices) : 1, devices / 2)) {
+    if (inner > devices_per_node && inner % devices_per_node == 0)
+      meshes.push_back({devices / inner, inner});
+  }
   return meshes;
+}
+
+std::vector<int> MicroBatchCounts(const Workload& workload) {
+  if (workload.micro_batches() > 0) return {workload.micro_batches()};
+  const Rows& rows = workload.whole().rows;
+  const bool may_accumulate =
+      workload.options().per_micro_batch || !(rows.interaction || rows.router);
+  return Divisors(may_accumulate ? rows.max_parts : 1, kTuning.max_micro_batches);
+}
+
+int MostMeshes(const PlanOptions& options) {
+  const auto offloads = [](const Pin& pin) { return pin.offload == true; };
+  return options.mesh.empty() && absl::c_none_of(options.pins, offloads) ? kTuning.max_meshes : 1;
 }
 
 }  // namespace
@@ -83,35 +104,64 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
 
 std::vector<Arrangement> Arrangements(const Workload& workload) {
   const PlanOptions& options = workload.options();
-  const Rows& rows = workload.whole().rows;
-  const auto devices = static_cast<int>(options.cluster.devices());
-  const bool may_accumulate = options.per_micro_batch || !(rows.interaction || rows.router);
-  const std::vector<int> counts =
-      workload.micro_batches() > 0
-          ? std::vector{workload.micro_batches()}
-          : Divisors(may_accumulate ? rows.max_parts : 1, kTuning.max_micro_batches);
+  const std::optional<Residence>& residence = options.residence;
+  if (!residence) return ArrangementsOn(workload, static_cast<int>(options.cluster.devices()));
   std::vector<Arrangement> arrangements;
-  if (const std::optional<Residence>& residence = options.residence) {
-    for (int count : counts) {
-      const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
-      if (PipelineObstacle(workload, only).empty()) arrangements.push_back(only);
-    }
-    return arrangements;
+  for (int count : MicroBatchCounts(workload)) {
+    const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
+    if (PipelineObstacle(workload, only).empty()) arrangements.push_back(only);
   }
-  const bool may_pipeline =
-      options.mesh.empty() &&
-      absl::c_none_of(options.pins, [](const Pin& pin) { return pin.offload == true; });
-  for (int meshes : Divisors(devices, may_pipeline ? kTuning.max_meshes : 1)) {
-    const std::vector<Mesh> shapes =
-        options.mesh.empty() ? MeshesOf(devices / meshes, options.cluster.devices_per_node)
-                             : std::vector{options.mesh};
-    for (int micro_batches : counts) {
-      if (micro_batches < meshes) continue;  // The meshes would only wait for each other.
-      for (int interleave = 1; interleave <= kTuning.max_interleave; ++interleave) {
-        if (!PipelineObstacle(workload, {{}, meshes, interleave, micro_batches}).empty()) continue;
-        for (const Mesh& mesh : shapes)
-          arrangements.push_back({mesh, meshes, interleave, micro_batches});
+  return arrangements;
+}
+
+std::vector<Arrangement> ArrangementsOn(const Workload& workload, int devices) {
+  std::vector<Arrangement> arrangements;
+  for (int meshes : Divisors(devices, MostMeshes(workload.options()))) {
+    absl::c_move(Arrangements(workload, {meshes, devices / meshes}),
+                 std::back_inserter(arrangements));
+  }
+  return arrangements;
+}
+
+std::vector<Division> SmallerDivisions(const Workload& workload) {
+  const PlanOptions& options = workload.options();
+  if (!options.mesh.empty() || options.target) return {};
+  const int64_t all = options.cluster.devices(), node = options.cluster.devices_per_node;
+  const int64_t tokens = std::max(TokensOf(workload.whole().model), workload.whole().rows.count);
+  std::vector<Division> divisions;
+  for (int devices : Divisors(tokens * node, static_cast<int>(all))) {
+    for (int meshes = 1; meshes <= MostMeshes(options) && int64_t{meshes} * devices < all;
+         ++meshes) {
+      if (meshes * devices % node == 0 && (devices % node == 0 || node % devices == 0)) {
+        divisions.push_back({meshes, devices});
       }
+    }
+  }
+  std::ranges::stable_sort(divisions, std::greater(),
+                           [](const Division& x) { return x.meshes * x.devices; });
+  return divisions;
+}
+
+std::vector<Arrangement> Arrangements(const Workload& workload, const Division& division) {
+  const PlanOptions& options = workload.options();
+  const int meshes = division.meshes;
+  if (!PipelineObstacle(workload, {{}, meshes, 1, meshes}).empty()) return {};
+  const std::vector<Mesh> shapes =
+      options.mesh.empty() ? MeshesOf(division.devices, options.cluster.devices_per_node,
+                                      ExpertCount(workload.whole().model))
+                           : std::vector{options.mesh};
+  std::vector<int> interleaves;
+  for (int interleave = 1; interleave <= kTuning.max_interleave; ++interleave) {
+    if (PipelineObstacle(workload, {{}, meshes, interleave, meshes}).empty())
+      interleaves.push_back(interleave);
+  }
+  std::vector<Arrangement> arrangements;
+  for (int micro_batches : MicroBatchCounts(workload)) {
+    if (micro_batches < meshes) continue;  // The meshes would only wait for each other.
+    for (int interleave : interleaves) {
+      if (interleave > 1 && micro_batches % meshes != 0) break;
+      for (const Mesh& mesh : shapes)
+        arrangements.push_back({mesh, meshes, interleave, micro_batches});
     }
   }
   return arrangements;

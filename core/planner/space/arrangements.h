@@ -18,9 +18,23 @@ double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement
 // Why the model cannot run as this pipeline, or an empty text.
 std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement);
 
-// All that the options leave open. A mesh has one axis, or a second one inside the nodes. Those
-// without a pipeline and with the fewest micro-batches come first.
+// All that the options leave open on the whole cluster. A mesh has one axis, or a second one that
+// lies inside the nodes or divides the experts. Those without a pipeline and with the fewest
+// micro-batches come first.
 std::vector<Arrangement> Arrangements(const Workload& workload);
+// The same on the cluster's first so many devices.
+std::vector<Arrangement> ArrangementsOn(const Workload& workload, int devices);
+
+// So many meshes of so many devices each.
+struct Division {
+  int meshes = 1, devices = 1;
+};
+
+// Those that leave whole nodes idle, with meshes that divide the batch's tokens. The largest come
+// first. There are none if the options fix the mesh, or are for another stack.
+std::vector<Division> SmallerDivisions(const Workload& workload);
+
+std::vector<Arrangement> Arrangements(const Workload& workload, const Division& division);
 
 }  // namespace meshplan
 

@@ -56,6 +56,17 @@ const PlacementPin* BrokenPin(const SpaceContext& context, NodeId id,
   return nullptr;
 }
 
+// Whether the size before its last follows from values, or from the rows of a micro-batch.
+bool HasCounts(const Model& model, ValueId value) {
+  const Sizes& sizes = model.type(value).sizes;
+  return model.symbols && sizes.size() > 1 &&
+         std::ranges::any_of(sizes.end()[-2].digits(), [&](const Digit& digit) {
+           if (!digit.varies()) return false;
+           const auto op = (*model.symbols)[digit.symbol].op;
+           return op == Symbol::kCount || op == Symbol::kPart;
+         });
+}
+
 absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context, NodeId id) {
   const Model& model = context.model;
   const Node& node = model.graph.nodes[id];
@@ -64,6 +75,10 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   std::vector<Strategy> strategies = Strategies(model.rules[id], model.factor_blocks[id],
                                                 context.timing.mesh(), on_parameters_alone);
   if (context.pins.roles) context.pins.roles->NarrowNode(id, strategies);
+  if (HasCounts(model, operands.front())) {  // A device would not know the others' shares.
+    std::erase_if(strategies,
+                  [](const Strategy& x) { return x.implementation && x.implementation->balances; });
+  }
   if (node.autocast && model.type(node.outputs.front()).dtype == *node.autocast &&
       !context.pins.sums_under_autocast) {
     std::erase_if(strategies, [](const Strategy& strategy) {

@@ -56,6 +56,10 @@ absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster
     if (size < 1) return Invalid("layout.", name, " is ", size, ", but must be positive");
     devices *= size;
   }
+  if (layout.ep < 1) return Invalid("layout.ep is ", layout.ep, ", but must be positive");
+  if (layout.tp % (layout.ep / AxisRoles::ExpertRanks(layout)) != 0) {
+    return Invalid("layout.ep is ", layout.ep, ", but must divide tp times one of dp, fsdp and cp");
+  }
   if (layout.zero < 0 || layout.zero > 3)
     return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
   if (layout.interleave < 1)
@@ -86,6 +90,14 @@ absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout la
   if (rows.count % at_once != 0) {
     return Invalid("layout: dp x fsdp x micro_batch is ", at_once,
                    ", which does not divide the batch's ", rows.count, " rows");
+  }
+  if (const int64_t experts = ExpertCount(workload_.whole().model); layout.ep > 1) {
+    if (experts == 0)
+      return Invalid("layout.ep is ", layout.ep, ", but the model has no routed experts");
+    if (experts % layout.ep != 0) {
+      return Invalid("layout.ep is ", layout.ep, ", which does not divide the model's ", experts,
+                     " experts");
+    }
   }
   const Arrangement arrangement{AxisRoles::MeshOf(layout), layout.pp, layout.interleave,
                                 MicroBatchesOf(layout).micro_batches};

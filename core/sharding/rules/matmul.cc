@@ -136,6 +136,7 @@ RuleTable MatmulRules() {
       {"aten.outer", Einsum("m, n -> m n")},
       {"aten.tensordot", TensorDot},
       {"meshplan.routed_linear", RoutedLinear},
+      {kRoutedExpertsOp, RoutedExpertsRule},
 
       {"aten.inverse", square},
       {"aten.linalg_cholesky", square},

@@ -47,6 +47,9 @@ RuleTable ViewRules();
 // Of `kLinearCrossEntropyOp`.
 std::optional<Rule> ChunkedLossRule(const Call& call);
 
+// Of `kRoutedExpertsOp`.
+std::optional<Rule> RoutedExpertsRule(const Call& call);
+
 // A `Rule::lower` for a linear layer.
 Value LinearInFp8(const Call& call, const Parts& parts, Emitter& emitter);
 

@@ -78,6 +78,8 @@ struct Change {
         return ReduceScatter(x);
       case CollectiveKind::kAllToAll:
         return AllToAll(x);
+      case CollectiveKind::kMirror:
+        return x.contiguous().new_empty(x.sizes());
     }
     TORCH_CHECK(false, "unknown kind of collective");
   }

@@ -1,6 +1,7 @@
 #include "core/torch/fake/simulator.h"
 
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -93,6 +94,8 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
     Tensors operands;
     for (ValueId id : node.Operands()) operands.push_back(values[id]);
     if (node.op == kForChunksOp) return ForChunks(node, operands);
+    if (node.op == kLaterRoundsOp) return LaterRounds(node, operands);
+    if (node.op == kRoutedExpertsOp) return RunNested(*node.body, operands);
     return node.backward ? WithBackward(node, operands) : RunCustomOp(node, operands, device_);
   }
   // Its kernels are the client's, so no worker could measure it.
@@ -158,6 +161,53 @@ Tensors Simulator::ForChunks(const Node& node, absl::Span<const at::Tensor> oper
   }
   measurement_ = nullptr;
   return {operands.front()};
+}
+
+Tensors Simulator::LaterRounds(const Node& node, absl::Span<const at::Tensor> operands) {
+  const int64_t room = std::get<int64_t>(node.args[2].data);
+  const int64_t each = (room + kLaterRoundsPerRoom - 1) / kLaterRoundsPerRoom;
+  // The sums of the rounds before, beside one more round.
+  const auto run = [this, body = node.body, each](Tensors inputs, const at::Tensor& gradient) {
+    const absl::Cleanup restore = [this, work = device_.work(),
+                                   interceptor = device_.set_interceptor(nullptr)] {
+      device_.set_interceptor(interceptor);
+      device_.set_work(work);
+    };
+    device_.set_work(nullptr);
+    const SavedTensorHooks saves_nothing_outside(SavedTensorHooks::Keep);
+    Tensors sums;
+    for (at::Tensor& input : inputs) {
+      const bool is_trained = input.requires_grad() && gradient.defined();
+      if (gradient.defined())
+        sums.push_back(is_trained ? at::empty_like(input.detach()) : at::Tensor());
+      input = input.detach().set_requires_grad(is_trained);
+    }
+    inputs.insert(inputs.begin(),
+                  device_.Empty({DType::kInt64, {each}}, &MemoryByKind::activation_bytes));
+    const Tensors result = RunNested(*body, inputs);
+    if (!gradient.defined()) return Tensors{at::empty_like(result.front())};
+    const absl::Status status = RunBackward(result, {gradient}, [](std::optional<uint64_t>) {});
+    TORCH_CHECK(status.ok(), status.message());
+    return sums;
+  };
+  const Tensors inputs(operands.begin() + 1, operands.end());
+  const at::Tensor places = operands.front().new_empty({room});
+  const at::Tensor sum = run(inputs, at::Tensor()).front();
+  measurement_ = nullptr;
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(inputs, &at::Tensor::requires_grad)) {
+    return {places, sum};
+  }
+  std::vector<std::pair<SavedTensorHooks::Unpack, bool>> saved;
+  for (const at::Tensor& input : inputs)
+    saved.emplace_back(SavedTensorHooks::Save(input), input.requires_grad());
+  const auto backward = [run, saved = std::move(saved)](const Tensors& gradients) mutable {
+    Tensors again;
+    for (const auto& [unpack, is_trained] : std::exchange(saved, {})) {
+      again.push_back(unpack().detach().set_requires_grad(is_trained));
+    }
+    return run(std::move(again), gradients.front());
+  };
+  return {places, RecordFunction(inputs, {sum}, backward).front()};
 }
 
 Tensors Simulator::RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs) {

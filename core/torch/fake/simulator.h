@@ -52,6 +52,9 @@ class Simulator {
   // work.
   Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands);
 
+  // It takes the memory of rounds that are needed, and no time, as if none were.
+  Tensors LaterRounds(const Node& node, absl::Span<const at::Tensor> operands);
+
   Tensors RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs);
 
   // The entry that corrects a call, if there is one, and how.

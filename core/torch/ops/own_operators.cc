@@ -35,10 +35,12 @@ constexpr std::string_view kMaskedAttentionArguments =
 void DefineMaskedAttention(torch::Library& library, std::string_view overload,
                            std::string_view more_arguments) {
   const std::string arguments = absl::StrCat(kMaskedAttentionArguments, more_arguments);
-  library.def(absl::StrCat("masked_attention", overload, "(", arguments, ") -> (Tensor, Tensor)").c_str());
+  library.def(
+      absl::StrCat("masked_attention", overload, "(", arguments, ") -> (Tensor, Tensor)").c_str());
   library.def(absl::StrCat("masked_attention_backward", overload,
                            "(Tensor grad_out, Tensor out, Tensor logsumexp, ", arguments,
-                           ") -> (Tensor, Tensor, Tensor)").c_str());
+                           ") -> (Tensor, Tensor, Tensor)")
+                  .c_str());
 }
 
 struct AtenResolver : torch::jit::Resolver {
@@ -84,6 +86,10 @@ void Register() {
   // They have no kernels: a simulation follows the node's graph.
   library.def("compiled(Tensor[] operands) -> Tensor[]");
   library.def("for_chunks(Tensor[] rows, Tensor[] whole, int size) -> Tensor");
+  library.def("later_rounds(Tensor lengths, Tensor[] operands, int room) -> (Tensor, Tensor)");
+  library.def(
+      "routed_experts(Tensor input, Tensor experts, Tensor gates, Tensor[] weights, "
+      "str gating, bool has_first_bias) -> Tensor");
   library.def("with_backward(Tensor[] values, Tensor[] sources, Tensor[] saved) -> Tensor[]");
 }
 

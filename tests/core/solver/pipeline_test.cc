@@ -38,6 +38,10 @@ double BestByBruteForce(const std::vector<double>& weights, int meshes, int inte
 }
 
 // A light embedding, layers of two unequal parts, and a head of any weight.
+TEST(BalancedCuts, GiveAFasterMeshMore) {
+  EXPECT_EQ(BalancedCuts(std::vector(24, 1.0), {3, 1, 2}, 2), (std::vector{6, 8, 12, 18, 20}));
+}
+
 TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
   std::mt19937 random(0);
   double sum = 0;
@@ -48,7 +52,7 @@ TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
     std::vector<double> weights = {0.1};
     for (int layer = 0; layer < 7; ++layer) weights.insert(weights.end(), {1, second});
     weights.push_back(0.5 + random() % 60 / 10.0);
-    const std::vector<int> cuts = BalancedCuts(weights, meshes, interleave);
+    const std::vector<int> cuts = BalancedCuts(weights, std::vector(meshes, 1.0), interleave);
     ASSERT_EQ(cuts.size(), meshes * interleave - 1);
     ASSERT_EQ(std::ranges::adjacent_find(cuts, std::greater_equal()), cuts.end());
     const double ratio =
@@ -68,7 +72,7 @@ Problem EqualStages() {
 }
 
 TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
-  const PipelineSearch search(EqualStages(), 1, {2, 1}, 1, 45);
+  const PipelineSearch search(EqualStages(), 1, {2, 1}, {1, 1}, 1, {45, 45});
   const PipelineSearch::Result result = search.Fastest({45, 45}).value();
   EXPECT_EQ(search.cuts(), std::vector{4});
   EXPECT_EQ(result.peak_bytes, (std::vector<double>{2 * (10 + 10 + 1 + 1), 40}));

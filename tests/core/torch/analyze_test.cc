@@ -111,13 +111,13 @@ TEST(AnalyzeTest, ElementwiseCosts) {
   EXPECT_THAT(a.nodes[3].elementwise_cost->fwd, FieldsAre(4096, 0, 0, 1024));
 }
 
-TEST(AnalyzeTest, ASumThatOverflowsIsAnError) {
+TEST(AnalyzeTest, TotalsGoPast64Bits) {
   Sketch s;
   const Value x = s.Data({1 << 20, 1 << 20});
   for (int i = 0; i < 4; ++i) s.Op("mm", {x, x});
-  const absl::Status status = Analyze(s.graph, *MakeFakeRunner(DeviceType::kCpu)).status();
-  EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
-  EXPECT_THAT(status.message(), HasSubstr("node \"n3\": a size overflows"));
+  const absl::StatusOr<Analysis> analysis = Analyze(s.graph, *MakeFakeRunner(DeviceType::kCpu));
+  ASSERT_TRUE(analysis.ok()) << analysis.status();
+  EXPECT_EQ(analysis->totals.fwd_flop, absl::int128{1} << 63);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 
 Each part uses only those after it:
 
+    worker         the process in which a server captures a Hugging Face configuration
+    hf_model       builds that configuration's model
     capture        `meshplan.capture`
     tracer         one trace: the graph, and the conditions under which it stays true
     convert/       writes what `torch.export` gives as a message

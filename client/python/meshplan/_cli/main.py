@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _fail(error, FAILED)
         status = BAD_INPUT if isinstance(error, _BAD_PATH) else FAILED
         return _fail(f"{error.filename}: {error.strerror}", status)
-    except RuntimeError as error:
+    except (RuntimeError, ImportError) as error:
         return _fail(error, FAILED)
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -67,6 +67,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
     "plan": planning.plan,
     "estimate": planning.estimate,
     "fit": planning.fit,
+    "choose": planning.choose,
     "verify": verify,
     "report": report,
     "plans": plans,
@@ -78,7 +79,7 @@ _COMMANDS: dict[str, Callable[[argparse.Namespace], None]] = {
 def _check_output(output: str | None) -> None:
     """Fails before the work, not after it."""
     if output is not None and (Path(output).is_dir() or not Path(output).parent.is_dir()):
-        raise InvalidRequest(f"--output {output} is not a file in an existing folder")
+        raise InvalidRequest(f"the output {output} is not a file in an existing folder")
 
 
 def _fail(message: object, status: int) -> int:

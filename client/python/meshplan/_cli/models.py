@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import meshplan
-from meshplan._cli import hf_config
-from meshplan._errors import InvalidRequest, described
+from meshplan._capture import hf_model
+from meshplan._errors import InvalidRequest, described, require, within
 from meshplan._formats import hub
 from meshplan._formats.graph import Graph
 from meshplan._render.progress import progress_line
+from meshplan._render.text import printable
 from meshplan._service.requests import is_fingerprint
 
 Example = tuple[Any, Any, Any]  # The arguments of `capture`.
@@ -54,8 +55,29 @@ def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Ex
         raise InvalidRequest("a graph has no weights: name a module:function, or --hf-config")
     if options.hf_config is None:
         return functools.partial(_from_function, options.model)
-    path = hub.local_path(options.hf_config, hf_config.FILES)
-    return functools.partial(hf_config.example, path, options.batch, options.seq, device)
+    return functools.partial(from_config, options.hf_config, options.batch, options.seq, device)
+
+
+def from_config(source: str | Path, rows: int, seq: int, device: str = "meta") -> Example:
+    """Off meta the model is in float32, which `verify` expects. Assumptions go to stderr."""
+    path, fields = hub.read_config(source)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
+    with within(str(path)):
+        model, batch, notes = hf_model.build(fields, rows, seq, device)
+    for note in notes if device == "meta" else ():
+        print(printable(f"meshplan: {path.name} {note}"), file=sys.stderr)
+    return model if device == "meta" else model.float(), (), batch
+
+
+def for_the_server(options: argparse.Namespace) -> Graph | hub.HfConfig | str:
+    """As `graph_or_fingerprint`, but a configuration is left to the server to capture."""
+    if options.hf_config is None or _names_a_file(options):
+        require(not options.lora_rank, "--lora-rank needs --hf-config")
+        return graph_or_fingerprint(options)
+    lora = {"rank": options.lora_rank, "target_modules": options.lora_target}
+    return hub.HfConfig(
+        options.hf_config, options.batch, options.seq, lora if options.lora_rank else None
+    )
 
 
 def _names_a_file(options: argparse.Namespace) -> bool:
@@ -65,7 +87,8 @@ def _names_a_file(options: argparse.Namespace) -> bool:
         if not (options.batch and options.seq):
             raise InvalidRequest("--hf-config needs --batch and --seq")
         return False
-    if (options.batch or options.seq) and options.command not in ("plan", "estimate", "fit"):
+    resizes = options.command in ("plan", "estimate", "fit", "choose")
+    if (options.batch or options.seq) and not resizes:
         raise InvalidRequest(f"{options.command} takes --batch and --seq only with --hf-config")
     is_file = ":" not in options.model or os.path.exists(options.model)
     if is_file and options.pad:
@@ -78,7 +101,7 @@ def _read_graph(path: Path) -> Graph:
         return Graph.load(path)
     except (InvalidRequest, IsADirectoryError) as error:
         try:
-            hf_config.read(path)
+            hub.read_config(path)
         except (InvalidRequest, OSError):
             raise error from None
     raise InvalidRequest(

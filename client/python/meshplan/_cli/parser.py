@@ -22,6 +22,7 @@ _METAVARS: dict[object, str] = {
     values.seconds: "SECONDS",
     values.size: "SIZE",
     **dict.fromkeys((values.label, values.pad), "NAME=VALUE"),
+    values.offer: "CLUSTER=PRICE",
     values.lengths: "N,N,...",
     values.layout: "KEY=VALUE,...",
     values.pin: "PATTERN:KEY=VALUE",
@@ -47,6 +48,9 @@ _EXAMPLES = {
         estimate graph.pb --cluster cluster.yaml --layout dp=8,zero=1,pp=8,recompute=full""",
     "fit": """
         fit graph.pb --device h100-80gb --max-devices 256 --precision bf16-mixed""",
+    "choose": """
+        choose graph.pb --steps 5000 --offer h100-80gb:8x8=2.5 --offer a100-80gb:16x8=1.2
+        choose graph.pb --steps 5000 --offer h100-80gb:8x8=2.5 --deadline 2h --plot cost.html""",
     "verify": """
         verify train:small_example --cluster cpu:1x4 --mesh 2x2
         verify train:small_example --plan plan.pb --steps 3""",
@@ -176,6 +180,17 @@ def make_parser() -> argparse.ArgumentParser:
     _add_training(add)
     _add_search(add)
 
+    add = _Options(command("choose", "find the cheapest nodes that finish a job in time"))
+    summary = "up to so many nodes, at this price for a device and hour; may be repeated"
+    add.value("--offer", summary, values.offer, action="append", required=True)
+    add.value("--steps", "of the whole job", values.positive, required=True)
+    add.value("--deadline", "for all steps, such as 12h (default: none)", values.seconds)
+    add.value("--lora-rank", "with --hf-config: train LoRA adapters of this rank", values.positive)
+    add.repeated("--lora-target", "a module to adapt, or all-linear (default: PEFT's)", str)
+    add.file("--plot", "also draw cost against time, as HTML", dest="output")
+    _add_training(add)
+    _add_search(add)
+
     add = _Options(command("verify", "train with a plan on local processes, beside plain PyTorch"))
     add.file("--plan", "a saved plan; without it, one is made")
     add.value("--steps", "default: 1", values.positive, default=1)
@@ -209,6 +224,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add.value("plan", "a plan's file, or the first digits of a stored plan's id", metavar="PLAN")
     add.value("other", "a second plan: what differs is shown first", metavar="OTHER", nargs="?")
     add.file("-o --output", "- is stdout (default: report.html)", default="report.html")
+    add.file("--trace", "also write the predicted step as JSON that Perfetto opens")
     add.switch("--curve", "also plan for other budgets")
     _add_points(add)
     add.value("--lengths", _LENGTHS_HELP, values.lengths)

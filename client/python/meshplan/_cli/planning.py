@@ -1,22 +1,26 @@
-"""`meshplan plan`, `meshplan estimate` and `meshplan fit`."""
+"""`meshplan plan`, `meshplan estimate`, `meshplan fit` and `meshplan choose`."""
 
 import argparse
+import contextlib
 import functools
 import json
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from meshplan._cli import INFEASIBLE
 from meshplan._cli.curve import plan_curve, plan_lengths
-from meshplan._cli.models import graph_or_fingerprint, other_size
+from meshplan._cli.models import for_the_server, graph_or_fingerprint, other_size
 from meshplan._cli.output import as_json, show, summary_of
+from meshplan._formats.atomic_write import replacing
 from meshplan._formats.graph import Graph
 from meshplan._formats.plan import Plan
-from meshplan._render.arrangement import render_fit
 from meshplan._render.curve import render_curve, render_lengths
 from meshplan._render.plan import render_plan
 from meshplan._render.progress import progress_line
+from meshplan._render.sizes import render_choice_rows, render_fit
 from meshplan._render.text import printable
 from meshplan._service.client import Client
 from meshplan._service.operation import OnProgress
@@ -49,19 +53,38 @@ def estimate(options: argparse.Namespace) -> None:
 
 def fit(options: argparse.Namespace) -> None:
     graph = graph_or_fingerprint(options)
-    with (
-        Client(options.server) as client,
-        progress_line("planning"),
-        warnings.catch_warnings(record=True, action="always") as caught,
-    ):
+    with _printing_warnings(), Client(options.server) as client, progress_line("planning"):
         sizes = options.devices_per_node, options.max_devices
         rows = client.fit(graph, options.device, *sizes, **_arguments(options))
-    for warning in caught:
-        print(f"meshplan: {printable(str(warning.message))}", file=sys.stderr)
     if options.json:
         print(json.dumps([as_json(row) for row in rows], indent=2))
     else:
         show(render_fit(rows))
+
+
+def choose(options: argparse.Namespace) -> None:
+    model, job = for_the_server(options), (options.offer, options.steps, options.deadline)
+    with _printing_warnings(), Client(options.server) as client, progress_line("choosing") as line:
+        rows = client.choose(model, *job, progress=line, **_arguments(options))
+    if options.json:
+        print(json.dumps([as_json(row) for row in rows], indent=2))
+    if not rows:
+        raise SystemExit(INFEASIBLE)
+    if options.output is not None:
+        from meshplan._report import render_choice  # It imports Plotly.
+
+        with replacing(Path(options.output)) as file:
+            file.write(render_choice(rows, options.deadline).encode())
+    if not options.json:
+        show(render_choice_rows(rows))
+
+
+@contextlib.contextmanager
+def _printing_warnings() -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for warning in caught:
+        print(f"meshplan: {printable(str(warning.message))}", file=sys.stderr)
 
 
 def _arguments(options: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meshplan._cli.curve import plan_curve, plan_lengths
@@ -19,25 +19,30 @@ from meshplan._render.progress import progress_line
 from meshplan._render.text import printable
 from meshplan._service.client import Client
 from meshplan._service.requests import options_of
-from meshplan.v1 import plan_pb2
+from meshplan.v1 import catalog_pb2, plan_pb2
 
 _Plans = list[plan_pb2.Plan]
 
 
 def report(options: argparse.Namespace) -> None:
     from meshplan._report import Subject, check_plan, render_report  # It imports Plotly.
+    from meshplan._report.trace import trace_of
 
     sources = [source for source in (options.plan, options.other) if source is not None]
     output = Path(options.output)
-    if output.exists() and any(Path(s).exists() and output.samefile(s) for s in sources):
-        raise InvalidRequest(f"--output {output} would replace the plan")
-    plans = [_load(source, options) for source in sources]
+    for path in (Path(x) for x in (output, options.trace) if x and Path(x).exists()):
+        if any(Path(source).exists() and path.samefile(source) for source in sources):
+            raise InvalidRequest(f"the output {path} would replace the plan")
+    plans, runs = zip(*(_load(source, options) for source in sources), strict=True)
     for plan, source in zip(plans, sources, strict=True):
         check_plan(plan.proto, source)
     curves, by_length = zip(*_series(plans, options), strict=True)
     with progress_line("drawing"):
         protos = (plan.proto for plan in plans)
-        page = render_report(*map(Subject, sources, protos, curves, by_length))
+        page = render_report(*map(Subject, sources, protos, curves, by_length, runs))
+    if options.trace is not None:
+        with replacing(Path(options.trace)) as file:
+            file.write(json.dumps(trace_of(plans[0].proto)).encode())
     if options.output == "-":
         sys.stdout.buffer.write(page.encode())
         return
@@ -49,16 +54,17 @@ def report(options: argparse.Namespace) -> None:
         print(printable(options.output))
 
 
-def _load(source: str, options: argparse.Namespace) -> Plan:
+def _load(source: str, options: argparse.Namespace) -> tuple[Plan, Sequence[catalog_pb2.Run]]:
     if Path(source).exists() or not re.fullmatch(r"\s*[0-9a-fA-F]+\s*", source):
-        return Plan.load(source)
+        return Plan.load(source), ()
     if not has_server(options):
         raise InvalidRequest(f"{source} is no file: for a stored plan, give --server")
     with Client(options.server) as client:
-        return client.get_plan(whole_id(client, source))
+        id = whole_id(client, source)
+        return client.get_plan(id), client.plan_info(id).runs
 
 
-def _series(plans: list[Plan], options: argparse.Namespace) -> list[tuple[_Plans, _Plans]]:
+def _series(plans: Sequence[Plan], options: argparse.Namespace) -> list[tuple[_Plans, _Plans]]:
     """For each, the best plans on its cluster within other budgets, and for other lengths."""
     has_model = any((options.model, options.hf_config, options.batch, options.seq))
     has_curve = options.curve or (has_model and not options.lengths)

@@ -40,6 +40,14 @@ def pad(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like labels=-100") from None
 
 
+def offer(text: str) -> dict[str, str | float]:
+    cluster, _, price = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if cluster.strip():
+            return {"cluster": cluster.strip(), "price": float(price)}
+    raise argparse.ArgumentTypeError(f"{text!r} is not like h100-80gb:8x8=2.5")
+
+
 def depth(text: str) -> int:
     if not re.fullmatch(r"0*[0-9]{1,2}", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 99")

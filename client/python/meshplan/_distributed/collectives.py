@@ -103,6 +103,13 @@ class _Change:
         del sent
         return _join(received.flatten(self.target.dim + 1, self.target.dim + 2), self.source)
 
+    def mirror(self, x: Tensor) -> Tensor:
+        sent, received = x.contiguous(), x.new_empty(x.shape)
+        peer = self.size - 1 - self.coordinate
+        counts = [x.nbytes * (each == peer) for each in range(self.size)]
+        dist.all_to_all_single(as_bytes(received), as_bytes(sent), counts, counts, self.group)
+        return received
+
 
 _KINDS = {
     placement_pb2.COLLECTIVE_KIND_IDENTITY: _Change.identity,
@@ -113,6 +120,7 @@ _KINDS = {
     placement_pb2.COLLECTIVE_KIND_REDUCE_SCATTER: _Change.reduce_scatter,
     placement_pb2.COLLECTIVE_KIND_ALL_REDUCE: _Change.all_reduce,
     placement_pb2.COLLECTIVE_KIND_ALL_TO_ALL: _Change.all_to_all,
+    placement_pb2.COLLECTIVE_KIND_MIRROR: _Change.mirror,
 }
 
 _Direction = Callable[[Tensor], Tensor]

@@ -2,6 +2,9 @@
 
 Ranks are numbered with the pipeline outermost, and then the plan's axes in order. Every rank must
 create every process group, even one that it is not in.
+
+A plan may use only the first of its cluster's ranks. The others are *idle*: they have no stage and
+no parameter, make the same calls as all, and are sent each step's results.
 """
 
 import math
@@ -9,7 +12,7 @@ from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from meshplan._distributed import devices, ranks
 from meshplan._errors import require
@@ -29,25 +32,39 @@ class Mesh:
     """This rank's mesh, which is number `index` of the `count` that a pipeline passes through.
 
     Axes are given by their index in the plan.
+
+    Attributes:
+        is_idle: This rank is in none of them. Its `index` is `count`, and its coordinates are 0.
+        is_partial: Some rank lacks a stage, and so that stage's parameters.
     """
 
-    def __init__(self, program: program_pb2.Program, device: torch.device) -> None:
+    def __init__(self, program: program_pb2.Program, device: torch.device, most: int = 0) -> None:
+        """The job has the program's ranks, or else the `most` that its cluster has."""
         self.device = devices.take(device)
         self.sizes = [axis.size for axis in program.mesh.axes]
         self._names = [axis.name for axis in program.mesh.axes]
         self.count = mesh_count(program)
-        _check_world_size(world_size(program))
-        self.index = dist.get_rank() // math.prod(self.sizes) if self.count > 1 else 0
+        used = world_size(program)
+        idle = range(used, _checked_world_size(used, most))
+        self.is_partial = self.count > 1 or bool(idle)
+        self.index = (
+            min(dist.get_rank() // math.prod(self.sizes), self.count) if self.is_partial else 0
+        )
+        self.is_idle = self.index == self.count
         # Axes of size 1 are left out, and with none left there is no process group.
         self.axes = [axis for axis, size in enumerate(self.sizes) if size > 1]
         grid = {self._names[axis]: self.sizes[axis] for axis in self.axes}
         if self.count > 1:
             grid = {PIPELINE_AXIS: self.count} | grid
         if grid:
-            shape = tuple(grid.values())
             with unset_fake_temporarily():  # A mesh reads its ranks from a tensor.
-                self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=tuple(grid))
-        if self.count > 1 and ranks.has_peers():
+                members = torch.arange(used, device="cpu").view(tuple(grid.values()))
+                self._mesh = DeviceMesh(device.type, members, mesh_dim_names=tuple(grid))
+        self.with_idle = None  # Rank 0 and the idle ranks, if this is one of them.
+        if idle and ranks.has_peers():
+            group = dist.new_group([0, *idle])
+            self.with_idle = group if dist.get_rank() in (0, *idle) else None
+        if self.count > 1 and ranks.has_peers() and not self.is_idle:
             # NCCL makes a group's communicator in its first call, which all ranks must be in.
             dist.all_reduce(torch.zeros(1, device=self.device), group=self.pipeline_group())
         self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
@@ -76,7 +93,7 @@ class Mesh:
         return self._groups[meshes]
 
     def coordinate(self, axis: int) -> int:
-        return self._mesh.get_local_rank(self._names[axis])
+        return 0 if self.is_idle else self._mesh.get_local_rank(self._names[axis])
 
     def size(self, axes: Iterable[int]) -> int:
         """The number of devices that differ only along `axes`."""
@@ -106,8 +123,13 @@ class Mesh:
         return tuple(self._names[axis] for axis in sorted(axes))
 
 
-def _check_world_size(size: int) -> None:
+def _checked_world_size(size: int, most: int) -> int:
     hint = "call torch.distributed.init_process_group first"
     require(size == 1 or dist.is_initialized(), f"the plan is for {size} ranks: {hint}")
     found = dist.get_world_size() if dist.is_initialized() else 1
-    require(size == found, f"the plan is for a world size of {size}, but this one is {found}")
+    wanted = f"{size} or {most}" if most > size else size
+    require(
+        found in (size, max(most, size)),
+        f"the plan is for a world size of {wanted}, but this one is {found}",
+    )
+    return found

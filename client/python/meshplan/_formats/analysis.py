@@ -6,6 +6,7 @@ They wrap the messages that `Client.analyze` receives.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from meshplan._errors import InvalidRequest, require_type
@@ -57,8 +58,14 @@ class Analysis:
         return self.proto.context
 
     @property
-    def totals(self) -> analysis_pb2.Totals:
-        return self.proto.totals
+    def totals(self) -> Any:
+        """The fields of `meshplan.v1.Totals`, with FLOPs in single operations however many."""
+        totals = self.proto.totals
+        if not totals.flop_unit:
+            return totals
+        fields = {name: getattr(totals, name) for name in totals.DESCRIPTOR.fields_by_name}
+        flop = {name: x * totals.flop_unit for name, x in fields.items() if name.endswith("_flop")}
+        return SimpleNamespace(**fields | flop | {"flop_unit": 0})
 
     @property
     def warnings(self) -> list[str]:

@@ -69,8 +69,8 @@ def read(path: files.StrPath) -> cluster_pb2.Cluster:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, is_part: bool = False) -> None:
+        self._path, self._is_part = path, is_part
         self._cluster = cluster_pb2.Cluster()
         self._seen: dict[str, str] = {}  # By field, the key that has set it.
         self._runs: dict[str, yaml.Node] = {}  # By link, the name of its nccl-tests output.
@@ -89,13 +89,21 @@ class _Reader:
 
     def _fill(self, message: Any, mapping: yaml.MappingNode, prefix: str) -> None:
         for key, node in self._entries(message, mapping, prefix):
-            if key not in ("device", "intra_node", "inter_node", "host"):
+            if key == "parts":
+                self._add_parts(node)
+            elif key not in ("device", "intra_node", "inter_node", "host"):
                 self._set(message, key, node, prefix)
             elif isinstance(node, yaml.MappingNode):
                 self._fill(getattr(message, key), node, f"{key}.")
             else:
                 short_for = "preset" if key == "device" else "bandwidth"
                 self._set(getattr(message, key), short_for, node, f"{key}.")
+
+    def _add_parts(self, node: yaml.Node) -> None:
+        is_list = isinstance(node, yaml.SequenceNode) and not self._is_part
+        if not (is_list and all(isinstance(x, yaml.MappingNode) for x in node.value)):
+            raise self._error(node, "parts must be a list of clusters, which have no parts")
+        self._cluster.parts.extend(_Reader(self._path, is_part=True).read(x) for x in node.value)
 
     def _entries(
         self, message: Any, mapping: yaml.MappingNode, prefix: str

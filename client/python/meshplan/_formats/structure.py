@@ -31,8 +31,9 @@ def micro_batch_count(program: program_pb2.Program) -> int:
 
 
 def local_stages(program: program_pb2.Program, mesh_index: int) -> range:
-    """The indices of the stages that one mesh runs."""
-    return range(mesh_index, len(program.stages), mesh_count(program))
+    """The indices of the stages that one mesh runs. One beyond the program's meshes has none."""
+    count = mesh_count(program)
+    return range(mesh_index, len(program.stages) if mesh_index < count else 0, count)
 
 
 def stage_groups(stage: program_pb2.Stage) -> list[int]:

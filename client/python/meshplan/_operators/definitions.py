@@ -2,9 +2,9 @@
 
 The client runs these functions as they are. The server's build includes this file's text from the
 first function on, and LibTorch compiles each to a graph of ATen's operators. So they use only the
-part of Python that TorchScript has, and no other global names than `aten`, `attention_from_last`
-and `ValueError`. A graph frees a tensor after its last reader. `del` makes Python do the same, so
-that a plan's peak holds.
+part of Python that TorchScript has, and no other global names than each other's, `aten`,
+`attention_from_last` and `ValueError`. A graph frees a tensor after its last reader. `del` makes
+Python do the same, so that a plan's peak holds.
 
 A rank with an empty share must stay in step with the others' collectives. So on empty operands,
 each gives the same gradients as on others, and saves a tensor only if it does so for those: that
@@ -53,6 +53,58 @@ def routed_linear(
     return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1).to(weight.dtype)
 
 
+def rows_by_expert(input: Tensor, order: Tensor, experts: Tensor) -> Tensor:
+    """The token's row for each of the choices in `experts`, taken in this order."""
+    return input.index_select(0, order.floor_divide(experts.size(1)))
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+    """Multiplies each row by the matrix of its expert. `chosen` has those, and is sorted."""
+    ends = aten.searchsorted(
+        chosen, aten.arange(weight.size(0), device=chosen.device), out_int32=True, right=True
+    )
+    rows = rows.to(weight.dtype)
+    return aten._grouped_mm(rows, weight, ends) if rows.size(0) > 0 else rows.mm(weight[0])
+
+
+def sum_by_token(rows: Tensor, order: Tensor, experts: Tensor) -> Tensor:
+    """Undoes `rows_by_expert`, and sums each token's rows."""
+    places = aten.empty_like(order).scatter_(
+        0, order, aten.arange(order.size(0), device=order.device)
+    )
+    rows = rows.index_select(0, places)
+    return rows if experts.size(1) == 1 else aten.unflatten(rows, 0, experts.shape).sum(1)
+
+
+def queues(experts: Tensor, each: int, devices: int) -> list[Tensor]:
+    """The choices in `experts` by device, where a device has `each`, and the queues' borders."""
+    chosen, order = experts.flatten().sort(stable=True)
+    firsts = aten.arange(devices + 1, device=chosen.device) * each
+    return [order, aten.searchsorted(chosen, firsts)]
+
+
+def choices_at(order: Tensor, borders: Tensor, places: Tensor) -> Tensor:
+    """The choice at these places of each queue, or else their number. One more place has none."""
+    found = borders[:-1].unsqueeze(1) + aten.constant_pad_nd(places, [0, 1], order.size(0))
+    found = found.masked_fill(found >= borders[1:].unsqueeze(1), order.size(0))
+    choices: Tensor = aten.constant_pad_nd(order, [0, 1], order.size(0))
+    return choices.index_select(0, found.flatten())
+
+
+def rows_or_zeros(input: Tensor, indices: Tensor) -> Tensor:
+    """The index after the last row gives zeros."""
+    padded: Tensor = aten.constant_pad_nd(input, [0, 0, 0, 1])
+    return padded.index_select(0, indices)
+
+
+def sum_of_choices(rows: Tensor, choices: Tensor, experts: Tensor) -> Tensor:
+    """Each token's sum over the rows of its `choices`. Others take the last row, which is zero."""
+    places = choices.new_full([experts.numel() + 1], choices.size(0) - 1)
+    places.scatter_(0, choices, aten.arange(choices.size(0), device=choices.device))
+    result: Tensor = aten.unflatten(rows.index_select(0, places[:-1]), 0, experts.shape).sum(1)
+    return result
+
+
 def causal_attention(
     query: Tensor,
     key: Tensor,
@@ -84,6 +136,30 @@ def causal_attention(
         query.flip([-2]), key, value, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
     )
     return flipped.flip([-2])
+
+
+def halves(input: Tensor, dim: int, key: Tensor, parts: int) -> list[Tensor]:
+    """Of one of the parts of the keys' sequence. The second half is as long for every part."""
+    second = key.size(-2) // parts // 2
+    found: list[Tensor] = aten.split_with_sizes(input, [input.size(dim) - second, second], dim)
+    return found
+
+
+def causal_half(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    part: int,
+    parts: int,
+    is_second: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """From the first of a part's `halves`, or from the second of the part at the other end."""
+    keys = key.size(-2)
+    end = ((parts - part if is_second else part + 1) * keys + parts - 1) // parts
+    end -= 0 if is_second else keys // parts // 2
+    return causal_attention(query, key, value, 0, 0.0, scale, enable_gqa, end)
 
 
 def weighted(mean: Tensor, share: int, total: int) -> Tensor:

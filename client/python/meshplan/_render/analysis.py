@@ -120,9 +120,10 @@ def _totals(totals: analysis_pb2.Totals) -> Table:
     table.add_row("Buffers", size(totals.buffer_bytes))
     table.add_row("Saved for backward", size(totals.saved_bytes))
     table.add_row("Peak memory", size(totals.peak_bytes), "without an optimizer")
+    unit = totals.flop_unit or 1
     for title, total, matmul in (
-        ("Forward", totals.fwd_flop, totals.fwd_matmul_flop),
-        ("Backward", totals.bwd_flop, totals.bwd_matmul_flop),
+        ("Forward", unit * totals.fwd_flop, unit * totals.fwd_matmul_flop),
+        ("Backward", unit * totals.bwd_flop, unit * totals.bwd_matmul_flop),
     ):
         table.add_row(title, flop(total), f"{flop(matmul)} in matmuls, convolutions and attention")
     return table

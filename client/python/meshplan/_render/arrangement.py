@@ -1,15 +1,12 @@
-"""Renders a plan's pipeline stages, runners-up and settings, and the table of `meshplan fit`."""
-
-from collections.abc import Sequence
+"""Renders a plan's pipeline stages, runners-up and settings."""
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
 
-from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates
+from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates, why_it_lost
 from meshplan._render.settings import stack_settings
-from meshplan._render.text import bar, duration, literal, size, table
-from meshplan.v1 import plan_pb2, planner_pb2
+from meshplan._render.text import duration, literal, size, table
+from meshplan.v1 import plan_pb2
 
 _MAX_STAGES = 8
 
@@ -45,7 +42,7 @@ def render_runners_up(plan: plan_pb2.Plan) -> list[RenderableType]:
             str(other.micro_batches),
             duration(other.step_seconds) if other.step_seconds else "-",
             *rates(plan, other.step_seconds),
-            literal(other.reason),
+            literal(why_it_lost(plan, other)),
         )
     return [grid, ""]
 
@@ -57,23 +54,3 @@ def render_settings(plan: plan_pb2.Plan) -> list[RenderableType]:
     lines = [*settings["text"].splitlines(), *settings["notes"]]
     title = literal(f"Settings for {plan.target} {settings['version']}", "bold")
     return [title, Padding.indent(Group(*map(literal, lines)), 2), ""]
-
-
-def render_fit(rows: Sequence[planner_pb2.FitRow]) -> Table:
-    grid = table(
-        "Devices", "Nodes", "Step time", *RATE_HEADERS, "Peak memory", "Efficiency", "<Plan", "<"
-    )
-    least = min(row.devices * row.step_seconds for row in rows)
-    for row in rows:
-        efficiency = least / (row.devices * row.step_seconds) if row.step_seconds else 1
-        grid.add_row(
-            f"{row.devices:,}",
-            f"{row.nodes:,}",
-            duration(row.step_seconds),
-            *rates(row),
-            size(row.peak_bytes),
-            f"{efficiency:.0%}",
-            literal(row.plan_id[:12]),
-            bar(efficiency),
-        )
-    return grid

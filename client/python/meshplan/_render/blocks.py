@@ -49,6 +49,8 @@ def describe_block(block: plan_pb2.Block) -> BlockText:
 
 def collective_name(kind: int) -> str:
     known = placement_pb2.CollectiveKind.DESCRIPTOR.values_by_number.get(kind)
+    if kind == placement_pb2.COLLECTIVE_KIND_MIRROR:
+        return "exchange"  # Of half a sequence, with the rank at the other end of the axis.
     name = known.name.removeprefix("COLLECTIVE_KIND_") if known else "collective"
     return name.lower().replace("_", "-")
 

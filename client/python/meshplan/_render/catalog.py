@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from meshplan._render.facts import RATE_HEADERS, cluster_of, mesh_of, rates
+from meshplan._render.facts import RUN_HEADERS, cluster_of, mesh_of, rates, run_cells
 from meshplan._render.text import duration, literal, size
 from meshplan.v1 import catalog_pb2, plan_pb2
 
@@ -39,20 +39,9 @@ def render_info(plan: plan_pb2.Plan, info: catalog_pb2.PlanInfo) -> RenderableTy
     if info.labels:
         parts += ["", literal(f"Labels: {_labels(info)}")]
     if info.runs:
-        table = _table(
-            "Run", "Step time", "of predicted", *RATE_HEADERS, "Peak memory", "of promised"
-        )
+        table = _table(*RUN_HEADERS)
         for run in info.runs:
-            seconds, peak = run.step_seconds, run.peak_bytes
-            cells = (
-                run.run_id,
-                duration(seconds) if seconds else "",
-                _share(seconds, plan.step_seconds),
-                *rates(plan, seconds),
-                "out of memory" if run.out_of_memory else size(peak) if peak else "",
-                _share(peak, plan.peak_bytes),
-            )
-            table.add_row(*map(literal, cells))
+            table.add_row(*map(literal, run_cells(plan, run)))
         parts += ["", table]
     return Group(*parts)
 
@@ -65,10 +54,6 @@ def _table(*headers: str) -> Table:
 
 def _labels(info: catalog_pb2.PlanInfo) -> str:
     return " ".join(f"{label.name}={label.value}" for label in info.labels)
-
-
-def _share(measured: float, predicted: float) -> str:
-    return f"{measured / predicted:.0%}" if measured and predicted else ""
 
 
 def _in_short(run: catalog_pb2.Run) -> str:

@@ -5,9 +5,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from meshplan._render.text import counted, duration, listed, size, tokens
-from meshplan.v1 import layout_pb2, plan_pb2, planner_pb2
+from meshplan.v1 import catalog_pb2, cluster_pb2, layout_pb2, plan_pb2, planner_pb2
 
 RATE_HEADERS = ("Tokens/s", "MFU")
+RUN_HEADERS = ("Run", "Step time", "of predicted", *RATE_HEADERS, "Peak memory", "of promised")
+_PASSES = {
+    plan_pb2.PASS_PROLOGUE: "prologue",
+    plan_pb2.PASS_FORWARD: "forward",
+    plan_pb2.PASS_BACKWARD: "backward",
+    plan_pb2.PASS_UPDATE: "optimizer",
+}
 _GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling", "fp8": "fp8"}
 _OPTIMIZERS = {
     "adamw": "AdamW",
@@ -30,10 +37,11 @@ class Fact(NamedTuple):
 def title(plan: plan_pb2.Plan) -> str:
     cluster, optimizer = plan.cluster, _OPTIMIZERS.get(plan.optimizer, plan.optimizer)
     kind = "Estimate" if plan.HasField("layout") and not plan.target else "Plan"
-    text = (
-        f"{kind} for {cluster.nodes * cluster.devices_per_node:,} x {cluster.device.name} "
-        f"in {counted(cluster.nodes, 'node')}, with {optimizer}{', compiled' * plan.compile}"
-    )
+    parts = [
+        f"{x.nodes * x.devices_per_node:,} x {_device_of(x)} in {counted(x.nodes, 'node')}"
+        for x in cluster.parts or [cluster]
+    ]
+    text = f"{kind} for {listed(parts)}, with {optimizer}{', compiled' * plan.compile}"
     if plan.HasField("precision"):
         text += f", computing in {plan.precision.compute_dtype}"
         text += " and fp8" * plan.precision.fp8_products
@@ -43,8 +51,9 @@ def title(plan: plan_pb2.Plan) -> str:
 def headline(plan: plan_pb2.Plan) -> list[Fact]:
     share = plan.peak_bytes / max(plan.memory_budget, 1)
     memory = f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}"
-    if plan.target and not plan.over_budget:
-        memory += ": an estimate, not a promise"
+    if plan.peak_bytes <= plan.memory_budget and not plan.over_budget:
+        memory += f": it fits, with {size(plan.memory_budget - plan.peak_bytes)} to spare"
+        memory += ", by an estimate and not a promise" * bool(plan.target)
     sizes = [axis.size for axis in plan.mesh.axes]
     links = ", ".join(
         f"axis {axis} {'crosses nodes' if crosses_nodes(plan, axis) else 'stays inside a node'}"
@@ -52,18 +61,21 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
         if count > 1
     )
     facts = [
-        Fact("Step time", duration(plan.step_seconds), _origins(plan.step_by_origin)),
+        Fact("Step time", duration(plan.step_seconds), _origins(plan)),
         *throughput(plan),
         Fact("Peak memory", size(plan.peak_bytes), memory, "it does not fit" * plan.over_budget),
     ]
     if plan.reserved_bytes:
-        card = size(plan.cluster.device.memory_bytes)
+        fullest = max(plan.stages, key=lambda stage: stage.reserved_bytes, default=None)
+        card = size(part_of(plan, fullest.mesh if fullest else 0).device.memory_bytes)
         facts.append(Fact("Reserved", size(plan.reserved_bytes), f"by the allocator, of {card}"))
     facts.append(Fact("Mesh", describe_mesh(sizes), links))
     if plan.stages:
         interleaved = "interleaved " * (len(plan.stages) > meshes(plan))
         where = f"on {meshes(plan)} such meshes, {interleaved}{plan.schedule or 'in turn'}"
         facts.append(Fact("Pipeline", f"{len(plan.stages)} stages", where))
+    if idle := plan.cluster.nodes * plan.cluster.devices_per_node - meshes(plan) * math.prod(sizes):
+        facts.append(Fact("Idle", counted(idle, "device"), "with which no plan was faster"))
     if plan.micro_batches > 1:
         facts.append(Fact("Accumulates", f"{plan.micro_batches:,}", "micro-batches in a step"))
     if plan.HasField("layout"):
@@ -94,6 +106,27 @@ def rates(
     speed = result.step_seconds / step_seconds if step_seconds else 1
     rate, mfu = speed * result.tokens_per_second, speed * result.mfu
     return tokens(rate) if rate else "-", f"{mfu:.1%}" if mfu else "-"
+
+
+def run_cells(plan: plan_pb2.Plan, run: catalog_pb2.Run) -> tuple[str, ...]:
+    """The cells under `RUN_HEADERS`."""
+
+    def share(measured: float, predicted: float) -> str:
+        return f"{measured / predicted:.0%}" if measured and predicted else ""
+
+    seconds, peak = run.step_seconds, run.peak_bytes
+    return (
+        run.run_id,
+        duration(seconds) if seconds else "",
+        share(seconds, plan.step_seconds),
+        *rates(plan, seconds),
+        "out of memory" if run.out_of_memory else size(peak) if peak else "",
+        share(peak, plan.peak_bytes),
+    )
+
+
+def pass_of(period: plan_pb2.Period) -> str:
+    return _PASSES.get(getattr(period, "pass"), "")
 
 
 def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
@@ -190,7 +223,36 @@ def describe_mesh(sizes: Iterable[int], meshes: int = 1, interleave: int = 1) ->
 
 
 def cluster_of(plan: plan_pb2.Plan) -> str:
-    return f"{plan.cluster.device.name}:{plan.cluster.nodes}x{plan.cluster.devices_per_node}"
+    parts = plan.cluster.parts or [plan.cluster]
+    return "+".join(f"{x.device.name}:{x.nodes}x{x.devices_per_node}" for x in parts)
+
+
+def part_of(plan: plan_pb2.Plan, mesh: int) -> cluster_pb2.Cluster:
+    """The kind of node on which a mesh of the pipeline starts."""
+    rank = mesh * math.prod(axis.size for axis in plan.mesh.axes)
+    for part in plan.cluster.parts:
+        if (rank := rank - part.nodes * part.devices_per_node) < 0:
+            return part
+    return plan.cluster
+
+
+def describe_precision(plan: plan_pb2.Plan) -> str:
+    if not plan.HasField("precision"):
+        return "the model's own dtypes"
+    own = plan.precision
+    computes = f"computes in {own.compute_dtype}{' and fp8' * own.fp8_products}"
+    return f"{computes}, stores {own.master_dtype}, reduces in {own.reduce_dtype}"
+
+
+def fits(plan: plan_pb2.Plan, other: plan_pb2.RunnerUp) -> bool:
+    """A mesh of larger devices has more than the plan's budget, which only the reason tells."""
+    is_within = other.peak_bytes <= plan.memory_budget or bool(plan.cluster.parts)
+    return bool(other.step_seconds) and is_within and not other.reason.startswith("does not fit")
+
+
+def why_it_lost(plan: plan_pb2.Plan, other: plan_pb2.RunnerUp) -> str:
+    says_so = fits(plan, other) or other.reason.startswith("does not fit")
+    return other.reason if says_so else f"does not fit, and {other.reason}"
 
 
 def mesh_of(plan: plan_pb2.Plan) -> str:
@@ -198,13 +260,20 @@ def mesh_of(plan: plan_pb2.Plan) -> str:
     return describe_mesh(sizes, meshes(plan), len(plan.stages) // meshes(plan))
 
 
-def _origins(time: plan_pb2.TimeByOrigin) -> str:
+def _device_of(cluster: cluster_pb2.Cluster) -> str:
+    is_slow = cluster.slowdown not in (0, 1)
+    return cluster.device.name + f" at {1 / (cluster.slowdown or 1):.0%} of its speed" * is_slow
+
+
+def _origins(plan: plan_pb2.Plan) -> str:
+    time, runs = plan.step_by_origin, plan.refinement.runs
+    refined = f", refined by {counted(runs, 'reported run')}" if runs else ""
     if not (time.measured_seconds or time.scaled_seconds):
-        return "estimated, with no measurements"
+        return f"estimated{refined or ', with no measurements'}"
     parts = {
         "measured": time.measured_seconds,
         "scaled from measurements": time.scaled_seconds,
         "estimated": time.estimated_seconds,
     }
     total = sum(parts.values()) or 1
-    return ", ".join(f"{value / total:.0%} {word}" for word, value in parts.items() if value)
+    return ", ".join(f"{x / total:.0%} {word}" for word, x in parts.items() if x) + refined

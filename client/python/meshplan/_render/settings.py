@@ -80,6 +80,8 @@ def _torchtitan(job: _Job) -> Options:
         "context_parallel_degree": layout.cp,
         "pipeline_parallel_degree": layout.pp,
     }
+    if layout.ep > 1:
+        parallelism["expert_parallel_degree"] = layout.ep
     if layout.pp > 1:
         parts = [[f"layers.{layer}" for layer in layers] for layers in job.stage_layers()]
         parts[0].insert(0, "tok_embeddings")
@@ -126,6 +128,9 @@ def _megatron(job: _Job) -> Options:
         "--tensor-model-parallel-size": layout.tp,
         "--context-parallel-size": layout.cp,
         "--pipeline-model-parallel-size": layout.pp,
+        "--expert-model-parallel-size": layout.ep,
+        "--moe-token-dispatcher-type": layout.ep and "alltoall",
+        "--moe-grouped-gemm": layout.ep > 1 and job.compute_dtype == "bfloat16",
         "--micro-batch-size": layout.micro_batch,
         "--global-batch-size": job.global_batch,
         "--seq-length": job.seq,

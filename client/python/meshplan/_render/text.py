@@ -68,6 +68,18 @@ def duration(seconds: float) -> str:
     return _scaled(seconds * 1e6, 1000, _TIME_UNITS) if seconds else "0 s"
 
 
+def long_duration(seconds: float) -> str:
+    """That of a whole job."""
+    for unit, each in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * each:
+            return f"{seconds / each:,.1f} {unit}"
+    return duration(seconds)
+
+
+def money(amount: float) -> str:
+    return f"{amount:,.2f}" if amount >= 1 else f"{amount:.3g}"
+
+
 def duration_unit(seconds: float) -> tuple[str, float]:
     """The unit in which `duration` writes it, and that unit in seconds."""
     power = _power(seconds * 1e6, 1000, _TIME_UNITS)

@@ -2,47 +2,29 @@
 
 import html
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 
 from meshplan._render import facts
-from meshplan._render.text import counted, duration, duration_unit, printable, size, size_unit
+from meshplan._render.text import (
+    counted,
+    duration,
+    duration_unit,
+    long_duration,
+    money,
+    printable,
+    size,
+    size_unit,
+)
+from meshplan._report.colours import ALARM, BLUE, GRID, INK, MEMORY_COLOURS, MUTED, ORANGE, TEAL
 from meshplan._report.schedule import Pass
-from meshplan.v1 import plan_pb2
+from meshplan.v1 import plan_pb2, planner_pb2
 
 Chart = dict[str, Any]
 Plans = Sequence[plan_pb2.Plan]
 
-_INK, _MUTED, _GRID, _ALARM = "#1c2433", "#667085", "#e9ecf2", "#c62f3b"
-_BLUE, _ORANGE, _TEAL = "#3566d6", "#ec9a3c", "#22a195"
-# From the bottom of a stack to its top, so what stays for a whole step comes first.
-_MEMORY_COLOURS = {
-    "parameters": "#24408e",
-    "optimizer": "#6b8fe3",
-    "batch and buffers": "#a9b3c4",
-    "gradients": _TEAL,
-    "activations": _ORANGE,
-    "gathered copies": "#9668c9",
-    "kernel workspace": "#8a6a4f",
-}
-_TIME_COLOURS = {
-    "computation": _BLUE,
-    "recomputation": _ORANGE,
-    "activation traffic": _TEAL,
-    "parameter traffic": "#9668c9",
-    "optimizer": "#6b8fe3",
-    "offload": "#8a6a4f",
-    "pipeline waits": "#a9b3c4",
-    "waits for the host": "#c9668f",
-}
-_PASSES = {
-    plan_pb2.PASS_PROLOGUE: "prologue",
-    plan_pb2.PASS_FORWARD: "forward",
-    plan_pb2.PASS_BACKWARD: "backward",
-    plan_pb2.PASS_UPDATE: "optimizer",
-}
 # A budget this many times the peak would flatten a chart, so it is left off the scale.
 _FAR_BUDGET = 4
 # So would the plans for the very smallest budgets, if they are this many times as slow.
@@ -55,7 +37,7 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
     peak = max(period.peak_bytes for period in periods)
     unit, scale = size_unit(peak)
     figure = _figure(360, hovermode="x")
-    for kind, colour in _MEMORY_COLOURS.items():
+    for kind, colour in MEMORY_COLOURS.items():
         if any(heights := [each.get(kind, 0) / scale for each in kinds]):
             figure.add_scatter(
                 name=kind,
@@ -67,7 +49,7 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
             )
     labels = [
         _lines(
-            f"{_PASSES.get(getattr(period, 'pass'), '')} {period.module}",
+            f"{facts.pass_of(period)} {period.module}",
             f"{size(period.peak_bytes)} at most, for {duration(period.seconds)}",
             *(f"{kind}: {size(count)}" for kind, count in each.items() if count),
         )
@@ -78,6 +60,16 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
         x0=0.5, y=heights, mode="none", hovertext=labels, hoverinfo="text", showlegend=False
     )
     top = _mark_budget(figure, "y", plan.memory_budget, peak, scale)
+    if plan.reserved_bytes:
+        top = max(top, plan.reserved_bytes)
+        figure.add_scatter(
+            name=f"reserved by the allocator, {size(plan.reserved_bytes)}",
+            x=[0, len(periods)],
+            y=[plan.reserved_bytes / scale] * 2,
+            mode="lines",
+            line={"color": MUTED, "dash": "dot", "width": 1.5},
+            hoverinfo="skip",
+        )
     highest = heights.index(max(heights))
     place = highest / len(periods)
     figure.add_annotation(
@@ -88,20 +80,12 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
         ay=-26,
         arrowhead=0,
         arrowwidth=1,
-        arrowcolor=_INK,
-        font_color=_INK,
+        arrowcolor=INK,
+        font_color=INK,
     )
-    _mark_passes(figure, [getattr(period, "pass") for period in periods])
+    _mark_passes(figure, [*map(facts.pass_of, periods)])
     figure.update_yaxes(title_text=f"{unit} on one device", range=[0, 1.17 * top / scale])
     return dict(figure.to_plotly_json())
-
-
-def memory_at_the_peak(plans: Plans) -> Chart:
-    return _bars([facts.memory_by_kind(plan.peak_by_kind) for plan in plans], _MEMORY_COLOURS, size)
-
-
-def time_of_a_step(plans: Plans) -> Chart:
-    return _bars([facts.time_by_kind(plan.step_by_kind) for plan in plans], _TIME_COLOURS, duration)
 
 
 def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
@@ -109,7 +93,7 @@ def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
     unit, scale = duration_unit(max(each.end for each in passes))
     figure = _figure(110 + min(36 * meshes, 420), barmode="overlay", bargap=0.18)
     is_sparse = len(passes) <= 100 * meshes
-    for is_backward, name, colour in ((False, "forward", _BLUE), (True, "backward", _ORANGE)):
+    for is_backward, name, colour in ((False, "forward", BLUE), (True, "backward", ORANGE)):
         drawn = [each for each in passes if each.is_backward == is_backward]
         figure.add_bar(
             name=name,
@@ -163,18 +147,20 @@ def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
         )
 
     if curve:
-        style = {"mode": "lines+markers", "line_color": _TEAL, "marker_size": 7}
+        style = {"mode": "lines+markers", "line_color": TEAL, "marker_size": 7}
         add("best within other budgets", curve, [*map(_arrangement, curve)], **style)
-    if others:
-        labels = [
-            f"{facts.describe_mesh(each.mesh, each.meshes, each.interleave)}: {each.reason}"
-            for each in others
-        ]
-        add("runners-up", others, labels, marker={"color": "#98a2b3", "size": 10})
+    for name, fits, symbol in (("runners-up", True, "circle"), ("do not fit", False, "x")):
+        if some := [each for each in others if facts.fits(plan, each) == fits]:
+            meshes = (facts.describe_mesh(x.mesh, x.meshes, x.interleave) for x in some)
+            labels = [
+                f"{a}: {facts.why_it_lost(plan, x)}" for a, x in zip(meshes, some, strict=True)
+            ]
+            colour = "#98a2b3" if fits else ALARM
+            add(name, some, labels, marker={"color": colour, "size": 10, "symbol": symbol})
     if advice:
-        add("best change", advice, [plan.advice.change], marker={"color": _ORANGE, "size": 11})
+        add("best change", advice, [plan.advice.change], marker={"color": ORANGE, "size": 11})
     names = ["this plan"] if len(plans) == 1 else ["A", "B"]
-    for each, name, colour in zip(plans, names, (_BLUE, _ORANGE), strict=False):
+    for each, name, colour in zip(plans, names, (BLUE, ORANGE), strict=False):
         marker = {"color": colour, "size": 15, "symbol": "diamond"}
         add(name, [each], [_arrangement(each)], marker=marker)
     if all(each.memory_budget == plan.memory_budget for each in plans):
@@ -192,8 +178,8 @@ def against_length(plans: Plans) -> Chart:
     costs = (f"{duration(x.step_seconds)} in {size(x.peak_bytes)}" for x in plans)
     labels = [*map(_lines, map(_arrangement, plans), costs)]
     for name, values, (unit, scale), colour, side in (
-        ("step time", times, duration_unit(max(times)), _BLUE, ""),
-        ("peak memory", peaks, size_unit(max(peaks)), _ORANGE, "2"),
+        ("step time", times, duration_unit(max(times)), BLUE, ""),
+        ("peak memory", peaks, size_unit(max(peaks)), ORANGE, "2"),
     ):
         figure.add_scatter(
             name=name,
@@ -210,31 +196,29 @@ def against_length(plans: Plans) -> Chart:
     return dict(figure.to_plotly_json())
 
 
-def _bars(
-    plans: Sequence[Mapping[str, float]], colours: Mapping[str, str], unit: Callable[[Any], str]
-) -> Chart:
-    """A bar for each kind, or for two plans a pair."""
-    kinds = [kind for kind in colours if any(kind in parts for parts in plans)]
-    is_pair = len(plans) == 2
-    height = 24 + len(kinds) * (42 if is_pair else 32) + 30 * is_pair
-    figure = _figure(height, bargap=0.3, showlegend=is_pair)
-    for parts, name, colour in zip(plans, "AB", (_BLUE, _ORANGE), strict=False):
-        values, total = [parts.get(kind, 0) for kind in kinds], sum(parts.values()) or 1
-        figure.add_bar(
-            name=name,
-            orientation="h",
-            y=kinds,
-            x=values,
-            marker_color=colour if is_pair else [colours[kind] for kind in kinds],
-            text=[f" {unit(value)} · {value / total:.0%}" for value in values],
-            textposition="outside",
-            textfont_color=_INK,
-            constraintext="none",
-            hoverinfo="skip",
+def cost_against_time(rows: Sequence[planner_pb2.ChoiceRow], deadline: float | None) -> Chart:
+    slowest = max(row.seconds for row in rows)
+    unit, scale = ("h", 3600) if slowest >= 7200 else duration_unit(slowest)
+    figure = _figure(380, showlegend=True)
+    for offer in sorted({row.offer for row in rows}):
+        own = [row for row in rows if row.offer == offer]
+        figure.add_scatter(
+            name=_lines(own[0].cluster.rpartition(":")[0]),
+            x=[row.seconds / scale for row in own],
+            y=[row.cost for row in own],
+            mode="markers+text",
+            marker_size=11,
+            text=[counted(row.nodes, "node") for row in own],
+            textposition="top right",
+            cliponaxis=False,
+            hovertext=[_lines(x.cluster, long_duration(x.seconds), money(x.cost)) for x in own],
+            hoverinfo="text",
         )
-    longest = max(value for parts in plans for value in parts.values()) or 1
-    figure.update_xaxes(visible=False, range=[0, 1.4 * longest], fixedrange=True)
-    figure.update_yaxes(autorange="reversed", showgrid=False, fixedrange=True)
+    if deadline is not None and deadline < _FAR_SLOWER * slowest:
+        line, slowest = {"color": ALARM, "dash": "dash", "width": 1.5}, deadline
+        figure.add_vline(deadline / scale, line=line, annotation_text="deadline")
+    figure.update_xaxes(title_text=f"time of the job, {unit}", range=[0, 1.2 * slowest / scale])
+    figure.update_yaxes(title_text="cost", range=[0, 1.15 * max(row.cost for row in rows)])
     return dict(figure.to_plotly_json())
 
 
@@ -246,12 +230,12 @@ def _around(least: float, most: float, scale: float) -> list[float]:
 
 def _mark_budget(figure: go.Figure, axis: str, budget: int, peak: int, scale: float) -> int:
     """Returns the bytes up to which the axis must reach."""
-    label = {"text": f"budget {size(budget)}", "font_color": _ALARM, "showarrow": False}
+    label = {"text": f"budget {size(budget)}", "font_color": ALARM, "showarrow": False}
     if budget > _FAR_BUDGET * peak:
         label["text"] = f"{label['text']}, off the scale"
         figure.add_annotation(label, xref="paper", yref="paper", x=0.005, y=1)
         return peak
-    line, at = {"color": _ALARM, "dash": "dash", "width": 1.5}, budget / scale
+    line, at = {"color": ALARM, "dash": "dash", "width": 1.5}, budget / scale
     if axis == "y":
         figure.add_hline(at, line=line)
         figure.add_annotation(label, xref="paper", x=0.005, y=at, yanchor="bottom")
@@ -261,13 +245,13 @@ def _mark_budget(figure: go.Figure, axis: str, budget: int, peak: int, scale: fl
     return max(budget, peak)
 
 
-def _mark_passes(figure: go.Figure, passes: Sequence[Any]) -> None:
+def _mark_passes(figure: go.Figure, passes: Sequence[str]) -> None:
     ticks, start = {}, 0
     for kind, run in itertools.groupby(passes):
         end = start + len(list(run))
-        if kind != plan_pb2.PASS_PROLOGUE:
-            ticks[(start + end) / 2] = _PASSES.get(kind, "")
-        if len(ticks) > 1 and len(ticks) <= len(_PASSES):
+        if kind != "prologue":
+            ticks[(start + end) / 2] = kind
+        if 1 < len(ticks) <= len(set(passes)):
             figure.add_vline(start, line={"color": "white", "width": 1})
         start = end
     figure.update_xaxes(
@@ -285,16 +269,16 @@ def _lines(*lines: str) -> str:
 
 
 def _figure(height: int, **layout: Any) -> go.Figure:
-    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "ticklabelstandoff": 6}
+    axis = {"gridcolor": GRID, "zeroline": False, "automargin": True, "ticklabelstandoff": 6}
     axis["title"] = {"standoff": 10, "font_size": 13}
     return go.Figure(
         layout={
             "template": {},
             "height": height,
             "margin": {"l": 4, "r": 8, "t": 8, "b": 4},
-            "font": {"family": "system-ui, sans-serif", "size": 13, "color": _MUTED},
+            "font": {"family": "system-ui, sans-serif", "size": 13, "color": MUTED},
             "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
-            "hoverlabel": {"bgcolor": _INK, "font_color": "white", "align": "left"},
+            "hoverlabel": {"bgcolor": INK, "font_color": "white", "align": "left"},
             "xaxis": axis,
             "yaxis": axis,
             **layout,

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from meshplan._render import facts
 from meshplan._render.blocks import describe_splits
-from meshplan._render.text import duration, flop, size, tokens
-from meshplan._report.tree import parameters_of
+from meshplan._render.text import duration, flop, listed, size, tokens
+from meshplan._report.tree import parameters_of, recomputed_share
 from meshplan.v1 import analysis_pb2, plan_pb2
 
 _ABSENT = "not in this plan"
@@ -66,35 +66,57 @@ def by_module(first: plan_pb2.Plan, second: plan_pb2.Plan) -> list[Difference]:
     return list(rows.values())
 
 
-def _choices(plan: plan_pb2.Plan) -> dict[str, str]:
+def asked_differently(first: plan_pb2.Plan, second: plan_pb2.Plan) -> str:
+    """What the requests differed in, as opposed to what the search made of that."""
+    one, other = _asked(first), _asked(second)
+    subjects = [subject.lower() for subject in one if one[subject] != other[subject]]
+    # Left out, a budget follows from the cluster and the plan.
+    has_other_budget = first.memory_budget != second.memory_budget
+    return listed(subjects or ["budget"] * has_other_budget)
+
+
+def _asked(plan: plan_pb2.Plan) -> dict[str, str]:
+    switches = {"compile": plan.compile, "accumulate": plan.accumulate}
+    switches["per_micro_batch"] = plan.per_micro_batch
     return {
-        "Id": plan.id[:12],
         "Cluster": facts.cluster_of(plan),
-        "Mesh": facts.mesh_of(plan),
-        "Micro-batches": f"{plan.micro_batches or 1:,}",
         "Optimizer": plan.optimizer,
-        "Computes in": plan.precision.compute_dtype or "the model's own dtypes",
-        "Layout": facts.describe_layout(plan.layout) if plan.HasField("layout") else "",
+        "Precision": facts.describe_precision(plan),
+        "Size of batch": f"{plan.batch or 'any'} x {plan.seq or 'any'}"
+        * bool(plan.batch + plan.seq),
+        "Set of options": ", ".join(name for name, is_on in switches.items() if is_on),
         "Target": plan.target,
     }
 
 
+def _choices(plan: plan_pb2.Plan) -> dict[str, str]:
+    return _asked(plan) | {
+        "Mesh": facts.mesh_of(plan),
+        "Micro-batches": f"{plan.micro_batches or 1:,}",
+        "Schedule": plan.schedule if plan.stages else "",
+        "Layout": facts.describe_layout(plan.layout) if plan.HasField("layout") else "",
+        "Id": plan.id[:12],
+    }
+
+
 def _treatments(plan: plan_pb2.Plan) -> dict[tuple[str, str], str]:
-    """By name and aspect, in the order of the model."""
+    """By name and aspect, in the order of the model. A module counts with all that is inside it."""
     parameters = parameters_of(plan.program)
-    modules: dict[str, list[analysis_pb2.MetaInfo]] = defaultdict(list)
+    modules: dict[str, list[analysis_pb2.MetaInfo]] = {x.module_path: [] for x in plan.nodes}
     for node in plan.nodes:
-        modules[node.module_path].append(node)
+        parts = node.module_path.split(".")
+        for path in {".".join(parts[:count]) for count in range(len(parts) + 1)} & modules.keys():
+            modules[path].append(node)
     found = {}
     for path, nodes in modules.items():
         spec = next(iter(nodes[-1].sharding_spec), "")
-        again = sum(node.reruns > 0 for node in nodes)
-        some = "all" if again == len(nodes) else f"{again} of {len(nodes)} nodes"
         offloads = ", and offloads" * any(node.to_offload for node in nodes)
         found[path, "result split on"] = describe_splits(spec) or "nothing"
-        found[path, "recomputes"] = (some if again else "nothing") + offloads
-        for name in (name for node in nodes for name in node.parameters if name in parameters):
-            found[name, "storage"] = parameters[name].placement
+        found[path, "recomputes"] = (recomputed_share(nodes) or "nothing") + offloads
+        own = (name for node in nodes if node.module_path == path for name in node.parameters)
+        found |= {
+            (name, "storage"): parameters[name].placement for name in own if name in parameters
+        }
     return found
 
 

@@ -12,7 +12,9 @@ function draw(article) {
   drawn.add(article);
   for (const chart of article.querySelectorAll(".chart")) {
     const config = { displayModeBar: false, responsive: true };
-    Plotly.newPlot(chart, { ...dataOf(chart), config });
+    const { data, layout } = dataOf(chart);
+    if (navigator.maxTouchPoints > 0) layout.dragmode = false; // A swipe must scroll the page.
+    Plotly.newPlot(chart, { data, layout, config });
   }
   for (const section of article.querySelectorAll(".tree")) new Tree(section, dataOf(section));
 }

@@ -9,16 +9,32 @@ function element(tag, className = "", text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
+// Finds a text. In it "{0-2,5}", as names are printed, also stands for each of those layers.
+function finder(query) {
+  const source = query.split(/(\{\d{1,5}(?:[-,]\d{1,5})*\})/).map((part, index) => {
+    const literal = part.replace(/[^\w\s]/g, "\\$&");
+    if (index % 2 === 0) return literal;
+    const numbers = part.slice(1, -1).split(",").flatMap((range) => {
+      const [first, last = first] = range.split("-").map(Number);
+      return Array.from({ length: Math.min(last - first + 1, MAX_ROWS) }, (_, step) => first + step);
+    });
+    return `(?:${literal}|(?<![^.])(?:${numbers.join("|")})(?![^.]))`;
+  });
+  return new RegExp(source.join(""), "i");
+}
+
 class Tree {
   constructor(section, { root, cells }) {
-    Object.assign(this, { root, cells, query: "", rows: [] });
+    Object.assign(this, { root, cells, query: "", matches: 0, rows: [] });
     this.body = section.querySelector("tbody");
     this.status = section.querySelector("output");
     this.index(root, "", 0);
 
     section.querySelector("input").addEventListener("input", ({ target }) => {
-      this.query = target.value.trim().toLowerCase();
+      this.query = target.value.trim().replace(/(\}\S*)\s+x\d+$/, "$1"); // A block has its count.
+      this.finder = finder(this.query);
       this.search(root, false);
+      this.matches = [...this.visible(root)].filter((row) => row.isMatch).length;
       this.query ? this.render() : this.unfoldFirstLevels();
     });
     for (const button of section.querySelectorAll("[data-opens]")) {
@@ -35,7 +51,7 @@ class Tree {
     const path = depth === 0 && row.name === "(model)" ? "" : prefix + row.name;
     const [kind, what, placement] = this.cells[row.cells];
     const details = kind === "module" ? "" : `${what}\n${placement}`;
-    Object.assign(row, { depth, path, details: details.toLowerCase(), shown: true });
+    Object.assign(row, { depth, path, details, shown: true });
     this.rows.push(row);
     row.members?.forEach((member) => this.index(member, prefix, depth));
     row.children?.forEach((child) => this.index(child, path && `${path}.`, depth + 1));
@@ -44,8 +60,7 @@ class Tree {
   // Shows the rows that match, with all around and inside them, and opens the way to them. Returns
   // where the matches are, so that layers stay folded if they match alike.
   search(row, isInsideMatch) {
-    const inPath = row.path.toLowerCase().includes(this.query);
-    const matches = inPath || row.details.includes(this.query);
+    const matches = this.finder.test(row.path) || this.finder.test(row.details);
     row.isMatch = this.query !== "" && matches && !isInsideMatch;
     const inside = isInsideMatch || row.isMatch;
     const found = (row.members ?? row.children ?? []).map((each) => this.search(each, inside));
@@ -91,9 +106,8 @@ class Tree {
     const rows = [...this.visible(this.root)];
     this.body.replaceChildren(...rows.slice(0, MAX_ROWS).map((row) => this.line(row)));
     this.body.children[rows.indexOf(focused)]?.querySelector("button").focus();
-    const matches = rows.filter((row) => row.isMatch).length;
     const notes = [];
-    if (this.query) notes.push(matches === 1 ? "1 match" : `${matches || "No"} matches`);
+    if (this.query) notes.push(this.matches === 1 ? "1 match" : `${this.matches || "No"} matches`);
     if (rows.length > MAX_ROWS) notes.push(`the first ${MAX_ROWS} of ${rows.length} rows`);
     this.status.textContent = notes.join(", ");
   }

@@ -70,6 +70,11 @@ def recomputation(node: analysis_pb2.MetaInfo) -> str:
     return ", ".join(filter(None, (again, "offloaded" * node.to_offload)))
 
 
+def recomputed_share(nodes: Nodes) -> str:
+    again = sum(node.reruns > 0 for node in nodes)
+    return "all" if again == len(nodes) else f"{again:,} of {len(nodes):,}" if again else ""
+
+
 class _Rows:
     def __init__(self, parameters: dict[str, Parameter]) -> None:
         self._parameters = parameters
@@ -77,13 +82,12 @@ class _Rows:
 
     def module(self, module: Module) -> dict[str, Any]:
         nodes = module.all_nodes
-        again = sum(node.reruns > 0 for node in nodes)
         cells = Cells(
             "module",
             _operator(nodes[0]) if len(nodes) == 1 else counted(len(nodes), "node"),
             *_placement(nodes[-1]),
             *_amounts(module.parameter_bytes, nodes),
-            "all" if again == len(nodes) else f"{again:,} of {len(nodes):,}" if again else "",
+            recomputed_share(nodes),
         )
         row = self._row(module.name or "(model)", cells)
         if module.members:

@@ -87,15 +87,15 @@ def apply_plan(
             claims["the ranks were given different values for compile"] = bool(compile)
         with failures.agreeing():
             weights, traces = Weights(model, plan.proto), Traces(model, plan.proto, rules)
-            device = choose_device(model, plan.proto.cluster.device.type)
-            is_alone = world_size(plan.proto.program) == 1
+            device = choose_device(model, (cluster := plan.proto.cluster).device.type)
+            is_alone = world_size(plan.proto.program) == 1 and not ranks.has_peers()
             if (
                 not is_alone
                 or plan.proto.HasField("precision")
                 or any(x.device != device for x in model.parameters())
             ):
                 matching.check_separate(weights.held.values())
-        mesh = Mesh(plan.proto.program, device)
+        mesh = Mesh(plan.proto.program, device, cluster.nodes * cluster.devices_per_node)
         with failures.agreeing():
             compile = compile and not plan.proto.compile
             variants = Variants(plan, lambda x: Programs(x, mesh, trusted, compile), weights, mesh)
@@ -105,7 +105,7 @@ def apply_plan(
         pools = plan.proto.main_pool_bytes
         with allocator.placing(device, pools[mesh.index] if mesh.index < len(pools) else 0):
             loading.load(model, weights, mesh, source, drawn.value)
-        if mesh.count > 1:
+        if mesh.is_partial:
             clipping.extend_stock_norm(weights, device)
         return PlannedModel(model, plan, Dispatcher(batch, traces, variants, weights, mesh), drawn)
 

@@ -34,6 +34,8 @@ def parallelize(
     seed: int | None = None,
     compile: bool = False,
     custom_ops: Iterable[object] | None = None,
+    plan_ahead: Iterable[Any] = (),
+    report_run: bool = False,
     **options: Any,
 ) -> PlannedModel:
     """Makes `model` ready to train on the ranks of the process group. Every rank calls it.
@@ -43,15 +45,17 @@ def parallelize(
 
     The arguments are those of `capture` and `apply`, and `options` those of `Client.plan`. Left
     out, `cluster` is that of the ranks, and `custom_ops` are the operators that have `rules`.
+    The server goes on to plan for each cluster in `plan_ahead`, so that a job which restarts on one
+    of those finds its plan stored. `report_run` calls the method of that name.
     """
     plan, options["compile"] = None, compile
     with failures.communicating():
-        nodes = detect.ranks_by_node()
+        nodes = detect.nodes() if any(ranks.from_all(cluster is None)) else []
         with failures.agreeing() as claims:
             if isinstance(outputs, Iterator):  # It is read twice.
                 outputs = list(outputs)
             shared: dict[str, object] = {"pad": pad, "loss": loss, "evaluation": evaluation}
-            shared["outputs"] = outputs
+            shared |= {"outputs": outputs, "report_run": report_run}
             shared |= {} if cluster_file.is_path(cluster) else {"cluster": cluster}
             shared |= {k: x for k, x in options.items() if k not in ("progress", "labels")}
             shared["args or kwargs"] = _types(args, kwargs)
@@ -72,11 +76,15 @@ def parallelize(
                         rules,
                         is_for_steps=True,
                     )
-                plan = _plan(graph, detect.cluster(nodes) if cluster is None else cluster, options)
+                own = detect.cluster(nodes) if cluster is None else cluster
+                plan = _plan(graph, own, plan_ahead, options)
         plan = ranks.from_rank(0, plan)
     assert plan is not None
     trusted = (rules or ()) if custom_ops is None else custom_ops
-    return apply_plan(model, plan, weights, seed, False, trusted, rules or {})
+    planned = apply_plan(model, plan, weights, seed, False, trusted, rules or {})
+    if report_run:
+        planned.report_run()
+    return planned
 
 
 def _types(args: object, kwargs: object) -> dict[str, object]:
@@ -87,12 +95,14 @@ def _types(args: object, kwargs: object) -> dict[str, object]:
     return {place: (x.shape, x.dtype) if isinstance(x, Tensor) else x for place, x in leaves}
 
 
-def _plan(graph: Graph, cluster: Any, options: Mapping[str, Any]) -> Plan:
+def _plan(graph: Graph, cluster: Any, later: Iterable[Any], options: Mapping[str, Any]) -> Plan:
     from meshplan._service.client import Client  # The other ranks need no gRPC.
 
     # Closed at once, since a data loader may fork.
     with Client() as client, progress_line("planning") as progress:
         plan = client.plan(graph, cluster, **{"progress": progress, **options})
+        for other in [later] if isinstance(later, str) else later:
+            client.start_plan(graph, other, **{k: x for k, x in options.items() if k != "progress"})
     for warning in plan.warnings:
         warnings.warn(warning, stacklevel=3)
     return plan

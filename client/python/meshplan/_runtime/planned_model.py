@@ -1,9 +1,11 @@
 """`PlannedModel`: the object that `meshplan.apply` returns, with which users train and save."""
 
 import contextlib
+import itertools
 import logging
 import numbers
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -15,7 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from meshplan._distributed import failures
-from meshplan._distributed.ranks import has_peers
+from meshplan._distributed.ranks import has_peers, rank
 from meshplan._errors import require
 from meshplan._formats.files import StrPath
 from meshplan._formats.plan import Plan
@@ -25,6 +27,7 @@ from meshplan._runtime.dispatch.dispatcher import Dispatcher
 from meshplan._runtime.parameters import clipping, gathering
 from meshplan._runtime.program.randomness import Seed, default_generator
 from meshplan._runtime.progress import showing
+from meshplan._runtime.run_report import RunReport
 from meshplan._runtime.state import checkpoints, export, loading
 
 
@@ -48,6 +51,9 @@ class PlannedModel:
         self._batch, self._dispatcher, self._seed = batch, dispatcher, seed
         self._steps = self._evaluations = 0
         self._epochs = EpochHistory()
+        nothing = nn.Parameter(torch.empty(0, 0, device=mesh.device))
+        self._stand_ins = [("idle", nothing)] if mesh.is_idle else []
+        self._report: RunReport | None = None
         self._saving: Future[None] | None = None
         self._in_lockstep: bool | None = None  # What `gathered` has yielded, while it lasts.
 
@@ -157,18 +163,33 @@ class PlannedModel:
     def parameters(self) -> Iterator[nn.Parameter]:
         """The master weights with their global shapes: DTensors, or plain tensors on one device.
 
-        In a pipeline, they are those of this rank's stages.
+        In a pipeline, they are those of this rank's stages. An idle rank has one without elements,
+        since an optimizer needs some.
         """
         return (parameter for _, parameter in self.named_parameters())
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Like `parameters`, with the model's names. A tied parameter comes once."""
-        return ((name, x) for name, x in self._model.named_parameters() if not x.is_meta)
+        own = ((name, x) for name, x in self._model.named_parameters() if not x.is_meta)
+        return itertools.chain(own, self._stand_ins)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to a joint 2-norm of at most `max_norm`, and returns the old one."""
         with failures.communicating():
             return clipping.clip(self._weights.stored.values(), max_norm, self._device)
+
+    def report_run(self, run_id: str | None = None) -> None:
+        """Has the next steps timed, and their time and peak reported to MESHPLAN_SERVER.
+
+        The server shows them beside the plan, and refines its predictions for this cluster. Left
+        out, `run_id` is a random one. No step waits for the server.
+        """
+        with failures.communicating(), failures.agreeing():
+            has_server = rank() != 0 or os.getenv("MESHPLAN_SERVER", "").strip()
+            require(
+                has_server, "a run is reported to the server in MESHPLAN_SERVER, which is unset"
+            )
+        self._report = RunReport(str(run_id or uuid.uuid4()), self._device)
 
     def save(
         self,
@@ -281,6 +302,8 @@ class PlannedModel:
             self.outputs = {}
             key = (self._seed.value, self._steps, *(() if trains else (-1, self._evaluations)))
             plan, (loss, self.outputs) = self._dispatcher.run(args, kwargs, trains, is_local, key)
+            if trains and self._report is not None:
+                self._report.note_step(plan.id)
         self.plan = plan if trains else self.plan
         self._steps += trains
         self._evaluations = 0 if trains else self._evaluations + 1

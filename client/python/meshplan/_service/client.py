@@ -4,16 +4,18 @@ A method builds its request with `requests`, sends it through a `Connection`, an
 response.
 """
 
+import contextlib
 import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from meshplan._errors import Infeasible
+from meshplan._errors import Infeasible, require_type
 from meshplan._formats import files
 from meshplan._formats.analysis import Analysis, add_plan_fields
 from meshplan._formats.graph import Graph
+from meshplan._formats.hub import HfConfig
 from meshplan._formats.plan import Plan, received_plan
 from meshplan._service import requests
 from meshplan._service.channel import Credentials
@@ -29,7 +31,8 @@ class Client:
     ends with it. Without `credentials` it takes them from MESHPLAN_TOKEN, MESHPLAN_TLS_CA and so
     on. A server that is unreachable or busy is tried again for `retry_seconds`.
 
-    Wherever a call takes a graph, it also takes the fingerprint that `put_graph` gave.
+    Wherever a call takes a graph, it also takes the fingerprint that `put_graph` gave, or an
+    `HfConfig`.
 
     Calls raise InvalidRequest for bad input or an unknown name, ConnectionError when the server
     stays unreachable, PermissionError when it refuses the credentials, TimeoutError when the time
@@ -49,7 +52,7 @@ class Client:
 
     def analyze(
         self,
-        graph: Graph | str,
+        graph: requests.Model,
         device: str = "cpu",
         measure: bool = False,
         *,
@@ -70,7 +73,7 @@ class Client:
 
     def plan(
         self,
-        graph: Graph | str,
+        graph: requests.Model,
         cluster: requests.Cluster,
         *,
         batch: int | None = None,
@@ -153,16 +156,13 @@ class Client:
             except ServerFull:
                 pass  # An operation must be stored, but a plain call needs no room in the store.
             else:
-                try:
+                with _attending(operation):
                     return operation.result(progress)
-                except KeyboardInterrupt:
-                    operation.cancel()
-                    raise
         return received_plan(self._call(self._stub.Plan, request).plan)
 
     def estimate(
         self,
-        graph: Graph | str,
+        graph: requests.Model,
         cluster: requests.Cluster,
         layout: Mapping[str, Any] | layout_pb2.StandardLayout,
         *,
@@ -185,7 +185,7 @@ class Client:
 
     def fit(
         self,
-        graph: Graph | str,
+        graph: requests.Model,
         device: requests.Cluster,
         devices_per_node: int,
         max_devices: int,
@@ -208,8 +208,43 @@ class Client:
             warnings.warn(warning, stacklevel=2)
         return list(response.rows)
 
+    def choose(
+        self,
+        graph: requests.Model,
+        offers: Iterable[Mapping[str, Any]],
+        steps: int,
+        deadline: float | None = None,
+        *,
+        progress: OnProgress | None = None,
+        **options: Any,
+    ) -> list[planner_pb2.ChoiceRow]:
+        """The ways to run a job in time, cheapest first, but for those that another beats in both.
+
+        Each row has a `cluster`, the `plan_id` of a stored plan, and the predicted `seconds` and
+        `cost` of the whole job. If none is fast enough, there is no row, and a warning gives the
+        fastest. Raises Infeasible if the model fits no offer.
+
+        Args:
+            offers: Such as `[{"cluster": "h100-80gb:8x8", "price": 2.5}]`: up to so many nodes,
+                at that price for a device and hour.
+            steps: How many the job has.
+            deadline: The most seconds that they may take.
+            progress: As in `plan`, for each size in turn.
+            options: Those of `plan`, but for `mesh`. The time limit is for each size.
+        """
+        request = requests.choose_request(graph, offers, steps, deadline, **options)
+        if progress is None:
+            response = self._call(self._stub.Choose, request)
+        else:
+            operation = self.operation(self._call(self._stub.StartChoose, request).name)
+            with _attending(operation):
+                response = planner_pb2.ChooseResponse.FromString(operation.wait(progress))
+        for warning in response.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return list(response.rows)
+
     def start_plan(
-        self, graph: Graph | str, cluster: requests.Cluster, **options: Any
+        self, graph: requests.Model, cluster: requests.Cluster, **options: Any
     ) -> Operation:
         """As `plan`, but it returns once the server has promised to do the work."""
         return self._start(requests.plan_request(graph, cluster, **options))
@@ -258,9 +293,10 @@ class Client:
         request = requests.run_report(plan_id, run_id, step_seconds, peak_bytes, out_of_memory)
         self._call(self._stub.ReportRun, request)
 
-    def put_graph(self, graph: Graph) -> str:
+    def put_graph(self, graph: Graph | HfConfig) -> str:
         """Stores a graph, and returns its fingerprint."""
-        request = catalog_pb2.PutGraphRequest(graph=requests.graph_proto(graph))
+        require_type("graph", graph, Graph | HfConfig, "one from meshplan.capture or Graph.load")
+        request = catalog_pb2.PutGraphRequest(**requests.graph_field(graph))
         return str(self._call(self._stub.PutGraph, request).info.fingerprint)
 
     def get_graph(self, fingerprint: str) -> Graph:
@@ -293,6 +329,16 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+@contextlib.contextmanager
+def _attending(operation: Operation) -> Iterator[None]:
+    """For an operation whose name nobody else has: an interrupt cancels it."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        operation.cancel()
+        raise
 
 
 def replan(client: Client, graph: Graph, first: Plan, residence: planner_pb2.Residence) -> Plan:

@@ -1,7 +1,6 @@
 """`Operation`: a handle on a plan that a server is still working on."""
 
 from collections.abc import Callable
-from typing import Any
 
 from google.longrunning import operations_pb2
 
@@ -33,10 +32,20 @@ class Operation:
 
     def result(self, progress: OnProgress | None = None) -> Plan:
         """Waits, and returns or raises as `Client.plan` does. `progress` is given each change."""
+        plan = planner_pb2.PlanResponse.FromString(self.wait(progress)).plan
+        if not plan.HasField("program"):  # Whoever started it asked for a summary.
+            request = planner_pb2.GetPlanRequest(id=plan.id, view=planner_pb2.PLAN_VIEW_FULL)
+            plan = self._connection.call(self._connection.planner.GetPlan, request).plan
+        return received_plan(plan)
+
+    def wait(self, progress: OnProgress | None = None) -> bytes:
+        """As `result`, for an operation of any kind: it returns the response, serialized."""
         request = planner_pb2.WatchOperationRequest(name=self.name)
         watch, report = self._connection.planner.WatchOperation, progress or (lambda _: None)
-        last = self._connection.watch(watch, request, lambda update: report(update.progress))
-        return self._plan_of(last.operation)
+        done = self._connection.watch(watch, request, lambda x: report(x.progress)).operation
+        if done.HasField("error"):
+            raise exception_for(done.error.code, done.error.message, done.error.details)
+        return bytes(done.response.value)
 
     def cancel(self) -> None:
         """Ends it unless it is done. The search goes on if others wait for the same plan."""
@@ -45,13 +54,3 @@ class Operation:
 
     def __repr__(self) -> str:
         return f"<Operation {self.name!r}>"
-
-    def _plan_of(self, operation: Any) -> Plan:
-        if operation.HasField("error"):
-            error = operation.error
-            raise exception_for(error.code, error.message, error.details)
-        plan = planner_pb2.PlanResponse.FromString(operation.response.value).plan
-        if not plan.HasField("program"):  # Whoever started it asked for a summary.
-            request = planner_pb2.GetPlanRequest(id=plan.id, view=planner_pb2.PLAN_VIEW_FULL)
-            plan = self._connection.call(self._connection.planner.GetPlan, request).plan
-        return received_plan(plan)

@@ -6,6 +6,7 @@ Only the same user can reach it, and it ends with the client's process even if t
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import weakref
 
@@ -23,6 +24,7 @@ class PrivateServer:
         folder = tempfile.mkdtemp(prefix="meshplan-", dir=None if short else "/tmp")
         self.address = f"unix:{folder}/socket"
         flags = {"listen": self.address, "owner": os.getpid(), "workers": 1, "shutdown_grace": 0}
+        flags["python"] = sys.executable
         # In a session of its own, it survives a Ctrl-C that its owner survives.
         self._process = subprocess.Popen(
             [program, *(f"--{flag}={value}" for flag, value in flags.items())],

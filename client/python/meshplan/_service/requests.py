@@ -3,21 +3,26 @@
 It refuses only what a message cannot carry, such as a wrong type. The server checks the rest.
 """
 
+import json
 import numbers
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshplan._errors import InvalidRequest, suggestion
-from meshplan._formats import cluster_file, files
+from google.protobuf import json_format
+
+from meshplan._errors import InvalidRequest, require, suggestion, within
+from meshplan._formats import cluster_file, files, hub
 from meshplan._formats.graph import Graph
 from meshplan.v1 import catalog_pb2, cluster_pb2, graph_pb2, layout_pb2, plan_pb2, planner_pb2
 
+Model = Graph | hub.HfConfig | str  # The last is a stored graph's fingerprint.
 Cluster = files.StrPath | cluster_pb2.Cluster
 Precision = str | layout_pb2.Precision
 Pins = Mapping[str, Mapping[str, str | bool]]
 
 _PINS_EXAMPLE = 'pins={"*.mlp": {"keep": "input"}}'
+_OFFER_EXAMPLE = '{"cluster": "h100-80gb:8x8", "price": 2.5}'
 _STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED}
 _KEEP_MODES = {
     "all": plan_pb2.KEEP_MODE_ALL,
@@ -28,8 +33,8 @@ _KEEP_MODES = {
 
 
 def plan_request(
-    graph: Graph | str,
-    cluster: Cluster,
+    graph: Model,
+    cluster: Cluster | None,
     *,
     mesh: Iterable[int] | None = None,
     pins: Pins | None = None,
@@ -40,7 +45,7 @@ def plan_request(
 ) -> planner_pb2.PlanRequest:
     request = planner_pb2.PlanRequest(
         **graph_field(graph),
-        **_cluster_field("cluster", cluster),
+        **({} if cluster is None else _cluster_field("cluster", cluster)),
         **_shared_fields(**shared),
         view=planner_pb2.PLAN_VIEW_FULL,
         measure=bool(measure),
@@ -71,7 +76,7 @@ def options_of(plan: plan_pb2.Plan) -> dict[str, Any]:
 
 
 def fit_request(
-    graph: Graph | str, device: Cluster, devices_per_node: int, max_devices: int, **shared: Any
+    graph: Model, device: Cluster, devices_per_node: int, max_devices: int, **shared: Any
 ) -> planner_pb2.FitRequest:
     return planner_pb2.FitRequest(
         **graph_field(graph),
@@ -80,6 +85,27 @@ def fit_request(
         devices_per_node=_count("devices_per_node", devices_per_node),
         max_devices=_count("max_devices", max_devices),
     )
+
+
+def choose_request(
+    graph: Model, offers: object, steps: int, deadline: float | None, **options: Any
+) -> planner_pb2.ChooseRequest:
+    request = planner_pb2.ChooseRequest(plan=plan_request(graph, None, **options))
+    request.steps = _count("steps", steps, 2**63)
+    if deadline is not None:
+        request.deadline = _number("deadline", deadline, 1e-9, 1e18)
+    if isinstance(offers, str | bytes | Mapping) or not isinstance(offers, Iterable):
+        raise InvalidRequest(f"offers must be a list, as in [{_OFFER_EXAMPLE}], not {offers!r}")
+    for index, each in enumerate(offers):
+        offer = _mapping(f"offers[{index}]", each, _OFFER_EXAMPLE)
+        with within(f"offers[{index}]"):
+            require(
+                set(offer) == {"cluster", "price"},
+                f"it has the keys {list(offer)}, but must have cluster and price",
+            )
+            price = _number("price", offer["price"], 1e-18, 1e18)
+            request.offers.add(**_cluster_field("cluster", offer["cluster"]), price=price)
+    return request
 
 
 def layout_message(layout: object) -> layout_pb2.StandardLayout:
@@ -133,7 +159,7 @@ def text(field: str, value: object) -> str:
     return value
 
 
-def graph_proto(graph: object) -> graph_pb2.Graph:
+def _graph_proto(graph: object) -> graph_pb2.Graph:
     if not isinstance(graph, Graph):
         raise InvalidRequest(
             f"graph must come from meshplan.capture or Graph.load, but is a {type(graph).__name__}"
@@ -146,7 +172,23 @@ def is_fingerprint(value: object) -> bool:
 
 
 def graph_field(graph: object) -> dict[str, Any]:
-    return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": graph_proto(graph)}
+    if isinstance(graph, hub.HfConfig):
+        return {"hf_config": _config_message(graph)}
+    return {"graph_fingerprint": graph} if is_fingerprint(graph) else {"graph": _graph_proto(graph)}
+
+
+def _config_message(config: hub.HfConfig) -> graph_pb2.HfConfig:
+    source = config.source
+    fields = dict(source) if isinstance(source, Mapping) else hub.read_config(source)[1]
+    batch, seq = _count("batch", config.batch), _count("seq", config.seq)
+    message = graph_pb2.HfConfig(json=json.dumps(fields, default=str), batch=batch, seq=seq)
+    if config.lora is not None:
+        message.lora.SetInParent()
+        try:
+            json_format.ParseDict(dict(_mapping("lora", config.lora, '{"rank": 16}')), message.lora)
+        except json_format.ParseError as error:
+            raise InvalidRequest(f"lora: {error}") from None
+    return message
 
 
 def _cluster_field(field: str, cluster: object) -> dict[str, Any]:
@@ -206,8 +248,8 @@ def _number(field: str, value: Any, low: float, end: float) -> Any:
     return value
 
 
-def _count(field: str, value: Any) -> int:
-    if _number(field, value, 1, 2**31) != int(value):
+def _count(field: str, value: Any, end: int = 2**31) -> int:
+    if _number(field, value, 1, end) != int(value):
         raise InvalidRequest(f"{field} must be a whole number, not {value!r}")
     return int(value)
 

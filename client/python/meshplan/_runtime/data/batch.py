@@ -168,6 +168,10 @@ class BatchReader:
         count = structure.micro_batch_count(program)
         free = sizes.free_values(program.sizes, program.inputs, batch.shapes)
         shares = Shares(program.sizes, free, self._mesh, count)
+        if batch.counts and self._exchange is None:
+            self._exchange = rows.RowExchange(self._mesh, self._axes)
+        if self._mesh.is_idle:
+            return {}, shares
         given = (value for value in program.inputs if value.kind in structure.USER_KINDS)
         return {x.name: _laid_out(self._own(batch, x, shares, count), x) for x in given}, shares
 
@@ -184,7 +188,7 @@ class BatchReader:
             return self._on_device(tensor)
         readers = rows.readers(value, shares, mesh, count)
         if counts:
-            self._exchange = self._exchange or rows.RowExchange(mesh, self._axes)
+            assert self._exchange is not None
             return self._exchange.own_rows(self._on_device(tensor), counts, readers, value.row_axes)
         is_read = readers == mesh.position(value.row_axes)
         return self._on_device(rows.joined(rows.chosen(tensor, is_read)))

@@ -55,7 +55,8 @@ class RowExchange:
     def __init__(self, mesh: Mesh, axes: Sequence[int]) -> None:
         """Every rank makes one."""
         self._mesh, self._axes = mesh, axes
-        self._group = mesh.flattened(axes).get_group() if axes else None
+        flat = mesh.flattened(axes) if axes and (len(axes) > 1 or not mesh.is_idle) else None
+        self._group = None if flat is None or mesh.is_idle else flat.get_group()
 
     def own_rows(
         self, given: Tensor, counts: Sequence[int], readers: Any, axes: Sequence[int]

@@ -128,7 +128,7 @@ class Dispatcher:
             self._samples.take(self.batch.shared(batch, is_local), is_local)
             name = self.batch.signature.name
             claims |= {_OTHER_SHAPES.format(name(x)): shape for x, shape in batch.shapes.items()}
-            if self.mesh.count == 1:
+            if not self.mesh.is_partial:
                 names = [x.held.names[0] for x in hooks.hooked(self.weights.stored)]
                 claims[
                     "the ranks have hooks on different parameters: register each on every rank"

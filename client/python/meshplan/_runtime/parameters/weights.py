@@ -213,7 +213,7 @@ class Weights:
     def _install(self, held: ModelTensor, storage: Tensor) -> None:
         self.version += storage is not data_of(held.tensor) and isinstance(storage, nn.Parameter)
         replace_contents(held.tensor, storage)
-        if self._mesh.count > 1 and held.kind == graph_pb2.INPUT_KIND_PARAMETER:
+        if self._mesh.is_partial and held.kind == graph_pb2.INPUT_KIND_PARAMETER:
             stage_gradients.watch(held.tensor, self._model)
         self.stored[held.names[0]] = StoredTensor(held, data_of(held.tensor), self._shard(held))
 

@@ -28,10 +28,11 @@ from meshplan._operators.own import (
     COMPILED,
     COUNT,
     FOR_CHUNKS,
+    LATER_ROUNDS,
     OPAQUE_CALL,
     WITH_BACKWARD,
 )
-from meshplan._runtime.program import empty_shares, operators
+from meshplan._runtime.program import empty_shares, operators, rounds
 from meshplan._runtime.program.compiled_blocks import CompiledBlock
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import ResultCache
@@ -92,7 +93,7 @@ def build_graph(
         if index == 0 or message.nodes[index - 1].op == COUNT:
             values |= _sizes(message.nodes[index:], call, compile)
         with within(f"node {node.name!r}"):
-            is_nested = node.op in (WITH_BACKWARD, OPAQUE_CALL, FOR_CHUNKS, COMPILED)
+            is_nested = node.op in (WITH_BACKWARD, OPAQUE_CALL, FOR_CHUNKS, LATER_ROUNDS, COMPILED)
             if node.op == COMPILED:
                 target, args, kwargs = _compiled_block(node, values, mesh, varies)
             elif is_nested:
@@ -198,6 +199,21 @@ def _nested_code(
         with within("body"):
             loop = _loop(node.body, node.args[2].integer, mesh)
         return loop, (call, *lists[:2]), {}
+
+    if node.op == LATER_ROUNDS:
+        require(
+            len(lists) == 3 and lists[1] and node.args[2].integer > 0,
+            "it needs lengths, tensors and some room",
+        )
+        with within("body"):
+            body, room = _body_code(node.body, mesh), node.args[2].integer
+
+        def later_rounds(call: Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+            return rounds.later_rounds(
+                functools.partial(body, Call(call.randomness, call.shares)), room, *tensors
+            )
+
+        return later_rounds, (call, operators.look_up(values, node.args[0].value), *lists[1]), {}
 
     require(len(lists) == 3, "it needs values, sources and saved tensors")
     require(

@@ -38,7 +38,7 @@ class Randomness:
     def drawing(self, node: int, axes: Sequence[int]) -> Iterator[None]:
         """Surrounds the call of a node, whose numbers differ along the mesh axes `axes`."""
         generator = default_generator(self._mesh.device)
-        if self._mesh.axes or self._mesh.count > 1:
+        if self._mesh.axes or self._mesh.is_partial:
             key = (*self._key, node, *map(self._mesh.coordinate, axes))
             seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
             start = torch.Generator(self._mesh.device).manual_seed(seed)

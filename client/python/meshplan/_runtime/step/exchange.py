@@ -50,7 +50,7 @@ class Ties:
 
 
 class Broadcaster:
-    """Gives the results of a step to the meshes that have not computed them."""
+    """Gives the results of a step to the meshes that have not computed them, and to idle ranks."""
 
     def __init__(self, mesh: Mesh, varies: bool) -> None:
         """With `varies`, their shapes may differ from step to step."""
@@ -60,18 +60,21 @@ class Broadcaster:
 
     def share(self, own: dict[Key, Tensor]) -> dict[Key, Tensor]:
         mesh = self._mesh
-        if mesh.count == 1:
+        if not mesh.is_partial:
             return own
         if not ranks.has_peers():
             return {None: torch.zeros((), device=mesh.device)} | own
         if self._varies or not self._types:
             types = ranks.from_all({name: (x.shape, x.dtype) for name, x in own.items()})
-            self._types = [types[x] for x in dist.get_process_group_ranks(mesh.pipeline_group())]
+            self._types = types[:: mesh.size(mesh.axes)][: mesh.count]
         results = dict(own)
         for source, each in enumerate(self._types):
             for name, (shape, dtype) in each.items():
                 if source != mesh.index:
                     results[name] = torch.empty(shape, dtype=dtype, device=mesh.device)
                 data = as_bytes(results[name])
-                dist.broadcast(data, group=mesh.pipeline_group(), group_src=source)
+                if mesh.count > 1 and not mesh.is_idle:
+                    dist.broadcast(data, group=mesh.pipeline_group(), group_src=source)
+                if mesh.with_idle is not None:
+                    dist.broadcast(data, 0, mesh.with_idle)
         return results

@@ -48,7 +48,7 @@ class Inputs:
 @dataclass(frozen=True)
 class _Built:
     program: program_pb2.Program
-    prologue: Part
+    prologue: Sequence[Part]  # An idle rank has none.
     stages: Sequence[Stage]  # This mesh's.
     literals: Mapping[str, Tensor]
 
@@ -60,10 +60,12 @@ class Programs:
         self, program: program_pb2.Program, mesh: Mesh, custom_ops: Collection[str], compile: bool
     ) -> None:
         def build(field: str, whole: program_pb2.Program) -> _Built:
+            if mesh.is_idle:
+                return _Built(whole, (), (), {})
             builder = Builder(whole, field, mesh, custom_ops, compile)
             stages = structure.local_stages(whole, mesh.index)
             literals = {name: x.to(mesh.device) for name, x in matching.literals_of(whole).items()}
-            return _Built(whole, builder.prologue(), [*map(builder.stage, stages)], literals)
+            return _Built(whole, [builder.prologue()], [*map(builder.stage, stages)], literals)
 
         self.training = build("program", program)
         self.evaluation = self.training if program.HasField("evaluation") else None
@@ -132,19 +134,21 @@ class _Loop:
         varies = bool(self.program.outputs) and any(x.type.sizes for x in self.program.inputs)
         self._broadcaster = Broadcaster(mesh, varies)
         self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
-        if mesh.count > 1:
+        if mesh.is_partial:
             written = {x for stage in built.stages for part in stage.parts for x in part.written}
             self._statistics = sorted(written.intersection(self._state))
 
     def run(self, inputs: Inputs) -> Result:
         program, state, given = self.program, self._weights.state(self._state), inputs.tensors
-        context = inputs.key, inputs.calls, inputs.shares
-        values = {**given, **state, **self._built.literals}
-        self._access.start_call()
-        ForwardPass(self._access, self._mesh, *context).run([self._built.prologue], values)
-        step = Step(program, values, *context)
-        self._pipeline.run(step)
-        own = step.finish() | {(True, name): state[name] for name in self._statistics}
+        own: dict[Key, Tensor] = {}
+        if not self._mesh.is_idle:
+            context = inputs.key, inputs.calls, inputs.shares
+            values = {**given, **state, **self._built.literals}
+            self._access.start_call()
+            ForwardPass(self._access, self._mesh, *context).run(self._built.prologue, values)
+            step = Step(program, values, *context)
+            self._pipeline.run(step)
+            own = step.finish() | {(True, name): state[name] for name in self._statistics}
         results = self._broadcaster.share(own)
         self._update(results, {**given, **state})
         names = (output.name for output in program.outputs if not output.is_update)

@@ -26,7 +26,7 @@ class Pipeline:
         self, runners: Sequence[StageRunner], mesh: Mesh, schedule: program_pb2.Schedule
     ) -> None:
         self._runners, self._mesh = {each.stage.index: each for each in runners}, mesh
-        self._actions = schedule.actions[mesh.index].actions
+        self._actions = () if mesh.is_idle else schedule.actions[mesh.index].actions
         self._received: dict[tuple[int, int, int], Tensor] = {}  # By stage, micro-batch, direction.
         self._queued: list[dist.P2POp] = []
 

@@ -30,11 +30,15 @@ class OptimizerState:
     ) -> None:
         self._prefix, self._optimizer, self._model = prefix, optimizer, model
         names = {id(stored.held.tensor): name for name, stored in model.items()}
+        # An idle rank's has a stand-in without elements.
+        groups = [
+            [x for x in g["params"] if x.numel() or id(x) in names] for g in optimizer.param_groups
+        ]
         require(
-            all(id(each) in names for group in optimizer.param_groups for each in group["params"]),
+            all(id(each) in names for group in groups for each in group),
             f"{prefix} has tensors that are not the model's parameters",
         )
-        self._groups = [[names[id(each)] for each in g["params"]] for g in optimizer.param_groups]
+        self._groups = [[names[id(each)] for each in group] for group in groups]
         self._kind = type(optimizer).__name__
 
     def entries(self) -> Entries:
@@ -76,7 +80,7 @@ class OptimizerState:
         for group, names in zip(whole["param_groups"], self._groups, strict=True):
             for _, options in self._saved_groups(saved, names)[:1]:
                 group.update(options)
-            for number, name in zip(group["params"], names, strict=True):
+            for number, name in zip(group["params"], names, strict=False):
                 for key in keys[name]:
                     field = key.rpartition(".")[2]
                     if key in saved.objects:

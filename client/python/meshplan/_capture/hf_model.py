@@ -1,20 +1,17 @@
-"""Builds the model that a Hugging Face config.json names, and a batch of text for it."""
+"""Builds the model that a Hugging Face config.json names, and a batch of text for it.
+
+It imports PyTorch and transformers only when it is called, so that a bad file is refused at once.
+"""
 
 import inspect
-import os
 import re
-import sys
 import traceback
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshplan._errors import InvalidRequest, closest, described, require
-from meshplan._formats.files import parse_json
-from meshplan._render.text import printable
+from meshplan._formats.hub import GIVE_A_FUNCTION
+from meshplan.v1 import graph_pb2
 
-FILES = ("config.json", "adapter_config.json")
-
-_INSTEAD = "Give a module:function that returns it with a batch"
 # By the end of the names of their classes.
 _AUTO_CLASSES = {
     "ForCausalLM": "AutoModelForCausalLM",
@@ -25,62 +22,66 @@ _AUTO_CLASSES = {
 _POSITION_TABLE = re.compile(r"(^|\.)(wpe|position_embeddings?|embed_positions|positions_embed)$")
 
 
-def example(path: Path, batch: int, seq: int, device: str = "meta") -> tuple[Any, Any, Any]:
-    """The arguments of `capture`. Off meta the model is in float32, which `verify` expects.
+class Example(NamedTuple):
+    model: Any
+    batch: dict[str, Any]
+    notes: list[str]  # What was assumed, each as the end of a sentence about the file.
 
-    It says on stderr what it has assumed.
-    """
-    path, fields = read(path)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # Some configurations name another on the Hub.
+
+def build(
+    fields: dict[str, Any],
+    rows: int,
+    seq: int,
+    device: str = "meta",
+    lora: graph_pb2.Lora | None = None,
+) -> Example:
+    """`fields` have passed `parse_config`. The model's class is never one that comes with it."""
     import torch
 
     notes: list[str] = []
     try:
         with torch.device(device):
             model = _model(fields, notes)
-            _check_length(model, seq)
-            tokens = _batch(model, batch, seq, notes)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{path}: {error}") from None
+            for path, limit in position_limits(model).items():
+                require(seq <= limit, f"seq is {seq}, but {path} has only {limit} positions")
+            batch = _batch(model, rows, seq, notes)
+            return Example(model if lora is None else _adapted(model, lora), batch, notes)
+    except (InvalidRequest, MemoryError):
+        raise
     except ModuleNotFoundError as error:
-        raise RuntimeError(f"--hf-config needs the package {error.name}") from None
+        raise ImportError(f"a configuration needs the package {error.name}") from None
     except Exception as error:
         # transformers checks only some fields. For the others, the place hints at which is bad.
         place = traceback.extract_tb(error.__traceback__)[-1].name
         raise InvalidRequest(
-            f"{path} gives no language model: {described(error)} (in {place})"
+            f"it gives no language model: {described(error)} (in {place})"
         ) from None
-    for note in notes if device == "meta" else ():
-        print(printable(f"meshplan: {path.name} {note}"), file=sys.stderr)
-    return model if device == "meta" else model.float(), (), tokens
 
 
-def read(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The file that `path` is or holds, and its fields."""
-    if path.is_dir():
-        path = next((path / name for name in FILES if (path / name).exists()), path / FILES[0])
-    try:
-        fields = parse_json(path.read_bytes())
-    except FileNotFoundError as error:
-        raise InvalidRequest(f"{path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{path}: {error}") from None
-    fields = fields if isinstance(fields, dict) else {}
-    require(
-        "_class_name" not in fields,
-        f"{path} describes diffusers' {fields.get('_class_name')}, whose inputs and loss it does "
-        f"not give. {_INSTEAD}, inside a module that computes the loss",
+def position_limits(model: Any) -> dict[str, int]:
+    """The longest row that each table of positions takes. On meta, nothing else notices more."""
+    from torch import nn
+
+    stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limits = {}
+    for path, table in model.named_modules():
+        if isinstance(table, nn.Embedding) and _POSITION_TABLE.search(path) and "vis" not in path:
+            skipped = 0 if table.padding_idx is None else table.padding_idx + 1
+            limits[path] = min(table.num_embeddings - skipped, stated or table.num_embeddings)
+    return limits
+
+
+def _adapted(model: Any, lora: graph_pb2.Lora) -> Any:
+    import peft
+
+    targets = list(lora.target_modules)
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 8,
+        lora_dropout=lora.dropout,
+        target_modules=targets[0] if targets == ["all-linear"] else targets or None,
     )
-    require(
-        "peft_type" not in fields,
-        f"{path} describes a PEFT adapter for {fields.get('base_model_name_or_path')}, and no "
-        f"model. Give that model's config.json, or a module:function that calls get_peft_model",
-    )
-    require(
-        isinstance(fields.get("model_type"), str),
-        f"{path} is no Hugging Face configuration: it has no model_type",
-    )
-    return path, fields
+    return peft.get_peft_model(model, config)
 
 
 def _model(fields: dict[str, Any], notes: list[str]) -> Any:
@@ -97,7 +98,7 @@ def _model(fields: dict[str, Any], notes: list[str]) -> Any:
     if "auto_map" in fields and named is None and (name or not is_known):
         raise InvalidRequest(
             f"it describes {name or fields['model_type']}, whose code is not in transformers "
-            f"{hf.__version__} but comes with the model, and is never run. {_INSTEAD}"
+            f"{hf.__version__} but comes with the model, and is never run. {GIVE_A_FUNCTION}"
         )
     if not is_known and named is None:
         near = closest(fields["model_type"], hf.CONFIG_MAPPING.keys())
@@ -138,20 +139,10 @@ def _class_for(config: Any, name: str, named: Any) -> Any:
         return named
     default = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     auto = next((x for end, x in _AUTO_CLASSES.items() if name.endswith(end)), None)
-    require(auto or not name, f"transformers {hf.__version__} has no class {name}. {_INSTEAD}")
+    require(
+        auto or not name, f"transformers {hf.__version__} has no class {name}. {GIVE_A_FUNCTION}"
+    )
     return getattr(hf, auto or default)
-
-
-def _check_length(model: Any, seq: int) -> None:
-    """On the meta device, nothing notices an index beyond a table."""
-    from torch import nn
-
-    stated = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    for path, table in model.named_modules():
-        if isinstance(table, nn.Embedding) and _POSITION_TABLE.search(path) and "vis" not in path:
-            skipped = 0 if table.padding_idx is None else table.padding_idx + 1
-            limit = min(table.num_embeddings - skipped, stated or seq)
-            require(seq <= limit, f"--seq is {seq}, but {path} has only {limit} positions")
 
 
 def _batch(model: Any, rows: int, seq: int, notes: list[str]) -> dict[str, Any]:
@@ -162,7 +153,8 @@ def _batch(model: Any, rows: int, seq: int, notes: list[str]) -> dict[str, Any]:
     name, config = type(model).__name__, model.config
     require(
         model.main_input_name == "input_ids" and not name.endswith("ForMultipleChoice"),
-        f"it describes {name}, which is no language model that takes rows of tokens. {_INSTEAD}",
+        f"it describes {name}, which is no language model that takes rows of tokens. "
+        f"{GIVE_A_FUNCTION}",
     )
     words = config.get_text_config().vocab_size
     batch = {"input_ids": torch.randint(words, (rows, seq))}

@@ -1,0 +1,127 @@
+// Routed experts. A device has a part of every expert, or whole ones, or a part of some.
+//
+// Where an axis deals out the experts, each device queues its tokens' choices by the device that
+// has the expert. One round sends the same number of places of each queue, runs the experts on
+// what arrives, and sends the results back:
+//
+//     queue for device 0:  a c d . |
+//     queue for device 1:  b e f g | h i
+//                          the room  later rounds
+//
+// The room is a little more than an even share. What exceeds it takes later rounds, which save
+// nothing. So no token is dropped, and no routing needs more memory than the plan has counted.
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "core/base/tuning.h"
+#include "core/sharding/rules/rules.h"
+
+namespace meshplan {
+namespace {
+
+constexpr int kFirstOfExperts = 3;
+
+std::vector<Value> OperandsOf(const Call& call) {
+  std::vector<Value> operands;
+  for (ValueId id : call.node.Operands()) operands.push_back({id});
+  return operands;
+}
+
+class Dispatcher {
+ public:
+  Dispatcher(const Call& call, const Parts& parts, Emitter& emitter)
+      : call_(call),
+        parts_(parts),
+        e_(emitter),
+        own_experts_(call.operands[kFirstOfExperts][0].bound()) {}
+
+  Value Run() {
+    order_ = e_.Op("meshplan::queues", {call_.Tensor("experts"), own_experts_, parts_.count()}, 2);
+    borders_ = {order_.id + 1};
+    const Value longest = e_.Op("amax", {e_.Op("diff", {borders_}), Shape{0}, true});
+    const Value lengths = e_.Convert(longest, parts_.Placed(AxisPlacement::kShard),
+                                     parts_.Placed(AxisPlacement::kReplicate), parts_.mesh, false);
+    const auto [places, later] =
+        e_.LaterRounds(lengths, Room(), [&](Value own) { return Round(own); });
+    return e_.Op("add.Tensor", {Round(places), later});
+  }
+
+ private:
+  // A token has each expert once, and a queue's length varies by about its square root.
+  int64_t Room() const {
+    const int64_t tokens = call_.operands[1][0].bound(), choices = call_.operands[1][1].bound();
+    const double even = 1.0 * tokens * choices / parts_.count();
+    const auto wanted =
+        static_cast<int64_t>(std::ceil(even * kTuning.expert_room + 2 * std::sqrt(even)));
+    return std::clamp<int64_t>(wanted, 1,
+                               std::max<int64_t>(tokens * std::min(choices, own_experts_), 1));
+  }
+
+  // Part i of its rows goes to device i, and part i of the result comes from there.
+  Value Exchanged(Value rows, bool has_gradient) {
+    const Value parts = e_.Op("unflatten.int", {rows, 0, Shape{1, parts_.count(), -1}});
+    const Value arrived =
+        e_.Convert(parts, parts_.Placed(AxisPlacement::kShard, 0),
+                   parts_.Placed(AxisPlacement::kShard, 1), parts_.mesh, has_gradient);
+    return e_.Op("flatten.using_ints", {arrived, 0, 2});
+  }
+
+  Value Round(Value places) {
+    const Value experts = call_.Tensor("experts");
+    const Value choices = e_.Op("meshplan::choices_at", {order_, borders_, places});
+    const auto sent = [&](Value each, Value indices, bool has_gradient) {
+      return Exchanged(e_.Op("meshplan::rows_or_zeros", {each, indices}), has_gradient);
+    };
+    const auto column = [&](Value each) {
+      return e_.Op("unsqueeze", {e_.Op("flatten.using_ints", {each}), 1});
+    };
+    const Value tokens = e_.Op("floor_divide.Scalar", {choices, call_.operands[1][1].bound()});
+    std::vector<Value> operands = OperandsOf(call_);
+    operands[0] = sent(operands[0], tokens, call_.is_trained[0]);
+    operands[1] = e_.Op("remainder.Scalar", {sent(column(experts), choices, false), own_experts_});
+    operands[2] = sent(column(operands[2]), choices, call_.is_trained[2]);
+    const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
+    const Value results = Exchanged(e_.Inline(*call_.node.body, operands), is_trained);
+    return e_.Op("meshplan::sum_of_choices", {results, choices, experts});
+  }
+
+  const Call& call_;
+  const Parts& parts_;
+  Emitter& e_;
+  const int64_t own_experts_;
+  Value order_{}, borders_{};
+};
+
+Value RunExperts(const Call& call, const Parts& parts, Emitter& emitter) {
+  if (parts.axes.empty()) return emitter.Inline(*call.node.body, OperandsOf(call));
+  return Dispatcher(call, parts, emitter).Run();
+}
+
+}  // namespace
+
+std::optional<Rule> RoutedExpertsRule(const Call& call) {
+  const std::string& gating = std::get<std::string>(call.node.Find("gating")->data);
+  const bool has_first_bias = call.Bool("has_first_bias");
+  const bool has_second_bias = call.operands.size() > kFirstOfExperts + 2 + has_first_bias;
+  std::optional<Rule> rule =
+      Einsum(call, absl::StrCat("t _, t _, t _, _ _ _, _ f _", has_first_bias ? ", _ _" : "",
+                                has_second_bias ? ", _ _" : "", " -> t _"));
+  if (!rule) return rule;
+  Rule::Dimension columns = rule->operands[kFirstOfExperts + 1][1];
+  if (!gating.empty()) {
+    columns.insert(gating == "halves" ? columns.begin() : columns.end(),
+                   rule->AddFactor(2, /*whole=*/true).front());
+  }
+  rule->operands[kFirstOfExperts][2] = columns;
+  if (has_first_bias) rule->operands[kFirstOfExperts + 2][1] = columns;
+  if (has_second_bias) rule->addend = static_cast<int>(call.operands.size()) - 1;
+  rule->first_of_experts = kFirstOfExperts;
+  rule->lower = RunExperts;
+  return rule;
+}
+
+}  // namespace meshplan

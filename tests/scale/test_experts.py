@@ -1,0 +1,106 @@
+"""Experts that are dealt out to ranks, against one process, under any routing."""
+
+import functools
+
+import pytest
+import torch
+
+import meshplan
+from meshplan import _verify
+from meshplan._verify.ranks import on_gloo
+from tests import language_models
+from tests.scale.expert_models import CONFIGS, build
+from tests.sizes import families, ragged
+from tests.training.harness import check_numbers
+from tests.training.programs import ops
+
+LAYOUTS = {
+    "alone": {"dp": 4, "ep": 4},
+    "fsdp": {"fsdp": 4, "ep": 2, "recompute": "selective_op"},
+    "pipeline": {"dp": 2, "pp": 2, "ep": 2, "micro_batch": 2},
+    "tensors": {"dp": 2, "tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"},
+    "sequence": {"cp": 4, "ep": 4},
+}
+QUICK = [("mixtral", "pipeline", False), ("gpt_oss", "tensors", True), ("deepseek", "fsdp", True)]
+CASES = [
+    pytest.param(*case, marks=() if case in QUICK else pytest.mark.full)
+    for case in ((x, y, z) for x in CONFIGS for y in LAYOUTS for z in (False, True))
+]
+
+
+@pytest.fixture(scope="module")
+def graph_of():
+    return functools.cache(lambda name: meshplan.capture(*build(name), evaluation=False))
+
+
+@pytest.mark.parametrize(("name", "layout", "is_skewed"), CASES)
+def test_they_train_as_one_process_does(client, graph_of, name, layout, is_skewed):
+    plan = client.estimate(graph_of(name), "cpu:1x4", LAYOUTS[layout], advise=False)
+    assert "meshplan.later_rounds" in ops(plan.proto.program) and not plan.warnings
+    check_numbers(functools.partial(build, name, is_skewed), plan)
+
+
+def fullest(name, is_skewed):
+    """A rank without peers then hears of queues as long as any can be."""
+    from meshplan._runtime.program import rounds
+
+    if is_skewed:
+        rounds._longest = lambda lengths, room: 3 * room
+    return build(name, rows=16, length=64)
+
+
+@pytest.mark.parametrize("layout", ["alone", pytest.param("fsdp", marks=pytest.mark.full)])
+def test_the_promise_holds_under_any_routing(client, layout):
+    graph = meshplan.capture(*fullest("qwen3", False), evaluation=False)
+    plan = client.estimate(graph, "cpu:1x4", LAYOUTS[layout], advise=False)
+    for is_skewed in False, True:
+        [peak] = _verify.check_peaks(functools.partial(fullest, "qwen3", is_skewed), plan)
+        assert -0.1 < peak.error < 0.005, peak
+
+
+def train_ragged(family, plan):
+    plain, planned = family.model(), meshplan.apply(family.model(), plan)
+    for shape in (7, 9), (1, 5):
+        ragged.assert_same_step(plain, planned, family.batch(*shape))
+    with torch.no_grad():
+        batch = family.batch(3, 6)
+        torch.testing.assert_close(planned.evaluate(**batch), plain.eval()(**batch).loss)
+
+
+def balancing():
+    return build("qwen3", output_router_logits=True, router_aux_loss_coef=1.0)[0]
+
+
+@pytest.mark.full
+def test_a_batch_may_be_ragged_and_the_routers_loss_is_the_whole_batchs(client):
+    family = families.Family(balancing, families.tokens)
+    plan = client.estimate(family.capture(), "cpu:1x2", {"dp": 2, "ep": 2}, advise=False)
+    on_gloo(2, train_ragged, family, plan)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [({"dp": 4, "ep": 8}, "must divide tp times"), ({"dp": 4, "ep": -1}, "must be a positive")],
+)
+def test_an_ep_without_ranks_is_refused(client, graph_of, layout, message):
+    with pytest.raises(meshplan.InvalidRequest, match=message):
+        client.estimate(graph_of("mixtral"), "cpu:1x4", layout)
+
+
+def test_an_ep_must_divide_the_experts(client, graph_of):
+    with pytest.raises(meshplan.InvalidRequest, match="does not divide the model's 8 experts"):
+        client.estimate(graph_of("mixtral"), "cpu:1x16", {"cp": 16, "ep": 16})
+
+
+def test_the_search_deals_out_large_experts_and_beats_sharding_them(client):
+    graph = language_models.capture("mixtral-8x7b", 16, 4096, 2)
+    plan = client.plan(graph, "h100-80gb:1x8", mesh=[8])
+    sharded = client.estimate(graph, "h100-80gb:1x8", {"fsdp": 8}, advise=False)
+    assert "meshplan.later_rounds" in ops(plan.proto.program)
+    assert plan.step_seconds < 0.9 * sharded.step_seconds
+
+
+def test_a_refusal_says_that_the_routers_loss_ties_the_rows(client):
+    graph = meshplan.capture(*build("qwen3", output_router_logits=True), evaluation=False)
+    with pytest.raises(meshplan.Infeasible, match=r"ties its rows together.*per_micro_batch"):
+        client.plan(graph, "cpu:1x1", memory_budget=1000)

@@ -1,0 +1,61 @@
+"""Causal attention over a split sequence gives every rank the same work."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import meshplan
+from meshplan._operators import definitions
+from meshplan._verify.ranks import on_gloo
+from meshplan.v1 import placement_pb2
+from tests.marks import mostly_full
+from tests.sizes import families, ragged
+
+
+@pytest.mark.parametrize("length", [1, 5, 64, 1021])
+def test_the_halves_of_eight_ranks_are_all_queries_and_have_equal_work(length, monkeypatch):
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, 2, length, 4)
+    edges = [-(-part * length // 8) for part in range(9)]
+    halves = [definitions.halves(x, -2, key, 8) for x in query.tensor_split(edges[1:-1], -2)]
+    stock, pairs = definitions.causal_attention, []
+
+    def counted(query, *others):
+        pairs.append(sum(range(others[-1] - query.size(-2) + 1, others[-1] + 1)))
+        return stock(query, *others)
+
+    monkeypatch.setattr(definitions, "causal_attention", counted)
+    results = [
+        [
+            definitions.causal_half(
+                halves[7 - part if x else part][x], key, value, part, 8, x, None, False
+            )
+            for x in (0, 1)
+        ]
+        for part in range(8)
+    ]
+    found = torch.cat(
+        [x for part in range(8) for x in (results[part][0], results[7 - part][1])], -2
+    )
+    torch.testing.assert_close(
+        found, F.scaled_dot_product_attention(query, key, value, is_causal=True)
+    )
+    by_rank = torch.tensor(pairs).view(8, 2).sum(1).double()
+    assert length < 64 or by_rank.max() < 1.02 * by_rank.mean()
+
+
+def train(family, plan):
+    plain, planned = family.model(), meshplan.apply(family.model(), plan)
+    for shape in (1, 601), (1, 2):
+        ragged.assert_same_step(plain, planned, family.batch(*shape))
+
+
+@pytest.mark.parametrize("batch", mostly_full(["tokens", "left_padded"], "tokens"))
+@pytest.mark.filterwarnings("ignore:the plan is for 'cuda'")
+def test_a_plan_that_swaps_halves_trains_as_one_process_does(client, batch):
+    family = families.Family(families.llama, getattr(families, batch))
+    pins = {"*.self_attn": {"queries": "RRS0R"}}
+    plan = client.plan(family.capture(1, 1 << 16), "a100-80gb:1x2", mesh=[2], pins=pins)
+    kinds = {x.collective.forward for graph in plan.proto.program.graphs for x in graph.nodes}
+    assert placement_pb2.COLLECTIVE_KIND_MIRROR in kinds
+    on_gloo(2, train, family, plan)
