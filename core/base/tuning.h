@@ -30,6 +30,10 @@ struct SearchTuning {
   // Which of them are searched. A search takes about as long as thousands of rough estimates.
   int max_promising = 8;  // Besides the plain ones. It keeps a request to about a second.
   int max_per_mesh = 3;   // Of those, so that variations of one mesh leave room for others.
+  // While the best plan spends this share of its time recomputing, pipelines of other depths are
+  // searched too, up to so many arrangements in all.
+  double much_recomputation = 0.1;
+  int max_with_other_depths = 16;
   // A rough time may be too high by these factors beside another. A plain arrangement gets more,
   // since it is the safest choice for a model that is no stack of layers.
   double rough_time_error = 1.05, plain_rough_time_error = 1.5;

@@ -16,6 +16,7 @@ ELSEWHERE = {
     "deploy.md": {"": "tests/deploy runs what needs no container engine"},
     "devices.md": {"gpu": "it needs a GPU", "./dev cuda": "tests/cuda runs under it"},
     "install.md": {"": "tests/deploy/test_packages.py"},
+    "schedulers.md": {"deploy/": "tests/schedulers/test_launchers.py"},
     "service.md": {"cmake": "tests/client/test_cpp.py"},
 }
 ADDRESS = "127.0.0.1:50051"
@@ -75,10 +76,16 @@ def follow(checkout, start_server, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    [page.name for page in PAGES[1:] if runnable(page.name)],
+    [page.name for page in PAGES[1:] if runnable(page.name) and page.name != "tutorial.md"],
 )
 def test_a_pages_commands_succeed(follow, name):
     assert all(follow(name))
+
+
+def test_the_tutorial_ends_with_a_trained_model(follow, tmp_path):
+    *_, trained = follow("tutorial.md")
+    assert float(trained.split("step 30: loss ")[1]) < 1
+    assert (tmp_path / "checkout/counter/model.safetensors").exists()
 
 
 def test_the_readmes_commands(follow):

@@ -104,3 +104,14 @@ def test_a_refusal_says_that_the_routers_loss_ties_the_rows(client):
     graph = meshplan.capture(*build("qwen3", output_router_logits=True), evaluation=False)
     with pytest.raises(meshplan.Infeasible, match=r"ties its rows together.*per_micro_batch"):
         client.plan(graph, "cpu:1x1", memory_budget=1000)
+
+
+def test_attention_sinks_run_inside_flex_attention():
+    eager, _, batch = build("gpt_oss")
+    model = build("gpt_oss", attn_implementation="flex_attention")[0]
+    planned = meshplan.parallelize(model, kwargs=batch, evaluation=False)
+    (expected := eager(**batch).loss).backward()
+    assert planned.step(**batch).item() == pytest.approx(expected.item(), abs=1e-5)
+    for (name, own), other in zip(model.named_parameters(), eager.parameters(), strict=True):
+        assert (own.grad - other.grad).norm() <= 1e-3 * other.grad.norm(), name
+    assert not any("softmax" in x.op and "attn" in x.module_path for x in planned.plan.proto.nodes)

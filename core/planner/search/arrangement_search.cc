@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <map>
@@ -58,9 +59,25 @@ class ArrangementSearch {
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
     if (promising_ < kTuning.max_promising && IsPromising(rough)) return true;
+    if (promising_ < kTuning.max_with_other_depths && IsOfUntriedDepth(rough)) return true;
     // The rough memory has been too low for all so far, so only a much lower one is worth a try.
     return !results_.best && promising_ > 0 && std::isfinite(rough.seconds) &&
            rough.least_bytes < kTuning.retry_memory_share * least_tried_bytes_;
+  }
+
+  // Where memory is short, the rough costs favour shallow and interleaved pipelines. So while the
+  // best plan recomputes much, each depth that could beat it gets a plain pipeline searched.
+  bool IsOfUntriedDepth(const RoughCost& rough) const {
+    const auto& [arrangements, best] = results_;
+    const auto is_alike = [&](const SearchedArrangement& other) {
+      return other.arrangement.interleave == 1 && other.best &&
+             std::bit_ceil<unsigned>(other.arrangement.meshes) ==
+                 std::bit_ceil<unsigned>(rough.arrangement.meshes);
+    };
+    return best && rough.arrangement.interleave == 1 && rough.arrangement.meshes > 1 &&
+           best->replayed->step.recompute_seconds > kTuning.much_recomputation * best->seconds() &&
+           rough.seconds < kTuning.comparable_slowdown * best->seconds() &&
+           std::ranges::none_of(arrangements, is_alike);
   }
 
   bool IsPromising(const RoughCost& rough) const {

@@ -126,9 +126,14 @@ PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
 }
 
 RoughCost RoughCostModel::Estimate(Arrangement arrangement, int64_t budget) const {
-  const double in_flight =
-      in_flights_.Get({arrangement.meshes, arrangement.interleave, arrangement.micro_batches},
-                      [&] { return InFlight(*workload_.options().schedule, arrangement, 0); });
+  const int meshes = arrangement.meshes;
+  const Holdings in_flight =
+      in_flights_.Get({meshes, arrangement.interleave, arrangement.micro_batches}, [&] {
+        const auto on = [&](int mesh) {
+          return InFlight(*workload_.options().schedule, arrangement, mesh);
+        };
+        return Holdings{on(0), on(meshes / 2), on(meshes - 1)};
+      });
   RoughCost rough{std::move(arrangement)};
   for (InnerAxis inner :
        {InnerAxis::kSplitsTokens, InnerAxis::kSplitsWeights, InnerAxis::kDealsExperts}) {
@@ -160,7 +165,7 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
   return roughs;
 }
 
-void RoughCostModel::Consider(InnerAxis inner, double in_flight, int64_t budget,
+void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget,
                               RoughCost& rough) const {
   const auto& [mesh, meshes, interleave, micro_batches] = rough.arrangement;
   const bool splits_weights = inner == InnerAxis::kSplitsWeights,
@@ -216,8 +221,9 @@ void RoughCostModel::Consider(InnerAxis inner, double in_flight, int64_t budget,
   const double sending = meshes == 1 ? 0 : 2 * interleave * timing.SendSeconds(boundary);
   const double slots = micro_batches + (meshes - 1.0) / interleave;
 
-  const double least_kept = in_flight * own_segments * boundary;
-  const double most_kept = std::max(in_flight * saved_bytes_ / parts / meshes, least_kept + 1);
+  // For each micro-batch in flight.
+  const double least_kept = own_segments * boundary;
+  const double most_kept = std::max(saved_bytes_ / parts / meshes, least_kept + 1);
   const bool is_cast = workload_.options().precision.has_value();
   for (const Storage& storage : Storages(gradient_axes, micro_batches, meshes > 1, is_cast)) {
     Cost cost;
@@ -242,13 +248,20 @@ void RoughCostModel::Consider(InnerAxis inner, double in_flight, int64_t budget,
     const double fixed = input_bytes_ / DevicesOf(mesh) +
                          own_segments * (cost.resident + cost.kept) + cost.working +
                          most_saved_bytes_ / parts;
-    const double least =
-        std::max(fixed + least_kept, own_segments * (cost.resident + cost.gradient + cost.update));
+    const double least = std::max(fixed + in_flight.first * least_kept,
+                                  own_segments * (cost.resident + cost.gradient + cost.update));
     rough.least_bytes = std::min(rough.least_bytes, least);
     if (least > budget) continue;
-    // What is cheap to recompute goes first.
-    const double dropped = std::max(fixed + most_kept - budget, 0.0) / (most_kept - least_kept);
-    const double busy = slots * (share * (both + dropped * dropped * forward) + sending);
+    const auto recomputed = [&](double held) {  // What is cheap to recompute goes first.
+      const double dropped =
+          std::max(most_kept + (fixed - budget) / held, 0.0) / (most_kept - least_kept);
+      return dropped * dropped;
+    };
+    // Meshes that recompute more get fewer layers, so their mean counts, here by Simpson's rule.
+    const double again = (recomputed(in_flight.first) + 4 * recomputed(in_flight.middle) +
+                          recomputed(in_flight.last)) /
+                         6;
+    const double busy = slots * (share * (both + again * forward) + sending);
     const double exposed =
         timing.ExposedSeconds(own_segments * cost.traffic_seconds,
                               micro_batches > 1 && !storage.reduces_each ? busy / slots : busy);

@@ -36,8 +36,12 @@ class RoughCostModel {
  private:
   enum class InnerAxis { kSplitsTokens, kSplitsWeights, kDealsExperts };
 
+  struct Holdings {  // The micro-batches in flight on three meshes of a pipeline.
+    double first = 1, middle = 1, last = 1;
+  };
+
   // Lowers the cost by the layouts in which the innermost axis does this.
-  void Consider(InnerAxis inner, double in_flight, int64_t budget, RoughCost& rough) const;
+  void Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget, RoughCost& rough) const;
 
   // Of forward and backward, for one of so many equal parts of the batch on the slowest device.
   PassSeconds SecondsOfPart(int64_t parts) const;
@@ -52,7 +56,7 @@ class RoughCostModel {
   int64_t expert_count_ = 0, row_length_ = 1;
   int64_t width_ = 0;  // It divides that of each layer's tokens. 0 if the model has none.
   mutable Memo<int64_t, PassSeconds> by_parts_;
-  mutable Memo<std::tuple<int, int, int>, double> in_flights_;  // By the shape of a pipeline.
+  mutable Memo<std::tuple<int, int, int>, Holdings> in_flights_;  // By the shape of a pipeline.
   double heaviest_share_ = 0;  // Of the time, for the slowest segment.
   // For the whole batch.
   double input_bytes_ = 0, boundary_bytes_ = 0, saved_bytes_ = 0, most_saved_bytes_ = 0;

@@ -102,7 +102,7 @@ def _check_field(name: str, value: object, depth: int) -> None:
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             keeps_name = isinstance(key, int) or "implementation" in name
-            _check_field(name if keeps_name else key, inner, depth + 1)
+            _check_field(name if keeps_name else str(key), inner, depth + 1)
     elif isinstance(value, str) and "implementation" in name:
         require("/" not in value, f"{name!r} names a kernel on the Hub, whose code is never run")
     elif isinstance(value, int | float):

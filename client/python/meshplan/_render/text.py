@@ -71,7 +71,7 @@ def duration(seconds: float) -> str:
 def long_duration(seconds: float) -> str:
     """That of a whole job."""
     for unit, each in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * each:
+        if seconds >= each:
             return f"{seconds / each:,.1f} {unit}"
     return duration(seconds)
 

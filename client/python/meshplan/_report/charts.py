@@ -76,7 +76,8 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
         x=highest + 0.5,
         y=peak / scale,
         text=f"peak {size(peak)}",
-        ax=-70 if place > 0.2 else 70,
+        ax=-50 if place > 0.7 else 50,  # The budget's label is at the left.
+        bgcolor="white",
         ay=-26,
         arrowhead=0,
         arrowwidth=1,

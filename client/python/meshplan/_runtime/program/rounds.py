@@ -53,7 +53,7 @@ class _Recomputed(torch.autograd.Function):
         for places in ctx.rounds:
             with torch.enable_grad():
                 result = _run(ctx.body, places, leaves)
-            result.backward(gradient)  # type: ignore[no-untyped-call]
+            result.backward(gradient)
             del result
         return None, None, *(leaf.grad for leaf in leaves)
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 
 def gated(experts: Any, projected: Tensor) -> Tensor:
@@ -54,6 +55,10 @@ def patched_for_capture(
             makers = masking.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
             stack.enter_context(mock.patch.dict(makers, sdpa=_without_vmap(makers["sdpa"])))
             replace(masking, "sdpa_mask", _without_vmap(masking.sdpa_mask))
+        if (modeling := sys.modules.get("transformers.modeling_utils")) is not None:
+            attentions = modeling.ALL_ATTENTION_FUNCTIONS._global_mapping
+            flex = functools.partial(_with_sinks, attentions["flex_attention"])
+            stack.enter_context(mock.patch.dict(attentions, flex_attention=flex))
         moe = sys.modules.get("transformers.integrations.moe")
         known = getattr(getattr(moe, "ExpertsInterface", None), "_global_mapping", {})
         # With gradients, "auto" chooses "grouped_mm".
@@ -69,6 +74,22 @@ def patched_for_capture(
                 replace(module, "is_torchdynamo_exporting", lambda: False)
                 replace(module, "is_torchdynamo_compiling", lambda: False)
         yield
+
+
+def _with_sinks(
+    stock: Callable[..., Any], module: Any, query: Tensor, *rest: Any, **given: Any
+) -> Any:
+    """transformers refuses attention sinks on the CPU, and every trace is on the CPU."""
+    is_special = any(given.get(name) for name in ("dropout", "softcap")) or len(rest) != 3
+    if given.get("s_aux") is None or is_special or not isinstance(rest[2], BlockMask):
+        return stock(module, query, *rest, **given)
+    key, value, mask = rest
+    result, lse = flex_attention(
+        query, key, value, None, mask, given.get("scaling"), enable_gqa=True, return_lse=True
+    )
+    # A sink is one more key, with the head's own score and no value.
+    share = torch.sigmoid(lse - given["s_aux"].view(1, -1, 1)).to(result.dtype)
+    return (result * share.unsqueeze(-1)).transpose(1, 2).contiguous(), None
 
 
 def _without_vmap(make_mask: Callable[..., Any]) -> Callable[..., Any]:
