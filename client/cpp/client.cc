@@ -176,6 +176,10 @@ absl::StatusOr<v1::FitResponse> Client::Fit(const v1::FitRequest& request) const
   return Call<v1::FitResponse>("Fit", request);
 }
 
+absl::StatusOr<v1::ChooseResponse> Client::Choose(const v1::ChooseRequest& request) const {
+  return Call<v1::ChooseResponse>("Choose", request);
+}
+
 absl::StatusOr<v1::GetPlanResponse> Client::GetPlan(const v1::GetPlanRequest& request) const {
   return Call<v1::GetPlanResponse>("GetPlan", request);
 }

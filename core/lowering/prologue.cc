@@ -171,7 +171,9 @@ Prologue LowerBatchPrologue(const Model& batch, const Mesh& mesh, int micro_batc
     if (each.kind != InputKind::kUser || each.type.rank() == 0) continue;
     // In one micro-batch, a tensor whose length varies can be dealt out as rows are.
     const Size first = each.type.size(0);
-    if (first.varies() ? first != count_of_rows && micro_batches > 1 : first.bound() != count_of_rows.bound()) continue;
+    if (first.varies() ? first != count_of_rows && micro_batches > 1
+                       : first.bound() != count_of_rows.bound())
+      continue;
     const ValueId input = each.value;
     int64_t parts = 1;
     for (const Placement& wanted : from_whole.Wanted(input)) {

@@ -48,7 +48,8 @@ class RowFinder {
       } else if (input.kind == InputKind::kUser && !shape.empty() && shape[0] > 1) {
         // A number of images that differs by itself is no multiple of the rows, whatever its bound.
         const Size first = input.type.size(0);
-        const bool has_rows = first.varies() && count.varies() ? count.Divides(first) : shape[0] % rows_.count == 0;
+        const bool has_rows =
+            first.varies() && count.varies() ? count.Divides(first) : shape[0] % rows_.count == 0;
         if (has_rows) rows_.of_value[input.value] = {{0, rows_.blocks}};
       }
     }

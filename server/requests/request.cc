@@ -50,7 +50,7 @@ absl::Status CheckLora(const v1::Lora& lora, const RequestLimits& limits) {
   constexpr std::string_view kTargets = "hf_config.lora.target_modules";
   RETURN_IF_ERROR(CheckPositive("hf_config.lora.rank", lora.rank()));
   if (lora.alpha() != 0) RETURN_IF_ERROR(CheckPositive("hf_config.lora.alpha", lora.alpha()));
-  if (!(lora.dropout() >= 0 && lora.dropout() < 1)) {
+  if (std::isnan(lora.dropout()) || lora.dropout() < 0 || lora.dropout() >= 1) {
     return Invalid("hf_config.lora.dropout is ", lora.dropout(), ", but must be from 0 to below 1");
   }
   RETURN_IF_ERROR(CheckLimit(absl::StrCat("the size of ", kTargets), lora.target_modules_size(),

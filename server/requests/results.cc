@@ -37,7 +37,7 @@ Results::Results(Records& records, const worker::Build& build, absl::Duration qu
 
 absl::StatusOr<Evidence> Results::EvidenceFor(const Request& request) {
   Evidence evidence;
-  const absl::Status status = [&]() -> absl::Status {
+  absl::Status status = [&]() -> absl::Status {
     // An analysis that is not asked to measure is the same on every server.
     if (!request.measure && !request.options.has_plan()) return absl::OkStatus();
     ASSIGN_OR_RETURN(evidence.measured, measurements_.Of(request.tenant, request.device));

@@ -40,6 +40,7 @@ MIXED = {"precision": "bf16-mixed"}
 CARD_24GB = {"memory_budget": 21_600_000_000, "card_bytes": 23_400_000_000}
 RTX_4090 = {"cluster": "rtx-4090-24gb:1x1", "card_bytes": 24_700_000_000}
 FASTEST = {"compile": True, "optimizer": "adamw-fused"}
+DEALT = {"*.experts.*": {"placement": "S0RR"}}
 QUERIES_KEPT = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
 
 JOBS = {
@@ -74,6 +75,7 @@ JOBS = {
     "llama-8b-pipeline": job("llama-8b", "1x8", batch=128, size=8192, **MIXED),
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
+    "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),
     "llama-8b-lora-8k": job("llama-8b-lora", batch=1, size=8192, **RTX_4090),
     "llama-1b-8k": job("llama-1b", batch=1, size=8192, **RTX_4090),
     "qwen3-0.6b-32k": job("qwen3-0.6b", **RTX_4090),

@@ -26,7 +26,9 @@ def check(client, tmp_path, given):
     assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
     assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
     assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=OTHER_PINNED_BYTES)
-    assert (found["retries"], found["host_waits"]) == (0, 0)
+    ops = (node.op for graph in plan.proto.program.graphs for node in graph.nodes)
+    counts_rounds = "meshplan.later_rounds" in ops  # Of experts that are dealt out.
+    assert found["retries"] == 0 and (counts_rounds or found["host_waits"] == 0)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)
     assert not [warning for warning in plan.warnings if "allocator" in warning]

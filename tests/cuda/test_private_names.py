@@ -170,7 +170,7 @@ def is_internal(path):
 DOCUMENTED = {"dynamic_module_utils"}  # What may be imported from transformers anywhere.
 # ATen's operators, which graphs name anyway, and the names of Python and NumPy.
 NOT_PRIVATE = (
-    r"(aten\._\w+|sys\._getframe|random\._inst|mtrand\._rand|\._replace)$"
+    r"(aten\._\w+|os\._exit|sys\._getframe|random\._inst|mtrand\._rand|\._replace)$"
     r"|'_(fields|make)'"
 )
 

@@ -9,6 +9,7 @@ import pytest
 
 from tests.docs.manual import PAGES, examples
 from tests.examples import EXAMPLES, HIDDEN, ROOT, ROWS, WIDTH
+from tests.marks import mostly_full
 
 # An example that has these words is only parsed here.
 ELSEWHERE = {
@@ -74,14 +75,16 @@ def follow(checkout, start_server, tmp_path):
     return follow
 
 
-@pytest.mark.parametrize(
-    "name",
-    [page.name for page in PAGES[1:] if runnable(page.name) and page.name != "tutorial.md"],
-)
+SLOW = ["verifying.md"]
+QUICK = [x.name for x in PAGES[1:] if runnable(x.name) and x.name not in (*SLOW, "tutorial.md")]
+
+
+@pytest.mark.parametrize("name", mostly_full(QUICK + SLOW, *QUICK))
 def test_a_pages_commands_succeed(follow, name):
     assert all(follow(name))
 
 
+@pytest.mark.full
 def test_the_tutorial_ends_with_a_trained_model(follow, tmp_path):
     *_, trained = follow("tutorial.md")
     assert float(trained.split("step 30: loss ")[1]) < 1

@@ -105,7 +105,7 @@ def test_a_job_moves_from_2_split_ranks_to_3_sharded_ones(client, tmp_path, name
     check_job(name, [(2, early), (3, models.sharded(client, graph, 3))], tmp_path)
 
 
-@pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "mixtral"))
+@pytest.mark.parametrize("name", mostly_full(models.CONFIGS))
 def test_a_job_moves_from_2_sharded_ranks_to_3_split_ones(client, tmp_path, name):
     graph = models.capture(models.build(name))
     plans = [(2, models.sharded(client, graph, 2)), (3, models.split(client, graph, name, 3))]

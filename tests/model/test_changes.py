@@ -40,7 +40,7 @@ def follows(change, way):
     both.evaluate()
 
 
-@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "alone", "sharded", "pipeline"))
+@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "alone", "pipeline"))
 def test_each_change(server, way):
     twins.run_each(
         server, way, [functools.partial(follows, change) for change in changes.possible(way)]

@@ -16,9 +16,7 @@ def trains_alike(name, way):
     both.train()
 
 
-@pytest.mark.parametrize(
-    "way", mostly_full(twins.WAYS, "alone", "sharded", "accumulated", "pipeline")
-)
+@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "alone", "pipeline"))
 @pytest.mark.parametrize("kind", ["GRADIENTS", "EFFECTS"])
 def test_parts(server, kind, way):
     twins.run_each(server, way, [functools.partial(trains_alike, x) for x in getattr(parts, kind)])

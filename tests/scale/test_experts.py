@@ -21,7 +21,7 @@ LAYOUTS = {
     "tensors": {"dp": 2, "tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"},
     "sequence": {"cp": 4, "ep": 4},
 }
-QUICK = [("mixtral", "pipeline", False), ("gpt_oss", "tensors", True), ("deepseek", "fsdp", True)]
+QUICK = [("mixtral", "pipeline", False), ("deepseek", "fsdp", True)]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.full)
     for case in ((x, y, z) for x in CONFIGS for y in LAYOUTS for z in (False, True))

@@ -48,11 +48,11 @@ def test_one_capture_serves_every_size_and_every_call(server, client, tmp_path):
     assert row["plan_id"] == plan["id"]
 
     (tmp_path / "config.json").write_text(text)
-    for rows, seq in ((1, 16), (12, 700)):
+    for rows, seq in ((2, 16), (12, 700)):
         config = meshplan.HfConfig(tmp_path, rows, seq)
         own = meshplan.capture(*from_config(tmp_path, rows, seq), evaluation=False)
         sent, local = (client.analyze(each).totals for each in (config, own))
-        assert (sent.fwd_flop, sent.peak_bytes) == (local.fwd_flop, local.peak_bytes)
+        assert (sent.fwd_matmul_flop, sent.peak_bytes) == (local.fwd_matmul_flop, local.peak_bytes)
     assert client.fit(client.put_graph(config), "cpu", 2, 2) == client.fit(config, "cpu", 2, 2)
     assert client.start_plan(config, "cpu:1x1").result() == client.plan(config, "cpu:1x1")
     assert server.metric(CAPTURES) == before + 1

@@ -28,7 +28,7 @@ def assert_trains(server, name, plans):
 @pytest.mark.parametrize("ranks", mostly_full([1, 2, 3], 3))
 @pytest.mark.parametrize(
     "name",
-    mostly_full(["llama", "gemma3", "t5", "bert", "resnet", "clip"], "bert", "resnet"),
+    mostly_full(["llama", "gemma3", "t5", "bert", "resnet", "clip"], "resnet"),
 )
 def test_ragged_batches_equal_one_process(server, client, name, ranks):
     graph = captured(name)
@@ -45,7 +45,7 @@ def test_ragged_batches_train_in_standard_layouts(server, client, name):
     assert_trains(server, name, plans)
 
 
-@pytest.mark.parametrize("name", mostly_full(FAMILIES, "gpt2"))
+@pytest.mark.parametrize("name", mostly_full(FAMILIES))
 def test_ragged_batches_train_in_random_layouts(server, name):
     plans = [ragged.random_plan(captured(name), (2, 2), seed) for seed in range(3)]
     assert_trains(server, name, plans)

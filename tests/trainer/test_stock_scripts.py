@@ -36,7 +36,7 @@ SCRIPTS += ["dpo", "lora_dpo"]
 CASES = [f"{name}-{ranks}" for name in SCRIPTS for ranks in (1, 2)]
 
 
-@pytest.mark.parametrize("case", mostly_full(CASES, "classifier-2", "own_loss-1", "dpo-2"))
+@pytest.mark.parametrize("case", mostly_full(CASES, "classifier-2", "own_loss-1"))
 def test_it_trains_as_the_unchanged_script(models, tmp_path, case):
     name, ranks = case[:-2], int(case[-1])
     script = getattr(scripts, name)

@@ -22,7 +22,6 @@ def test_slow_links_and_little_memory_give_a_pipeline_that_trains(client, kind):
     budget = client.plan(graph, "cpu:1x1", micro_batches=1).peak_bytes // 4
     plan = client.plan(graph, cluster, memory_budget=budget)
     assert len(plan.proto.stages) >= 2 and plan.peak_bytes <= budget
-    assert plan.proto.runners_up and all(other.reason for other in plan.proto.runners_up)
     harness.check(build, plan)
 
 

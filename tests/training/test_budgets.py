@@ -76,6 +76,7 @@ def plans_at_15_budgets(client, build, **options):
     return [plan(memory_budget=round(least * (most / least) ** (i / 14))) for i in range(15)]
 
 
+@pytest.mark.full
 def test_a_llama_keeps_15_budgets(measuring, llama):
     # The smallest plan can peak inside attention, whose workspace counts only if it is measured.
     for plan in plans_at_15_budgets(measuring, llama, measure=True):

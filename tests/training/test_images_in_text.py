@@ -135,7 +135,7 @@ def train_on_any_number(name, most):
             own.grad = other.grad = None
 
 
-@pytest.mark.parametrize("name", mostly_full(NAMES, "qwen3"))
+@pytest.mark.parametrize("name", mostly_full(NAMES, "llava"))
 def test_a_batch_may_have_any_number_of_images_or_none(name):
     most = (2, 2, 2, 2) if "qwen" in name else (1, 1, 1, 1)  # As many as it has rows.
     on_gloo(2, train_on_any_number, name, most)

@@ -49,6 +49,7 @@ class Client {
   absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) const;
   absl::StatusOr<v1::PlanResponse> Estimate(const v1::PlanRequest& request) const;
   absl::StatusOr<v1::FitResponse> Fit(const v1::FitRequest& request) const;
+  absl::StatusOr<v1::ChooseResponse> Choose(const v1::ChooseRequest& request) const;
 
   // Returns the operation's name.
   absl::StatusOr<std::string> StartPlan(const v1::PlanRequest& request) const;

@@ -132,7 +132,7 @@ std::vector<Division> SmallerDivisions(const Workload& workload) {
   for (int devices : Divisors(tokens * node, static_cast<int>(all))) {
     for (int meshes = 1; meshes <= MostMeshes(options) && int64_t{meshes} * devices < all;
          ++meshes) {
-      if (meshes * devices % node == 0 && (devices % node == 0 || node % devices == 0)) {
+      if (int64_t{meshes} * devices % node == 0 && (devices % node == 0 || node % devices == 0)) {
         divisions.push_back({meshes, devices});
       }
     }

@@ -72,6 +72,7 @@ Value AttendFromHalves(const Call& call, const Parts& parts, Emitter& e) {
 
 Value AttendToRuns(const Call& call, const Parts& parts, Emitter& e) {
   std::vector<Arg> args;
+  args.reserve(call.node.args.size());
   for (const Argument& each : call.node.args) args.emplace_back(each.name, each);
   if (!call.implementation.balances) return e.Op("meshplan::masked_attention", args, 2);
   Halves halves(call, parts, e);

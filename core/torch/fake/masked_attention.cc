@@ -10,8 +10,8 @@
 
 namespace meshplan {
 
-Tensors RunMaskedAttention(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
-                           at::Device device) {
+Tensors RunMaskedAttention(const Node& node, const Operator& op,
+                           absl::Span<const at::Tensor> values, at::Device device) {
   Tensors outputs;
   {
     const at::AutoDispatchBelowAutograd as_kernel;
@@ -19,7 +19,8 @@ Tensors RunMaskedAttention(const Node& node, const Operator& op, absl::Span<cons
   }
   // The backward kernel takes the result's gradient and the two results, and then the same.
   constexpr int kFirstOperand = 3;
-  Node backward{.op = "meshplan.masked_attention_backward", .overload = node.overload, .args = op.args()};
+  Node backward{
+      .op = "meshplan.masked_attention_backward", .overload = node.overload, .args = op.args()};
   Tensors read = outputs;
   backward.MapOperands([&](ValueId id) {
     read.push_back(values[id]);

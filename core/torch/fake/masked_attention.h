@@ -11,8 +11,8 @@ namespace meshplan {
 
 // Calls its kernel, and records a function that saves its tensors and calls its backward kernel.
 // `values` is indexed by ValueId.
-Tensors RunMaskedAttention(const Node& node, const Operator& op, absl::Span<const at::Tensor> values,
-                           at::Device device);
+Tensors RunMaskedAttention(const Node& node, const Operator& op,
+                           absl::Span<const at::Tensor> values, at::Device device);
 
 }  // namespace meshplan
 

@@ -71,6 +71,7 @@ class Plan:
             return None
         layout = self.proto.layout
         fields = {name: getattr(layout, name) for name in layout.DESCRIPTOR.fields_by_name}
+        fields["ep"] = layout.ep or ""  # It is set only if it is above 1.
         return {name: value for name, value in fields.items() if value != ""}
 
     def settings(self) -> dict[str, Any]:

@@ -30,6 +30,8 @@ AddCall = Callable[[opaque.Call, Sequence[Tensor]], list[Tensor]]
 # A function is tried on one image of this size, which shows how its results grow with the patches.
 _HEIGHT, _WIDTH = 60, 84
 _PATCHES = _HEIGHT * _WIDTH
+# A job traces again during its steps, where a new trial's tensors would add to the peak.
+_trials: dict[tuple[object, str], tuple[Any, list[bool]]] = {}
 
 
 class Masks(Protocol):
@@ -78,11 +80,7 @@ class Grids:
         self, stock: Callable[..., Any], images: _AllImages, *args: Any, **given: Any
     ) -> Any:
         given.pop("kwargs", None)  # It could only hold the same results.
-        with outside_trace():
-            tried = stock(torch.tensor([[1, _HEIGHT, _WIDTH]], device="cpu"), *args, **given)
-            are_borders = [
-                x.ndim == 1 and (int(x[0]), int(x[-1])) == (0, _PATCHES) for x in tensors_in(tried)
-            ]
+        tried, are_borders = _trial(stock, args, given)
 
         def run(grid: Tensor, each_patch: Tensor) -> list[Tensor]:
             count = len(each_patch)
@@ -122,6 +120,18 @@ class Grids:
 
         types = [((3, *tokens.shape), tokens.dtype), ((tokens.size(0), 1), tokens.dtype)]
         return tuple(self._add_call(opaque.Call([stock], run, types), list(tensors.values())))
+
+
+def _trial(stock: Callable[..., Any], args: Any, given: Any) -> tuple[Any, list[bool]]:
+    """The function's results for one image, on meta, and which are the borders between images."""
+    if (key := (stock, repr((args, given)))) not in _trials:
+        with outside_trace():
+            tried = stock(torch.tensor([[1, _HEIGHT, _WIDTH]], device="cpu"), *args, **given)
+            are_borders = [
+                x.ndim == 1 and (int(x[0]), int(x[-1])) == (0, _PATCHES) for x in tensors_in(tried)
+            ]
+            _trials[key] = pytree.tree_map_only(Tensor, lambda x: x.to("meta"), tried), are_borders
+    return _trials[key]
 
 
 def _documents(borders: Tensor) -> Tensor:
