@@ -58,6 +58,7 @@ struct SearchTuning {
   int64_t min_classes_per_feature = 4, min_chunked_logits = 1 << 20;
   // From chunks that keep the largest GPU busy to ones that fit the smallest.
   int64_t chunk_rows[3] = {2048, 512, 128};
+  int64_t max_chunks = 1024;  // A device with more rows than that takes larger chunks.
 
   // The room for tokens between two devices, over an even share. Routers that are balanced by a
   // loss stay near it, and what exceeds it is computed twice.

@@ -66,7 +66,8 @@ class ArrangementSearch {
   }
 
   // Where memory is short, the rough costs favour shallow and interleaved pipelines. So while the
-  // best plan recomputes much, each depth that could beat it gets a plain pipeline searched.
+  // best plan is a pipeline that recomputes much, each depth that could beat it gets a plain
+  // pipeline searched.
   bool IsOfUntriedDepth(const RoughCost& rough) const {
     const auto& [arrangements, best] = results_;
     const auto is_alike = [&](const SearchedArrangement& other) {
@@ -74,7 +75,8 @@ class ArrangementSearch {
              std::bit_ceil<unsigned>(other.arrangement.meshes) ==
                  std::bit_ceil<unsigned>(rough.arrangement.meshes);
     };
-    return best && rough.arrangement.interleave == 1 && rough.arrangement.meshes > 1 &&
+    return best && best->planner->arrangement().meshes > 1 && rough.arrangement.interleave == 1 &&
+           rough.arrangement.meshes > 1 &&
            best->replayed->step.recompute_seconds > kTuning.much_recomputation * best->seconds() &&
            rough.seconds < kTuning.comparable_slowdown * best->seconds() &&
            std::ranges::none_of(arrangements, is_alike);

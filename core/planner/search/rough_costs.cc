@@ -160,7 +160,12 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
         whole_seconds / division.devices / std::accumulate(speeds.begin(), speeds.end(), 0.0);
     if (ideal * kTuning.least_overhead > least_seconds) continue;
     if (std::isinf(least_seconds) && ++tried > kTuning.max_unfit_divisions) break;
-    add(Arrangements(workload_, division));
+    std::vector<Arrangement> hopeful = Arrangements(workload_, division);
+    std::erase_if(hopeful, [&](const Arrangement& each) {
+      const double bubble = (each.meshes - 1.0) / each.interleave / each.micro_batches;
+      return ideal * (1 + bubble) * kTuning.least_overhead > least_seconds;
+    });
+    add(std::move(hopeful));
   }
   return roughs;
 }
