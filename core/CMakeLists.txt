@@ -45,8 +45,8 @@ meshplan_library(core/lowering USES core/model
                          schedules.cc)
 meshplan_library(core/plan USES core/cluster core/lowering SOURCES infeasible.cc)
 meshplan_library(core/planner/cost USES core/memory core/plan core/solver
-                 SOURCES calibrate.cc host_time.cc node_costs.cc parameter_costs.cc prediction.cc
-                         schedule_time.cc step_time.cc useful_work.cc)
+                 SOURCES action_time.cc calibrate.cc host_time.cc node_costs.cc parameter_costs.cc
+                         prediction.cc step_time.cc useful_work.cc)
 meshplan_library(core/planner/constraints USES core/planner/cost
                  SOURCES axis_roles.cc pins.cc residence.cc targets.cc workload.cc)
 meshplan_library(core/planner/space USES core/planner/constraints core/recompute

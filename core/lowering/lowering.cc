@@ -149,6 +149,8 @@ class Lowering {
     Stage stage{.begin = static_cast<int>(program_.segments.size())};
     std::set<ValueId> tied;
     std::vector<NodeId> nodes;
+    defers_ = absl::c_any_of(program_.schedule.actions[program_.stages.size() % layout_.meshes],
+                             [](const Action& x) { return x.kind == Action::kBackwardWeights; });
     for (int index = begin; index < end; ++index) {
       const Partition::Segment& segment = model_.partition.segments[index];
       nodes.insert(nodes.end(), segment.nodes.begin(), segment.nodes.end());
@@ -246,6 +248,9 @@ class Lowering {
       }
       auto emitted = static_cast<NodeId>(local.graph().nodes.size());
       const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
+      for (NodeId own = emitted; defers_ && own < local.graph().nodes.size(); ++own) {
+        if (CanDefer(node, local.graph(), own)) segment.deferred.push_back(own);
+      }
       const bool is_kept = absl::c_binary_search(layout_.checkpoints.keep, id);
       for (; is_kept && emitted < local.graph().nodes.size(); ++emitted) {
         if (!local.graph().nodes[emitted].body) segment.keep.push_back(emitted);
@@ -273,6 +278,23 @@ class Lowering {
     });
     segment.groups = AddGroups(inputs);
     program_.segments.push_back(std::move(segment));
+  }
+
+  // Whether one of the nodes that stand for `global` is a linear layer whose weight's gradient can
+  // be computed later from an activation, and would wait for the step's last reduction anyway.
+  bool CanDefer(const Node& global, const Graph& local, NodeId id) const {
+    const Node& node = local.nodes[id];
+    if (global.op != "aten.linear" || node.op != global.op) return false;
+    if (node.no_grad || node.autocast || node.rule) return false;
+    const ValueId input = global.Operands()[0], weight = global.Operands()[1];
+    const auto is_read = [&](const Input& each) { return each.value == node.Operands()[1]; };
+    const auto is_viewed = [&](const Input& each) {
+      return model_.storage(each.value) == model_.storage(input);
+    };
+    return model_.input(weight) && model_.requires_grad(weight) && model_.requires_grad(input) &&
+           model_.type(weight).rank() == 2 && model_.type(input).rank() > 1 &&
+           !model_.partition.tied[weight] && !layout_.storage.at(weight).reduces_each &&
+           absl::c_any_of(local.inputs, is_read) && absl::c_none_of(model_.graph.inputs, is_viewed);
   }
 
   bool IsCastInGraph(const Input& parameter) const {
@@ -324,6 +346,7 @@ class Lowering {
   std::set<NodeId> borders_;  // Of regions.
   const Placement whole_ = Placement(layout_.mesh.size());
   Program program_;
+  bool defers_ = false;  // The schedule splits the backward of the stage that is being added.
   Namer namer_;
   std::map<ValueId, std::string> names_;  // Of parameters, and of the outputs of segments.
   absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.

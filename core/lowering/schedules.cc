@@ -1,8 +1,10 @@
 #include "core/lowering/schedules.h"
 
+#include <deque>
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -93,13 +95,80 @@ Actions GPipe(const PipelineShape& shape, int mesh) {
   return ReceivingLate(passes);
 }
 
+// ZB-H1 of Qi et al. 2023, which is 1F1B with backward in two passes. A mesh sends its input's
+// gradient before it computes its weights'. It lets as many of those wait as there are meshes
+// before it, and catches up while these finish. The third of three meshes:
+//
+//     Fa Ba Fb Bb Fc Bc Wa Fd Bd Wb Wc Wd
+Actions ZeroBubble(const PipelineShape& shape, int mesh) {
+  Actions actions;
+  std::deque<Action> waiting;
+  for (const Action& action : OneForwardOneBackward(shape, mesh)) {
+    actions.push_back(action);
+    if (action.kind == kBackward && mesh > 0) waiting.push_back({kBackwardWeights, action.stage});
+    if (action.kind != kExchange || waiting.size() <= mesh) continue;
+    actions.push_back(waiting.front());
+    waiting.pop_front();
+  }
+  actions.insert(actions.end(), waiting.begin(), waiting.end());
+  return actions;
+}
+
 // The first is the default.
 constexpr PipelineSchedule kSchedules[] = {
-    {"1F1B", OneForwardOneBackward, /*interleaves=*/true},
-    {"GPipe", GPipe, /*interleaves=*/false},
+    {.name = "1F1B", .write = OneForwardOneBackward, .interleaves = true},
+    {.name = "ZeroBubble", .write = ZeroBubble, .interleaves = true, .is_searched = true},
+    {.name = "GPipe", .write = GPipe},
 };
 
+// Leaves out receives that have no sender, and exchanges with nothing queued.
+Actions WithoutEmptyTransfers(const Actions& written, int stages) {
+  Actions actions;
+  bool is_queued = false;
+  for (const Action& action : written) {
+    const bool transfers = action.peer(stages).has_value();
+    if (action.kind == kExchange ? std::exchange(is_queued, false) : transfers || action.is_pass())
+      actions.push_back(action);
+    is_queued |= transfers;
+  }
+  return actions;
+}
+
+// A later mesh is idle when a step starts and when it ends. Were it to gather and reduce inside its
+// passes, the other meshes would wait for that, each in turn.
+void GatherAndReduceWhileIdle(const PipelineShape& shape, int mesh, Actions& actions) {
+  for (int stage = shape.stages - shape.meshes + mesh; stage >= mesh; stage -= shape.meshes) {
+    actions.insert(actions.begin(), {kGather, stage});
+    actions.push_back({kReduce, stage});
+  }
+}
+
+// An exchange runs beside the passes after it, until one reads what it receives or the next begins.
+Actions WithWaits(const Actions& numbered) {
+  Actions actions, queued, started;  // Of the last two, the receives.
+  bool is_running = false;
+  for (const Action& action : numbered) {
+    const bool reads = (action.kind == kForward || action.kind == kBackward) &&
+                       absl::c_any_of(started, [&](const Action& receive) {
+                         return receive.is_backward() == action.is_backward() &&
+                                receive.stage == action.stage &&
+                                receive.micro_batch == action.micro_batch;
+                       });
+    if ((reads || action.kind == kExchange) && std::exchange(is_running, false))
+      actions.push_back({kWait});
+    actions.push_back(action);
+    if (action.is_receive()) queued.push_back(action);
+    if (action.kind != kExchange) continue;
+    started = std::exchange(queued, {});
+    is_running = true;
+  }
+  if (is_running) actions.push_back({kWait});
+  return actions;
+}
+
 }  // namespace
+
+absl::Span<const PipelineSchedule> Schedules() { return kSchedules; }
 
 const PipelineSchedule& DefaultSchedule() { return kSchedules[0]; }
 
@@ -114,19 +183,9 @@ absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name) {
 
 Actions ActionsOf(const PipelineSchedule& schedule, const PipelineShape& shape, int mesh) {
   const auto write = shape.overlaps() ? schedule.write : Sequential;
-  Actions actions;
-  bool is_queued = false;
-  for (const Action& action : write(shape, mesh)) {
-    // A pass sends in its own direction, and receives from the other.
-    const int peer = action.stage + (action.is_backward() == action.is_pass() ? -1 : 1);
-    const bool transfers = action.kind != kExchange && 0 <= peer && peer < shape.stages;
-    if (action.kind == kExchange ? std::exchange(is_queued, false)
-                                 : transfers || action.is_pass()) {
-      actions.push_back(action);
-    }
-    is_queued |= transfers;
-  }
-  return Numbered(std::move(actions));
+  Actions actions = WithoutEmptyTransfers(write(shape, mesh), shape.stages);
+  if (shape.overlaps() && mesh > 0) GatherAndReduceWhileIdle(shape, mesh, actions);
+  return WithWaits(Numbered(std::move(actions)));
 }
 
 }  // namespace meshplan

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "core/program/actions.h"
 
 namespace meshplan {
@@ -27,12 +28,15 @@ inline constexpr int64_t kMaxPasses = 1 << 20;
 
 struct PipelineSchedule {
   std::string_view name;
-  // One mesh's actions for a shape that overlaps. It need not number the micro-batches, and may
-  // list receives that have no sender and exchanges with nothing queued.
+  // One mesh's passes, receives and exchanges, for a shape that overlaps. It need not number the
+  // micro-batches, and may list receives that have no sender and exchanges with nothing queued. The
+  // first mesh cannot defer weights' gradients, since its last backward reduces them.
   Actions (*write)(const PipelineShape&, int mesh);
-  bool interleaves;  // It can run several stages on each mesh.
+  bool interleaves = false;  // It can run several stages on each mesh.
+  bool is_searched = false;  // It is tried in place of the default, unless a request names one.
 };
 
+absl::Span<const PipelineSchedule> Schedules();
 const PipelineSchedule& DefaultSchedule();
 
 // By its name in any case.

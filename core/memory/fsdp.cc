@@ -8,11 +8,7 @@
 namespace meshplan {
 
 std::vector<int> UnitsOf(const Program& program, const Stage& stage) {
-  std::vector<int> groups = stage.shared_groups;
-  for (int index = stage.begin; index < stage.end; ++index) {
-    const std::vector<int>& own = program.segments[index].groups;
-    groups.insert(groups.end(), own.begin(), own.end());
-  }
+  std::vector<int> groups = program.GroupsOf(stage);
   std::erase_if(groups, [&](int group) { return !program.groups[group].storage.has_axes(); });
   return groups;
 }
@@ -37,6 +33,12 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
     unit.reduce_dtype = group.reduce_dtype.value_or(unit.compute_dtype);
     unit.stored = Buffer(unit.shard_elements, unit.stored_dtype, &MemoryByKind::parameter_bytes);
   }
+}
+
+void Fsdp::GatherAhead(int group) {
+  Unit& unit = units_.at(group);
+  StartGather(unit, Stream::kCompute);
+  FinishGather(unit);
 }
 
 void Fsdp::PreForward(int group) {
@@ -74,18 +76,31 @@ void Fsdp::PreBackward(int group) {
   if (position > 0) StartGather(*forward_order_[position - 1]);
 }
 
-void Fsdp::PostBackward(int group, bool is_last) {
+void Fsdp::PostBackward(int group, const Action& action) {
   Unit& unit = units_.at(group);
   unit.ended_backward = true;
+  AddToSums(unit);
+  const bool is_last = action.reduces || (action.is_last && unit.storage.reduces_each);
+  if (is_last || unit.storage.gather != Gather::kPerStep) unit.gathered.clear();
+  if (is_last || unit.storage.reduces_each) return Reduce(unit, is_last);
+  StartSums(unit);
+}
+
+void Fsdp::SetAside(int group) {
+  AddToSums(units_.at(group));
+  StartSums(units_.at(group));
+}
+
+void Fsdp::AddToSums(Unit& unit) {
   for (Member& member : unit.members) {
     if (!member.sum || !member.gradient) continue;
     // The CPU casts a term before it adds it.
     if (device_ == DeviceType::kCpu) Buffer(member.elements, unit.reduce_dtype);
     member.gradient = {};
   }
-  if (is_last || unit.storage.gather != Gather::kPerStep) unit.gathered.clear();
-  if (is_last || unit.storage.reduces_each) return Reduce(unit, is_last);
+}
 
+void Fsdp::StartSums(Unit& unit) {
   for (Member& member : unit.members) {
     member.gradient.Relabel(&MemoryByKind::gradient_bytes);
     if (!member.gradient || unit.reduce_dtype == unit.compute_dtype) continue;
@@ -94,10 +109,10 @@ void Fsdp::PostBackward(int group, bool is_last) {
   }
 }
 
-void Fsdp::FinishBackward(bool is_last) {
+void Fsdp::FinishBackward(const Action& action) {
   for (int group : groups_) {
     Unit& unit = units_.at(group);
-    if (!unit.ended_backward) PostBackward(group, is_last);
+    if (!unit.ended_backward) PostBackward(group, action);
     unit.began_backward = unit.ended_backward = false;
     unit.received = {};  // Fetched ahead for a backward that never came.
     unit.summed = {};
@@ -126,11 +141,11 @@ Memory::Block* Fsdp::Gradient(int parameter) {
   return found == members_.end() ? nullptr : &found->second->gradient;
 }
 
-void Fsdp::StartGather(Unit& unit) {
+void Fsdp::StartGather(Unit& unit, Stream stream) {
   if (!unit.gathered.empty() || unit.received || unit.shards == 1) return;
   const bool casts = unit.compute_dtype != unit.stored_dtype;
   const auto buffer = [&](int64_t elements) {
-    return Buffer(elements, unit.compute_dtype, &MemoryByKind::gathered_bytes, Stream::kAllGather);
+    return Buffer(elements, unit.compute_dtype, &MemoryByKind::gathered_bytes, stream);
   };
   const Memory::Block cast = buffer(casts ? unit.shard_elements : 0);
   unit.received = buffer(CheckedProduct(unit.shard_elements, unit.shards));

@@ -15,7 +15,7 @@
 
 namespace meshplan {
 
-// The groups that are a stage's units: the shared ones, and then its segments'.
+// Those of a stage's groups that are units of FSDP2.
 std::vector<int> UnitsOf(const Program& program, const Stage& stage);
 
 // Allocates and frees as one root of FSDP2 (torch.distributed.fsdp._fully_shard) does for a stage's
@@ -25,6 +25,7 @@ class Fsdp {
   // It refers to `memory`.
   Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory& memory);
 
+  void GatherAhead(int group);  // Outside any pass.
   void PreForward(int group);
   void PostForward(int group);
   void FinishForward() { last_received_ = {}; }
@@ -35,9 +36,10 @@ class Fsdp {
   void Release(int group);
 
   void PreBackward(int group);
-  // `is_last` says that no micro-batch follows.
-  void PostBackward(int group, bool is_last);
-  void FinishBackward(bool is_last);
+  void PostBackward(int group, const Action& action);
+  void FinishBackward(const Action& action);
+  // Adds a group's new gradients to those that wait for a later reduction, in that one's dtype.
+  void SetAside(int group);
 
   // Stores a gradient for each of these parameters that it has, as a step leaves them.
   void MakeGradients(const std::set<int>& parameters);
@@ -70,7 +72,9 @@ class Fsdp {
     bool is_borrowed = false, began_backward = false, ended_backward = false;
   };
 
-  void StartGather(Unit& unit);
+  void StartGather(Unit& unit, Stream stream = Stream::kAllGather);
+  void AddToSums(Unit& unit);
+  void StartSums(Unit& unit);
   Memory::Block FinishGather(Unit& unit);
   void Reduce(Unit& unit, bool is_last);
   void CopyIn(const Unit& unit, const std::vector<Member*>& members);

@@ -27,30 +27,17 @@ class StepPlayer {
   }
 
   void Act(const Action& action) {
-    if (action.kind == Action::kExchange) return;
-    const StageTimeline& stage = timeline_.stages[action.stage];
-    const PassTimeline& pass = action.is_backward() ? stage.backward : stage.forward;
-    Blocks& blocks = in_flight_[{action.stage, action.micro_batch}];
-    if (!action.is_pass()) {  // A pass first allocates what it receives.
-      if (pass.received_bytes > 0) Play({pass.spans.front().blocks.data(), 1}, blocks);
-      return;
-    }
-    sent_ = {};
-    const bool sends = action.stage != (action.is_backward() ? 0 : timeline_.stages.size() - 1);
-    for (const PassSpan& span : pass.spans) {
-      if (span.event.kind == PassEvent::kGradient) {
-        PlayGradient(span, action.stage, blocks);
-      } else if (sends && &span == &pass.spans.back()) {  // A pass last frees what it sends.
-        sent_ = PlayAndKeepLast(span.blocks, blocks);
-      } else {
-        Play(span.blocks, blocks);
-        parameters_.Handle(span.event, action);
-      }
-    }
-    if (action.is_backward()) {
-      in_flight_.erase({action.stage, action.micro_batch});
-    } else if (action.is_first()) {
-      outputs_.push_back(memory_.Allocate(stage.output_bytes));
+    if (action.is_pass()) return RunPass(action);
+    if (action.is_receive()) {  // A pass first allocates what it receives.
+      const PassTimeline& pass = timeline_.stages[action.stage].of(action);
+      if (pass.received_bytes == 0) return;
+      Play({pass.spans.front().blocks.data(), 1}, in_flight_[{action.stage, action.micro_batch}]);
+    } else if (action.kind == Action::kExchange) {
+      sending_ = std::exchange(queued_, {});
+    } else if (action.kind == Action::kWait) {
+      sending_.clear();
+    } else {
+      parameters_.GatherOrReduce(action);
     }
   }
 
@@ -59,6 +46,26 @@ class StepPlayer {
 
  private:
   using Blocks = absl::flat_hash_map<BlockId, Memory::Block>;  // By their number in the timeline.
+
+  void RunPass(const Action& action) {
+    const StageTimeline& stage = timeline_.stages[action.stage];
+    const PassTimeline& pass = stage.of(action);
+    if (pass.spans.empty()) return;
+    Blocks& blocks = in_flight_[{action.stage, action.micro_batch}];
+    for (const PassSpan& span : pass.spans) {
+      if (span.event.kind == PassEvent::kGradient) {
+        PlayGradient(span, action.stage, blocks);
+      } else if (pass.sent_bytes > 0 && &span == &pass.spans.back()) {
+        queued_.push_back(PlayAndKeepLast(span.blocks, blocks));
+      } else {
+        Play(span.blocks, blocks);
+        parameters_.Handle(span.event, action);
+      }
+    }
+    if (&pass == &stage.last_pass()) in_flight_.erase({action.stage, action.micro_batch});
+    if (!action.is_backward() && action.is_first())
+      outputs_.push_back(memory_.Allocate(stage.output_bytes));
+  }
 
   void Play(absl::Span<const MemoryEvent> events, Blocks& blocks) {
     for (const MemoryEvent& event : events) {
@@ -99,7 +106,7 @@ class StepPlayer {
   Memory& memory_;
   Blocks prologue_;
   std::map<std::pair<int, int>, Blocks> in_flight_;  // By stage and micro-batch.
-  Memory::Block sent_;                               // It lasts while the next inputs are received.
+  std::vector<Memory::Block> queued_, sending_;      // For the next exchange, and in the last.
   std::vector<Memory::Block> outputs_;
 };
 

@@ -52,25 +52,43 @@ class LiveBytes {
 
  private:
   void Act(const Action& action) {
-    if (action.kind == Action::kExchange) return;
-    const StageTimeline& stage = timeline_.stages[action.stage];
-    const PassTimeline& pass = action.is_backward() ? stage.backward : stage.forward;
-    held_.activation_bytes += action.is_pass() ? -pass.received_bytes : pass.received_bytes;
-    if (!action.is_pass()) return;
-    host_bytes_ += action.is_backward() ? -stage.host_bytes : stage.host_bytes;
-    replay_.host_bytes = std::max(replay_.host_bytes, host_bytes_);
-
-    const MemoryByKind& in_flight = stage.forward.spans.back().end;
-    if (action.is_backward()) {
-      held_ -= in_flight;
-      Play(pass, in_flight, action);
-      // Later micro-batches add to what the first has left, such as the loss.
-      if (action.is_first()) held_ += pass.spans.back().end;
+    if (action.is_pass()) return RunPass(action);
+    if (action.is_receive()) {
+      held_.activation_bytes += timeline_.stages[action.stage].of(action).received_bytes;
+    } else if (action.kind == Action::kExchange) {
+      sending_bytes_ = std::exchange(queued_bytes_, 0);
+    } else if (action.kind == Action::kWait) {
+      held_.activation_bytes -= sending_bytes_;
     } else {
-      Play(pass, {}, action);
-      held_ += in_flight;
-      if (action.is_first()) held_.activation_bytes += stage.output_bytes;
+      memory_.TakePeak();
+      parameters_.GatherOrReduce(action);
+      SegmentReplay& first = replay_.segments[program_.stages[action.stage].begin];
+      Reach(memory_.TakePeak(), action.gathers ? &first.forward_peak : &replay_.update_peak);
     }
+  }
+
+  // Each of a micro-batch's passes takes over what the one before has left.
+  void RunPass(const Action& action) {
+    const StageTimeline& stage = timeline_.stages[action.stage];
+    const PassTimeline& pass = stage.of(action);
+    if (pass.spans.empty()) return;
+    MemoryByKind start;
+    if (action.kind == Action::kForward) {
+      replay_.host_bytes = std::max(replay_.host_bytes, host_bytes_ += stage.host_bytes);
+    } else if (action.kind == Action::kBackward) {
+      host_bytes_ -= stage.host_bytes;
+      start = stage.forward.spans.back().end;
+    } else {
+      start = stage.backward.spans.back().end;
+    }
+    held_ -= start;
+    held_.activation_bytes -= pass.received_bytes;
+    Play(pass, start, action);
+    // Later micro-batches add to what the first has left in the end, such as the loss.
+    if (&pass != &stage.last_pass() || action.is_first()) held_ += pass.spans.back().end;
+    if (!action.is_backward() && action.is_first()) held_.activation_bytes += stage.output_bytes;
+    held_.activation_bytes += pass.sent_bytes;
+    queued_bytes_ += pass.sent_bytes;
   }
 
   void Play(const PassTimeline& pass, MemoryByKind start, const Action& action) {
@@ -140,6 +158,7 @@ class LiveBytes {
   MemoryByKind held_;  // All else, but for the micro-batch that is running.
   MemoryByKind peak_;
   int64_t host_bytes_ = 0;
+  int64_t queued_bytes_ = 0, sending_bytes_ = 0;  // For the next exchange, and in the last.
 };
 
 }  // namespace

@@ -35,8 +35,11 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
     : program_(program), memory_(memory) {
   for (int stage = mesh; stage < program.stages.size(); stage += program.schedule.meshes) {
     roots_.try_emplace(stage, program, program.stages[stage], device, memory);
-    for (const PassSpan& span : timeline.stages[stage].backward.spans) {
-      if (span.event.kind == PassEvent::kGradient) with_gradient_.insert(span.event.index);
+    const StageTimeline& own = timeline.stages[stage];
+    for (const PassTimeline* pass : {&own.backward, &own.weights}) {
+      for (const PassSpan& span : pass->spans) {
+        if (span.event.kind == PassEvent::kGradient) with_gradient_.insert(span.event.index);
+      }
     }
   }
   for (const auto& [index, shards] : stored) {
@@ -65,7 +68,7 @@ bool ParameterMemory::Handle(const PassEvent& event, const Action& action) {
       fsdp.PreBackward(event.index);
       break;
     case PassEvent::kPostBackward:
-      fsdp.PostBackward(event.index, action.is_last);
+      fsdp.PostBackward(event.index, action);
       break;
     case PassEvent::kRegather:
       return fsdp.Regather(event.index);
@@ -75,18 +78,34 @@ bool ParameterMemory::Handle(const PassEvent& event, const Action& action) {
     case PassEvent::kCast:
       Cast(program_.groups[event.index], casts_[action.stage]);
       break;
+    case PassEvent::kSetAside:
+      fsdp.SetAside(event.index);
+      break;
     case PassEvent::kFinishForward:
       fsdp.FinishForward();
       break;
     case PassEvent::kFinishBackward:
     case PassEvent::kSkipBackward:
-      if (event.kind == PassEvent::kFinishBackward || action.is_last) {
-        fsdp.FinishBackward(action.is_last);
-      }
-      if (action.is_last) casts_.erase(action.stage);
+      if (event.kind == PassEvent::kFinishBackward || action.reduces) fsdp.FinishBackward(action);
+      if (action.reduces) casts_.erase(action.stage);
       break;
   }
   return false;
+}
+
+void ParameterMemory::GatherOrReduce(const Action& action) {
+  if (action.reduces) {
+    Handle({PassEvent::kFinishBackward}, action);
+    return;
+  }
+  for (int index : program_.GroupsOf(program_.stages[action.stage])) {
+    const ParameterGroup& group = program_.groups[index];
+    if (!group.storage.has_axes()) {
+      Cast(group, casts_[action.stage]);
+    } else if (group.storage.gather == Gather::kPerStep) {
+      roots_.at(action.stage).GatherAhead(index);
+    }
+  }
 }
 
 bool ParameterMemory::StoresGradient(int stage, int parameter) {

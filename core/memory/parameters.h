@@ -40,6 +40,9 @@ class ParameterMemory {
   // gathered a group for a recomputation.
   bool Handle(const PassEvent& event, const Action& action);
 
+  // For an action of kind kGather or kReduce.
+  void GatherOrReduce(const Action& action);
+
   // Whether the next gradient of a parameter stays as it is, rather than being added or cast.
   bool StoresGradient(int stage, int parameter);
   // It calls `computed` for the gradient's block if it stores or casts that.

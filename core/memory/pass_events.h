@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/memory/memory_event.h"
+#include "core/program/actions.h"
 #include "core/runner/replay.h"
 
 namespace meshplan {
@@ -30,7 +31,8 @@ struct PassEvent {
     kPostBackward,
     kRegather,
     kRelease,
-    kCast,  // A group without axes is read.
+    kCast,      // A group without axes is read.
+    kSetAside,  // A group has got a deferred gradient.
     // The end of a pass.
     kFinishForward,
     kFinishBackward,
@@ -43,7 +45,7 @@ struct PassEvent {
   int index = 0;  // Of the group or parameter.
   int64_t bytes = 0;
 
-  bool names_group() const { return kPreForward <= kind && kind <= kCast; }
+  bool names_group() const { return kPreForward <= kind && kind <= kSetAside; }
 };
 
 // The time up to an event. Its bytes are relative to those before the micro-batch's forward.
@@ -59,14 +61,24 @@ struct PassSpan {
 
 struct PassTimeline {
   int64_t received_bytes = 0;  // From another mesh. Its spans count them too.
+  int64_t sent_bytes = 0;      // What its last span frees last, and the send keeps for longer.
   std::vector<PassSpan> spans;
 };
 
 // What any one micro-batch allocates in a stage, leaving out parameters and their gradients.
 struct StageTimeline {
   PassTimeline forward, backward;
+  PassTimeline weights;      // It has no spans if backward defers nothing.
   int64_t output_bytes = 0;  // Of the step's outputs that it computes, for the whole batch.
   int64_t host_bytes = 0;    // What it holds there between the passes.
+
+  const PassTimeline& last_pass() const { return weights.spans.empty() ? backward : weights; }
+  // The pass that an action runs, or receives for.
+  const PassTimeline& of(const Action& action) const {
+    return action.kind == Action::kBackwardWeights ? weights
+           : action.is_backward()                  ? backward
+                                                   : forward;
+  }
 };
 
 // What a program's prologue and each of its stages did when they ran once.

@@ -42,7 +42,10 @@ int64_t ExpertCount(const Model& model) {
 std::vector<std::string> MissingRuleWarnings(const Model& model) {
   std::map<std::string_view, std::vector<NodeId>> nodes;
   for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
-    if (!model.has_rule[id]) nodes[model.graph.nodes[id].op].push_back(id);
+    const Node& node = model.graph.nodes[id];
+    // A model's own code that only prepares the batch is meant to run whole.
+    const bool prepares = node.is_custom() && !model.partition.searched[node.outputs.front()];
+    if (!model.has_rule[id] && !prepares) nodes[node.op].push_back(id);
   }
   std::vector<std::string> warnings;
   warnings.reserve(nodes.size());

@@ -81,7 +81,7 @@ struct PlanOptions {
   bool compile = false;
   bool accumulate = false;
   int64_t batch = 0, seq = 0;  // As `Resized` takes them. The planner is given its result.
-  const PipelineSchedule* schedule = &DefaultSchedule();
+  const PipelineSchedule* schedule = nullptr;  // Null: searched.
   std::optional<Residence> residence;
   std::optional<Precision> precision;
   std::optional<Target> target;
@@ -89,6 +89,11 @@ struct PlanOptions {
   std::optional<StandardLayout> layout;
   bool advise = true;
   int threads = 1;  // They change only how long it takes.
+
+  // The schedule that the search starts with.
+  const PipelineSchedule& first_schedule() const {
+    return schedule != nullptr ? *schedule : DefaultSchedule();
+  }
 };
 
 }  // namespace meshplan

@@ -30,6 +30,17 @@ struct TimeByKind {
     return compute_seconds + recompute_seconds + collective_seconds + parameter_traffic_seconds +
            optimizer_seconds + offload_seconds + pipeline_seconds + launch_seconds;
   }
+  TimeByKind& operator+=(const TimeByKind& other) {
+    compute_seconds += other.compute_seconds;
+    recompute_seconds += other.recompute_seconds;
+    collective_seconds += other.collective_seconds;
+    parameter_traffic_seconds += other.parameter_traffic_seconds;
+    optimizer_seconds += other.optimizer_seconds;
+    offload_seconds += other.offload_seconds;
+    pipeline_seconds += other.pipeline_seconds;
+    launch_seconds += other.launch_seconds;
+    return *this;
+  }
 };
 
 // The rest of a step is estimated.
@@ -97,13 +108,26 @@ struct NodePlan {
 
 // A part of a step, and the most that is live in it.
 struct Period {
-  enum Pass { kPrologue, kForward, kBackward, kUpdate };
+  enum Pass { kPrologue, kForward, kBackward, kUpdate, kBackwardWeights, kGather, kReduce };
 
   Pass pass = kPrologue;
   int segment = 0;
   std::string module;
   double seconds = 0;
   MemoryByKind peak;
+};
+
+// A stretch of time in which the host, or one stream of a mesh's devices, works on a part of a
+// step.
+struct Activity {
+  enum Track { kHost, kCompute, kGather, kReduce, kPipeline };
+
+  int mesh = 0;
+  Track track = kCompute;
+  Period::Pass pass = Period::kPrologue;
+  int stage = 0, micro_batch = 0;
+  std::optional<int> segment;  // Without one, it is the whole pass.
+  double start_seconds = 0, end_seconds = 0;
 };
 
 struct StageSummary {
@@ -133,6 +157,7 @@ struct RunnerUp {
   double step_seconds = 0;
   int64_t peak_bytes = 0;
   std::string reason;
+  bool fits = false;
 };
 
 struct Advice {
@@ -181,6 +206,7 @@ struct Plan : Prediction {
   std::vector<Block> blocks;
   std::vector<NodePlan> nodes;
   std::vector<Gain> gains;
+  std::vector<Activity> activities;
   std::string sequence;
   std::string schedule;
   Axes data_axes;

@@ -72,7 +72,7 @@ absl::Status ValidateOptions(const PlanOptions& options) {
     return Invalid(options.layout ? "layout" : "target",
                    " chooses the mesh and the placements, so mesh and pins must be left out");
   }
-  if (options.target && options.schedule != &DefaultSchedule()) {
+  if (options.target && &options.first_schedule() != &DefaultSchedule()) {
     return Invalid("target chooses the schedule, so schedule must be left out");
   }
   constexpr Optimizer kOwnOnly[] = {Optimizer::kAdamW8Bit, Optimizer::kAdafactor, Optimizer::kMuon};

@@ -30,14 +30,27 @@ Period PeriodAt(const Actions& actions, size_t start, int64_t passes_per_micro_b
 
 }  // namespace
 
+std::optional<int> Action::peer(int stages) const {
+  const int other = kind == kForward || kind == kReceiveGradient ? stage + 1
+                    : kind == kBackward || kind == kReceiveInput ? stage - 1
+                                                                 : -1;
+  return 0 <= other && other < stages ? std::optional(other) : std::nullopt;
+}
+
 Actions Numbered(Actions actions) {
-  std::vector<std::array<int, Action::kExchange>> counts;  // By stage and kind.
+  using enum Action::Kind;
+  std::vector<std::array<int, kReduce + 1>> counts;  // By stage and kind.
   for (Action& action : actions) {
     if (action.stage >= counts.size()) counts.resize(action.stage + 1);
-    if (action.kind != Action::kExchange) action.micro_batch = counts[action.stage][action.kind]++;
+    if (action.kind != kExchange && action.kind != kWait)
+      action.micro_batch = counts[action.stage][action.kind]++;
   }
   for (Action& action : actions) {
-    action.is_last = action.micro_batch + 1 == counts[action.stage][Action::kForward];
+    const auto& own = counts[action.stage];
+    action.is_last = action.micro_batch + 1 == own[kForward];
+    action.gathers = action.kind == (own[kGather] > 0 ? kGather : kForward) && action.is_first();
+    action.reduces =
+        own[kReduce] > 0 ? action.kind == kReduce : action.kind == kBackward && action.is_last;
   }
   return actions;
 }
@@ -45,7 +58,8 @@ Actions Numbered(Actions actions) {
 int MostInFlight(const Actions& actions) {
   int count = 0, most = 0;
   for (const Action& action : actions) {
-    if (action.is_pass()) most = std::max(most, count += action.is_backward() ? -1 : 1);
+    if (action.kind == Action::kForward) most = std::max(most, ++count);
+    if (action.kind == Action::kBackward) --count;
   }
   return most;
 }

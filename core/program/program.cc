@@ -10,4 +10,12 @@ std::vector<const ParameterGroup*> Program::GroupsByParameter() const {
   return found;
 }
 
+std::vector<int> Program::GroupsOf(const Stage& stage) const {
+  std::vector<int> all = stage.shared_groups;
+  for (int index = stage.begin; index < stage.end; ++index) {
+    all.insert(all.end(), segments[index].groups.begin(), segments[index].groups.end());
+  }
+  return all;
+}
+
 }  // namespace meshplan

@@ -82,6 +82,9 @@ struct Segment {
   std::vector<int> groups;
   std::vector<NodeId> keep;     // As in `Checkpoints`, but nodes of the graph.
   std::vector<NodeId> origins;  // For each node of the graph, the model's that it stands for.
+  // Linear layers of the graph whose weights get their gradients in kBackwardWeights. Until then
+  // each keeps its input and its output's gradient.
+  std::vector<NodeId> deferred;
 };
 
 // A user input, buffer or constant.
@@ -151,6 +154,8 @@ struct Program {
 
   // By parameter: its group, or null.
   std::vector<const ParameterGroup*> GroupsByParameter() const;
+  // The shared ones, and then its segments'.
+  std::vector<int> GroupsOf(const Stage& stage) const;
 };
 
 }  // namespace meshplan

@@ -40,6 +40,7 @@ struct MemoryByKind {
 // its groups copy and send is no part of its work, and neither is adding to a gradient.
 struct SegmentReplay {
   Work forward, backward;
+  Work weights;  // For the gradients that its backward has deferred.
   // Of the regions that its backward ran again, and the groups that they had to gather.
   Work recompute;
   std::vector<int> regathered;

@@ -8,7 +8,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "core/base/checked.h"
 #include "core/base/status.h"
+#include "core/base/tuning.h"
 
 namespace meshplan {
 namespace {
@@ -213,6 +215,11 @@ absl::StatusOr<Rule> CheckedEinsum(const Call& call, std::string_view pattern) {
 
 RuleMaker Einsum(std::string_view pattern) {
   return [pattern = std::string(pattern)](const Call& call) { return Einsum(call, pattern); };
+}
+
+int64_t Implementation::MostRows(int64_t rows) const {
+  if (chunk_rows == 0) return rows;
+  return std::max(chunk_rows, RoundUp(rows, 16 * kTuning.max_chunks) / kTuning.max_chunks);
 }
 
 }  // namespace meshplan

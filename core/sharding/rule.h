@@ -26,6 +26,9 @@ struct Implementation {
   bool in_fp8 = false;      // Of a product.
   bool balances = false;    // Devices swap some queries of causal attention, for equal work.
 
+  // The most rows in a chunk, of so many on the device.
+  int64_t MostRows(int64_t rows) const;
+
   bool operator==(const Implementation&) const = default;
 };
 

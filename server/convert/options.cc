@@ -341,7 +341,7 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   proto.set_accumulate(options.accumulate);
   proto.set_batch(options.batch);
   proto.set_seq(options.seq);
-  if (options.schedule != &DefaultSchedule()) proto.set_schedule(options.schedule->name);
+  if (options.schedule != nullptr) proto.set_schedule(options.schedule->name);
   if (options.residence) WriteResidence(*options.residence, *proto.mutable_residence());
   if (options.precision) WritePrecision(*options.precision, *proto.mutable_custom_precision());
   if (options.target) proto.set_target(kTargets[static_cast<int>(*options.target)]);

@@ -94,6 +94,17 @@ void WriteStageSummary(const StageSummary& stage, v1::StageSummary& proto) {
   proto.set_reserved_bytes(stage.reserved_bytes);
 }
 
+void WriteActivity(const Activity& activity, v1::Activity& proto) {
+  proto.set_mesh(activity.mesh);
+  proto.set_track(EnumToProto<v1::Track>(activity.track));
+  proto.set_pass(EnumToProto<v1::Pass>(activity.pass));
+  proto.set_stage(activity.stage);
+  proto.set_micro_batch(activity.micro_batch);
+  if (activity.segment) proto.set_segment(*activity.segment);
+  proto.set_start_seconds(activity.start_seconds);
+  proto.set_end_seconds(activity.end_seconds);
+}
+
 void WriteRunnerUp(const RunnerUp& runner_up, v1::RunnerUp& proto) {
   Assign(runner_up.arrangement.mesh, proto.mutable_mesh());
   proto.set_meshes(runner_up.arrangement.meshes);
@@ -102,6 +113,7 @@ void WriteRunnerUp(const RunnerUp& runner_up, v1::RunnerUp& proto) {
   proto.set_step_seconds(runner_up.step_seconds);
   proto.set_peak_bytes(runner_up.peak_bytes);
   proto.set_reason(runner_up.reason);
+  proto.set_fits(runner_up.fits);
 }
 
 void WriteAdvice(const Advice& advice, v1::Advice& proto) {
@@ -148,6 +160,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());
   for (const NodePlan& node : plan.nodes) WriteNode(node, *proto.add_nodes());
   for (const Period& period : plan.timeline) WritePeriod(period, *proto.add_timeline());
+  for (const Activity& each : plan.activities) WriteActivity(each, *proto.add_activities());
   proto.set_sequence(plan.sequence);
   proto.set_schedule(plan.schedule);
   proto.set_host_bytes(plan.host_bytes);

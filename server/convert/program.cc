@@ -38,6 +38,7 @@ void WriteSegment(const Segment& segment, v1::Segment& proto) {
   Assign(segment.inputs, proto.mutable_inputs());
   Assign(segment.outputs, proto.mutable_outputs());
   Assign(segment.groups, proto.mutable_groups());
+  Assign(segment.deferred, proto.mutable_deferred());
 }
 
 // The message counts segments from the stage's first.

@@ -17,6 +17,7 @@ Content ContentOf(v1::Plan plan) {
   v1::Plan detail;
   detail.mutable_nodes()->Swap(plan.mutable_nodes());
   detail.mutable_timeline()->Swap(plan.mutable_timeline());
+  detail.mutable_activities()->Swap(plan.mutable_activities());
   detail.set_allocated_program(plan.release_program());
   detail.set_allocated_graph(plan.release_graph());
   return {plan.SerializeAsString(), detail.SerializeAsString()};

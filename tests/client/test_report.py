@@ -16,7 +16,7 @@ from torch import nn
 import meshplan
 from meshplan._cli.main import main
 from meshplan._render.text import duration, size
-from meshplan._report import Subject, check_plan, differences, mesh, render_report, schedule
+from meshplan._report import Subject, activities, check_plan, differences, mesh, render_report
 from meshplan.v1 import plan_pb2
 from tests.examples import ROOT
 from tests.training.programs import named_program
@@ -230,16 +230,16 @@ def pipeline(meshes, interleave, micro_batches):
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 2), (4, 1, 7), (2, 2, 4), (3, 4, 3), (4, 3, 12)], ids=str)
-def test_equal_stages_take_as_long_as_the_papers_formula_says(shape):
+def test_a_plan_without_activities_is_drawn_as_the_papers_formula_says(shape):
     meshes, interleave, micro_batches = shape
-    passes = schedule.simulate(pipeline(*shape))
+    passes = activities.passes_of(pipeline(*shape))
     assert len(passes) == 2 * meshes * interleave * micro_batches
     # Narayanan et al. 2021: the bubble is one forward and backward of a stage for each other mesh.
-    assert max(each.end for each in passes) == 3 * (interleave * micro_batches + meshes - 1)
+    assert max(each.end_seconds for each in passes) == 3 * (interleave * micro_batches + meshes - 1)
 
 
 def test_a_long_schedule_is_drawn_with_its_first_micro_batches():
-    passes = schedule.simulate(pipeline(16, 8, 128))
+    passes = activities.passes_of(pipeline(16, 8, 128))
     assert 0 < len(passes) < 5000
 
 

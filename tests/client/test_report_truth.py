@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,6 @@ from playwright.sync_api import expect
 import meshplan
 from meshplan._cli.main import main
 from meshplan._render.text import duration, duration_unit, size
-from meshplan._report import differences, tree
 from tests import language_models
 from tests.scale.expert_models import build
 
@@ -74,10 +74,14 @@ def test_figures_agree_and_the_page_fits_any_window(open_report, plans, files, n
     expect(timeline).to_contain_text(f"peak {size(plan.peak_bytes)}")
     expect(timeline).to_contain_text(f"reserved by the allocator, {size(plan.reserved_bytes)}")
     if plan.stages:
-        drawn = page.get_by_role("img", name="When each mesh").evaluate("chart => chart.data")
-        end = max(a + b for each in drawn for a, b in zip(each["base"], each["x"], strict=True))
-        assert 0.8 < end * duration_unit(plan.step_seconds)[1] / plan.step_seconds <= 1
+        check_schedule(page, plan)
     check_widths(page)
+
+
+def check_schedule(page, plan):
+    drawn = page.get_by_role("img", name="When each mesh").evaluate("chart => chart.data")
+    end = max(a + b for each in drawn for a, b in zip(each["base"], each["x"], strict=True))
+    assert end * duration_unit(plan.step_seconds)[1] == pytest.approx(plan.step_seconds)
 
 
 def check_widths(page):
@@ -96,16 +100,14 @@ def test_a_comparison_names_what_was_asked_differently(open_report, files):
     check_widths(page)
 
 
-def test_a_difference_counts_a_module_as_each_plans_tree_does(plans):
-    first, second = (plans[name].proto for name in ("dense", "pipeline"))
-    [row] = (
-        row
-        for row in differences.by_module(first, second)
-        if row.aspect == "recomputes" and "(model)" in row.names
-    )
-    for plan, said in ((first, row.first), (second, row.second)):
-        drawn = tree.tree_of(plan)
-        assert said == (drawn["cells"][drawn["root"]["cells"]][-1] or "nothing")
+def test_a_difference_counts_a_module_as_each_plans_tab_does(open_report, files):
+    page = open_report(files.dense, files.pipeline)
+    row = page.locator("tr", has=page.locator(".aspect", has_text="recomputes"))
+    said = row.filter(has_text="(model)").locator("td").all_inner_texts()[2:]
+    for name, share in zip("AB", said, strict=True):
+        page.get_by_role("tab", name=f"Plan {name}").click()
+        whole = page.locator(".tree:visible tbody tr").first.locator("td").last
+        assert share == (whole.inner_text() or "nothing")
 
 
 def test_a_runner_up_over_the_budget_is_no_near_miss(open_report, plans, tmp_path):
@@ -158,14 +160,33 @@ def test_reported_runs_stand_beside_the_prediction(open_report, server, client, 
     expect(page.locator(".runs tr", has_text="job 7")).to_contain_text("125%")
 
 
-def test_the_trace_has_every_pass_within_the_step(plans, files, tmp_path):
+def test_the_trace_has_the_host_and_each_stream(plans, files, tmp_path):
     outputs = ["-o", str(tmp_path / "a.html"), "--trace", str(tmp_path / "a.json")]
     assert main(["report", files.pipeline, *outputs]) == 0
-    events, plan = (
-        json.loads((tmp_path / "a.json").read_text())["traceEvents"],
-        plans["pipeline"].proto,
-    )
-    passes = [x for x in events if x["ph"] == "X" and "micro-batch" in x["name"]]
-    assert len(passes) == 2 * len(plan.stages) * plan.micro_batches
-    assert max(x["ts"] + x["dur"] for x in passes) <= 1e6 * plan.step_seconds
+    events = json.loads((tmp_path / "a.json").read_text())["traceEvents"]
+    plan, tracks = plans["pipeline"].proto, defaultdict(list)
+    names = {(x["pid"], x["tid"]): x["args"]["name"] for x in events if x["ph"] == "M"}
+    for each in (x for x in events if x["ph"] == "X"):
+        tracks[each["pid"], names[each["pid"], each["tid"]]].append(each)
+    assert {name for _, name in tracks} == {"host", "compute", "gather", "reduce", "exchange"}
+    for name in ("host", "compute"):
+        passes = [x for mesh in range(4) for x in tracks[mesh + 1, name] if "batch" in x["name"]]
+        assert len(passes) == 2 * len(plan.stages) * plan.micro_batches
+    ends = []
+    for slices in tracks.values():  # Perfetto drops a slice that overlaps another's end.
+        around = []
+        for each in sorted(slices, key=lambda x: (x["ts"], -x["dur"])):
+            ends.append(end := round(each["ts"] + each["dur"], 3))
+            around = [x for x in around if x > each["ts"]]
+            assert end <= min(around, default=end), each
+            around.append(end)
+    assert max(ends) == pytest.approx(1e6 * plan.step_seconds)
     assert max(sum(x["args"].values()) for x in events if x["ph"] == "C") == plan.peak_bytes
+
+
+@pytest.mark.full
+def test_a_whole_models_schedule_ends_with_its_step(open_report, client, tmp_path):
+    graph = language_models.capture("llama3-8b", 64, 4096)
+    plan = client.plan(graph, "a100-40gb:4x4", precision="bf16-mixed")
+    plan.save(tmp_path / "plan.pb")
+    check_schedule(open_report(str(tmp_path / "plan.pb")), plan.proto)

@@ -28,7 +28,8 @@ class Job:
             return meshplan.capture(self.case.build(), (), self.case.example(), evaluation=False)
 
     def plan(self, client):
-        return client.plan(self.capture(), **self.request)
+        ask = client.estimate if "layout" in self.request else client.plan
+        return ask(self.capture(), **self.request)
 
 
 def job(name, nodes="1x1", batch=None, size=None, rank=0, card_bytes=None, **request):
@@ -42,6 +43,8 @@ RTX_4090 = {"cluster": "rtx-4090-24gb:1x1", "card_bytes": 24_700_000_000}
 FASTEST = {"compile": True, "optimizer": "adamw-fused"}
 DEALT = {"*.experts.*": {"placement": "S0RR"}}
 QUERIES_KEPT = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
+LAST_OF_FOUR = {"pp": 4, "dp": 2, "zero": 1, "micro_batch": 1}
+SPLIT = {"schedule": "ZeroBubble", "advise": False}
 
 JOBS = {
     "llama-1b": job("llama-1b", batch=32, **MIXED),
@@ -73,6 +76,9 @@ JOBS = {
         "llama-1b", "1x8", batch=1, size=32768, rank=7, mesh=(8,), pins=QUERIES_KEPT, **MIXED
     ),
     "llama-8b-pipeline": job("llama-8b", "1x8", batch=128, size=8192, **MIXED),
+    "llama-8b-zero-bubble": job(
+        "llama-8b", "1x8", batch=16, size=2048, rank=7, layout=LAST_OF_FOUR, **SPLIT, **MIXED
+    ),
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),

@@ -1,5 +1,6 @@
 """Plans keep their promises in PyTorch's own CUDA code."""
 
+import math
 import random
 
 import pytest
@@ -21,8 +22,8 @@ def check(client, tmp_path, given):
     plan.save(path := tmp_path / "plan.pb")
     found = in_new_process(steps.train_saved, given, path)
     print(f"{given.name}: {found}, promised {plan.peak_bytes} and {plan.reserved_bytes}")
-    stages = plan.proto.stages
-    promise = stages[0] if stages else plan.proto
+    stages, mesh_size = plan.proto.stages, math.prod(x.size for x in plan.proto.mesh.axes)
+    promise = stages[given.rank // mesh_size] if stages else plan.proto
     assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
     assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
     assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=OTHER_PINNED_BYTES)

@@ -17,6 +17,7 @@ from tests.job import models, tagger
 from tests.job.tagger import ROWS, Tagger, collate, rows
 from tests.training import programs
 from tests.training.test_schedules import WIDTH, Layers, batch, layers_plan
+from tests.training.test_standard_layouts import decoder
 
 pytestmark = pytest.mark.usefixtures("null_gpu")
 BEFORE_NCCL2 = pytest.mark.skipif(
@@ -82,6 +83,23 @@ def run_schedules(data, meshes):
 )
 def test_every_schedule_gets_through(data, meshes, bind):
     on_ranks(data * meshes, run_schedules, data, meshes, bind=bind)
+
+
+def run_listed(message):
+    planned = meshplan.apply((example := decoder("llama"))[0], meshplan.Plan(message))
+    batch = {name: x.cuda() for name, x in example[2].items()}
+    planned.step(**batch)
+    waits = null_gpu_count("host_waits")
+    planned.step(**batch)
+    assert null_gpu_count("host_waits") == waits
+
+
+@pytest.mark.full
+def test_so_does_one_that_splits_backward_and_reduces_late(client):
+    layout = {"pp": 2, "interleave": 2, "dp": 2, "zero": 1, "micro_batch": 1}
+    graph = meshplan.capture(*decoder("llama"))
+    plan = client.estimate(graph, "h100-80gb:1x4", layout, advise=False, schedule="ZeroBubble")
+    on_ranks(4, run_listed, plan.proto)
 
 
 def tied_in_other_strides():

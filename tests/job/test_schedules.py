@@ -11,10 +11,13 @@ from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 import meshplan
 from meshplan._formats import actions
-from meshplan._report import schedule
+from meshplan._render import facts
+from meshplan._report import activities
 from meshplan.v1 import plan_pb2
 from tests import zoo
 from tests.training.programs import named_program
+
+PASSES = ("forward", "backward")
 
 
 @functools.cache
@@ -56,11 +59,9 @@ def test_gpipes_order_is_pytorchs_and_is_drawn(client):
     plan = estimate(client, 3, 1, 5, schedule="gpipe", optimizer="none")
     check_order(plan, "GPipe", 3, 1, 5)
     assert "on 3 such meshes, GPipe" in str(plan)
-    drawn = schedule.simulate(plan.proto)
-    assert max(x.end for x in drawn if not x.is_backward) == min(
-        x.start for x in drawn if x.is_backward
-    )
-    assert max(x.end for x in drawn) == pytest.approx(plan.step_seconds, rel=0.03)
+    drawn = activities.passes_of(plan.proto)
+    forward, backward = ([x for x in drawn if facts.pass_of(x) == y] for y in PASSES)
+    assert max(x.end_seconds for x in forward) <= min(x.start_seconds for x in backward)
     with pytest.raises(meshplan.InvalidRequest, match="takes one stage on each mesh"):
         estimate(client, 2, 2, 4, schedule="GPipe")
 
@@ -71,20 +72,45 @@ def shapes():
     yield from ((1, 1, 1), (1, 1, 6))
 
 
-def test_the_lists_get_through_and_are_those_that_the_releases_names_stood_for(client):
+def exchanges_and_passes(program):
+    others = actions.WAIT, actions.GATHER, actions.REDUCE, actions.BACKWARD_WEIGHTS
+    return [[x for x in own.actions if x.kind not in others] for own in program.schedule.actions]
+
+
+@pytest.mark.parametrize("name", ["1F1B", "ZeroBubble"])
+def test_the_lists_get_through_in_the_order_that_the_releases_names_stood_for(client, name):
     for meshes, each, count in shapes():
-        program = estimate(client, meshes, each, count).proto.program
+        program = estimate(client, meshes, each, count, schedule=name).proto.program
         actions.check(program)
+        assert gets_through(program)
         named = meshplan.Plan(plan_pb2.Plan(program=named_program(meshes, meshes * each, count)))
-        assert program.schedule.actions == named.proto.program.schedule.actions
+        assert exchanges_and_passes(program) == exchanges_and_passes(named.proto.program)
         assert program.schedule.rows == 2 * count
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 7), (6, 1, 12), (3, 4, 6), (5, 2, 20), (2, 2, 1)])
-def test_the_report_draws_the_step_that_was_timed(client, shape):
-    plan = estimate(client, *shape, optimizer="none").proto
-    end = max(each.end for each in schedule.simulate(plan))
-    assert 0.97 * plan.step_seconds < end <= plan.step_seconds * (1 + 1e-9)
+@pytest.mark.parametrize("name", ["1F1B", "ZeroBubble"])
+@pytest.mark.parametrize("shape", [(2, 1, 7), (6, 1, 12), (3, 4, 6), (2, 2, 1), (1, 1, 3)])
+def test_the_activities_are_the_step_that_was_timed(client, shape, name):
+    plan = estimate(client, *shape, schedule=name).proto
+    assert max(x.end_seconds for x in plan.activities) == pytest.approx(plan.step_seconds)
+    drawn = activities.passes_of(plan)
+    for mesh in range(shape[0]):
+        for a, b in itertools.pairwise(x for x in drawn if x.mesh == mesh):
+            assert a.end_seconds <= b.start_seconds
+    found = {(facts.pass_of(x), x.stage, x.micro_batch): x for x in drawn}
+    for stage, index in itertools.product(range(1, len(plan.stages)), range(shape[2])):
+        for way, stages in zip(PASSES, ((stage - 1, stage), (stage, stage - 1)), strict=True):
+            sender, receiver = (found[way, each, index] for each in stages)
+            assert sender.end_seconds < receiver.start_seconds
+
+
+@pytest.mark.parametrize("kind", [actions.BACKWARD_WEIGHTS, actions.REDUCE])
+def test_a_list_that_would_lose_deferred_gradients_is_refused(client, kind):
+    program = estimate(client, 2, 1, 4, schedule="ZeroBubble").proto.program
+    own = program.schedule.actions[1].actions
+    del own[max(at for at, x in enumerate(own) if x.kind == kind)]
+    with pytest.raises(meshplan.InvalidRequest, match="mesh 1"):
+        actions.check(program)
 
 
 def gets_through(program):
@@ -95,6 +121,7 @@ def gets_through(program):
         for x in own.actions:
             if x.kind == actions.EXCHANGE:
                 batches[-1].append(set())
+            if x.kind not in actions.DIRECTIONS:
                 continue
             direction = actions.DIRECTIONS[x.kind]
             stage = x.stage + direction * (x.kind in (actions.FORWARD, actions.BACKWARD))
@@ -113,7 +140,7 @@ def test_lists_that_would_hang_are_refused():
         plan = meshplan.Plan(plan_pb2.Plan(program=named_program(meshes, meshes * each, 6))).proto
         own = generator.choice(plan.program.schedule.actions).actions
         moved = own.pop(position := generator.randrange(len(own)))
-        own.insert(max(position + generator.randint(-4, 4), 0), moved)
+        own.insert(max(position + generator.randint(-6, 6), 0), moved)
         try:
             actions.check(plan.program)
         except meshplan.InvalidRequest as error:

@@ -36,6 +36,17 @@ def test_gpipe_holds_every_micro_batch_and_trains_within_its_promise(client):
     harness.check(build, gpipe)
 
 
+def test_the_search_splits_backward_where_that_gains(client):
+    graph = capture("llama3-8b", 16, 2048, 8)
+    slow = {"bytes_per_second": 2e9, "latency_seconds": 1e-5}
+    cluster = meshplan.v1.cluster_pb2.Cluster(
+        preset="a100-80gb", nodes=4, devices_per_node=1, inter_node=slow
+    )
+    free, plain = (client.plan(graph, cluster, schedule=name) for name in (None, "1F1B"))
+    assert (free.proto.schedule, plain.proto.schedule) == ("ZeroBubble", "1F1B")
+    assert free.step_seconds < 0.99 * plain.step_seconds
+
+
 @pytest.mark.full
 def test_a_tight_budget_accumulates_on_a_mesh(client):
     build = functools.partial(tiny, batch=16)

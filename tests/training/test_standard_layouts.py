@@ -11,6 +11,8 @@ from tests.training import harness
 from tests.training.models import tiny
 
 MIXED = {"precision": "bf16-mixed"}
+SPLIT = {"schedule": "ZeroBubble"}
+EVERY_ROW = {"micro_batch": 1, "pp": 2}
 
 
 def decoder(kind, frozen=()):
@@ -68,6 +70,13 @@ def case(name, layout, is_full=True, **options):
         case("gpt2", {"pp": 2, "tp": 2, "micro_batch": 1}, optimizer="adamw", **MIXED),
         case("half frozen", {"pp": 2, "fsdp": 2, "micro_batch": 1}, optimizer="adamw", **MIXED),
         case("half frozen", {"pp": 2, "interleave": 2, "micro_batch": 2}),
+        case("llama", EVERY_ROW | {"dp": 2, "zero": 1}, is_full=False, **MIXED, **SPLIT),
+        case("llama", EVERY_ROW | {"interleave": 2, "recompute": "full"}, **MIXED, **SPLIT),
+        case("llama", EVERY_ROW | {"tp": 2, "recompute": "selective_op"}, **SPLIT),
+        case("llama", EVERY_ROW | {"pp": 4}, optimizer="adamw", **SPLIT),
+        case("llama", EVERY_ROW | {"fsdp": 2}, **SPLIT),
+        case("gpt2", EVERY_ROW | {"dp": 2, "recompute": "full"}, **SPLIT),
+        case("half frozen", EVERY_ROW | {"pp": 4}, **MIXED, **SPLIT),
     ],
 )
 def test_a_layout_trains_within_its_promise(client, name, layout, options):

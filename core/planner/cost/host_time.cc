@@ -16,6 +16,7 @@ constexpr double kRecomputeFactor = 2.5;
 constexpr double kKeptNodeCalls = 40;  // It runs under a dispatch mode, in Python.
 constexpr double kOffloadCalls = 15;
 constexpr double kStageCalls = 250;
+constexpr double kDeferredCalls = 8;  // An autograd function in Python, or a call of the engine.
 // FSDP2's hooks, for a unit and for each of its parameters.
 constexpr double kUnitCalls = 15, kUnitParameterCalls = 3;
 constexpr double kGatherCalls = 25, kGatherParameterCalls = 3;
@@ -92,6 +93,8 @@ HostWork HostWorkOfRecompute(const Work& work, size_t kept_nodes) {
 
 HostWork HostWorkOfPipelineStage() { return {kStageCalls, 4}; }
 
+HostWork HostWorkOfDeferring(size_t gradients) { return {.calls = kDeferredCalls * gradients}; }
+
 HostWork HostWorkOfOffload(double storages) { return HostWork{kOffloadCalls, 2} * storages; }
 
 ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
@@ -161,11 +164,6 @@ Clocks Clocks::Of(double host, double busy) { return {host, busy, std::max(host,
 
 Clocks Clocks::Then(const Clocks& next) const {
   return {host + next.host, busy + next.busy, std::max(finish + next.busy, host + next.finish)};
-}
-
-Clocks Clocks::Repeated(int times) const {
-  if (times < 1) return {};
-  return {times * host, times * busy, finish + (times - 1) * std::max(host, busy)};
 }
 
 }  // namespace meshplan

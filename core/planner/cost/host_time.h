@@ -26,6 +26,7 @@ struct HostWork {
 
   HostWork& operator+=(const HostWork& other);
   HostWork operator+(const HostWork& other) const { return HostWork(*this) += other; }
+  HostWork operator-(const HostWork& other) const { return *this + other * -1; }
   HostWork operator*(double times) const { return {calls * times, launches * times}; }
   double SecondsOn(const Device& device) const;
 };
@@ -39,6 +40,9 @@ HostWork HostWorkOfRecompute(const Work& work, size_t kept_nodes);
 
 // To take one micro-batch through one stage and back, with its sends and receives.
 HostWork HostWorkOfPipelineStage();
+
+// What so many deferred gradients add to each of a micro-batch's three passes.
+HostWork HostWorkOfDeferring(size_t gradients);
 
 // To send so many storages to the host and back.
 HostWork HostWorkOfOffload(double storages);
@@ -73,8 +77,6 @@ struct Clocks {
   static Clocks Of(double host, double busy);
 
   Clocks Then(const Clocks& next) const;
-  Clocks Repeated(int times) const;
-  double waiting() const { return finish - busy; }
 };
 
 }  // namespace meshplan

@@ -37,7 +37,8 @@ ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
   forward_traffic += other.forward_traffic;
   backward_traffic += other.backward_traffic;
   reduce_traffic += other.reduce_traffic;
-  copies += other.copies;
+  forward_copies += other.forward_copies;
+  backward_copies += other.backward_copies;
   return *this;
 }
 
@@ -51,8 +52,10 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   const bool accumulates = use.is_trained && use.micro_batches > 1;
   ParameterTime time;
   if (!storage.needs_group()) {
-    const double casts = stored == computed ? 0 : 2 * (stored + computed);
-    time.each.copies = timing.MemorySeconds(used * (casts + (accumulates ? 3 * stored : 0)));
+    const double cast = stored == computed ? 0 : stored + computed;
+    time.each.forward_copies = timing.MemorySeconds(used * cast);
+    time.each.backward_copies =
+        timing.MemorySeconds(used * (cast + (accumulates ? 3 * stored : 0)));
     return time;
   }
 
@@ -61,10 +64,10 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   const double unpack = timing.MemorySeconds(2 * message * computed);
   ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
   gathering.forward_traffic = gather;
-  gathering.copies = unpack;
+  gathering.forward_copies = unpack;
   if (!storage.holds() && !storage.shard_axes.empty()) {
     gathering.backward_traffic = gather;
-    gathering.copies += unpack;
+    gathering.backward_copies = unpack;
     time.regather = gather + unpack;
   }
   if (!use.is_trained) return time;
@@ -72,11 +75,11 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   ParameterTime::Part& reducing = storage.reduces_each ? time.each : time.once;
   reducing.reduce_traffic =
       timing.Seconds(kReduceScatter, storage.shard_axes, message * reduced, latency_share);
-  reducing.copies += timing.MemorySeconds(message * (computed + reduced));
+  reducing.backward_copies += timing.MemorySeconds(message * (computed + reduced));
   time.once.reduce_traffic +=
       timing.Seconds(kAllReduce, storage.replicate_axes, shard * reduced, latency_share);
   if (accumulates) {
-    time.each.copies += timing.MemorySeconds(
+    time.each.backward_copies += timing.MemorySeconds(
         storage.reduces_each ? 3 * shard * stored : used * (computed + 2 * reduced));
   }
   return time;
@@ -113,7 +116,7 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const double gathered = used * use.type.dtype.bytes();
   const Update update = UpdateOf(use.is_trained ? optimizer : Optimizer::kNone,
                                  ShardOf(use, option, timing.mesh()), timing.device().type);
-  Cost cost{.seconds = use.micro_batches * each.copies + once.copies +
+  Cost cost{.seconds = use.micro_batches * each.copies() + once.copies() +
                        UpdateSeconds(use, option, optimizer, timing),
             .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
             .resident = stored + update.state_bytes(),

@@ -36,14 +36,16 @@ struct ParameterTime {
   struct Part {
     double forward_traffic = 0, backward_traffic = 0;  // Gathers.
     double reduce_traffic = 0;
-    double copies = 0;  // Into and out of its group's buffers, casts, and adding up gradients.
+    // Into and out of its group's buffers, casts, and adding up gradients.
+    double forward_copies = 0, backward_copies = 0;
 
+    double copies() const { return forward_copies + backward_copies; }
     double traffic() const { return forward_traffic + backward_traffic + reduce_traffic; }
     Part& operator+=(const Part& other);
   };
 
   Part each;            // For every micro-batch.
-  Part once;            // For the first or the last.
+  Part once;            // For the first gather and the last reduction.
   double regather = 0;  // One more gather with its copy, if it is not held.
 };
 

@@ -15,15 +15,21 @@ double RunsPerMesh(const Program& program) {
 }
 
 // A program without a pipeline has none.
-std::vector<StageSummary> StageSummaries(const Replay& replay,
-                                         absl::Span<const PassSeconds> stages) {
-  std::vector<StageSummary> summaries;
-  for (size_t index = 0; stages.size() > 1 && index < stages.size(); ++index) {
-    const auto mesh = static_cast<int>(index % replay.mesh_peaks.size());
-    summaries.push_back({.mesh = mesh,
-                         .forward_seconds = stages[index].forward,
-                         .backward_seconds = stages[index].backward,
-                         .peak_bytes = replay.mesh_peaks[mesh].total()});
+std::vector<StageSummary> StageSummaries(const Program& program, const Replay& replay,
+                                         const TimedActions& timed) {
+  if (program.stages.size() == 1) return {};
+  std::vector<StageSummary> summaries(program.stages.size());
+  for (int mesh = 0; const Actions& actions : program.schedule.actions) {
+    for (const Action& action : actions) {
+      // That one is neither the first nor the last, if any is.
+      if (!action.is_pass() || action.micro_batch != program.schedule.micro_batches / 2) continue;
+      StageSummary& stage = summaries[action.stage];
+      stage.mesh = mesh;
+      stage.peak_bytes = replay.mesh_peaks[mesh].total();
+      (action.is_backward() ? stage.backward_seconds : stage.forward_seconds) +=
+          timed.actions.at(TimedActions::KeyOf(action)).clocks.finish;
+    }
+    ++mesh;
   }
   return summaries;
 }
@@ -50,7 +56,8 @@ TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Tim
     if (stage.prologue) add(replay.stage_prologues[index], RunsPerMesh(program), own);
     for (int at = stage.begin; at < stage.end; ++at) {
       const SegmentReplay& segment = replay.segments[at];
-      for (const Work* work : {&segment.forward, &segment.recompute, &segment.backward})
+      for (const Work* work :
+           {&segment.forward, &segment.recompute, &segment.backward, &segment.weights})
         add(*work, RunsPerMesh(program), own);
     }
   }
@@ -70,8 +77,8 @@ std::vector<Period> Timeline(const Replay& replay, const TimeByKind& step, const
   for (int i = count - 1; i >= 0; --i) {
     const SegmentReplay& each = replay.segments[i];
     if (each.backward_peak.total() == 0) continue;  // No gradient reaches it.
-    periods.push_back({Period::kBackward, i, "", seconds(each.recompute) + seconds(each.backward),
-                       each.backward_peak});
+    const double all = seconds(each.recompute) + seconds(each.backward) + seconds(each.weights);
+    periods.push_back({Period::kBackward, i, "", all, each.backward_peak});
   }
   periods.push_back({Period::kUpdate, 0, "", step.optimizer_seconds, replay.update_peak});
   return periods;
@@ -104,7 +111,8 @@ int64_t CudnnBytes(const Replay& replay) {
 
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
                    const Timing& timing) {
-  const auto [step, host, stages] = TimeStep(program, replay, optimizer, timing);
+  const TimedActions timed = TimeActions(program, replay, optimizer, timing);
+  const auto [step, host] = TimeStep(program.schedule, timed);
   return {.peak = replay.peak,
           .step = step,
           .step_by_origin = StepOrigins(program, replay, timing),
@@ -116,7 +124,7 @@ Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
           .host_bytes = replay.host_bytes,
           .recompute_flop = RecomputeFlop(program, replay),
           .cudnn_bytes = CudnnBytes(replay),
-          .stages = StageSummaries(replay, stages),
+          .stages = StageSummaries(program, replay, timed),
           .unmeasured = std::move(replay.unmeasured)};
 }
 

@@ -10,8 +10,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "core/base/checked.h"
-#include "core/base/tuning.h"
 #include "core/model/layers.h"
 #include "core/planner/space/keep_modes.h"
 
@@ -80,10 +78,10 @@ std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& 
       const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
       return type.elements() / std::max<int64_t>(type.shape.back(), 1);
     };
-    const auto [wanted, recomputes, compiles, in_fp8, balances] = *strategy.implementation;
-    const int64_t rows = std::max(wanted, RoundUp(leading(0) / kTuning.max_chunks, 16));
+    const int64_t rows = strategy.implementation->MostRows(leading(0));
     if (rows >= leading(0)) continue;
-    losses.push_back({rows, recomputes, leading(0) * leading(1) * DType::kFloat32.bytes()});
+    losses.push_back({rows, strategy.implementation->recomputes,
+                      leading(0) * leading(1) * DType::kFloat32.bytes()});
   }
   return losses;
 }

@@ -65,7 +65,8 @@ absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffi
     return goes_on(tries.emplace_back(candidate));
   };
   RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, note)
-                                           : FitPipeline(traffic_weight, budget, deadline, note));
+                                           : FitPipeline(workload_.options().first_schedule(),
+                                                         traffic_weight, budget, deadline, note));
   return tries;
 }
 
@@ -89,11 +90,12 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
 }
 
 // Each mesh's estimate is off by its own amount, so each gets its own allowance.
-absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budget,
+absl::Status ArrangementPlanner::FitPipeline(const PipelineSchedule& schedule,
+                                             double traffic_weight, int64_t budget,
                                              Deadline& deadline, GoesOn goes_on) {
   std::vector<double> allowed(arrangement_.meshes), in_flight(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    in_flight[mesh] = InFlight(*workload_.options().schedule, arrangement_, mesh);
+    in_flight[mesh] = InFlight(schedule, arrangement_, mesh);
     allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
   }
   const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
@@ -104,6 +106,7 @@ absl::Status ArrangementPlanner::FitPipeline(double traffic_weight, int64_t budg
     if (!result) break;
     ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
                                                           .cuts = search.cuts(),
+                                                          .schedule = &schedule,
                                                           .traffic_weight = traffic_weight}));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
@@ -140,6 +143,27 @@ absl::Status ArrangementPlanner::JoinLayers(int64_t budget, Candidate& best) {
   return absl::OkStatus();
 }
 
+absl::Status ArrangementPlanner::TrySchedules(int64_t budget, Deadline& deadline, Candidate& best) {
+  if (workload_.options().schedule != nullptr) return absl::OkStatus();
+  const double most_seconds = best.seconds() * (1 - kTuning.equal_time_share);
+  if (best.seconds() - best.replayed->step.pipeline_seconds > most_seconds) return absl::OkStatus();
+  const auto offer = [&](const Candidate& other) {
+    if (other.seconds() >= std::min(most_seconds, best.seconds())) return false;
+    if (other.Fits(budget)) best = other;
+    return true;
+  };
+  for (const PipelineSchedule& schedule : Schedules()) {
+    if (!schedule.is_searched || (arrangement_.interleave > 1 && !schedule.interleaves)) continue;
+    Candidate same = best;
+    same.schedule = &schedule;
+    ASSIGN_OR_RETURN(same, Evaluate(std::move(same)));
+    // In less memory it would be slower still.
+    if (!offer(same) || same.Fits(budget)) continue;
+    RETURN_IF_ERROR(FitPipeline(schedule, best.traffic_weight, budget, deadline, offer));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
   const auto size = [&](const Candidate& candidate) {
     return std::tuple(candidate.host_excess_bytes, candidate.peak_bytes(), candidate.seconds());
@@ -161,11 +185,13 @@ absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
   return smallest;
 }
 
-Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
+absl::StatusOr<Plan> ArrangementPlanner::MakePlan(const Candidate& candidate,
+                                                  int64_t budget) const {
   Layout layout = evaluator_.LayoutOf(candidate);
   Plan plan{*candidate.replayed};
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
+  ASSIGN_OR_RETURN(plan.activities, evaluator_.Activities(plan.program));
   workload_.Complete(part_, layout, plan);
   layout.joined.clear();  // Blocks describe the model's segments.
   plan.blocks =

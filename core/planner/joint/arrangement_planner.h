@@ -53,6 +53,10 @@ class ArrangementPlanner {
   // each layer, in place of one for each segment, if that fits.
   absl::Status JoinLayers(int64_t budget, Candidate& best);
 
+  // Searches a pipeline again under each schedule that may be faster, and replaces `best` if one is
+  // so by more than the predictions' error.
+  absl::Status TrySchedules(int64_t budget, Deadline& deadline, Candidate& best);
+
   // The smallest in replay of some candidates that have about the least estimated peak. Only pins
   // make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
@@ -60,7 +64,7 @@ class ArrangementPlanner {
   // The fastest in any memory, with these regions and stages.
   absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts);
 
-  Plan MakePlan(const Candidate& candidate, int64_t budget) const;
+  absl::StatusOr<Plan> MakePlan(const Candidate& candidate, int64_t budget) const;
   // Its cost over a bound, less 1. Nothing if the bound is 0.
   std::optional<double> Gap(const Candidate& candidate, double bound) const;
 
@@ -68,8 +72,8 @@ class ArrangementPlanner {
   ArrangementPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
 
   absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, GoesOn goes_on);
-  absl::Status FitPipeline(double traffic_weight, int64_t budget, Deadline& deadline,
-                           GoesOn goes_on);
+  absl::Status FitPipeline(const PipelineSchedule& schedule, double traffic_weight, int64_t budget,
+                           Deadline& deadline, GoesOn goes_on);
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
   bool overlaps_traffic() const { return workload_.options().cluster.device.overlaps_traffic(); }
 

@@ -23,11 +23,12 @@ struct Candidate {
   Solution solution;
   // If set, these stand in place of the solution's keep modes.
   std::optional<Checkpoints> checkpoints;
-  std::vector<int> cuts;      // As in a layout.
-  bool joins_layers = false;  // Each layer's segments run as one.
-  double traffic_weight = 1;  // Of the search that found the solution,
-  double bound = 0;           // and its bound.
-  bool is_free = false;       // It would choose the same in any larger budget.
+  std::vector<int> cuts;                       // As in a layout.
+  const PipelineSchedule* schedule = nullptr;  // Left out, the first that the options give.
+  bool joins_layers = false;                   // Each layer's segments run as one.
+  double traffic_weight = 1;                   // Of the search that found the solution,
+  double bound = 0;                            // and its bound.
+  bool is_free = false;                        // It would choose the same in any larger budget.
 
   // Once it is evaluated.
   const Prediction* replayed = nullptr;

@@ -29,7 +29,7 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   layout.cuts = candidate.cuts;
   layout.idle_bytes = pins_.idle_bytes;
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
-  layout.schedule = options_.schedule;
+  layout.schedule = candidate.schedule != nullptr ? candidate.schedule : &options_.first_schedule();
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);
   return layout;
 }
@@ -45,6 +45,7 @@ absl::StatusOr<Candidate> Evaluator::Evaluate(Candidate candidate) {
   std::vector<int> key = ChoicesKey(candidate.solution, layout.checkpoints);
   key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
   key.push_back(candidate.joins_layers);
+  key.push_back(static_cast<int>(layout.schedule - Schedules().data()));
   const absl::StatusOr<Prediction>& replayed = replayed_.Get(key, [&] { return Replayed(layout); });
   RETURN_IF_ERROR(replayed.status());
   candidate.replayed = &*replayed;
@@ -57,9 +58,15 @@ absl::StatusOr<PlainStep> Evaluator::Record(const Solution& solution) const {
   const Layout layout = LayoutOf({.solution = solution, .checkpoints = Checkpoints()});
   const Program program = Lower(model_, layout);
   ASSIGN_OR_RETURN(const Recording recording, runner_.RecordProgram(program, options_.optimizer));
+  const TimedActions timed = TimeActions(program, recording.replay, options_.optimizer, timing_);
   return PlainStep{TapeOf(model_, layout, pins_, recording, timing_),
-                   TimeStep(program, recording.replay, options_.optimizer, timing_).by_kind.total(),
+                   TimeStep(program.schedule, timed).by_kind.total(),
                    recording.replay.update_peak.total()};
+}
+
+absl::StatusOr<std::vector<Activity>> Evaluator::Activities(const Program& program) const {
+  ASSIGN_OR_RETURN(const Replay replay, runner_.ReplayProgram(program, options_.optimizer));
+  return ActivitiesOf(program.schedule, TimeActions(program, replay, options_.optimizer, timing_));
 }
 
 double Evaluator::EstimatedPlainSeconds(const Candidate& candidate) const {

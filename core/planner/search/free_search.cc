@@ -61,8 +61,8 @@ class FreeSearch {
       return absl::DeadlineExceededError(
           "time_limit passed before the search found a plan that fits");
     }
-    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
-    Plan plan = best->planner->MakePlan(*best, budget);
+    RETURN_IF_ERROR(Polish(budget, *best));
+    ASSIGN_OR_RETURN(Plan plan, best->planner->MakePlan(*best, budget));
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
     });
@@ -72,7 +72,8 @@ class FreeSearch {
       plan.runners_up.push_back(
           own ? RunnerUp{searched.arrangement, own->seconds(), own->peak_bytes(),
                          absl::StrCat(own->Fits(budget) ? "" : "does not fit, and ",
-                                      WhyItLost(own->replayed->step, plan.step))}
+                                      WhyItLost(own->replayed->step, plan.step)),
+                         own->Fits(budget)}
               : RunnerUp{.arrangement = searched.arrangement, .reason = "does not fit"});
     }
     return plan;
@@ -84,11 +85,17 @@ class FreeSearch {
     std::optional<Candidate>& best = results.best;
     if (!best) return std::nullopt;
     RETURN_IF_ERROR(RefineLeaders(budget, results));
-    RETURN_IF_ERROR(best->planner->JoinLayers(budget, *best));
+    RETURN_IF_ERROR(Polish(budget, *best));
     return best->seconds();
   }
 
  private:
+  // The choices that are made only for the winner.
+  absl::Status Polish(int64_t budget, Candidate& best) {
+    RETURN_IF_ERROR(best.planner->JoinLayers(budget, best));
+    return best.planner->TrySchedules(budget, deadline_, best);
+  }
+
   // Free regions take long, so only the winner gets them, and the best plain arrangement.
   absl::Status RefineLeaders(int64_t budget, ArrangementResults& results) {
     auto& [arrangements, best] = results;

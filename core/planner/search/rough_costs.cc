@@ -117,7 +117,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   backward_ = std::move(backward.counts);
 }
 
-PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
+RoughCostModel::PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
   return by_parts_.Get(parts, [&] {
     const Timing timing(workload_.options().cluster, {1}, BaseLayout(workload_.options()).kernels);
     return PassSeconds{KernelSecondsOfPart(forward_, parts, timing),
@@ -130,7 +130,7 @@ RoughCost RoughCostModel::Estimate(Arrangement arrangement, int64_t budget) cons
   const Holdings in_flight =
       in_flights_.Get({meshes, arrangement.interleave, arrangement.micro_batches}, [&] {
         const auto on = [&](int mesh) {
-          return InFlight(*workload_.options().schedule, arrangement, mesh);
+          return InFlight(workload_.options().first_schedule(), arrangement, mesh);
         };
         return Holdings{on(0), on(meshes / 2), on(meshes - 1)};
       });

@@ -13,7 +13,6 @@
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
 #include "core/planner/cost/host_time.h"
-#include "core/planner/cost/schedule_time.h"
 
 namespace meshplan {
 
@@ -35,6 +34,12 @@ class RoughCostModel {
 
  private:
   enum class InnerAxis { kSplitsTokens, kSplitsWeights, kDealsExperts };
+
+  struct PassSeconds {
+    double forward = 0, backward = 0;
+
+    double total() const { return forward + backward; }
+  };
 
   struct Holdings {  // The micro-batches in flight on three meshes of a pipeline.
     double first = 1, middle = 1, last = 1;

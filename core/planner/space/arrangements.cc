@@ -84,7 +84,7 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
   if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
     return "interleaving needs the same number of micro-batches for each mesh";
   }
-  if (interleave > 1 && !workload.options().schedule->interleaves) {
+  if (interleave > 1 && !workload.options().first_schedule().interleaves) {
     return "the schedule takes one stage on each mesh";
   }
   for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {

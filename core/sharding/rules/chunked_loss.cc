@@ -24,8 +24,7 @@ namespace {
 int64_t ChunkRows(const Call& call) {
   const auto divided = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
   const int64_t all = std::max<int64_t>(Elements(call.operands[2]).bound(), 1);
-  const int64_t wanted = call.implementation.chunk_rows;
-  const int64_t most = wanted > 0 ? std::max(wanted, divided(all, kTuning.max_chunks)) : all;
+  const int64_t most = call.implementation.MostRows(all);
   return std::min(all, 16 * divided(divided(all, divided(all, most)), 16));
 }
 

@@ -33,12 +33,13 @@ std::vector<int> WrittenInputs(const Interpreter& interpreter) {
 }  // namespace
 
 ForwardPass::ForwardPass(const Program& program, NamedTensors parameters, FakeDevice& device,
-                         Simulator& simulator, Recorder& recorder)
+                         Simulator& simulator, Recorder& recorder, DeferredGradients& deferred)
     : program_(program),
       parameters_(std::move(parameters)),
       device_(device),
       simulator_(simulator),
-      recorder_(recorder) {
+      recorder_(recorder),
+      deferred_(deferred) {
   for (const Graph& graph : program.graphs) {
     interpreters_.push_back(OrThrow(Interpreter::Create(graph, device.device())));
     written_.push_back(WrittenInputs(interpreters_.back()));
@@ -262,7 +263,12 @@ Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
     if (recorder_.is_in_node()) {
       for (ValueId operand : node.Operands()) recorder_.Use(values[operand]);
     }
-    return simulator_.Call(node, op, values);
+    const auto call = [&](absl::Span<const at::Tensor> given) {
+      return simulator_.Call(node, op, given);
+    };
+    if (std::ranges::count(segment.deferred, &node - graph.nodes.data()) == 0) return call(values);
+    return deferred_.Linear(static_cast<int>(&segment - program_.segments.data()), node, values,
+                            call);
   };
   hooks.run_collective = [&](const Collective& collective, const at::Tensor& input) {
     recorder_.Use(input);

@@ -18,6 +18,7 @@
 #include "core/torch/ops/interpreter.h"
 #include "core/torch/ops/torch_types.h"
 #include "core/torch/replay/checkpoint.h"
+#include "core/torch/replay/deferred.h"
 #include "core/torch/replay/offload.h"
 #include "core/torch/replay/recorder.h"
 #include "core/torch/replay/repeats.h"
@@ -32,7 +33,7 @@ using NamedTensors = absl::flat_hash_map<std::string_view, at::Tensor>;
 class ForwardPass {
  public:
   ForwardPass(const Program& program, NamedTensors parameters, FakeDevice& device,
-              Simulator& simulator, Recorder& recorder);
+              Simulator& simulator, Recorder& recorder, DeferredGradients& deferred);
 
   // Adds its outputs to the program's inputs.
   void RunPrologue(NamedTensors& values);
@@ -83,6 +84,7 @@ class ForwardPass {
   FakeDevice& device_;
   Simulator& simulator_;
   Recorder& recorder_;
+  DeferredGradients& deferred_;
   std::vector<Interpreter> interpreters_;  // By graph.
   std::vector<std::vector<int>> written_;  // By graph: the indices of the inputs that it writes.
   absl::node_hash_map<const Region*, Borders> borders_;

@@ -130,4 +130,10 @@ void Recorder::BeforeFunction(std::optional<uint64_t> function) {
   device_.set_work(&segment().backward);
 }
 
+void Recorder::StartWeights(int index) {
+  EndSpan();
+  span_ = {.segment = index};
+  device_.set_work(&segment().weights);
+}
+
 }  // namespace meshplan

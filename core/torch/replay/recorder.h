@@ -39,6 +39,7 @@ class Recorder {
   void Use(const at::Tensor& tensor);
   void FinishForward();
   void BeforeFunction(std::optional<uint64_t> function);  // For `RunBackward`.
+  void StartWeights(int segment);                         // For a gradient that it has deferred.
 
   // Ends the present span.
   void EndSpan(const PassEvent& event = {});

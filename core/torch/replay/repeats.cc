@@ -120,6 +120,8 @@ class Repeats::Finder {
     const Segment& segment = *calls_[call];
     key.Add(segment.graph).Add(segment.keep.size());
     for (NodeId id : segment.keep) key.Add(id);
+    key.Add(segment.deferred.size());
+    for (NodeId id : segment.deferred) key.Add(id);
     bool reads_far = false;
     for (const std::string& name : segment.inputs) {
       const Life& life = lives_.at(name);
@@ -325,7 +327,7 @@ void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) con
   Replay& replay = recording.replay;
   if (runs_.size() > 1) {
     if (!recording.nodes.empty()) FillNodes(recording);
-    auto& [forward, backward, output_bytes, host_bytes] = stages.front();
+    PassTimeline &forward = stages.front().forward, &backward = stages.front().backward;
     const MemoryByKind run_level = forward.spans.back().end;
     FillPass(forward, {}, {}, /*is_backward=*/false);
     FillPass(backward, run_level, forward.spans.back().end, /*is_backward=*/true);
@@ -338,7 +340,7 @@ void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) con
     if (!runs_.empty()) continue;
     replay.stage_prologues[index] = replay.stage_prologues[piece.twin];
     StageTimeline& stage = stages[index] = stages[piece.twin];
-    for (PassTimeline* pass : {&stage.forward, &stage.backward}) {
+    for (PassTimeline* pass : {&stage.forward, &stage.backward, &stage.weights}) {
       for (PassSpan& span : pass->spans) span = Moved(span, piece);
     }
   }

@@ -67,7 +67,8 @@ class Replayer {
         device_(device.type),
         simulator_(device_, device.calibration),
         recorder_(device_, recording_, detail == Detail::kNodes),
-        forward_(program, MakeParameters(), device_, simulator_, recorder_) {
+        deferred_(program, device_, recorder_),
+        forward_(program, MakeParameters(), device_, simulator_, recorder_, deferred_) {
     if (detail == Detail::kBlocks) device_.memory().ListEvents();
   }
 
@@ -166,8 +167,9 @@ class Replayer {
     Input& sent = sent_[stage] = {.type = TypeOf(result), .requires_grad = result.requires_grad()};
     sent.type.strides.clear();
     if (!is_last) {  // Only its history stays.
-      result.contiguous();
+      at::Tensor data = result.detach().contiguous();
       result = WithoutData(result, sent.type);
+      Send(data, timeline.forward);
     }
     timeline.forward.spans = recorder_.TakeSpans();
 
@@ -189,8 +191,11 @@ class Replayer {
     result.reset();
     at::Tensor sent_back = received.defined() ? received.grad() : at::Tensor();
     received.reset();
-    sent_back.reset();
+    Send(sent_back, timeline.backward);
     timeline.backward.spans = recorder_.TakeSpans();
+    if (deferred_.empty()) return timeline;
+    deferred_.Compute();
+    timeline.weights.spans = recorder_.TakeSpans();
     return timeline;
   }
 
@@ -219,6 +224,13 @@ class Replayer {
     return device_.Empty(type, &MemoryByKind::activation_bytes);
   }
 
+  // Drops it. That frees nothing if backward has saved it too.
+  void Send(at::Tensor& tensor, PassTimeline& pass) {
+    const int64_t before = device_.memory().live_bytes();
+    tensor.reset();
+    pass.sent_bytes = before - device_.memory().live_bytes();
+  }
+
   at::Tensor WithoutData(const at::Tensor& tensor, const TensorType& type) {
     at::Tensor empty = device_.Uncounted(type);
     if (!tensor.requires_grad()) return empty;
@@ -232,6 +244,7 @@ class Replayer {
   FakeDevice device_;
   Simulator simulator_;
   Recorder recorder_;
+  DeferredGradients deferred_;
   ForwardPass forward_;
   std::vector<Input> sent_;  // By each stage that has run.
 };

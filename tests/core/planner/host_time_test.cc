@@ -13,15 +13,13 @@ namespace {
 using Stretches = std::vector<std::pair<int, int>>;  // The ticks of the host and of the device.
 
 // The host queues each stretch in a thousand equal kernels, which the device runs in order.
-double FinishOfQueue(const Stretches& stretches, int times) {
+double FinishOfQueue(const Stretches& stretches) {
   constexpr int kKernels = 1000;
   double host = 0, device = 0;
-  while (times-- > 0) {
-    for (const auto& [queuing, running] : stretches) {
-      for (int kernel = 0; kernel < kKernels; ++kernel) {
-        host += 1.0 * queuing / kKernels;
-        device = std::max(device, host) + 1.0 * running / kKernels;
-      }
+  for (const auto& [queuing, running] : stretches) {
+    for (int kernel = 0; kernel < kKernels; ++kernel) {
+      host += 1.0 * queuing / kKernels;
+      device = std::max(device, host) + 1.0 * running / kKernels;
     }
   }
   return device;
@@ -37,8 +35,7 @@ TEST(Clocks, FinishWhenAQueueOfKernelsDoes) {
       running = static_cast<int>(random() % 10);
       clocks = clocks.Then(Clocks::Of(queuing, running));
     }
-    const int times = 1 + trial % 4;
-    EXPECT_NEAR(clocks.Repeated(times).finish, FinishOfQueue(stretches, times), 0.01);
+    EXPECT_NEAR(clocks.finish, FinishOfQueue(stretches), 0.01);
   }
 }
 

@@ -12,7 +12,7 @@ from meshplan._render.text import printable
 from meshplan.v1.layout_pb2 import StandardLayout
 
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
-_SCHEDULE_HELP = "the order of a pipeline's passes (default: 1F1B)"
+_SCHEDULE_HELP = "the order of a pipeline's passes: 1F1B, ZeroBubble or GPipe"
 _JSON_HELP = "print the result as JSON"
 _LENGTHS_HELP = "show peak and step time for each of these lengths, such as 2k,8k,32k"
 _SAVE_HELP = "save it for training; JSON if it ends in .json"

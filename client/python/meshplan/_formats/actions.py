@@ -8,7 +8,9 @@ from meshplan._formats import structure
 from meshplan.v1 import program_pb2
 
 FORWARD, BACKWARD = program_pb2.ACTION_KIND_FORWARD, program_pb2.ACTION_KIND_BACKWARD
-EXCHANGE = program_pb2.ACTION_KIND_EXCHANGE
+BACKWARD_WEIGHTS = program_pb2.ACTION_KIND_BACKWARD_WEIGHTS
+GATHER, REDUCE = program_pb2.ACTION_KIND_GATHER, program_pb2.ACTION_KIND_REDUCE
+EXCHANGE, WAIT = program_pb2.ACTION_KIND_EXCHANGE, program_pb2.ACTION_KIND_WAIT
 RECEIVES = {  # By the pass that reads what it receives.
     FORWARD: program_pb2.ACTION_KIND_RECEIVE_INPUT,
     BACKWARD: program_pb2.ACTION_KIND_RECEIVE_GRADIENT,
@@ -46,27 +48,52 @@ def check(program: program_pb2.Program) -> None:
         )
 
 
+def stages_that_reduce_late(program: program_pb2.Program, mesh: int) -> set[int]:
+    return {x.stage for x in program.schedule.actions[mesh].actions if x.kind == REDUCE}
+
+
 def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfer]]:
     """The transfers of each exchange. It checks the mesh's own order on the way."""
     stages, own = range(len(program.stages)), structure.local_stages(program, mesh)
-    done, queued, arrived = Counter[tuple[int, int]](), set[_Transfer](), set[_Transfer]()
+    count, late = structure.micro_batch_count(program), stages_that_reduce_late(program, mesh)
+    deferring = {x for x in own if any(each.deferred for each in program.stages[x].segments)}
+    done = Counter[tuple[int, int]]()  # By kind and stage.
+    queued, started, arrived = set[_Transfer](), set[_Transfer](), set[_Transfer]()
+
+    def has_finished(stage: int) -> bool:
+        passes = (FORWARD, BACKWARD, BACKWARD_WEIGHTS)[: 2 + (stage in deferring)]
+        return all(done[kind, stage] == count for kind in passes)
+
+    def is_ready(kind: int, stage: int, index: int) -> bool:
+        if kind == GATHER:
+            return index == done[FORWARD, stage] == 0
+        if kind == REDUCE:
+            return index == 0 and has_finished(stage)
+        if kind == BACKWARD_WEIGHTS:
+            return index < done[BACKWARD, stage]
+        if kind not in RECEIVES:
+            return kind in DIRECTIONS
+        direction = DIRECTIONS[kind]
+        has_input = stage - direction not in stages or (stage, index, direction) in arrived
+        return has_input and (kind == FORWARD or index < done[FORWARD, stage])
+
     for position, action in enumerate(program.schedule.actions[mesh].actions):
         kind, stage, index = action.kind, action.stage, action.micro_batch
-        direction, is_pass = DIRECTIONS.get(kind, 0), kind in RECEIVES
-        if kind == EXCHANGE and queued:
-            yield queued
-            arrived |= queued
-            queued = set()
-            continue
-        has_input = stage - direction not in stages or (stage, index, direction) in arrived
-        is_ready = not is_pass or (has_input and (kind == FORWARD or index < done[FORWARD, stage]))
-        if not (direction and stage in own and index == done[kind, stage] and is_ready):
+        if kind == EXCHANGE and queued and not started:
+            started, queued = queued, set()
+        elif kind == WAIT and started:
+            yield started
+            arrived |= started
+            started = set()
+        elif stage in own and index == done[kind, stage] and is_ready(kind, stage, index):
+            done[kind, stage] += 1
+            direction = DIRECTIONS.get(kind, 0)
+            if direction and (receiver := stage + direction * (kind in RECEIVES)) in stages:
+                queued.add((receiver, index, direction))
+        else:
             raise InvalidRequest(f"action {position} of mesh {mesh} is out of order")
-        done[kind, stage] += 1
-        if (receiver := stage + direction * is_pass) in stages:
-            queued.add((receiver, index, direction))
-    count = structure.micro_batch_count(program)
     require(
-        not queued and all(done[kind, stage] == count for kind in RECEIVES for stage in own),
+        not (queued or started) and all(map(has_finished, own)),
         f"mesh {mesh} does not take {count} micro-batches through each of its stages and back",
     )
+    require(deferring <= late, f"mesh {mesh} does not reduce the gradients that it defers")

@@ -1,7 +1,8 @@
-"""Gives a plan from before actions were listed what it lacks.
+"""Gives a stored plan what its format lacks.
 
-Such a plan names its schedule, and its promise holds for just the order that the name stood for. So
-these orders are part of that format, and never change with the server's schedules.
+A plan without actions names its schedule, and its promise holds for just the order that the name
+stood for. So these orders are part of that format, and never change with the server's schedules. A
+plan without waits was promised for exchanges that wait at once.
 """
 
 from collections import Counter, defaultdict
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from meshplan._formats import structure
-from meshplan._formats.actions import BACKWARD, EXCHANGE, FORWARD, MAX_PASSES, RECEIVES
+from meshplan._formats.actions import BACKWARD, EXCHANGE, FORWARD, MAX_PASSES, RECEIVES, WAIT
 from meshplan.v1 import plan_pb2, program_pb2
 
 _Pass = tuple[program_pb2.ActionKind, int, int]  # With its stage and its micro-batch.
@@ -20,16 +21,43 @@ def migrate(plan: plan_pb2.Plan) -> None:
     """Changes it in place. A damaged schedule gets no actions, which `actions.check` reports."""
     if plan.stages and plan.micro_batches > 1 and not plan.schedule:
         plan.schedule = "1F1B"
+    for other in plan.runners_up:
+        if not other.HasField("fits"):
+            _say_if_it_fits(other, plan)
     for program in (plan.program, plan.program.evaluation):
-        if not program.schedule.kind:
-            continue
-        schedule, stages = program.schedule, len(program.stages)
-        meshes, count = structure.mesh_count(program), structure.micro_batch_count(program)
-        schedule.ClearField("kind")
-        schedule.ClearField("actions")
-        schedule.rows = _count_rows(program)
-        for mesh in range(meshes) if meshes <= stages <= MAX_PASSES // count else ():
-            _write(_slots(mesh, meshes, stages, count), stages, schedule.actions.add())
+        if program.schedule.kind:
+            _list_actions(program)
+        for own in program.schedule.actions:
+            if not any(action.kind == WAIT for action in own.actions):
+                _add_waits(own)
+
+
+def _say_if_it_fits(other: plan_pb2.RunnerUp, plan: plan_pb2.Plan) -> None:
+    """A mesh of larger devices has more than the plan's budget, which only the reason told."""
+    says_not = other.reason.startswith("does not fit")
+    is_within = other.peak_bytes <= plan.memory_budget or bool(plan.cluster.parts)
+    other.fits = bool(other.step_seconds) and is_within and not says_not
+    if not (other.fits or says_not):
+        other.reason = f"does not fit, and {other.reason}"
+
+
+def _list_actions(program: program_pb2.Program) -> None:
+    schedule, stages = program.schedule, len(program.stages)
+    meshes, count = structure.mesh_count(program), structure.micro_batch_count(program)
+    schedule.ClearField("kind")
+    schedule.ClearField("actions")
+    schedule.rows = _count_rows(program)
+    for mesh in range(meshes) if meshes <= stages <= MAX_PASSES // count else ():
+        _write(_slots(mesh, meshes, stages, count), stages, schedule.actions.add())
+
+
+def _add_waits(own: program_pb2.ActionList) -> None:
+    listed = [*own.actions]
+    own.ClearField("actions")
+    for action in listed:
+        own.actions.append(action)
+        if action.kind == EXCHANGE:
+            own.actions.add(kind=WAIT)
 
 
 def _count_rows(program: program_pb2.Program) -> int:

@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
-from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates, why_it_lost
+from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates
 from meshplan._render.settings import stack_settings
 from meshplan._render.text import duration, literal, size, table
 from meshplan.v1 import plan_pb2
@@ -42,7 +42,7 @@ def render_runners_up(plan: plan_pb2.Plan) -> list[RenderableType]:
             str(other.micro_batches),
             duration(other.step_seconds) if other.step_seconds else "-",
             *rates(plan, other.step_seconds),
-            literal(why_it_lost(plan, other)),
+            literal(other.reason),
         )
     return [grid, ""]
 

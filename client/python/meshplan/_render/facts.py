@@ -14,6 +14,9 @@ _PASSES = {
     plan_pb2.PASS_FORWARD: "forward",
     plan_pb2.PASS_BACKWARD: "backward",
     plan_pb2.PASS_UPDATE: "optimizer",
+    plan_pb2.PASS_BACKWARD_WEIGHTS: "weights' gradients",
+    plan_pb2.PASS_GATHER: "gather",
+    plan_pb2.PASS_REDUCE: "reduce",
 }
 _GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling", "fp8": "fp8"}
 _OPTIMIZERS = {
@@ -125,8 +128,8 @@ def run_cells(plan: plan_pb2.Plan, run: catalog_pb2.Run) -> tuple[str, ...]:
     )
 
 
-def pass_of(period: plan_pb2.Period) -> str:
-    return _PASSES.get(getattr(period, "pass"), "")
+def pass_of(part: plan_pb2.Period | plan_pb2.Activity) -> str:
+    return _PASSES.get(getattr(part, "pass"), "")
 
 
 def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
@@ -242,17 +245,6 @@ def describe_precision(plan: plan_pb2.Plan) -> str:
     own = plan.precision
     computes = f"computes in {own.compute_dtype}{' and fp8' * own.fp8_products}"
     return f"{computes}, stores {own.master_dtype}, reduces in {own.reduce_dtype}"
-
-
-def fits(plan: plan_pb2.Plan, other: plan_pb2.RunnerUp) -> bool:
-    """A mesh of larger devices has more than the plan's budget, which only the reason tells."""
-    is_within = other.peak_bytes <= plan.memory_budget or bool(plan.cluster.parts)
-    return bool(other.step_seconds) and is_within and not other.reason.startswith("does not fit")
-
-
-def why_it_lost(plan: plan_pb2.Plan, other: plan_pb2.RunnerUp) -> str:
-    says_so = fits(plan, other) or other.reason.startswith("does not fit")
-    return other.reason if says_so else f"does not fit, and {other.reason}"
 
 
 def mesh_of(plan: plan_pb2.Plan) -> str:

@@ -44,9 +44,7 @@ class _Job:
         self.layout = plan.layout
         self.optimizer = plan.optimizer
         self.micro_batches = plan.micro_batches
-        self.global_batch = (
-            plan.layout.micro_batch * plan.micro_batches * plan.layout.dp * plan.layout.fsdp
-        )
+        self.global_batch = plan.program.schedule.rows
         self._plan = plan
         user_shapes = [
             each.type.shape

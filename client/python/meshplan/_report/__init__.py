@@ -16,7 +16,7 @@ from meshplan._errors import InvalidRequest, require, within
 from meshplan._formats import actions
 from meshplan._render import blocks, facts, text
 from meshplan._render.settings import stack_settings
-from meshplan._report import bars, charts, differences, mesh, schedule, tree
+from meshplan._report import activities, bars, charts, differences, mesh, tree
 from meshplan.v1 import catalog_pb2, plan_pb2, planner_pb2
 
 
@@ -69,7 +69,7 @@ def _bad_numbers(message: Message, path: str = "") -> Iterator[str]:
 
 def _part(subject: Subject, name: str) -> dict[str, Any]:
     source, plan, curve, by_length, runs = subject
-    passes = schedule.simulate(plan)
+    passes = activities.passes_of(plan) if plan.stages else []
     has_settings = plan.target and plan.HasField("program")
     return {
         "name": name,

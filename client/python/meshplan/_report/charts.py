@@ -18,8 +18,8 @@ from meshplan._render.text import (
     size,
     size_unit,
 )
-from meshplan._report.colours import ALARM, BLUE, GRID, INK, MEMORY_COLOURS, MUTED, ORANGE, TEAL
-from meshplan._report.schedule import Pass
+from meshplan._report.activities import describe_pass, is_repeated
+from meshplan._report.colours import ALARM, BLUE, GRID, INK, MEMORY_COLOURS, MUTED, ORANGE, PASS_COLOURS, TEAL
 from meshplan.v1 import plan_pb2, planner_pb2
 
 Chart = dict[str, Any]
@@ -89,30 +89,31 @@ def memory_over_a_step(plan: plan_pb2.Plan) -> Chart:
     return dict(figure.to_plotly_json())
 
 
-def pipeline(plan: plan_pb2.Plan, passes: Sequence[Pass]) -> Chart:
+def pipeline(plan: plan_pb2.Plan, passes: Sequence[plan_pb2.Activity]) -> Chart:
     meshes = facts.meshes(plan)
-    unit, scale = duration_unit(max(each.end for each in passes))
+    unit, scale = duration_unit(max(each.end_seconds for each in passes))
     figure = _figure(110 + min(36 * meshes, 420), barmode="overlay", bargap=0.18)
     is_sparse = len(passes) <= 100 * meshes
-    for is_backward, name, colour in ((False, "forward", BLUE), (True, "backward", ORANGE)):
-        drawn = [each for each in passes if each.is_backward == is_backward]
+    for name, colour in PASS_COLOURS.items():
+        if not (drawn := [each for each in passes if facts.pass_of(each) == name]):
+            continue
         figure.add_bar(
             name=name,
             orientation="h",
-            y=[each.stage % meshes for each in drawn],
-            base=[each.start / scale for each in drawn],
-            x=[(each.end - each.start) / scale for each in drawn],
+            y=[each.mesh for each in drawn],
+            base=[each.start_seconds / scale for each in drawn],
+            x=[(each.end_seconds - each.start_seconds) / scale for each in drawn],
             marker={
                 "color": colour,
                 "opacity": [1 - 0.3 * (each.stage // meshes % 2) for each in drawn],
                 "line": {"color": "white", "width": 1 if is_sparse else 0},
             },
-            text=[each.micro_batch for each in drawn] if is_sparse else None,
+            text=[x.micro_batch for x in drawn] if is_sparse and is_repeated(drawn[0]) else None,
             textposition="inside",
             insidetextanchor="middle",
             textangle=0,
             textfont={"color": "white", "size": 11},
-            hovertext=[f"{name} of stage {p.stage}, micro-batch {p.micro_batch}" for p in drawn],
+            hovertext=[*map(describe_pass, drawn)],
             hoverinfo="text",
         )
     figure.update_layout(uniformtext={"minsize": 9, "mode": "hide"})
@@ -151,10 +152,10 @@ def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
         style = {"mode": "lines+markers", "line_color": TEAL, "marker_size": 7}
         add("best within other budgets", curve, [*map(_arrangement, curve)], **style)
     for name, fits, symbol in (("runners-up", True, "circle"), ("do not fit", False, "x")):
-        if some := [each for each in others if facts.fits(plan, each) == fits]:
+        if some := [each for each in others if each.fits == fits]:
             meshes = (facts.describe_mesh(x.mesh, x.meshes, x.interleave) for x in some)
             labels = [
-                f"{a}: {facts.why_it_lost(plan, x)}" for a, x in zip(meshes, some, strict=True)
+                f"{a}: {x.reason}" for a, x in zip(meshes, some, strict=True)
             ]
             colour = "#98a2b3" if fits else ALARM
             add(name, some, labels, marker={"color": colour, "size": 10, "symbol": symbol})
@@ -252,7 +253,7 @@ def _mark_passes(figure: go.Figure, passes: Sequence[str]) -> None:
         end = start + len(list(run))
         if kind != "prologue":
             ticks[(start + end) / 2] = kind
-        if 1 < len(ticks) <= len(set(passes)):
+        if len(ticks) > 1:
             figure.add_vline(start, line={"color": "white", "width": 1})
         start = end
     figure.update_xaxes(

@@ -22,3 +22,11 @@ TIME_COLOURS = {
     "pipeline waits": "#a9b3c4",
     "waits for the host": "#c9668f",
 }
+PASS_COLOURS = {
+    "forward": BLUE,
+    "backward": ORANGE,
+    "weights' gradients": TEAL,
+    "gather": "#9668c9",
+    "reduce": "#c9668f",
+    "optimizer": "#6b8fe3",
+}

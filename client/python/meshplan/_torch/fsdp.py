@@ -30,6 +30,13 @@ def drop_unreduced(record: Any) -> None:
         record.unsharded_accumulated_grad = None
 
 
+def set_aside(record: Any) -> None:
+    """Moves a gathered parameter's gradient into the sum that waits in the reduction's dtype."""
+    if hasattr(record, "to_accumulated_grad_if_needed"):  # From 2.16 autograd does that.
+        record.accumulate_unsharded_grad_if_needed()
+        record.to_accumulated_grad_if_needed()
+
+
 def share_streams(root: nn.Module) -> None:
     """Has a root use the streams of the device's first root, in place of new ones.
 

@@ -59,6 +59,12 @@ class CastGroup:
         """The same call in a recomputation or an evaluation, which keep nothing."""
         return body(self._casts or self._cast(), *inputs)
 
+    def gather_ahead(self) -> None:
+        self._casts = self._cast()
+
+    def set_aside(self) -> None:
+        """Its gradients are where they belong as soon as they are computed."""
+
     def end_step(self) -> None:
         self._casts = {}
 
@@ -125,8 +131,18 @@ class FsdpGroup(nn.Module):
             if is_stored:
                 cast(FSDPModule, self).reshard()
 
-    def expect_backward(self, is_last: bool) -> None:
-        """Says whether the next backward is that of the step's last micro-batch."""
+    def gather_ahead(self) -> None:
+        if self._stays:
+            cast(FSDPModule, self).unshard()
+
+    def set_aside(self) -> None:
+        """Adds gradients that have come after a backward to those that wait for the reduction."""
+        for unit in self._units:
+            fsdp.set_aside(unit)
+
+    def expect_backward(self, is_last: bool, reduces: bool) -> None:
+        """Says whether the next backward is the step's last, and reduces what has waited."""
+        is_last = reduces or (is_last and self._reduces_each)
         unit = cast(FSDPModule, self)
         unit.set_reshard_after_backward(is_last or not self._stays, recurse=False)
         unit.set_requires_gradient_sync(is_last or self._reduces_each, recurse=False)

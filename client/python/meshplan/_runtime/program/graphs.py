@@ -32,7 +32,7 @@ from meshplan._operators.own import (
     OPAQUE_CALL,
     WITH_BACKWARD,
 )
-from meshplan._runtime.program import empty_shares, operators, rounds
+from meshplan._runtime.program import deferred, empty_shares, operators, rounds
 from meshplan._runtime.program.compiled_blocks import CompiledBlock
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import ResultCache
@@ -57,6 +57,7 @@ class Call:
     cache: ResultCache | None = None  # Of the region that it lies in.
     again: bool = False
     calls: Calls = field(default_factory=dict)
+    defer: deferred.Defer | None = None
 
     def keeping(self) -> contextlib.AbstractContextManager[Any]:
         assert self.cache is not None
@@ -72,11 +73,13 @@ def build_graph(
     mesh: Mesh,
     custom_ops: Collection[str],
     compile: bool = False,
+    defers: Collection[int] = (),
 ) -> Code:
     """Checks a graph's nodes, and returns a function that runs them.
 
     `keep` are the nodes whose results are saved for a recomputation. Those, collectives, random
     nodes, loops and the user's own gradients stay eager, and `compile` takes the runs between them.
+    `defers` are the linear layers whose weights get their gradients later.
     """
     graph = fx.Graph()
     call = graph.placeholder("call")
@@ -106,13 +109,16 @@ def build_graph(
             )
             # `torch.ops.aten.random_.from` would be a syntax error.
             is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
+            if index in defers:
+                require(node.op == "aten.linear", "only a linear layer can be deferred")
+                target, args = _deferring_linear, (call, *args)
             if varies and empty_shares.needs_elements(node.op):
                 target = empty_shares.allowing_empty(target)
             if node.no_grad or node.autocast or is_keyword or not returns_one:
                 target = _in_modes(target, node, mesh, flatten=not returns_one)
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
-            if compile and (scopes or is_nested or node.op in (COLLECTIVE, COUNT)):
+            if compile and (scopes or is_nested or index in defers or node.op in (COLLECTIVE, COUNT)):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]
@@ -124,6 +130,11 @@ def build_graph(
         graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
     code: Code = fx.GraphModule(torch.nn.Module(), graph).forward
     return torch.compile(code, dynamic=None if varies else False) if compile else code
+
+
+def _deferring_linear(call: Call, /, *args: Any, **kwargs: Any) -> Tensor:
+    assert call.defer is not None
+    return deferred.linear(call.defer, *args, **kwargs)
 
 
 def _sizes(nodes: Sequence[graph_pb2.Node], call: fx.Node, compile: bool) -> dict[Any, fx.Node]:

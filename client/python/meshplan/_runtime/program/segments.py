@@ -6,12 +6,12 @@ values nothing reads after it, so that they are freed when the plan expects it.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Hashable, Sequence, Set
 from dataclasses import dataclass
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import within
-from meshplan._formats import structure
+from meshplan._formats import actions, structure
 from meshplan._runtime.program import operators, validate
 from meshplan._runtime.program.graphs import Code, build_graph
 from meshplan._torch.operators import schema
@@ -60,6 +60,7 @@ class Stage:
     sent: graph_pb2.Input | None
     result: str  # What it sends, or the loss.
     outputs: Sequence[program_pb2.Output]
+    reduces_late: bool  # In an action of its own, and not in its last backward.
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Builder:
     compile: bool
 
     def __post_init__(self) -> None:
-        self._built: dict[tuple[int, frozenset[int], bool], tuple[Code, set[int]]] = {}
+        self._built: dict[Hashable, tuple[Code, set[int]]] = {}
 
     def prologue(self) -> Part:
         program = self.program
@@ -112,6 +113,7 @@ class Builder:
             sent=sent,
             result=result,
             outputs=outputs,
+            reduces_late=index in actions.stages_that_reduce_late(program, self.mesh.index),
         )
 
     def _segment(
@@ -123,10 +125,11 @@ class Builder:
         compile: bool = False,
     ) -> Segment:
         """`needed` are the values that are read after it."""
-        if (key := (segment.graph, keep, compile)) not in self._built:
+        defers = frozenset(segment.deferred)
+        if (key := (segment.graph, keep, compile, defers)) not in self._built:
             graph = self.program.graphs[segment.graph]
             with within(f"{self.field}.graphs[{segment.graph}]"):
-                code = build_graph(graph, keep, self.mesh, self.custom_ops, compile)
+                code = build_graph(graph, keep, self.mesh, self.custom_ops, compile, defers)
             self._built[key] = code, _written_inputs(graph)
         code, written = self._built[key]
         inputs, outputs = tuple(segment.inputs), tuple(segment.outputs)

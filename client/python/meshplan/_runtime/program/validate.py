@@ -204,6 +204,7 @@ def _check_prologue(
     program: program_pb2.Program, prologue: program_pb2.Segment, defined: set[str]
 ) -> None:
     require(not prologue.groups, "it cannot have groups")
+    require(not prologue.deferred, "it has no gradients to defer")
     _check_segment(program, prologue, defined)
 
 
@@ -334,6 +335,7 @@ def _check_segment(
         (len(segment.inputs), len(segment.outputs)) == (len(graph.inputs), len(graph.outputs)),
         "its inputs and outputs do not match its graph's",
     )
+    check_indices("deferred node", segment.deferred, len(graph.nodes))
     for name in segment.inputs:
         require(name in defined, f"it reads {name!r}, which nothing before it defines")
     _define(defined, segment.outputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -47,6 +48,8 @@ class ForwardPass:
         shares: Shares,
     ) -> None:
         self._shares = shares
+        # Backward fills it, with each deferred gradient and the groups of its segment.
+        self.deferred = deque[tuple[Tensor, Sequence[int]]]()
         self._access, self._mesh, self._key, self._calls = access, mesh, key, calls
         self._evaluates = not torch.is_grad_enabled()
         self._parameters: dict[str, Tensor] = {}
@@ -124,11 +127,16 @@ class ForwardPass:
         randomness = Randomness(self._mesh, (*self._key, segment.number))
         randomness = self._randomness.setdefault(segment.number, randomness)
 
+        deferred = self.deferred
+
+        def defer(start: Tensor) -> None:
+            deferred.append((start, segment.groups))
+
         def body(gathered: dict[str, Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
             self._stay(gathered)
             given = gathered | dict(zip(passed, inputs, strict=True))
             return segment.code(
-                Call(randomness, self._shares, context.cache, context.again, self._calls),
+                Call(randomness, self._shares, context.cache, context.again, self._calls, defer),
                 *(given[n] if n in given else self._parameters[n] for n in segment.inputs),
             )
 

@@ -1,7 +1,7 @@
 """Runs one mesh's actions: its stages' passes, and their transfers with the neighbouring meshes.
 
 It holds only the micro-batches in flight. A buffer is made when its receive is queued, and what is
-sent is dropped when its exchange ends.
+sent is dropped once its exchange has been waited for.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from meshplan._distributed.mesh import Mesh
-from meshplan._formats.actions import BACKWARD, DIRECTIONS, EXCHANGE, FORWARD
+from meshplan._formats import actions
+from meshplan._formats.actions import BACKWARD, DIRECTIONS, FORWARD
 from meshplan._model.tensor_types import named
 from meshplan._runtime.step.micro_batches import Step
 from meshplan._runtime.step.stages import StageRunner
@@ -29,21 +30,35 @@ class Pipeline:
         self._actions = () if mesh.is_idle else schedule.actions[mesh.index].actions
         self._received: dict[tuple[int, int, int], Tensor] = {}  # By stage, micro-batch, direction.
         self._queued: list[dist.P2POp] = []
+        self._started: tuple[list[dist.P2POp], list[dist.Work]] = [], []
 
     def run(self, step: Step) -> None:
         try:
             for action in self._actions:
-                if action.kind == EXCHANGE:
+                if action.kind == actions.EXCHANGE:
                     self._exchange()
+                elif action.kind == actions.WAIT:
+                    self._wait()
                 elif action.micro_batch < step.count:
                     self._act(action, step)
         except BaseException:
-            self._received, self._queued = {}, []
+            self._received, self._queued, self._started = {}, [], ([], [])
             for runner in self._runners.values():
                 runner.abandon_step()
             raise
 
     def _act(self, action: program_pb2.Action, step: Step) -> None:
+        runner = self._runners[action.stage]
+        if action.kind == actions.GATHER:
+            runner.gather()
+        elif action.kind == actions.REDUCE:
+            runner.reduce()
+        elif action.kind == actions.BACKWARD_WEIGHTS:
+            runner.backward_weights(action.micro_batch)
+        else:
+            self._pass_or_receive(action, step)
+
+    def _pass_or_receive(self, action: program_pb2.Action, step: Step) -> None:
         runner, direction = self._runners[action.stage], DIRECTIONS[action.kind]
         key = action.stage, action.micro_batch, direction
         if action.kind in (FORWARD, BACKWARD):
@@ -67,6 +82,10 @@ class Pipeline:
     def _exchange(self) -> None:
         # Even one goes as a batch. Alone it would take another of NCCL's communicators than the
         # batch at its other end, and the two would never meet.
-        for work in dist.batch_isend_irecv(self._queued) if self._queued else ():
+        queued, self._queued = self._queued, []
+        self._started = queued, dist.batch_isend_irecv(queued) if queued else []
+
+    def _wait(self) -> None:
+        for work in self._started[1]:
             work.wait()
-        self._queued = []
+        self._started = [], []
