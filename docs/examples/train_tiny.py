@@ -27,7 +27,7 @@ for step, batch in enumerate(planned.loader(range(ROWS * STEPS), collate, seed=0
     loss = planned.step_local(**batch)
     optimizer.step()
     optimizer.zero_grad()
-    if dist.get_rank() == 0 and step % 10 == 0:
+    if dist.get_rank() == 0 and (step == 1 or step % 10 == 0):
         print(f"step {step}: loss {float(loss):.2f}")
 planned.save_pretrained("counter")
 dist.destroy_process_group()

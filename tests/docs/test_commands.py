@@ -1,6 +1,7 @@
 """The manual's commands, as a reader would paste them, with models of two layers."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -9,7 +10,6 @@ import pytest
 
 from tests.docs.manual import PAGES, examples
 from tests.examples import EXAMPLES, HIDDEN, ROOT, ROWS, WIDTH
-from tests.marks import mostly_full
 
 # An example that has these words is only parsed here.
 ELSEWHERE = {
@@ -17,8 +17,10 @@ ELSEWHERE = {
     "deploy.md": {"": "tests/deploy runs what needs no container engine"},
     "devices.md": {"gpu": "it needs a GPU", "./dev cuda": "tests/cuda runs under it"},
     "install.md": {"": "tests/deploy/test_packages.py"},
-    "schedulers.md": {"deploy/": "tests/schedulers/test_launchers.py"},
-    "service.md": {"cmake": "tests/client/test_cpp.py"},
+    "schedulers.md": {
+        "deploy/": "tests/schedulers/test_launchers.py",
+        "cmake": "tests/client/test_cpp.py",
+    },
 }
 ADDRESS = "127.0.0.1:50051"
 # `verify` needs real weights, and the launcher's own example is on the meta device.
@@ -42,25 +44,25 @@ def runnable(name):
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    """With what other pages take as given: the files that cli.md's first commands write."""
+    """With what other pages take as given: the files that planning.md's first commands write."""
     folder = tmp_path_factory.mktemp("checkout")
     config = shutil.copytree(EXAMPLES, folder / "docs/examples") / "llama3-8b.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 2}))
     script = (ROOT / "deploy/launchers/train.py").read_text()
     for name in ("train.py", "my_model.py"):
         (folder / name).write_text(script + SMALL_EXAMPLE)
-    shell(runnable("cli.md")[0], folder)
+    shell(runnable("planning.md")[0], folder)
     return folder
 
 
 @pytest.fixture
 def follow(checkout, start_server, tmp_path):
-    """Runs a page's examples in turn, and returns what each printed."""
+    """Runs examples in turn, and returns what each printed."""
     folder = shutil.copytree(checkout, tmp_path / "checkout")
 
-    def follow(name):
+    def follow(texts):
         address, printed = None, []
-        for text in runnable(name):
+        for text in texts:
             script = text.replace("./dev run ", "")
             if script.startswith(("meshplan-server", "meshplan serve")):
                 # The manual's port may be taken.
@@ -75,24 +77,38 @@ def follow(checkout, start_server, tmp_path):
     return follow
 
 
-SLOW = ["verifying.md"]
-QUICK = [x.name for x in PAGES[1:] if runnable(x.name) and x.name not in (*SLOW, "tutorial.md")]
+SLOW = "meshplan verify"
+GUIDES = [x.name for x in PAGES[1:] if runnable(x.name) and x.name != "tutorial.md"]
 
 
-@pytest.mark.parametrize("name", mostly_full(QUICK + SLOW, *QUICK))
+@pytest.mark.parametrize("name", GUIDES)
 def test_a_pages_commands_succeed(follow, name):
-    assert all(follow(name))
+    assert all(follow(text for text in runnable(name) if SLOW not in text))
 
 
 @pytest.mark.full
-def test_the_tutorial_ends_with_a_trained_model(follow, tmp_path):
-    *_, trained = follow("tutorial.md")
-    assert float(trained.split("step 30: loss ")[1]) < 1
+def test_verifying_a_plan(follow):
+    [printed] = follow(text for text in runnable("planning.md") if SLOW in text)
+    assert printed
+
+
+def figure(label, printed):
+    """The tutorial's plans give times in ms and sizes in MiB."""
+    return float(re.search(rf"{label} +([\d.]+) (?:ms|MiB)", printed)[1])
+
+
+@pytest.mark.full
+def test_the_tutorial_keeps_its_budget_and_ends_with_a_trained_model(follow, tmp_path):
+    _, free, tight, trained = follow(runnable("tutorial.md"))
+    assert figure("Peak memory", tight) <= 4 < figure("Peak memory", free)
+    assert figure("Step time", tight) > figure("Step time", free)
+    first, *_, last = map(float, re.findall(r"step \d+: loss (\S+)", trained))
+    assert first > 5 and last < 1
     assert (tmp_path / "checkout/counter/model.safetensors").exists()
 
 
 def test_the_readmes_commands(follow):
-    report, calls = follow("README.md")
+    report, calls = follow(runnable("README.md"))
     assert "Plan for 64 x h100-80gb" in report and report.endswith("plan.html\n")
     analyzed, end = json.JSONDecoder().raw_decode(calls)
     hidden, active, _, _ = analyzed["analysis"]["nodes"]

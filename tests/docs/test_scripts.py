@@ -6,6 +6,7 @@ from torch import nn
 
 import meshplan
 from tests.docs.manual import PAGES, examples, shrunk
+from tests.examples import ROOT
 from tests.job import models
 
 
@@ -25,14 +26,14 @@ def run(client, server, tmp_path, monkeypatch):
 
 def test_no_script_is_left_out():
     counts = {page.name: len(examples(page.name, "python")) for page in PAGES}
-    tested = {"README.md": 1, "cli.md": 1, "operators.md": 1, "training.md": 2, "weights.md": 1}
+    tested = {"planning.md": 1, "operators.md": 1, "training.md": 2, "weights.md": 1}
     tested |= {"concepts.md": 1, "trainers.md": 1}
     assert {name: count for name, count in counts.items() if count} == tested
 
 
 @pytest.mark.parametrize("budget", ["20GiB", "1KiB"])
 def test_planning_from_python(run, budget):
-    [script] = examples("cli.md", "python")
+    [script] = examples("planning.md", "python")
     script = shrunk(script, {"8x8": "1x2", "20GiB": budget})
     names = run(script, model=models.build("gpt2"), args=(), kwargs=models.largest())
     assert meshplan.Plan.load("plan.pb") == names["plan"]
@@ -90,3 +91,27 @@ def test_a_custom_operator(run):
     model, args = Gated(), (torch.randn(4, 8),)
     expected = model(*args)
     torch.testing.assert_close(run(script, model=model, args=args)["planned"].step(*args), expected)
+
+
+def test_the_cluster_files(client, tmp_path):
+    graph = meshplan.capture(Squared(nn.Linear(8, 8)), (torch.ones(64, 8),))
+    clusters = []
+    for text in examples("clusters.md", "yaml"):
+        (file := tmp_path / "cluster.yaml").write_text(text)
+        clusters.append(client.plan(graph, file, micro_batches=1).proto.cluster)
+    uniform, mixed = clusters
+    assert (uniform.device.memory_bytes, uniform.inter_node.bytes_per_second) == (80e9, 50e9)
+    assert [(part.nodes, part.slowdown > 1) for part in mixed.parts] == [(7, False), (1, True)]
+
+
+class Squared(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x).pow(2).sum()
+
+
+def test_the_sizes_of_the_worked_analysis(client):
+    model = Squared(nn.Linear(8, 16, bias=False), nn.ReLU(), nn.Linear(16, 2, bias=False))
+    *nodes, _ = client.analyze(meshplan.capture(model, (torch.ones(4, 8),))).nodes
+    page = (ROOT / "docs/numbers.md").read_text()
+    for x in nodes:
+        assert f"| {x.saved_size} | {x.output_size} | {x.temp_size} | {x.accumulate_size} |" in page

@@ -1,4 +1,13 @@
-// The entry point of the solver for any graph of strategies. docs/solvers.md describes the method.
+// The entry point of the solver for any graph of strategies. It works in four steps:
+//
+//   reduce    reduction.h and moments.h drop strategies and times that cannot matter.
+//   relax     relaxation.h puts prices on memory, for a lower bound and a rough answer.
+//   improve   neighborhood.h solves random regions of the graph exactly.
+//   prove     branching.h runs branch and bound, once the lower bound stalls.
+//
+// The search adds in doubles, which are exact below 2^52, and first takes larger costs to forbid.
+// If that leaves no answer, it scales the costs down and searches again. The answer is checked
+// against the file's own numbers in 128 bits.
 
 #ifndef MESHPLAN_SERVER_SOLVE_SEARCH_SOLVE_H_
 #define MESHPLAN_SERVER_SOLVE_SEARCH_SOLVE_H_

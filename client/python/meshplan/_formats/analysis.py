@@ -69,6 +69,7 @@ class Analysis:
 
     @property
     def warnings(self) -> list[str]:
+        """What the user should know, such as nodes that could not be measured."""
         return list(self.proto.warnings)
 
     def __str__(self) -> str:

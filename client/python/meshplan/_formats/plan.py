@@ -57,6 +57,7 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
+        """What the user should know, such as operators without a sharding rule."""
         return list(self.proto.warnings)
 
     @property
@@ -78,7 +79,7 @@ class Plan:
         """Of a plan for a target: `layout` as that stack's own options.
 
         It has `target`; the stack's `version`; the `options` as a dict; the same as `text`, which
-        is TOML, flags or JSON; and `notes` on what no option can say.
+        is Python, flags or JSON; and `notes` on what no option can say.
         """
         return stack_settings(self.proto)
 

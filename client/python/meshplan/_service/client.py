@@ -301,6 +301,7 @@ class Client:
         return str(self._call(self._stub.PutGraph, request).info.fingerprint)
 
     def get_graph(self, fingerprint: str) -> Graph:
+        """The stored graph with this fingerprint."""
         request = catalog_pb2.GetGraphRequest(fingerprint=requests.text("fingerprint", fingerprint))
         proto = self._call(self._stub.GetGraph, request).graph
         files.check_version(proto.format_version, "the server's graph")

@@ -28,6 +28,7 @@ class Operation:
         return planner_pb2.Progress.FromString(operation.metadata.value)
 
     def done(self) -> bool:
+        """Whether it has ended, with a result or an error."""
         return self.progress().phase == planner_pb2.PHASE_DONE
 
     def result(self, progress: OnProgress | None = None) -> Plan:

@@ -1,12 +1,12 @@
-"""Writes docs/api.md from the protos and their comments. `./dev lint --fix` runs it."""
+"""The RPCs and their messages, from the protos and their comments."""
 
 import subprocess
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
+from tests.docs.reference.markdown import section, table
 from tests.examples import ROOT
 
-PAGE = ROOT / "docs/api.md"
 PACKAGE = ".meshplan.v1."
 INTRODUCTION = """# API reference
 
@@ -58,11 +58,7 @@ def _parts(file):
 
 
 def _section(name, about, titles, rows, notes=()):
-    lines = [titles, ["---"] * len(titles), *rows] if rows else []
-    table = "\n".join(
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
-    )
-    return "\n\n".join(filter(None, (f"### {name}", about, table, *notes))) + "\n"
+    return section(f"### {name}", about, table(titles, rows), *notes)
 
 
 def _response(rpc):
@@ -83,7 +79,3 @@ def _type(message, field):
 def _link(type_name):
     name = type_name.removeprefix(PACKAGE)
     return f"[{name}](#{name.lower()})" if name != type_name else f"`{name[1:]}`"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render())
