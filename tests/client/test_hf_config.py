@@ -1,6 +1,7 @@
 """`--hf-config` builds the model that a file names, says what it assumes, or says what to give."""
 
 import json
+import math
 
 import pytest
 
@@ -47,6 +48,8 @@ def test_the_class_that_is_named_is_planned(example, client, fields):
 
 
 LLAMA = named("LlamaForCausalLM", "llama")
+LLAVA = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
+MISSPELT = {name.replace("vocab_size", "vocab-size"): x for name, x in LLAMA.items()}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +60,12 @@ LLAMA = named("LlamaForCausalLM", "llama")
         (LLAMA | {"architectures": ["LLaMAForCausalLM"]}, "so this is LlamaForCausalLM"),
         (LLAMA | {"model_type": "own", "auto_map": {}}, "this is transformers' LlamaForCausalLM"),
         (T5, "names no class, so this is T5ForConditionalGeneration"),
+        (MISSPELT, "defaults: vocab_size=32000\n"),
+        (T5, "defaults: vocab_size=32128, d_kv=64, num_heads=8\n"),
+        (
+            LLAVA | {"text_config": MISSPELT, "vision_config": SIZES},
+            "defaults: vocab_size=32000\n",
+        ),
         (LLAMA, ""),
     ],
 )
@@ -80,6 +89,25 @@ def test_what_is_assumed_is_said(example, capsys, fields, words):
 def test_what_cannot_be_built_says_what_to_give(example, fields, words):
     with pytest.raises(meshplan.InvalidRequest, match=f"{words}.*module:function"):
         example(fields)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"hidden_act": "SILU"}, "with 'hidden_act' set to 'SILU'"),
+        ({"dtype": "bf16"}, "with 'dtype' set to 'bf16'"),
+        ({"rope_theta": "10000"}, "with 'rope_theta' set to '10000'"),
+        ({"vocab_size": 0}, "with 'vocab_size' set to 0"),
+        ({"rope_scaling": {"rope_type": "Yarn"}}, "with 'rope_scaling.rope_type' set to 'Yarn'"),
+        ({"vocab_size": 64.0, "hidden_size": 16.0}, "'vocab_size' expected int"),
+        ({"rms_norm_eps": math.nan}, "'rms_norm_eps' is NaN"),
+        ({"attention_dropout": math.inf}, "'attention_dropout' is inf, but a probability"),
+        ({"num_hidden_layers": -1}, "'num_hidden_layers' is -1"),
+    ],
+)
+def test_a_bad_value_is_named(example, change, words):
+    with pytest.raises(meshplan.InvalidRequest, match=words):
+        example(LLAMA | change)
 
 
 @pytest.mark.parametrize(

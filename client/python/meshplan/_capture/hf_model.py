@@ -3,9 +3,13 @@
 It imports PyTorch and transformers only when it is called, so that a bad file is refused at once.
 """
 
+import contextlib
+import copy
 import inspect
 import re
+import time
 import traceback
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from meshplan._errors import InvalidRequest, closest, described, require
@@ -20,6 +24,10 @@ _AUTO_CLASSES = {
     "ForTokenClassification": "AutoModelForTokenClassification",
 }
 _POSITION_TABLE = re.compile(r"(^|\.)(wpe|position_embeddings?|embed_positions|positions_embed)$")
+_SIZES = ["vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim"]
+_SIZES += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+_SIZES += ["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"]
+_SECONDS_TO_FIND_A_FIELD = 10
 
 
 class Example(NamedTuple):
@@ -51,11 +59,42 @@ def build(
     except ModuleNotFoundError as error:
         raise ImportError(f"a configuration needs the package {error.name}") from None
     except Exception as error:
-        # transformers checks only some fields. For the others, the place hints at which is bad.
         place = traceback.extract_tb(error.__traceback__)[-1].name
         raise InvalidRequest(
-            f"it gives no language model: {described(error)} (in {place})"
+            f"{_bad_field(fields)}it gives no language model: {described(error)} (in {place})"
         ) from None
+
+
+def _bad_field(fields: dict[str, Any]) -> str:
+    """The start of a message about a field without which there is a model, if there is one.
+
+    transformers checks only some fields, and its errors about the others do not name them.
+    """
+    import torch
+
+    def gives_a_model(fields: dict[str, Any]) -> bool:
+        with contextlib.suppress(Exception), torch.device("meta"):
+            return bool(_batch(_model(fields, []), 1, 1, []))
+        return False
+
+    if gives_a_model(fields):  # The fault is in what was asked of it.
+        return ""
+    end = time.monotonic() + _SECONDS_TO_FIND_A_FIELD
+    for name, value, others in _without_each(fields):
+        if time.monotonic() > end:
+            break
+        if gives_a_model(others):
+            return f"with {name!r} set to {repr(value)[:100]}, "
+    return ""
+
+
+def _without_each(fields: dict[str, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Each field's dotted name, its value, and all the others. Inner fields come first."""
+    for key, value in fields.items():
+        for name, inner, others in _without_each(value) if isinstance(value, dict) else ():
+            yield f"{key}.{name}", inner, fields | {key: others}
+    for key, value in fields.items():
+        yield key, value, {k: x for k, x in fields.items() if k != key}
 
 
 def position_limits(model: Any) -> dict[str, int]:
@@ -110,7 +149,8 @@ def _model(fields: dict[str, Any], notes: list[str]) -> Any:
         notes.append(f"has a model_type of its own, so this is transformers' {name}")
         fields = fields | {"model_type": getattr(named.config_class, "model_type", "")}
 
-    config = config_from({k: x for k, x in fields.items() if k != "quantization_config"})
+    given = {k: x for k, x in fields.items() if k != "quantization_config"}
+    config = config_from(copy.deepcopy(given))  # It changes the inner dictionaries.
     text = config.get_text_config()
     config.use_cache, stated = False, config.dtype or text.dtype
     config.dtype = stated or torch.float32
@@ -123,11 +163,33 @@ def _model(fields: dict[str, Any], notes: list[str]) -> Any:
         notes.append(f"has a quantization_config, but the figures are for weights in {dtype}")
     elif not stated:
         notes.append(f"has no dtype, so the weights are in {dtype}")
+    if defaults := _default_sizes(fields, text):
+        notes.append(f"leaves sizes to transformers' defaults: {', '.join(defaults)}")
     if getattr(config, "vision_config", None):
         notes.append(f"describes a model that sees images, and this is {built} on text alone")
     elif built != name:
         notes.append(f"names {name or 'no class'}, so this is {built}")
     return model
+
+
+def _default_sizes(fields: dict[str, Any], text: Any) -> list[str]:
+    """Those of the language model that the file lacks. A misspelt one would go unnoticed."""
+    kind, aliases = type(text), text.attribute_map
+    given = {aliases.get(name, name) for name in _text_keys(fields)}
+    return [
+        f"{name}={default}"
+        for name in dict.fromkeys(aliases.get(x, x) for x in _SIZES)
+        if name not in given
+        and isinstance(default := getattr(kind, name, None), int)
+        and getattr(text, name) == default
+    ]
+
+
+def _text_keys(fields: dict[str, Any]) -> Iterator[str]:
+    for key, value in fields.items():
+        yield key
+        if isinstance(value, dict) and not key.startswith(("vision", "audio")):
+            yield from _text_keys(value)
 
 
 def _class_for(config: Any, name: str, named: Any) -> Any:

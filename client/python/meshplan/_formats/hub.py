@@ -1,5 +1,6 @@
 """A Hugging Face model's files: where they are, and what its config.json says."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,9 @@ _COUNT_LIMITS = {
     re.compile(r"^num_labels$"): 1 << 20,
 }
 _MAX_NESTING = 16
+# transformers builds a model from a bad value of these without a word.
+_DEPTH = re.compile(r"num_(hidden_)?layers|n_layers?")
+_PROBABILITY = re.compile(r"(dropout(_rate|_prob)?|pdrop)$")
 
 
 @dataclass(frozen=True)
@@ -106,5 +110,11 @@ def _check_field(name: str, value: object, depth: int) -> None:
     elif isinstance(value, str) and "implementation" in name:
         require("/" not in value, f"{name!r} names a kernel on the Hub, whose code is never run")
     elif isinstance(value, int | float):
+        require(not (isinstance(value, float) and math.isnan(value)), f"{name!r} is NaN")
+        require(value >= 0 or not _DEPTH.fullmatch(name), f"{name!r} is {value}, which is negative")
+        require(
+            0 <= value <= 1 or not _PROBABILITY.search(name),
+            f"{name!r} is {value}, but a probability is between 0 and 1",
+        )
         for limit in (x for pattern, x in _COUNT_LIMITS.items() if pattern.search(name[-100:])):
             require(value <= limit, f"{name!r} is {value}, but the limit is {limit}")
