@@ -112,9 +112,10 @@ def train_on_any_number(name, most):
         plan = client.estimate(graph, "cpu:1x2", {"fsdp": 2}, advise=False)
     planned = meshplan.apply(model, plan)
     assert planned.data_size == 2
+    plans = set()
     for images, is_local in (
         ((1, 0, 2, 0), False),
-        ((0, 0, 2), True),
+        ((0, 0, 1), True),
         ((0, 0), False),
         ((1, 2, 0, 1), True),
     ):
@@ -128,17 +129,45 @@ def train_on_any_number(name, most):
             else planned.step(**batch)
         )
         torch.testing.assert_close(loss, expected)
+        plans |= {planned.plan.id} if any(images) else set()
         for own, other in zip(model.parameters(), twin.parameters(), strict=True):
             assert (own.grad is None) == (other.grad is None)
             if own.grad is not None:
                 torch.testing.assert_close(own.grad.full_tensor(), other.grad, atol=1e-5, rtol=1e-3)
             own.grad = other.grad = None
+    assert plans == {plan.id}
 
 
 @pytest.mark.parametrize("name", mostly_full(NAMES, "llava"))
 def test_a_batch_may_have_any_number_of_images_or_none(name):
     most = (2, 2, 2, 2) if "qwen" in name else (1, 1, 1, 1)  # As many as it has rows.
     on_gloo(2, train_on_any_number, name, most)
+
+
+class UsesFeatures(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.model, self.use = build("llava")[0].model, use
+
+    def forward(self, pixels):
+        return self.use(self.model.get_image_features(pixels).pooler_output).square().mean()
+
+
+USES = {
+    "first": lambda x: x[0] * len(x),
+    "stacked": lambda x: torch.stack(x).sum(0),
+    "across": lambda x: torch.cat(x, 1).cumsum(1),
+    "changed": lambda x: x.append(x[0]) or torch.cat(x) if isinstance(x, list) else None,
+}
+
+
+@pytest.mark.parametrize("use", mostly_full(USES))
+def test_other_code_still_gets_the_features_by_image(use):
+    model = UsesFeatures(USES[use])
+    twin = copy.deepcopy(model)
+    planned = meshplan.parallelize(model, (torch.randn(4, 3, 16, 16),), pad={"pixels": 0})
+    for pixels in torch.randn(7, 3, 16, 16).split(4):
+        torch.testing.assert_close(planned.step(pixels), twin(pixels))
 
 
 class Scatters(nn.Module):

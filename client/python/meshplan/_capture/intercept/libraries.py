@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from meshplan._capture.intercept.lazy_rows import LazyList
 from meshplan._capture.tracing import folding, markers
 from meshplan._torch.huggingface import tracing as hf_tracing
+from meshplan._torch.huggingface import vision
 from meshplan._torch.huggingface import weights as hf_weights
 from meshplan._torch.modules import BatchNorm
 from meshplan._torch.tracing import with_fake_kernel
@@ -28,6 +30,7 @@ def as_in_training(model: nn.Module) -> Iterator[None]:
     forward = _with_cumulative_average(BatchNorm.forward)
     with (
         hf_tracing.patched_for_capture(model, _is_unknown, _routed_experts, _marked),
+        vision.listing_features(model, LazyList),
         # PyTorch's check of a fake grouped product is stricter than its kernels are.
         with_fake_kernel(torch.ops.aten._grouped_mm.default, _fake_grouped_mm),
         mock.patch.object(BatchNorm, "forward", forward),

@@ -39,6 +39,16 @@ def wrapping_grids(
 
 
 @contextlib.contextmanager
+def listing_features(model: nn.Module, make_list: type) -> Iterator[None]:
+    """Replaces `list` for the code that may split the features of a batch's images with it."""
+    names = {type(x).__module__ for x in model.modules() if hasattr(type(x), "get_image_features")}
+    with contextlib.ExitStack() as stack:
+        for name in (x for x in names if x.startswith("transformers.")):
+            stack.enter_context(mock.patch.object(sys.modules[name], "list", make_list))
+        yield
+
+
+@contextlib.contextmanager
 def wrapping_tower(model: nn.Module, helper: Callable[..., Any]) -> Iterator[None]:
     """Replaces the functions of a grid, and has attention take all images' patches at once."""
     source = sys.modules[type(model).__module__]
