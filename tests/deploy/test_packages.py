@@ -80,19 +80,25 @@ def plain_venv(sandbox):
     return sandbox.folder / "plain"
 
 
+def assert_alone_plans_the_demo_and_trains(pip, sandbox, prefix, source):
+    """`source` is a URL. All else that the empty environment `prefix` gets is from PyPI."""
+    python = prefix / "bin/python"
+    pip(python, f"meshplan[huggingface] @ {source}")
+    assert_is_whole(sandbox, prefix, python)
+    config = shutil.copy(EXAMPLES / "llama3-8b.json", sandbox.files())
+    demo = f"--hf-config={config}", "--batch=64", "--seq=4096", "--cluster=h100-80gb:8x8"
+    assert sandbox.run(prefix / "bin/meshplan", "plan", *demo).startswith("Plan for 64 x h100")
+
+
 def test_the_wheel_alone_plans_the_demo_and_trains(pip, sandbox, plain_venv):
     run(ROOT / "dev", "wheel")
     [wheel] = (ROOT / "build/dist").glob("meshplan-*.whl")
-    pip(plain_venv / "bin/python", f"{wheel}[huggingface]")
-    assert_is_whole(sandbox, plain_venv, plain_venv / "bin/python")
-    config = shutil.copy(EXAMPLES / "llama3-8b.json", sandbox.files())
-    demo = f"--hf-config={config}", "--batch=64", "--seq=4096", "--cluster=h100-80gb:8x8"
-    assert sandbox.run(plain_venv / "bin/meshplan", "plan", *demo).startswith("Plan for 64 x h100")
+    assert_alone_plans_the_demo_and_trains(pip, sandbox, plain_venv, wheel.as_uri())
 
 
-def test_pip_installs_from_a_git_url(repository, pip, sandbox, plain_venv):
-    pip(plain_venv / "bin/python", f"git+file://{repository}")
-    assert_is_whole(sandbox, plain_venv, plain_venv / "bin/python")
+def test_an_install_from_a_git_url_plans_the_demo_and_trains(repository, pip, sandbox, plain_venv):
+    url = f"git+file://localhost{repository}"  # After a name, pip 24.0 takes none without a host.
+    assert_alone_plans_the_demo_and_trains(pip, sandbox, plain_venv, url)
 
 
 def test_pip_installs_into_a_target(repository, pip, sandbox):
