@@ -2,11 +2,14 @@
 
 import json
 import math
+import pickle
+from unittest import mock
 
 import pytest
 
 import meshplan
-from meshplan._cli.models import from_config
+from meshplan._cli.models import example_builder, from_config
+from meshplan._cli.parser import make_parser
 
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "dtype": "bfloat16"}
@@ -125,3 +128,13 @@ def test_a_length_beyond_a_table_of_positions_is_refused(example, name, model_ty
     with pytest.raises(meshplan.InvalidRequest, match=f"has only {longest} positions"):
         example(fields, longest + 1)
     example(LLAMA | {"max_position_embeddings": 16}, 32)  # Rotary positions have no table.
+
+
+def test_a_name_is_looked_up_once_for_all_the_ranks_of_verify(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    line = "verify --hf-config team/model --batch 2 --seq 8"
+    with mock.patch("huggingface_hub.snapshot_download", return_value=str(tmp_path)) as download:
+        build = example_builder(make_parser().parse_args(line.split()), "cpu")
+        models = [pickle.loads(pickle.dumps(build))()[0] for _ in range(2)]
+    assert [type(x).__name__ for x in models] == ["LlamaForCausalLM"] * 2
+    assert download.call_count == 1

@@ -7,6 +7,7 @@ from torch import nn
 import meshplan
 from meshplan._formats.analysis import Analysis, MetaInfo
 from meshplan._render.modules import sum_by_module
+from meshplan._render.text import flop
 from meshplan.v1 import analysis_pb2
 
 
@@ -71,3 +72,14 @@ def test_names_stay_text():
     assert "\x1b" not in str(MetaInfo(node))
     text = str(Analysis(analysis_pb2.Analysis(nodes=[node])))
     assert "[bold]x" in text and "\x1b" not in text
+
+
+def test_flop_beyond_64_bits_are_exact_to_their_unit(client):
+    size, layers = 2**20, 5
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(size, size, bias=False) for _ in range(layers)))
+        analysis = client.analyze(meshplan.capture(model, (torch.empty(size, size),)))
+    assert analysis.proto.totals.flop_unit == 1000
+    assert analysis.totals.fwd_matmul_flop == layers * 2 * size**3 // 1000 * 1000 > 2**63
+    assert analysis.totals.parameter_bytes == layers * 4 * size**2
+    assert f"{flop(layers * 2 * size**3)} in matmuls" in str(analysis)

@@ -187,6 +187,7 @@ def test_a_summary_and_a_plan_of_an_earlier_version_are_shown(files, capsys):
         ("{kept} --lengths 8,16", "Capture the model with `pad`"),
         ("{kept} -o {kept}", "would replace the plan"),
         ("{kept} -o missing/report.html", "existing folder"),
+        ("{kept} --trace missing/trace.json", "existing folder"),
         ("{kept} {kept} {kept}", "unrecognized"),
     ],
 )

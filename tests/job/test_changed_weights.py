@@ -45,6 +45,16 @@ def test_added_tokens_follow_the_stored_ones(tmp_path, is_tied, is_real):
     assert not is_real or torch.equal(found["lm_head.weight"][40:], own[40:])
 
 
+def test_a_running_job_takes_no_table_with_fewer_tokens(tmp_path):
+    saved(tmp_path)
+    model = on_meta(tmp_path, vocab_size=45)
+    planned = meshplan.parallelize(model, kwargs=BATCH, evaluation=False)
+    before = planned.full_state_dict()
+    with pytest.raises(meshplan.InvalidRequest, match="has 40 tokens there, but 45 in the model"):
+        planned.load_pretrained(tmp_path)
+    torch.testing.assert_close(planned.full_state_dict(), before, rtol=0, atol=0)
+
+
 def test_only_a_table_of_tokens_may_have_grown(tmp_path):
     saved(tmp_path)
     model = on_meta(tmp_path, intermediate_size=32)

@@ -99,6 +99,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(tmp_path)
     saved.save(tmp_path, torch.optim.SGD([{"params": first}, {"params": second, "lr": 1}]), 5)
     fresh = layers(2, 3)
     before = fresh.full_state_dict()
+    with_empty = torch.optim.SGD([torch.empty(0), *fresh.parameters()])
     for load, message in [
         (lambda: layers(2).load(tmp_path), "another model, with '1.weight'"),
         (lambda: layers(2, 3, 3).load(tmp_path), "another model, without '2.weight'"),
@@ -106,6 +107,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_changes_nothing(tmp_path)
         (lambda: fresh.load(tmp_path, torch.optim.Adam(fresh.parameters())), "SGD, and not Adam"),
         (lambda: fresh.load(tmp_path, sgd(fresh)), "its optimizer has other groups"),
         (lambda: fresh.load(tmp_path, sgd(saved)), "not the model's parameters"),
+        (lambda: fresh.load(tmp_path, with_empty), "not the model's parameters"),
         (lambda: fresh.load(tmp_path / "bare", sgd(fresh)), "has no optimizer for '0.weight'"),
         (lambda: fresh.load(tmp_path, average=Average(fresh)), "it has no stateful.average"),
         (lambda: fresh.save(tmp_path, epoch=3), "stateful.epoch needs state_dict"),

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import meshplan
 from meshplan._trainer import trl_metrics
@@ -33,6 +34,24 @@ def refuse_all(models, output):
 
 def test_arguments_are_refused_by_name(models, tmp_path):
     on_gloo(1, refuse_all, models, tmp_path)
+
+
+def resume_without_a_weight(models, output):
+    def trainer():
+        return scripts.build(scripts.stream, models, output, {}, save_steps=4)
+
+    trainer().train()
+    weights = load_file(file := output / "checkpoint-4/model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, file)
+    with pytest.raises(meshplan.InvalidRequest, match=r"no value for 'model\.lm_head\.weight'"):
+        (resumed := trainer()).train(resume_from_checkpoint=True)
+    assert not resumed.optimizer.state and resumed.lr_scheduler.last_epoch == 0
+
+
+@pytest.mark.full
+def test_a_checkpoint_whose_weights_do_not_fit_changes_nothing(models, tmp_path):
+    on_gloo(1, resume_without_a_weight, models, tmp_path)
 
 
 def test_the_class_and_the_options_are_checked():

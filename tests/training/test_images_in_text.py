@@ -110,6 +110,7 @@ def train_on_any_number(name, most):
     graph = meshplan.capture(model, kwargs=largest, pad=pad, evaluation=False)
     with meshplan.Client() as client:
         plan = client.estimate(graph, "cpu:1x2", {"fsdp": 2}, advise=False)
+    assert not [warning for warning in plan.warnings if "sharding rule" in warning]
     planned = meshplan.apply(model, plan)
     assert planned.data_size == 2
     plans = set()

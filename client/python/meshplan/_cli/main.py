@@ -35,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        _check_output(getattr(options, "output", None))
+        for option in "output", "trace":
+            _check_output(getattr(options, option, None))
         _COMMANDS[options.command](options)
         sys.stdout.flush()
     except InvalidRequest as error:

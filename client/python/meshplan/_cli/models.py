@@ -30,6 +30,7 @@ def graph_or_fingerprint(options: argparse.Namespace) -> Graph | str:
 
 
 def load_graph(options: argparse.Namespace) -> Graph:
+    _check_model(options)
     if _names_a_file(options):
         return _read_graph(Path(options.model))
     # What a model prints is no part of the result.
@@ -51,11 +52,13 @@ def _pad(options: argparse.Namespace) -> dict[str, float]:
 
 def example_builder(options: argparse.Namespace, device: str) -> Callable[[], Example]:
     """A function that can be pickled. `device` is that of a model from a configuration."""
+    _check_model(options)
     if _names_a_file(options):
         raise InvalidRequest("a graph has no weights: name a module:function, or --hf-config")
     if options.hf_config is None:
         return functools.partial(_from_function, options.model)
-    return functools.partial(from_config, options.hf_config, options.batch, options.seq, device)
+    path, _ = hub.read_config(options.hf_config)  # So that no other process asks the Hub.
+    return functools.partial(from_config, path, options.batch, options.seq, device)
 
 
 def from_config(source: str | Path, rows: int, seq: int, device: str = "meta") -> Example:
@@ -71,29 +74,31 @@ def from_config(source: str | Path, rows: int, seq: int, device: str = "meta") -
 
 def for_the_server(options: argparse.Namespace) -> Graph | hub.HfConfig | str:
     """As `graph_or_fingerprint`, but a configuration is left to the server to capture."""
-    if options.hf_config is None or _names_a_file(options):
+    if options.hf_config is None:
         require(not options.lora_rank, "--lora-rank needs --hf-config")
         return graph_or_fingerprint(options)
+    _check_model(options)
     lora = {"rank": options.lora_rank, "target_modules": options.lora_target}
     return hub.HfConfig(
         options.hf_config, options.batch, options.seq, lora if options.lora_rank else None
     )
 
 
-def _names_a_file(options: argparse.Namespace) -> bool:
+def _check_model(options: argparse.Namespace) -> None:
     if (options.model is None) == (options.hf_config is None):
         raise InvalidRequest("name one model: a graph file, a module:function, or --hf-config")
     if options.hf_config is not None:
-        if not (options.batch and options.seq):
-            raise InvalidRequest("--hf-config needs --batch and --seq")
-        return False
+        require(options.batch and options.seq, "--hf-config needs --batch and --seq")
+        return
     resizes = options.command in ("plan", "estimate", "fit", "choose")
     if (options.batch or options.seq) and not resizes:
         raise InvalidRequest(f"{options.command} takes --batch and --seq only with --hf-config")
-    is_file = ":" not in options.model or os.path.exists(options.model)
-    if is_file and options.pad:
+    if options.pad and _names_a_file(options):
         raise InvalidRequest("--pad is for a model that is still to be captured, not for a graph")
-    return is_file
+
+
+def _names_a_file(options: argparse.Namespace) -> bool:
+    return options.model is not None and (":" not in options.model or os.path.exists(options.model))
 
 
 def _read_graph(path: Path) -> Graph:

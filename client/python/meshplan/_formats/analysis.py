@@ -6,11 +6,11 @@ They wrap the messages that `Client.analyze` receives.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 from meshplan._errors import InvalidRequest, require_type
 from meshplan._formats.plan import Plan
+from meshplan._render.totals import in_single_flop
 from meshplan.v1 import analysis_pb2
 
 _BYTES_PER_SECOND = 1.2e9  # For MetaInfo's times, which know no cluster.
@@ -60,12 +60,7 @@ class Analysis:
     @property
     def totals(self) -> Any:
         """The fields of `meshplan.v1.Totals`, with FLOPs in single operations however many."""
-        totals = self.proto.totals
-        if not totals.flop_unit:
-            return totals
-        fields = {name: getattr(totals, name) for name in totals.DESCRIPTOR.fields_by_name}
-        flop = {name: x * totals.flop_unit for name, x in fields.items() if name.endswith("_flop")}
-        return SimpleNamespace(**fields | flop | {"flop_unit": 0})
+        return in_single_flop(self.proto.totals)
 
     @property
     def warnings(self) -> list[str]:

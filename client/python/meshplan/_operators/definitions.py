@@ -38,16 +38,12 @@ def routed_linear(
         raise ValueError("weight needs three dimensions, and experts two, with a choice")
     if input.dim() < 2 or input.shape[:-1] != experts.shape[: input.dim() - 1]:
         raise ValueError("the leading dimensions of input and experts do not match")
-    chosen, order = experts.flatten().sort()
-    ends = aten.searchsorted(
-        chosen, aten.arange(weight.size(0), device=chosen.device), out_int32=True, right=True
-    )
-    del chosen
-    sources = order.floor_divide(experts.size(1)) if input.dim() == 2 else order
-    rows: Tensor = input.flatten(0, -2).index_select(0, sources).to(weight.dtype)
-    del sources
-    rows = aten._grouped_mm(rows, weight, ends) if rows.size(0) > 0 else rows.mm(weight[0])
-    del ends
+    order = experts.flatten().argsort()
+    if input.dim() == 2:
+        rows = rows_by_expert(input, order, experts).to(weight.dtype)
+    else:
+        rows = input.flatten(0, 1).index_select(0, order).to(weight.dtype)
+    rows = grouped_linear(rows, weight, experts.flatten().index_select(0, order))
     rows = aten.unflatten(rows.index_select(0, order.argsort()), 0, experts.shape)
     del order
     return rows if gates is None else (rows * gates.unsqueeze(-1)).sum(1).to(weight.dtype)
@@ -63,6 +59,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     ends = aten.searchsorted(
         chosen, aten.arange(weight.size(0), device=chosen.device), out_int32=True, right=True
     )
+    del chosen
     rows = rows.to(weight.dtype)
     return aten._grouped_mm(rows, weight, ends) if rows.size(0) > 0 else rows.mm(weight[0])
 

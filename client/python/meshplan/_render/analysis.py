@@ -10,6 +10,7 @@ from rich.table import Column, Table
 
 from meshplan._render.modules import sum_by_module
 from meshplan._render.text import amounts, counted, duration, flop, listed, literal, printable, size
+from meshplan._render.totals import in_single_flop
 from meshplan.v1 import analysis_pb2
 
 DEFAULT_DEPTH = 3
@@ -57,7 +58,7 @@ def render_analysis(
         _modules(analysis, depth),
         "",
         literal(title, "bold"),
-        _totals(analysis.totals),
+        _totals(analysis),
         literal(_origins(analysis), "dim"),
         *(literal(f"Warning: {warning}", "yellow") for warning in analysis.warnings),
     )
@@ -114,16 +115,16 @@ def _nodes(analysis: analysis_pb2.Analysis) -> Table:
     return table
 
 
-def _totals(totals: analysis_pb2.Totals) -> Table:
+def _totals(analysis: analysis_pb2.Analysis) -> Table:
+    totals = in_single_flop(analysis.totals)
     table = Table.grid(Column(), Column(justify="right"), Column(style="dim"), padding=(0, 2))
     table.add_row("Parameters", size(totals.parameter_bytes))
     table.add_row("Buffers", size(totals.buffer_bytes))
     table.add_row("Saved for backward", size(totals.saved_bytes))
     table.add_row("Peak memory", size(totals.peak_bytes), "without an optimizer")
-    unit = totals.flop_unit or 1
     for title, total, matmul in (
-        ("Forward", unit * totals.fwd_flop, unit * totals.fwd_matmul_flop),
-        ("Backward", unit * totals.bwd_flop, unit * totals.bwd_matmul_flop),
+        ("Forward", totals.fwd_flop, totals.fwd_matmul_flop),
+        ("Backward", totals.bwd_flop, totals.bwd_matmul_flop),
     ):
         table.add_row(title, flop(total), f"{flop(matmul)} in matmuls, convolutions and attention")
     return table

@@ -280,11 +280,14 @@ class PlannedModel:
             model = self._submodule(module)
             export.save_pretrained(model, self._weights, self._device, _path(path), merged)
 
-    def load_pretrained(self, path: StrPath, module: str = "") -> None:
-        """Takes the values of such a folder, which must have all that `module` trains."""
+    def load_pretrained(self, path: StrPath, module: str = "", dry_run: bool = False) -> None:
+        """Takes the values of such a folder, which must have all that `module` trains.
+
+        With `dry_run`, it only raises what it would for a folder that does not fit.
+        """
         with self._with_current_tensors():
             self._submodule(module)
-            loading.reload(self._model, self._weights, module, _path(path))
+            loading.reload(self._model, self._weights, module, _path(path), dry_run)
 
     def _on_device(self, value: Any) -> Any:
         return value.to(self._device) if isinstance(value, Tensor) else value

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from meshplan._capture.python_state.random_draws import leaving_generators
 from meshplan._distributed import failures, ranks
 from meshplan._errors import require
-from meshplan._runtime.data.batch import fill
+from meshplan._runtime.data.batch import stacked
 
 Batch = dict[str, Any]
 Shapes = dict[str, list[int]]
@@ -103,12 +103,7 @@ class Batches:
                 f"{name!r} differs between batches, but is no tensor with rows that can be joined",
             )
             return values[0]
-        shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in values), strict=True)]
-
-        parts = (fill(x, [len(x), *shape], self.pads[name]) for x in values)
-        return torch.cat(
-            [torch.unflatten(x, 0, (self._blocks[name], -1)) for x in parts], 1
-        ).flatten(0, 1)
+        return stacked(values, self.pads[name], self._blocks[name])
 
     def _first_samples(self) -> Iterable[Any]:
         dataset = self._loader.dataset

@@ -96,14 +96,17 @@ class PlannedTrainer(hooks.HookedTrainer):
     def save_optimizer(self, folder: str) -> None:
         self.planned.save(Path(folder, _STATE_FOLDER), **self._state())
 
-    def load_optimizer(self, folder: str) -> None:
+    def resume(self, folder: str) -> None:
         path = Path(folder, _STATE_FOLDER)
         require(
             path.is_dir(),
             f"resume_from_checkpoint: {folder} has no optimizer that was saved under a plan. To "
             "start from its weights, load the model from there",
         )
+        self.planned.load_pretrained(folder, "model", dry_run=True)
+        # The weights come last, since this may widen the dtypes in which they are held.
         self.planned.load(path, **self._state())
+        self.load_weights(folder)
 
     def load_weights(self, folder: str) -> None:
         self.planned.load_pretrained(folder, "model")

@@ -265,6 +265,7 @@ class _Forward(_Pass):
             )
             added.rule.outputs.extend(map(self.writer.sizes.type_of, types))
             added.rule.saved_bytes = site.call.saved_bytes
+            added.rule.sharding = site.call.sharding
             return results
         if not site.reached:
             return [

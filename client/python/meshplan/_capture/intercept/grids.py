@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -98,7 +98,7 @@ class Grids:
             for x, is_one in zip(tensors_in(tried), are_borders, strict=True)
         ]
         each_patch = torch.arange(images.patches, device=images.grid.device)
-        results = self._add_call(opaque.Call([stock], run, types), [images.grid, each_patch])
+        results = self._call_whole(opaque.Call([stock], run, types), [images.grid, each_patch])
         for result, is_one in zip(results, are_borders, strict=True):
             if is_one:
                 self._masks.add_documents(
@@ -119,7 +119,13 @@ class Grids:
             return list(fixed(**dict(zip(names, values, strict=True))))
 
         types = [((3, *tokens.shape), tokens.dtype), ((tokens.size(0), 1), tokens.dtype)]
-        return tuple(self._add_call(opaque.Call([stock], run, types), list(tensors.values())))
+        return tuple(self._call_whole(opaque.Call([stock], run, types), list(tensors.values())))
+
+    def _call_whole(self, call: opaque.Call, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Its rule says that it is never split. Without one, a plan would warn of that."""
+        sides = [x.shape for x in operands], [shape for shape, _ in call.results]
+        rule = " -> ".join(", ".join(" ".join("_" * len(x)) for x in side) for side in sides)
+        return self._add_call(replace(call, sharding=rule), operands)
 
 
 def _trial(stock: Callable[..., Any], args: Any, given: Any) -> tuple[Any, list[bool]]:

@@ -32,12 +32,14 @@ class Call:
     """One opaque call. `run` takes tensors, and `results` are the types of those it returns.
 
     `code` is the user's objects behind it. Guards need not watch them, since each step runs them.
+    `sharding` is as in an `OpRule`.
     """
 
     code: Sequence[Any]
     run: Callable[..., Sequence[Tensor]]
     results: Sequence[tuple[Sequence[int], torch.dtype]]
     saved_bytes: int = 0
+    sharding: str = ""
 
 
 def is_running() -> bool:

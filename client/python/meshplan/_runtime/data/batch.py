@@ -230,6 +230,13 @@ def fill(tensor: Tensor, shape: Sequence[int], pad: float) -> Tensor:
     return whole
 
 
+def stacked(tensors: Sequence[Tensor], pad: float, blocks: int = 1) -> Tensor:
+    """The rows of all, filled to the longest. Each of so many `blocks` is joined by itself."""
+    shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in tensors), strict=True)]
+    parts = (fill(x, [len(x), *shape], pad) for x in tensors)
+    return torch.cat([torch.unflatten(x, 0, (blocks, -1)) for x in parts], 1).flatten(0, 1)
+
+
 def _laid_out(tensor: Tensor, value: graph_pb2.Input) -> Tensor:
     """With its dimensions in memory as they were captured, which is what the plan has counted."""
     strides = tuple(value.type.strides)

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from meshplan._capture.python_state.random_draws import leaving_generators
 from meshplan._model import arguments
-from meshplan._runtime.data.batch import BatchReader, fill
+from meshplan._runtime.data.batch import BatchReader, stacked
 
 
 class Collator:
@@ -58,9 +57,7 @@ class Collator:
         def stack(place: str, first: Tensor) -> Tensor:
             if place not in tensors[0]:
                 return first
-            parts, pad = [each[place] for each in tensors], self._signature.tensors[place].pad
-            shape = [max(sizes) for sizes in zip(*(x.shape for x in parts), strict=True)]
-            return torch.cat([fill(part, shape, pad) for part in parts])
+            return stacked([each[place] for each in tensors], self._signature.tensors[place].pad)
 
         return self._map(stack, rows[0], self._signature.with_rows)
 

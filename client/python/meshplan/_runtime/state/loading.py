@@ -70,7 +70,7 @@ def load(model: nn.Module, weights: Weights, mesh: Mesh, source: Source | None, 
             reader.set_extra_states()
 
 
-def reload(model: nn.Module, weights: Weights, path: str, folder: StrPath) -> None:
+def reload(model: nn.Module, weights: Weights, path: str, folder: StrPath, dry_run: bool) -> None:
     """Gives the submodule at `path` an export's values. They must cover all that it trains."""
     with failures.agreeing(), within(str(folder)):
         reader = WeightsReader(model.get_submodule(path), path, [*weights.held.values()], folder)
@@ -85,9 +85,13 @@ def reload(model: nn.Module, weights: Weights, path: str, folder: StrPath) -> No
         given = {name: held for name, held in weights.held.items() if name in reader}
         for name, held in given.items():
             shape = reader.read(held).shape
-            require(
-                shape == held.tensor.shape, f"{name!r} has fewer rows there, with {list(shape)}"
-            )
+            if shape != held.tensor.shape:
+                raise InvalidRequest(
+                    f"{name!r} has {shape[0]} tokens there, but {len(held.tensor)} in the model. "
+                    "To start from it with new tokens, give it to `parallelize` as weights="
+                )
+    if dry_run:
+        return
     with failures.agreeing():
         for name, held in progress.counting("loading weights", given.items()):
             weights.stored[name].slices.copy_from(reader.read(held))

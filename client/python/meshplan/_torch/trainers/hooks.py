@@ -23,8 +23,8 @@ class HookedTrainer(transformers.Trainer, abc.ABC):
         """With the scheduler."""
 
     @abc.abstractmethod
-    def load_optimizer(self, folder: str) -> None:
-        """The model has been prepared by then, and has not got its weights."""
+    def resume(self, folder: str) -> None:
+        """Loads the weights, the optimizer and the scheduler. The model has been prepared."""
 
     @abc.abstractmethod
     def load_weights(self, folder: str) -> None: ...
@@ -46,8 +46,7 @@ class HookedTrainer(transformers.Trainer, abc.ABC):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None:
-            self.load_optimizer(checkpoint)
-            self.load_weights(checkpoint)
+            self.resume(checkpoint)
 
     def _load_best_model(self) -> None:
         self.load_weights(str(self.state.best_model_checkpoint))

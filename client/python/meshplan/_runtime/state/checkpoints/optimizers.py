@@ -5,7 +5,7 @@ parameters differently.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -30,10 +30,9 @@ class OptimizerState:
     ) -> None:
         self._prefix, self._optimizer, self._model = prefix, optimizer, model
         names = {id(stored.held.tensor): name for name, stored in model.items()}
-        # An idle rank's has a stand-in without elements.
-        groups = [
-            [x for x in g["params"] if x.numel() or id(x) in names] for g in optimizer.param_groups
-        ]
+        groups = [group["params"] for group in optimizer.param_groups]
+        # An idle rank's group has only a stand-in without elements, and gets no names.
+        groups = [[] if _is_stand_in(group, names) else group for group in groups]
         require(
             all(id(each) in names for group in groups for each in group),
             f"{prefix} has tensors that are not the model's parameters",
@@ -80,7 +79,7 @@ class OptimizerState:
         for group, names in zip(whole["param_groups"], self._groups, strict=True):
             for _, options in self._saved_groups(saved, names)[:1]:
                 group.update(options)
-            for number, name in zip(group["params"], names, strict=False):
+            for number, name in zip(group["params"], names, strict=bool(names)):
                 for key in keys[name]:
                     field = key.rpartition(".")[2]
                     if key in saved.objects:
@@ -120,6 +119,10 @@ class OptimizerState:
     def _saved_groups(self, saved: SavedCheckpoint, names: list[str]) -> list[Any]:
         keys = (f"{self._prefix}.group.{name}" for name in names)
         return [saved.objects[key] for key in keys if key in saved.objects]
+
+
+def _is_stand_in(group: list[Tensor], known: Collection[int]) -> bool:
+    return len(group) == 1 and not group[0].numel() and id(group[0]) not in known
 
 
 def _allocate(
