@@ -48,7 +48,7 @@ meshplan_library(core/planner/cost USES core/memory core/plan core/solver
                  SOURCES action_time.cc calibrate.cc host_time.cc node_costs.cc parameter_costs.cc
                          prediction.cc step_time.cc useful_work.cc)
 meshplan_library(core/planner/constraints USES core/planner/cost
-                 SOURCES axis_roles.cc pins.cc residence.cc targets.cc workload.cc)
+                 SOURCES axis_roles.cc pins.cc residence.cc row_shares.cc targets.cc workload.cc)
 meshplan_library(core/planner/space USES core/planner/constraints core/recompute
                  SOURCES arrangements.cc keep_modes.cc layout_tape.cc parameter_options.cc
                          segment_costs.cc segment_space.cc space.cc)

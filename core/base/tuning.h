@@ -28,8 +28,9 @@ struct SearchTuning {
   double equal_time_share = 0.012;
 
   // Which of them are searched. A search takes about as long as thousands of rough estimates.
-  int max_promising = 8;  // Besides the plain ones. It keeps a request to about a second.
-  int max_per_mesh = 3;   // Of those, so that variations of one mesh leave room for others.
+  int max_promising = 8;          // Besides the plain ones. It keeps a request to about a second.
+  int max_per_mesh = 3;           // Of those, so that variations of one mesh leave room for others.
+  int max_with_unequal_rows = 6;  // Besides all those.
   // While the best plan spends this share of its time recomputing, pipelines of other depths are
   // searched too, up to so many arrangements in all.
   double much_recomputation = 0.1;

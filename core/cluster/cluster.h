@@ -4,6 +4,7 @@
 #ifndef MESHPLAN_CORE_CLUSTER_CLUSTER_H_
 #define MESHPLAN_CORE_CLUSTER_CLUSTER_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -49,15 +50,22 @@ struct Link {
   bool operator==(const Link&) const = default;
 };
 
+// The classes of work whose speeds reported runs tell apart. The API's `ByWork` describes them.
+struct ByWork : std::array<double, 6> {
+  enum Class { kProducts, kAttention, kConvolutions, kMemory, kCalls, kTraffic };
+
+  static ByWork All(double value) { return {{value, value, value, value, value, value}}; }
+};
+
 // Nodes of devices. Ranks count through the devices of one node, then the next.
 struct Cluster {
   Device device;
   int nodes = 1;
   int devices_per_node = 1;
   Link intra_node, inter_node;
-  Link host;                      // Between a device and the memory of its node.
-  int64_t host_memory_bytes = 0;  // What the devices of a node may offload together.
-  double link_slowdown = 1;       // As `Device::slowdown`, for traffic between devices.
+  Link host;                       // Between a device and the memory of its node.
+  int64_t host_memory_bytes = 0;   // What the devices of a node may offload together.
+  ByWork scales = ByWork::All(1);  // Each takes so many times what the figures give.
   // If its nodes differ, the runs of equal ones, in order. The other fields then have the least
   // favourable figure of any, so what is planned with them holds on every rank.
   std::vector<Cluster> parts;

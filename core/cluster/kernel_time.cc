@@ -161,6 +161,17 @@ KernelTime TimeKernel(const Kernel& kernel, const Device& device, const Efficien
   return *time;
 }
 
+Kernel OnShare(Kernel kernel, double share) {
+  // A weight's gradient is a sum over the batch, and other products have it in their result.
+  const bool sums_batch =
+      kernel.kind == Kernel::kMatmul && 1.0 * kernel.depth * kernel.depth > kernel.outputs;
+  for (int64_t* count : {&kernel.flop, &kernel.bytes, &kernel.extra_bytes,
+                         sums_batch ? &kernel.depth : &kernel.outputs}) {
+    if (*count > 0) *count = std::max<int64_t>(std::llround(std::min(*count * share, 0x1p62)), 1);
+  }
+  return kernel;
+}
+
 double PeakFlopPerSecond(const Kernel& kernel, const Device& device) {
   return PeakOf(FormatOf(kernel, device), device);
 }

@@ -30,6 +30,9 @@ double PeakFlopPerSecond(const Kernel& kernel, const Device& device);
 // To read and write these bytes in order.
 double StreamSeconds(double bytes, const Device& device);
 
+// What a kernel of a model's forward or backward becomes with this share of the batch.
+Kernel OnShare(Kernel kernel, double share);
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_CLUSTER_KERNEL_TIME_H_

@@ -58,10 +58,10 @@ Cluster RanksOf(const Cluster& cluster, int64_t first, int64_t count) {
   return Joined(std::move(covered));
 }
 
-Cluster Slowed(Cluster cluster, double devices, double links) {
-  cluster.device.slowdown *= devices;
-  cluster.link_slowdown *= links;
-  for (Cluster& part : cluster.parts) part = Slowed(std::move(part), devices, links);
+Cluster Slowed(Cluster cluster, const ByWork& scales) {
+  for (size_t work = 0; work < scales.size(); ++work) cluster.scales[work] *= scales[work];
+  cluster.device.host_call_seconds *= scales[ByWork::kCalls];
+  for (Cluster& part : cluster.parts) part = Slowed(std::move(part), scales);
   return cluster;
 }
 
@@ -70,6 +70,37 @@ int64_t ExtraBytes(const Cluster& cluster, int64_t first, int64_t count) {
   if (cluster.parts.empty()) return 0;
   return kLiveShare *
          (RanksOf(cluster, first, count).device.memory_bytes - cluster.device.memory_bytes);
+}
+
+std::vector<Stretch> Stretches(const Cluster& cluster, const Mesh& mesh, int meshes) {
+  const int64_t size = DevicesOf(mesh), inner = size / mesh.front();
+  std::vector<Stretch> stretches;
+  int64_t first = 0;
+  for (int part = 0; part < cluster.parts.size(); ++part) {
+    const int64_t end = first + cluster.parts[part].devices();
+    for (auto index = static_cast<int>(first / size); index < meshes && index * size < end;
+         ++index) {
+      const int64_t from = std::max<int64_t>(first - index * size, 0),
+                    to = std::min(end - index * size, size);
+      stretches.push_back({part, index, static_cast<int>(from / inner),
+                           static_cast<int>((to + inner - 1) / inner)});
+    }
+    first = end;
+  }
+  return stretches;
+}
+
+int64_t MostRows(const RowShares& shares) {
+  return std::ranges::max(shares, {}, &RowShare::rows).rows;
+}
+
+int64_t MostRows(const RowShares& shares, const Stretch& stretch) {
+  int64_t most = 0;
+  for (int begin = 0; const auto& [positions, rows] : shares) {
+    if (begin < stretch.end && stretch.begin < begin + positions) most = std::max(most, rows);
+    begin += positions;
+  }
+  return most;
 }
 
 }  // namespace meshplan

@@ -1,12 +1,14 @@
 #include "core/cluster/timing.h"
 
 #include <algorithm>
+#include <functional>
+#include <map>
 #include <numeric>
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "core/base/checked.h"
 #include "core/cluster/efficiency_table.h"
-#include "core/cluster/parts.h"
 
 namespace meshplan {
 namespace {
@@ -20,6 +22,12 @@ constexpr double kFusedTraffic = 0.55;
 
 double LaunchSeconds(const Device& device, int launches) {
   return device.type == DeviceType::kCpu ? kCpuCallSeconds : launches * kGpuLaunchSeconds;
+}
+
+ByWork::Class ClassOf(const Kernel& kernel) {
+  if (kernel.kind == Kernel::kAttention) return ByWork::kAttention;
+  if (kernel.is_convolution()) return ByWork::kConvolutions;
+  return kernel.kind == Kernel::kMatmul ? ByWork::kProducts : ByWork::kMemory;
 }
 
 double Bandwidth(const Link& link) {
@@ -39,28 +47,56 @@ int64_t DevicesInNode(const Mesh& mesh, const Axes& axes, int devices_per_node) 
 
 }  // namespace
 
-Timing::Timing(Cluster cluster, Mesh mesh, Kernels kernels)
+Timing::Timing(Cluster cluster, Mesh mesh, Kernels kernels, RowShares shares)
     : cluster_(std::move(cluster)),
       mesh_(std::move(mesh)),
       kernels_(kernels),
-      table_(FindEfficiencyTable(cluster_.device.efficiency_table)) {}
+      shares_(std::move(shares)),
+      table_(FindEfficiencyTable(cluster_.device.efficiency_table)),
+      replicas_(ReplicasOf(0, static_cast<int>(cluster_.devices() / DevicesOf(mesh_)))) {}
 
 Timing Timing::OfMesh(int index) const {
   if (cluster_.parts.empty()) return *this;
   Cluster own = RanksOf(cluster_, index * DevicesOf(mesh_), DevicesOf(mesh_));
   own.inter_node = cluster_.inter_node;  // Its neighbours may be of another kind.
   own.nodes = cluster_.nodes;
-  return {std::move(own), mesh_, kernels_};
+  Timing timing(std::move(own), mesh_, kernels_);
+  if (!shares_.empty()) timing.replicas_ = ReplicasOf(index, index + 1);
+  return timing;
 }
 
-double Timing::MemorySeconds(double bytes) const {
-  return device().slowdown *
-         StreamSeconds(kernels_.fused ? kFusedTraffic * bytes : bytes, device());
+Timing Timing::Slowed(const ByWork& scales) const {
+  Timing slowed = *this;
+  slowed.cluster_ = meshplan::Slowed(cluster_, scales);
+  return slowed;
 }
 
-Kernel::Family Timing::AttentionFamily(const Kernel& kernel) const {
+std::vector<Timing::Replica> Timing::ReplicasOf(int first, int end) const {
+  if (shares_.empty()) return {{cluster_.device, table_}};
+  // The other axes may split a position's rows further, and then some device has the odd ones.
+  const int64_t most = MostRows(shares_), inner = std::gcd(most, DevicesOf(mesh_) / mesh_.front());
+  std::map<int, int64_t> rows;  // By part.
+  for (const Stretch& stretch : Stretches(cluster_, mesh_, end)) {
+    if (stretch.mesh < first) continue;
+    rows[stretch.part] = std::max(rows[stretch.part], RoundUp(MostRows(shares_, stretch), inner));
+  }
+  std::vector<Replica> replicas;
+  for (const auto& [part, count] : rows) {
+    const Device& own = cluster_.parts[part].device;
+    replicas.push_back({own, FindEfficiencyTable(own.efficiency_table), 1.0 * count / most});
+  }
+  std::ranges::stable_sort(replicas, std::greater(), &Replica::share);
+  return replicas;
+}
+
+double Timing::MemorySecondsOn(const Device& device, double bytes) const {
+  return device.slowdown * cluster_.scales[ByWork::kMemory] *
+         StreamSeconds(kernels_.fused ? kFusedTraffic * bytes : bytes, device);
+}
+
+Kernel::Family Timing::AttentionFamily(const Kernel& kernel, const Device& device) const {
   constexpr int64_t kWidestCudnnHead = 192;  // That of latent attention's queries.
-  if (kernels_.attention != Kernels::Attention::kPyTorch || !device().cudnn_attention ||
+  if (kernels_.attention != Kernels::Attention::kPyTorch || !device.cudnn_attention ||
       kernel.dtype.bytes() > 2 || kernel.width > kWidestCudnnHead) {
     return kernel.family;
   }
@@ -69,18 +105,23 @@ Kernel::Family Timing::AttentionFamily(const Kernel& kernel) const {
   return has_mask ? Kernel::Family::kMaskedCudnnAttention : Kernel::Family::kCudnnAttention;
 }
 
-KernelTime Timing::TimeOf(const Kernel& traced) const {
-  Kernel kernel = traced;
-  if (kernel.kind == Kernel::kAttention) kernel.family = AttentionFamily(kernel);
-  KernelTime time = TimeKernel(kernel, device(), table_);
+KernelTime Timing::TimeOn(const Replica& replica, const Kernel& traced) const {
+  const auto& [device, table, share] = replica;
+  Kernel kernel = share < 1 ? OnShare(traced, share) : traced;
+  if (kernel.kind == Kernel::kAttention) kernel.family = AttentionFamily(kernel, device);
+  KernelTime time = TimeKernel(kernel, device, table);
   time.is_covered &= !kernel.is_flex;
   if (kernel.kind == Kernel::kAttention && kernels_.attention == Kernels::Attention::kFlash2023) {
     time.seconds /= kFlash2023Speed;
   } else if (!kernel.is_costly() && kernels_.fused) {
     time.seconds *= kFusedTraffic;
   }
-  time.seconds = (time.seconds + LaunchSeconds(device(), kernel.launches)) * device().slowdown;
-  time.seconds = (time.seconds + MemorySeconds(kernel.extra_bytes)) * kernel.time_scale.scale;
+  const ByWork& scales = cluster_.scales;
+  time.seconds = (time.seconds * scales[ClassOf(kernel)] +
+                  LaunchSeconds(device, kernel.launches) * scales[ByWork::kCalls]) *
+                 device.slowdown;
+  time.seconds =
+      (time.seconds + MemorySecondsOn(device, kernel.extra_bytes)) * kernel.time_scale.scale;
   return time;
 }
 
@@ -90,7 +131,7 @@ double Timing::Seconds(CollectiveKind kind, const Axes& axes, double bytes,
   if (!Communicates(kind) || devices == 1) return 0;
   const double local = DevicesInNode(mesh_, axes, cluster_.devices_per_node);
   const double seconds =
-      cluster_.link_slowdown * LinkSeconds(kind, devices, local, bytes, latency_share);
+      cluster_.scales[ByWork::kTraffic] * LinkSeconds(kind, devices, local, bytes, latency_share);
   // A table holds for the very link on which it was measured.
   if (table_ == nullptr || local < devices || cluster_.intra_node != table_->measured_on.intra_node)
     return seconds;
@@ -127,7 +168,7 @@ double Timing::LinkSeconds(CollectiveKind kind, double devices, double local, do
 
 double Timing::SendSeconds(double bytes) const {
   const Link& link = cluster_.nodes > 1 ? cluster_.inter_node : cluster_.intra_node;
-  return cluster_.link_slowdown * (link.latency_seconds + bytes / Bandwidth(link));
+  return cluster_.scales[ByWork::kTraffic] * (link.latency_seconds + bytes / Bandwidth(link));
 }
 
 double Timing::OffloadSeconds(double buffers, double bytes) const {
@@ -143,9 +184,13 @@ double Timing::ExposedSeconds(double traffic_seconds, double busy_seconds) const
 }
 
 double Timing::KernelSeconds(const Work& work) const {
-  double seconds = 0;
-  for (const Kernel& kernel : work.kernels) seconds += Seconds(kernel);
-  return seconds;
+  double longest = 0;
+  for (const Replica& replica : replicas_) {
+    double seconds = 0;
+    for (const Kernel& kernel : work.kernels) seconds += TimeOn(replica, kernel).seconds;
+    longest = std::max(longest, seconds);
+  }
+  return longest;
 }
 
 double Timing::TransferSeconds(const Work& work) const {

@@ -4,8 +4,11 @@
 #ifndef MESHPLAN_CORE_CLUSTER_TIMING_H_
 #define MESHPLAN_CORE_CLUSTER_TIMING_H_
 
+#include <vector>
+
 #include "core/cluster/cluster.h"
 #include "core/cluster/kernel_time.h"
+#include "core/cluster/parts.h"
 #include "core/graph/placement.h"
 
 namespace meshplan {
@@ -26,8 +29,9 @@ struct Kernels {
 // How long work takes on a cluster that is arranged as a mesh.
 class Timing {
  public:
-  // The mesh is that of one pipeline stage, and so may have fewer devices than the cluster.
-  Timing(Cluster cluster, Mesh mesh, Kernels kernels = {});
+  // The mesh is that of one pipeline stage, and so may have fewer devices than the cluster. With
+  // `shares`, kernels are given as the ranks with the most rows run them.
+  Timing(Cluster cluster, Mesh mesh, Kernels kernels = {}, RowShares shares = {});
 
   const Mesh& mesh() const { return mesh_; }
   const Cluster& cluster() const { return cluster_; }
@@ -38,12 +42,15 @@ class Timing {
   // those of the cluster's slowest.
   Timing OfMesh(int index) const;
 
-  // On the device, with its launches and times its measured scale.
-  KernelTime TimeOf(const Kernel& kernel) const;
+  // With each class of work taking so many times as long.
+  Timing Slowed(const ByWork& scales) const;
+
+  // On the device with the most rows, with its launches and times its measured scale.
+  KernelTime TimeOf(const Kernel& kernel) const { return TimeOn(replicas_.front(), kernel); }
   double Seconds(const Kernel& kernel) const { return TimeOf(kernel).seconds; }
 
   // Of kernels that only read and write these bytes, without their launches.
-  double MemorySeconds(double bytes) const;
+  double MemorySeconds(double bytes) const { return MemorySecondsOn(device(), bytes); }
 
   // A collective among the devices that differ along `axes`. `bytes` is the larger of its input and
   // its output. It pays the latency of each hop times `latency_share`, which is below 1 for a part
@@ -58,7 +65,7 @@ class Timing {
   // host, they are copied inside the device's memory.
   double OffloadSeconds(double buffers, double bytes) const;
 
-  double KernelSeconds(const Work& work) const;
+  double KernelSeconds(const Work& work) const;  // On the device that takes longest.
   double TransferSeconds(const Work& work) const;
   double Seconds(const Work& work) const { return KernelSeconds(work) + TransferSeconds(work); }
 
@@ -66,8 +73,21 @@ class Timing {
   double ExposedSeconds(double traffic_seconds, double busy_seconds) const;
 
  private:
+  // A kind of device, and how much of each kernel it runs.
+  struct Replica {
+    Device device;
+    const EfficiencyTable* table = nullptr;
+    double share = 1;
+  };
+
+  // Those of the meshes from `first` to before `end`, with the most rows first.
+  std::vector<Replica> ReplicasOf(int first, int end) const;
+
+  KernelTime TimeOn(const Replica& replica, const Kernel& traced) const;
+  double MemorySecondsOn(const Device& device, double bytes) const;
+
   // The family that runs in the place of a traced attention kernel.
-  Kernel::Family AttentionFamily(const Kernel& kernel) const;
+  Kernel::Family AttentionFamily(const Kernel& kernel, const Device& device) const;
 
   // By the formula for rings and direct sends alone. `local` of the devices share a node.
   double LinkSeconds(CollectiveKind kind, double devices, double local, double bytes,
@@ -76,7 +96,9 @@ class Timing {
   Cluster cluster_;
   Mesh mesh_;
   Kernels kernels_;
-  const EfficiencyTable* table_;  // The device's, or null.
+  RowShares shares_;
+  const EfficiencyTable* table_;   // The device's, or null.
+  std::vector<Replica> replicas_;  // With equal rows, only the cluster's slowest.
 };
 
 }  // namespace meshplan

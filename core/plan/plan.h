@@ -141,14 +141,16 @@ struct StageSummary {
 struct Arrangement {
   Mesh mesh;  // Of one stage.
   int meshes = 1, interleave = 1, micro_batches = 1;
+  RowShares row_shares;
 
   // They are the cluster's first. Any others stay idle.
   int64_t devices() const { return DevicesOf(mesh) * meshes; }
   PipelineShape shape() const { return {meshes, meshes * interleave, micro_batches}; }
   bool operator==(const Arrangement&) const = default;
   bool operator<(const Arrangement& other) const {
-    return std::tie(mesh, meshes, interleave, micro_batches) <
-           std::tie(other.mesh, other.meshes, other.interleave, other.micro_batches);
+    return std::tie(mesh, meshes, interleave, micro_batches, row_shares) <
+           std::tie(other.mesh, other.meshes, other.interleave, other.micro_batches,
+                    other.row_shares);
   }
 };
 
@@ -210,6 +212,11 @@ struct Plan : Prediction {
   std::string sequence;
   std::string schedule;
   Axes data_axes;
+  // With these, the program is that of a batch in which every position has the largest share, and
+  // `batch` has the user inputs of the largest one that a step takes.
+  RowShares row_shares;
+  std::vector<Input> batch;
+  ByWork step_by_work{};
   std::vector<RunnerUp> runners_up;
   std::optional<StandardLayout> layout;
   std::optional<double> free_step_seconds;

@@ -10,6 +10,7 @@
 #include "core/planner/constraints/pins.h"
 #include "core/planner/constraints/residence.h"
 #include "core/planner/constraints/workload.h"
+#include "core/planner/cost/prediction.h"
 #include "core/planner/search/device_memory.h"
 #include "core/planner/search/free_search.h"
 #include "core/planner/space/arrangements.h"
@@ -44,6 +45,17 @@ absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_
                standard, deadline);
   }
   return plan;
+}
+
+absl::StatusOr<ByWork> StepByWork(const Workload& workload, const Plan& plan) {
+  const Program& program = plan.program;
+  const Optimizer optimizer = workload.options().optimizer;
+  ASSIGN_OR_RETURN(const Replay replay, workload.runner().ReplayProgram(program, optimizer));
+  const Timing timing = workload.TimingOn(
+      {.mesh = program.mesh, .meshes = program.schedule.meshes, .row_shares = plan.row_shares});
+  ByWork seconds = SharesOfWork(program, replay, optimizer, timing);
+  for (double& each : seconds) each *= plan.step.total();
+  return seconds;
 }
 
 }  // namespace
@@ -106,6 +118,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   ASSIGN_OR_RETURN(Plan plan, is_standard ? StandardPlan(graph, *workload, budget, deadline)
                                           : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.passed();
+  ASSIGN_OR_RETURN(plan.step_by_work, StepByWork(*workload, plan));
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);
   plan.memory_budget += plan.peak.total() - needed;  // Its fullest device may be a larger one.

@@ -53,6 +53,9 @@ v1::FixedArgument ToProto(const FixedArgument& argument);
 absl::StatusOr<DType> ReadDType(std::string_view field, std::string_view name);
 v1::Split ToProto(const Split& split);
 v1::StandardLayout ToProto(const StandardLayout& layout);
+v1::ByWork ToProto(const ByWork& values);
+ByWork FromProto(const v1::ByWork& proto);
+ByWork ScalesOf(const v1::Refinement& refinement);
 
 // Each enum of the API is the core's, after an unspecified value.
 template <typename ProtoEnum, typename Enum>

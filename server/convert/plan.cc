@@ -114,6 +114,7 @@ void WriteRunnerUp(const RunnerUp& runner_up, v1::RunnerUp& proto) {
   proto.set_peak_bytes(runner_up.peak_bytes);
   proto.set_reason(runner_up.reason);
   proto.set_fits(runner_up.fits);
+  proto.set_unequal_rows(!runner_up.arrangement.row_shares.empty());
 }
 
 void WriteAdvice(const Advice& advice, v1::Advice& proto) {
@@ -131,13 +132,58 @@ void WriteOrigins(const TimeByOrigin& time, double total_seconds, v1::TimeByOrig
       std::max(total_seconds - time.measured_seconds - time.scaled_seconds, 0.0));
 }
 
+void WriteRowShares(const Plan& plan, v1::Plan& proto) {
+  for (const auto& [positions, rows] : plan.row_shares) {
+    v1::RowShare& share = *proto.add_row_shares();
+    share.set_positions(positions);
+    share.set_rows(rows);
+  }
+  const auto write = [&](v1::Program& program) {
+    program.mutable_schedule()->set_rows(plan.program.schedule.rows);
+    *program.mutable_schedule()->mutable_row_shares() = proto.row_shares();
+    for (v1::Input& input : *program.mutable_inputs()) {
+      const auto given = std::ranges::find(plan.batch, input.argument(), &Input::argument);
+      if (input.argument().empty() || given == plan.batch.end()) continue;
+      Assign(given->type.shape, input.mutable_type()->mutable_shape());
+      Assign(given->type.strides, input.mutable_type()->mutable_strides());
+    }
+  };
+  write(*proto.mutable_program());
+  if (proto.program().evaluation().has_schedule())
+    write(*proto.mutable_program()->mutable_evaluation());
+}
+
 }  // namespace
+
+v1::ByWork ToProto(const ByWork& values) {
+  v1::ByWork proto;
+  proto.set_products(values[ByWork::kProducts]);
+  proto.set_attention(values[ByWork::kAttention]);
+  proto.set_convolutions(values[ByWork::kConvolutions]);
+  proto.set_memory(values[ByWork::kMemory]);
+  proto.set_calls(values[ByWork::kCalls]);
+  proto.set_traffic(values[ByWork::kTraffic]);
+  return proto;
+}
+
+ByWork FromProto(const v1::ByWork& proto) {
+  return {{proto.products(), proto.attention(), proto.convolutions(), proto.memory(), proto.calls(),
+           proto.traffic()}};
+}
+
+ByWork ScalesOf(const v1::Refinement& refinement) {
+  if (refinement.has_scales()) return FromProto(refinement.scales());
+  ByWork scales = ByWork::All(refinement.device_scale());
+  scales[ByWork::kTraffic] = refinement.link_scale();
+  return scales;
+}
 
 v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   const v1::PlanRequest request = ToProto(options);
   v1::Plan proto;
   proto.set_format_version(kFormatVersion);
   *proto.mutable_program() = ToProto(plan.program);
+  if (!plan.row_shares.empty()) WriteRowShares(plan, proto);
   *proto.mutable_cluster() = request.custom_cluster();
   *proto.mutable_mesh() = proto.program().mesh();
   proto.set_optimizer(request.optimizer());
@@ -148,6 +194,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   WriteMemory(plan.peak, *proto.mutable_peak_by_kind());
   proto.set_step_seconds(plan.step.total());
   WriteTime(plan.step, *proto.mutable_step_by_kind());
+  *proto.mutable_step_by_work() = ToProto(plan.step_by_work);
   WriteOrigins(plan.step_by_origin, plan.step.total(), *proto.mutable_step_by_origin());
   if (const double seconds = plan.step.total(); seconds > 0) {
     if (plan.tokens > 0) proto.set_tokens_per_second(plan.tokens / seconds);

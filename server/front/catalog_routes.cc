@@ -102,7 +102,7 @@ absl::StatusOr<std::string> ReportRun(const Backend& backend, const RpcPtr& call
         absl::StrCat("the run ", Quoted(run.run_id()), " was reported before, with other results"));
   }
   RETURN_IF_ERROR(added);
-  RETURN_IF_ERROR(LearnFromRun(backend.records, address, run));
+  RETURN_IF_ERROR(backend.results.refinements().Learn(address, run));
   return "";
 }
 
@@ -116,7 +116,7 @@ v1::GraphInfo GraphInfoOf(const Record& record) {
 absl::StatusOr<std::string> PutGraph(const Backend& backend, const RpcPtr& call,
                                      const v1::PutGraphRequest& request) {
   if (!request.has_graph()) return InField("graph", Invalid("graph is missing"));
-  ASSIGN_OR_RETURN(CanonicalGraph graph, ReadGraph(request.graph(), backend.limits));
+  ASSIGN_OR_RETURN(const CanonicalGraph graph, ReadGraph(request.graph(), backend.limits));
   const Address address{call->caller().tenant, kGraph, graph.fingerprint};
   // The detail is read too, so that a corrupt one is replaced.
   absl::StatusOr<Record> record = backend.records.Get(address, /*with_detail=*/true);
@@ -127,7 +127,7 @@ absl::StatusOr<std::string> PutGraph(const Backend& backend, const RpcPtr& call,
     info.set_input_count(request.graph().inputs_size());
     info.set_size_bytes(std::ssize(graph.bytes));
     const absl::Status stored =
-        backend.records.Put(address, "", {info.SerializeAsString(), std::move(graph.bytes)});
+        backend.records.Put(address, "", {info.SerializeAsString(), std::string(graph.bytes)});
     if (!absl::IsAlreadyExists(stored)) RETURN_IF_ERROR(stored);
     record = backend.records.Get(address, /*with_detail=*/false);
   }

@@ -34,8 +34,10 @@ bool IsCheaper(const v1::ChoiceRow& one, const v1::ChoiceRow& other) {
 
 class Choice {
  public:
-  Choice(const Request& request, absl::FunctionRef<absl::StatusOr<Answer>(const Request&)> solve)
+  Choice(const Request& request, Results& results,
+         absl::FunctionRef<absl::StatusOr<Answer>(const Request&)> solve)
       : request_(request),
+        results_(results),
         given_(*request.choice),
         deadline_(given_.deadline() > 0 ? given_.deadline() : kNever),
         solve_(solve),
@@ -60,11 +62,16 @@ class Choice {
     });
     if (planned_.empty()) RETURN_IF_ERROR(Plan(fastest));
     if (planned_.empty()) return misses_.refusal();
-    KeepFrontier();
+    RETURN_IF_ERROR(KeepFrontier());
     return std::move(response_);
   }
 
  private:
+  struct Found {
+    Answer answer;  // Without its content.
+    google::protobuf::RepeatedPtrField<std::string> warnings;
+  };
+
   v1::ChoiceRow RowOf(int offer, int nodes, double step_seconds) const {
     const v1::Cluster& cluster = given_.offers(offer).custom_cluster();
     v1::ChoiceRow row;
@@ -108,7 +115,7 @@ class Choice {
 
   absl::Status Plan(const v1::ChoiceRow& hope) {
     ASSIGN_OR_RETURN(const Request request, PlanRequestOf(request_, hope.offer(), hope.nodes()));
-    const absl::StatusOr<Answer> answer = solve_(request);
+    absl::StatusOr<Answer> answer = solve_(request);
     if (!answer.ok()) {
       return misses_.Note(hope.cluster(), answer.status(), *response_.mutable_warnings());
     }
@@ -118,26 +125,38 @@ class Choice {
     v1::ChoiceRow& row =
         planned_.emplace_back(RowOf(hope.offer(), hope.nodes(), plan.step_seconds()));
     row.set_plan_id(plan.id());
-    warnings_.emplace(plan.id(), std::move(*plan.mutable_warnings()));
+    answer->content = {};
+    plans_.emplace(plan.id(), Found{*std::move(answer), std::move(*plan.mutable_warnings())});
     if (hope.seconds() > 0) {
       errors_[hope.offer()] = std::min(errors_[hope.offer()], row.seconds() / hope.seconds());
     }
     return absl::OkStatus();
   }
 
-  void KeepFrontier() {
+  absl::Status AddRow(const v1::ChoiceRow& row) {
+    *response_.add_rows() = row;
+    auto& [answer, warnings] = plans_.at(row.plan_id());
+    const auto& labels = given_.plan().labels();
+    RETURN_IF_ERROR(results_.AddLabels(request_.tenant, {labels.begin(), labels.end()}, answer));
+    for (const std::string& warning : warnings) {
+      if (!absl::c_linear_search(answer.unstored, warning)) Warn(warning);
+    }
+    for (const std::string& warning : answer.unstored) Warn(OnSize(row.cluster(), warning));
+    return absl::OkStatus();
+  }
+
+  absl::Status KeepFrontier() {
     std::ranges::stable_sort(planned_, IsCheaper);
     const v1::ChoiceRow* fastest = nullptr;
     for (const v1::ChoiceRow& row : planned_) {
       if (fastest != nullptr && Beats(*fastest, row)) continue;
       fastest = &row;
-      if (row.seconds() > deadline_) continue;
-      *response_.add_rows() = row;
-      for (const std::string& warning : warnings_[row.plan_id()]) Warn(warning);
+      if (row.seconds() <= deadline_) RETURN_IF_ERROR(AddRow(row));
     }
-    if (!response_.rows().empty()) return;
+    if (!response_.rows().empty()) return absl::OkStatus();
     Warn(absl::StrFormat("no offer meets the deadline of %g s: the fastest found, %s, takes %.4g s",
                          deadline_, fastest->cluster(), fastest->seconds()));
+    return absl::OkStatus();
   }
 
   void Warn(const std::string& warning) {
@@ -145,12 +164,13 @@ class Choice {
   }
 
   const Request& request_;
+  Results& results_;
   const v1::ChooseRequest& given_;
   const double deadline_;
   const absl::FunctionRef<absl::StatusOr<Answer>(const Request&)> solve_;
   std::vector<double> errors_;  // By offer: the least ratio of a plan's time to the survey's.
   std::vector<v1::ChoiceRow> planned_;
-  std::map<std::string, google::protobuf::RepeatedPtrField<std::string>> warnings_;  // By plan.
+  std::map<std::string, Found> plans_;  // By id.
   int attempts_ = 0;
   Misses misses_;
   v1::ChooseResponse response_;
@@ -160,12 +180,7 @@ class Choice {
 
 absl::StatusOr<Answer> Choose(const Request& request, Results& results,
                               absl::FunctionRef<absl::StatusOr<Answer>(const Request&)> solve) {
-  ASSIGN_OR_RETURN(const v1::ChooseResponse response, Choice(request, solve).Run());
-  const auto& labels = request.choice->plan().labels();
-  for (const v1::ChoiceRow& row : response.rows()) {
-    Answer plan{.key = row.plan_id()};
-    RETURN_IF_ERROR(results.AddLabels(request.tenant, {labels.begin(), labels.end()}, plan));
-  }
+  ASSIGN_OR_RETURN(const v1::ChooseResponse response, Choice(request, results, solve).Run());
   return Answer{.content = {response.SerializeAsString()}, .is_choice = true};
 }
 

@@ -14,7 +14,8 @@
 
 namespace meshplan {
 
-// `solve` answers a request from the store, or else computes and stores it.
+// `solve` answers a request from the store, or else computes and stores it. The summary of
+// its answer is enough.
 absl::StatusOr<Answer> Choose(const Request& request, Results& results,
                               absl::FunctionRef<absl::StatusOr<Answer>(const Request&)> solve);
 

@@ -91,7 +91,8 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
     leases_[holder] = {job.key, "", start};
   }
 
-  const auto answer = JobBoard::Share(request.ok() ? Solve(job, **request) : request.status());
+  const auto answer = JobBoard::Share(request.ok() ? Solve(job, **request, /*with_detail=*/true)
+                                                   : request.status());
   const absl::Status& status = answer->status();
   // After UNAVAILABLE the job's operations stay open, so that it runs again.
   const bool will_repeat = absl::IsUnavailable(status);
@@ -110,11 +111,12 @@ void Scheduler::Run(Job& job, std::shared_ptr<const Request> known) {
   leases_.erase(holder);
 }
 
-absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request) {
+absl::StatusOr<Answer> Scheduler::Solve(Job& job, const Request& request, bool with_detail) {
   if (request.choice) {
-    return Choose(request, results_, [&](const Request& part) { return Solve(job, part); });
+    return Choose(request, results_,
+                  [&](const Request& part) { return Solve(job, part, /*with_detail=*/false); });
   }
-  ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(request, /*with_detail=*/true));
+  ASSIGN_OR_RETURN(std::optional<Answer> stored, results_.Find(request, with_detail));
   if (stored) return *std::move(stored);
   const auto report = [&](const v1::Progress& progress) { board_.Report(job, progress); };
   ASSIGN_OR_RETURN(Computed computed, Compute(request, fleet_, results_, job.is_cancelled, report));

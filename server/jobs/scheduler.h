@@ -53,7 +53,7 @@ class Scheduler {
   };
 
   void Run(Job& job, std::shared_ptr<const Request> known);
-  absl::StatusOr<Answer> Solve(Job& job, const Request& request);
+  absl::StatusOr<Answer> Solve(Job& job, const Request& request, bool with_detail);
   absl::Status Finish(Job& job, const JobBoard::SharedAnswer& answer);
   absl::Status RetryWhileUnavailable(Job& job, absl::FunctionRef<absl::Status()> write);
   void RenewLeases();

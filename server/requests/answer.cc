@@ -1,6 +1,7 @@
 #include "server/requests/answer.h"
 
 #include "absl/log/check.h"
+#include "absl/strings/str_cat.h"
 #include "meshplan/v1/planner.pb.h"
 #include "server/requests/wire.h"
 #include "server/rpc/status.h"
@@ -9,6 +10,11 @@ namespace meshplan {
 
 void Answer::Warn(std::string_view warning) {
   content.summary += AsField(v1::Plan::kWarningsFieldNumber, warning);
+}
+
+void Answer::NoteUnstored(std::string_view what, const absl::Status& why) {
+  Warn(unstored.emplace_back(
+      absl::StrCat("The server could not store ", what, ": ", why.message())));
 }
 
 std::string Answer::Response(bool with_detail) const {

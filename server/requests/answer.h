@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/store/records.h"
@@ -16,10 +17,12 @@ struct Answer {
   std::string key;  // In the store, unless it could not be stored.
   Content content;
   bool from_store = false;
-  bool is_choice = false;  // Its summary is a `ChooseResponse`.
+  bool is_choice = false;             // Its summary is a `ChooseResponse`.
+  std::vector<std::string> unstored;  // The warnings that `NoteUnstored` has added.
 
-  // Only for a plan.
+  // Only for a plan. The second warns that the store could not take `what`.
   void Warn(std::string_view warning);
+  void NoteUnstored(std::string_view what, const absl::Status& why);
 
   // An `AnalyzeResponse` or a `PlanResponse`, which have the same fields, or that of a choice.
   std::string Response(bool with_detail) const;

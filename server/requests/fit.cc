@@ -79,18 +79,16 @@ absl::StatusOr<v1::FitResponse> Tabulate(absl::Span<const SizeOutcome> outcomes)
   v1::FitResponse response;
   Misses misses;
   for (const auto& [devices, nodes, answer] : outcomes) {
+    const std::string size = absl::StrCat(devices, devices == 1 ? " device" : " devices");
     if (!answer.ok()) {
-      RETURN_IF_ERROR(misses.Note(absl::StrCat(devices, devices == 1 ? " device" : " devices"),
-                                  answer.status(), *response.mutable_warnings()));
+      RETURN_IF_ERROR(misses.Note(size, answer.status(), *response.mutable_warnings()));
       continue;
     }
     v1::Plan plan;
     if (!plan.ParseFromString(answer->content.summary))
       return absl::DataLossError("a damaged plan");
-    if (answer->key.empty()) {
-      response.add_warnings(absl::StrCat("the server could not store the plan for ", devices,
-                                         " devices, so its id will not open it"));
-    }
+    for (const std::string& warning : answer->unstored)
+      response.add_warnings(OnSize(size, warning));
     v1::FitRow& row = *response.add_rows();
     row.set_devices(devices);
     row.set_nodes(nodes);

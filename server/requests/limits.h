@@ -1,4 +1,4 @@
-// The limits on one request. Each is a flag of the server, and docs/service.md lists them.
+// The limits on one request. Each is a flag of the server, and docs/commands.md lists them.
 
 #ifndef MESHPLAN_SERVER_REQUESTS_LIMITS_H_
 #define MESHPLAN_SERVER_REQUESTS_LIMITS_H_

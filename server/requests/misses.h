@@ -12,6 +12,10 @@
 
 namespace meshplan {
 
+inline std::string OnSize(std::string_view size, std::string_view text) {
+  return absl::StrCat("on ", size, ": ", text);
+}
+
 class Misses {
  public:
   // Warns of it, unless the size is just too small. Returns an error that is the service's, and
@@ -23,7 +27,7 @@ class Misses {
         !absl::IsResourceExhausted(error)) {
       return error;
     }
-    const std::string place = absl::StrCat("on ", size, ": ");
+    const std::string place = OnSize(size, "");
     if (!is_too_small) warnings.Add(absl::StrCat("no plan ", place, error.message()));
     // One that names a budget which would do is the most useful.
     if (is_too_small || !absl::IsFailedPrecondition(refusal_)) refusal_ = Prefixed(error, place);

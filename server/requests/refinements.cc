@@ -16,9 +16,10 @@ namespace {
 constexpr int kMostRuns = 15, kFewestRuns = 3;
 constexpr absl::Duration kLongestAge = absl::Hours(30 * 24);  // Of a run, and of its plan.
 constexpr double kAbsurdRatio = 10;                           // Between a run and its prediction.
-constexpr double kOutlierRatio = 1.5;  // Between the error of a run and the median error.
-constexpr double kPriorWeight = 0.2;   // Of "devices and links are off alike", in runs.
-constexpr double kScaleStep = 1.02;    // A smaller change leaves the stored plans in use.
+constexpr double kOutlierRatio = 1.5;       // Between the error of a run and the median error.
+constexpr double kPriorWeight = 0.2;        // Of "devices and links are off alike", in runs.
+constexpr double kScaleStep = 1.02;         // A smaller change leaves the stored plans in use.
+constexpr std::chrono::seconds kMemory(1);  // For which a refinement is not read again.
 
 using Sample = worker::RunSample;
 
@@ -79,30 +80,7 @@ v1::Refinement Fit(const std::vector<Sample>& samples, double common) {
   return refinement;
 }
 
-}  // namespace
-
-absl::Status LearnFromRun(Records& records, const Address& plan, const v1::Run& run) {
-  ASSIGN_OR_RETURN(const Record record, records.Get(plan, /*with_detail=*/false));
-  v1::Plan summary;
-  const bool is_stale = record.created + kLongestAge < absl::Now();
-  // Another stack's run tells as much about its kernels as about the cluster.
-  if (is_stale || run.out_of_memory() || !summary.ParseFromString(record.content.summary) ||
-      !summary.target().empty() || summary.layout().fused()) {
-    return absl::OkStatus();
-  }
-  const Sample sample = SampleOf(summary, run.step_seconds());
-  if (!IsWithin(ErrorOf(sample), kAbsurdRatio)) return absl::OkStatus();
-  const std::string key = Sha256(absl::StrCat(plan.key, run.run_id()));
-  const absl::Status stored = records.Put(
-      {plan.tenant, kRunSample, key}, SubjectOf(summary.cluster()), {sample.SerializeAsString()});
-  return absl::IsAlreadyExists(stored) ? absl::OkStatus() : stored;
-}
-
-absl::StatusOr<std::optional<v1::Refinement>> RefinementOf(Records& records,
-                                                           std::string_view tenant,
-                                                           const v1::Cluster& cluster) {
-  ASSIGN_OR_RETURN(const std::vector<Record> newest,
-                   records.List({tenant, kRunSample, SubjectOf(cluster)}, {.size = kMostRuns}));
+std::optional<v1::Refinement> RefinementFrom(const std::vector<Record>& newest) {
   std::vector<Sample> samples;
   for (const Record& record : newest) {
     if (Sample sample; record.created + kLongestAge > absl::Now() &&
@@ -120,6 +98,48 @@ absl::StatusOr<std::optional<v1::Refinement>> RefinementOf(Records& records,
   });
   if (samples.size() < kFewestRuns || 2 * samples.size() <= count) return std::nullopt;
   return Fit(samples, median);
+}
+
+}  // namespace
+
+absl::Status Refinements::Learn(const Address& plan, const v1::Run& run) {
+  ASSIGN_OR_RETURN(const Record record, records_.Get(plan, /*with_detail=*/false));
+  v1::Plan summary;
+  const bool is_stale = record.created + kLongestAge < absl::Now();
+  // Another stack's run tells as much about its kernels as about the cluster.
+  if (is_stale || run.out_of_memory() || !summary.ParseFromString(record.content.summary) ||
+      !summary.target().empty() || summary.layout().fused()) {
+    return absl::OkStatus();
+  }
+  const Sample sample = SampleOf(summary, run.step_seconds());
+  if (!IsWithin(ErrorOf(sample), kAbsurdRatio)) return absl::OkStatus();
+  const std::string key = Sha256(absl::StrCat(plan.key, run.run_id()));
+  const absl::Status stored = records_.Put(
+      {plan.tenant, kRunSample, key}, SubjectOf(summary.cluster()), {sample.SerializeAsString()});
+  const std::scoped_lock lock(mutex_);
+  Forget();
+  return absl::IsAlreadyExists(stored) ? absl::OkStatus() : stored;
+}
+
+absl::StatusOr<std::optional<v1::Refinement>> Refinements::Of(std::string_view tenant,
+                                                              const v1::Cluster& cluster) {
+  const std::pair key(std::string(tenant), SubjectOf(cluster));
+  std::unique_lock lock(mutex_);
+  if (std::chrono::steady_clock::now() > forgotten_at_ + kMemory) Forget();
+  if (const auto found = known_.find(key); found != known_.end()) return found->second;
+  const auto read_after = forgotten_at_;
+  lock.unlock();
+  ASSIGN_OR_RETURN(const std::vector<Record> newest,
+                   records_.List({tenant, kRunSample, key.second}, {.size = kMostRuns}));
+  const std::optional<v1::Refinement> refinement = RefinementFrom(newest);
+  lock.lock();
+  if (forgotten_at_ == read_after) known_[key] = refinement;  // Else a run may have come meanwhile.
+  return refinement;
+}
+
+void Refinements::Forget() {
+  known_.clear();
+  forgotten_at_ = std::chrono::steady_clock::now();
 }
 
 }  // namespace meshplan

@@ -87,7 +87,8 @@ std::string Request::JobKey() const {
 }
 
 std::string Request::Serialized() const {
-  const std::string with_graph = AsField(v1::PlanRequest::kGraphFieldNumber, graph.bytes);
+  const std::string with_graph =
+      AsField(v1::PlanRequest::kGraphFieldNumber, std::string(graph.bytes));
   if (!choice) return with_graph + options.plan().SerializeAsString();
   v1::ChooseRequest rest = *choice;
   rest.mutable_plan()->clear_graph_fingerprint();
@@ -230,8 +231,9 @@ absl::StatusOr<CanonicalGraph> ReadGraph(const v1::Graph& given, const RequestLi
     RETURN_IF_ERROR(CheckName("a text in graph.notes", note, limits));
     spelt.add_notes(note);
   }
-  CanonicalGraph canonical{spelt.SerializeAsString()};
-  canonical.fingerprint = Sha256(canonical.bytes);
+  std::string bytes = spelt.SerializeAsString();
+  CanonicalGraph canonical{.fingerprint = Sha256(bytes)};
+  canonical.bytes = std::move(bytes);
   return canonical;
 }
 

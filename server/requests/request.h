@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "core/base/status.h"
 #include "server/requests/limits.h"
@@ -21,7 +22,8 @@ namespace meshplan {
 
 // A valid graph in its canonical spelling.
 struct CanonicalGraph {
-  std::string bytes;  // Empty until it is read, if a request gives only its fingerprint.
+  // Copies share them. Empty until it is read, if a request gives only its fingerprint.
+  absl::Cord bytes;
   std::string fingerprint;
 };
 

@@ -3,11 +3,12 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "core/base/status.h"
 #include "google/rpc/error_details.pb.h"
 #include "server/base/sha256.h"
-#include "server/requests/refinements.h"
+#include "server/convert/convert.h"
 #include "server/rpc/status.h"
 
 namespace meshplan {
@@ -27,8 +28,7 @@ Content ContentOf(v1::Plan plan) {
 
 std::string Evidence::Digest() const {
   if (!refinement) return measured->digest;
-  return absl::StrCat(measured->digest, " ", refinement->device_scale(), " ",
-                      refinement->link_scale());
+  return absl::StrCat(measured->digest, " ", absl::StrJoin(ScalesOf(*refinement), " "));
 }
 
 Results::Results(Records& records, const worker::Build& build, absl::Duration quarantine)
@@ -43,8 +43,8 @@ absl::StatusOr<Evidence> Results::EvidenceFor(const Request& request) {
     if (!request.measure && !request.options.has_plan()) return absl::OkStatus();
     ASSIGN_OR_RETURN(evidence.measured, measurements_.Of(request.tenant, request.device));
     if (!request.options.has_plan()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(evidence.refinement, RefinementOf(records_, request.tenant,
-                                                       request.options.plan().custom_cluster()));
+    ASSIGN_OR_RETURN(evidence.refinement,
+                     refinements_.Of(request.tenant, request.options.plan().custom_cluster()));
     return absl::OkStatus();
   }();
   if (absl::IsUnavailable(status)) return status;
@@ -103,10 +103,7 @@ absl::Status Results::Keep(const Request& request, Answer& answer) {
   }
   LOG(WARNING) << "cannot store " << answer.key << ": " << stored.message();
   answer.key.clear();
-  if (request.is_plan()) {
-    answer.Warn(absl::StrCat("The server could not store this plan, so its id will not open it: ",
-                             stored.message()));
-  }
+  if (request.is_plan()) answer.NoteUnstored("this plan, so its id will not open it", stored);
   return absl::OkStatus();
 }
 
@@ -115,7 +112,7 @@ absl::Status Results::AddLabels(std::string_view tenant, const LabelMap& labels,
   absl::Status status = records_.AddLabels({tenant, kPlan, answer.key}, labels);
   if (absl::IsNotFound(status)) return absl::UnavailableError("the plan has just been deleted");
   if (status.ok() || absl::IsUnavailable(status)) return status;
-  answer.Warn(absl::StrCat("The server could not store the labels: ", status.message()));
+  answer.NoteUnstored("the labels", status);
   return absl::OkStatus();
 }
 

@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "server/requests/answer.h"
 #include "server/requests/measurements.h"
+#include "server/requests/refinements.h"
 #include "server/requests/request.h"
 #include "server/store/records.h"
 #include "server/worker/worker.pb.h"
@@ -41,6 +42,7 @@ class Results {
   Results(Records& records, const worker::Build& build, absl::Duration quarantine);
 
   Measurements& measurements() { return measurements_; }
+  Refinements& refinements() { return refinements_; }
   absl::StatusOr<Evidence> EvidenceFor(const Request& request);
 
   // Nothing if it must be computed, and INTERNAL if its graph is in quarantine.
@@ -64,6 +66,7 @@ class Results {
 
   Records& records_;
   Measurements measurements_{records_};
+  Refinements refinements_{records_};
   const std::string build_;
   const absl::Duration quarantine_;
 };

@@ -79,9 +79,7 @@ absl::Status RunPlan(const worker::Job& job, worker::Result& result,
   ASSIGN_OR_RETURN(graph, Resized(std::move(graph), options.batch, options.seq));
   options.threads = SearchThreads();
   const Cluster given = options.cluster;
-  if (const v1::Refinement& refinement = job.refinement(); job.has_refinement()) {
-    options.cluster = Slowed(given, refinement.device_scale(), refinement.link_scale());
-  }
+  if (job.has_refinement()) options.cluster = Slowed(given, ScalesOf(job.refinement()));
   const Device& device = options.cluster.device;
   ASSIGN_OR_RETURN(const auto calibration, ReadCalibration(job, request.measure(), device));
   const std::unique_ptr<Runner> runner =

@@ -1,7 +1,10 @@
 """`Choose`: kinds and numbers of nodes, by price and deadline."""
 
+import functools
 import json
 import random
+import resource
+import signal
 
 import grpc
 import pytest
@@ -13,6 +16,7 @@ from tests import language_models
 from tests.examples import plan_request
 from tests.marks import mostly_full
 from tests.servers import METRICS, SEARCHES, failure
+from tests.stores import SqliteStore
 
 GRAPH = meshplan.Graph(plan_request().graph)
 OFFERS = [{"cluster": "h100-80gb:3x2", "price": 2.5}, {"cluster": "a100-40gb:3x2", "price": 0.7}]
@@ -69,6 +73,30 @@ def test_each_row_is_a_stored_plan_that_fits_and_no_work_is_done_twice(start_ser
         again = client.choose(GRAPH, dearer, 10, memory_budget="1GiB", progress=lambda _: None)
         assert [row.cost for row in again] == pytest.approx([2 * row.cost for row in rows])
     assert server.metric(SEARCHES) == searches
+
+
+def test_it_says_as_fit_does_which_plans_the_store_could_not_take(start_server):
+    server = start_server("--max_store_size=1")
+    request = choose_request(plan={"graph": GRAPH.proto, "labels": {"job": "7"}})
+    choice = server.stub.Choose(request)
+    fit = server.stub.Fit(
+        planner_pb2.FitRequest(graph=GRAPH.proto, device="cpu", devices_per_node=1, max_devices=1)
+    )
+    sizes = [*(row.cluster for row in choice.rows), "1 device"]
+    assert len(sizes) > 1
+    for size, warning in zip(sizes, [*choice.warnings, *fit.warnings], strict=True):
+        assert warning.startswith(f"on {size}: The server could not store this plan")
+
+
+def test_it_says_so_if_the_store_could_not_take_the_labels(start_server, tmp_path):
+    ignore = functools.partial(signal.signal, signal.SIGXFSZ, signal.SIG_IGN)
+    server = start_server(SqliteStore(tmp_path / "db").flag, preexec_fn=ignore)
+    rows = server.stub.Choose(choose_request()).rows
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, -1))
+    choice = server.stub.Choose(choose_request(plan={"graph": GRAPH.proto, "labels": {"a": "b"}}))
+    assert choice.rows == rows
+    for row, warning in zip(rows, choice.warnings, strict=True):
+        assert warning.startswith(f"on {row.cluster}: The server could not store the labels")
 
 
 def test_a_caller_learns_how_far_the_deadline_or_the_memory_is_from_enough(client):

@@ -1,17 +1,20 @@
 """A server captures a Hugging Face configuration itself, and keeps a bad one from doing harm."""
 
+import itertools
 import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
+import grpc
 import pytest
 
 import meshplan
 from meshplan._cli.models import from_config
 from meshplan.v1 import planner_pb2
 from tests.examples import plan_request
-from tests.servers import METRICS, Server, wait_for
+from tests.servers import METRICS, Server, failure, wait_for
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 128}
 LLAMA |= {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
@@ -59,6 +62,27 @@ def test_one_capture_serves_every_size_and_every_call(server, client, tmp_path):
 
 
 @pytest.mark.full
+def test_grpcurl_alone_plans_llama_3_8b_and_chooses_among_three_kinds(server):
+    text = (Path(__file__).parents[2] / "docs/examples/llama3-8b.json").read_text()
+    model = {"hf_config": {"json": text, "batch": 64, "seq": 4096}}
+    plan = grpcurl(server, "Plan", model | {"cluster": "h100-80gb:2x8"})["plan"]
+    assert 0 < int(plan["peakBytes"]) <= int(plan["memoryBudget"]) < 80 << 30
+
+    prices, steps = {"h100-80gb": 2.5, "a100-80gb": 1.2, "h200-141gb": 3.2}, 10_000
+    deadline = 1.5 * steps * plan["stepSeconds"]
+    offers = [{"cluster": f"{kind}:5x8", "price": price} for kind, price in prices.items()]
+    request = {"plan": model, "offers": offers, "steps": steps, "deadline": deadline}
+    cheapest = grpcurl(server, "Choose", request)["rows"][0]
+    ways = []
+    for (kind, price), nodes in itertools.product(prices.items(), range(1, 6)):
+        each = grpcurl(server, "Plan", model | {"cluster": f"{kind}:{nodes}x8"})["plan"]
+        if (seconds := steps * each["stepSeconds"]) <= deadline:
+            ways.append((seconds / 3600 * nodes * 8 * price, each["id"]))
+    assert 3 <= len(ways) < 15  # The deadline rules some out.
+    assert (cheapest["cost"], cheapest["planId"]) == (pytest.approx(min(ways)[0]), min(ways)[1])
+
+
+@pytest.mark.full
 def test_with_lora_only_the_adapters_train(client):
     config = meshplan.HfConfig(LLAMA, 4, 32, {"rank": 4, "target_modules": ["q_proj"]})
     inputs = client.get_graph(client.put_graph(config)).proto.inputs
@@ -100,6 +124,15 @@ def test_a_capture_has_a_time_limit(start_server):
     with meshplan.Client(server.address) as client, pytest.raises(TimeoutError, match="stopped"):
         client.put_graph(meshplan.HfConfig(LLAMA, 2, 8))
     assert len(server.workers()) == 1
+
+
+def test_a_capture_has_a_memory_limit(start_server):
+    server = start_server("--worker_memory=160MiB")  # Importing transformers takes more.
+    config = {"json": json.dumps(LLAMA), "batch": 2, "seq": 8}
+    error = failure(server.stub.Analyze, planner_pb2.AnalyzeRequest(hf_config=config))
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert f"its memory limit of {160 << 20} bytes" in error.details()
+    assert server.stub.Plan(plan_request()).plan.id
 
 
 def test_a_capture_that_is_killed_runs_again_and_ends_with_its_caller(server):

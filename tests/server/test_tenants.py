@@ -197,3 +197,13 @@ def test_a_renewed_certificate_and_authority_are_used_with_no_restart(start_mock
     wait_for(lambda: code_of(Caller(server.address, tls=credentials())) == StatusCode.OK)
     assert code_of(Caller(server.address, tls=old)) == StatusCode.UNAVAILABLE
     assert code_of(connected) == StatusCode.OK
+
+
+@pytest.mark.parametrize("fault", ["missing", "empty", "no_pem"])
+@pytest.mark.parametrize("flag", ["tls_cert", "tls_key", "tls_ca"])
+def test_a_server_does_not_start_with_a_tls_file_that_it_cannot_use(tmp_path, flag, fault):
+    certificate, key = certify(tmp_path, "server")
+    (tmp_path / "empty").touch()
+    (tmp_path / "no_pem").write_text("text")
+    files = {"tls_cert": certificate, "tls_key": key, "tls_ca": certificate, flag: tmp_path / fault}
+    assert str(files[flag]) in refusal(*(f"--{name}={path}" for name, path in files.items()))

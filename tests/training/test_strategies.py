@@ -62,7 +62,7 @@ class Run:
 
     def __init__(self, program):
         self.mesh, self.whole = Mesh(program, torch.device("cpu")), program.graphs[0]
-        self.shares = Shares(program.sizes, {}, self.mesh, 1)
+        self.shares = Shares(program, {}, self.mesh)
         values = dict(Samples().named_parameters())
         values |= {x.name: literal(x) for x in self.whole.inputs if x.name not in values}
         names = [name for node in self.whole.nodes for name in node.outputs or [node.name]]

@@ -38,9 +38,10 @@ struct Pins {
   std::vector<PlacementPin> inputs;                   // By segment, with one more for the loss.
   absl::flat_hash_map<NodeId, PlacementPin> queries;  // Of attention nodes.
   std::optional<AxisRoles> roles;                     // Of a standard layout.
-  std::vector<int> cuts;                              // Of a residence, as in a layout,
-  std::vector<int64_t> idle_bytes;                    // and so are these.
-  bool sums_under_autocast = true;  // Whether devices may hold terms of what autocast narrows.
+  const Rows* unequal_rows = nullptr;  // The model's, if axis 0 deals them out unequally.
+  std::vector<int> cuts;               // Of a residence, as in a layout,
+  std::vector<int64_t> idle_bytes;     // and so are these.
+  bool sums_under_autocast = true;     // Whether devices may hold terms of what autocast narrows.
 };
 
 // Checks what can be checked without the model.

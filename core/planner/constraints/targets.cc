@@ -86,7 +86,7 @@ bool AlwaysHasMasters(Target target) { return target != Target::kTorchtitan; }
 
 std::vector<StandardLayout> TargetLayouts(const PlanOptions& options, const Model& model,
                                           const Arrangement& arrangement, int64_t rows) {
-  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  const auto& [mesh, meshes, interleave, micro_batches, row_shares] = arrangement;
   const int devices_per_node = options.cluster.devices_per_node;
   std::vector<std::pair<int, int>> shapes = {{mesh.front(), mesh.size() > 1 ? mesh.back() : 1}};
   if (mesh.size() == 1 && mesh.front() > 1 && mesh.front() <= devices_per_node)

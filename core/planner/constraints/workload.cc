@@ -1,17 +1,21 @@
 #include "core/planner/constraints/workload.h"
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 #include <optional>
 #include <string>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/memory/memory.h"
 #include "core/base/status.h"
 #include "core/cluster/parts.h"
+#include "core/graph/resize.h"
 #include "core/lowering/evaluation.h"
 #include "core/lowering/micro_batch.h"
 #include "core/planner/constraints/residence.h"
+#include "core/planner/constraints/row_shares.h"
 #include "core/planner/constraints/targets.h"
 #include "core/planner/cost/useful_work.h"
 
@@ -91,8 +95,9 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
       // Only CUDA has the kernel, and a compiled block takes in the casts around it too.
       .norms =
           !is_standard && !options.compile && options.cluster.device.type == DeviceType::kCuda};
-  ASSIGN_OR_RETURN(Model model, BuildModel(graph, runner, workload->rewrites_));
-  ASSIGN_OR_RETURN(workload->whole_, workload->Described(std::move(model)));
+  ASSIGN_OR_RETURN(workload->whole_, workload->WholeOf(graph));
+  workload->shares_rows_ = !options.cluster.parts.empty() && !is_standard &&
+                           workload->whole_.rows.blocks == 1 && HasFreeRows(graph);
   for (const Cluster& part : options.cluster.parts) {
     const Trace& trace = workload->whole_.model.trace;
     workload->speeds_.push_back(KernelSeconds(trace, options.cluster) / KernelSeconds(trace, part));
@@ -129,7 +134,7 @@ std::string Workload::WhyOneMicroBatch() const {
 Timing Workload::TimingOn(const Arrangement& arrangement) const {
   const Cluster& all = options_->cluster;
   return {arrangement.devices() < all.devices() ? RanksOf(all, 0, arrangement.devices()) : all,
-          arrangement.mesh, BaseLayout(*options_).kernels};
+          arrangement.mesh, BaseLayout(*options_).kernels, arrangement.row_shares};
 }
 
 int64_t Workload::ExtraBytes(const Mesh& mesh, int index) const {
@@ -148,31 +153,62 @@ int64_t Workload::BudgetFor(const Prediction& prediction, const Mesh& mesh) cons
 std::vector<double> Workload::Speeds(const Arrangement& arrangement) const {
   std::vector<double> speeds(arrangement.meshes,
                              speeds_.empty() ? 1 : std::numeric_limits<double>::infinity());
-  const int64_t size = DevicesOf(arrangement.mesh);
-  int64_t first = 0;
-  for (size_t part = 0; part < speeds_.size(); ++part) {
-    const int64_t end = first + options_->cluster.parts[part].devices();
-    for (int64_t mesh = first / size; mesh * size < end && mesh < speeds.size(); ++mesh) {
-      speeds[mesh] = std::min(speeds[mesh], speeds_[part]);
-    }
-    first = end;
+  const RowShares& shares = arrangement.row_shares;
+  const double equal = 1.0 * whole_.rows.count / arrangement.micro_batches / arrangement.mesh[0];
+  for (const Stretch& stretch :
+       Stretches(options_->cluster, arrangement.mesh, arrangement.meshes)) {
+    const double load = shares.empty() ? 1 : MostRows(shares, stretch) / equal;
+    if (load > 0)
+      speeds[stretch.mesh] = std::min(speeds[stretch.mesh], speeds_[stretch.part] / load);
   }
   return speeds;
 }
 
-absl::StatusOr<Workload::Part> Workload::Described(Model model) const {
+RowShares Workload::RowSharesFor(const Arrangement& arrangement) const {
+  if (!shares_rows_) return {};
+  return ShareRows(whole_.rows.count / arrangement.micro_batches, arrangement.mesh,
+                   Stretches(options_->cluster, arrangement.mesh, arrangement.meshes), speeds_);
+}
+
+int64_t Workload::PlannedRows(const Arrangement& arrangement) const {
+  if (arrangement.row_shares.empty()) return whole_.rows.count;
+  return MostRows(arrangement.row_shares) * arrangement.mesh[0] * arrangement.micro_batches;
+}
+
+absl::StatusOr<Workload::Part> Workload::WholeOf(const Graph& graph) const {
+  ASSIGN_OR_RETURN(Model model, BuildModel(graph, *runner_, rewrites_));
+  return Described(std::move(model), graph);
+}
+
+absl::StatusOr<Workload::Part> Workload::Described(Model model, const Graph& graph) const {
   ASSIGN_OR_RETURN(Pins pins, ResolvePins(*options_, model));
   if (options_->residence) RETURN_IF_ERROR(PinResidence(*options_, model, pins));
   Rows rows = FindRows(model);
-  return Part{std::move(model), std::move(rows), std::move(pins)};
+  return Part{std::move(model), std::move(rows), std::move(pins), &graph};
 }
 
 absl::StatusOr<const Workload::Part*> Workload::PartOf(int micro_batches) {
-  if (micro_batches == 1) return &whole_;
-  const absl::StatusOr<Part>& part = parts_.Get(micro_batches, [&]() -> absl::StatusOr<Part> {
-    ASSIGN_OR_RETURN(Model model, CutBatch(whole_.model, whole_.rows, micro_batches, *runner_));
-    return Described(std::move(model));
-  });
+  return PartOf(whole_, micro_batches);
+}
+
+absl::StatusOr<const Workload::Part*> Workload::PartOf(const Arrangement& arrangement) {
+  if (arrangement.row_shares.empty()) return PartOf(arrangement.micro_batches);
+  const int64_t rows = PlannedRows(arrangement);
+  const absl::StatusOr<Graph>& graph =
+      resized_.Get(rows, [&] { return Resized(*graph_, rows, /*seq=*/0); });
+  RETURN_IF_ERROR(graph.status());
+  const absl::StatusOr<Part>& whole = parts_.Get({rows, 1}, [&] { return WholeOf(*graph); });
+  RETURN_IF_ERROR(whole.status());
+  return PartOf(*whole, arrangement.micro_batches);
+}
+
+absl::StatusOr<const Workload::Part*> Workload::PartOf(const Part& whole, int micro_batches) {
+  if (micro_batches == 1) return &whole;
+  const absl::StatusOr<Part>& part =
+      parts_.Get({whole.rows.count, micro_batches}, [&]() -> absl::StatusOr<Part> {
+        ASSIGN_OR_RETURN(Model model, CutBatch(whole.model, whole.rows, micro_batches, *runner_));
+        return Described(std::move(model), *whole.graph);
+      });
   RETURN_IF_ERROR(part.status());
   return &*part;
 }
@@ -186,7 +222,7 @@ absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& lay
     rewrites.used[name] = input.type.dtype;
     rewrites.stored[name] = input.stored();
   }
-  ASSIGN_OR_RETURN(const Model whole, BuildModel(*graph_->evaluation, *runner_, rewrites));
+  ASSIGN_OR_RETURN(const Model whole, BuildModel(*part.graph->evaluation, *runner_, rewrites));
   if (!part.model.part) return LowerEvaluation(whole, part.model, layout, program);
   const Rows rows = FindRows(whole);
   if (rows.interaction && !options_->per_micro_batch) {
@@ -199,6 +235,11 @@ absl::StatusOr<Program> Workload::Evaluation(const Part& part, const Layout& lay
 
 void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) const {
   plan.tokens = TokensOf(whole_.model);
+  if (part.graph != graph_) {
+    plan.program.schedule.rows = whole_.rows.count;
+    absl::c_copy_if(graph_->inputs, std::back_inserter(plan.batch),
+                    [](const Input& input) { return input.kind == InputKind::kUser; });
+  }
   const Cluster& cluster = options_->cluster;
   double steps_per_second = 0;
   for (const Cluster& kind : cluster.parts.empty() ? std::vector{cluster} : cluster.parts) {

@@ -6,6 +6,8 @@
 
 #include <memory>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/base/memo.h"
@@ -27,6 +29,7 @@ class Workload {
     Model model;
     Rows rows;
     Pins pins;
+    const Graph* graph = nullptr;  // That of its whole batch.
   };
 
   // With `is_standard` the model runs as other stacks run it: as it was written.
@@ -42,12 +45,19 @@ class Workload {
   int64_t ExtraBytes(const Mesh& mesh, int index) const;
   // The least budget that a prediction's meshes fit, each with its extra bytes.
   int64_t BudgetFor(const Prediction& prediction, const Mesh& mesh) const;
-  // By mesh: how many times faster than the slowest kind of device it runs the model.
+  // By mesh: how many times faster it runs the model than the slowest kind of device would with
+  // equal rows.
   std::vector<double> Speeds(const Arrangement& arrangement) const;
+  // The rows that suit the devices of an arrangement. Empty if they are equal, or must be.
+  RowShares RowSharesFor(const Arrangement& arrangement) const;
+  // Those of the batch that its program is made for.
+  int64_t PlannedRows(const Arrangement& arrangement) const;
 
   const Part& whole() const { return whole_; }
   // One of so many micro-batches. The error says why the batch cannot be cut so.
   absl::StatusOr<const Part*> PartOf(int micro_batches);
+  // The same, of the batch that an arrangement's program is made for.
+  absl::StatusOr<const Part*> PartOf(const Arrangement& arrangement);
 
   // The number of micro-batches for a caller who asks for `wanted`, which divides the rows. It is 1
   // if more would train something else than one batch does, and `why` then says so.
@@ -62,13 +72,15 @@ class Workload {
   int micro_batches() const { return micro_batching_.micro_batches; }
 
   // Adds what a plan of `part` has besides its training program: that for evaluation, the axes
-  // that deal out rows, its useful work, and warnings.
+  // that deal out rows, the batch, its useful work, and warnings.
   void Complete(const Part& part, const Layout& layout, Plan& plan) const;
 
  private:
   Workload(const Graph& graph, const PlanOptions& options, Runner& runner);
 
-  absl::StatusOr<Part> Described(Model model) const;
+  absl::StatusOr<Part> WholeOf(const Graph& graph) const;
+  absl::StatusOr<const Part*> PartOf(const Part& whole, int micro_batches);
+  absl::StatusOr<Part> Described(Model model, const Graph& graph) const;
   absl::StatusOr<Program> Evaluation(const Part& part, const Layout& layout,
                                      const Program& program) const;
 
@@ -79,7 +91,9 @@ class Workload {
   Part whole_;
   std::vector<double> speeds_;  // By part of the cluster.
   MicroBatching micro_batching_{0};
-  Memo<int, absl::StatusOr<Part>> parts_;
+  bool shares_rows_ = false;                                   // They may be unequal.
+  Memo<int64_t, absl::StatusOr<Graph>> resized_;               // By their rows.
+  Memo<std::pair<int64_t, int>, absl::StatusOr<Part>> parts_;  // By rows and micro-batches.
 };
 
 }  // namespace meshplan

@@ -95,9 +95,9 @@ double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Opt
   if (!use.is_trained) return 0;
   const Device& device = timing.device();
   const Update update = UpdateOf(optimizer, ShardOf(use, option, timing.mesh()), device.type);
-  double seconds =
-      timing.MemorySeconds(update.moved_bytes) +
-      device.slowdown * update.half_flop / (device.half_flop_per_second * device.matmul_efficiency);
+  double seconds = timing.MemorySeconds(update.moved_bytes) +
+                   device.slowdown * timing.cluster().scales[ByWork::kProducts] * update.half_flop /
+                       (device.half_flop_per_second * device.matmul_efficiency);
   if (update.gathered_bytes > 0) {
     Axes axes = option.storage.shard_axes;
     for (int axis : AxesOf(option.placement, AxisPlacement::kShard)) axes.push_back(axis);

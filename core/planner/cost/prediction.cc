@@ -128,4 +128,20 @@ Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
           .unmeasured = std::move(replay.unmeasured)};
 }
 
+ByWork SharesOfWork(const Program& program, const Replay& replay, Optimizer optimizer,
+                    const Timing& timing) {
+  constexpr double kNudge = 1.01;
+  const double seconds = TimeStep(program, replay, optimizer, timing).by_kind.total();
+  ByWork shares{};
+  double sum = 0;
+  for (size_t work = 0; work < shares.size(); ++work) {
+    ByWork scales = ByWork::All(1);
+    scales[work] = kNudge;
+    const StepTime slowed = TimeStep(program, replay, optimizer, timing.Slowed(scales));
+    sum += shares[work] = std::max(slowed.by_kind.total() - seconds, 0.0);
+  }
+  for (double& share : shares) share = sum > 0 ? share / sum : 0;
+  return shares;
+}
+
 }  // namespace meshplan

@@ -15,6 +15,11 @@ namespace meshplan {
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
                    const Timing& timing);
 
+// The share of the step's time that depends on each class of work: by how much the step grows with
+// that class. They add up to 1, unless the step takes no time.
+ByWork SharesOfWork(const Program& program, const Replay& replay, Optimizer optimizer,
+                    const Timing& timing);
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_PLANNER_COST_PREDICTION_H_

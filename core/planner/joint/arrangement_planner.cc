@@ -36,9 +36,10 @@ absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
       CheckLimit("the number of micro-batches times that of stages",
                  int64_t{arrangement.micro_batches} * arrangement.meshes * arrangement.interleave,
                  kMaxPasses));
-  ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement.micro_batches));
+  ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement));
   auto planner = absl::WrapUnique(new ArrangementPlanner(workload, *part, std::move(arrangement)));
   if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
+  if (!planner->arrangement_.row_shares.empty()) planner->pins_.unequal_rows = &part->rows;
   ASSIGN_OR_RETURN(planner->space_,
                    MakeSpace(part->model, planner->pins_, workload.options().optimizer,
                              workload.TimingOn(planner->arrangement_), workload.runner()));
@@ -192,6 +193,7 @@ absl::StatusOr<Plan> ArrangementPlanner::MakePlan(const Candidate& candidate,
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
   ASSIGN_OR_RETURN(plan.activities, evaluator_.Activities(plan.program));
+  plan.row_shares = arrangement_.row_shares;
   workload_.Complete(part_, layout, plan);
   layout.joined.clear();  // Blocks describe the model's segments.
   plan.blocks =

@@ -58,6 +58,9 @@ class ArrangementSearch {
   bool IsWanted(const RoughCost& rough) const {
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
+    // These have a count of their own, since a model may turn out to run in none of them.
+    if (!rough.arrangement.row_shares.empty())
+      return unequal_ < kTuning.max_with_unequal_rows && IsPromising(rough);
     if (promising_ < kTuning.max_promising && IsPromising(rough)) return true;
     if (promising_ < kTuning.max_with_other_depths && IsOfUntriedDepth(rough)) return true;
     // The rough memory has been too low for all so far, so only a much lower one is worth a try.
@@ -95,7 +98,8 @@ class ArrangementSearch {
                                        searched.rough_seconds * best->seconds() / own->seconds());
       }
       if (searched.arrangement.mesh != rough.arrangement.mesh ||
-          searched.arrangement.meshes != rough.arrangement.meshes)
+          searched.arrangement.meshes != rough.arrangement.meshes ||
+          searched.arrangement.row_shares.empty() != rough.arrangement.row_shares.empty())
         continue;
       alike += searched.arrangement.micro_batches > 1;
       // Without a pipeline, more micro-batches only save memory, and so cannot help where none is
@@ -144,8 +148,12 @@ class ArrangementSearch {
   }
 
   absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
-    promising_ += !planners_.IsPlain(rough.arrangement);
-    least_tried_bytes_ = std::min(least_tried_bytes_, rough.least_bytes);
+    if (rough.arrangement.row_shares.empty()) {
+      promising_ += !planners_.IsPlain(rough.arrangement);
+      least_tried_bytes_ = std::min(least_tried_bytes_, rough.least_bytes);
+    } else {
+      ++unequal_;
+    }
     SearchedArrangement searched{rough.arrangement, rough.seconds};
     for (PendingSearch& search : searches) {
       if (searched.abandoned &&
@@ -177,7 +185,7 @@ class ArrangementSearch {
   std::vector<RoughCost> ranked_;
   const double least_rough_seconds_;
   ArrangementResults results_;
-  int promising_ = 0;
+  int promising_ = 0, unequal_ = 0;
   double least_tried_bytes_ = kInfinity;                 // By the rough costs.
   std::atomic<double> best_seconds_ = kInfinity;         // Those of the best so far.
   std::map<size_t, std::deque<PendingSearch>> pending_;  // By rank. They use all of the above.
@@ -188,7 +196,7 @@ class ArrangementSearch {
 bool ArrangementPlanners::IsPlain(const Arrangement& arrangement) const {
   const bool is_one_mesh =
       arrangement.meshes == 1 && arrangement.devices() == options().cluster.devices();
-  return (is_one_mesh || options().residence) &&
+  return (is_one_mesh || options().residence) && arrangement.row_shares.empty() &&
          arrangement.micro_batches == std::max(workload_.micro_batches(), 1);
 }
 

@@ -36,16 +36,8 @@ class KernelCounter {
 double KernelSecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t parts,
                            const Timing& timing) {
   double seconds = 0;
-  for (auto [kernel, count] : kernels) {
-    kernel.flop /= parts;
-    kernel.bytes /= parts;
-    kernel.extra_bytes /= parts;
-    // A weight's gradient is a sum over the batch, and other products have it in their result.
-    const bool sums_batch =
-        kernel.kind == Kernel::kMatmul && 1.0 * kernel.depth * kernel.depth > kernel.outputs;
-    int64_t& divided = sums_batch ? kernel.depth : kernel.outputs;
-    divided = (divided + parts - 1) / parts;
-    seconds += count * timing.Seconds(kernel);
+  for (const auto& [kernel, count] : kernels) {
+    seconds += count * timing.Seconds(OnShare(kernel, 1.0 / parts));
   }
   return seconds;
 }
@@ -172,10 +164,11 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
 
 void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget,
                               RoughCost& rough) const {
-  const auto& [mesh, meshes, interleave, micro_batches] = rough.arrangement;
+  const auto& [mesh, meshes, interleave, micro_batches, row_shares] = rough.arrangement;
   const bool splits_weights = inner == InnerAxis::kSplitsWeights,
              deals = inner == InnerAxis::kDealsExperts;
   if (deals && (expert_count_ == 0 || mesh.back() == 1 || expert_count_ % mesh.back() != 0)) return;
+  if (!row_shares.empty() && mesh.size() == 1 && inner != InnerAxis::kSplitsTokens) return;
   const Timing timing = workload_.TimingOn(rough.arrangement);
   const int last_axis = static_cast<int>(mesh.size()) - 1;
   const std::vector<double> speeds = workload_.Speeds(rough.arrangement);
@@ -184,8 +177,8 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
   budget += workload_.ExtraBytes(mesh, 0) / 2;
 
   // An axis that divides neither the rows nor a row splits nothing, unless it splits weights.
-  int64_t parts = micro_batches, rows = workload_.whole().rows.count / micro_batches,
-          length = row_length_;
+  const int64_t planned_rows = workload_.PlannedRows(rough.arrangement);
+  int64_t parts = micro_batches, rows = planned_rows / micro_batches, length = row_length_;
   Axes sequence_axes, gradient_axes;
   for (int axis = 0; axis <= last_axis; ++axis) {
     const bool is_tensor = splits_weights && axis == last_axis;
@@ -202,7 +195,9 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
     }
     parts *= mesh[axis];
   }
-  const double boundary = boundary_bytes_ / parts;
+  // The share of the batch's values that a device has room for, which unequal rows raise.
+  const double room = 1.0 * planned_rows / workload_.whole().rows.count / parts;
+  const double boundary = boundary_bytes_ * room;
 
   // An axis that does not split rows gathers and scatters activations around each segment: all of
   // them if it splits weights, and else about the keys and values of a split sequence.
@@ -214,10 +209,10 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
   if (deals) {
     exchange += 2 * routed_segments_ *
                 timing.Seconds(CollectiveKind::kAllToAll, {last_axis},
-                               routed_bytes_ / routed_segments_ / parts);
+                               routed_bytes_ / routed_segments_ * room);
   }
-  const double forward = SecondsOfPart(parts).forward + exchange;
-  const double both = SecondsOfPart(parts).total() + 2 * exchange;
+  const PassSeconds kernels = SecondsOfPart(parts);
+  const double forward = kernels.forward + exchange, both = kernels.total() + 2 * exchange;
   // No cut lies inside a segment, so the busiest mesh has a fraction of one more than the mean.
   const double share =
       meshes == 1 ? 1 / capacity
@@ -228,7 +223,7 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
 
   // For each micro-batch in flight.
   const double least_kept = own_segments * boundary;
-  const double most_kept = std::max(saved_bytes_ / parts / meshes, least_kept + 1);
+  const double most_kept = std::max(saved_bytes_ * room / meshes, least_kept + 1);
   const bool is_cast = workload_.options().precision.has_value();
   for (const Storage& storage : Storages(gradient_axes, micro_batches, meshes > 1, is_cast)) {
     Cost cost;
@@ -252,7 +247,7 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
     }
     const double fixed = input_bytes_ / DevicesOf(mesh) +
                          own_segments * (cost.resident + cost.kept) + cost.working +
-                         most_saved_bytes_ / parts;
+                         most_saved_bytes_ * room;
     const double least = std::max(fixed + in_flight.first * least_kept,
                                   own_segments * (cost.resident + cost.gradient + cost.update));
     rough.least_bytes = std::min(rough.least_bytes, least);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <iterator>
 #include <numeric>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
@@ -62,6 +63,14 @@ int MostMeshes(const PlanOptions& options) {
   return options.mesh.empty() && absl::c_none_of(options.pins, offloads) ? kTuning.max_meshes : 1;
 }
 
+// With equal rows, and with unequal ones if those suit its devices.
+void AddArrangement(const Workload& workload, Arrangement arrangement,
+                    std::vector<Arrangement>& arrangements) {
+  arrangements.push_back(arrangement);
+  arrangement.row_shares = workload.RowSharesFor(arrangement);
+  if (!arrangement.row_shares.empty()) arrangements.push_back(std::move(arrangement));
+}
+
 }  // namespace
 
 double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement, int mesh) {
@@ -75,7 +84,7 @@ double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement
 
 std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement) {
   const Model& model = workload.whole().model;
-  const auto& [mesh, meshes, interleave, micro_batches] = arrangement;
+  const auto& [mesh, meshes, interleave, micro_batches, row_shares] = arrangement;
   const std::vector<Partition::Segment>& segments = model.partition.segments;
   if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
   if (int64_t{meshes} * interleave > segments.size()) return "it has too few layers for the stages";
@@ -109,7 +118,7 @@ std::vector<Arrangement> Arrangements(const Workload& workload) {
   std::vector<Arrangement> arrangements;
   for (int count : MicroBatchCounts(workload)) {
     const Arrangement only{options.mesh, residence->meshes, residence->interleave, count};
-    if (PipelineObstacle(workload, only).empty()) arrangements.push_back(only);
+    if (PipelineObstacle(workload, only).empty()) AddArrangement(workload, only, arrangements);
   }
   return arrangements;
 }
@@ -161,7 +170,7 @@ std::vector<Arrangement> Arrangements(const Workload& workload, const Division& 
     for (int interleave : interleaves) {
       if (interleave > 1 && micro_batches % meshes != 0) break;
       for (const Mesh& mesh : shapes)
-        arrangements.push_back({mesh, meshes, interleave, micro_batches});
+        AddArrangement(workload, {mesh, meshes, interleave, micro_batches}, arrangements);
     }
   }
   return arrangements;

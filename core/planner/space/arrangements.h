@@ -1,5 +1,5 @@
 // Lists the arrangements that a request leaves open. An arrangement divides the devices into the
-// meshes of a pipeline, and the batch into micro-batches.
+// meshes of a pipeline, and the batch into micro-batches, whose rows may be dealt out unequally.
 
 #ifndef MESHPLAN_CORE_PLANNER_SPACE_ARRANGEMENTS_H_
 #define MESHPLAN_CORE_PLANNER_SPACE_ARRANGEMENTS_H_

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/status.h"
+#include "core/planner/constraints/row_shares.h"
 #include "core/planner/space/parameter_options.h"
 
 namespace meshplan {
@@ -75,6 +76,7 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   std::vector<Strategy> strategies = Strategies(model.rules[id], model.factor_blocks[id],
                                                 context.timing.mesh(), on_parameters_alone);
   if (context.pins.roles) context.pins.roles->NarrowNode(id, strategies);
+  if (const Rows* rows = context.pins.unequal_rows) KeepOwnRows(model, *rows, id, strategies);
   if (HasCounts(model, operands.front())) {  // A device would not know the others' shares.
     std::erase_if(strategies,
                   [](const Strategy& x) { return x.implementation && x.implementation->balances; });

@@ -6,6 +6,7 @@ It reads a `meshplan.v1.HfConfig` from standard input and writes a `Graph`, or e
 `google.rpc.Status`. Without a size it captures for any, and an empty graph says that it cannot.
 """
 
+import mmap
 import os
 import resource
 import sys
@@ -22,6 +23,7 @@ from meshplan.v1 import graph_pb2
 _REFUSED, _OUT_OF_MEMORY = 2, 75  # The server knows these exit statuses.
 _ANY_SIZE = 6, 256  # The example of a capture for any size.
 _MAX_ANSWER_BYTES = 1 << 28
+_SPARE_BYTES = 1 << 25
 
 
 def main(server: int, memory_bytes: int) -> None:
@@ -30,9 +32,9 @@ def main(server: int, memory_bytes: int) -> None:
     _confine(server, memory_bytes)
     try:
         output.write(_graph_of(request).SerializeToString())
-    except MemoryError:
-        os._exit(_OUT_OF_MEMORY)
     except Exception as error:
+        if isinstance(error, MemoryError) or _is_at_its_limit():
+            os._exit(_OUT_OF_MEMORY)
         lacks_package = isinstance(error, ImportError)
         code = code_pb2.FAILED_PRECONDITION if lacks_package else code_pb2.INVALID_ARGUMENT
         text = str(error)[:2000] if isinstance(error, InvalidRequest) else described(error)
@@ -40,6 +42,15 @@ def main(server: int, memory_bytes: int) -> None:
         output.write(status_pb2.Status(code=code, message=message).SerializeToString())
         os._exit(_REFUSED)
     os._exit(0)  # Tearing PyTorch down would take a second.
+
+
+def _is_at_its_limit() -> bool:
+    """A library that finds no memory may raise anything, such as an ImportError."""
+    try:
+        mmap.mmap(-1, _SPARE_BYTES, mmap.MAP_PRIVATE).close()
+    except (MemoryError, OSError):
+        return True
+    return False
 
 
 def _confine(server: int, memory_bytes: int) -> None:
@@ -69,10 +80,11 @@ def _graph_of(request: graph_pb2.HfConfig) -> graph_pb2.Graph:
     fields = parse_config(request.json.encode())
     lora = request.lora if request.HasField("lora") else None
     rows, seq = (request.batch, request.seq) if request.batch else _ANY_SIZE
+    model, notes = hf_model.model_of(fields)
     # A table of positions limits the length, which a graph does not record.
-    if not request.batch and hf_model.position_limits(hf_model.build(fields, 1, 1).model):
+    if not request.batch and hf_model.position_limits(model):
         return graph_pb2.Graph()
-    model, batch, notes = hf_model.build(fields, rows, seq, lora=lora)
+    model, batch, notes = hf_model.example_of(model, notes, rows, seq, lora=lora)
     from meshplan._capture.capture import capture
 
     pad = None if request.batch else {name: 0 if "ids" in name else -100 for name in batch}

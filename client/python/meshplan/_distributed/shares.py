@@ -9,7 +9,8 @@ empty. Five of at most eight rows, on four devices:
 
 A size's positions are first divided into equal *slots*, each with a number of elements that are
 spread evenly over it. Most sizes have one slot. The rows have one for each micro-batch, and a count
-has one for each row of its mask.
+has one for each row of its mask. Where a plan gives faster devices more rows, a micro-batch has one
+for each position along mesh axis 0.
 """
 
 import copy
@@ -22,8 +23,8 @@ import numpy
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import require
-from meshplan._formats import sizes
-from meshplan.v1 import graph_pb2, size_pb2
+from meshplan._formats import sizes, structure
+from meshplan.v1 import graph_pb2, program_pb2, size_pb2
 
 Cut = tuple[int, int, int]  # The blocks, the parts of each, and which of those is taken.
 Cells = dict[int, int]  # Of the equal cells of a size's positions, the elements in some, by cell.
@@ -37,13 +38,16 @@ class Shares:
     """
 
     def __init__(
-        self, table: sizes.Table, free: Mapping[int, int], mesh: Mesh, micro_batches: int
+        self, program: program_pb2.Program, free: Mapping[int, int], mesh: Mesh
     ) -> None:
-        self.table, self.parts = table, micro_batches
-        self._free, self._mesh, self._micro_batches = free, mesh, micro_batches
+        self.table, self._schedule = program.sizes, program.schedule
+        self.parts = self._micro_batches = structure.micro_batch_count(program)
+        self._free, self._mesh = free, mesh
         self._part: int | None = None
         self._slots: dict[int, Any] = {}
         self._values: list[float] = []
+        if self._schedule.row_shares and (rows := sizes.rows_of(program)) is not None:
+            self._deal_out_rows(rows, free.get(rows, self._schedule.rows))
         self._compute()
 
     def __getitem__(self, index: int) -> int:
@@ -127,7 +131,7 @@ class Shares:
             return math.nan
         match size.op:
             case size_pb2.SIZE_OP_PARTS:
-                return self._deal_out_rows(size.operands[0])
+                return self._deal_out_rows(size.operands[0], self[size.operands[0]])
             case size_pb2.SIZE_OP_PART:
                 slots = self._slots[size.operands[0]]
                 by_part = slots.reshape(size.cuts[0].blocks, self._micro_batches, -1)
@@ -141,14 +145,28 @@ class Shares:
                 return int(edges[1:][held][-1] if is_end else numpy.diff(edges)[held].sum())
         return sizes.compute(size, operands)
 
-    def _deal_out_rows(self, rows: int) -> int:
+    def _deal_out_rows(self, rows: int, count: int) -> int:
         """As few micro-batches as have room share them evenly."""
-        self._slots.pop(rows, None)
-        room = self.table[rows].value / self._micro_batches
-        self.parts = max(math.ceil(self[rows] / room), 1)
-        used = numpy.diff(self.edges(rows, self.parts))
-        self._slots[rows] = numpy.pad(used, (0, self._micro_batches - self.parts))
+        most = self._schedule.rows if self._schedule.row_shares else self.table[rows].value
+        self.parts = max(math.ceil(count / (most / self._micro_batches)), 1)
+        used = _in_proportion(count, [1] * self.parts)
+        slots = numpy.pad(used, (0, self._micro_batches - self.parts))
+        self._slots[rows] = rows_by_position(self._schedule, slots).ravel()
         return self.parts
+
+
+def rows_by_position(schedule: program_pb2.Schedule, rows: Any) -> Any:
+    """Of a micro-batch's rows, those at each position along axis 0. Equal shares count as one."""
+    shares = schedule.row_shares
+    weights = numpy.repeat([x.rows for x in shares], [x.positions for x in shares]) if shares else [1]
+    return _in_proportion(rows, weights)
+
+
+def _in_proportion(counts: Any, weights: Any) -> Any:
+    """Each count in parts, along a new dimension. While it is at most the weights' sum, no part is
+    more than its weight."""
+    ends = numpy.cumsum(weights)
+    return numpy.diff(-(-numpy.multiply.outer(counts, ends) // ends[-1]), prepend=0)
 
 
 def _cells(*cuts: Sequence[Cut]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from meshplan._errors import require, within
 from meshplan._formats.structure import all_nodes, check_indices
-from meshplan.v1 import graph_pb2, size_pb2
+from meshplan.v1 import graph_pb2, program_pb2, size_pb2
 
 Shapes = Mapping[str, tuple[int, ...]]  # Of a batch's tensors, by their places in the call.
 Table = Sequence[size_pb2.Size]
@@ -61,6 +61,12 @@ def place_of(value: graph_pb2.Input) -> str:
 def varies(table: Table, value: graph_pb2.Input, dim: int) -> bool:
     """Whether a dimension of an input differs between batches."""
     return bool(value.type.sizes) and table[value.type.sizes[dim]].op != size_pb2.SIZE_OP_NUMBER
+
+
+def rows_of(program: program_pb2.Program) -> int | None:
+    """The size that counts the rows, in a program whose inputs have no other number that varies."""
+    varying = {x.type.sizes[0] for x in program.inputs if varies(program.sizes, x, 0)}
+    return varying.pop() if len(varying) == 1 else None
 
 
 def free_values(table: Table, inputs: Iterable[graph_pb2.Input], shapes: Shapes) -> dict[int, int]:

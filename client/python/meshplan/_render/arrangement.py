@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.padding import Padding
 
-from meshplan._render.facts import RATE_HEADERS, describe_mesh, rates
+from meshplan._render.facts import RATE_HEADERS, describe_runner_up, rates
 from meshplan._render.settings import stack_settings
 from meshplan._render.text import duration, literal, size, table
 from meshplan.v1 import plan_pb2
@@ -38,7 +38,7 @@ def render_runners_up(plan: plan_pb2.Plan) -> list[RenderableType]:
     grid = table("<Runner-up", "Micro-batches", "Step time", *RATE_HEADERS, "<Why it lost")
     for other in plan.runners_up:
         grid.add_row(
-            describe_mesh(other.mesh, other.meshes, other.interleave),
+            describe_runner_up(other),
             str(other.micro_batches),
             duration(other.step_seconds) if other.step_seconds else "-",
             *rates(plan, other.step_seconds),

@@ -1,6 +1,7 @@
 """Words a plan's headline figures, so that the terminal and the report say the same."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -81,6 +82,8 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
         facts.append(Fact("Idle", counted(idle, "device"), "with which no plan was faster"))
     if plan.micro_batches > 1:
         facts.append(Fact("Accumulates", f"{plan.micro_batches:,}", "micro-batches in a step"))
+    if plan.row_shares:
+        facts.append(Fact("Rows", "unequal", describe_rows(plan)))
     if plan.HasField("layout"):
         facts.append(Fact("Layout", plan.target or "given", describe_layout(plan.layout)))
     else:
@@ -237,6 +240,19 @@ def part_of(plan: plan_pb2.Plan, mesh: int) -> cluster_pb2.Cluster:
         if (rank := rank - part.nodes * part.devices_per_node) < 0:
             return part
     return plan.cluster
+
+
+def describe_rows(plan: plan_pb2.Plan) -> str:
+    replicas = Counter[int]()
+    for share in plan.row_shares:
+        replicas[share.rows] += share.positions
+    shares = [f"{x:,} for {counted(replicas[x], 'replica')}" for x in sorted(replicas)[::-1]]
+    return f"at most {listed(shares)}" + ", in each micro-batch" * (plan.micro_batches > 1)
+
+
+def describe_runner_up(other: plan_pb2.RunnerUp) -> str:
+    mesh = describe_mesh(other.mesh, other.meshes, other.interleave)
+    return mesh + ", unequal rows" * other.unequal_rows
 
 
 def describe_precision(plan: plan_pb2.Plan) -> str:

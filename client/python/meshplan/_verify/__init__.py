@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from meshplan._distributed.mesh import world_size
+from meshplan._distributed.shares import rows_by_position
 from meshplan._formats.plan import Plan
-from meshplan._formats.structure import mesh_count
+from meshplan._formats.structure import mesh_count, micro_batch_count
 from meshplan._model.tensor_types import named
+from meshplan._render.text import counted
 from meshplan._verify import ranks, runs
 from meshplan._verify.runs import Build
 
@@ -62,12 +64,14 @@ def check_numbers(
 
 
 def check_peaks(build: Build, plan: Plan, custom_ops: Collection[str] = ()) -> list[Check]:
-    """Checks the peak of each mesh's first rank, which holds the most."""
+    """Checks the peaks of each mesh's first rank and of its first with the most rows."""
     program = plan.proto.program
-    size = world_size(program)
+    size = world_size(program) // mesh_count(program)
+    rows = _rows_by_rank(plan)[:size]
     return [
-        check_peak(build, plan, custom_ops, rank)
-        for rank in range(0, size, size // mesh_count(program))
+        check_peak(build, plan, custom_ops, mesh * size + rank)
+        for mesh in range(mesh_count(program))
+        for rank in sorted({0, rows.index(max(rows))})
     ]
 
 
@@ -81,7 +85,19 @@ def check_peak(build: Build, plan: Plan, custom_ops: Collection[str] = (), rank:
     detail = f"measured {peak:,} bytes, promised {promise:,}" + f" on mesh {mesh}" * bool(stages)
     # DTensor chooses what to gather for these, so the promise has room for all that it may.
     is_bound = size > 1 and plan.proto.optimizer in ("adafactor", "muon")
+    if shares := plan.proto.row_shares:  # The promise is for the largest.
+        rows = _rows_by_rank(plan)[rank]
+        is_bound |= rows < max(x.rows for x in shares)
+        detail += f", at rank {rank} with {counted(rows, 'row')}"
     return Check("peak", max(peak / promise - 1, 0 if is_bound else -1), 0.03, detail)
+
+
+def _rows_by_rank(plan: Plan) -> list[int]:
+    """Those of a full micro-batch at the rank's position along axis 0, if they are unequal."""
+    program = plan.proto.program
+    rows = rows_by_position(program.schedule, program.schedule.rows // micro_batch_count(program))
+    inner = world_size(program) // mesh_count(program) // len(rows)
+    return [int(x) for x in rows.repeat(inner)] * mesh_count(program)
 
 
 def _job(build: Build, plan: Plan, steps: int, custom_ops: Collection[str]) -> runs.Job:

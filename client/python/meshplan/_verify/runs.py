@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshplan._capture.tracing.results import find_loss
+from meshplan._distributed.shares import rows_by_position
 from meshplan._formats.plan import Plan
 from meshplan._model.arguments import leaves
 from meshplan._runtime.apply import apply
@@ -111,8 +112,10 @@ def steady_peak(job: Job, plan: Plan) -> int:
 
 def _bytes_of_others(given: Mapping[str, Any], plan: Plan) -> int:
     program, found = plan.proto.program, {}
+    rows = rows_by_position(program.schedule, program.schedule.rows)
+    weight = rows.max() / max(rows.mean(), 1e-9)  # Of the largest share, beside an equal one.
     for value in program.inputs:
         if value.row_axes and (tensor := given.get(value.argument)) is not None:
             parts = math.prod(program.mesh.axes[axis].size for axis in value.row_axes)
-            found[tensor] = tensor[math.ceil(len(tensor) / parts) :].nbytes
+            found[tensor] = tensor[math.ceil(len(tensor) * weight / parts) :].nbytes
     return sum(found.values())

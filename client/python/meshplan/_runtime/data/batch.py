@@ -167,7 +167,7 @@ class BatchReader:
         """This rank's part of the batch by the program's names, and its sizes. All must call it."""
         count = structure.micro_batch_count(program)
         free = sizes.free_values(program.sizes, program.inputs, batch.shapes)
-        shares = Shares(program.sizes, free, self._mesh, count)
+        shares = Shares(program, free, self._mesh)
         if batch.counts and self._exchange is None:
             self._exchange = rows.RowExchange(self._mesh, self._axes)
         if self._mesh.is_idle:

@@ -147,6 +147,8 @@ def _check_flow(program: program_pb2.Program, field: str) -> None:
     with within(f"{field}.schedule"):
         actions.check(program)
         _check_splits(program, common)
+        if program.schedule.row_shares:
+            _check_row_shares(program)
 
     parameters = [parameter.input.name for parameter in program.parameters]
     grouped = {parameters[member] for group in program.groups for member in group.parameters}
@@ -225,6 +227,28 @@ def _check_splits(program: program_pb2.Program, defined: set[str]) -> None:
         count == 1
         or (program.schedule.splits and any(count <= size for s in shapes.values() for size in s)),
         f"nothing is cut into its {count} micro-batches",
+    )
+
+
+def _check_row_shares(program: program_pb2.Program) -> None:
+    """They must hold the largest batch, and the program must have room for each."""
+    shares, count = program.schedule.row_shares, structure.micro_batch_count(program)
+    positions = sum(x.positions for x in shares)
+    require(
+        all(x.positions > 0 and x.rows >= 0 for x in shares)
+        and [positions] == [axis.size for axis in program.mesh.axes[:1]],
+        "row_shares must give each position along mesh axis 0 a number of rows",
+    )
+    rows = size_list.rows_of(program)
+    size = size_pb2.Size() if rows is None else program.sizes[rows]
+    require(size.op == size_pb2.SIZE_OP_FREE, "row_shares need inputs with any number of rows")
+    require(
+        0 < program.schedule.rows <= count * sum(x.positions * x.rows for x in shares),
+        f"row_shares do not hold its {program.schedule.rows} rows",
+    )
+    require(
+        count * positions * max(x.rows for x in shares) == size.value < 2**31,
+        "the largest of row_shares is not the one that the program is for",
     )
 
 
