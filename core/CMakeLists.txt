@@ -8,10 +8,10 @@ meshplan_library(core/graph USES core/sizes
                  SOURCES builder.cc graph.cc key.cc placement.cc resize.cc tensor_type.cc
                          validate.cc)
 meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc)
-meshplan_library(core/runner USES core/program SOURCES measurement.cc)
+meshplan_library(core/runner USES core/program SOURCES measurement.cc optimizers.cc)
 meshplan_library(core/memory USES core/runner
                  SOURCES caching_allocator.cc fsdp.cc job_events.cc live_bytes.cc memory.cc
-                         optimizer.cc parameters.cc update.cc)
+                         optimizer.cc parameters.cc)
 meshplan_library(core/meta_info USES core/runner SOURCES analyze.cc elementwise.cc)
 
 add_subdirectory(torch)

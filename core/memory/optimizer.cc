@@ -10,7 +10,7 @@ OptimizerMemory::OptimizerMemory(Optimizer optimizer, const std::vector<TrainedS
     : memory_(memory) {
   updates_.reserve(shards.size());
   for (const TrainedShard& shard : shards) {
-    updates_.emplace_back(shard.dtype, UpdateOf(optimizer, shard, device));
+    updates_.emplace_back(shard.dtype, optimizer.update(shard, device));
   }
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/memory/memory.h"
-#include "core/memory/update.h"
+#include "core/runner/optimizers.h"
 
 namespace meshplan {
 

@@ -73,7 +73,7 @@ struct PlanOptions {
   Cluster cluster;
   Mesh mesh;  // Empty: searched.
   std::optional<int64_t> memory_budget;
-  Optimizer optimizer = Optimizer::kAdamW;
+  Optimizer optimizer = Optimizers().front();
   std::vector<Pin> pins;
   absl::Duration time_limit = absl::InfiniteDuration();
   int micro_batches = 0;  // 0: searched.

@@ -11,6 +11,7 @@
 #include "core/planner/constraints/residence.h"
 #include "core/planner/constraints/workload.h"
 #include "core/planner/cost/prediction.h"
+#include "core/planner/cost/step_time.h"
 #include "core/planner/search/device_memory.h"
 #include "core/planner/search/free_search.h"
 #include "core/planner/space/arrangements.h"
@@ -47,15 +48,17 @@ absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_
   return plan;
 }
 
-absl::StatusOr<ByWork> StepByWork(const Workload& workload, const Plan& plan) {
+// Adds what only the winner's step is worth computing. It replays again, since keeping the replay
+// of each candidate would take much memory.
+absl::Status DetailStep(const Workload& workload, Plan& plan) {
   const Program& program = plan.program;
   const Optimizer optimizer = workload.options().optimizer;
   ASSIGN_OR_RETURN(const Replay replay, workload.runner().ReplayProgram(program, optimizer));
   const Timing timing = workload.TimingOn(
       {.mesh = program.mesh, .meshes = program.schedule.meshes, .row_shares = plan.row_shares});
-  ByWork seconds = SharesOfWork(program, replay, optimizer, timing);
-  for (double& each : seconds) each *= plan.step.total();
-  return seconds;
+  plan.activities = ActivitiesOf(program.schedule, TimeActions(program, replay, optimizer, timing));
+  plan.step_by_work = StepByWork(program, replay, optimizer, timing);
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -87,9 +90,8 @@ absl::Status ValidateOptions(const PlanOptions& options) {
   if (options.target && &options.first_schedule() != &DefaultSchedule()) {
     return Invalid("target chooses the schedule, so schedule must be left out");
   }
-  constexpr Optimizer kOwnOnly[] = {Optimizer::kAdamW8Bit, Optimizer::kAdafactor, Optimizer::kMuon};
-  if (options.target && std::ranges::count(kOwnOnly, options.optimizer) > 0) {
-    return Invalid("optimizer is ", Quoted(kOptimizerNames[static_cast<int>(options.optimizer)]),
+  if (options.target && !options.optimizer.has_setting) {
+    return Invalid("optimizer is ", Quoted(options.optimizer.name),
                    ", for which a target's settings have no option");
   }
   if (options.target && options.precision && options.precision->fp8_products) {
@@ -118,7 +120,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   ASSIGN_OR_RETURN(Plan plan, is_standard ? StandardPlan(graph, *workload, budget, deadline)
                                           : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.passed();
-  ASSIGN_OR_RETURN(plan.step_by_work, StepByWork(*workload, plan));
+  RETURN_IF_ERROR(DetailStep(*workload, plan));
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);
   plan.memory_budget += plan.peak.total() - needed;  // Its fullest device may be a larger one.

@@ -4,20 +4,14 @@
 #ifndef MESHPLAN_CORE_RUNNER_REPLAY_H_
 #define MESHPLAN_CORE_RUNNER_REPLAY_H_
 
-#include <array>
 #include <cstdint>
 #include <optional>
-#include <string_view>
 #include <vector>
 
+#include "core/runner/optimizers.h"
 #include "core/runner/trace.h"
 
 namespace meshplan {
-
-// `UpdateOf` says what each does.
-enum class Optimizer { kAdamW, kFusedAdamW, kAdamW8Bit, kAdafactor, kMuon, kSgd, kNone };
-inline constexpr std::array<std::string_view, 7> kOptimizerNames = {
-    "adamw", "adamw-fused", "adamw-8bit", "adafactor", "muon", "sgd", "none"};
 
 // Live bytes on one device. The API's message of this name describes the kinds.
 struct MemoryByKind {

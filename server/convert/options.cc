@@ -36,6 +36,13 @@ absl::StatusOr<Enum> ReadChoice(std::string_view field, std::string_view text,
   return Invalid(field, " is ", Quoted(text), ", but must be one of ", absl::StrJoin(names, ", "));
 }
 
+absl::StatusOr<Optimizer> ReadOptimizer(std::string_view text) {
+  std::vector<std::string_view> names;
+  for (const Optimizer& optimizer : Optimizers()) names.push_back(optimizer.name);
+  ASSIGN_OR_RETURN(const int index, ReadChoice<int>("optimizer", text, names, 0));
+  return Optimizers()[index];
+}
+
 // Leaves `value` as it is if the message does not set it.
 template <typename Value>
 void Override(const Value& given, Value& value) {
@@ -294,8 +301,7 @@ absl::StatusOr<PlanOptions> FromProto(const v1::PlanRequest& proto) {
   if (proto.has_memory_budget()) {
     ASSIGN_OR_RETURN(options.memory_budget, ParseBytes(proto.memory_budget()), "memory_budget: ");
   }
-  ASSIGN_OR_RETURN(options.optimizer, ReadChoice("optimizer", proto.optimizer(), kOptimizerNames,
-                                                 std::optional(options.optimizer)));
+  ASSIGN_OR_RETURN(options.optimizer, ReadOptimizer(proto.optimizer()));
   options.micro_batches = proto.micro_batches();
   options.per_micro_batch = proto.per_micro_batch();
   options.compile = proto.compile();
@@ -334,7 +340,7 @@ v1::PlanRequest ToProto(const PlanOptions& options) {
   WriteCluster(options.cluster, *proto.mutable_custom_cluster());
   Assign(options.mesh, proto.mutable_mesh());
   if (options.memory_budget) proto.set_memory_budget_bytes(*options.memory_budget);
-  proto.set_optimizer(kOptimizerNames[static_cast<int>(options.optimizer)]);
+  proto.set_optimizer(options.optimizer.name);
   proto.set_micro_batches(options.micro_batches);
   proto.set_per_micro_batch(options.per_micro_batch);
   proto.set_compile(options.compile);

@@ -229,7 +229,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
     gain.set_seconds(seconds);
   }
   for (const auto& [name, input, placement] : plan.program.parameters) {
-    const bool is_muons = options.optimizer == Optimizer::kMuon && input.is_hidden_matrix;
+    const bool is_muons = options.optimizer.name == "muon" && input.is_hidden_matrix;
     if (is_muons && input.requires_grad) proto.add_muon_parameters(name);
   }
   proto.set_batch(options.batch);

@@ -18,6 +18,7 @@ NAMES = [
     "fitting",
     "choosing",
     "refining",
+    "configs",
     "flagships",
     "node-counts",
     "service",

@@ -196,7 +196,7 @@ def test_an_evaluation_program_runs_on_the_same_shards():
         ("schedule.actions", [], "it has 0 lists of actions for 2 stages on 2 meshes"),
         ("schedule.actions.0.actions.0.stage", 1, "action 0 of mesh 0 is out of order"),
         ("schedule.actions.0.actions.0.kind", 0, "action 0 of mesh 0 is out of order"),
-        ("schedule.actions.0.actions.2.micro_batch", 0, "action 2 of mesh 0 is out of order"),
+        ("schedule.actions.0.actions.3.micro_batch", 0, "action 3 of mesh 0 is out of order"),
         ("schedule.actions.1.actions", [], "mesh 1 does not take 2 micro-batches"),
         ("schedule.rows", -1, "cannot be negative"),
         ("schedule.splits", {"x": {"blocks": 5}}, "'x': dimension 0 does not divide into 5 x 2"),

@@ -133,8 +133,8 @@ absl::Status PinResidence(const PlanOptions& options, const Model& model, Pins& 
     int64_t bytes = present.contains(name) ? 0 : parameter.stored_bytes;
     if (has_idle_state) {  // Its shape is unknown, and no other has more state than a vector.
       const int64_t elements = parameter.stored_bytes / parameter.dtype.bytes();
-      bytes += UpdateOf(options.optimizer, {parameter.dtype, elements, {elements}},
-                        options.cluster.device.type)
+      bytes += options.optimizer
+                   .update({parameter.dtype, elements, {elements}}, options.cluster.device.type)
                    .state_bytes();
     }
     for (int mesh : parameter.meshes) pins.idle_bytes[mesh] += bytes;

@@ -145,7 +145,7 @@ HostWork HostWorkOfUpdate(absl::Span<const TrainedShard> shards, Optimizer optim
   absl::Span<const int> operators;
   HostWork work;
   for (const TrainedShard& shard : shards) {
-    const Update update = UpdateOf(optimizer, shard, DeviceType::kCuda);
+    const Update update = optimizer.update(shard, DeviceType::kCuda);
     work += HostWork{is_distributed ? kDistributedCalls : 1, 1} * update.launches;
     if (!update.is_foreach()) continue;
     operators = update.tensors_per_launch;

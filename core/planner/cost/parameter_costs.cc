@@ -94,7 +94,7 @@ double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Opt
                      const Timing& timing) {
   if (!use.is_trained) return 0;
   const Device& device = timing.device();
-  const Update update = UpdateOf(optimizer, ShardOf(use, option, timing.mesh()), device.type);
+  const Update update = optimizer.update(ShardOf(use, option, timing.mesh()), device.type);
   double seconds = timing.MemorySeconds(update.moved_bytes) +
                    device.slowdown * timing.cluster().scales[ByWork::kProducts] * update.half_flop /
                        (device.half_flop_per_second * device.matmul_efficiency);
@@ -114,8 +114,9 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
   const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
   const double gathered = used * use.type.dtype.bytes();
-  const Update update = UpdateOf(use.is_trained ? optimizer : Optimizer::kNone,
-                                 ShardOf(use, option, timing.mesh()), timing.device().type);
+  const Update update =
+      !use.is_trained ? Update()
+                      : optimizer.update(ShardOf(use, option, timing.mesh()), timing.device().type);
   Cost cost{.seconds = use.micro_batches * each.copies() + once.copies() +
                        UpdateSeconds(use, option, optimizer, timing),
             .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),

@@ -5,9 +5,9 @@
 #define MESHPLAN_CORE_PLANNER_COST_PARAMETER_COSTS_H_
 
 #include "core/cluster/timing.h"
-#include "core/memory/update.h"
 #include "core/model/model.h"
 #include "core/program/program.h"
+#include "core/runner/optimizers.h"
 #include "core/runner/replay.h"
 #include "core/solver/problem.h"
 

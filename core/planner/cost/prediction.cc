@@ -128,20 +128,23 @@ Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
           .unmeasured = std::move(replay.unmeasured)};
 }
 
-ByWork SharesOfWork(const Program& program, const Replay& replay, Optimizer optimizer,
-                    const Timing& timing) {
+ByWork StepByWork(const Program& program, const Replay& replay, Optimizer optimizer,
+                  const Timing& timing) {
   constexpr double kNudge = 1.01;
-  const double seconds = TimeStep(program, replay, optimizer, timing).by_kind.total();
-  ByWork shares{};
+  const auto seconds_with = [&](const ByWork& scales) {
+    const TimedActions timed = TimeActions(program, replay, optimizer, timing.Slowed(scales));
+    return TimeStep(program.schedule, timed).by_kind.total();
+  };
+  const double seconds = seconds_with(ByWork::All(1));
+  ByWork parts{};
   double sum = 0;
-  for (size_t work = 0; work < shares.size(); ++work) {
+  for (size_t work = 0; work < parts.size(); ++work) {
     ByWork scales = ByWork::All(1);
     scales[work] = kNudge;
-    const StepTime slowed = TimeStep(program, replay, optimizer, timing.Slowed(scales));
-    sum += shares[work] = std::max(slowed.by_kind.total() - seconds, 0.0);
+    sum += parts[work] = std::max(seconds_with(scales) - seconds, 0.0);
   }
-  for (double& share : shares) share = sum > 0 ? share / sum : 0;
-  return shares;
+  for (double& part : parts) part = sum > 0 ? seconds * part / sum : 0;
+  return parts;
 }
 
 }  // namespace meshplan

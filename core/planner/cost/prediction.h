@@ -15,10 +15,9 @@ namespace meshplan {
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
                    const Timing& timing);
 
-// The share of the step's time that depends on each class of work: by how much the step grows with
-// that class. They add up to 1, unless the step takes no time.
-ByWork SharesOfWork(const Program& program, const Replay& replay, Optimizer optimizer,
-                    const Timing& timing);
+// The step's seconds by class of work, in proportion to how much the step grows with each class.
+ByWork StepByWork(const Program& program, const Replay& replay, Optimizer optimizer,
+                  const Timing& timing);
 
 }  // namespace meshplan
 

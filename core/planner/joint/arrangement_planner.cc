@@ -186,13 +186,11 @@ absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
   return smallest;
 }
 
-absl::StatusOr<Plan> ArrangementPlanner::MakePlan(const Candidate& candidate,
-                                                  int64_t budget) const {
+Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
   Layout layout = evaluator_.LayoutOf(candidate);
   Plan plan{*candidate.replayed};
   plan.memory_budget = budget;
   plan.program = Lower(model_, layout);
-  ASSIGN_OR_RETURN(plan.activities, evaluator_.Activities(plan.program));
   plan.row_shares = arrangement_.row_shares;
   workload_.Complete(part_, layout, plan);
   layout.joined.clear();  // Blocks describe the model's segments.

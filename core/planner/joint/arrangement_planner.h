@@ -64,7 +64,7 @@ class ArrangementPlanner {
   // The fastest in any memory, with these regions and stages.
   absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts);
 
-  absl::StatusOr<Plan> MakePlan(const Candidate& candidate, int64_t budget) const;
+  Plan MakePlan(const Candidate& candidate, int64_t budget) const;
   // Its cost over a bound, less 1. Nothing if the bound is 0.
   std::optional<double> Gap(const Candidate& candidate, double bound) const;
 

@@ -64,11 +64,6 @@ absl::StatusOr<PlainStep> Evaluator::Record(const Solution& solution) const {
                    recording.replay.update_peak.total()};
 }
 
-absl::StatusOr<std::vector<Activity>> Evaluator::Activities(const Program& program) const {
-  ASSIGN_OR_RETURN(const Replay replay, runner_.ReplayProgram(program, options_.optimizer));
-  return ActivitiesOf(program.schedule, TimeActions(program, replay, options_.optimizer, timing_));
-}
-
 double Evaluator::EstimatedPlainSeconds(const Candidate& candidate) const {
   std::vector<Choice> choices;
   for (int index : space_.problem.stages) {

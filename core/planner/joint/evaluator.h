@@ -53,9 +53,6 @@ class Evaluator {
 
   absl::StatusOr<PlainStep> Record(const Solution& solution) const;
 
-  // It replays again, since keeping each candidate's timed actions would take much memory.
-  absl::StatusOr<std::vector<Activity>> Activities(const Program& program) const;
-
   // In the joint search's estimates: with the first keep mode of each segment, and as it is.
   double EstimatedPlainSeconds(const Candidate& candidate) const;
   double EstimatedSeconds(const Candidate& candidate) const;

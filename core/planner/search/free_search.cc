@@ -62,7 +62,7 @@ class FreeSearch {
           "time_limit passed before the search found a plan that fits");
     }
     RETURN_IF_ERROR(Polish(budget, *best));
-    ASSIGN_OR_RETURN(Plan plan, best->planner->MakePlan(*best, budget));
+    Plan plan = best->planner->MakePlan(*best, budget);
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
     });

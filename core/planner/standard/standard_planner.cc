@@ -136,7 +136,7 @@ absl::StatusOr<Candidate> StandardPlanner::Estimate(const StandardLayout& layout
 
 absl::StatusOr<Plan> StandardPlanner::MakePlan(const StandardLayout& layout, int64_t budget) {
   ASSIGN_OR_RETURN(const Candidate candidate, Estimate(layout));
-  ASSIGN_OR_RETURN(Plan plan, candidate.planner->MakePlan(candidate, budget));
+  Plan plan = candidate.planner->MakePlan(candidate, budget);
   plan.layout = layout;
   if (const std::string why = MicroBatchesOf(layout).why; !why.empty()) {
     plan.layout->micro_batch = 0;

@@ -47,7 +47,7 @@ Request RandomRequest(int seed) {
   Request request{seed % 2 == 0 ? Residual(layers) : Irregular(layers)};
   PlanOptions& options = request.options;
   options.cluster = *ParseCluster(seed % 3 == 0 ? "cpu:4x1" : "h100-80gb:2x2");
-  options.optimizer = random() % 2 == 0 ? Optimizer::kAdamW : Optimizer::kNone;
+  options.optimizer = random() % 2 == 0 ? OptimizerNamed("adamw") : OptimizerNamed("none");
   options.micro_batches = 1;
   const auto runner = MakeFakeRunner(options.cluster.device.type);
   const MemoryByKind peak = MakePlan(request.graph, options, *runner)->peak;

@@ -130,7 +130,8 @@ TEST(Prologue, NeverBuildsTheWholeOfASplitMask) {
                         .prologue = {.inputs = {"ids"}, .outputs = {"mask"}},
                         .stages = {{}},
                         .loss = "mask"};
-  const Replay replay = *MakeFakeRunner(DeviceType::kCpu)->ReplayProgram(program, Optimizer::kNone);
+  const Replay replay =
+      *MakeFakeRunner(DeviceType::kCpu)->ReplayProgram(program, OptimizerNamed("none"));
   // One device's part, and the copy that a step makes of its loss.
   EXPECT_EQ(replay.peak.activation_bytes, 2 * (2 * 32 * 64));
 }

@@ -24,7 +24,7 @@ constexpr int64_t kLayers = 4;
 constexpr int64_t kWidth = 64;
 constexpr int64_t kWeightBytes = kWidth * kWidth * 4;
 
-Replay ReplayOf(const Program& program, Optimizer optimizer = Optimizer::kNone,
+Replay ReplayOf(const Program& program, Optimizer optimizer = OptimizerNamed("none"),
                 DeviceType device = DeviceType::kCpu) {
   absl::StatusOr<Replay> replay = MakeFakeRunner(device)->ReplayProgram(program, optimizer);
   CHECK_OK(replay);
@@ -114,13 +114,13 @@ TEST(ReplayTest, OnlyParametersWithGradientsHaveOptimizerState) {
   program.parameters.back().name = "unused";
   program.parameters[1].input.requires_grad = false;
 
-  const MemoryByKind loop = ReplayOf(program, Optimizer::kAdamW).peak;
+  const MemoryByKind loop = ReplayOf(program, OptimizerNamed("adamw")).peak;
   EXPECT_EQ(loop.parameter_bytes, 5 * kWeightBytes);
   EXPECT_EQ(loop.gradient_bytes, 3 * kWeightBytes);
   EXPECT_EQ(loop.optimizer_bytes, 3 * (2 * kWeightBytes + 4) + 3 * kWeightBytes);
-  EXPECT_EQ(ReplayOf(Chain(1), Optimizer::kAdamW, DeviceType::kCuda).peak.optimizer_bytes,
+  EXPECT_EQ(ReplayOf(Chain(1), OptimizerNamed("adamw"), DeviceType::kCuda).peak.optimizer_bytes,
             3 * kWeightBytes * kLayers);
-  EXPECT_EQ(ReplayOf(program, Optimizer::kSgd).peak.optimizer_bytes, 0);
+  EXPECT_EQ(ReplayOf(program, OptimizerNamed("sgd")).peak.optimizer_bytes, 0);
 }
 
 TEST(ReplayTest, GroupsHoldWhatFsdpDoes) {
@@ -185,9 +185,10 @@ TEST(ReplayTest, AMeshHoldsItsMicroBatchesInFlight) {
     EXPECT_EQ(replay.mesh_peaks[2].parameter_bytes, kWeightBytes);
     EXPECT_EQ(replay.segments[1].forward.kernels.size(), 3);
   }
-  // Three passes are in flight on the second mesh, and the next one's input has arrived.
+  // Three passes are in flight on the second mesh, the next one's input has arrived, and the
+  // last one's output is still being sent.
   const Replay interleaved = pipeline(2, 128);
-  EXPECT_EQ(tensors(interleaved, 1), 3 * 3 + 1 + 1);
+  EXPECT_EQ(tensors(interleaved, 1), 3 * 3 + 1 + 2);
   EXPECT_EQ(interleaved.mesh_peaks[1].parameter_bytes, 2 * kWeightBytes);
 }
 
@@ -227,11 +228,11 @@ TEST(ReplayTest, AFailureIsNamedAndLeavesTheRunnerUsable) {
   Program mismatched = good, dangling = good;
   mismatched.parameters[2].input.type.shape[0] = 3;
   dangling.segments[2].inputs[0] = "nothing";
-  EXPECT_THAT(runner->ReplayProgram(mismatched, Optimizer::kNone).status().message(),
+  EXPECT_THAT(runner->ReplayProgram(mismatched, OptimizerNamed("none")).status().message(),
               HasSubstr("node \"n0\""));
-  EXPECT_THAT(runner->ReplayProgram(dangling, Optimizer::kNone).status().message(),
+  EXPECT_THAT(runner->ReplayProgram(dangling, OptimizerNamed("none")).status().message(),
               HasSubstr("\"nothing\""));
-  EXPECT_EQ(runner->ReplayProgram(good, Optimizer::kNone)->peak.total(),
+  EXPECT_EQ(runner->ReplayProgram(good, OptimizerNamed("none"))->peak.total(),
             ReplayOf(good).peak.total());
 }
 

@@ -42,41 +42,19 @@ def build(
     seq: int,
     device: str = "meta",
     lora: graph_pb2.Lora | None = None,
+    checks_length: bool = True,
 ) -> Example:
     """`fields` have passed `parse_config`. The model's class is never one that comes with it."""
-    return example_of(*model_of(fields, device), rows, seq, device, lora)
-
-
-def model_of(fields: dict[str, Any], device: str = "meta") -> tuple[Any, list[str]]:
-    """The first half of `build`: the model, and the notes on it."""
-    notes: list[str] = []
-    with _building_on(device):
-        return _model(fields, notes), notes
-
-
-def example_of(
-    model: Any,
-    notes: list[str],
-    rows: int,
-    seq: int,
-    device: str = "meta",
-    lora: graph_pb2.Lora | None = None,
-) -> Example:
-    """The second half: a batch for it, and its adapters."""
-    with _building_on(device):
-        for path, limit in position_limits(model).items():
-            require(seq <= limit, f"seq is {seq}, but {path} has only {limit} positions")
-        batch = _batch(model, rows, seq, notes)
-        return Example(model if lora is None else _adapted(model, lora), batch, notes)
-
-
-@contextlib.contextmanager
-def _building_on(device: str) -> Iterator[None]:
     import torch
 
+    notes: list[str] = []
     try:
         with torch.device(device):
-            yield
+            model = _model(fields, notes)
+            for path, limit in position_limits(model).items() if checks_length else ():
+                require(seq <= limit, f"seq is {seq}, but {path} has only {limit} positions")
+            batch = _batch(model, rows, seq, notes)
+            return Example(model if lora is None else _adapted(model, lora), batch, notes)
     except (InvalidRequest, MemoryError):
         raise
     except ModuleNotFoundError as error:

@@ -80,11 +80,10 @@ def _graph_of(request: graph_pb2.HfConfig) -> graph_pb2.Graph:
     fields = parse_config(request.json.encode())
     lora = request.lora if request.HasField("lora") else None
     rows, seq = (request.batch, request.seq) if request.batch else _ANY_SIZE
-    model, notes = hf_model.model_of(fields)
+    model, batch, notes = hf_model.build(fields, rows, seq, "meta", lora, bool(request.batch))
     # A table of positions limits the length, which a graph does not record.
     if not request.batch and hf_model.position_limits(model):
         return graph_pb2.Graph()
-    model, batch, notes = hf_model.example_of(model, notes, rows, seq, lora=lora)
     from meshplan._capture.capture import capture
 
     pad = None if request.batch else {name: 0 if "ids" in name else -100 for name in batch}

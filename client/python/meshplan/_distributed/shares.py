@@ -37,9 +37,7 @@ class Shares:
         parts: The number of micro-batches that have rows.
     """
 
-    def __init__(
-        self, program: program_pb2.Program, free: Mapping[int, int], mesh: Mesh
-    ) -> None:
+    def __init__(self, program: program_pb2.Program, free: Mapping[int, int], mesh: Mesh) -> None:
         self.table, self._schedule = program.sizes, program.schedule
         self.parts = self._micro_batches = structure.micro_batch_count(program)
         self._free, self._mesh = free, mesh
@@ -158,7 +156,9 @@ class Shares:
 def rows_by_position(schedule: program_pb2.Schedule, rows: Any) -> Any:
     """Of a micro-batch's rows, those at each position along axis 0. Equal shares count as one."""
     shares = schedule.row_shares
-    weights = numpy.repeat([x.rows for x in shares], [x.positions for x in shares]) if shares else [1]
+    weights = (
+        numpy.repeat([x.rows for x in shares], [x.positions for x in shares]) if shares else [1]
+    )
     return _in_proportion(rows, weights)
 
 

@@ -39,6 +39,7 @@ def routed_linear(
     if input.dim() < 2 or input.shape[:-1] != experts.shape[: input.dim() - 1]:
         raise ValueError("the leading dimensions of input and experts do not match")
     order = experts.flatten().argsort()
+    rows: Tensor
     if input.dim() == 2:
         rows = rows_by_expert(input, order, experts).to(weight.dtype)
     else:

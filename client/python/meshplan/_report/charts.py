@@ -19,7 +19,17 @@ from meshplan._render.text import (
     size_unit,
 )
 from meshplan._report.activities import describe_pass, is_repeated
-from meshplan._report.colours import ALARM, BLUE, GRID, INK, MEMORY_COLOURS, MUTED, ORANGE, PASS_COLOURS, TEAL
+from meshplan._report.colours import (
+    ALARM,
+    BLUE,
+    GRID,
+    INK,
+    MEMORY_COLOURS,
+    MUTED,
+    ORANGE,
+    PASS_COLOURS,
+    TEAL,
+)
 from meshplan.v1 import plan_pb2, planner_pb2
 
 Chart = dict[str, Any]
@@ -154,9 +164,7 @@ def time_against_memory(plans: Plans, curve: Plans) -> Chart | None:
     for name, fits, symbol in (("runners-up", True, "circle"), ("do not fit", False, "x")):
         if some := [each for each in others if each.fits == fits]:
             meshes = (facts.describe_mesh(x.mesh, x.meshes, x.interleave) for x in some)
-            labels = [
-                f"{a}: {x.reason}" for a, x in zip(meshes, some, strict=True)
-            ]
+            labels = [f"{a}: {x.reason}" for a, x in zip(meshes, some, strict=True)]
             colour = "#98a2b3" if fits else ALARM
             add(name, some, labels, marker={"color": colour, "size": 10, "symbol": symbol})
     if advice:

@@ -118,7 +118,9 @@ def build_graph(
                 target = _in_modes(target, node, mesh, flatten=not returns_one)
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
-            if compile and (scopes or is_nested or index in defers or node.op in (COLLECTIVE, COUNT)):
+            if compile and (
+                scopes or is_nested or index in defers or node.op in (COLLECTIVE, COUNT)
+            ):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
             names = node.outputs or [node.name]

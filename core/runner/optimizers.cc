@@ -1,6 +1,8 @@
-#include "core/memory/update.h"
+#include "core/runner/optimizers.h"
 
 #include <algorithm>
+
+#include "absl/log/check.h"
 
 // The optimizers have their default options. How many tensors a launch takes falls with the number
 // of its lists, and with a scalar for each tensor (ATen's MultiTensorApply.cuh).
@@ -37,7 +39,7 @@ Update AdamW(const TrainedShard& shard, DeviceType device) {
 }
 
 // The same with `fused=True`, which counts its steps on the device.
-Update FusedAdamW(const TrainedShard& shard) {
+Update FusedAdamW(const TrainedShard& shard, DeviceType /*device*/) {
   static constexpr int kTensorsPerLaunch[] = {36};
   return {.state = {kFloatBytes, shard.bytes(), shard.bytes()},
           .tensors_per_launch = kTensorsPerLaunch,
@@ -91,8 +93,9 @@ Update Adafactor(const TrainedShard& shard, DeviceType device) {
 
 // `torch.optim.Muon`. Each of five rounds multiplies the update, in bfloat16, by its transpose,
 // that square by itself, and the result by the update. Devices share the products and gather their
-// factors, so each has room for all of them.
-Update Muon(const TrainedShard& shard) {
+// factors, so each has room for all of them. AdamW takes what is no hidden matrix.
+Update Muon(const TrainedShard& shard, DeviceType device) {
+  if (!shard.is_hidden_matrix) return AdamW(shard, device);
   constexpr double kRounds = 5;
   const int64_t side = std::ranges::min(shard.shape), elements = WholeElements(shard);
   const int64_t matrix = elements * kHalfBytes, square = side * side * kHalfBytes;
@@ -105,27 +108,32 @@ Update Muon(const TrainedShard& shard) {
           .gathered_bytes = share < 1 ? kRounds * (2 * matrix + square) : 0};
 }
 
+// `torch.optim.SGD`. Without momentum, it updates in place.
+Update Sgd(const TrainedShard& shard, DeviceType /*device*/) {
+  static constexpr int kTensorsPerLaunch[] = {64};
+  return {.tensors_per_launch = kTensorsPerLaunch, .moved_bytes = 3.0 * shard.bytes()};
+}
+
+constexpr Optimizer kOptimizers[] = {
+    {.name = "adamw", .update = AdamW, .has_setting = true},
+    {.name = "adamw-fused", .update = FusedAdamW, .has_setting = true},
+    {.name = "adamw-8bit", .update = AdamW8Bit},
+    {.name = "adafactor", .update = Adafactor},
+    {.name = "muon", .update = Muon},
+    {.name = "sgd", .update = Sgd, .has_setting = true},
+    {.name = "none",
+     .update = [](const TrainedShard&, DeviceType) { return Update(); },
+     .has_setting = true},
+};
+
 }  // namespace
 
-Update UpdateOf(Optimizer optimizer, const TrainedShard& shard, DeviceType device) {
-  static constexpr int kSgdTensorsPerLaunch[] = {64};
-  switch (optimizer) {
-    case Optimizer::kAdamW:
-      return AdamW(shard, device);
-    case Optimizer::kFusedAdamW:
-      return FusedAdamW(shard);
-    case Optimizer::kAdamW8Bit:
-      return AdamW8Bit(shard, device);
-    case Optimizer::kAdafactor:
-      return Adafactor(shard, device);
-    case Optimizer::kMuon:
-      return shard.is_hidden_matrix ? Muon(shard) : AdamW(shard, device);
-    case Optimizer::kSgd:  // Without momentum, it updates in place.
-      return {.tensors_per_launch = kSgdTensorsPerLaunch, .moved_bytes = 3.0 * shard.bytes()};
-    case Optimizer::kNone:
-      break;
-  }
-  return {};
+absl::Span<const Optimizer> Optimizers() { return kOptimizers; }
+
+Optimizer OptimizerNamed(std::string_view name) {
+  const auto* const found = std::ranges::find(kOptimizers, name, &Optimizer::name);
+  CHECK(found != std::end(kOptimizers)) << name;
+  return *found;
 }
 
 }  // namespace meshplan

@@ -1,16 +1,17 @@
 // What each optimizer does for one parameter, on one device. The search, the replay and the time
-// model all read this, so adding an optimizer takes a name and one function in update.cc.
+// model all read this. To add one, write its function and give it a row in optimizers.cc.
 
-#ifndef MESHPLAN_CORE_MEMORY_UPDATE_H_
-#define MESHPLAN_CORE_MEMORY_UPDATE_H_
+#ifndef MESHPLAN_CORE_RUNNER_OPTIMIZERS_H_
+#define MESHPLAN_CORE_RUNNER_OPTIMIZERS_H_
 
 #include <cstdint>
 #include <numeric>
+#include <string_view>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "core/graph/tensor_type.h"
-#include "core/runner/replay.h"
+#include "core/runner/trace.h"
 
 namespace meshplan {
 
@@ -46,8 +47,18 @@ struct Update {
   bool is_foreach() const { return !tensors_per_launch.empty(); }
 };
 
-Update UpdateOf(Optimizer optimizer, const TrainedShard& shard, DeviceType device);
+struct Optimizer {
+  std::string_view name;
+  Update (*update)(const TrainedShard& shard, DeviceType device) = nullptr;
+  bool has_setting = false;  // Other stacks have an option for it.
+};
+
+// The first is the default.
+absl::Span<const Optimizer> Optimizers();
+
+// `name` must be that of one.
+Optimizer OptimizerNamed(std::string_view name);
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_MEMORY_UPDATE_H_
+#endif  // MESHPLAN_CORE_RUNNER_OPTIMIZERS_H_
