@@ -20,9 +20,15 @@ target_link_libraries(meshplan_libtorch INTERFACE
 meshplan_library(core/torch/ops USES core/runner
                  SOURCES autograd.cc interpreter.cc operator.cc own_operators.cc pointwise.cc
                          torch_types.cc)
-set(definitions ${PROJECT_SOURCE_DIR}/client/python/meshplan/_operators/definitions.py)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${definitions})
-file(READ ${definitions} text)
+set(text "")
+foreach(name definitions recurrences)
+  set(source ${PROJECT_SOURCE_DIR}/client/python/meshplan/_operators/${name}.py)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  file(READ ${source} whole)
+  string(FIND "${whole}" "\ndef " first_function)
+  string(SUBSTRING "${whole}" ${first_function} -1 functions)
+  string(APPEND text "${functions}")
+endforeach()
 file(CONFIGURE OUTPUT own_operators.inc CONTENT "R\"py(@text@)py\"" @ONLY)
 target_include_directories(meshplan_torch_ops PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 meshplan_library(core/torch/measure USES core/torch/ops LINKS ${CMAKE_DL_LIBS}

@@ -13,7 +13,7 @@ WEIGHTS_PER_NODE = 6e9
 
 def job(path):
     """Its graph, and as many nodes as leave most of their memory to activations."""
-    weights = sum(x.numel() for x in from_config(path, 1, 1).model.parameters())
+    weights = sum(x.numel() for x in from_config(path, 1, 1)[0].parameters())
     nodes = 2 ** max(math.ceil(math.log2(weights / WEIGHTS_PER_NODE)), 0)
     return meshplan.capture(*from_config(path, 64 * nodes, 4096), evaluation=False), nodes
 
@@ -32,6 +32,6 @@ def run():
             print(
                 f"  {path.stem:40} {len(graph.proto.nodes):7,} {8 * nodes:5}",
                 f"{time.perf_counter() - start:8.1f} {plan.proto.gap:6.1%} {plan.mfu:6.1%}",
-                "cut short" * plan.proto.cut_short,
+                "cut short" * any("time limit" in x for x in plan.warnings),
                 flush=True,
             )

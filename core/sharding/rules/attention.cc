@@ -176,7 +176,13 @@ std::optional<Rule> MaskedAttention(const Call& call) {
 }  // namespace
 
 RuleTable AttentionRules() {
-  return {{"aten.scaled_dot_product_attention", Attention}, {kMaskedAttentionOp, MaskedAttention}};
+  return {
+      {"aten.scaled_dot_product_attention", Attention},
+      {kMaskedAttentionOp, MaskedAttention},
+      {"meshplan.gated_delta_rule",
+       Einsum("b h _ _, b h _ _, b h _ _, b h _ _, b h _ _ -> b h _ _")},
+      {"meshplan.linear_recurrence", Einsum("b _ c _, b _ c _ -> b _ c _")},
+  };
 }
 
 }  // namespace meshplan

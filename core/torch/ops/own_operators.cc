@@ -72,8 +72,7 @@ void Register() {
   static auto& library =
       *new torch::Library(torch::Library::DEF, "meshplan", std::nullopt, __FILE__, __LINE__);
   const auto resolver = std::make_shared<AtenResolver>();
-  const std::string source =
-      absl::StrCat(kAttentionFromLast, kDefinitions.substr(kDefinitions.find("\ndef ")));
+  const std::string source = absl::StrCat(kAttentionFromLast, kDefinitions);
   const std::vector<torch::jit::Function*> functions = unit.define({}, source, resolver, nullptr);
   for (torch::jit::Function* function : std::span(functions).subspan(1)) {
     const auto graph = torch::jit::toGraphFunction(*function).graph();

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from meshplan._capture import identity
 from meshplan._capture.convert.converter import Options, convert
-from meshplan._capture.intercept import libraries, rewrites
+from meshplan._capture.intercept import libraries, recurrences, rewrites
 from meshplan._capture.intercept.effects import Assignment, Effects
 from meshplan._capture.intercept.flex.calls import FlexCalls
 from meshplan._capture.intercept.gradients import Gradients, Untraceable
@@ -179,6 +179,9 @@ class Tracer:
             with (
                 libraries.as_in_training(model),
                 contextlib.nullcontext() if options.is_format_2 else masks.recording(rewriter),
+                contextlib.nullcontext()
+                if options.unrolls_recurrences
+                else recurrences.recording(model, bool(options.pads)),
                 FlexCalls(batch).recording(),
                 Grids(gradients.add_call, masks).recording(model),
             ):

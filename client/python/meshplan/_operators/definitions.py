@@ -39,11 +39,11 @@ def routed_linear(
     if input.dim() < 2 or input.shape[:-1] != experts.shape[: input.dim() - 1]:
         raise ValueError("the leading dimensions of input and experts do not match")
     order = experts.flatten().argsort()
-    rows: Tensor
-    if input.dim() == 2:
-        rows = rows_by_expert(input, order, experts).to(weight.dtype)
-    else:
-        rows = input.flatten(0, 1).index_select(0, order).to(weight.dtype)
+    rows: Tensor = (
+        rows_by_expert(input, order, experts)
+        if input.dim() == 2
+        else input.flatten(0, 1).index_select(0, order)
+    ).to(weight.dtype)
     rows = grouped_linear(rows, weight, experts.flatten().index_select(0, order))
     rows = aten.unflatten(rows.index_select(0, order.argsort()), 0, experts.shape)
     del order

@@ -7,7 +7,7 @@ import inspect
 
 import torch
 
-from meshplan._operators import definitions, masked_attention, scored_attention
+from meshplan._operators import definitions, masked_attention, recurrences, scored_attention
 
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
@@ -16,13 +16,16 @@ FOR_CHUNKS, COMPILED = "meshplan.for_chunks", "meshplan.compiled"
 LATER_ROUNDS = "meshplan.later_rounds"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
+GATED_DELTA_RULE, LINEAR_RECURRENCE = "meshplan.gated_delta_rule", "meshplan.linear_recurrence"
+RECURRENCES = GATED_DELTA_RULE, LINEAR_RECURRENCE
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")
-for _name, _function in inspect.getmembers(definitions, inspect.isfunction):
-    if _function.__module__ != definitions.__name__:
-        continue
-    _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
-    _library.impl(_name, _function, "CompositeImplicitAutograd")
+for _module in definitions, recurrences:
+    for _name, _function in inspect.getmembers(_module, inspect.isfunction):
+        if _function.__module__ != _module.__name__:
+            continue
+        _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
+        _library.impl(_name, _function, "CompositeImplicitAutograd")
 masked_attention.register(_library)
 scored_attention.register(_library)

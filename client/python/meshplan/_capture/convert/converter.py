@@ -35,7 +35,8 @@ _aten = torch.ops.aten
 class Options:
     """The checked options of `capture`. `pads` are by the places of arguments.
 
-    With `is_format_2` the graph is what that format had: one size of batch, and dense masks.
+    With `is_format_2` the graph is what that format had: one size of batch, and dense masks. With
+    `unrolls_recurrences` it has each turn of their loops, as the graphs of earlier releases do.
     """
 
     pads: Mapping[str, float]
@@ -43,6 +44,7 @@ class Options:
     loss_key: str
     rules: Rules
     is_format_2: bool = False
+    unrolls_recurrences: bool = False
 
 
 def convert(
@@ -167,6 +169,8 @@ class _Pass:
             op, sequence, state, *rest = args
             args = sequence, state if op == "lstm" else state[0], *rest
             return self.writer.add_node(node, f"aten.{op}", "input", args, {}, node.meta["val"])[1]
+        if node.target is markers.recurrence:
+            return self.writer.add_node(node, args[0], "", args[1], {}, node.meta["val"])[1]
         counted = self._counts and self._counts.add(node, args, kwargs)
         return self.writer.call(node, args, kwargs) if counted is None else counted
 

@@ -115,6 +115,12 @@ def recurrent(
     return [output.transpose(0, 1) if batch_first else output, *last]
 
 
+@_marker
+def recurrence(op: str, operands: Sequence[Tensor]) -> Tensor:
+    """An own operator whose loop would fix the length. Its result is like its last operand."""
+    return _like(operands[-1], operands).contiguous()
+
+
 def is_marker(node: fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == NAMESPACE
 

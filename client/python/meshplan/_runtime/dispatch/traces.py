@@ -30,6 +30,7 @@ from meshplan._formats.sizes import Shapes, place_of
 from meshplan._formats.structure import USER_KINDS
 from meshplan._model.tensor_types import meta_tensor, name_of, named, type_of
 from meshplan._model.tensors import held_tensors
+from meshplan._operators import own
 from meshplan.v1 import graph_pb2, plan_pb2
 
 MAX_VARIANTS = 32  # Of traces and of programs, so many are kept.
@@ -81,6 +82,7 @@ class Traces:
             [output.name for output in program.outputs if not output.is_update],
             plan.graph.loss_key,
             Rules(_rules_in(plan.graph) if rules is None else rules),
+            unrolls_recurrences=all(node.op not in own.RECURRENCES for node in plan.graph.nodes),
         )
         users = (x for x in program.inputs if x.kind in USER_KINDS)
         self._largest = {place_of(x): tuple(x.type.shape) for x in users}

@@ -76,6 +76,27 @@ def patched_for_capture(
         yield
 
 
+@contextlib.contextmanager
+def with_recurrences(
+    model: nn.Module,
+    wrap_gated_delta_rule: Callable[[Any], Any],
+    wrap_selective_scan: Callable[[Any], Any],
+) -> Iterator[None]:
+    """Each is given a function that loops over a sequence, and returns its replacement."""
+    wrappers = {
+        "torch_chunk_gated_delta_rule": wrap_gated_delta_rule,
+        "chunk_gated_delta_rule": wrap_gated_delta_rule,  # Older layers hold it themselves.
+        "mamba_selective_scan": wrap_selective_scan,
+    }
+    layers = [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
+    with contextlib.ExitStack() as stack:
+        for holder in (*layers, *{sys.modules[type(x).__module__] for x in layers}):
+            for name, wrap in wrappers.items():
+                if stock := vars(holder).get(name):
+                    stack.enter_context(mock.patch.object(holder, name, wrap(stock)))
+        yield
+
+
 def _with_sinks(
     stock: Callable[..., Any], module: Any, query: Tensor, *rest: Any, **given: Any
 ) -> Any:

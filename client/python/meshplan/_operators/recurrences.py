@@ -1,0 +1,102 @@
+"""The own operators that carry a state along a sequence, under the rules of `definitions`.
+
+Each is one node however long the sequence is, where a trace would list every turn of its loop.
+"""
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def in_chunks(input: Tensor, size: int) -> Tensor:
+    """From (rows, heads, positions, width) to (chunks, rows * heads, size, width), with zeros."""
+    chunks = (input.size(2) + size - 1) // size
+    filled: Tensor = aten.constant_pad_nd(input, [0, 0, 0, chunks * size - input.size(2)])
+    filled = aten.unflatten(filled.flatten(0, 1), 1, [chunks, size])
+    return filled.transpose(0, 1).contiguous()
+
+
+def gated_delta_rule(
+    query: Tensor, key: Tensor, decay: Tensor, rate: Tensor, value: Tensor
+) -> Tensor:
+    """The linear attention of Yang et al. 2024 (arXiv 2412.06464), 64 positions at a time.
+
+    Each head has a matrix from keys to values, which starts as zeros. At each position:
+
+        state = state * exp(decay)
+        state = state + rate * outer(key, value - key @ state)
+        result = query @ state
+
+    All operands are (rows, heads, positions, width), and `decay` and `rate` have a width of 1.
+    """
+    size, shape = 64, value.shape
+    query, key, rate = in_chunks(query, size), in_chunks(key, size), in_chunks(rate, size)
+    decay = in_chunks(decay, size).cumsum(2)
+    places = aten.arange(size, device=key.device)
+    fading = (decay - decay.mT).masked_fill(places.unsqueeze(1) < places, -float("inf")).exp()
+    del places
+    # What a position writes depends on what the earlier ones of its chunk wrote, and linearly on
+    # the state before the chunk: it is `writes - reads @ state`.
+    rated = key * rate
+    earlier = rated.matmul(key.mT) * fading
+    reads = aten.linalg_solve_triangular(
+        earlier, rated * decay.exp(), upper=False, unitriangular=True
+    ).unbind()
+    del rated
+    writes = aten.linalg_solve_triangular(
+        earlier, in_chunks(value, size) * rate, upper=False, unitriangular=True
+    ).unbind()
+    del earlier, rate
+    scores = (query.matmul(key.mT) * fading).unbind()
+    del fading
+    queries = (query * decay.exp()).unbind()
+    del query
+    keys = (key * (decay[:, :, -1:] - decay).exp()).mT.unbind()
+    survivals = decay[:, :, -1:].exp().unbind()
+    del key, decay
+
+    state = value.new_zeros([keys[0].size(0), keys[0].size(1), shape[3]])
+    results = []
+    for chunk in range(len(keys)):
+        written = writes[chunk].baddbmm(reads[chunk], state, alpha=-1)
+        results.append(scores[chunk].bmm(written).baddbmm(queries[chunk], state))
+        state = (state * survivals[chunk]).baddbmm(keys[chunk], written)
+    del state, reads, writes, scores, queries, keys, survivals
+    joined: Tensor = aten.cat(results, 1)
+    return joined[:, : shape[2]].view(shape)
+
+
+def in_pairs(input: Tensor) -> list[Tensor]:
+    """The even and the odd positions of dimension 1, with zeros after an odd number."""
+    if input.size(1) % 2 == 1:
+        input = aten.constant_pad_nd(input, [0, 0, 0, 0, 0, 1])
+    found: list[Tensor] = aten.unbind(aten.unflatten(input, 1, [input.size(1) // 2, 2]), 2)
+    return found
+
+
+def linear_recurrence(factor: Tensor, term: Tensor) -> Tensor:
+    """Every `state = factor * state + term` along (rows, positions, channels, width), from zeros.
+
+    Two positions act as one, so it halves the sequence until one is left. On the way back it fills
+    in the even positions. The kernels are as many as the logarithm of the length.
+    """
+    lengths: list[int] = []
+    factors: list[Tensor] = []
+    terms: list[Tensor] = []
+    while term.size(1) > 1:
+        lengths.append(term.size(1))
+        even, odd = in_pairs(factor)
+        factors.append(even)
+        factor = even * odd
+        even, term = in_pairs(term)
+        terms.append(even)
+        term = term.addcmul(odd, even)
+    # The last factor meets the zeros. It gets a gradient all the same.
+    state = term + factor * 0
+    del factor, term
+    while len(lengths) > 0:
+        before: Tensor = aten.constant_pad_nd(state, [0, 0, 0, 0, 1, -1])
+        state = aten.stack([terms.pop().addcmul(factors.pop(), before), state], 2)
+        state = state.flatten(1, 2)[:, : lengths.pop()]
+    return state.contiguous()

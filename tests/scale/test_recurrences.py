@@ -1,0 +1,107 @@
+"""Linear attention and state spaces are one node each, and train as transformers' loops do."""
+
+import functools
+
+import pytest
+import torch
+
+import meshplan
+from meshplan._capture.intercept import recurrences as interception
+from meshplan._operators import own, recurrences
+from tests.marks import mostly_full
+from tests.sizes import families, ragged
+from tests.training import harness
+
+MODELS = {
+    "qwen3_5": functools.partial(
+        families.causal,
+        "qwen3_5_text",
+        head_dim=8,
+        layer_types=["linear_attention", "full_attention"],
+        linear_key_head_dim=8,
+        linear_value_head_dim=4,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+    ),
+    "mamba": functools.partial(families.causal, "mamba", state_size=4),
+    "jamba": functools.partial(
+        families.causal,
+        "jamba",
+        attn_layer_period=2,
+        attn_layer_offset=1,
+        num_experts=1,
+        mamba_d_state=4,
+        use_mamba_kernels=False,
+    ),
+}
+
+
+def delta_rule_by_position(query, key, decay, rate, value):
+    state, results = query.new_zeros(*query.shape[:2], query.size(3), value.size(3)), []
+    for q, k, d, r, v in zip(*(x.split(1, 2) for x in (query, key, decay, rate, value))):
+        state = state * d.exp()
+        state = state + r * k.mT * (v - k @ state)
+        results.append(q @ state)
+    return torch.cat(results, 2)
+
+
+def recurrence_by_position(factor, term):
+    states = [0]
+    for each_factor, each_term in zip(factor.split(1, 1), term.split(1, 1), strict=True):
+        states.append(each_factor * states[-1] + each_term)
+    return torch.cat(states[1:], 1)
+
+
+def assert_same_function(found, expected, *operands):
+    operands = [x.double().requires_grad_() for x in operands]
+    results = found(*operands), expected(*operands)
+    seed = torch.randn_like(results[1])
+    torch.testing.assert_close(*((x, torch.autograd.grad(x, operands, seed)) for x in results))
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 150])
+def test_the_operators_equal_loops_over_positions(rows, length):
+    torch.manual_seed(length)
+    query, key = torch.nn.functional.normalize(torch.randn(2, rows, 3, length, 4), dim=-1)
+    decay, rate = torch.rand(2, rows, 3, length, 1)
+    operands = query, key, -decay / 8, rate, torch.randn(rows, 3, length, 5)
+    assert_same_function(recurrences.gated_delta_rule, delta_rule_by_position, *operands)
+    factor, term = torch.rand(2, rows, length, 3, 2)
+    assert_same_function(recurrences.linear_recurrence, recurrence_by_position, factor, term)
+
+
+def example(name, length=200):
+    family = families.Family(MODELS[name], families.tokens)
+    return family.model(), (), family.batch(4, length)
+
+
+@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5"))
+def test_a_graph_does_not_grow_with_the_length(name):
+    short, long = (meshplan.capture(*example(name, x), evaluation=False).proto for x in (200, 2000))
+    assert [x.op for x in short.nodes] == [x.op for x in long.nodes]
+    assert {x.op for x in long.nodes} & {*own.RECURRENCES}
+
+
+@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5", "mamba"))
+def test_one_program_trains_ragged_batches_as_one_process_does(server, name):
+    family = families.Family(MODELS[name], families.padded)
+    plan = ragged.random_plan(family.capture(4, 150), (2,), seed=0)
+    assert ragged.check(server, family, [plan], [(4, 150), (3, 70), (1, 9)]) == [1]
+
+
+@pytest.mark.parametrize("budget", mostly_full([None, "min"]))
+@pytest.mark.parametrize("name", MODELS)
+def test_a_plan_keeps_its_promise(client, name, budget):
+    build = functools.partial(example, name)
+    harness.check(build, harness.make_plan(client, build, [2], budget))
+
+
+def test_a_stored_plan_with_the_whole_loop_needs_no_new_program(client, monkeypatch):
+    model, _, batch = example("qwen3_5")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(interception, "_LONGEST_UNROLLED", 200)
+        plan = client.plan(meshplan.capture(model, (), batch, evaluation=False), "cpu:1x1")
+    planned = meshplan.apply(example("qwen3_5")[0], plan)
+    ragged.assert_same_step(model, planned, batch)
+    assert planned.plan is plan
