@@ -35,7 +35,7 @@ meshplan_library(core/sharding/rules USES core/sharding
                  SOURCES attention.cc chunked_loss.cc experts.cc fp8.cc indexing.cc losses.cc matmul.cc
                          norms.cc pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
-                 SOURCES dataflow.cc experts.cc loss.cc norm.cc)
+                 SOURCES bags.cc concatenation.cc dataflow.cc experts.cc loss.cc norm.cc)
 meshplan_library(core/model USES core/model/fusion
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
                          normalize.cc partition.cc precision.cc rows.cc sized_trace.cc unfused.cc

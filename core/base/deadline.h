@@ -27,12 +27,15 @@ class Deadline {
 
   bool Check() { return passed_ = passed_ || stop_.stop_requested() || absl::Now() >= end_; }
   bool IsHalfGone() const { return absl::Now() >= half_; }
+  // Whether optional work should end, to leave the last quarter for making a plan fit its device.
+  bool CheckOptional() { return hurried_ = Check() || absl::Now() >= half_ + (end_ - half_) / 2; }
   bool passed() const { return passed_; }
+  bool has_cut_short() const { return passed_ || hurried_; }
 
  private:
   absl::Time half_, end_;
   std::stop_token stop_;
-  bool passed_ = false;
+  bool passed_ = false, hurried_ = false;
 };
 
 }  // namespace meshplan

@@ -75,6 +75,9 @@ struct SearchTuning {
 
   // Fitting a budget. Every trial costs a replay, and most settle in two or three.
   int max_trials = 6, max_pipeline_trials = 4;
+  // With this share of the step in traffic that could overlap and does not, a replay with whole
+  // layers as FSDP2's units is worth its time.
+  double much_exposed_traffic = 0.03;
   // Whole searches until the allocator's reserved bytes fit too. The holes of similar plans vary,
   // so each miss makes the next step down longer by a share.
   int max_device_searches = 6;
@@ -96,6 +99,9 @@ struct SearchTuning {
   // Partial solutions that the combiner keeps at a stage, to which its time is proportional. A
   // pipeline runs it for every mesh.
   int combiner_width = 128, pipeline_combiner_width = 64;
+  // A plan may take this share longer for having fewer kinds of layers. Those are quicker to replay
+  // and to compile, and easier to read.
+  double uniformity_share = 5e-4;
   // A proof of optimality grows exponentially, so only small problems get one. The bits are the
   // logarithm of the number of solutions.
   double max_proof_bits = 120;

@@ -82,13 +82,6 @@ TensorType LocalType(const TensorType& global, const Placement& placement, const
   return local;
 }
 
-int64_t ShardElements(const TensorType& type, int64_t shards) {
-  const int64_t elements = type.elements();
-  if (shards == 1 || elements == 0) return elements;
-  const int64_t rows = type.shape[0];
-  return elements / rows * ((rows + shards - 1) / shards);
-}
-
 std::string ShardingSpec(const Placement& placement, int rank) {
   std::string spec;
   for (int dim = 0; dim < rank; ++dim) {

@@ -82,9 +82,6 @@ bool FitsDigits(const TensorType& type, const Placement& placement, const Mesh& 
 // What one device holds of a tensor. Its dimensions lie in memory in the order of the global ones.
 TensorType LocalType(const TensorType& global, const Placement& placement, const Mesh& mesh);
 
-// The elements that a device stores of a parameter whose rows are cut into `shards` padded parts.
-int64_t ShardElements(const TensorType& type, int64_t shards);
-
 // A letter for each dimension: "R", or "S" and its axes. Axes of partial sums follow "+P".
 // For example "S0RS1" and "S0R+P1".
 std::string ShardingSpec(const Placement& placement, int rank);

@@ -24,8 +24,8 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
     for (int member : group.parameters) {
       const Parameter& parameter = program.parameters[member];
       const TensorType type = LocalType(parameter.input.type, parameter.placement, program.mesh);
-      members_[member] =
-          &unit.members.emplace_back(member, type.elements(), ShardElements(type, unit.shards));
+      members_[member] = &unit.members.emplace_back(
+          member, type.elements(), group.storage.ShardElements(type, program.mesh));
       unit.shard_elements = CheckedSum(unit.shard_elements, unit.members.back().shard_elements);
       unit.stored_dtype = type.dtype;
     }
@@ -158,10 +158,13 @@ Memory::Block Fsdp::FinishGather(Unit& unit) {
   // A replicated unit casts and then copies one parameter at a time.
   const bool casts = unit.shards == 1 && unit.compute_dtype != unit.stored_dtype;
   Memory::Block cast;
+  std::vector<Memory::Block> unordered;  // Shards of a later dimension first lie one after another.
   for (const Member& member : unit.members) {
     if (casts) cast = Buffer(member.elements, unit.compute_dtype);
     unit.gathered.push_back(
         Buffer(CheckedProduct(member.shard_elements, unit.shards), unit.compute_dtype));
+    if (unit.storage.shard_dim > 0)
+      unordered.push_back(Buffer(member.elements, unit.compute_dtype));
   }
   return std::move(unit.received);
 }
@@ -177,12 +180,20 @@ void Fsdp::Reduce(Unit& unit, bool is_last) {
   }
   if (members.empty()) return;
 
+  Memory::Block unordered;  // As `last` below, for the loop that puts shards one after another.
+  for (Member* member : members) {
+    if (unit.storage.shard_dim == 0) break;
+    const DType dtype = member->sum ? unit.reduce_dtype : unit.compute_dtype;
+    Memory::Block& gradient = member->sum ? member->sum : member->gradient;
+    unordered = std::move(gradient);
+    gradient = Buffer(member->elements, dtype);
+  }
   last_sent_ = Buffer(elements * unit.shards, unit.reduce_dtype);
   if (device_ == DeviceType::kCpu) CopyIn(unit, members);
   Memory::Block last;
   for (Member* member : members) last = std::move(member->sum ? member->sum : member->gradient);
   // A loop variable of `foreach_reduce` holds the last gradient to the end.
-  if (unit.shards == 1) last = {};
+  if (unit.shards == 1 || unordered) last = {};
 
   Memory::Block result =
       Buffer(elements, unit.reduce_dtype, &MemoryByKind::gradient_bytes, Stream::kReduceScatter);

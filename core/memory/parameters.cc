@@ -14,8 +14,8 @@ std::vector<StoredParameters> ParametersByMesh(const Program& program) {
     const Stage& stage = program.stages[index];
     StoredParameters& stored = meshes[index % meshes.size()];
     for (int group : UnitsOf(program, stage)) {
-      const int64_t shards = GroupSize(program.mesh, program.groups[group].storage.shard_axes);
-      for (int member : program.groups[group].parameters) stored[member] = shards;
+      const ParameterGroup& own = program.groups[group];
+      for (int member : own.parameters) stored[member] = &own.storage;
     }
     for (int segment = stage.begin; segment < stage.end; ++segment) {
       for (const std::string& name : program.segments[segment].inputs) {
@@ -42,12 +42,12 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
       }
     }
   }
-  for (const auto& [index, shards] : stored) {
+  for (const auto& [index, storage] : stored) {
     const TensorType type = LocalTypeOf(index);
     const Input& input = program.parameters[index].input;
-    const TrainedShard shard{type.dtype, ShardElements(type, shards.value_or(1)), input.type.shape,
-                             input.is_hidden_matrix};
-    if (!shards) stored_[index] = memory.Allocate(shard.bytes(), &MemoryByKind::parameter_bytes);
+    const int64_t elements = storage ? storage->ShardElements(type, program.mesh) : type.elements();
+    const TrainedShard shard{type.dtype, elements, input.type.shape, input.is_hidden_matrix};
+    if (!storage) stored_[index] = memory.Allocate(shard.bytes(), &MemoryByKind::parameter_bytes);
     if (with_gradient_.contains(index)) trained_.push_back(shard);
   }
 }

@@ -7,7 +7,6 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <set>
 #include <vector>
 
@@ -21,8 +20,8 @@
 
 namespace meshplan {
 
-// For each parameter that a mesh stores, the number of its shards, if FSDP2 has it.
-using StoredParameters = std::map<int, std::optional<int64_t>>;
+// For each parameter that a mesh stores, its storage if FSDP2 has it, and else null.
+using StoredParameters = std::map<int, const Storage*>;
 
 // By mesh. The first has those that nothing reads.
 std::vector<StoredParameters> ParametersByMesh(const Program& program);

@@ -30,7 +30,7 @@ Rule BackwardRule(const Call& call) {
   }
   Rule rule = *LabeledRule(call, labels);
   std::copy_n(rule.operands.begin(), rule.outputs.size(), rule.outputs.begin());
-  rule.returns_operands = true;
+  rule.never_sums = true;
   return rule;
 }
 

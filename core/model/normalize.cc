@@ -11,6 +11,8 @@
 #include "absl/strings/str_replace.h"
 #include "core/base/status.h"
 #include "core/graph/key.h"
+#include "core/model/fusion/bags.h"
+#include "core/model/fusion/concatenation.h"
 #include "core/model/fusion/experts.h"
 #include "core/model/fusion/loss.h"
 #include "core/model/fusion/norm.h"
@@ -189,6 +191,8 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& 
   const Dataflow flow(nodes, graph.outputs, searched, trace);
   const auto append = [&](const Node& node) {
     const bool is_fused = AppendFusedExperts(node, flow, graph) ||
+                          AppendConcatenation(node, flow, graph) ||
+                          AppendEqualBags(node, flow, graph) ||
                           (fusions.losses && AppendFusedLoss(node, flow, graph)) ||
                           (fusions.norms && AppendFusedNorm(node, flow, graph));
     if (!is_fused) graph.nodes.push_back(node);

@@ -20,7 +20,8 @@ struct Fusions {
 // - Arguments are bound to their names, the other outputs than the loss are named copies, and
 //   only parameters get gradients.
 // - A mean over valid labels is a sum over their count, which is a side value.
-// - Routed experts, and the patterns of `fusions`, are single nodes.
+// - Routed experts, equal bags of embeddings, a tensor that is filled slice by slice, and the
+//   patterns of `fusions` are single nodes.
 // - No op reads a tensor only for its dtype or shape, where another overload can state these.
 // - Equal side values are one, and nodes that nothing needs are gone, along with their values.
 // - Products of one value with several weights are adjacent, so that a region can end after them.

@@ -55,6 +55,7 @@ struct StandardLayout {
 struct ResidentParameter {
   std::vector<std::optional<Split>> splits;  // By mesh axis.
   Axes shard_axes, replicate_axes;
+  int shard_dim = 0;
   std::vector<int> meshes;
   DType dtype;
   int64_t stored_bytes = 0;

@@ -201,6 +201,7 @@ struct Plan : Prediction {
   int64_t memory_budget = 0, reserved_bytes = 0;
   std::vector<int64_t> main_pool_bytes;
   double gap = 0;
+  double least_step_seconds = 0;  // Of any plan on the cluster.
   int64_t tokens = 0;
   double seconds_at_peak = 0;  // Of the step's useful arithmetic, on one mean device.
   bool cut_short = false;      // By the time limit, so another run may give another plan.

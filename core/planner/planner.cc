@@ -119,7 +119,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   if (observe) observe({});
   ASSIGN_OR_RETURN(Plan plan, is_standard ? StandardPlan(graph, *workload, budget, deadline)
                                           : SearchFreely(*workload, budget, deadline, observe));
-  plan.cut_short = deadline.passed();
+  plan.cut_short = deadline.has_cut_short();
   RETURN_IF_ERROR(DetailStep(*workload, plan));
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);

@@ -2,6 +2,13 @@
 
 namespace meshplan {
 
+int64_t Storage::ShardElements(const TensorType& type, const Mesh& mesh) const {
+  const int64_t elements = type.elements(), shards = GroupSize(mesh, shard_axes);
+  if (shards == 1 || elements == 0) return elements;
+  const int64_t length = type.shape[shard_dim];
+  return elements / length * ((length + shards - 1) / shards);
+}
+
 std::vector<const ParameterGroup*> Program::GroupsByParameter() const {
   std::vector<const ParameterGroup*> found(parameters.size());
   for (const ParameterGroup& group : groups) {

@@ -44,11 +44,12 @@ enum class Gather { kPerPass, kPerMicroBatch, kPerStep };
 
 // How parameters are stored along the axes on which their gradients are summed.
 struct Storage {
-  Axes shard_axes;      // Dimension 0 is split over these, unevenly if need be.
+  Axes shard_axes;      // Dimension `shard_dim` is split over these.
   Axes replicate_axes;  // Devices along these store equal copies.
   Gather gather = Gather::kPerPass;
   // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
   bool reduces_each = false;
+  int shard_dim = 0;  // Only dimension 0 may be split unevenly, or by the placement too.
 
   // Its group is a unit of FSDP2.
   bool has_axes() const { return !shard_axes.empty() || !replicate_axes.empty(); }
@@ -60,9 +61,14 @@ struct Storage {
 
   bool operator==(const Storage&) const = default;
   bool operator<(const Storage& other) const {
-    return std::tie(shard_axes, replicate_axes, gather, reduces_each) <
-           std::tie(other.shard_axes, other.replicate_axes, other.gather, other.reduces_each);
+    const auto fields = [](const Storage& x) {
+      return std::tie(x.shard_axes, x.replicate_axes, x.gather, x.reduces_each, x.shard_dim);
+    };
+    return fields(*this) < fields(other);
   }
+
+  // The most that a device stores of a parameter of this local type. Uneven shards are padded.
+  int64_t ShardElements(const TensorType& type, const Mesh& mesh) const;
 };
 
 // Parameters that are gathered together. They have one dtype, and at least one dimension.

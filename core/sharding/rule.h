@@ -94,8 +94,8 @@ struct Rule {
   std::optional<int> addend;
   // The op takes the mean, not the sum, over the factors that its outputs lack.
   bool averages = false;
-  // Its outputs are its first operands, so one that lacks a factor is whole and no partial sum.
-  bool returns_operands = false;
+  // An output that lacks a factor is whole, and no partial sum.
+  bool never_sums = false;
   // Dimension 0 of its output is a count: it has only some elements of each of its factors' loops.
   bool selects = false;
   // The operands from this one on have experts as dimension 0. An axis that splits the first

@@ -35,7 +35,7 @@ Strategy FromLoops(const Rule& rule, const Placement& loops) {
   }
   for (const Rule::Tensor& output : rule.outputs) {
     strategy.outputs.push_back(place(output, [&](int) {
-      return rule.returns_operands ? AxisPlacement::kBroadcast : AxisPlacement::kPartial;
+      return rule.never_sums ? AxisPlacement::kBroadcast : AxisPlacement::kPartial;
     }));
   }
   return strategy;

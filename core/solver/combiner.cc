@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <ranges>
 #include <tuple>
+
+#include "core/base/tuning.h"
 
 namespace meshplan {
 namespace {
@@ -163,19 +166,55 @@ Combiner::Result Combiner::Fastest(double budget, int width) const {
     choices[stage - 1] = *partials[stage][index].choice;
   }
   result.solution = Tidied(std::move(choices), budget);
+  if (!result.exact) result.solution = Tidied(Uniform(*std::move(result.solution), budget), budget);
   return result;
 }
 
-// Stages that can swap their choices come out in no particular order. Those that keep the least go
-// first, which reads better and seldom raises the peak.
-Solution Combiner::Tidied(std::vector<Choice> choices, double budget) const {
+std::vector<std::vector<int>> Combiner::Swappable(const std::vector<Choice>& choices) const {
   std::map<std::tuple<int, int, int>, std::vector<int>> swappable;
   for (int stage = 0; stage < choices.size(); ++stage) {
     const Assignment& values = choices[stage].values;
     swappable[{problem_.stages[stage], values[kInput], values[kOutput]}].push_back(stage);
   }
+  const auto groups = std::views::values(swappable);
+  return {groups.begin(), groups.end()};
+}
+
+// Filling the last bytes of a budget takes many choices that few stages make. Each of those gives
+// way to a more common one, where that fits and costs next to nothing.
+std::vector<Choice> Combiner::Uniform(Solution solution, double budget) const {
+  const double limit = solution.seconds * (1 + kTuning.uniformity_share);
+  const Cost time{.seconds = 1, .traffic_seconds = traffic_weight_};
+  for (const std::vector<int>& stages : Swappable(solution.choices)) {
+    std::map<std::pair<int, Assignment>, std::vector<int>> by_choice;
+    for (int stage : stages)
+      by_choice[{solution.choices[stage].variant, solution.choices[stage].values}].push_back(stage);
+    std::vector<std::vector<int>> alike;
+    std::ranges::move(std::views::values(by_choice), std::back_inserter(alike));
+    std::ranges::stable_sort(alike, {}, &std::vector<int>::size);
+    for (auto rare = alike.begin(); rare != alike.end(); ++rare) {
+      for (auto common = alike.end(); --common != rare;) {
+        const Choice& choice = solution.choices[common->front()];
+        const double more = choice.cost.Dot(time) - solution.choices[rare->front()].cost.Dot(time);
+        if (solution.seconds + more * rare->size() > limit) continue;
+        std::vector<Choice> choices = solution.choices;
+        for (int stage : *rare) choices[stage] = choice;
+        Solution other(std::move(choices), traffic_weight_);
+        if (other.peak_bytes > budget) continue;
+        solution = std::move(other);
+        common->insert(common->end(), rare->begin(), rare->end());
+        break;
+      }
+    }
+  }
+  return std::move(solution.choices);
+}
+
+// Stages that can swap their choices come out in no particular order. Those that keep the least go
+// first, which reads better and seldom raises the peak.
+Solution Combiner::Tidied(std::vector<Choice> choices, double budget) const {
   std::vector<Choice> sorted(choices.size());
-  for (const std::vector<int>& stages : std::views::values(swappable)) {
+  for (const std::vector<int>& stages : Swappable(choices)) {
     std::vector<int> order = stages;
     std::ranges::stable_sort(order, {}, [&](int stage) {
       return std::tie(choices[stage].cost.kept, choices[stage].cost.seconds);

@@ -36,6 +36,9 @@ class Combiner {
   // By input and output. No choice of a list is at least as good as another in every respect.
   using Pool = std::map<std::pair<int, int>, std::vector<Choice>>;
 
+  // The stages that have one subproblem, one input and one output.
+  std::vector<std::vector<int>> Swappable(const std::vector<Choice>& choices) const;
+  std::vector<Choice> Uniform(Solution solution, double budget) const;
   Solution Tidied(std::vector<Choice> choices, double budget) const;
 
   const Problem& problem_;

@@ -63,6 +63,39 @@ std::vector<double> Relative(std::vector<double> budgets) {
   return budgets;
 }
 
+// By mesh.
+std::vector<std::vector<int>> StagesOf(const Problem& problem, absl::Span<const int> cuts,
+                                       size_t meshes) {
+  std::vector<std::vector<int>> stages(meshes);
+  for (int stage = 0; stage < problem.stages.size(); ++stage) {
+    stages[(std::ranges::upper_bound(cuts, stage) - cuts.begin()) % meshes].push_back(stage);
+  }
+  return stages;
+}
+
+// Some stages as a problem of their own. Where others are left out, a stage without cost passes
+// from any output to any input.
+Problem PartOf(const Problem& problem, absl::Span<const int> stages) {
+  Problem part;
+  std::map<int, int> indices;
+  int outputs = 1, next = 0;
+  const auto pass_to = [&](int inputs) {
+    part.stages.push_back(static_cast<int>(part.subproblems.size()));
+    part.subproblems.push_back({.graph = {.domains = {outputs, inputs}}, .variants = {{}}});
+  };
+  for (int stage : stages) {
+    const Subproblem& own = problem.subproblems[problem.stages[stage]];
+    if (std::exchange(next, stage + 1) != stage) pass_to(own.graph.domains[kInput]);
+    const auto [index, is_new] =
+        indices.try_emplace(problem.stages[stage], part.subproblems.size());
+    if (is_new) part.subproblems.push_back(own);
+    part.stages.push_back(index->second);
+    outputs = own.graph.domains[kOutput];
+  }
+  if (outputs > 1) pass_to(1);
+  return part;
+}
+
 Solution FastestOrSmallest(Search& search, double budget) {
   std::optional<Solution> solution = search.Fastest(budget).solution;
   return solution ? *std::move(solution) : search.Smallest();
@@ -120,6 +153,22 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const
   return {borders.begin() + 1, borders.end() - 1};
 }
 
+double PipelineBound(const Problem& problem, double traffic_weight, const Solution& solution,
+                     absl::Span<const int> cuts, absl::Span<const double> in_flight,
+                     absl::Span<const double> room) {
+  double bound = 0;
+  for (int mesh = 0; const std::vector<int>& stages : StagesOf(problem, cuts, room.size())) {
+    std::vector<Choice> choices;
+    for (int stage : stages)
+      KeepMore(choices.emplace_back(solution.choices[stage]).cost, in_flight[mesh] - 1);
+    const Solution own(std::move(choices), traffic_weight);
+    const Problem part = WithInFlight(PartOf(problem, stages), in_flight[mesh]);
+    bound +=
+        std::min(Search(part, traffic_weight).Bound(own.peak_bytes + room[mesh++]), own.seconds);
+  }
+  return bound;
+}
+
 PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
                                std::vector<double> in_flight, std::vector<double> speeds,
                                int interleave, const std::vector<double>& budgets,
@@ -160,11 +209,7 @@ std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& we
 
 std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
     absl::Span<const double> budgets) const {
-  std::vector<std::vector<int>> stages(in_flight_.size());
-  for (int stage = 0; stage < problem_.stages.size(); ++stage) {
-    const auto run = std::ranges::upper_bound(cuts_, stage) - cuts_.begin();
-    stages[run % stages.size()].push_back(stage);
-  }
+  const std::vector<std::vector<int>> stages = StagesOf(problem_, cuts_, in_flight_.size());
   std::vector<Choice> choices(problem_.stages.size());
   std::vector<double> peaks;
   double seconds = 0;
@@ -172,7 +217,7 @@ std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
     std::optional<Solution> own = FastestOn(mesh, stages[mesh], budgets[mesh]);
     if (!own) return std::nullopt;
     for (size_t i = 0; i < stages[mesh].size(); ++i)
-      choices[stages[mesh][i]] = std::move(own->choices[i]);
+      KeepMore((choices[stages[mesh][i]] = std::move(own->choices[i])).cost, 1 - in_flight_[mesh]);
     peaks.push_back(own->peak_bytes);
     seconds = std::max(seconds, own->seconds / speeds_[mesh]);
   }

@@ -20,6 +20,12 @@ namespace meshplan {
 std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const double> capacities,
                               int interleave);
 
+// No solution with these cuts takes fewer seconds in all, if each mesh has only its `room` more
+// memory than it needs for `solution`. `in_flight` is as below.
+double PipelineBound(const Problem& problem, double traffic_weight, const Solution& solution,
+                     absl::Span<const int> cuts, absl::Span<const double> in_flight,
+                     absl::Span<const double> room);
+
 // Finds a fast solution of a problem whose stages are dealt out to meshes, each with its own
 // budget.
 //
@@ -28,7 +34,7 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const
 class PipelineSearch {
  public:
   struct Result {
-    Solution solution;
+    Solution solution;               // With the costs of one micro-batch, as in the problem.
     std::vector<double> peak_bytes;  // By mesh.
     double seconds = 0;              // Of the busiest mesh.
   };

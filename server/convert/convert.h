@@ -19,7 +19,7 @@
 namespace meshplan {
 
 // Of graphs, programs and plans.
-inline constexpr int kFormatVersion = 3;
+inline constexpr int kFormatVersion = 4;
 
 // In the order of Argument::MemoryFormat.
 inline constexpr std::array<std::string_view, 4> kMemoryFormats = {

@@ -199,6 +199,7 @@ absl::StatusOr<Residence> ReadResidence(const v1::Residence& proto) {
     ResidentParameter& parameter = residence.parameters[given.name()] = {
         .shard_axes = {given.shard_axes().begin(), given.shard_axes().end()},
         .replicate_axes = {given.replicate_axes().begin(), given.replicate_axes().end()},
+        .shard_dim = given.shard_dim(),
         .meshes = {given.meshes().begin(), given.meshes().end()},
         .stored_bytes = given.stored_bytes(),
         .was_trained = given.was_trained()};
@@ -226,6 +227,7 @@ void WriteResidence(const Residence& residence, v1::Residence& proto) {
     }
     Assign(parameter.shard_axes, entry.mutable_shard_axes());
     Assign(parameter.replicate_axes, entry.mutable_replicate_axes());
+    entry.set_shard_dim(parameter.shard_dim);
     Assign(parameter.meshes, entry.mutable_meshes());
     entry.set_dtype(parameter.dtype.name());
     entry.set_stored_bytes(parameter.stored_bytes);

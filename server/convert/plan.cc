@@ -203,6 +203,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_host_seconds(plan.host_seconds);
   proto.set_launches(plan.launches);
   proto.set_gap(plan.gap);
+  proto.set_least_step_seconds(plan.least_step_seconds);
   Assign(plan.warnings, proto.mutable_warnings());
   for (const Block& block : plan.blocks) WriteBlock(block, *proto.add_blocks());
   for (const NodePlan& node : plan.nodes) WriteNode(node, *proto.add_nodes());

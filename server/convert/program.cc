@@ -27,6 +27,7 @@ void WriteGroup(const ParameterGroup& group, v1::ParameterGroup& proto) {
   Assign(group.parameters, proto.mutable_parameters());
   Assign(group.storage.shard_axes, proto.mutable_shard_axes());
   Assign(group.storage.replicate_axes, proto.mutable_replicate_axes());
+  proto.set_shard_dim(group.storage.shard_dim);
   proto.set_gather(EnumToProto<v1::Gather>(group.storage.gather));
   proto.set_reduce_per_micro_batch(group.storage.reduces_each);
   if (group.compute_dtype) proto.set_compute_dtype(group.compute_dtype->name());

@@ -35,18 +35,17 @@ absl::StatusOr<std::string> ReadPem(std::string_view role, const std::string& pa
   return text.str();
 }
 
-absl::StatusOr<bool> UsesTls(const std::string& address, const Security& security) {
+// Nothing for a connection without TLS.
+absl::StatusOr<std::optional<grpc::SslCredentialsOptions>> ReadTls(const std::string& address,
+                                                                   const Security& security) {
   if (security.certificate.empty() && security.key.empty() && security.authority.empty()) {
-    if (security.insecure || StaysOnThisMachine(address)) return false;
+    if (security.insecure || StaysOnThisMachine(address)) return std::nullopt;
     return Invalid("it is not loopback, and calls are not encrypted; use TLS, or pass --insecure");
   }
-  return true;
-}
-
-absl::StatusOr<grpc::SslCredentialsOptions> ReadTls(const Security& security) {
   grpc::SslCredentialsOptions tls;
   ASSIGN_OR_RETURN(tls.pem_cert_chain, ReadPem("certificate", security.certificate, "CERTIFICATE"));
   ASSIGN_OR_RETURN(tls.pem_private_key, ReadPem("key", security.key, "PRIVATE KEY"));
+  if (security.gate && security.authority.empty()) return tls;
   ASSIGN_OR_RETURN(tls.pem_root_certs, ReadPem("authority", security.authority, "CERTIFICATE"));
   return tls;
 }
@@ -147,7 +146,7 @@ bool StaysOnThisMachine(const std::string& address) {
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsToListen(
     const std::string& address, const Security& security) {
-  ASSIGN_OR_RETURN(const bool tls, UsesTls(address, security));
+  ASSIGN_OR_RETURN(const auto tls, ReadTls(address, security));
   std::shared_ptr<grpc::ServerCredentials> credentials = std::make_shared<Plaintext>();
   if (tls) {
     ASSIGN_OR_RETURN(credentials, RenewingCredentials(security));
@@ -158,10 +157,8 @@ absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsToListen(
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsToCall(
     const std::string& address, const Security& security) {
-  ASSIGN_OR_RETURN(const bool uses_tls, UsesTls(address, security));
-  if (!uses_tls) return grpc::InsecureChannelCredentials();
-  ASSIGN_OR_RETURN(const auto tls, ReadTls(security));
-  return grpc::SslCredentials(tls);
+  ASSIGN_OR_RETURN(const auto tls, ReadTls(address, security));
+  return tls ? grpc::SslCredentials(*tls) : grpc::InsecureChannelCredentials();
 }
 
 }  // namespace meshplan

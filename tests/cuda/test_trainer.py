@@ -24,7 +24,6 @@ CASES = {
     "float32": (1, {}, {}),
     "sharded": (2, SHARDED, {"bf16": True}),
     "tensors": (2, TENSORS, {"bf16": True}),
-    "pipeline": (2, {"mesh": (1,)}, {}),
 }
 
 

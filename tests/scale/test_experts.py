@@ -9,9 +9,10 @@ import meshplan
 from meshplan import _verify
 from meshplan._verify.ranks import on_gloo
 from tests import language_models
+from tests.marks import mostly_full
 from tests.scale.expert_models import CONFIGS, build
 from tests.sizes import families, ragged
-from tests.training.harness import check_numbers
+from tests.training.harness import check, check_numbers
 from tests.training.programs import ops
 
 LAYOUTS = {
@@ -38,6 +39,21 @@ def test_they_train_as_one_process_does(client, graph_of, name, layout, is_skewe
     plan = client.estimate(graph_of(name), "cpu:1x4", LAYOUTS[layout], advise=False)
     assert "meshplan.later_rounds" in ops(plan.proto.program) and not plan.warnings
     check_numbers(functools.partial(build, name, is_skewed), plan)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    mostly_full([{"fsdp": 4}, {"fsdp": 4, "ep": 2}, {"dp": 2, "tp": 2, "zero": 3}], {"fsdp": 4}),
+)
+def test_fewer_experts_than_ranks_are_sharded_inside(client, layout):
+    experts = 1 if "tp" in layout else 2
+    few = {"num_local_experts": experts, "num_experts_per_tok": 1, "intermediate_size": 1024}
+    example = functools.partial(build, "mixtral", **few)
+    plan = client.estimate(meshplan.capture(*example()), "cpu:1x4", layout, advise=False)
+    assert any(group.shard_dim for group in plan.proto.program.groups)
+    whole = sum(x.nbytes for x in example()[0].parameters())
+    assert plan.proto.peak_by_kind.parameter_bytes < 0.26 * whole
+    check(example, plan, steps=2)
 
 
 def fullest(name, is_skewed):
@@ -115,3 +131,12 @@ def test_attention_sinks_run_inside_flex_attention():
     for (name, own), other in zip(model.named_parameters(), eager.parameters(), strict=True):
         assert (own.grad - other.grad).norm() <= 1e-3 * other.grad.norm(), name
     assert not any("softmax" in x.op and "attn" in x.module_path for x in planned.plan.proto.nodes)
+
+
+def test_a_layer_is_one_unit_where_that_hides_its_experts_traffic(client):
+    graph = language_models.capture("mixtral-8x7b", 512, 4096, 4)
+    pins = {"*": {"storage": "sharded"}}
+    plan = client.plan(graph, "h100-80gb:8x8", mesh=[64], micro_batches=1, pins=pins)
+    by_halves = client.estimate(graph, "h100-80gb:8x8", {"fsdp": 64}, advise=False)
+    exposed = [x.proto.step_by_kind.parameter_traffic_seconds for x in (plan, by_halves)]
+    assert exposed[0] < 0.9 * exposed[1]

@@ -51,3 +51,13 @@ def test_a_prime_number_of_nodes_is_no_slower_than_fewer(client):
     plans = [client.plan(graph, f"h100-80gb:{nodes}x8") for nodes in (64, 67)]
     assert plans[1].step_seconds <= 1.02 * plans[0].step_seconds
     assert any("of the 536 devices" in warning for warning in plans[1].warnings)
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "fp8", "compile": True}])
+def test_no_layout_is_faster_than_the_bound_over_all(client, options):
+    graph, cluster = language_models.capture("llama3-8b", 64, 4096, 4), "h100-80gb:2x8"
+    plan = client.plan(graph, cluster, **options)
+    bound = plan.proto.least_step_seconds
+    assert 0.7 * plan.step_seconds < bound < plan.step_seconds
+    for layout in {"dp": 16}, {"fsdp": 2, "tp": 8}, {"cp": 8, "pp": 2, "micro_batch": 1}:
+        assert bound < client.estimate(graph, cluster, layout, advise=False, **options).step_seconds

@@ -38,7 +38,9 @@ MODELS = {
 
 def delta_rule_by_position(query, key, decay, rate, value):
     state, results = query.new_zeros(*query.shape[:2], query.size(3), value.size(3)), []
-    for q, k, d, r, v in zip(*(x.split(1, 2) for x in (query, key, decay, rate, value))):
+    for q, k, d, r, v in zip(
+        *(x.split(1, 2) for x in (query, key, decay, rate, value)), strict=True
+    ):
         state = state * d.exp()
         state = state + r * k.mT * (v - k @ state)
         results.append(q @ state)

@@ -46,7 +46,7 @@ def test_a_summary_is_the_plan_without_its_program(server):
     summary = server.stub.Plan(plan_request(memory_budget="901MiB")).plan
     full = get(server, summary.id, view=FULL)
     assert full.program.graphs and full.nodes
-    for field in "program", "graph", "nodes", "timeline":
+    for field in "program", "graph", "nodes", "timeline", "activities":
         full.ClearField(field)
     assert full == summary == get(server, summary.id)
 

@@ -136,6 +136,10 @@ def indexing(x, index):
     yield from (a[index(2, 4, 8) > 0], (index(2, 4, 4) > 0).nonzero(), torch.cat([a, a * 2])[4:])
     yield torch.bucketize(a, torch.arange(3.0))
     yield from (F.embedding(index(8, 4, 8), x(8, 4), padding) for padding in (None, 5))
+    for mode in "mean", "max":
+        yield F.embedding_bag(index(8, 4, 3), x(8, 4), mode=mode, padding_idx=5)
+        yield F.embedding_bag(index(8, 6), x(8, 4), torch.arange(3) ** 2, mode=mode)
+    yield F.embedding_bag(index(8, 4, 3), x(8, 4), mode="sum", per_sample_weights=x(4, 3))
 
 
 def products(x, index):

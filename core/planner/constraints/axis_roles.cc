@@ -135,7 +135,9 @@ void AxisRoles::NarrowParameter(ValueId parameter, std::vector<ParameterOption>&
     });
   }
   Prefer(options, [&](const ParameterOption& option) {
-    return option.storage == StorageOf(parameter, option.placement);
+    Storage wanted = StorageOf(parameter, option.placement);
+    wanted.shard_dim = option.storage.shard_dim;
+    return option.storage == wanted;
   });
 }
 

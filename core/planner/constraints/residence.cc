@@ -60,6 +60,12 @@ absl::StatusOr<ParameterOption> OptionOf(const ResidentParameter& parameter, con
     }
     option.placement[axis] = {AxisPlacement::kShard, *split};
   }
+  const int dim = option.storage.shard_dim = parameter.shard_dim;
+  const int64_t shards = GroupSize(mesh, parameter.shard_axes);
+  if (dim != 0 && (dim < 0 || dim >= shape.size() || dims.contains(dim) || shards == 1 ||
+                   shape[dim] % shards)) {
+    return Invalid("its shard_dim does not fit its shape");
+  }
   return option;
 }
 

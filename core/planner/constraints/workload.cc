@@ -241,11 +241,14 @@ void Workload::Complete(const Part& part, const Layout& layout, Plan& plan) cons
                     [](const Input& input) { return input.kind == InputKind::kUser; });
   }
   const Cluster& cluster = options_->cluster;
-  double steps_per_second = 0;
+  double steps_at_peak = 0, most_steps = 0;  // In a second.
   for (const Cluster& kind : cluster.parts.empty() ? std::vector{cluster} : cluster.parts) {
-    steps_per_second += kind.devices() / SecondsAtPeak(whole_.model, kind.device);
+    const Timing timing(kind, {1}, BaseLayout(*options_).kernels);
+    steps_at_peak += kind.devices() / SecondsAtPeak(whole_.model, kind.device);
+    most_steps += kind.devices() / LeastDeviceSeconds(whole_.model, timing);
   }
-  plan.seconds_at_peak = cluster.devices() / steps_per_second;
+  plan.seconds_at_peak = cluster.devices() / steps_at_peak;
+  plan.least_step_seconds = 1 / most_steps;
   // A rank's run of rows would have only half of each pair.
   if (whole_.rows.blocks == 1) plan.data_axes = DataAxes(part, layout);
   plan.warnings = MissingRuleWarnings(whole().model);

@@ -15,7 +15,7 @@ struct Sizes {
 Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh) {
   const TensorType type = LocalType(use.type, option.placement, mesh);
   const int64_t shards = GroupSize(mesh, option.storage.shard_axes);
-  const double shard = ShardElements(type, shards);
+  const double shard = option.storage.ShardElements(type, mesh);
   return {1.0 * type.elements(), shard, shard * shards};
 }
 
@@ -61,7 +61,9 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
 
   const double gather =
       timing.Seconds(kAllGather, storage.shard_axes, message * computed, latency_share);
-  const double unpack = timing.MemorySeconds(2 * message * computed);
+  // Shards of another dimension than the first take one more copy to be put in order.
+  const double reorder = storage.shard_dim > 0 ? timing.MemorySeconds(2 * message * computed) : 0;
+  const double unpack = timing.MemorySeconds(2 * message * computed) + reorder;
   ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
   gathering.forward_traffic = gather;
   gathering.forward_copies = unpack;
@@ -75,7 +77,7 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   ParameterTime::Part& reducing = storage.reduces_each ? time.each : time.once;
   reducing.reduce_traffic =
       timing.Seconds(kReduceScatter, storage.shard_axes, message * reduced, latency_share);
-  reducing.backward_copies += timing.MemorySeconds(message * (computed + reduced));
+  reducing.backward_copies += timing.MemorySeconds(message * (computed + reduced)) + reorder;
   time.once.reduce_traffic +=
       timing.Seconds(kAllReduce, storage.replicate_axes, shard * reduced, latency_share);
   if (accumulates) {

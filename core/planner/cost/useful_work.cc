@@ -1,6 +1,9 @@
 #include "core/planner/cost/useful_work.h"
 
+#include <algorithm>
+
 #include "core/cluster/kernel_time.h"
+#include "core/planner/cost/kernel_counts.h"
 
 namespace meshplan {
 
@@ -27,6 +30,27 @@ double SecondsAtPeak(const Model& model, const Device& device) {
     }
   }
   return seconds;
+}
+
+double LeastDeviceSeconds(const Model& model, const Timing& timing) {
+  KernelCounts kernels;
+  for (NodeId id : model.partition.searched_nodes) {
+    const Node& node = model.graph.nodes[id];
+    const bool may_be_rewritten = model.rules[id].lower != nullptr;
+    for (const Work* work : {&model.trace.nodes[id].forward, &model.trace.nodes[id].backward}) {
+      for (Kernel kernel : work->kernels) {
+        if (may_be_rewritten && !kernel.is_costly()) continue;
+        if (node.fp8 == Node::Fp8::kAsked) kernel.dtype = *DType::Named("float8_e4m3fn");
+        kernels.Add(kernel);
+      }
+    }
+  }
+  return kernels.Sum([&](const Kernel& kernel) {
+    double least = timing.Seconds(kernel);
+    for (double parts = 2; parts < std::min(kernel.bytes, int64_t{1} << 24); parts *= 2)
+      least = std::min(least, parts * timing.Seconds(OnShare(kernel, 1 / parts)));
+    return least;
+  });
 }
 
 }  // namespace meshplan

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/cluster/cluster.h"
+#include "core/cluster/timing.h"
 #include "core/model/model.h"
 
 namespace meshplan {
@@ -16,6 +17,10 @@ int64_t TokensOf(const Model& model);
 // forward and backward. Nothing counts that is computed again, not even inside attention's
 // backward, and neither does the half of attention that a causal mask hides.
 double SecondsAtPeak(const Model& model, const Device& device);
+
+// No layout of the model keeps devices busy for less, summed over all of them. It has each kernel
+// that no implementation can spare, at the size at which that is most efficient, and no traffic.
+double LeastDeviceSeconds(const Model& model, const Timing& timing);
 
 }  // namespace meshplan
 

@@ -56,6 +56,25 @@ absl::StatusOr<Candidate> ArrangementPlanner::Evaluate(Candidate candidate) {
   return candidate;
 }
 
+// FSDP2 gathers one unit ahead. Where a layer's halves have very unequal weights, as with experts,
+// the heavy one's traffic has too little work beside it, unless the layer is one unit.
+absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate, int64_t budget,
+                                                            std::optional<bool>& joins_layers) {
+  candidate.joins_layers = joins_layers.value_or(false);
+  ASSIGN_OR_RETURN(candidate, Evaluate(std::move(candidate)));
+  if (std::exchange(joins_layers, candidate.joins_layers) || !overlaps_traffic()) return candidate;
+  double hidden_at_best = 0;
+  for (const Choice& choice : candidate.solution.choices)
+    hidden_at_best += kOverlapLoss * choice.cost.traffic_seconds / arrangement_.meshes;
+  const double avoidable = candidate.replayed->step.parameter_traffic_seconds - hidden_at_best;
+  if (avoidable < kTuning.much_exposed_traffic * candidate.seconds()) return candidate;
+  Candidate joined = candidate;
+  joined.joins_layers = true;
+  ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
+  joins_layers = CanBeat(joined.seconds(), candidate) && !(joined.is_free && !joined.Fits(budget));
+  return *joins_layers ? joined : candidate;
+}
+
 absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffic_weight,
                                                                    int64_t budget,
                                                                    Deadline deadline,
@@ -75,14 +94,17 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
                                      GoesOn goes_on) {
   Search search(space_.problem, traffic_weight);
   std::optional<double> bound;
+  std::optional<bool> joins_layers;
   const auto propose = [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
     const Search::Result result = search.Fastest(allowed);
     bound = bound.value_or(result.bound);
-    ASSIGN_OR_RETURN(const Candidate candidate,
-                     Evaluate({.solution = result.solution ? *result.solution : search.Smallest(),
-                               .traffic_weight = traffic_weight,
-                               .bound = *bound,
-                               .is_free = allowed >= search.free_peak_bytes()}));
+    ASSIGN_OR_RETURN(
+        const Candidate candidate,
+        EvaluateTrial({.solution = result.solution ? *result.solution : search.Smallest(),
+                       .traffic_weight = traffic_weight,
+                       .bound = *bound,
+                       .is_free = allowed >= search.free_peak_bytes()},
+                      budget, joins_layers));
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
@@ -102,18 +124,22 @@ absl::Status ArrangementPlanner::FitPipeline(const PipelineSchedule& schedule,
   const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
                               workload_.Speeds(arrangement_), arrangement_.interleave, allowed,
                               pins_.cuts);
+  std::optional<bool> joins_layers;
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
     if (!result) break;
-    ASSIGN_OR_RETURN(const Candidate candidate, Evaluate({.solution = result->solution,
-                                                          .cuts = search.cuts(),
-                                                          .schedule = &schedule,
-                                                          .traffic_weight = traffic_weight}));
+    ASSIGN_OR_RETURN(const Candidate candidate, EvaluateTrial({.solution = result->solution,
+                                                               .cuts = search.cuts(),
+                                                               .schedule = &schedule,
+                                                               .traffic_weight = traffic_weight},
+                                                              budget, joins_layers));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
-      const double room = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh)) -
-                          candidate.replayed->stages[mesh].peak_bytes;
-      allowed[mesh] = result->peak_bytes[mesh] + (room < 0 ? room * (1 + round) : room);
+      const double limit = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh));
+      const double estimate = result->peak_bytes[mesh],
+                   peak = candidate.replayed->stages[mesh].peak_bytes, room = limit - peak;
+      // A large error is taken to grow with the estimate.
+      allowed[mesh] = estimate + (room < 0 ? room * (estimate / peak + round) : room);
     }
   }
   return absl::OkStatus();
@@ -212,14 +238,30 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
 
   if (arrangement_.shape().overlaps()) plan.schedule = layout.schedule->name;
   if (pins_.roles) return plan;  // Nothing is left to search.
-  double bound = candidate.bound;
-  if (candidate.checkpoints || bound == 0) {
-    Search search(space_.relaxed, candidate.traffic_weight);
-    bound = search.Bound(1.0 * (budget - space_.fixed_bytes) * arrangement_.meshes);
-    if (std::isinf(bound)) bound = search.Bound(kInfinity);
-  }
-  plan.gap = Gap(candidate, bound).value_or(0);
+  plan.gap = Gap(candidate, BoundFor(candidate, budget)).value_or(0);
   return plan;
+}
+
+double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) const {
+  if (candidate.checkpoints) {
+    Search search(space_.relaxed, candidate.traffic_weight);
+    const double bound = search.Bound(1.0 * (budget - space_.fixed_bytes));
+    return std::isinf(bound) ? search.Bound(kInfinity) : bound;
+  }
+  if (candidate.bound > 0 && !candidate.joins_layers) return candidate.bound;
+  // The solver's estimates miss what joining saves and what a pipeline adds, so the room that the
+  // replay has left stands for the budget.
+  const Prediction& replayed = *candidate.replayed;
+  const PipelineSchedule& schedule = *evaluator_.LayoutOf(candidate).schedule;
+  std::vector<double> in_flight, room;
+  for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
+    in_flight.push_back(InFlight(schedule, arrangement_, mesh));
+    room.push_back(
+        budget + workload_.ExtraBytes(arrangement_.mesh, mesh) -
+        (replayed.stages.empty() ? replayed.peak.total() : replayed.stages[mesh].peak_bytes));
+  }
+  return PipelineBound(space_.problem, candidate.traffic_weight, candidate.solution, candidate.cuts,
+                       in_flight, room);
 }
 
 std::optional<double> ArrangementPlanner::Gap(const Candidate& candidate, double bound) const {

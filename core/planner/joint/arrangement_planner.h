@@ -75,6 +75,10 @@ class ArrangementPlanner {
   absl::Status FitPipeline(const PipelineSchedule& schedule, double traffic_weight, int64_t budget,
                            Deadline& deadline, GoesOn goes_on);
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  // The first trial of a search decides `joins_layers` for all.
+  absl::StatusOr<Candidate> EvaluateTrial(Candidate candidate, int64_t budget,
+                                          std::optional<bool>& joins_layers);
+  double BoundFor(const Candidate& candidate, int64_t budget) const;
   bool overlaps_traffic() const { return workload_.options().cluster.device.overlaps_traffic(); }
 
   const Workload& workload_;

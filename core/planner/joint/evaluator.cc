@@ -1,6 +1,7 @@
 #include "core/planner/joint/evaluator.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "core/base/status.h"
@@ -10,6 +11,30 @@
 #include "core/planner/space/layout_tape.h"
 
 namespace meshplan {
+namespace {
+
+// Makes one region of two that meet between joined segments, since a region's border would part
+// those again.
+void JoinRegions(const Model& model, Layout& layout) {
+  std::map<NodeId, NodeId> borders;  // From the end of a segment to the begin of the next.
+  for (int segment : layout.joined) {
+    if (std::ranges::binary_search(layout.cuts, segment)) continue;
+    borders[model.partition.segments[segment - 1].nodes.back() + 1] =
+        model.partition.segments[segment].nodes.front();
+  }
+  std::vector<Region>& joined = layout.checkpoints.regions;
+  for (const Region& region : std::exchange(joined, {})) {
+    const auto border = joined.empty() ? borders.end() : borders.find(joined.back().end);
+    if (border != borders.end() && border->second == region.begin &&
+        joined.back().recompute == region.recompute && joined.back().offload == region.offload) {
+      joined.back().end = region.end;
+    } else {
+      joined.push_back(region);
+    }
+  }
+}
+
+}  // namespace
 
 std::vector<int> ChoicesKey(const Solution& solution, const Checkpoints& checkpoints) {
   std::vector<int> key;
@@ -31,6 +56,7 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
   layout.schedule = candidate.schedule != nullptr ? candidate.schedule : &options_.first_schedule();
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);
+  if (!candidate.checkpoints) JoinRegions(model_, layout);
   return layout;
 }
 

@@ -34,7 +34,8 @@ absl::Status RegionSearch::Refine(int64_t budget, Deadline& deadline, Speculativ
   };
   add_seed();
   absl::Span<const double> factors = kTuning.region_seed_factors;
-  for (int tried = 1; !deadline.Check(); ++tried, seeds.pop_front(), tasks.pop_front()) {
+  for (int tried = 1; best ? !deadline.CheckOptional() : !deadline.Check();
+       ++tried, seeds.pop_front(), tasks.pop_front()) {
     for (; seeds.size() < pool.threads() && !factors.empty(); factors.remove_prefix(1)) {
       seed.solution = search.Fastest(factors.front() * budget).solution.value_or(seed.solution);
       add_seed();
@@ -98,25 +99,32 @@ absl::StatusOr<std::optional<Candidate>> RegionSearch::FitRegions(const Candidat
     return best;
 
   const auto offer = [&](const Candidate& candidate) { Offer(candidate, budget, best); };
-  RETURN_IF_ERROR(TryRegions(seed, searches->flat, budget, deadline, offer));
+  RETURN_IF_ERROR(TryRegions(seed, searches->flat, budget, deadline, offer, best));
   // Long regions pay only where much is recomputed anyway.
   if (CanBeat(searches->plain.seconds +
                   evaluator_.model().micro_batches() * searches->plain.tape.ForwardSeconds() / 2,
               best)) {
-    RETURN_IF_ERROR(TryRegions(seed, searches->nested, budget, deadline, offer));
+    RETURN_IF_ERROR(TryRegions(seed, searches->nested, budget, deadline, offer, best));
   }
   return best;
 }
 
 absl::Status RegionSearch::TryRegions(const Candidate& seed, CheckpointSearch& search,
                                       int64_t budget, Deadline& deadline,
-                                      absl::FunctionRef<void(const Candidate&)> offer) {
+                                      absl::FunctionRef<void(const Candidate&)> offer,
+                                      const std::optional<Candidate>& to_beat) {
+  const double plain_seconds = evaluator_.EstimatedPlainSeconds(seed);
+  // The first replay may show that there is more room than the search thinks.
+  double needed_share = 1 + kTuning.equal_time_share;
   return TryBudgets(
       budget, budget, deadline, [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
         std::optional<Recomputation> found = search.Fastest(std::llround(std::min(allowed, 1e18)));
         const bool is_smallest = !found;
         if (is_smallest) found = search.Smallest();
         if (!found) return std::nullopt;
+        const double seconds = plain_seconds + evaluator_.model().micro_batches() * found->seconds;
+        const double share = std::exchange(needed_share, 1 - kTuning.significant_share);
+        if (to_beat && seconds > share * evaluator_.EstimatedSeconds(*to_beat)) return std::nullopt;
         ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
         offer(candidate);
         return Trial{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};

@@ -51,8 +51,10 @@ class RegionSearch {
   absl::StatusOr<std::optional<Candidate>> FitRegions(const Candidate& seed, int64_t budget,
                                                       Deadline deadline,
                                                       std::optional<Candidate> best);
+  // It replays only what may be faster than `to_beat`, which `offer` may change.
   absl::Status TryRegions(const Candidate& seed, CheckpointSearch& search, int64_t budget,
-                          Deadline& deadline, absl::FunctionRef<void(const Candidate&)> offer);
+                          Deadline& deadline, absl::FunctionRef<void(const Candidate&)> offer,
+                          const std::optional<Candidate>& to_beat = std::nullopt);
   absl::Status MinimizeRecomputedFlop(int64_t budget, Deadline& deadline, Candidate& best);
 
   Evaluator& evaluator_;

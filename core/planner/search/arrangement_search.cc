@@ -16,22 +16,29 @@ namespace {
 class ArrangementSearch {
  public:
   ArrangementSearch(ArrangementPlanners& planners, int64_t budget, Deadline& deadline,
-                    SpeculativePool& pool)
+                    SpeculativePool& pool, const ArrangementResults& roomier)
       : planners_(planners),
         budget_(budget),
         deadline_(deadline),
         pool_(pool),
+        roomier_(roomier),
         ranked_(planners.rough_costs().Estimate(budget)),
         least_rough_seconds_(std::ranges::min(ranked_, {}, &RoughCost::seconds).seconds) {
-    std::ranges::stable_sort(
-        ranked_, {}, [&](const RoughCost& rough) { return IsEarly(rough) ? 0 : rough.seconds; });
+    std::ranges::stable_sort(ranked_, {}, [&](const RoughCost& rough) {
+      return HasWon(rough) ? -1 : IsEarly(rough) ? 0 : rough.seconds;
+    });
   }
 
   absl::StatusOr<ArrangementResults> Run(const SearchObserver& observe) && {
     auto& [arrangements, best] = results_;
     for (size_t index = 0; index < ranked_.size(); pending_.erase(index++)) {
       if (!IsWanted(ranked_[index])) continue;
-      if (deadline_.Check()) break;
+      if (best ? deadline_.CheckOptional() : deadline_.Check()) break;
+      if (const SearchedArrangement* lost = HasLost(ranked_[index])) {
+        Count(ranked_[index]);
+        arrangements.push_back({lost->arrangement, ranked_[index].seconds, {}, lost->shown()});
+        continue;
+      }
       StartSearches(index);
       RETURN_IF_ERROR(Collect(ranked_[index], pending_.at(index)));
       if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
@@ -55,7 +62,22 @@ class ArrangementSearch {
            rough.seconds <= kTuning.plain_rough_time_error * least_rough_seconds_;
   }
 
+  bool HasWon(const RoughCost& rough) const {
+    return roomier_.best && roomier_.best->planner->arrangement() == rough.arrangement;
+  }
+
+  // Its result in more memory, if even that does not beat the best so far.
+  const SearchedArrangement* HasLost(const RoughCost& rough) const {
+    const auto found = std::ranges::find(roomier_.arrangements, rough.arrangement,
+                                         &SearchedArrangement::arrangement);
+    if (found == roomier_.arrangements.end()) return nullptr;
+    const bool could_win =
+        found->shown() ? found->shown()->seconds() < best_seconds_ : !results_.best.has_value();
+    return could_win ? nullptr : &*found;
+  }
+
   bool IsWanted(const RoughCost& rough) const {
+    if (HasWon(rough)) return true;
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
     // These have a count of their own, since a model may turn out to run in none of them.
@@ -123,7 +145,7 @@ class ArrangementSearch {
   // slower plan to beat than it will have in its turn, so it only makes more tries than are needed.
   void StartSearches(size_t index) {
     for (int count = 0; index < ranked_.size() && count < pool_.threads(); ++index) {
-      if (!IsWanted(ranked_[index])) continue;
+      if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
       const auto [searches, is_new] = pending_.try_emplace(index);
       if (!is_new) continue;
@@ -147,13 +169,17 @@ class ArrangementSearch {
                             [this](const Candidate& candidate) { return IsInReach(candidate); });
   }
 
-  absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
+  void Count(const RoughCost& rough) {
     if (rough.arrangement.row_shares.empty()) {
       promising_ += !planners_.IsPlain(rough.arrangement);
       least_tried_bytes_ = std::min(least_tried_bytes_, rough.least_bytes);
     } else {
       ++unequal_;
     }
+  }
+
+  absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
+    Count(rough);
     SearchedArrangement searched{rough.arrangement, rough.seconds};
     for (PendingSearch& search : searches) {
       if (searched.abandoned &&
@@ -182,6 +208,7 @@ class ArrangementSearch {
   const int64_t budget_;
   Deadline& deadline_;
   SpeculativePool& pool_;
+  const ArrangementResults& roomier_;
   std::vector<RoughCost> ranked_;
   const double least_rough_seconds_;
   ArrangementResults results_;
@@ -210,8 +237,9 @@ absl::StatusOr<ArrangementPlanner*> ArrangementPlanners::PlannerOf(const Arrange
 
 absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners, int64_t budget,
                                                       Deadline& deadline, SpeculativePool& pool,
-                                                      const SearchObserver& observe) {
-  return ArrangementSearch(planners, budget, deadline, pool).Run(observe);
+                                                      const SearchObserver& observe,
+                                                      const ArrangementResults& roomier) {
+  return ArrangementSearch(planners, budget, deadline, pool, roomier).Run(observe);
 }
 
 }  // namespace meshplan

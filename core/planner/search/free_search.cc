@@ -46,9 +46,11 @@ class FreeSearch {
         planners_(workload),
         pool_(options_.threads) {}
 
+  // A later call has a smaller budget than the first.
   absl::StatusOr<Plan> Run(int64_t budget, const SearchObserver& observe) {
     ASSIGN_OR_RETURN(ArrangementResults results,
-                     SearchArrangements(planners_, budget, deadline_, pool_, observe));
+                     SearchArrangements(planners_, budget, deadline_, pool_, observe, first_));
+    if (first_.arrangements.empty()) first_ = results;
     auto& [arrangements, best] = results;
     if (best) {
       RETURN_IF_ERROR(RefineLeaders(budget, results));
@@ -205,6 +207,7 @@ class FreeSearch {
   Deadline& deadline_;
   ArrangementPlanners planners_;
   SpeculativePool pool_;
+  ArrangementResults first_;
 };
 
 }  // namespace

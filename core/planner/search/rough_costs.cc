@@ -6,43 +6,12 @@
 #include <tuple>
 
 #include "absl/container/flat_hash_set.h"
-#include "core/base/checked.h"
 #include "core/planner/constraints/targets.h"
 #include "core/planner/cost/useful_work.h"
 #include "core/planner/space/arrangements.h"
 #include "core/planner/space/parameter_options.h"
 
 namespace meshplan {
-namespace {
-
-class KernelCounter {
- public:
-  void Add(const Work& work) {
-    for (const Kernel& kernel : work.kernels) {
-      const auto [found, is_new] = index_.try_emplace(
-          {kernel.family, kernel.flop, kernel.bytes, kernel.depth, kernel.outputs}, counts.size());
-      if (is_new) counts.emplace_back(kernel, 0);
-      ++counts[found->second].second;
-    }
-  }
-
-  std::vector<std::pair<Kernel, int>> counts;
-
- private:
-  std::map<std::tuple<Kernel::Family, int64_t, int64_t, int64_t, int64_t>, size_t> index_;
-};
-
-// Of one of so many equal parts of each kernel.
-double KernelSecondsOfPart(const std::vector<std::pair<Kernel, int>>& kernels, int64_t parts,
-                           const Timing& timing) {
-  double seconds = 0;
-  for (const auto& [kernel, count] : kernels) {
-    seconds += count * timing.Seconds(OnShare(kernel, 1.0 / parts));
-  }
-  return seconds;
-}
-
-}  // namespace
 
 RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   const Model& model = workload.whole().model;
@@ -70,7 +39,6 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     (kind.first ? experts_ : weights_).push_back(use);
   }
 
-  KernelCounter forward, backward;
   double all_seconds = 0;
   for (const Partition::Segment& segment : model.partition.segments) {
     double seconds = 0, saved = 0;
@@ -86,8 +54,8 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
         const Shape& first = model.type(operands[*model.rules[id].first_of_experts]).shape;
         saved += rows * (1 + 2.0 * first[2] / first[1]);
       }
-      forward.Add(node.forward);
-      backward.Add(node.backward);
+      forward_.Add(node.forward);
+      backward_.Add(node.backward);
       seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
       host_ += HostWorkOf(node.forward) + HostWorkOf(node.backward);
       for (StorageId storage : node.saved) {
@@ -105,15 +73,15 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     heaviest_share_ = std::max(heaviest_share_, seconds);
   }
   heaviest_share_ /= std::max(all_seconds, 1e-30);
-  forward_ = std::move(forward.counts);
-  backward_ = std::move(backward.counts);
 }
 
 RoughCostModel::PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
   return by_parts_.Get(parts, [&] {
     const Timing timing(workload_.options().cluster, {1}, BaseLayout(workload_.options()).kernels);
-    return PassSeconds{KernelSecondsOfPart(forward_, parts, timing),
-                       KernelSecondsOfPart(backward_, parts, timing)};
+    const auto seconds = [&](const Kernel& kernel) {
+      return timing.Seconds(OnShare(kernel, 1.0 / parts));
+    };
+    return PassSeconds{forward_.Sum(seconds), backward_.Sum(seconds)};
   });
 }
 
@@ -234,15 +202,11 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
                                workload_.options().optimizer, timing));
     };
     for (const ParameterUse& use : weights_) add(use, splits_weights, storage);
-    for (ParameterUse use : experts_) {
+    for (const ParameterUse& use : experts_) {
       Storage own = storage;
       for (Axes* axes : {&own.shard_axes, &own.replicate_axes}) {
         absl::erase_if(*axes, [&](int axis) { return deals && axis == last_axis; });
       }
-      // FSDP2 shards whole experts, so more shards than a device has of those store nothing.
-      const int64_t held = deals ? expert_count_ / mesh.back() : expert_count_,
-                    shards = GroupSize(mesh, own.shard_axes);
-      use.type.shape[0] *= 1.0 * RoundUp(held, shards) / held;
       add(use, splits_weights || deals, own);
     }
     const double fixed = input_bytes_ / DevicesOf(mesh) +

@@ -7,12 +7,12 @@
 
 #include <cstdint>
 #include <tuple>
-#include <utility>
 #include <vector>
 
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
 #include "core/planner/cost/host_time.h"
+#include "core/planner/cost/kernel_counts.h"
 
 namespace meshplan {
 
@@ -52,8 +52,7 @@ class RoughCostModel {
   PassSeconds SecondsOfPart(int64_t parts) const;
 
   const Workload& workload_;
-  using Counts = std::vector<std::pair<Kernel, int>>;  // The distinct ones, and their counts.
-  Counts forward_, backward_;
+  KernelCounts forward_, backward_;
   HostWork host_;                      // Of one micro-batch's kernels.
   std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.
   std::vector<ParameterUse> experts_;  // The same for routed experts.

@@ -20,7 +20,19 @@ bool CanRun(const Input& input, const ParameterOption& option) {
     is_split[split.dim] = true;
     has_blocks |= split.blocks > 1;
   }
-  return !has_blocks || !is_split[0] || storage.shard_axes.empty();
+  return !has_blocks || !is_split[0] || storage.shard_axes.empty() || storage.shard_dim > 0;
+}
+
+// With more shards than a stack has matrices, as experts often are, most devices would store and
+// send only padding. Then each matrix is sharded, if it can be evenly.
+int ShardDim(const TensorType& type, const ParameterOption& option, const Mesh& mesh) {
+  const Shape local = LocalType(type, option.placement, mesh).shape;
+  const int64_t shards = GroupSize(mesh, option.storage.shard_axes);
+  if (type.rank() != 3 || local[0] >= shards) return 0;
+  for (int dim : {1, 2}) {
+    if (local[dim] == type.shape[dim] && local[dim] % shards == 0) return dim;
+  }
+  return 0;
 }
 
 // The axes of more than one device along which a parameter has neither a split nor a group.
@@ -93,7 +105,9 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
                     : Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
     for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
                                            model.micro_batches(), is_pipelined, is_cast)) {
-      const ParameterOption option{placement, storage};
+      ParameterOption option{placement, storage};
+      option.storage.shard_dim =
+          pin.resident ? pin.resident->storage.shard_dim : ShardDim(input.type, option, mesh);
       const bool is_allowed =
           pin.resident
               ? storage.shard_axes == pin.resident->storage.shard_axes

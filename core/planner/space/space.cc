@@ -37,6 +37,7 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
       if (const auto& resident = pin.resident) {
         const Axes& sharded = resident->storage.shard_axes;
         key.Add(std::vector{resident->placement}).Add(Shape(sharded.begin(), sharded.end()));
+        key.Add(resident->storage.shard_dim);
       }
     }
     return found->second;

@@ -212,6 +212,16 @@ std::optional<Rule> Embedding(const Call& call) {
   return rule;
 }
 
+// Bags of any lengths lie in one vector, so only the columns split. All results but the first are
+// for backward, and that of the largest elements' indices has columns too.
+std::optional<Rule> EmbeddingBag(const Call& call) {
+  std::optional<Rule> rule =
+      Einsum(call, call.outputs.back().size() == 2 ? "_ h, _, _, _ -> _ h, _, _, _ h"
+                                                   : "_ h, _, _, _ -> _ h, _, _, _");
+  if (rule) rule->never_sums = true;
+  return rule;
+}
+
 std::optional<Rule> IsIn(const Call& call) {
   if (call.operands.size() == 1) return call.outputs[0].empty() ? WholeRule(call) : Pointwise(call);
   const Labels elements = Iota(call.rank());
@@ -261,6 +271,8 @@ RuleTable IndexingRules() {
 
       {"aten.bucketize", Einsum("..., _ -> ...")},
       {"aten.embedding", Embedding},
+      {"aten.embedding_bag", EmbeddingBag},
+      {"meshplan.embed_bags", Einsum("_ h, n _, n _ -> n h")},
       {"aten.index", Index},
       {"aten.index_put", IndexPut},
       {"aten.index_select", IndexSelect},

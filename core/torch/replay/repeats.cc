@@ -37,10 +37,14 @@ class Repeats::Finder {
   struct Life {
     int call = -1, output = 0;  // Of its maker, if that is one of `calls_`.
     int parameter = -1;
-    int first = -1, last = -1;  // The pieces that make and read it.
+    const ProgramInput* input = nullptr;  // Such as a buffer. It lives for the whole step.
+    int first = -1, last = -1;            // The pieces that make and read it.
 
     bool is_near() const { return call >= 0 && last - first <= kMaxReach; }
     bool is_private() const { return parameter >= 0 && first == last; }
+    bool is_private_buffer() const {
+      return input != nullptr && input->input.kind == InputKind::kBuffer && first == last;
+    }
   };
 
   int size() const { return static_cast<int>(pieces_.size()); }
@@ -69,6 +73,7 @@ class Repeats::Finder {
     for (int i = 0; i < program_.parameters.size(); ++i) {
       lives_[program_.parameters[i].name].parameter = i;
     }
+    for (const ProgramInput& input : program_.inputs) lives_[input.name].input = &input;
     for (int piece = 0; piece < size(); ++piece) {
       for (int call : CallsOf(piece)) {
         for (const std::string& name : calls_[call]->inputs) {
@@ -133,6 +138,8 @@ class Repeats::Finder {
         key.Add(repeats_.parameters_.Add(life.parameter) - pieces_[piece].parameters);
         key.Add(parameter.input.type).Add(parameter.input.requires_grad);
         key.Add(absl::MakeConstSpan(&parameter.placement, 1));
+      } else if (life.is_private_buffer()) {
+        key.Add(life.input->input.type);
       } else {
         key.Add(name);
         reads_far = true;

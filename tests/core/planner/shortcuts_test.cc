@@ -17,7 +17,8 @@
 namespace meshplan {
 namespace {
 
-// With a tied head, a mask that all layers read, a frozen start and one layer of another width.
+// With a tied head, a mask that all layers read, a buffer in each, a frozen start and one layer of
+// another width.
 Graph Irregular(int layers) {
   Sketch s;
   const Value table = s.Weight({512, 64});
@@ -28,7 +29,8 @@ Graph Irregular(int layers) {
     const auto weight = [&](Shape shape) {
       return s.Add(InputKind::kParameter, {DType::kFloat32, std::move(shape)}, layer > 1);
     };
-    const Value h = s.Op("linear", {s.Op("mul.Tensor", {x, mask}), weight({width, 64})});
+    Value h = s.Op("linear", {s.Op("mul.Tensor", {x, mask}), weight({width, 64})});
+    h = s.Op("mul.Tensor", {h, s.Add(InputKind::kBuffer, {DType::kFloat32, {width}}, false)});
     x = s.Op("add.Tensor", {x, s.Op("linear", {s.Op("silu", {h}), weight({64, width})})});
   }
   s.Op("cross_entropy_loss", {s.Op("linear", {x, table}), s.Data({2048}, DType::kInt64)});

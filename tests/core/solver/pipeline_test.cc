@@ -80,5 +80,18 @@ TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
   EXPECT_FALSE(search.Fastest({7, 45}));
 }
 
+// With room for it, the first mesh could keep everything too.
+TEST(PipelineBound, CountsWhatEachMeshHasInFlight) {
+  const Problem problem = EqualStages();
+  const PipelineSearch search(problem, 1, {2, 1}, {1, 1}, 1, {45, 45});
+  const Solution solution = search.Fastest({45, 45}).value().solution;
+  const auto bound = [&](double room) {
+    return PipelineBound(problem, 1, solution, search.cuts(), {2, 1}, {room, 5});
+  };
+  EXPECT_EQ(bound(1), 10 + 8);
+  EXPECT_EQ(bound(18), 9 + 8);
+  EXPECT_EQ(bound(1000), 8 + 8);
+}
+
 }  // namespace
 }  // namespace meshplan

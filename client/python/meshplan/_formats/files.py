@@ -16,7 +16,7 @@ from meshplan._errors import InvalidRequest
 from meshplan._formats.atomic_write import replacing
 from meshplan.v1 import graph_pb2, plan_pb2
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _VERSION_KEYS = ("format_version", "formatVersion")
 
 StrPath = str | os.PathLike[str]

@@ -194,6 +194,18 @@ def select(input: Tensor, mask: Tensor, size: int) -> Tensor:
     return input.flatten(0, mask.dim() - 1).index_select(0, chosen)
 
 
+def embed_bags(
+    weight: Tensor, bags: Tensor, scales: Tensor | None, mode: int, padding_idx: int | None
+) -> Tensor:
+    """`embedding_bag` where each row of `bags` is one bag, so that a plan can split the rows."""
+    starts = aten.arange(bags.size(0), dtype=bags.dtype, device=bags.device) * bags.size(1)
+    flat = None if scales is None else scales.flatten()
+    result: Tensor = aten.embedding_bag(
+        weight, bags.flatten(), starts, False, mode, False, flat, False, padding_idx
+    )[0]
+    return result
+
+
 def linear_cross_entropy(
     input: Tensor,
     weight: Tensor,

@@ -88,6 +88,9 @@ def headline(plan: plan_pb2.Plan) -> list[Fact]:
         facts.append(Fact("Layout", plan.target or "given", describe_layout(plan.layout)))
     else:
         facts.append(Fact("Gap", f"{plan.gap:.1%}", "above the search's lower bound for this mesh"))
+    if plan.least_step_seconds:
+        where = "for a step in any layout, with no traffic and no recomputation"
+        facts.append(Fact("At least", duration(plan.least_step_seconds), where))
     if (outside := plan.step_by_origin.extrapolated_seconds) > 0.005 * plan.step_seconds > 0:
         where = "of the step is outside the kernels and shapes measured on such a device"
         facts.append(Fact("Unmeasured", f"{outside / plan.step_seconds:.0%}", where))

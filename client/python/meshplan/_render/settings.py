@@ -44,7 +44,9 @@ class _Job:
         self.layout = plan.layout
         self.optimizer = plan.optimizer
         self.micro_batches = plan.micro_batches
-        self.global_batch = plan.program.schedule.rows
+        self.global_batch = (
+            plan.layout.micro_batch * plan.micro_batches * plan.layout.dp * plan.layout.fsdp
+        )
         self._plan = plan
         user_shapes = [
             each.type.shape

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._model.tensor_types import named
@@ -178,7 +178,13 @@ def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -
     )
     if message.shard_axes:
         per_pass = message.gather == program_pb2.GATHER_PER_PASS
-        fully_shard(module, mesh=devices, reshard_after_forward=per_pass, mp_policy=policy)
+        fully_shard(
+            module,
+            mesh=devices,
+            reshard_after_forward=per_pass,
+            shard_placement_fn=lambda _: Shard(message.shard_dim),
+            mp_policy=policy,
+        )
     else:
         fsdp.replicate(module, mesh=devices, mp_policy=policy)
     return fsdp.records(module)

@@ -26,7 +26,7 @@ class ParameterLayout:
 
     Attributes:
         parameter: Its type, and how it is split while it is used.
-        group: The axes over which FSDP2 shards or replicates it. The other fields do not count.
+        group: The dimension and the axes by which FSDP2 stores it. The other fields do not count.
         meshes: The pipeline's meshes that store it. A tied parameter may be on several.
     """
 
@@ -43,7 +43,7 @@ class ParameterLayout:
         return self._layout() == other._layout()
 
     def shard(self, mesh: Mesh) -> shards.Shard:
-        return shards.parameter_shard(self.parameter, self.group.shard_axes, mesh, self.meshes[-1])
+        return shards.parameter_shard(self.parameter, self.group, mesh, self.meshes[-1])
 
     def allocate(
         self, like: Tensor, dtype: torch.dtype, mesh: Mesh, may_reuse: bool = False
@@ -79,12 +79,15 @@ class ParameterLayout:
 
     def message(self, name: str, dtype: torch.dtype, mesh: Mesh) -> planner_pb2.ResidentParameter:
         shape = self._local_shape(mesh.axes, mesh)
-        shape[:1] = [math.ceil(rows / mesh.size(self.group.shard_axes)) for rows in shape[:1]]
+        if self.group.shard_axes:
+            dim = self.group.shard_dim
+            shape[dim] = math.ceil(shape[dim] / mesh.size(self.group.shard_axes))
         return planner_pb2.ResidentParameter(
             name=name,
             placement=self.parameter.placement,
             shard_axes=sorted(self.group.shard_axes),
             replicate_axes=sorted(self.group.replicate_axes),
+            shard_dim=self.group.shard_dim,
             meshes=self.meshes,
             dtype=name_of(dtype),
             stored_bytes=math.prod(shape) * dtype.itemsize,
@@ -92,7 +95,7 @@ class ParameterLayout:
 
     def _layout(self) -> tuple[object, ...]:
         axes = sorted(self.group.shard_axes), sorted(self.group.replicate_axes)
-        return self.shape, list(self.parameter.placement), axes
+        return self.shape, list(self.parameter.placement), axes, self.group.shard_dim
 
     def _local_shape(self, axes: Collection[int], mesh: Mesh) -> list[int]:
         shape = list(self.shape)

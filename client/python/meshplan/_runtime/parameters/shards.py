@@ -71,10 +71,10 @@ def whole_shard(shape: Sequence[int], mesh: Mesh) -> Shard:
 
 
 def parameter_shard(
-    parameter: program_pb2.Parameter, shard_axes: Sequence[int], mesh: Mesh, mesh_index: int
+    parameter: program_pb2.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh, mesh_index: int
 ) -> Shard:
-    """This rank's shard, given its group's axes. The copy on mesh `mesh_index` is the first."""
-    shape = tuple(parameter.input.type.shape)
+    """This rank's shard, given its group. The copy on mesh `mesh_index` is the first."""
+    shape, shard_axes, dim = tuple(parameter.input.type.shape), group.shard_axes, group.shard_dim
     runs = [[range(size)] for size in shape]
     copies = set(mesh.axes).difference(shard_axes)
     for axis, placement in enumerate(parameter.placement):
@@ -85,9 +85,9 @@ def parameter_shard(
             length = block // mesh.sizes[axis]
             starts = range(mesh.coordinate(axis) * length, size, max(block, 1))
             runs[placement.split.dim] = [range(start, start + length) for start in starts]
-    if shard_axes and shape[0]:  # FSDP2 chunks the rows, and leaves the last ranks fewer or none.
-        (rows,) = runs[0]
-        length = math.ceil(len(rows) / mesh.size(shard_axes))
-        runs[0] = [rows[mesh.position(sorted(shard_axes)) * length :][:length]]
+    if shard_axes and shape[dim]:  # FSDP2 chunks it, and leaves the last ranks less or nothing.
+        (run,) = runs[dim]
+        length = math.ceil(len(run) / mesh.size(shard_axes))
+        runs[dim] = [run[mesh.position(sorted(shard_axes)) * length :][:length]]
     is_first = mesh.index == mesh_index and not any(map(mesh.coordinate, copies))
     return Shard(shape, runs, is_first, [axis for axis in mesh.axes if axis not in copies])

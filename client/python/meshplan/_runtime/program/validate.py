@@ -5,6 +5,7 @@ defined before it is read, and each parameter is stored in one way. `graphs` and
 the nodes as they build them.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -91,8 +92,8 @@ def _check_parameters(program: program_pb2.Program, sizes: Sequence[int]) -> Non
             _check_parameter(parameter, owners.get(index, program_pb2.ParameterGroup()), sizes)
 
 
-def _storage(group: program_pb2.ParameterGroup) -> tuple[list[int], list[int]]:
-    return sorted(group.shard_axes), sorted(group.replicate_axes)
+def _storage(group: program_pb2.ParameterGroup) -> tuple[list[int], list[int], int]:
+    return sorted(group.shard_axes), sorted(group.replicate_axes), group.shard_dim
 
 
 def _check_precision(group: program_pb2.ParameterGroup, program: program_pb2.Program) -> None:
@@ -115,13 +116,20 @@ def _check_parameter(
     splits = {axis: p.split for axis, p in enumerate(parameter.placement) if p.HasField("split")}
     check_axes([*splits, *summed], sizes)
     check_indices("dimension", (split.dim for split in splits.values()), len(shape))
+    if group.shard_dim:
+        check_indices("dimension", [group.shard_dim], len(shape))
+        require(
+            shape[group.shard_dim] % math.prod(sizes[axis] for axis in group.shard_axes) == 0
+            and all(split.dim != group.shard_dim for split in splits.values()),
+            f"its group cannot shard dimension {group.shard_dim}, which is uneven or split",
+        )
     for axis, split in splits.items():
         require(
             split.blocks > 0 and shape[split.dim] % (split.blocks * sizes[axis]) == 0,
             f"dimension {split.dim} does not divide into {split.blocks} x {sizes[axis]} parts",
         )
         require(
-            split.dim > 0 or split.blocks == 1 or not group.shard_axes,
+            split.dim != group.shard_dim or split.blocks == 1 or not group.shard_axes,
             "its group cannot shard a dimension that is split in blocks",
         )
     for axis, (used, gradient) in enumerate(
