@@ -145,7 +145,7 @@ class MeshTimer {
     };
     SegmentTime time = {span(replay.forward), span(replay.backward), span(replay.weights),
                         UnitsOf(segment.groups)};
-    time.backward.host += HostWorkOfRecompute(replay.recompute, segment.keep.size());
+    time.backward.host += HostWorkOfRecompute(HostWorkOf(replay.recompute), segment.keep.size());
     time.backward.device.recompute_seconds = timing_.Seconds(replay.recompute);
     for (const Unit& unit : UnitsOf(replay.regathered)) {
       time.backward.host += HostWorkOfUnit(unit, {}).regather;

@@ -81,13 +81,14 @@ HostWork HostWorkOf(const Kernel& kernel) {
 }
 
 HostWork HostWorkOf(const Work& work) {
-  HostWork sum = HostWork{kCollectiveCalls, 1} * work.transfers.size();
+  HostWork sum = HostWorkOfCollective() * work.transfers.size();
   for (const Kernel& kernel : work.kernels) sum += HostWorkOf(kernel);
   return sum;
 }
 
-HostWork HostWorkOfRecompute(const Work& work, size_t kept_nodes) {
-  const HostWork plain = HostWorkOf(work);
+HostWork HostWorkOfCollective() { return {kCollectiveCalls, 1}; }
+
+HostWork HostWorkOfRecompute(const HostWork& plain, size_t kept_nodes) {
   return {kRecomputeFactor * plain.calls + kKeptNodeCalls * kept_nodes, plain.launches};
 }
 
@@ -134,7 +135,7 @@ ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
                       (is_sharded ? 3.0 : 4.0) + (use.reduced != use.stored ? 1 : 0)};
   }
   if (place.is_last && GroupSize(mesh, storage.replicate_axes) > 1) {
-    work.backward += {kCollectiveCalls, 1};
+    work.backward += HostWorkOfCollective();
   }
   return work;
 }

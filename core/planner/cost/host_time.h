@@ -33,10 +33,10 @@ struct HostWork {
 
 HostWork HostWorkOf(const Kernel& kernel);
 HostWork HostWorkOf(const Work& work);
+HostWork HostWorkOfCollective();
 
-// Of running `work` again in a checkpoint region, with what the region's hooks add to the first
-// run.
-HostWork HostWorkOfRecompute(const Work& work, size_t kept_nodes);
+// Of doing `plain` again in a checkpoint region, with what the region's hooks add to the first run.
+HostWork HostWorkOfRecompute(const HostWork& plain, size_t kept_nodes);
 
 // To take one micro-batch through one stage and back, with its sends and receives.
 HostWork HostWorkOfPipelineStage();

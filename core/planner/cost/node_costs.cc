@@ -58,6 +58,8 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
     const NodeTrace& node = trace.nodes[local];
     cost.forward_seconds += timing_.Seconds(node.forward);
     cost.backward_seconds += timing_.Seconds(node.backward);
+    cost.forward_host += HostWorkOf(node.forward);
+    cost.backward_host += HostWorkOf(node.backward);
     for (const Kernel& kernel : node.forward.kernels) {
       if (!kernel.is_costly() || graph.nodes[local].body) continue;
       cost.keepable_seconds += timing_.Seconds(kernel);
@@ -88,6 +90,7 @@ const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<co
   if (!is_new) return found->second;
 
   Table forward(from.size() * to.size()), backward = forward, copy = forward, temporary = forward;
+  Table forward_count = forward, backward_count = forward;
   size_t entry = 0;
   for (const Placement& source : from) {
     for (const Placement& target : to) {
@@ -100,6 +103,8 @@ const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<co
         };
         forward[entry] += seconds(step.collective.forward);
         backward[entry] += seconds(step.collective.backward);
+        forward_count[entry] += step.collective.forward != CollectiveKind::kIdentity;
+        backward_count[entry] += step.collective.backward != CollectiveKind::kIdentity;
         if (step.collective.forward != CollectiveKind::kIdentity) copy[entry] = out;
         if (forward[entry] + backward[entry] > 0)
           temporary[entry] = std::max<float>(temporary[entry], in + out);
@@ -108,7 +113,8 @@ const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<co
     }
   }
   const auto share = [](Table& table) { return std::make_shared<const Table>(std::move(table)); };
-  return found->second = {share(forward), share(backward), share(copy), share(temporary)};
+  return found->second = {share(forward),        share(backward), share(forward_count),
+                          share(backward_count), share(copy),     share(temporary)};
 }
 
 }  // namespace meshplan

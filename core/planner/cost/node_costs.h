@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "core/cluster/timing.h"
 #include "core/model/model.h"
+#include "core/planner/cost/host_time.h"
 #include "core/runner/runner.h"
 #include "core/solver/primitives/elimination.h"
 
@@ -23,6 +24,7 @@ using SharedTable = std::shared_ptr<const Table>;
 // What one device spends on a node under a strategy.
 struct NodeCost {
   double forward_seconds = 0, backward_seconds = 0;
+  HostWork forward_host, backward_host;
   // Of the matmul and attention kernels in forward: their time, and the size of their results.
   double keepable_seconds = 0, keepable_bytes = 0;
   double internal_bytes = 0;   // Saved for backward, besides the values of the model's node.
@@ -32,6 +34,7 @@ struct NodeCost {
 // What one device spends to convert a value, for each pair of placements.
 struct ConversionCosts {
   SharedTable forward_seconds, backward_seconds;
+  SharedTable forward_collectives, backward_collectives;  // How many the host queues.
   SharedTable copy_bytes;       // The size of the result if it is a new tensor, and otherwise 0.
   SharedTable temporary_bytes;  // The most that one step needs at once.
 };

@@ -55,11 +55,13 @@ class Coster {
     result_.graph.domains = space_.domains;
     AddPorts();
     ChargeParameters();
+    if (context_.is_host_bound) ChargeParameterCalls();
     ChargeTemporaries();
     const std::vector<Term> common = terms_;
     for (const KeepChoice& keep_choice : space_.keep_choices) {
       ChargeNodes(keep_choice);
       ChargeConversions(keep_choice);
+      if (context_.is_host_bound) ChargeCalls(keep_choice);
       ChargeSaved(keep_choice);
       ChargeCasts(keep_choice);
       result_.variants.push_back(std::exchange(terms_, common));
@@ -230,14 +232,58 @@ class Coster {
     }
   }
 
+  static bool IsRerun(const Port& port, const KeepChoice& keep_choice) {
+    return keep_choice.mode != KeepMode::kAll && port.position <= keep_choice.rerun_end;
+  }
+
   void ChargeConversions(const KeepChoice& keep_choice) {
     for (const Port& port : ports_) {
       if (!port.is_converted) continue;
-      const bool again =
-          keep_choice.mode != KeepMode::kAll && port.position <= keep_choice.rerun_end;
       Charge(EdgeTo(port), ConversionsTo(port).forward_seconds,
-             {.seconds = again ? 2 * runs_ : runs_});
+             {.seconds = IsRerun(port, keep_choice) ? 2 * runs_ : runs_});
       Charge(EdgeTo(port), ConversionsTo(port).backward_seconds, {.seconds = runs_});
+    }
+  }
+
+  // In a step, of what the host does for each micro-batch.
+  double HostSeconds(const HostWork& work) const {
+    return runs_ * work.SecondsOn(context_.timing.device());
+  }
+
+  // Each parameter pays its share of a group of all, since a segment's are mostly stored alike.
+  void ChargeParameterCalls() {
+    const auto uses = Map(segment_.parameters, [&](ValueId id) { return UseOf(model_, id); });
+    const MicroBatchPlace place{.is_first = runs_ == 1, .is_last = runs_ == 1};
+    const auto seconds = [&](const ParameterOption& option) {
+      const ParameterHostWork work =
+          HostWorkOfParameters(uses, option.storage, place, context_.timing.mesh());
+      return HostSeconds(work.forward + work.backward) / uses.size();
+    };
+    for (size_t i = 0; i < uses.size(); ++i) {
+      const auto& [variable, options] = space_.parameters[i];
+      if (Owns(model_, index_, segment_.parameters[i]))
+        Charge(variable, Map(options, seconds), {.seconds = 1});
+    }
+  }
+
+  void ChargeCalls(const KeepChoice& keep_choice) {
+    for (int position = 0; position < space_.nodes.size(); ++position) {
+      const auto seconds = [&](const NodeCost& cost) {
+        const HostWork rerun = position < keep_choice.rerun_end ? cost.forward_host : HostWork();
+        const bool is_kept = absl::c_linear_search(keep_choice.kept, position);
+        return HostSeconds(cost.forward_host + cost.backward_host +
+                           HostWorkOfRecompute(rerun, is_kept ? 1 : 0));
+      };
+      const SegmentSpace::NodeChoice& node = space_.nodes[position];
+      Charge(node.variable, Map(node.costs, seconds), {.seconds = 1});
+    }
+    const HostWork once = HostWorkOfCollective(), twice = once + HostWorkOfRecompute(once, 0);
+    for (const Port& port : ports_) {
+      if (!port.is_converted) continue;
+      Charge(EdgeTo(port), ConversionsTo(port).forward_collectives,
+             {.seconds = HostSeconds(IsRerun(port, keep_choice) ? twice : once)});
+      Charge(EdgeTo(port), ConversionsTo(port).backward_collectives,
+             {.seconds = HostSeconds(once)});
     }
   }
 

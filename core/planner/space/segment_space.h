@@ -53,6 +53,8 @@ struct SpaceContext {
   Optimizer optimizer;
   const Timing& timing;
   NodeCostCache& node_costs;
+  // The host is slower than the devices, so its calls count beside their time.
+  bool is_host_bound = false;
 };
 
 absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int segment);

@@ -1,5 +1,6 @@
 #include "core/planner/space/space.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -51,18 +52,39 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
   return key.Add(number(segment.output));
 }
 
+// Whether the host takes longer to queue the model's kernels than the mesh takes to run them.
+// `firsts` has the first segment of each subproblem.
+bool IsHostBound(const Model& model, absl::Span<const int> stages, absl::Span<const int> firsts,
+                 const Timing& timing) {
+  double lead = 0;
+  for (int subproblem = 0; subproblem < firsts.size(); ++subproblem) {
+    const int64_t count = std::ranges::count(stages, subproblem);
+    for (NodeId id : model.partition.segments[firsts[subproblem]].nodes) {
+      for (const Work* work : {&model.trace.nodes[id].forward, &model.trace.nodes[id].backward}) {
+        lead += count * (timing.Seconds(*work) / DevicesOf(timing.mesh()) -
+                         HostWorkOf(*work).SecondsOn(timing.device()));
+      }
+    }
+  }
+  return lead < 0;
+}
+
 }  // namespace
 
 absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer optimizer,
                                 const Timing& timing, Runner& runner) {
   Space space{.mesh = timing.mesh()};
-  NodeCostCache node_costs(model, timing, runner);
-  const SpaceContext context{model, pins, optimizer, timing, node_costs};
   absl::flat_hash_map<std::string, int> known;
+  std::vector<int> firsts;
   for (int index = 0; index < model.partition.segments.size(); ++index) {
     const auto [found, is_new] = known.try_emplace(KeyOf(model, pins, index).bytes(), known.size());
     space.problem.stages.push_back(found->second);
-    if (!is_new) continue;
+    if (is_new) firsts.push_back(index);
+  }
+  NodeCostCache node_costs(model, timing, runner);
+  const bool is_host_bound = IsHostBound(model, space.problem.stages, firsts, timing);
+  const SpaceContext context{model, pins, optimizer, timing, node_costs, is_host_bound};
+  for (int index : firsts) {
     ASSIGN_OR_RETURN(SegmentSpace segment, MakeSegmentSpace(context, index));
     segment.keep_choices.push_back(segment.keep_choices.back());
     segment.keep_choices.back().keeps_input = false;
