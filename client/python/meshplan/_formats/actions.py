@@ -64,7 +64,7 @@ def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfe
         passes = (FORWARD, BACKWARD, BACKWARD_WEIGHTS)[: 2 + (stage in deferring)]
         return all(done[kind, stage] == count for kind in passes)
 
-    def is_ready(kind: program_pb2.ActionKind.ValueType, stage: int, index: int) -> bool:
+    def is_ready(kind: program_pb2.ActionKind, stage: int, index: int) -> bool:
         if kind == GATHER:
             return index == done[FORWARD, stage] == 0
         if kind == REDUCE:
