@@ -168,7 +168,7 @@ absl::StatusOr<std::optional<v1::Refinement>> Refinements::Of(std::string_view t
   lock.unlock();
   ASSIGN_OR_RETURN(const std::vector<Record> newest,
                    records_.List({tenant, kRunSample, key.second}, {.size = kMostRuns}));
-  const std::optional<v1::Refinement> refinement = RefinementFrom(newest);
+  std::optional<v1::Refinement> refinement = RefinementFrom(newest);
   lock.lock();
   if (forgotten_at_ == read_after) known_[key] = refinement;  // Else a run may have come meanwhile.
   return refinement;

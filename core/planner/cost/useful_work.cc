@@ -47,8 +47,8 @@ double LeastDeviceSeconds(const Model& model, const Timing& timing) {
   }
   return kernels.Sum([&](const Kernel& kernel) {
     double least = timing.Seconds(kernel);
-    for (double parts = 2; parts < std::min(kernel.bytes, int64_t{1} << 24); parts *= 2)
-      least = std::min(least, parts * timing.Seconds(OnShare(kernel, 1 / parts)));
+    for (int64_t parts = 2; parts < std::min(kernel.bytes, int64_t{1} << 24); parts *= 2)
+      least = std::min(least, parts * timing.Seconds(OnShare(kernel, 1.0 / parts)));
     return least;
   });
 }

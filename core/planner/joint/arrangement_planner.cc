@@ -71,7 +71,7 @@ absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate,
   Candidate joined = candidate;
   joined.joins_layers = true;
   ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
-  joins_layers = CanBeat(joined.seconds(), candidate) && !(joined.is_free && !joined.Fits(budget));
+  joins_layers = CanBeat(joined.seconds(), candidate) && (!joined.is_free || joined.Fits(budget));
   return *joins_layers ? joined : candidate;
 }
 
