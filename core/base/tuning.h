@@ -40,6 +40,9 @@ struct SearchTuning {
   double rough_time_error = 1.05, plain_rough_time_error = 1.5;
   double rough_memory_error = 2;     // The same for memory, which depends on the model's details.
   double survey_memory_error = 1.2;  // A size that lacks less may still fit, with free regions.
+  // A search finds ways around traffic that the formula does not know, so a survey counts only this
+  // share of a rough time's excess over the kernels.
+  double survey_overhead_share = 0.75;
   // While nothing has fitted, more are tried, each with this share of the rough memory before it.
   // So a few more searches cover the whole error.
   double retry_memory_share = 0.8;

@@ -19,11 +19,13 @@ absl::StatusOr<std::vector<double>> SurveyNodes(const Graph& graph, const PlanOp
                    Workload::Make(graph, options, runner, /*is_standard=*/false));
   const RoughCostModel rough_costs(*workload);
   const auto least_seconds = [&](int nodes, int64_t budget) {
+    const int devices = nodes * options.cluster.devices_per_node;
     double least = kInfinity;
-    for (Arrangement& each : ArrangementsOn(*workload, nodes * options.cluster.devices_per_node)) {
+    for (Arrangement& each : ArrangementsOn(*workload, devices)) {
       least = std::min(least, rough_costs.Estimate(std::move(each), budget).seconds);
     }
-    return least;
+    const double kernels = std::min(least, rough_costs.KernelSeconds(devices));
+    return kernels + kTuning.survey_overhead_share * (least - kernels);
   };
   const int64_t budget = options.memory_budget.value_or(DefaultBudget(options.cluster));
   const auto generous = static_cast<int64_t>(std::min(kTuning.survey_memory_error * budget, 1e18));

@@ -66,20 +66,20 @@ def test_grpcurl_alone_plans_llama_3_8b_and_chooses_among_three_kinds(server):
     text = (Path(__file__).parents[2] / "docs/examples/llama3-8b.json").read_text()
     model = {"hf_config": {"json": text, "batch": 64, "seq": 4096}}
     plan = grpcurl(server, "Plan", model | {"cluster": "h100-80gb:2x8"})["plan"]
-    assert 0 < int(plan["peakBytes"]) <= int(plan["memoryBudget"]) < 80 << 30
+    assert 0 < int(plan["peak_bytes"]) <= int(plan["memory_budget"]) < 80 << 30
 
     prices, steps = {"h100-80gb": 2.5, "a100-80gb": 1.2, "h200-141gb": 3.2}, 10_000
-    deadline = 1.5 * steps * plan["stepSeconds"]
+    deadline = 1.5 * steps * plan["step_seconds"]
     offers = [{"cluster": f"{kind}:5x8", "price": price} for kind, price in prices.items()]
     request = {"plan": model, "offers": offers, "steps": steps, "deadline": deadline}
     cheapest = grpcurl(server, "Choose", request)["rows"][0]
     ways = []
     for (kind, price), nodes in itertools.product(prices.items(), range(1, 6)):
         each = grpcurl(server, "Plan", model | {"cluster": f"{kind}:{nodes}x8"})["plan"]
-        if (seconds := steps * each["stepSeconds"]) <= deadline:
+        if (seconds := steps * each["step_seconds"]) <= deadline:
             ways.append((seconds / 3600 * nodes * 8 * price, each["id"]))
     assert 3 <= len(ways) < 15  # The deadline rules some out.
-    assert (cheapest["cost"], cheapest["planId"]) == (pytest.approx(min(ways)[0]), min(ways)[1])
+    assert (cheapest["cost"], cheapest["plan_id"]) == (pytest.approx(min(ways)[0]), min(ways)[1])
 
 
 @pytest.mark.full

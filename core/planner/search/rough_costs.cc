@@ -112,7 +112,7 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
     }
   };
   add(Arrangements(workload_));
-  const double whole_seconds = SecondsOfPart(1).total();
+  const double whole_seconds = KernelSeconds(1);
   int tried = 0;
   for (const Division& division : SmallerDivisions(workload_)) {
     const std::vector<double> speeds = workload_.Speeds({{division.devices}, division.meshes});

@@ -32,6 +32,9 @@ class RoughCostModel {
   std::vector<RoughCost> Estimate(int64_t budget) const;
   RoughCost Estimate(Arrangement arrangement, int64_t budget) const;
 
+  // Of the kernels alone, when so many devices share them evenly.
+  double KernelSeconds(int64_t devices) const { return SecondsOfPart(devices).total(); }
+
  private:
   enum class InnerAxis { kSplitsTokens, kSplitsWeights, kDealsExperts };
 
