@@ -140,3 +140,21 @@ def test_a_layer_is_one_unit_where_that_hides_its_experts_traffic(client):
     by_halves = client.estimate(graph, "h100-80gb:8x8", {"fsdp": 64}, advise=False)
     exposed = [x.proto.step_by_kind.parameter_traffic_seconds for x in (plan, by_halves)]
     assert exposed[0] < 0.9 * exposed[1]
+
+
+def test_a_huge_batchs_flop_do_not_grow_with_the_number_of_experts(client):
+    tokens, choices, experts, width = 2**26, 8, 512, 2**13
+
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.empty(experts, width, width))
+
+        def forward(self, rows, chosen):
+            return torch.ops.meshplan.routed_linear(rows, self.weight, chosen).sum()
+
+    with torch.device("meta"):
+        batch = torch.empty(tokens, width), torch.empty(tokens, choices, dtype=torch.int64)
+        totals = client.analyze(meshplan.capture(Experts(), batch, evaluation=False)).totals
+    assert totals.bwd_matmul_flop == totals.fwd_matmul_flop == 2 * tokens * choices * width**2
+    assert totals.bwd_matmul_flop * experts > 2**63

@@ -215,15 +215,13 @@ void NllLoss(const KernelCall& call, const Footprint&, const Footprint&, Kernel&
   kernel.bytes = target.numel() * (target.element_size() + call.Tensor("self").element_size());
 }
 
-// Of the product of the arguments at this position and the next.
-template <int kLeft>
-void Matmul(const KernelCall& call, const Footprint&, const Footprint& written, Kernel& kernel) {
-  const c10::ArrayRef<c10::IValue> args = call.args();
-  const at::Tensor& left = args[kLeft].toTensor();
+// The summed dimension is shared out among `groups` results, which are stacked in `written`.
+void CountProduct(const at::Tensor& left, const at::Tensor& right, int64_t groups,
+                  const Footprint& written, Kernel& kernel) {
   kernel.dtype = DTypeOf(left.scalar_type());
-  kernel.depth = left.size(-1);
+  kernel.depth = left.size(-1) / groups;
   kernel.outputs = written.elements();
-  kernel.flop = CheckedProduct(2, kernel.outputs, kernel.depth);
+  kernel.flop = CheckedProduct(2, kernel.outputs / groups, left.size(-1));
   const at::Tensor& result = written.largest;
   kernel.width = result.dim() < 2 ? 1 : std::min(result.size(-2), result.size(-1));
   // Tensor cores load 16 bytes at a time.
@@ -231,22 +229,26 @@ void Matmul(const KernelCall& call, const Footprint&, const Footprint& written, 
     return matrix.dim() >= 2 && matrix.element_size() == 2 &&
            std::max(matrix.stride(-2), matrix.stride(-1)) % 8 != 0;
   };
-  if (is_unaligned(left) || is_unaligned(args[kLeft + 1].toTensor()) || is_unaligned(result)) {
+  if (is_unaligned(left) || is_unaligned(right) || is_unaligned(result)) {
     kernel.family = Family::kUnalignedProduct;
   }
 }
 
-void GroupedMatmul(const KernelCall& call, const Footprint& read, const Footprint& written,
+// Of the product of the arguments at this position and the next.
+template <int kLeft>
+void Matmul(const KernelCall& call, const Footprint&, const Footprint& written, Kernel& kernel) {
+  const c10::ArrayRef<c10::IValue> args = call.args();
+  CountProduct(args[kLeft].toTensor(), args[kLeft + 1].toTensor(), 1, written, kernel);
+}
+
+void GroupedMatmul(const KernelCall& call, const Footprint&, const Footprint& written,
                    Kernel& kernel) {
-  Matmul<0>(call, read, written, kernel);
+  const at::Tensor left = call.Tensor("self"), weights = call.Tensor("mat2");
+  const bool splits_depth = left.dim() == 2 && weights.dim() == 2;
+  const int64_t groups = splits_depth ? std::max<int64_t>(written.largest.size(0), 1) : 1;
+  CountProduct(left, weights, groups, written, kernel);
   kernel.family = Family::kGroupedProduct;
-  if (call.Tensor("self").dim() == 2 && call.Tensor("mat2").dim() == 2) {
-    // The groups share out the summed dimension.
-    const int64_t groups = std::max<int64_t>(written.largest.size(0), 1);
-    kernel.flop /= groups;
-    kernel.depth /= groups;
-  } else if (const at::Tensor weights = call.Tensor("mat2");
-             written.largest.dim() == 2 && weights.dim() == 3) {
+  if (written.largest.dim() == 2 && weights.dim() == 3) {
     const int64_t rows = written.largest.size(0) / std::max<int64_t>(weights.size(0), 1);
     kernel.width = std::min(rows, kernel.width);
   }
