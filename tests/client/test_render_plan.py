@@ -53,7 +53,7 @@ def test_it_says_what_the_plan_holds():
     words = " ".join(text.split())
     for phrase in (
         "64 x gpu in 8 nodes",
-        "36.0 GiB on each device, 50% of the budget of 72.0 GiB",
+        "36.0 GiB on the fullest device, 50% of the budget of 72.0 GiB",
         "Gap 1.2%",
         "layers.{0-31}.attention x32 dim 0 over axis 0, dim 1 over axis 1 all but attention",
         "norm: copied along axes 0 and 1",

@@ -54,7 +54,7 @@ def title(plan: plan_pb2.Plan) -> str:
 
 def headline(plan: plan_pb2.Plan) -> list[Fact]:
     share = plan.peak_bytes / max(plan.memory_budget, 1)
-    memory = f"on each device, {share:.0%} of the budget of {size(plan.memory_budget)}"
+    memory = f"on the fullest device, {share:.0%} of the budget of {size(plan.memory_budget)}"
     if plan.peak_bytes <= plan.memory_budget and not plan.over_budget:
         memory += f": it fits, with {size(plan.memory_budget - plan.peak_bytes)} to spare"
         memory += ", by an estimate and not a promise" * bool(plan.target)

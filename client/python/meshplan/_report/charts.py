@@ -248,7 +248,7 @@ def _mark_budget(figure: go.Figure, axis: str, budget: int, peak: int, scale: fl
     line, at = {"color": ALARM, "dash": "dash", "width": 1.5}, budget / scale
     if axis == "y":
         figure.add_hline(at, line=line)
-        figure.add_annotation(label, xref="paper", x=0.005, y=at, yanchor="bottom")
+        figure.add_annotation(label, xref="paper", x=0.005, y=at, yanchor="bottom", bgcolor="white")
     else:
         figure.add_vline(at, line=line)
         figure.add_annotation(label, yref="paper", x=at, y=0.98, xanchor="left", xshift=4)

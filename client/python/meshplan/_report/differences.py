@@ -35,7 +35,7 @@ def summarize(first: plan_pb2.Plan, second: plan_pb2.Plan) -> Iterator[Compariso
         "MFU": ("mfu", "{:.1%}".format),
         "Peak memory": ("peak_bytes", size),
         "Budget": ("memory_budget", size),
-        "Recomputed on a device": ("recompute_flop", flop),
+        "Matmuls recomputed": ("recompute_flop", flop),
         "Offloaded": ("host_bytes", size),
     }
     for subject, (field, unit) in amounts.items():
