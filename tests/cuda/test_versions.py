@@ -12,7 +12,8 @@ from tests.marks import mostly_full
 pytestmark = pytest.mark.usefixtures("cuda")  # Otherwise it is the server's, and has run them.
 
 QUICK = "tests/compatibility/test_pytorch.py"
-SUITES = [QUICK, "tests/capture", "tests/compatibility", "tests/job", "tests/model"]
+MERGING = "tests/job/test_merged_exports.py"  # This environment has PEFT's newest version.
+SUITES = [QUICK, MERGING, "tests/capture", "tests/compatibility", "tests/job", "tests/model"]
 
 
 def run_without_a_gpu(*arguments):
@@ -22,7 +23,7 @@ def run_without_a_gpu(*arguments):
     subprocess.run(command, env=env | {"CUDA_VISIBLE_DEVICES": ""}, cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("suite", mostly_full(SUITES, QUICK))
+@pytest.mark.parametrize("suite", mostly_full(SUITES, QUICK, MERGING))
 def test_the_client_trains_as_plain_pytorch(suite):
     run_without_a_gpu(suite)
 

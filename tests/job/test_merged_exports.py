@@ -19,6 +19,9 @@ ADAPTERS = {
         "modules_to_save": ["norm"],
     },
     "tied_head": {"target_modules": ["lm_head", "v_proj"]},
+    "saved_head": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head"]},
+    "saved_table": {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"]},
+    "tokens": {"target_modules": ["v_proj"], "trainable_token_indices": list(range(0, 40, 2))},
 }
 
 

@@ -33,8 +33,7 @@ class MergedAdapters(Export):
         types = {k: x.clone() if k in self._layer_of else x for k, x in types.items()}
         copy: Any = with_tensors(model, types)
         names = {id(x): name for name, x in reversed(copy.state_dict(keep_vars=True).items())}
-        base = copy.unload()
-        vars(base).pop("peft_config", None)
+        base = _without_adapters(copy)
         state = base.state_dict(keep_vars=True)
         self._sources = {name: names[id(x)] for name, x in state.items()}
         self._export = export_for(base, state)
@@ -62,3 +61,16 @@ class MergedAdapters(Export):
                 merge()
         merged: torch.Tensor = layer.state_dict()[name.removeprefix(start)]
         return merged
+
+
+def _without_adapters(model: Any) -> nn.Module:
+    """Takes `model` apart. Each of its `modules_to_save` stays as the copy that was trained."""
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict):
+            # `unload` alone may put the untrained original back.
+            module.original_module = module.unload_and_optionally_merge_module(
+                merge=True, safe_merge=False, adapter_names=None
+            )
+    base: nn.Module = model.unload()
+    vars(base).pop("peft_config", None)
+    return base
