@@ -39,7 +39,7 @@ GRAPH_FAULTS = {
     "format": (lambda g: g.nodes[1].args.add(memory_format="c"), '"active"', "memory_format"),
     "collective": (lambda g: g.nodes[1].collective.SetInParent(), '"active"', "collective"),
     "seeding": (lambda g: g.nodes[1].seeding.SetInParent(), '"active"', "seeding"),
-    "version": (lambda g: setattr(g, "format_version", 99), "format_version is 99"),
+    "version": (lambda g: setattr(g, "format_version", 5), "format_version is 5"),
     "old torch": (lambda g: setattr(g, "torch_version", "2.9.1"), '"2.9.1"', "2.10 to 2.16"),
     "new torch": (lambda g: setattr(g, "torch_version", "2.17.0a0"), "torch_version", "2.17.0a0"),
     "odd torch": (lambda g: setattr(g, "torch_version", "2.130"), "torch_version", "2.130"),

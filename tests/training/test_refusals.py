@@ -44,8 +44,8 @@ NODE, STAGE = "graphs.1.nodes.0", "stages.0"
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        ("format_version", 99, "has format_version 99"),
-        ("graphs.1.format_version", 99, "has format_version 99"),
+        ("format_version", 5, "has format_version 5"),
+        ("graphs.1.format_version", 5, "has format_version 5"),
         (f"{STAGE}.regions.0.end", 2, "segments 0 to before 2: there are no such segments"),
         (f"{STAGE}.regions.0.offload", [{}], "must offload all that it keeps if"),
         (f"{STAGE}.regions", [{"end": 1, "keep": [{}]}] * 2, "keeps results, but is nested"),
