@@ -14,7 +14,22 @@ from tests.marks import mostly_full
 
 QUICK = ("unet-24gb", "llama-1b-24gb", "llama-1b-offload", "mixtral-2-layers", "lstm", "demo")
 NCCL_BYTES = 2**31  # What a job with several ranks must leave free.
-OTHER_PINNED_BYTES = 2**22  # Some kernels pass their arguments through pinned memory.
+
+
+def pinned_arguments(plan):
+    """A bound on the pinned memory through which kernels get their arguments.
+
+    FSDP2's `_chunk_cat` takes 8 bytes for each 2,048 of a group's shard (ATen's TensorShape.cu).
+    The allocator keeps a buffer for each power of two, which come to four times the largest.
+    """
+    program, axes = plan.proto.program, plan.proto.mesh.axes
+    shards = (
+        sum(4 * math.prod(program.parameters[i].input.type.shape) for i in group.parameters)
+        / math.prod(axes[axis].size for axis in group.shard_axes)
+        for group in program.groups
+        if group.shard_axes
+    )
+    return max(2**22, 4 * max(shards, default=0) / 256)
 
 
 def check(client, tmp_path, given):
@@ -26,7 +41,7 @@ def check(client, tmp_path, given):
     promise = stages[given.rank // mesh_size] if stages else plan.proto
     assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
     assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
-    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=OTHER_PINNED_BYTES)
+    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=pinned_arguments(plan))
     ops = (node.op for graph in plan.proto.program.graphs for node in graph.nodes)
     counts_rounds = "meshplan.later_rounds" in ops  # Of experts that are dealt out.
     assert found["retries"] == 0 and (counts_rounds or found["host_waits"] == 0)

@@ -50,9 +50,14 @@ int64_t InnermostDim(const at::Tensor& tensor) {
   return found;
 }
 
-// TensorIterator halves a kernel until its offsets fit in 32 bits.
+// TensorIterator halves a kernel until its offsets fit in 32 bits. Those count a slice's gaps too.
 int IteratorLaunches(const at::Tensor& tensor) {
-  const double parts = std::ceil(1.0 * tensor.numel() * tensor.element_size() / 0x1p31);
+  double span = 1;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    span += (tensor.size(dim) - 1.0) * tensor.stride(dim);
+  }
+  const double parts =
+      std::ceil(std::max(span, 1.0 * tensor.numel()) * tensor.element_size() / 0x1p31);
   return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::clamp(parts, 1.0, 1024.0))));
 }
 
@@ -128,8 +133,11 @@ void Concatenate(const KernelCall& call, const Footprint&, const Footprint& writ
                  Kernel& kernel) {
   if (!IsHuge(written.largest)) return;
   kernel.launches = 0;
-  ForEachTensor(call.args(),
-                [&](const at::Tensor& part) { kernel.launches += IteratorLaunches(part); });
+  ForEachTensor(call.args(), [&](const at::Tensor& part) {  // It copies each to its slice.
+    const at::Tensor& whole = written.largest;
+    const bool is_spread = part.dim() == whole.dim() && part.size(0) == whole.size(0);
+    kernel.launches += IteratorLaunches(is_spread ? whole : part);
+  });
 }
 
 // It fills its result first, unless nothing is added.
@@ -424,7 +432,7 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::sort", {Arithmetic, kStrided, 22}},
 
       {"aten::nll_loss_forward", {NllLoss}},
-      {"aten::nll_loss2d_forward", {NllLoss}},
+      {"aten::nll_loss2d_forward", {NllLoss, kElementwise, 3}},
 
       {"aten::_to_copy", {Copy}},
       {"aten::cat", {Concatenate, kConcatenation}},
