@@ -114,6 +114,14 @@ Update Sgd(const TrainedShard& shard, DeviceType /*device*/) {
   return {.tensors_per_launch = kTensorsPerLaunch, .moved_bytes = 3.0 * shard.bytes()};
 }
 
+// The same with a momentum: mul_, add_ and add_.
+Update SgdWithMomentum(const TrainedShard& shard, DeviceType /*device*/) {
+  static constexpr int kTensorsPerLaunch[] = {110, 64, 64};
+  return {.state = {shard.bytes()},
+          .tensors_per_launch = kTensorsPerLaunch,
+          .moved_bytes = 8.0 * shard.bytes()};
+}
+
 constexpr Optimizer kOptimizers[] = {
     {.name = "adamw", .update = AdamW, .has_setting = true},
     {.name = "adamw-fused", .update = FusedAdamW, .has_setting = true},
@@ -121,6 +129,7 @@ constexpr Optimizer kOptimizers[] = {
     {.name = "adafactor", .update = Adafactor},
     {.name = "muon", .update = Muon},
     {.name = "sgd", .update = Sgd, .has_setting = true},
+    {.name = "sgd-momentum", .update = SgdWithMomentum},
     {.name = "none",
      .update = [](const TrainedShard&, DeviceType) { return Update(); },
      .has_setting = true},

@@ -48,6 +48,8 @@ struct Update {
 };
 
 struct Optimizer {
+  // That of its class in `torch.optim` or `torchao.optim`, in lower case, and then each option that
+  // is on and changes its memory. By this the client makes and recognizes the real one.
   std::string_view name;
   Update (*update)(const TrainedShard& shard, DeviceType device) = nullptr;
   bool has_setting = false;  // Other stacks have an option for it.

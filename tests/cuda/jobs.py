@@ -91,6 +91,7 @@ JOBS = {
     "demo-compiled": job("llama-8b", "8x8", **FASTEST),
     "llama-3b-fp8": job("llama-3b", batch=8, precision="fp8", **FASTEST),
     "llama-1b-muon": job("llama-1b", batch=1, size=512, optimizer="muon", **MIXED),
+    "resnet50-momentum": job("resnet50", batch=8, optimizer="sgd-momentum"),
     # Steps that the host bounds, or whose kernels no job above has.
     "bert-base": job("bert-base"),
     "gpt2": job("gpt2", **MIXED),

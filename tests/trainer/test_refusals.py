@@ -26,7 +26,8 @@ def refuse_all(models, output):
     for name in "auto_find_batch_size", "use_liger_kernel", "bf16_full_eval", "save_on_each_node":
         assert refusal(**{name: True}).startswith(name)
     assert refusal(scripts.dpo, precompute_ref_log_probs=True).startswith("precompute_ref")
-    assert refusal(optim="rmsprop").startswith("optim:")
+    assert refusal(optim="adafactor").startswith("optim:")  # transformers has its own.
+    assert 'optimizer is "rmsprop"' in refusal(optim="rmsprop")
     assert "compute_loss" in refusal(lambda *x: scripts.language_model(*x, OwnBackward))
     scripts.build(scripts.stream, models, output, None).train()
     assert refusal(scripts.stream, resume=True).startswith("resume_from_checkpoint")

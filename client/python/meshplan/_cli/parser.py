@@ -260,12 +260,9 @@ def _add_plans(parser: argparse.ArgumentParser) -> None:
     add.switch("--out-of-memory", "the run failed for lack of memory")
 
 
-_OPTIMIZERS = "adamw (default), adamw-fused, adamw-8bit, adafactor, muon, sgd or none"
-
-
 def _add_training(add: _Options) -> None:
     add.value("--memory-budget", "such as 72GiB (default: what fits the device)", metavar="SIZE")
-    add.value("--optimizer", _OPTIMIZERS, default="adamw")
+    add.value("--optimizer", "such as adamw (default), adamw-fused, sgd or none", default="adamw")
     add.value("--precision", "bf16-mixed or fp8 (default: the model's own dtypes)")
     add.switch("--per-micro-batch", "let batch statistics be taken over each micro-batch")
     add.switch("--compile", "fuse cheap operators with torch.compile")

@@ -106,7 +106,7 @@ class Client:
             mesh: The sizes of its axes, outermost first. Left out, mesh and pipeline are searched.
             memory_budget: The limit on `peak_bytes`, in bytes or as "72GiB". Left out, what fits
                 the device.
-            optimizer: "adamw", "adamw-fused", "adamw-8bit", "adafactor", "muon", "sgd" or "none".
+            optimizer: Such as "adamw", "adamw-fused", "sgd" or "none". A wrong name gets the list.
             precision: "bf16-mixed", "fp8" or a message. Left out, the model keeps its own dtypes.
             micro_batches: The parts in which the batch is accumulated. Left out, it is searched.
                 Where the batch's rows interact, as in a batch norm, the plan has one part.

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from meshplan._errors import InvalidRequest, require
+from meshplan._model.optimizers import name_of
 
 _PLANS_JOB = "the plan decides how the model is split and stored"
 # Why an argument must be left unset.
@@ -75,16 +76,10 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 
 
 def _kind_of(optimizer: Optimizer) -> str:
-    kind, defaults = type(optimizer), optimizer.defaults
-    if kind in (torch.optim.AdamW, torch.optim.Adam) and not defaults["amsgrad"]:
-        return "adamw-fused" if defaults["fused"] else "adamw"
-    if kind is torch.optim.SGD and not defaults["momentum"]:
-        return "sgd"
-    if kind is torch.optim.Adafactor:
-        return "adafactor"
-    if kind.__module__.startswith("torchao.") and kind.__name__ == "AdamW8bit":
-        return "adamw-8bit"
+    if name := name_of(optimizer):
+        return name
+    kind = type(optimizer)
     raise InvalidRequest(
-        f"optim: a plan does not know the memory of {kind.__module__}.{kind.__name__} with these "
-        "options. Use AdamW, or if it runs on DTensors give `trainer` the nearest optimizer="
+        f"optim: a plan does not know the memory of {kind.__module__}.{kind.__name__}. Use AdamW, "
+        "or if it runs on DTensors give `trainer` the nearest optimizer="
     )

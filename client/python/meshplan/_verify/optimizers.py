@@ -1,31 +1,16 @@
-"""The optimizers whose memory and time a plan counts."""
+"""The optimizers whose memory and time a plan counts, set so that two runs can be compared."""
 
-import functools
-import importlib
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-# With its default `eps`, AdamW would turn rounding in a gradient that is 0, such as a key bias's,
-# into a full step. SGD's rate is large, so that a wrong update shows in the next loss.
-_ADAMW = functools.partial(torch.optim.AdamW, eps=1e-5)
+from meshplan._model.optimizers import made
 
-
-def _adamw_8bit(parameters: list[nn.Parameter]) -> Any:
-    return importlib.import_module("torchao.optim").AdamW8bit(parameters, eps=1e-5)
-
-
-_KINDS: dict[str, Callable[[list[nn.Parameter]], Optimizer]] = {
-    "adamw": _ADAMW,
-    "adamw-fused": functools.partial(_ADAMW, fused=True),
-    "adamw-8bit": _adamw_8bit,
-    "adafactor": functools.partial(torch.optim.Adafactor, eps=(1e-5, 1e-3)),
-    "muon": _ADAMW,  # For the parameters that Muon leaves.
-    "sgd": functools.partial(torch.optim.SGD, lr=0.1),
-}
+# With its default, AdamW would turn rounding in a gradient that is 0, such as a key bias's, into a
+# full step.
+_EPS = 1e-5
+_PLAIN_RATE = 0.1  # So that a wrong update shows in the next loss, where nothing normalizes it.
 
 
 def optimizers_for(
@@ -34,5 +19,17 @@ def optimizers_for(
     """`kind` and `muon_parameters` are a plan's. With "none" there is none."""
     named = dict(parameters)
     matrices = [named.pop(name) for name in muon_parameters if name in named]
-    groups = [(torch.optim.Muon, matrices), (_KINDS.get(kind), list(named.values()))]
-    return [make(group) for make, group in groups if make and group]
+    groups = [("muon", matrices), ("adamw" if kind == "muon" else kind, list(named.values()))]
+    return [_steadied(made(name, group)) for name, group in groups if group and name != "none"]
+
+
+def _steadied(optimizer: Optimizer) -> Optimizer:
+    for group in optimizer.param_groups:
+        match group.get("eps"):
+            case None:
+                group["lr"] = _PLAIN_RATE
+            case (_, *others):
+                group["eps"] = (_EPS, *others)
+            case _:
+                group["eps"] = _EPS
+    return optimizer
