@@ -201,7 +201,8 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
     call.dtype = model_.type(node.outputs.front()).dtype;
     call.implementation = strategy.implementation.value_or(Implementation());
     outputs.resize(node.outputs.size());
-    absl::c_iota(outputs, rule.lower(call, {mesh_, strategy.lowered_axes}, emitter).id);
+    const Emit emit = strategy.implementation ? call.implementation.emit : rule.lower;
+    absl::c_iota(outputs, emit(call, {mesh_, strategy.lowered_axes}, emitter).id);
   } else {
     if (rule.localize) rule.localize(node, call.outputs.front());
     for (size_t i = 0; node.is_custom() && i < node.outputs.size(); ++i) {

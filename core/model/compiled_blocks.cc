@@ -36,7 +36,8 @@ bool IsFusable(const Model& model, NodeId id) {
   const NodeTrace& facts = model.trace.nodes[id];
   const Rule& rule = model.rules[id];
   if (!model.is_pure[id] || !model.has_rule[id] || facts.is_random || node.rule || node.backward ||
-      node.balances_router || rule.localize || rule.lower || node.outputs.size() != 1 ||
+      node.balances_router || rule.localize || rule.may_be_rewritten() ||
+      node.outputs.size() != 1 ||
       absl::c_any_of(node.args, [](const Argument& arg) { return arg.size.varies(); })) {
     return false;
   }

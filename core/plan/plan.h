@@ -170,9 +170,7 @@ struct Advice {
 };
 
 struct Gain {
-  enum Kind { kChunkedLoss, kCompile, kFp8 };
-
-  Kind kind = kChunkedLoss;
+  std::string_view name;  // An implementation's, or "compile".
   bool is_taken = false;
   double seconds = 0;
 };

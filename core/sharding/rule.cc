@@ -93,7 +93,7 @@ Placement Parts::Placed(AxisPlacement::Kind kind, int dim) const {
   return placement;
 }
 
-void Rule::Lower(const Dimension& dimension, decltype(lower) function) {
+void Rule::Lower(const Dimension& dimension, Emit function) {
   for (int factor : dimension) factors[factor].lowered = true;
   lower = function;
 }

@@ -18,13 +18,25 @@
 
 namespace meshplan {
 
-// A way in which a device can run its part of an op, other than by calling it.
+struct Call;
+struct Parts;
+
+// Emits what one device runs in place of a node, and returns its first output. Any others have the
+// next ids. The call is local.
+using Emit = Value (*)(const Call&, const Parts&, Emitter&);
+
+// A way in which a device can run its part of an op, other than by calling it. To add one, write
+// its function beside the op's rule, and have the rule offer it.
 struct Implementation {
-  int64_t chunk_rows = 0;   // A loss takes so many rows at a time.
+  std::string_view name;  // As a plan's gains have it.
+  Emit emit = nullptr;
+  // It moves rows between the devices that share a lowered factor, so there must be some.
+  bool moves_rows = false;
+
+  // Settings that its function may read. Each value that is offered is a choice of the search.
+  int64_t chunk_rows = 0;   // It takes so many rows at a time.
   bool recomputes = false;  // Backward computes each chunk again.
-  bool compiles = false;    // What a chunk does with its logits is compiled.
-  bool in_fp8 = false;      // Of a product.
-  bool balances = false;    // Devices swap some queries of causal attention, for equal work.
+  bool compiles = false;    // It has compiled blocks.
 
   // The most rows in a chunk, of so many on the device.
   int64_t MostRows(int64_t rows) const;
@@ -39,7 +51,7 @@ struct Call {
   std::vector<Sizes> outputs;
   DType dtype;  // Of the first output.
 
-  // Only for `Rule::lower`.
+  // Only for an `Emit`.
   DType operand_dtype;           // Of the first operand.
   std::vector<bool> is_trained;  // By operand: it gets a gradient.
   Implementation implementation;
@@ -104,15 +116,19 @@ struct Rule {
 
   // Rewrites a node whose arguments state sizes, given the local shape of its first output.
   std::function<void(Node&, const Sizes&)> localize;
-  // Emits what one device runs in place of the node, and returns its first output. Any others have
-  // the next ids. The call is local.
-  Value (*lower)(const Call&, const Parts&, Emitter&) = nullptr;
+  // For a strategy that splits a lowered factor, and has no implementation.
+  Emit lower = nullptr;
 
-  // The search chooses one, with which the op runs as `lower` says. Without one it is called.
+  // The search chooses one. Without one the op is called, or lowered.
   std::vector<std::optional<Implementation>> implementations = {std::nullopt};
+  // Those that change the numbers, and that the request has not asked for.
+  std::vector<Implementation> unasked;
+
+  // Whether anything but the op itself may run.
+  bool may_be_rewritten() const { return lower || implementations.back(); }
 
   // Marks the factors of a dimension as lowered.
-  void Lower(const Dimension& dimension, decltype(lower) function);
+  void Lower(const Dimension& dimension, Emit function);
 
   // A dimension that is one new factor.
   Dimension AddFactor(const Size& size, bool whole = false);

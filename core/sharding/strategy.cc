@@ -139,7 +139,7 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
     const Strategy strategy = FromLoops(rule, loops);
     for (const std::optional<Implementation>& each : rule.implementations) {
-      if (each && each->balances && strategy.lowered_axes.empty()) continue;
+      if (each && each->moves_rows && strategy.lowered_axes.empty()) continue;
       strategies.emplace_back(strategy).implementation = each;
     }
     if (rule.first_of_experts) AddDealtExperts(rule, strategy, mesh, strategies);

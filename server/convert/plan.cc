@@ -223,9 +223,9 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
   proto.set_per_micro_batch(options.per_micro_batch);
   proto.set_compile(options.compile);
   proto.set_accumulate(options.accumulate);
-  for (const auto& [kind, is_taken, seconds] : plan.gains) {
+  for (const auto& [name, is_taken, seconds] : plan.gains) {
     v1::Gain& gain = *proto.add_gains();
-    gain.set_name(std::array{"chunked_loss", "compile", "fp8"}[kind]);
+    gain.set_name(name);
     gain.set_taken(is_taken);
     gain.set_seconds(seconds);
   }

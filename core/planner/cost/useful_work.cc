@@ -36,10 +36,9 @@ double LeastDeviceSeconds(const Model& model, const Timing& timing) {
   KernelCounts kernels;
   for (NodeId id : model.partition.searched_nodes) {
     const Node& node = model.graph.nodes[id];
-    const bool may_be_rewritten = model.rules[id].lower != nullptr;
     for (const Work* work : {&model.trace.nodes[id].forward, &model.trace.nodes[id].backward}) {
       for (Kernel kernel : work->kernels) {
-        if (may_be_rewritten && !kernel.is_costly()) continue;
+        if (model.rules[id].may_be_rewritten() && !kernel.is_costly()) continue;
         if (node.fp8 == Node::Fp8::kAsked) kernel.dtype = *DType::Named("float8_e4m3fn");
         kernels.Add(kernel);
       }

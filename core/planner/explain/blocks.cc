@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "core/model/layers.h"
 #include "core/planner/space/keep_modes.h"
+#include "core/sharding/rules/rules.h"
 
 namespace meshplan {
 namespace {
@@ -149,7 +150,7 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
                 .collectives = Collectives(segment, program),
                 .chunked_losses = ChunkedLosses(model, layout, segment)};
     for (NodeId id : segment.nodes) {
-      block.fp8_products += layout.strategies[id]->implementation.value_or(Implementation()).in_fp8;
+      block.fp8_products += layout.strategies[id]->implementation == kInFp8;
     }
     DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);
     block.keep = pins.keep[i].value_or(block.keep);

@@ -20,30 +20,34 @@ class GainFinder {
       : model_(model), layout_(layout), timing_(timing), runner_(runner) {}
 
   std::vector<Gain> Run() && {
-    Gain chunks{Gain::kChunkedLoss, true}, compiling{Gain::kCompile}, fp8{Gain::kFp8};
-    fp8.is_taken = model_.precision && model_.precision->fp8_products;
+    Gain compiling{"compile"};
     for (NodeId id : model_.partition.searched_nodes) {
-      const Node& node = model_.graph.nodes[id];
-      if (node.op == kLinearCrossEntropyOp) {
-        chunks.seconds += OfChunks(id);
-        compiling.seconds += Difference(LossNode(id, false), LossNode(id, true));
-        compiling.is_taken |= node.compiles;
+      const Strategy& chosen = *layout_.strategies[id];
+      for (const Implementation& each : model_.rules[id].unasked) {
+        Add({each.name, false, std::max(Over(Plain(id), id, each), 0.0)});
       }
-      if (node.op == "aten.linear" && model_.rules[id].lower)
-        fp8.seconds += OfFp8(id, fp8.is_taken);
-      if (node.op != kCompiledOp) continue;
+      if (const std::optional<Implementation>& taken = chosen.implementation) {
+        Implementation eager = *taken, compiled = *taken;
+        eager.compiles = false;
+        compiled.compiles = true;
+        Add({taken->name, true, Over(Plain(id), id, eager)});
+        compiling.seconds += Over(With(id, eager), id, compiled);
+        compiling.is_taken |= taken->compiles;
+      }
+      if (model_.graph.nodes[id].op != kCompiledOp) continue;
       compiling.is_taken = true;
-      compiling.seconds += OfBlock(LocalNode(id, *layout_.strategies[id]));
+      compiling.seconds += OfBlock(LocalNode(id, chosen));
     }
     if (!compiling.is_taken) {
       for (const auto& [last, block] : CompiledBlocks(model_)) {
         compiling.seconds += OfBlock(AsPlaced(block, last));
       }
     }
-    std::vector<Gain> gains = {chunks, compiling, fp8};
-    std::erase_if(gains, [](const Gain& gain) { return gain.seconds <= 0; });
-    for (Gain& gain : gains) gain.seconds *= 1.0 * model_.micro_batches() / layout_.meshes;
-    return gains;
+    Add(compiling);
+    std::erase_if(gains_, [](const Gain& gain) { return gain.seconds <= 0; });
+    std::ranges::sort(gains_, {}, &Gain::name);
+    for (Gain& gain : gains_) gain.seconds *= 1.0 * model_.micro_batches() / layout_.meshes;
+    return std::move(gains_);
   }
 
  private:
@@ -51,9 +55,23 @@ class GainFinder {
     return LocalGraph::OfNode(model_, id, strategy, layout_.mesh);
   }
 
-  Graph LossNode(NodeId id, bool compiles) const {
+  void Add(const Gain& gain) {
+    const auto same = std::ranges::find(gains_, gain.name, &Gain::name);
+    if (same == gains_.end()) return gains_.push_back(gain);
+    same->seconds += gain.seconds;
+  }
+
+  Graph With(NodeId id, const Implementation& implementation) const {
     Strategy strategy = *layout_.strategies[id];
-    if (strategy.implementation) strategy.implementation->compiles = compiles;
+    strategy.implementation = implementation;
+    return LocalNode(id, strategy);
+  }
+
+  // An op that has no lowering of its own is called as it is defined, on the device's part.
+  Graph Plain(NodeId id) const {
+    Strategy strategy = *layout_.strategies[id];
+    strategy.implementation.reset();
+    if (!model_.rules[id].lower) strategy.lowered_axes.clear();
     return LocalNode(id, strategy);
   }
 
@@ -76,21 +94,8 @@ class GainFinder {
     return before && after ? *before - *after : 0;
   }
 
-  // Against the operator as it is defined, on as many logits.
-  double OfChunks(NodeId id) {
-    Strategy plain = *layout_.strategies[id];
-    plain.implementation.reset();
-    plain.lowered_axes.clear();
-    return Difference(LocalNode(id, plain), LossNode(id, /*compiles=*/false));
-  }
-
-  double OfFp8(NodeId id, bool is_asked) {
-    Strategy strategy = *layout_.strategies[id];
-    if (is_asked ? !strategy.implementation : timing_.device().fp8_flop_per_second == 0) return 0;
-    strategy.implementation.reset();
-    Graph plain = LocalNode(id, strategy);
-    strategy.implementation = {.in_fp8 = true};
-    return std::max(Difference(std::move(plain), LocalNode(id, strategy)), 0.0);
+  double Over(Graph other, NodeId id, const Implementation& implementation) {
+    return Difference(std::move(other), With(id, implementation));
   }
 
   // A block that the model does not have, by itself. It splits as its last node does.
@@ -132,6 +137,7 @@ class GainFinder {
   const Layout& layout_;
   const Timing& timing_;
   Runner& runner_;
+  std::vector<Gain> gains_;
   absl::flat_hash_map<std::string, std::optional<double>> seconds_;
 };
 

@@ -78,8 +78,9 @@ absl::StatusOr<SegmentSpace::NodeChoice> ChooseNode(const SpaceContext& context,
   if (context.pins.roles) context.pins.roles->NarrowNode(id, strategies);
   if (const Rows* rows = context.pins.unequal_rows) KeepOwnRows(model, *rows, id, strategies);
   if (HasCounts(model, operands.front())) {  // A device would not know the others' shares.
-    std::erase_if(strategies,
-                  [](const Strategy& x) { return x.implementation && x.implementation->balances; });
+    std::erase_if(strategies, [](const Strategy& x) {
+      return x.implementation && x.implementation->moves_rows;
+    });
   }
   if (node.autocast && model.type(node.outputs.front()).dtype == *node.autocast &&
       !context.pins.sums_under_autocast) {

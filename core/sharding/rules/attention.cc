@@ -70,11 +70,19 @@ Value AttendFromHalves(const Call& call, const Parts& parts, Emitter& e) {
   return halves.Joined(own, halves.Swapped(attend(second, true), IsTrained(call)), -2);
 }
 
-Value AttendToRuns(const Call& call, const Parts& parts, Emitter& e) {
+std::vector<Arg> ArgsOf(const Node& node) {
   std::vector<Arg> args;
-  args.reserve(call.node.args.size());
-  for (const Argument& each : call.node.args) args.emplace_back(each.name, each);
-  if (!call.implementation.balances) return e.Op("meshplan::masked_attention", args, 2);
+  args.reserve(node.args.size());
+  for (const Argument& each : node.args) args.emplace_back(each.name, each);
+  return args;
+}
+
+Value AttendToRuns(const Call& call, const Parts& /*parts*/, Emitter& e) {
+  return e.Op("meshplan::masked_attention", ArgsOf(call.node), 2);
+}
+
+Value AttendToRunsFromHalves(const Call& call, const Parts& parts, Emitter& e) {
+  std::vector<Arg> args = ArgsOf(call.node);
   Halves halves(call, parts, e);
   const auto set = [&](std::string_view name, const Arg& value) {
     std::ranges::find(args, name, &Arg::name)->data = value.data;
@@ -93,7 +101,6 @@ Value AttendToRuns(const Call& call, const Parts& parts, Emitter& e) {
 
 // PyTorch's kernels align their causal mask to the first query that they are given.
 Value AttendFromOwnQueries(const Call& call, const Parts& parts, Emitter& emitter) {
-  if (call.implementation.balances) return AttendFromHalves(call, parts, emitter);
   std::vector<Arg> args = {
       call.Tensor("query"),   call.Tensor("key"),       call.Tensor("value"),   parts.own(),
       call.Real("dropout_p"), *call.node.Find("scale"), call.Bool("enable_gqa")};
@@ -106,6 +113,10 @@ Value AttendFromOwnQueries(const Call& call, const Parts& parts, Emitter& emitte
   const Value result = emitter.Op("meshplan::causal_attention", args);
   emitter.last().autocast = call.node.autocast;
   return result;
+}
+
+Implementation Balanced(Emit emit) {
+  return {.name = "balanced_attention", .emit = emit, .moves_rows = true};
 }
 
 // Finds the rule of equal head counts, then gives each key head its group of query heads.
@@ -142,8 +153,7 @@ std::optional<Rule> Attention(const Call& call) {
       call.rank() >= 3 && call.Bool("enable_gqa") ? Grouped(call, pattern) : Einsum(call, pattern);
   if (!rule || !is_causal || !splits) return rule;
   rule->Lower(rule->operands[0].end()[-2], AttendFromOwnQueries);
-  if (call.Real("dropout_p") == 0)
-    rule->implementations.emplace_back(Implementation{.balances = true});
+  if (call.Real("dropout_p") == 0) rule->implementations.emplace_back(Balanced(AttendFromHalves));
   return rule;
 }
 
@@ -169,7 +179,7 @@ std::optional<Rule> MaskedAttention(const Call& call) {
       queries.digits().size() != 1)
     return rule;
   rule->Lower(rule->operands[0][2], AttendToRuns);
-  rule->implementations.emplace_back(Implementation{.balances = true});
+  rule->implementations.emplace_back(Balanced(AttendToRunsFromHalves));
   return rule;
 }
 

@@ -326,6 +326,10 @@ class ChunkedLoss {
   std::optional<Value> foreign_;  // Where the target is another device's.
 };
 
+Value LossInChunks(const Call& call, const Parts& parts, Emitter& e) {
+  return ChunkedLoss(call, parts, e).Emit();
+}
+
 }  // namespace
 
 std::optional<Rule> ChunkedLossRule(const Call& call) {
@@ -333,14 +337,16 @@ std::optional<Rule> ChunkedLossRule(const Call& call) {
   std::optional<Rule> rule =
       Einsum(call, sums ? "... _, n _, ..., ..., n ->" : "... _, n _, ..., ..., n -> ...");
   if (!rule || call.operands[1].front().varies()) return std::nullopt;
-  rule->Lower(rule->operands[1].front(), [](const Call& local, const Parts& parts, Emitter& e) {
-    return ChunkedLoss(local, parts, e).Emit();
-  });
+  rule->Lower(rule->operands[1].front(), nullptr);  // Each implementation takes split classes.
   rule->implementations.clear();
   for (const int64_t rows : kTuning.chunk_rows) {
     for (const bool recomputes : {false, true}) {
       if (recomputes && sums) continue;
-      rule->implementations.emplace_back(Implementation{rows, recomputes, call.node.compiles});
+      rule->implementations.emplace_back(Implementation{.name = "chunked_loss",
+                                                        .emit = LossInChunks,
+                                                        .chunk_rows = rows,
+                                                        .recomputes = recomputes,
+                                                        .compiles = call.node.compiles});
     }
   }
   return rule;

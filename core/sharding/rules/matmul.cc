@@ -16,9 +16,10 @@ std::optional<Rule> Linear(const Call& call) {
   std::optional<Rule> rule = WithAddend(Einsum(call, "... k, n k, n -> ... n"), 2);
   if (!rule || call.node.fp8 == Node::Fp8::kImpossible) return rule;
   if (call.dtype != DType::kBFloat16 || call.rank() < 2) return rule;
-  rule->lower = LinearInFp8;
   if (call.node.fp8 == Node::Fp8::kAsked) {
-    rule->implementations.emplace_back(Implementation{.in_fp8 = true});
+    rule->implementations.emplace_back(kInFp8);
+  } else {
+    rule->unasked.push_back(kInFp8);
   }
   return rule;
 }

@@ -52,6 +52,7 @@ std::optional<Rule> RoutedExpertsRule(const Call& call);
 
 // A `Rule::lower` for a linear layer.
 Value LinearInFp8(const Call& call, const Parts& parts, Emitter& emitter);
+inline constexpr Implementation kInFp8 = {.name = "fp8", .emit = LinearInFp8};
 
 // All tensors are broadcast against each other.
 std::optional<Rule> Pointwise(const Call& call);

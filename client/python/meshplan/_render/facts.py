@@ -19,7 +19,7 @@ _PASSES = {
     plan_pb2.PASS_GATHER: "gather",
     plan_pb2.PASS_REDUCE: "reduce",
 }
-_GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling", "fp8": "fp8"}
+_GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling"}
 _OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw-fused": "fused AdamW",
@@ -148,7 +148,7 @@ def alternatives(plan: plan_pb2.Plan) -> list[Fact]:
     facts = []
     for label, taken in (("Gained", True), ("Would gain", False)):
         gains = [
-            f"{duration(x.seconds)} by {_GAINS.get(x.name, x.name)}"
+            f"{duration(x.seconds)} by {_GAINS.get(x.name, x.name.replace('_', ' '))}"
             for x in plan.gains
             if x.taken == taken and x.seconds >= 0.01 * plan.step_seconds
         ]
