@@ -120,8 +120,8 @@ KernelTime Timing::TimeOn(const Replica& replica, const Kernel& traced) const {
   time.seconds = (time.seconds * scales[ClassOf(kernel)] +
                   LaunchSeconds(device, kernel.launches) * scales[ByWork::kCalls]) *
                  device.slowdown;
-  time.seconds =
-      (time.seconds + MemorySecondsOn(device, kernel.extra_bytes)) * kernel.time_scale.scale;
+  time.seconds = (time.seconds + MemorySecondsOn(device, kernel.extra_bytes)) *
+                 kernel.time_scale.scale * kernel.runs;
   return time;
 }
 

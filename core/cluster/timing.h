@@ -45,7 +45,7 @@ class Timing {
   // With each class of work taking so many times as long.
   Timing Slowed(const ByWork& scales) const;
 
-  // On the device with the most rows, with its launches and times its measured scale.
+  // On the device with the most rows, for all its runs and launches, and times its measured scale.
   KernelTime TimeOf(const Kernel& kernel) const { return TimeOn(replicas_.front(), kernel); }
   double Seconds(const Kernel& kernel) const { return TimeOf(kernel).seconds; }
 

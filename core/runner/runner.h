@@ -4,10 +4,13 @@
 #ifndef MESHPLAN_CORE_RUNNER_RUNNER_H_
 #define MESHPLAN_CORE_RUNNER_RUNNER_H_
 
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "core/base/memo.h"
 #include "core/graph/graph.h"
+#include "core/graph/key.h"
 #include "core/program/program.h"
 #include "core/runner/replay.h"
 #include "core/runner/trace.h"
@@ -23,6 +26,11 @@ class Runner {
   // A node that cannot run is an INVALID_ARGUMENT that names it.
   virtual absl::StatusOr<Trace> TraceGraph(const Graph& graph) = 0;
 
+  // The same for a graph of a few nodes, which the searches of one request meet again and again.
+  const absl::StatusOr<Trace>& TraceOnce(const Graph& graph) {
+    return traces_.Get(Key().Add(graph).bytes(), [&] { return TraceGraph(graph); });
+  }
+
   // Forward, backward and the optimizer's step, as the client runs them.
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
   virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
@@ -30,6 +38,9 @@ class Runner {
   // By mesh. It takes several times as long as a replay.
   virtual absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
                                                                   Optimizer optimizer) = 0;
+
+ private:
+  Memo<std::string, absl::StatusOr<Trace>> traces_;
 };
 
 }  // namespace meshplan

@@ -85,6 +85,7 @@ struct Kernel {
   int launches = 1;
   int64_t extra_bytes = 0;
   TimeScale time_scale;
+  int64_t runs = 1;  // In a loop over chunks. The figures above are those of one.
 
   bool is_costly() const { return kind != kOther; }
   bool is_convolution() const {

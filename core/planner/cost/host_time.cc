@@ -77,7 +77,8 @@ double HostWork::SecondsOn(const Device& device) const {
 }
 
 HostWork HostWorkOf(const Kernel& kernel) {
-  return {CallsOf(kernel) + kFurtherLaunchCalls * (kernel.launches - 1), 1.0 * kernel.launches};
+  const double calls = CallsOf(kernel) + kFurtherLaunchCalls * (kernel.launches - 1);
+  return HostWork{calls, 1.0 * kernel.launches} * kernel.runs;
 }
 
 HostWork HostWorkOf(const Work& work) {

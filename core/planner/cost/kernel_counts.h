@@ -16,8 +16,8 @@ namespace meshplan {
 class KernelCounts {
  public:
   void Add(const Kernel& kernel) {
-    const Shape shape{kernel.family, kernel.dtype.bytes(), kernel.flop,
-                      kernel.bytes,  kernel.depth,         kernel.outputs};
+    const Shape shape{kernel.family, kernel.dtype.bytes(), kernel.flop, kernel.bytes,
+                      kernel.depth,  kernel.outputs,       kernel.runs};
     ++counts_.try_emplace(shape, kernel, 0).first->second.second;
   }
 
@@ -34,7 +34,7 @@ class KernelCounts {
   }
 
  private:
-  using Shape = std::tuple<Kernel::Family, int64_t, int64_t, int64_t, int64_t, int64_t>;
+  using Shape = std::tuple<Kernel::Family, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t>;
 
   std::map<Shape, std::pair<Kernel, int>> counts_;
 };

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
@@ -54,12 +55,15 @@ class NodeCostCache {
 
  private:
   NodeCost Summarize(NodeId id, const Graph& graph, const Trace& trace) const;
+  // Of one collective with its copy, given the bytes of its input and its output.
+  double StepSeconds(CollectiveKind kind, int axis, int64_t in, int64_t out);
 
   const Model& model_;
   const Timing& timing_;
   Runner& runner_;
   absl::flat_hash_map<std::string, std::optional<NodeCost>> nodes_;
   absl::node_hash_map<std::string, ConversionCosts> conversions_;
+  absl::flat_hash_map<std::tuple<CollectiveKind, int, int64_t, int64_t>, double> steps_;
 };
 
 }  // namespace meshplan

@@ -89,7 +89,7 @@ int64_t RecomputeFlop(const Program& program, const Replay& replay) {
   double flop = 0;  // Sums of 64-bit counts can overflow.
   for (const SegmentReplay& segment : replay.segments) {
     for (const Kernel& kernel : segment.recompute.kernels) {
-      if (kernel.is_costly()) flop += kernel.flop;
+      if (kernel.is_costly()) flop += 1.0 * kernel.flop * kernel.runs;
     }
   }
   return static_cast<int64_t>(std::min(flop * RunsPerMesh(program), 0x1p62));

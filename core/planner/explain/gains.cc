@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <optional>
-#include <string>
+#include <string_view>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
-#include "core/graph/key.h"
+#include "absl/container/flat_hash_set.h"
 #include "core/graph/resize.h"
 #include "core/lowering/local_graph.h"
 #include "core/model/compiled_blocks.h"
@@ -14,36 +14,32 @@
 namespace meshplan {
 namespace {
 
+constexpr std::string_view kCompile = "compile";
+
 class GainFinder {
  public:
   GainFinder(const Model& model, const Layout& layout, const Timing& timing, Runner& runner)
       : model_(model), layout_(layout), timing_(timing), runner_(runner) {}
 
   std::vector<Gain> Run() && {
-    Gain compiling{"compile"};
+    // Equal segments that have made the same choice share its object.
+    absl::flat_hash_map<const Strategy*, int> counts;
+    for (NodeId id : model_.partition.searched_nodes) ++counts[layout_.strategies[id]];
+    absl::flat_hash_set<NodeId> firsts;
+    absl::flat_hash_set<const Strategy*> seen;
+    bool compiles = false;
     for (NodeId id : model_.partition.searched_nodes) {
-      const Strategy& chosen = *layout_.strategies[id];
-      for (const Implementation& each : model_.rules[id].unasked) {
-        Add({each.name, false, std::max(Over(Plain(id), id, each), 0.0)});
-      }
-      if (const std::optional<Implementation>& taken = chosen.implementation) {
-        Implementation eager = *taken, compiled = *taken;
-        eager.compiles = false;
-        compiled.compiles = true;
-        Add({taken->name, true, Over(Plain(id), id, eager)});
-        compiling.seconds += Over(With(id, eager), id, compiled);
-        compiling.is_taken |= taken->compiles;
-      }
-      if (model_.graph.nodes[id].op != kCompiledOp) continue;
-      compiling.is_taken = true;
-      compiling.seconds += OfBlock(LocalNode(id, chosen));
+      if (!seen.insert(layout_.strategies[id]).second) continue;
+      firsts.insert(id);
+      AddNode(id, counts[layout_.strategies[id]]);
+      compiles |= model_.graph.nodes[id].compiles || model_.graph.nodes[id].op == kCompiledOp;
     }
-    if (!compiling.is_taken) {
+    if (!compiles) {
       for (const auto& [last, block] : CompiledBlocks(model_)) {
-        compiling.seconds += OfBlock(AsPlaced(block, last));
+        if (!firsts.contains(last)) continue;
+        Add({kCompile, false, counts[layout_.strategies[last]] * OfBlock(AsPlaced(block, last))});
       }
     }
-    Add(compiling);
     std::erase_if(gains_, [](const Gain& gain) { return gain.seconds <= 0; });
     std::ranges::sort(gains_, {}, &Gain::name);
     for (Gain& gain : gains_) gain.seconds *= 1.0 * model_.micro_batches() / layout_.meshes;
@@ -55,10 +51,28 @@ class GainFinder {
     return LocalGraph::OfNode(model_, id, strategy, layout_.mesh);
   }
 
+  // It stands for so many nodes.
+  void AddNode(NodeId id, int count) {
+    const Strategy& chosen = *layout_.strategies[id];
+    for (const Implementation& each : model_.rules[id].unasked) {
+      Add({each.name, false, count * std::max(Difference(Plain(id), With(id, each)), 0.0)});
+    }
+    if (model_.graph.nodes[id].op == kCompiledOp) {
+      Add({kCompile, true, count * OfBlock(LocalNode(id, chosen))});
+    }
+    if (!chosen.implementation) return;
+    Implementation eager = *chosen.implementation, compiled = eager;
+    const bool is_compiled = std::exchange(eager.compiles, false);
+    compiled.compiles = true;
+    Add({eager.name, true, count * Difference(Plain(id), With(id, eager))});
+    Add({kCompile, is_compiled, count * Difference(With(id, eager), With(id, compiled))});
+  }
+
   void Add(const Gain& gain) {
     const auto same = std::ranges::find(gains_, gain.name, &Gain::name);
     if (same == gains_.end()) return gains_.push_back(gain);
     same->seconds += gain.seconds;
+    same->is_taken |= gain.is_taken;
   }
 
   Graph With(NodeId id, const Implementation& implementation) const {
@@ -78,24 +92,18 @@ class GainFinder {
   // Of forward and backward. Nothing if it cannot run.
   std::optional<double> Seconds(Graph graph) {
     if (model_.symbols) DropSymbols(graph);
-    const auto [found, is_new] = seconds_.try_emplace(Key().Add(graph).bytes());
-    if (!is_new) return found->second;
-    const absl::StatusOr<Trace> trace = runner_.TraceGraph(graph);
+    const absl::StatusOr<Trace>& trace = runner_.TraceOnce(graph);
     if (!trace.ok()) return std::nullopt;
     double seconds = 0;
     for (const NodeTrace& node : trace->nodes) {
       seconds += timing_.Seconds(node.forward) + timing_.Seconds(node.backward);
     }
-    return found->second = seconds;
+    return seconds;
   }
 
   double Difference(Graph slow, Graph fast) {
     const std::optional<double> before = Seconds(std::move(slow)), after = Seconds(std::move(fast));
     return before && after ? *before - *after : 0;
-  }
-
-  double Over(Graph other, NodeId id, const Implementation& implementation) {
-    return Difference(std::move(other), With(id, implementation));
   }
 
   // A block that the model does not have, by itself. It splits as its last node does.
@@ -138,7 +146,6 @@ class GainFinder {
   const Timing& timing_;
   Runner& runner_;
   std::vector<Gain> gains_;
-  absl::flat_hash_map<std::string, std::optional<double>> seconds_;
 };
 
 }  // namespace

@@ -24,7 +24,7 @@ void CountConversion(const Model& model, ValueId value, const Placement& from, c
 void CountLowering(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh,
                    Runner& runner, NodePlan& plan) {
   // The search offers only strategies that it has traced.
-  const Trace trace = runner.TraceGraph(LocalGraph::OfNode(model, id, strategy, mesh)).value();
+  const Trace& trace = runner.TraceOnce(LocalGraph::OfNode(model, id, strategy, mesh)).value();
   for (const NodeTrace& node : trace.nodes) {
     for (const Transfer& transfer : node.forward.transfers) plan.fwd_comm += transfer.bytes;
     for (const Transfer& transfer : node.backward.transfers) plan.bwd_comm += transfer.bytes;

@@ -19,6 +19,17 @@
 #include "core/solver/search.h"
 
 namespace meshplan {
+namespace {
+
+std::vector<double> InFlightByMesh(const PipelineSchedule& schedule,
+                                   const Arrangement& arrangement) {
+  std::vector<double> counts(arrangement.meshes);
+  for (int mesh = 0; mesh < arrangement.meshes; ++mesh)
+    counts[mesh] = InFlight(schedule, arrangement, mesh);
+  return counts;
+}
+
+}  // namespace
 
 ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload::Part& part,
                                        Arrangement arrangement)
@@ -116,14 +127,13 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
 absl::Status ArrangementPlanner::FitPipeline(const PipelineSchedule& schedule,
                                              double traffic_weight, int64_t budget,
                                              Deadline& deadline, GoesOn goes_on) {
-  std::vector<double> allowed(arrangement_.meshes), in_flight(arrangement_.meshes);
+  std::vector<double> allowed(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    in_flight[mesh] = InFlight(schedule, arrangement_, mesh);
     allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
   }
-  const PipelineSearch search(space_.problem, traffic_weight, std::move(in_flight),
-                              workload_.Speeds(arrangement_), arrangement_.interleave, allowed,
-                              pins_.cuts);
+  const PipelineSearch search(
+      space_.problem, traffic_weight, InFlightByMesh(schedule, arrangement_),
+      workload_.Speeds(arrangement_), arrangement_.interleave, allowed, pins_.cuts);
   std::optional<bool> joins_layers;
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
@@ -253,15 +263,14 @@ double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) 
   // replay has left stands for the budget.
   const Prediction& replayed = *candidate.replayed;
   const PipelineSchedule& schedule = *evaluator_.LayoutOf(candidate).schedule;
-  std::vector<double> in_flight, room;
+  std::vector<double> room;
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    in_flight.push_back(InFlight(schedule, arrangement_, mesh));
     room.push_back(
         budget + workload_.ExtraBytes(arrangement_.mesh, mesh) -
         (replayed.stages.empty() ? replayed.peak.total() : replayed.stages[mesh].peak_bytes));
   }
   return PipelineBound(space_.problem, candidate.traffic_weight, candidate.solution, candidate.cuts,
-                       in_flight, room);
+                       InFlightByMesh(schedule, arrangement_), room);
 }
 
 std::optional<double> ArrangementPlanner::Gap(const Candidate& candidate, double bound) const {

@@ -28,7 +28,7 @@ namespace meshplan {
 
 // Plans a model in one arrangement.
 //
-// What a method finds does not depend on earlier calls. `Propose` is thread-safe.
+// What a method finds does not depend on earlier calls. `Propose` and `Smallest` are thread-safe.
 class ArrangementPlanner {
  public:
   using GoesOn = absl::FunctionRef<bool(const Candidate&)>;

@@ -1,6 +1,7 @@
 #include "core/planner/search/free_search.h"
 
 #include <algorithm>
+#include <deque>
 #include <limits>
 #include <optional>
 #include <string>
@@ -164,8 +165,12 @@ class FreeSearch {
                                      const std::vector<ArrangementPlanner*>& planners) {
     std::optional<Candidate> smallest;
     int64_t host_bytes = std::numeric_limits<int64_t>::max();
+    std::deque<SpeculativePool::Task<absl::StatusOr<Candidate>>> tasks;
     for (ArrangementPlanner* planner : planners) {
-      ASSIGN_OR_RETURN(Candidate candidate, planner->Smallest());
+      tasks.emplace_back(pool_, [planner](const std::stop_token&) { return planner->Smallest(); });
+    }
+    for (auto& task : tasks) {
+      ASSIGN_OR_RETURN(Candidate candidate, task.Get());
       host_bytes = std::min(host_bytes, candidate.replayed->host_bytes);
       if (candidate.host_excess_bytes > 0) continue;
       if (!smallest || candidate.peak_bytes() < smallest->peak_bytes()) smallest = candidate;

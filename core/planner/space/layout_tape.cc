@@ -67,7 +67,7 @@ class TapeMaker {
       if (is_before_save) step.saving_seconds += seconds;
       if (!kernel.is_costly()) continue;
       step.costly_seconds += seconds;
-      step.flop += kernel.flop;
+      step.flop += 1.0 * kernel.flop * kernel.runs;
       step.saves_late &= is_before_save;
     }
     for (int index : step.reads) tape_.buffers[index].last = tape_.size();

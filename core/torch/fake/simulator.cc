@@ -155,9 +155,10 @@ Tensors Simulator::ForChunks(const Node& node, absl::Span<const at::Tensor> oper
   Work work;
   device_.set_work(&work);
   RunNested(*node.body, inputs);
-  for (int64_t start = 0; outer != nullptr && start < rows; start += size) {
-    std::ranges::copy(work.kernels, std::back_inserter(outer->kernels));
-    std::ranges::copy(work.transfers, std::back_inserter(outer->transfers));
+  if (const int64_t chunks = (rows + size - 1) / size; outer != nullptr && chunks > 0) {
+    for (const Kernel& kernel : work.kernels) outer->kernels.emplace_back(kernel).runs *= chunks;
+    for (const Transfer& each : work.transfers)
+      outer->transfers.insert(outer->transfers.end(), chunks, each);
   }
   measurement_ = nullptr;
   return {operands.front()};
