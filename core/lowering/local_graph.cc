@@ -174,7 +174,7 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   const Rule& rule = model_.rules[id];
   const size_t first = graph_.nodes.size();
   Node node = model_.graph.nodes[id];
-  Emitter emitter(graph_, node);
+  Emitter emitter(graph_, node, &derived_);
   const auto local_shape = [&](ValueId value, const Placement& placement) {
     return LocalType(model_.type(value), placement, mesh_).dimensions();
   };
@@ -182,7 +182,7 @@ std::vector<ValueId> LocalGraph::AddNode(NodeId id, const Strategy& strategy,
   const bool is_lowered = strategy.is_lowered() || (rule.first_of_experts && !is_model_);
   node.MapOperands([&, i = 0](ValueId global) mutable {
     if (is_lowered) {
-      if (i == 0) call.operand_dtype = model_.type(global).dtype;
+      call.operand_dtypes.push_back(model_.type(global).dtype);
       call.operands.push_back(local_shape(global, strategy.operands[i]));
       call.is_trained.push_back(model_.requires_grad(global) && !node.no_grad);
     }

@@ -67,6 +67,7 @@ class LocalGraph {
   const bool states_shapes_, is_model_;
   Graph graph_;
   Namer namer_;
+  Derived derived_;
 };
 
 }  // namespace meshplan

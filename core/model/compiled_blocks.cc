@@ -309,7 +309,9 @@ Graph WithCompiledBlocks(const Model& model) {
     }
     graph.nodes[last] = std::move(block);
   }
-  for (Node& node : graph.nodes) node.compiles = node.op == kLinearCrossEntropyOp;
+  for (Node& node : graph.nodes) {
+    node.compiles = node.op == kLinearCrossEntropyOp || node.op == kRoutedExpertsOp;
+  }
   std::vector<bool> writes;
   writes.reserve(model.trace.nodes.size());
   for (const NodeTrace& node : model.trace.nodes) writes.push_back(!node.written.empty());

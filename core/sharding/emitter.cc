@@ -108,14 +108,36 @@ Value Emitter::WithBackward(Value value, const std::vector<Value>& sources,
   return result;
 }
 
+Value Emitter::WithTranspose(Value source, absl::FunctionRef<Value(Value)> function,
+                             absl::FunctionRef<Value(Value)> transposed) {
+  return WithBackward(function(Op("detach", {source})), {source},
+                      [&](Value given) { return std::vector{transposed(given)}; });
+}
+
+std::vector<Value> Emitter::Once(std::string_view name, Value value,
+                                 absl::FunctionRef<std::vector<Value>()> derive) {
+  if (derived_ == nullptr) return derive();
+  std::vector<Value>& found = (*derived_)[{name, value.id}];
+  if (found.empty()) found = derive();
+  return found;
+}
+
 std::vector<Value> Emitter::Compiled(std::vector<TensorType> types,
-                                     absl::FunctionRef<std::vector<Value>()> body) {
+                                     absl::FunctionRef<std::vector<Value>()> body,
+                                     bool has_gradient) {
   std::vector<Value> read, results;
   auto graph = Nested(read, body);
-  for (Value& value : read) value = Op("detach", {value});
-  Op("meshplan::compiled", {ListOf(read)}, static_cast<int>(types.size()));
+  OpRule rule{.outputs = std::move(types)};
+  for (int index = 0; index < read.size(); ++index) {
+    if (has_gradient) {
+      rule.saved_operands.push_back(index);
+    } else {
+      read[index] = Op("detach", {read[index]});
+    }
+  }
+  Op("meshplan::compiled", {ListOf(read)}, static_cast<int>(rule.outputs.size()));
   last().body = std::move(graph);
-  last().rule = OpRule{.outputs = std::move(types)};
+  last().rule = std::move(rule);
   for (ValueId output : last().outputs) results.push_back({output});
   return results;
 }
@@ -132,21 +154,14 @@ std::pair<Value, Value> Emitter::LaterRounds(Value lengths, int64_t room,
 
 void Emitter::Copy(const Node& node, std::map<ValueId, ValueId>& made) {
   Node& copy = graph_.nodes.emplace_back(like_);
-  std::tie(copy.op, copy.overload, copy.args, copy.autocast, copy.outputs) =
-      std::tie(node.op, node.overload, node.args, node.autocast, node.outputs);
+  std::tie(copy.op, copy.overload, copy.args, copy.autocast, copy.outputs, copy.backward) =
+      std::tie(node.op, node.overload, node.args, node.autocast, node.outputs, node.backward);
   copy.name += copy.op.substr(copy.op.find('.'));
   copy.MapOperands([&](ValueId operand) { return made.at(operand); });
   for (ValueId& output : copy.outputs) {
     const ValueId before = std::exchange(output, graph_.AddValue(copy.name));
     made[before] = output;
   }
-}
-
-Value Emitter::Inline(const Graph& graph, const std::vector<Value>& inputs) {
-  std::map<ValueId, ValueId> made;
-  for (size_t i = 0; i < inputs.size(); ++i) made[graph.inputs[i].value] = inputs[i].id;
-  for (const Node& node : graph.nodes) Copy(node, made);
-  return {made.at(graph.outputs.front())};
 }
 
 std::shared_ptr<const Graph> Emitter::Nested(std::vector<Value>& read,

@@ -17,10 +17,14 @@ namespace meshplan {
 
 Argument::List ListOf(std::span<const Value> values);
 
+// What the nodes of one graph have derived from its values, by a name for the derivation.
+using Derived = std::map<std::pair<std::string_view, ValueId>, std::vector<Value>>;
+
 class Emitter {
  public:
-  Emitter(Graph& graph, const Node& origin)
+  Emitter(Graph& graph, const Node& origin, Derived* derived = nullptr)
       : graph_(graph),
+        derived_(derived),
         like_{.name = origin.name,
               .module_path = origin.module_path,
               .no_grad = origin.no_grad,
@@ -49,9 +53,20 @@ class Emitter {
   Value WithBackward(Value value, const std::vector<Value>& sources,
                      absl::FunctionRef<std::vector<Value>(Value gradient)> backward);
 
-  // What `body` emits, as a compiled block without a gradient. It returns tensors of these types.
+  // A linear function of `source`, whose gradient is what `transposed` makes of the result's.
+  Value WithTranspose(Value source, absl::FunctionRef<Value(Value)> function,
+                      absl::FunctionRef<Value(Value)> transposed);
+
+  // What `body` emits, as a compiled block that returns tensors of these types. With a gradient it
+  // saves all that it reads.
   std::vector<Value> Compiled(std::vector<TensorType> types,
-                              absl::FunctionRef<std::vector<Value>()> body);
+                              absl::FunctionRef<std::vector<Value>()> body,
+                              bool has_gradient = false);
+
+  // What `derive` makes of `value`, unless an earlier node of the graph has made that already. It
+  // cannot be called for a nested graph.
+  std::vector<Value> Once(std::string_view name, Value value,
+                          absl::FunctionRef<std::vector<Value>()> derive);
 
   // The places that fit `room` in queues of these `lengths`, and the sum of what `body` gives for
   // the later ones.
@@ -60,9 +75,6 @@ class Emitter {
 
   // A copy of a node that reads what `made` has for its operands. It adds its outputs there.
   void Copy(const Node& node, std::map<ValueId, ValueId>& made);
-
-  // Copies of the nodes of a graph that has one output.
-  Value Inline(const Graph& graph, const std::vector<Value>& inputs);
 
   // Makes a graph of what `emit` emits. Its inputs are `read`, to which it adds the other earlier
   // values that it reads.
@@ -76,6 +88,7 @@ class Emitter {
                        bool has_gradient, const TensorType& global);
 
   Graph& graph_;
+  Derived* derived_;
   Node like_;
 };
 

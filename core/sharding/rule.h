@@ -52,7 +52,7 @@ struct Call {
   DType dtype;  // Of the first output.
 
   // Only for an `Emit`.
-  DType operand_dtype;           // Of the first operand.
+  std::vector<DType> operand_dtypes;
   std::vector<bool> is_trained;  // By operand: it gets a gradient.
   Implementation implementation;
 

@@ -137,12 +137,13 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   }
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
-    const Strategy strategy = FromLoops(rule, loops);
+    Strategy strategy = FromLoops(rule, loops);
     for (const std::optional<Implementation>& each : rule.implementations) {
       if (each && each->moves_rows && strategy.lowered_axes.empty()) continue;
-      strategies.emplace_back(strategy).implementation = each;
+      strategy.implementation = each;
+      strategies.push_back(strategy);
+      if (rule.first_of_experts) AddDealtExperts(rule, strategy, mesh, strategies);
     }
-    if (rule.first_of_experts) AddDealtExperts(rule, strategy, mesh, strategies);
   }
   return strategies;
 }

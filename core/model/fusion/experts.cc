@@ -55,16 +55,23 @@ class ExpertsFinder {
       const Value chosen = e.Op("sort", {e.Op("flatten.using_ints", {experts})}, 2);
       const Value order = {chosen.id + 1};
       const auto sorted = [&](Value each) { return e.Op("index_select", {each, 0, chosen}); };
-      const Value tokens = e.Op("meshplan::rows_by_expert", {input, order, experts});
-      Value rows = e.Op("meshplan::grouped_linear", {tokens, own[0], chosen});
-      if (first_.bias) rows = e.Op("add.Tensor", {rows, sorted(*first_.bias)});
+      const auto by_expert = [&](Value each) {
+        return e.Op("meshplan::rows_by_expert", {each, order, experts});
+      };
+      const auto by_token = [&](Value each) {
+        return e.Op("meshplan::sum_by_token", {each, order, experts});
+      };
       const Value gates = e.Op("index_select", {e.Op("flatten.using_ints", {gates_}), 0, order});
       const DType dtype = flow_.type(own[1].id).dtype;
       const Value column = e.Op("unsqueeze", {e.Op("to.dtype", {gates, dtype}), 1});
-      rows = e.Op("mul.Tensor", {Activated(rows, e), column});
+      // Autograd's own backward of a selection would clear a tensor and add to it, row by row.
+      Value rows = e.WithTranspose(input, by_expert, by_token);
+      rows = e.Op("meshplan::grouped_linear", {rows, own[0], chosen});
+      if (first_.bias) rows = e.Op("add.Tensor", {rows, sorted(*first_.bias)});
+      rows = e.Op("to.dtype", {e.Op("mul.Tensor", {Activated(rows, e), column}), dtype});
       rows = e.Op("meshplan::grouped_linear", {rows, own[1], chosen});
       if (second_.bias) rows = e.Op("addcmul", {rows, sorted(*second_.bias), column});
-      rows = e.Op("meshplan::sum_by_token", {rows, order, experts});
+      rows = e.WithTranspose(rows, by_token, by_expert);
       return std::vector{e.Op("to.dtype", {rows, flow_.type(last.outputs.front()).dtype})};
     });
     e.Op("meshplan::routed_experts",

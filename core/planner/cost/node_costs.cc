@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "core/graph/key.h"
 #include "core/graph/resize.h"
@@ -26,7 +27,7 @@ std::optional<NodeCost> NodeCostCache::OfNode(NodeId id, const Strategy& strateg
 
   const auto [found, is_new] = nodes_.try_emplace(key.Add(graph).bytes());
   if (is_new) {
-    const absl::StatusOr<Trace> trace = runner_.TraceGraph(graph);
+    const absl::StatusOr<Trace>& trace = runner_.TraceOnce(graph);
     if (trace.ok()) found->second = Summarize(id, graph, *trace);
   }
   return found->second;
@@ -78,7 +79,24 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
         cost.temporary_bytes,
         std::max(forward_bytes + node.body_bytes, node.backward_bytes - parameter_gradient_bytes));
   }
+  // What is saved in place of an operand is charged as that, since its other readers may share it.
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const StorageId storage = trace.values[graph.inputs[i].value].storage;
+    const auto saves = [&](const NodeTrace& x) { return absl::c_linear_search(x.saved, storage); };
+    if (model_.input(operands[i]) || !counted.contains(storage) ||
+        absl::c_any_of(trace.nodes, saves))
+      continue;
+    cost.internal_bytes = std::max<double>(cost.internal_bytes - trace.storage_bytes[storage], 0);
+  }
   return cost;
+}
+
+double NodeCostCache::StepSeconds(CollectiveKind kind, int axis, int64_t in, int64_t out) {
+  if (kind == CollectiveKind::kIdentity) return 0;
+  const auto [found, is_new] = steps_.try_emplace({kind, axis, in, out});
+  if (!is_new) return found->second;
+  return found->second = timing_.Seconds(kind, {axis}, std::max(in, out)) +
+                         timing_.Seconds(Kernel{.bytes = in + out});
 }
 
 const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<const Placement> from,
@@ -96,13 +114,8 @@ const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<co
     for (const Placement& target : to) {
       for (const ConversionStep& step : Conversion(source, target, timing_.mesh(), has_gradient)) {
         const int64_t in = bytes / step.input_parts, out = bytes / step.output_parts;
-        const auto seconds = [&](CollectiveKind kind) {
-          if (kind == CollectiveKind::kIdentity) return 0.0;
-          return timing_.Seconds(kind, {step.collective.axis}, std::max(in, out)) +
-                 timing_.Seconds(Kernel{.bytes = in + out});
-        };
-        forward[entry] += seconds(step.collective.forward);
-        backward[entry] += seconds(step.collective.backward);
+        forward[entry] += StepSeconds(step.collective.forward, step.collective.axis, in, out);
+        backward[entry] += StepSeconds(step.collective.backward, step.collective.axis, in, out);
         forward_count[entry] += step.collective.forward != CollectiveKind::kIdentity;
         backward_count[entry] += step.collective.backward != CollectiveKind::kIdentity;
         if (step.collective.forward != CollectiveKind::kIdentity) copy[entry] = out;

@@ -315,7 +315,7 @@ class ChunkedLoss {
   const Call& call_;
   const Parts& parts_;
   Emitter& e_;
-  const DType narrow_ = call_.operand_dtype, wide_ = call_.dtype;
+  const DType narrow_ = call_.operand_dtypes.front(), wide_ = call_.dtype;
   const double scale_ = call_.Real("scale"), smoothing_ = call_.Real("label_smoothing");
   const int64_t own_classes_ = call_.operands[kWeight].front().bound();
   const int64_t all_classes_ = own_classes_ * parts_.count();

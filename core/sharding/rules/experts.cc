@@ -13,7 +13,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -24,11 +26,41 @@ namespace meshplan {
 namespace {
 
 constexpr int kFirstOfExperts = 3;
+constexpr std::string_view kGroupedLinearOp = "meshplan.grouped_linear";
 
 std::vector<Value> OperandsOf(const Call& call) {
   std::vector<Value> operands;
   for (ValueId id : call.node.Operands()) operands.push_back({id});
   return operands;
+}
+
+// Copies the node's body for so many rows, one for each choice. What lies between its two products
+// is the activation, which becomes one block if the implementation compiles.
+Value RunBody(const Call& call, const std::vector<Value>& operands, int64_t rows, Emitter& e) {
+  const Graph& body = *call.node.body;
+  std::map<ValueId, ValueId> made;
+  for (size_t i = 0; i < operands.size(); ++i) made[body.inputs[i].value] = operands[i].id;
+  auto next = body.nodes.begin();
+  const auto copy_through_product = [&] {
+    do {
+      e.Copy(*next, made);
+    } while (next++->op != kGroupedLinearOp);
+  };
+  copy_through_product();
+  if (call.implementation.compiles) {
+    const auto second = std::ranges::find(next, body.nodes.end(), kGroupedLinearOp, &Node::op);
+    const ValueId activated = second->Operands().front();
+    const TensorType type{call.operand_dtypes[kFirstOfExperts + 1],
+                          {rows, call.operands[kFirstOfExperts + 1][1].bound()}};
+    const auto activate = [&] {
+      for (; next != second; ++next) e.Copy(*next, made);
+      return std::vector{Value{made.at(activated)}};
+    };
+    const Value block = e.Compiled({type}, activate, /*has_gradient=*/true).front();
+    made[activated] = block.id;
+  }
+  for (; next != body.nodes.end(); ++next) e.Copy(*next, made);
+  return {made.at(body.outputs.front())};
 }
 
 class Dispatcher {
@@ -45,9 +77,10 @@ class Dispatcher {
     const Value longest = e_.Op("amax", {e_.Op("diff", {borders_}), Shape{0}, true});
     const Value lengths = e_.Convert(longest, parts_.Placed(AxisPlacement::kShard),
                                      parts_.Placed(AxisPlacement::kReplicate), parts_.mesh, false);
+    const int64_t room = Room(), each = (room + kLaterRoundsPerRoom - 1) / kLaterRoundsPerRoom;
     const auto [places, later] =
-        e_.LaterRounds(lengths, Room(), [&](Value own) { return Round(own); });
-    return e_.Op("add.Tensor", {Round(places), later});
+        e_.LaterRounds(lengths, room, [&](Value own) { return Round(own, each); });
+    return e_.Op("add.Tensor", {Round(places, room), later});
   }
 
  private:
@@ -70,23 +103,28 @@ class Dispatcher {
     return e_.Op("flatten.using_ints", {arrived, 0, 2});
   }
 
-  Value Round(Value places) {
+  // It takes at most `count` places of each queue.
+  Value Round(Value places, int64_t count) {
     const Value experts = call_.Tensor("experts");
     const Value choices = e_.Op("meshplan::choices_at", {order_, borders_, places});
-    const auto sent = [&](Value each, Value indices, bool has_gradient) {
-      return Exchanged(e_.Op("meshplan::rows_or_zeros", {each, indices}), has_gradient);
-    };
-    const auto column = [&](Value each) {
-      return e_.Op("unsqueeze", {e_.Op("flatten.using_ints", {each}), 1});
-    };
     const Value tokens = e_.Op("floor_divide.Scalar", {choices, call_.operands[1][1].bound()});
+    const auto by_place = [&](Value each) {
+      return e_.Op("meshplan::rows_or_zeros", {each, tokens});
+    };
+    const auto by_token = [&](Value each) {
+      return e_.Op("meshplan::sum_of_choices", {each, choices, experts});
+    };
+    const auto sent = [&](Value each, bool has_gradient) {  // It has one number for each choice.
+      const Value column = e_.Op("unsqueeze", {e_.Op("flatten.using_ints", {each}), 1});
+      return Exchanged(e_.Op("meshplan::rows_or_zeros", {column, choices}), has_gradient);
+    };
     std::vector<Value> operands = OperandsOf(call_);
-    operands[0] = sent(operands[0], tokens, call_.is_trained[0]);
-    operands[1] = e_.Op("remainder.Scalar", {sent(column(experts), choices, false), own_experts_});
-    operands[2] = sent(column(operands[2]), choices, call_.is_trained[2]);
+    operands[0] = Exchanged(e_.WithTranspose(operands[0], by_place, by_token), call_.is_trained[0]);
+    operands[1] = e_.Op("remainder.Scalar", {sent(experts, false), own_experts_});
+    operands[2] = sent(operands[2], call_.is_trained[2]);
+    const Value results = RunBody(call_, operands, parts_.count() * (count + 1), e_);
     const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
-    const Value results = Exchanged(e_.Inline(*call_.node.body, operands), is_trained);
-    return e_.Op("meshplan::sum_of_choices", {results, choices, experts});
+    return e_.WithTranspose(Exchanged(results, is_trained), by_token, by_place);
   }
 
   const Call& call_;
@@ -97,8 +135,8 @@ class Dispatcher {
 };
 
 Value RunExperts(const Call& call, const Parts& parts, Emitter& emitter) {
-  if (parts.axes.empty()) return emitter.Inline(*call.node.body, OperandsOf(call));
-  return Dispatcher(call, parts, emitter).Run();
+  if (!parts.axes.empty()) return Dispatcher(call, parts, emitter).Run();
+  return RunBody(call, OperandsOf(call), Elements(call.operands[1]).bound(), emitter);
 }
 
 }  // namespace
@@ -121,6 +159,8 @@ std::optional<Rule> RoutedExpertsRule(const Call& call) {
   if (has_second_bias) rule->addend = static_cast<int>(call.operands.size()) - 1;
   rule->first_of_experts = kFirstOfExperts;
   rule->lower = RunExperts;
+  rule->implementations = {
+      Implementation{.name = "routed_experts", .emit = RunExperts, .compiles = call.node.compiles}};
   return rule;
 }
 

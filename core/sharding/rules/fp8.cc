@@ -1,7 +1,10 @@
 // A linear layer whose three products run in float8, by torchao's default recipe. Each operand is
 // scaled so that its largest element is the type's largest number. Activations and weights have
 // four bits of exponent, and gradients five. A device scales its own part, so nothing is exchanged.
+//
+// Layers that read one input share its quantized copies, and save one of those in its place.
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -20,6 +23,9 @@ constexpr Float8 kPrecise{"float8_e4m3fn", 448}, kRanging{"float8_e5m2", 57344};
 // The kernel sums along the rows of both its operands, so a matrix may be needed in two layouts.
 struct Quantized {
   Value plain, transposed, scale;
+
+  explicit Quantized(const std::vector<Value>& results)
+      : plain(results.front()), transposed(results.end()[-2]), scale(results.back()) {}
 };
 
 struct Matrix {
@@ -27,8 +33,8 @@ struct Matrix {
   int64_t rows, columns;
 };
 
-Quantized Quantize(const Matrix& matrix, const Float8& type, bool plain, bool transposed,
-                   Emitter& e) {
+std::vector<Value> Quantize(const Matrix& matrix, const Float8& type, bool plain, bool transposed,
+                            Emitter& e) {
   const DType dtype = *DType::Named(type.dtype);
   std::vector<TensorType> types;
   const auto add = [&](DType element, Shape shape) {
@@ -38,7 +44,7 @@ Quantized Quantize(const Matrix& matrix, const Float8& type, bool plain, bool tr
   if (plain) add(dtype, {matrix.rows, matrix.columns});
   if (transposed) add(dtype, {matrix.columns, matrix.rows});
   add(DType::kFloat32, {});
-  const std::vector<Value> results = e.Compiled(types, [&] {
+  return e.Compiled(types, [&] {
     const Value wide = e.Op("to.dtype", {matrix.value, DType::kFloat32});
     // One more element keeps the scale above 0, also for a share without rows.
     const Value sizes = e.Op(
@@ -53,7 +59,6 @@ Quantized Quantize(const Matrix& matrix, const Float8& type, bool plain, bool tr
     outputs.push_back(scale);
     return outputs;
   });
-  return {results.front(), results.end()[-2], results.back()};
 }
 
 }  // namespace
@@ -69,33 +74,32 @@ Value LinearInFp8(const Call& call, const Parts& /*parts*/, Emitter& e) {
                 {a, e.Op("t", {b}), a_scale, b_scale, bias, {"out_dtype", call.dtype}});
   };
   const Arg none = Argument::None();
-  const Quantized x = Quantize(input, kPrecise, true, false, e);
-  const Quantized w = Quantize(weight, kPrecise, true, false, e);
+  const bool trains_input = call.is_trained[0], trains_weight = call.is_trained[1];
+  const bool trains_bias = call.Has("bias") && call.is_trained[2];
+  // The kernel sums only over multiples of 16.
+  const bool sums_rows = trains_weight && !rows.varies() && rows.bound() % 16 == 0;
+  const Quantized x(e.Once(sums_rows ? "fp8 in both layouts" : "fp8", call.Tensor("input"),
+                           [&] { return Quantize(input, kPrecise, true, sums_rows, e); }));
+  const Quantized w(Quantize(weight, kPrecise, true, false, e));
   Value result = product(x.plain, x.scale, w.plain, w.scale,
                          call.Has("bias") ? Arg(e.Op("detach", {call.Tensor("bias")})) : none);
 
-  const bool trains_input = call.is_trained[0], trains_weight = call.is_trained[1];
-  const bool trains_bias = call.Has("bias") && call.is_trained[2];
   std::vector<Value> sources;
   if (trains_input) sources.push_back(input.value);
   if (trains_weight) sources.push_back(weight.value);
   if (trains_bias) sources.push_back(call.Tensor("bias"));
-  // The kernel sums only over multiples of 16.
-  const bool has_whole_rows = !rows.varies() && rows.bound() % 16 == 0;
   const auto backward = [&](Value given) {
     std::vector<Value> gradients;
-    const bool sums_rows = trains_weight && has_whole_rows;
-    Quantized g{};
+    std::optional<Quantized> g;
     if (trains_input || sums_rows) {
-      g = Quantize({given, input.rows, outputs}, kRanging, trains_input, sums_rows, e);
+      g.emplace(Quantize({given, input.rows, outputs}, kRanging, trains_input, sums_rows, e));
     }
     if (trains_input) {
-      const Quantized turned = Quantize(weight, kPrecise, false, true, e);
-      gradients.push_back(product(g.plain, g.scale, turned.transposed, turned.scale, none));
+      const Quantized turned(Quantize(weight, kPrecise, false, true, e));
+      gradients.push_back(product(g->plain, g->scale, turned.transposed, turned.scale, none));
     }
     if (sums_rows) {
-      const Quantized turned = Quantize(input, kPrecise, false, true, e);
-      gradients.push_back(product(g.transposed, g.scale, turned.transposed, turned.scale, none));
+      gradients.push_back(product(g->transposed, g->scale, x.transposed, x.scale, none));
     } else if (trains_weight) {
       gradients.push_back(e.Op("mm", {e.Op("t", {given}), input.value}));
     }

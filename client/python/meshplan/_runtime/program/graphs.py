@@ -219,7 +219,7 @@ def _nested_code(
             "it needs lengths, tensors and some room",
         )
         with within("body"):
-            body, room = _body_code(node.body, mesh), node.args[2].integer
+            body, room = _body_code(node.body, mesh, COMPILED, WITH_BACKWARD), node.args[2].integer
 
         def later_rounds(call: Call, *tensors: Tensor) -> tuple[Tensor, Tensor]:
             return rounds.later_rounds(
