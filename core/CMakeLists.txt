@@ -33,13 +33,14 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
 meshplan_library(core/sharding/rules USES core/sharding
                  SOURCES attention.cc chunked_loss.cc experts.cc fp8.cc indexing.cc losses.cc matmul.cc
-                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc views.cc)
+                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc tiled.cc
+                         views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
                  SOURCES bags.cc concatenation.cc dataflow.cc experts.cc loss.cc norm.cc)
 meshplan_library(core/model USES core/model/fusion
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
-                         normalize.cc partition.cc precision.cc rows.cc sized_trace.cc unfused.cc
-                         writes.cc)
+                         normalize.cc partition.cc precision.cc rows.cc sized_trace.cc tiles.cc
+                         unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)

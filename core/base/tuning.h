@@ -63,6 +63,9 @@ struct SearchTuning {
   // From chunks that keep the largest GPU busy to ones that fit the smallest.
   int64_t chunk_rows[3] = {2048, 512, 128};
   int64_t max_chunks = 1024;  // A device with more rows than that takes larger chunks.
+  // An MLP that can be tiled can no longer split its weights' work. So it must be too large for
+  // that to help: with one row of the batch, it has this share of all devices' memory.
+  double tiled_mlp_share = 0.15;
 
   // The room for tokens between two devices, over an even share. Routers that are balanced by a
   // loss stay near it, and what exceeds it is computed twice.

@@ -128,6 +128,10 @@ inline constexpr std::string_view kCompiledOp = "meshplan.compiled";
 // It leaves its results in these tensors, of which the node returns the first.
 inline constexpr std::string_view kForChunksOp = "meshplan.for_chunks";
 
+// A `body` that takes each row by itself, with the same arguments. It returns what the body gives
+// for all rows. Unless the number is 0, it takes so many at a time, and again in backward.
+inline constexpr std::string_view kTiledOp = "meshplan.tiled";
+
 // Each token's weighted sum over the experts that it has chosen. Its arguments are the tokens,
 // their experts and their gates, and a list of tensors that have the experts as dimension 0. Its
 // `body` computes it, for any numbers of tokens, choices and experts.

@@ -186,6 +186,7 @@ class Lowering {
     const auto first = [](const Segment& segment) { return segment.origins.front(); };
     program_.regions = layout_.checkpoints.regions;
     for (Region& region : program_.regions) {
+      program_.overlaps_offload |= region.offload && layout_.overlaps_offload;
       for (int* border : {&region.begin, &region.end}) {
         *border = static_cast<int>(std::ranges::lower_bound(program_.segments, *border, {}, first) -
                                    program_.segments.begin());

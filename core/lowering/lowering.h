@@ -36,7 +36,9 @@ struct Layout {
   const PipelineSchedule* schedule = &DefaultSchedule();
   // The segments that continue the one before, so that FSDP2 has fewer and larger units.
   std::set<int> joined;
-  std::vector<int64_t> idle_bytes;  // As in the program.
+  // As in the program.
+  std::vector<int64_t> idle_bytes;
+  bool overlaps_offload = false;
 };
 
 // The program's segments are the model's, joined, and cut wherever a region begins or ends.

@@ -11,6 +11,7 @@
 #include "core/model/normalize.h"
 #include "core/model/precision.h"
 #include "core/model/sized_trace.h"
+#include "core/model/tiles.h"
 #include "core/model/unfused.h"
 #include "core/model/writes.h"
 #include "core/sharding/rules/rules.h"
@@ -119,7 +120,7 @@ absl::Status AddNodeFacts(Model& model, NodeId id) {
   } else {
     rule = FindRule(call, facts.is_pointwise);
   }
-  if (node.op == kLinearCrossEntropyOp || node.op == kRoutedExpertsOp)
+  if (node.op == kLinearCrossEntropyOp || node.op == kRoutedExpertsOp || node.op == kTiledOp)
     ForgetInternalBytes(model, id);
   model.has_rule.push_back(rule.has_value());
   model.rules.push_back(rule ? *std::move(rule) : WholeRule(call));
@@ -188,6 +189,11 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   MarkHiddenMatrices(graph);
   MarkFp8Products(rewrites.precision && rewrites.precision->fp8_products, graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
+  if (rewrites.fusions.losses) {
+    if (std::optional<Graph> tiled = WithTiledParts(model, rewrites.tiled_mlp_bytes)) {
+      ASSIGN_OR_RETURN(model, ModelOf(*std::move(tiled), runner));
+    }
+  }
   if (rewrites.compiles) {
     ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));
   }

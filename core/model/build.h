@@ -1,10 +1,12 @@
 // Makes a model of a captured graph. The passes run in this order, with a new trace after each:
-// remove writes in place, apply the precision, unfuse attention if asked, normalize, and make
-// compiled blocks if asked. The model has the graph's loss and gradients.
+// remove writes in place, apply the precision, unfuse attention if asked, normalize, join the parts
+// that can be tiled, and make compiled blocks if asked. The model has the graph's loss and
+// gradients.
 
 #ifndef MESHPLAN_CORE_MODEL_BUILD_H_
 #define MESHPLAN_CORE_MODEL_BUILD_H_
 
+#include <limits>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -20,6 +22,8 @@ struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
   Fusions fusions;
+  // As `WithTiledParts` takes it. Parts are tiled only if losses are fused.
+  double tiled_mlp_bytes = std::numeric_limits<double>::infinity();
   bool compiles = false;
   bool starts_with_gradients = false;
   // With a precision, by parameter: the dtype that it is used in, and one that it is stored in

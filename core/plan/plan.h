@@ -86,6 +86,7 @@ struct Block {
   bool offloads = false;
   std::vector<ChunkedLossSummary> chunked_losses;
   int fp8_products = 0;
+  int64_t tile_rows = 0;
 
   bool operator==(const Block&) const = default;
 };

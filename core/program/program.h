@@ -156,6 +156,8 @@ struct Program {
   std::shared_ptr<const Symbols> symbols;  // Null if all batches have one size.
   // By mesh, or empty: what a device still holds of earlier programs' weights and optimizer state.
   std::vector<int64_t> idle_bytes;
+  // Offload's copies run beside the kernels, so what they copy is on the device for longer.
+  bool overlaps_offload = false;
   bool starts_with_gradients = false;  // A step may add to those of an earlier one.
 
   // By parameter: its group, or null.

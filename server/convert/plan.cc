@@ -14,6 +14,7 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   proto.set_reruns(block.reruns);
   proto.set_offloads(block.offloads);
   proto.set_fp8_products(block.fp8_products);
+  proto.set_tile_rows(block.tile_rows);
   for (const auto& [rows, recomputes, logits_bytes] : block.chunked_losses) {
     v1::ChunkedLoss& entry = *proto.add_chunked_losses();
     entry.set_rows(rows);

@@ -116,6 +116,7 @@ v1::Program ToProto(const Program& program) {
   for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
   WriteSchedule(program.schedule, symbols, *proto.mutable_schedule());
   proto.set_loss(program.loss);
+  proto.set_overlaps_offload(program.overlaps_offload);
   for (const auto& [name, value, rows, is_update] : program.outputs) {
     v1::Output& output = *proto.add_outputs();
     output.set_name(name);

@@ -172,7 +172,7 @@ absl::StatusOr<Node> ReadNode(const v1::Node& proto, const GraphLimits& limits,
     return Invalid("a collective belongs in a plan's program, not in a request's graph");
   }
   if (proto.has_body() || proto.op() == kForChunksOp || proto.op() == kCompiledOp ||
-      proto.op() == kLaterRoundsOp || proto.op() == kRoutedExpertsOp) {
+      proto.op() == kLaterRoundsOp || proto.op() == kRoutedExpertsOp || proto.op() == kTiledOp) {
     return Invalid("a node with a body belongs in a plan's program, not in a request's graph");
   }
   if (proto.has_seeding()) {

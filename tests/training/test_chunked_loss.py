@@ -54,12 +54,8 @@ LOSSES = {
 }
 # These need the logits themselves.
 UNFUSED = {
-    "z_loss": lambda m, h, y: flat(z := m.head(h), y) + z.logsumexp(-1).square().mean(),
     "fewer_classes": lambda m, h, y: flat(m.head(h)[..., 1:], y.clamp(max=CLASSES - 2)),
-    "temperature": lambda m, h, y: flat(m.head(h) * m.head.bias.exp().mean(), y),
-    "scaled_after": lambda m, h, y: F.nll_loss(
-        m.head(h).flatten(0, 1).log_softmax(1) * 2, y.flatten()
-    ),
+    "centred": lambda m, h, y: flat((z := m.head(h)) - z.mean(), y),
     "other_softmax": lambda m, h, y: F.nll_loss(
         m.head(h).flatten(0, 1).log_softmax(0), y.flatten()
     ),

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 import meshplan
+from tests import language_models
 from tests.training import harness
 from tests.training.models import Gru, deep_llama, stack, tiny
 
@@ -19,6 +20,23 @@ def test_a_pinned_offload_trains_as_eager_does(client, keep, mesh):
     plan = harness.make_plan(client, tiny, mesh, pins=pins)
     assert plan.proto.host_bytes > 0 and plan.proto.step_by_kind.offload_seconds > 0
     harness.check(tiny, plan)
+
+
+@pytest.mark.parametrize("keep", ["all", "matmul", "input"])
+def test_so_does_one_whose_regions_travel_together(client, keep):
+    """Only a plan for GPUs has those, and the null GPU computes nothing."""
+    pins = {"*.layers.*": {"offload": True, "keep": keep}}
+    plan = harness.make_plan(client, tiny, (1,), pins=pins)
+    assert not plan.proto.program.overlaps_offload
+    plan.proto.program.overlaps_offload = True
+    harness.check_numbers(tiny, plan, steps=2)
+
+
+def test_a_gpu_hides_most_of_a_short_copy(client):
+    graph, pins = language_models.capture("llama3-8b", 1, 8192, 4), {"offload": True, "keep": "input"}
+    plan = client.plan(graph, "h100-80gb:1x1", pins={"*.layers.*": pins}).proto
+    copying = 2 * plan.host_bytes / plan.cluster.host.bytes_per_second
+    assert plan.program.overlaps_offload and 0 < plan.step_by_kind.offload_seconds < 0.6 * copying
 
 
 def test_it_keeps_what_an_operator_changes_after_saving_it(client):

@@ -10,6 +10,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/memory/memory.h"
 #include "core/base/status.h"
+#include "core/base/tuning.h"
 #include "core/cluster/parts.h"
 #include "core/graph/resize.h"
 #include "core/lowering/evaluation.h"
@@ -95,6 +96,10 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
       // Only CUDA has the kernel, and a compiled block takes in the casts around it too.
       .norms =
           !is_standard && !options.compile && options.cluster.device.type == DeviceType::kCuda};
+  if (!is_standard) {
+    workload->rewrites_.tiled_mlp_bytes =
+        kTuning.tiled_mlp_share * options.cluster.devices() * options.cluster.device.memory_bytes;
+  }
   ASSIGN_OR_RETURN(workload->whole_, workload->WholeOf(graph));
   workload->shares_rows_ = !options.cluster.parts.empty() && !is_standard &&
                            workload->whole_.rows.blocks == 1 && HasFreeRows(graph);

@@ -239,8 +239,10 @@ class MeshTimer {
   void AddOffload(TimedSpan& span) const {
     const double share = 0.5 / segments_.size();
     span.host += HostWorkOfOffload(share * replay_.offloaded_storages);
-    span.device.offload_seconds =
+    const double copying =
         share * timing_.OffloadSeconds(replay_.offloaded_storages, replay_.offloaded_bytes);
+    span.device.offload_seconds =
+        timing_.ExposedSeconds(copying, program_.overlaps_offload ? span.device.total() : 0);
   }
 
   const Program& program_;

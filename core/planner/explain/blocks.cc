@@ -73,7 +73,7 @@ std::vector<ChunkedLossSummary> ChunkedLosses(const Model& model, const Layout& 
   std::vector<ChunkedLossSummary> losses;
   for (NodeId id : segment.nodes) {
     const Strategy& strategy = *layout.strategies[id];
-    if (!strategy.implementation || strategy.implementation->chunk_rows == 0) continue;
+    if (!strategy.implementation || model.graph.nodes[id].op != kLinearCrossEntropyOp) continue;
     const auto leading = [&](int i) {  // The input's rows, and the weight's classes.
       const ValueId operand = model.graph.nodes[id].Operands()[i];
       const TensorType type = LocalType(model.type(operand), strategy.operands[i], layout.mesh);
@@ -150,7 +150,9 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
                 .collectives = Collectives(segment, program),
                 .chunked_losses = ChunkedLosses(model, layout, segment)};
     for (NodeId id : segment.nodes) {
-      block.fp8_products += layout.strategies[id]->implementation == kInFp8;
+      const std::optional<Implementation>& chosen = layout.strategies[id]->implementation;
+      block.fp8_products += chosen == kInFp8;
+      if (chosen && model.graph.nodes[id].op == kTiledOp) block.tile_rows = chosen->chunk_rows;
     }
     DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);
     block.keep = pins.keep[i].value_or(block.keep);

@@ -53,6 +53,7 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   if (candidate.checkpoints) layout.checkpoints = *candidate.checkpoints;
   layout.cuts = candidate.cuts;
   layout.idle_bytes = pins_.idle_bytes;
+  layout.overlaps_offload = timing_.device().overlaps_traffic();
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
   layout.schedule = candidate.schedule != nullptr ? candidate.schedule : &options_.first_schedule();
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);

@@ -30,7 +30,7 @@ KeepChoice Apply(KeepMode mode, const Model& model, const Partition::Segment& se
     const NodeId id = segment.nodes[position];
     // Only PyTorch's own kernels can keep their results, and not chunk by chunk.
     const Node& node = model.graph.nodes[id];
-    if (node.is_custom() || node.op == kLinearCrossEntropyOp) continue;
+    if (node.is_custom() || node.op == kLinearCrossEntropyOp || node.op == kTiledOp) continue;
     if (absl::c_any_of(model.trace.nodes[id].forward.kernels, is_kept)) {
       keep_choice.kept.push_back(position);
     }

@@ -18,9 +18,10 @@ class TapeMaker {
       : model_(model), layout_(layout), recording_(recording), timing_(timing) {}
 
   Tape Run(const Pins& pins) && {
+    const double exposed = layout_.overlaps_offload ? kOverlapLoss : 1;
     tape_ = {.host_bytes = HostBudget(timing_.cluster()),
-             .offload_seconds = timing_.OffloadSeconds(1, 0),
-             .seconds_per_byte = timing_.OffloadSeconds(0, 1)};
+             .offload_seconds = exposed * timing_.OffloadSeconds(1, 0),
+             .seconds_per_byte = exposed * timing_.OffloadSeconds(0, 1)};
     for (int index = 0; index < model_.partition.segments.size(); ++index) {
       const Partition::Segment& segment = model_.partition.segments[index];
       for (NodeId id : segment.nodes) AddStep(recording_.nodes[id], index);

@@ -138,6 +138,7 @@ RuleTable MatmulRules() {
       {"aten.tensordot", TensorDot},
       {"meshplan.routed_linear", RoutedLinear},
       {kRoutedExpertsOp, RoutedExpertsRule},
+      {kTiledOp, TiledRule},
 
       {"aten.inverse", square},
       {"aten.linalg_cholesky", square},

@@ -47,6 +47,9 @@ RuleTable ViewRules();
 // Of `kLinearCrossEntropyOp`.
 std::optional<Rule> ChunkedLossRule(const Call& call);
 
+// Of `kTiledOp`.
+std::optional<Rule> TiledRule(const Call& call);
+
 // Of `kRoutedExpertsOp`.
 std::optional<Rule> RoutedExpertsRule(const Call& call);
 

@@ -52,6 +52,12 @@ class Simulator {
   // work.
   Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands);
 
+  // The same, but the second tile runs too, since it adds to the gradients of the first.
+  Tensors Tiled(const Node& node, absl::Span<const at::Tensor> operands);
+
+  // Calls `run` once, and counts its work so many times. No region keeps its results.
+  void Repeat(int64_t times, absl::FunctionRef<void()> run);
+
   // It takes the memory of rounds that are needed, and no time, as if none were.
   Tensors LaterRounds(const Node& node, absl::Span<const at::Tensor> operands);
 

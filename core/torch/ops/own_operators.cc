@@ -85,6 +85,7 @@ void Register() {
   // They have no kernels: a simulation follows the node's graph.
   library.def("compiled(Tensor[] operands) -> Tensor[]");
   library.def("for_chunks(Tensor[] rows, Tensor[] whole, int size) -> Tensor");
+  library.def("tiled(Tensor[] rows, Tensor[] whole, int size) -> Tensor[]");
   library.def("later_rounds(Tensor lengths, Tensor[] operands, int room) -> (Tensor, Tensor)");
   library.def(
       "routed_experts(Tensor input, Tensor experts, Tensor gates, Tensor[] weights, "

@@ -122,6 +122,7 @@ Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, Na
     values.merge(renamed);
     RunRange(begin, end, program_.regions, {}, values);
   }
+  offloader_.EndPass();
   recorder_.FinishForward();
   Tensors found = LookUp(results, values);
   for (int group : std::views::reverse(stage.shared_groups)) LeaveGroup(group, {found.data(), 1});
@@ -134,7 +135,8 @@ void ForwardPass::RunRange(int begin, int end, absl::Span<const Region> regions,
   for (int index = begin; index < end;) {
     while (!regions.empty() && regions.front().begin < index) regions.remove_prefix(1);
     if (!regions.empty() && regions.front().begin == index) {
-      RunRegion(regions, context, values);
+      const auto run = [&] { RunRegion(regions, context, values); };
+      regions.front().offload ? offloader_.RunRegion(run, recorder_.replay()) : run();
       index = regions.front().end;
       continue;
     }
@@ -147,8 +149,6 @@ void ForwardPass::RunRange(int begin, int end, absl::Span<const Region> regions,
 void ForwardPass::RunRegion(absl::Span<const Region> regions, Context context,
                             NamedTensors& values) {
   const Region& region = regions.front();
-  std::optional<Offload> offload;
-  if (region.offload) offload.emplace(device_, resident_);
   if (region.recompute) {
     if (!borders_.contains(&region)) borders_[&region] = BordersOf(region);
     const Borders& borders = borders_.at(&region);
@@ -174,7 +174,6 @@ void ForwardPass::RunRegion(absl::Span<const Region> regions, Context context,
   } else {
     RunRange(region.begin, region.end, regions.subspan(1), context, values);
   }
-  if (offload) offload->Send(recorder_.replay());
 }
 
 Tensors ForwardPass::RunSegment(const Segment& segment, const Context& context,
@@ -199,6 +198,7 @@ Tensors ForwardPass::RunSegment(const Segment& segment, const Context& context,
   for (int group : segment.groups) EnterGroup(group, activations);
   Tensors outputs = RunGraph(segment, context, inputs);
   for (int group : std::views::reverse(segment.groups)) LeaveGroup(group, absl::MakeSpan(outputs));
+  offloader_.FreeWhatHasLeft();
   return outputs;
 }
 

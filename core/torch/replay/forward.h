@@ -90,6 +90,7 @@ class ForwardPass {
   absl::node_hash_map<const Region*, Borders> borders_;
   absl::flat_hash_map<std::string_view, int> last_reader_;  // In the present stage.
   Storages resident_;
+  Offloader offloader_{device_, resident_, program_.overlaps_offload};
 };
 
 }  // namespace meshplan

@@ -13,7 +13,7 @@ NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
 COLLECTIVE, WITH_BACKWARD = "meshplan.collective", "meshplan.with_backward"
 FOR_CHUNKS, COMPILED = "meshplan.for_chunks", "meshplan.compiled"
-LATER_ROUNDS = "meshplan.later_rounds"
+LATER_ROUNDS, TILED = "meshplan.later_rounds", "meshplan.tiled"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
 GATED_DELTA_RULE, LINEAR_RECURRENCE = "meshplan.gated_delta_rule", "meshplan.linear_recurrence"

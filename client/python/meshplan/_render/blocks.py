@@ -94,6 +94,8 @@ def _activations(block: plan_pb2.Block) -> list[str]:
         lines.append(f"runs again up to {block.reruns} times")
     if block.fp8_products:
         lines.append(f"are multiplied in fp8 by {counted(block.fp8_products, 'linear layer')}")
+    if block.tile_rows:
+        lines.append(f"the widest are made twice, for {block.tile_rows:,} rows at a time")
     for loss in block.chunked_losses:
         lines.append(
             f"the loss runs {'twice ' * loss.recomputes}in chunks of up to {loss.rows:,} rows, and "

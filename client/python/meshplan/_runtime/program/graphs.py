@@ -30,9 +30,10 @@ from meshplan._operators.own import (
     FOR_CHUNKS,
     LATER_ROUNDS,
     OPAQUE_CALL,
+    TILED,
     WITH_BACKWARD,
 )
-from meshplan._runtime.program import deferred, empty_shares, operators, rounds
+from meshplan._runtime.program import deferred, empty_shares, operators, rounds, tiles
 from meshplan._runtime.program.compiled_blocks import CompiledBlock
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.selective_recompute import ResultCache
@@ -43,6 +44,7 @@ from meshplan.v1 import graph_pb2
 Code = Callable[..., tuple[Tensor, ...]]  # From a `Call` and the inputs to the outputs.
 Calls = Mapping[int, Callable[..., Sequence[Tensor]]]  # The user's opaque code, by number.
 
+_NESTED = {WITH_BACKWARD, OPAQUE_CALL, FOR_CHUNKS, TILED, LATER_ROUNDS, COMPILED}
 _RECURRENT = {"aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"}
 # Equal blocks are compiled once, in whatever segment or program they are.
 _BLOCKS: dict[object, CompiledBlock] = {}
@@ -96,7 +98,7 @@ def build_graph(
         if index == 0 or message.nodes[index - 1].op == COUNT:
             values |= _sizes(message.nodes[index:], call, compile)
         with within(f"node {node.name!r}"):
-            is_nested = node.op in (WITH_BACKWARD, OPAQUE_CALL, FOR_CHUNKS, LATER_ROUNDS, COMPILED)
+            is_nested = node.op in _NESTED
             if node.op == COMPILED:
                 target, args, kwargs = _compiled_block(node, values, mesh, varies)
             elif is_nested:
@@ -212,6 +214,20 @@ def _nested_code(
         with within("body"):
             loop = _loop(node.body, node.args[2].integer, mesh)
         return loop, (call, *lists[:2]), {}
+
+    if node.op == TILED:
+        require(
+            len(lists) == 3 and lists[0] and node.args[2].integer >= 0,
+            "it needs rows, whole tensors and a size",
+        )
+        with within("body"):
+            body, size = _body_code(node.body, mesh), node.args[2].integer
+
+        def tiled(call: Call, rows: list[Tensor], whole: list[Tensor]) -> Any:
+            code = functools.partial(body, Call(call.randomness, call.shares))
+            return tiles.tiled(code, size, rows, whole)
+
+        return tiled, (call, *lists[:2]), {}
 
     if node.op == LATER_ROUNDS:
         require(

@@ -1,10 +1,22 @@
-"""Moves the tensors that a run of segments saves for backward to host memory and back."""
+"""Moves the tensors that a run of segments saves for backward to host memory and back.
+
+The host waits for no copy. Where a program overlaps them, they run on a stream of their own, and
+the device's memory is held for longer:
+
+    forward     region A | next segment |  ...  region B | next segment
+    copies               | A to the host|                | B to the host
+
+    backward    region B             ...  region A
+    copies    B back | A back
+
+The server's replay allocates and frees as this does, so change the two together.
+"""
 
 import contextlib
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import ClassVar
 
 import torch
@@ -19,53 +31,131 @@ def in_place(tensor: Tensor) -> Saved:
     return tensor.detach().detach
 
 
-@contextlib.contextmanager
-def offloading(resident: Container[UntypedStorage]) -> Iterator[Save]:
-    """All that is saved inside, by autograd or with the yielded function, leaves at the end.
+class Offloader:
+    """For one forward pass. Storages in `resident` stay on the device anyway."""
 
-    It cannot leave earlier: an operator may still change what it has saved. Storages in `resident`
-    stay on the device anyway.
-    """
-    offloaded: dict[UntypedStorage, _OffloadedStorage] = {}
+    def __init__(self, resident: Container[UntypedStorage], device: torch.device) -> None:
+        self._resident, self._device = resident, device
+        self._last: _Shipment | None = None
+        self._leaving: _Copies | None = None
 
-    def save(tensor: Tensor) -> Saved:
-        storage = tensor.untyped_storage()
-        if tensor.ndim == 0 or tensor.is_conj() or tensor.is_neg() or storage in resident:
-            return in_place(tensor)
-        if storage not in offloaded:
-            offloaded[storage] = _OffloadedStorage(storage)
-        view = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
-        return functools.partial(offloaded[storage].view, *view)
+    @contextlib.contextmanager
+    def region(self, overlaps: bool) -> Iterator[Save]:
+        """All that is saved inside, by autograd or with the yielded function, leaves at the end.
 
-    with torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved()):
-        yield save
-    while offloaded:
-        offloaded.pop(next(iter(offloaded))).send()
+        It cannot leave earlier: an operator may still change what it has saved.
+        """
+        offloaded: dict[UntypedStorage, _OffloadedStorage] = {}
+        shipment = _Shipment(self._device, self._last) if overlaps else None
+
+        def save(tensor: Tensor) -> Saved:
+            storage = tensor.untyped_storage()
+            if tensor.ndim == 0 or tensor.is_conj() or tensor.is_neg() or storage in self._resident:
+                return in_place(tensor)
+            if storage not in offloaded:
+                offloaded[storage] = _OffloadedStorage(storage, shipment)
+            view = tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+            return functools.partial(offloaded[storage].view, *view)
+
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda saved: saved()):
+            yield save
+        if shipment is not None:
+            self._last, self._leaving = shipment, shipment.send([*offloaded.values()])
+            offloaded.clear()
+        while offloaded:
+            offloaded.pop(next(iter(offloaded))).send()
+
+    def free_what_has_left(self) -> None:
+        """Call it after each segment, and at the end of the pass."""
+        self._leaving = None
 
 
 class _OffloadedStorage:
-    """A storage that several saved tensors may view. The first that is needed brings it back.
+    """A storage that several saved tensors may view. The first that is needed brings it back."""
 
-    Both copies are in order with the kernels of the step's stream, so the host waits for neither.
-    """
-
-    def __init__(self, storage: UntypedStorage) -> None:
-        self._device = storage.device
-        self._bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    def __init__(self, storage: UntypedStorage, shipment: "_Shipment | None") -> None:
+        self._device, self._shipment = storage.device, shipment
+        self.bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         self._host: _HostBuffer | None = None
 
     def send(self) -> None:
-        self._host = _HostBuffer(len(self._bytes), self._device)
-        self._bytes = self._host.bytes.copy_(self._bytes, non_blocking=True)
+        self._host = _HostBuffer(len(self.bytes), self._device)
+        self.bytes = self._host.bytes.copy_(self.bytes, non_blocking=True)
+
+    def make_room(self) -> Tensor:
+        self.bytes = torch.empty_like(self.bytes, device=self._device)
+        return self.bytes
+
+    def fetch(self) -> None:
+        assert self._host is not None
+        self.bytes.copy_(self._host.bytes, non_blocking=True)
+        self._host = None
 
     def view(
         self, dtype: torch.dtype, offset: int, shape: torch.Size, strides: tuple[int, ...]
     ) -> Tensor:
-        if self._host is not None:
-            self._bytes = self._bytes.to(self._device, non_blocking=True, copy=True)
-            self._host = None
+        if self._host is not None and self._shipment is None:
+            self.make_room()
+            self.fetch()
+        if self._shipment is not None:
+            self._shipment.arrive()
         empty = torch.empty(0, dtype=dtype, device=self._device)
-        return empty.set_(self._bytes.untyped_storage(), offset, shape, strides)
+        return empty.set_(self.bytes.untyped_storage(), offset, shape, strides)
+
+
+class _Shipment:
+    """One region's storages, which travel together. Its arrival starts the earlier region's."""
+
+    def __init__(self, device: torch.device, earlier: "_Shipment | None") -> None:
+        self._device, self._earlier = device, earlier
+        self._away: list[weakref.ref[_OffloadedStorage]] = []
+        self._arriving: _Copies | None = None
+
+    def send(self, storages: Sequence[_OffloadedStorage]) -> "_Copies":
+        self._away = [*map(weakref.ref, storages)]
+        return _Copies(self._device, [x.bytes for x in storages], [x.send for x in storages])
+
+    def arrive(self) -> None:
+        self._fetch()
+        self._arriving = None
+        if self._earlier is not None:
+            self._earlier._fetch()
+
+    def _fetch(self) -> None:
+        storages, self._away = [x for away in self._away if (x := away()) is not None], []
+        if storages:
+            rooms = [x.make_room() for x in storages]
+            self._arriving = _Copies(self._device, rooms, [x.fetch for x in storages])
+
+
+class _Copies:
+    """Runs copies beside the kernels that come later. Once it is dropped, the kernels wait for them.
+
+    Until then it holds the device's `tensors`, so the allocator cannot give those to a kernel.
+    """
+
+    def __init__(
+        self, device: torch.device, tensors: Sequence[Tensor], copies: Sequence[Callable[[], None]]
+    ) -> None:
+        if device.type == "cpu":
+            for copy in copies:
+                copy()
+            return
+        kernels, stream = torch.accelerator.current_stream(device), _copy_stream(device)
+        stream.wait_stream(kernels)
+        with stream:
+            for copy in copies:
+                copy()
+        weakref.finalize(self, _join, kernels, stream.record_event(), tensors).atexit = False
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def _join(kernels: torch.Stream, copied: torch.Event, _held: object) -> None:
+    kernels.wait_event(copied)
 
 
 class _HostBuffer:

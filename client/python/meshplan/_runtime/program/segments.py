@@ -44,6 +44,7 @@ class Region(Part):
 
     parts: Sequence[Part]
     offloads: bool  # If not, it recomputes.
+    overlaps: bool  # Its copies run beside the kernels.
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Builder:
         return Stage(
             index=index,
             prologue=prologue,
-            parts=_nest(segments, stage, {each.input.name for each in program.parameters}),
+            parts=_nest(segments, stage, program),
             reads=needed.union(stage.prologue.inputs),
             shared_groups=tuple(stage.groups),
             groups=structure.stage_groups(stage),
@@ -138,19 +139,20 @@ class Builder:
 
 
 def _nest(
-    segments: Sequence[Part], stage: program_pb2.Stage, parameters: Collection[str]
+    segments: Sequence[Part], stage: program_pb2.Stage, program: program_pb2.Program
 ) -> list[Part]:
+    parameters = {each.input.name for each in program.parameters}
     # Inner regions go first. Each takes the place of its first segment, and empties the others'.
     places = [[segment] for segment in segments]
     for begin, end, offloads in reversed(validate.spans(stage)):
         inside = [part for place in places[begin:end] for part in place]
         for place in places[begin:end]:
             place.clear()
-        places[begin].append(_region(inside, parameters, offloads))
+        places[begin].append(_region(inside, parameters, offloads, program.overlaps_offload))
     return [part for place in places for part in place]
 
 
-def _region(parts: Sequence[Part], parameters: Collection[str], offloads: bool) -> Region:
+def _region(parts: Sequence[Part], parameters: Collection[str], offloads: bool, overlaps: bool) -> Region:
     made = [name for part in parts for name in part.outputs]
     read = dict.fromkeys(name for part in parts for name in part.inputs)
     dropped = {name for part in parts for name in part.dropped}
@@ -161,6 +163,7 @@ def _region(parts: Sequence[Part], parameters: Collection[str], offloads: bool) 
         dropped=dropped,
         parts=parts,
         offloads=offloads,
+        overlaps=overlaps,
     )
 
 

@@ -55,6 +55,7 @@ class ForwardPass:
         self._parameters: dict[str, Tensor] = {}
         self._randomness: dict[int, Randomness] = {}
         self._resident = weakref.WeakSet[UntypedStorage]()
+        self._offloader = offload.Offloader(self._resident, mesh.device)
 
     def run_stage(self, stage: Stage, values: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Returns what the stage sends, or the loss, and then its outputs. It empties `values`."""
@@ -66,6 +67,7 @@ class ForwardPass:
             self._parameters |= shared
             self._stay(self._parameters | values)
             self.run(stage.parts, values)
+            self._offloader.free_what_has_left()
             return values[stage.result], *(values[each.value].detach() for each in stage.outputs)
 
         results = gathering(self._callers(stage.shared_groups, _OUTERMOST), body)({})
@@ -82,7 +84,7 @@ class ForwardPass:
             elif isinstance(part, Region) and self._evaluates:
                 self.run(part.parts, values)
             elif isinstance(part, Region) and part.offloads:
-                with offload.offloading(self._resident) as save:
+                with self._offloader.region(part.overlaps) as save:
                     self.run(part.parts, values, dataclasses.replace(context, save=save))
             elif isinstance(part, Region):
                 values.update(
@@ -141,7 +143,9 @@ class ForwardPass:
             )
 
         callers = self._callers(segment.groups, context)
-        return gathering(callers, body)({}, *(values[name] for name in passed))
+        outputs = gathering(callers, body)({}, *(values[name] for name in passed))
+        self._offloader.free_what_has_left()
+        return outputs
 
     def _callers(self, indices: Sequence[int], context: _Context) -> list[Body]:
         groups = (self._access.groups[index] for index in indices)
