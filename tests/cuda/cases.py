@@ -9,6 +9,8 @@ import torchvision
 import transformers as hf
 from torch import nn
 
+from tests import language_models
+from tests.bench import flagships
 from tests.zoo import CrossEntropy, HfLoss, Lstm, UNet, decoder
 
 
@@ -96,6 +98,16 @@ def classifier(name, batch):
     return Case(model, inputs, batch, 224, device="cuda")
 
 
+def configured(name):
+    """A language model of docs/examples."""
+
+    def inputs(case):
+        _, _, batch = language_models.example(name, 1, 1, 1)
+        return {k: case.tokens(4) if torch.is_tensor(x) else x for k, x in batch.items()}
+
+    return lambda _: language_models.example(name, 1, 1)[0], inputs
+
+
 def unet(*widths):
     def inputs(case):
         return {"x": case.images(), "target": torch.randint(10, (case.batch, case.size, case.size))}
@@ -139,6 +151,7 @@ CASES = {
     "gemma3-1b": Case(*causal("gemma3_text", **GEMMA_1B), 2, 2048),
     "mixtral-2-layers": Case(*causal("mixtral", **decoder(4096, 14336, 2, 32, 8, 32000)), 2, 4096),
     "mixtral-8x7b": Case(*causal("mixtral", **decoder(4096, 14336, 32, 32, 8, 32000)), 64, 4096),
+    "many-choices": Case(*causal("qwen3_moe", **decoder(2048, 768, 1, 16, 4, 1024)), 64, 4096),
     "bert-base": Case(*bert(), 8, 128),
     "bert-large": Case(*bert(num_hidden_layers=24, **BERT_LARGE), 32, 512),
     "t5": Case(*t5(d_model=1024, d_ff=4096, num_layers=12, num_heads=16), 16, 512),
@@ -150,4 +163,4 @@ CASES = {
     "efficientnet-b0": classifier("efficientnet_b0", 256),
     "unet": Case(*unet(64, 128, 256, 512, 1024), 16, 512),
     "lstm": Case(*lstm(1024), 128, 256, torch.float32),
-}
+} | {name: Case(*configured(name), 1, 4096) for (name, _, _), *_ in flagships.JOBS}

@@ -82,6 +82,7 @@ JOBS = {
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),
+    "experts-beyond-32-bits": job("many-choices", micro_batches=1, **MIXED, **FASTEST),
     "llama-8b-lora-8k": job("llama-8b-lora", batch=1, size=8192, **RTX_4090),
     "llama-1b-8k": job("llama-1b", batch=1, size=8192, **RTX_4090),
     "qwen3-0.6b-32k": job("qwen3-0.6b", **RTX_4090),

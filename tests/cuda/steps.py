@@ -51,7 +51,11 @@ def train(job, plan, **options):
         torch.cuda.synchronize()
         figures = {"ready_seconds": time.perf_counter() - start}
         torch.cuda.reset_peak_memory_stats()
-        steps = [_step(planned, optimizers, batch) for _ in range(STEPS)]
+        steps = [_step(planned, optimizers, batch)]
+        if plan.proto.compile:  # While it tunes a kernel, the compiler parks operands on the host.
+            torch._C._host_emptyCache()
+            torch.cuda.reset_peak_host_memory_stats()
+        steps += [_step(planned, optimizers, batch) for _ in range(STEPS - 1)]
     statistics = torch.cuda.memory_stats()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return (

@@ -91,6 +91,15 @@ def test_masked_attention_compiles_and_equals_the_dense_mask(cuda, seed):
             torch.testing.assert_close([x.float() for x in found], expected, atol=0.1, rtol=0.05)
 
 
+def test_its_heads_may_come_from_a_block_that_was_compiled_for_any_number(cuda):
+    doubled = torch.compile(lambda x: 2 * x, dynamic=True)
+    query, key = (torch.randn(3, x, 256, 32, device="cuda", dtype=torch.bfloat16) for x in (8, 2))
+    end = torch.arange(1, 257, dtype=torch.int32, device="cuda")[None]
+    runs = torch.zeros_like(end), end, None, None
+    result, _ = torch.ops.meshplan.masked_attention(doubled(query), key, key, *runs, 0.21, True, 0, 0)
+    assert result.shape == query.shape
+
+
 @pytest.mark.full
 def test_a_formula_compiles_and_equals_all_scores_changed(cuda):
     for count in 300, 411:

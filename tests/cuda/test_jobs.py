@@ -7,6 +7,7 @@ import pytest
 
 import meshplan
 from meshplan.v1 import cluster_pb2
+from tests.bench import flagships
 from tests.cuda import steps
 from tests.cuda.jobs import JOBS, MIXED, job
 from tests.cuda.processes import in_new_process
@@ -54,6 +55,14 @@ def check(client, tmp_path, given):
 @pytest.mark.parametrize("name", mostly_full(JOBS, *QUICK))
 def test_a_job_runs_as_promised(client, null_gpu, tmp_path, name):
     check(client, tmp_path, JOBS[name])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("row", flagships.JOBS, ids=lambda row: "{}-{}-{}".format(*row[0]))
+def test_so_does_a_flagship(client, null_gpu, tmp_path, row):
+    (name, rows, tokens), nodes, precision, *_ = row
+    options = flagships.OPTIONS | {"precision": precision}
+    check(client, tmp_path, job(name, f"{nodes}x8", rows, tokens, **options))
 
 
 @pytest.mark.parametrize("seed", mostly_full(range(40), 0, 1, 2, 3))

@@ -135,6 +135,17 @@ int64_t SumsOverRows(const KernelCall& call, const at::Tensor& result) {
   return blocks > 1 ? CheckedProduct(columns, blocks, kWarp, vector, SumBytes(terms)) : 0;
 }
 
+// Terms whose offsets do not fit in 32 bits take several kernels. Between those, a 16-bit result's
+// sums wait in float32.
+int64_t SumsBetweenKernels(const KernelCall& call, const at::Tensor& result) {
+  const bool is_split = DenseBytes(call.Tensor("self")) > int64_t{1} << 31;
+  return is_split && result.element_size() == 2 ? CheckedProduct(result.numel(), kFloatBytes) : 0;
+}
+
+int64_t Sums(const KernelCall& call, const at::Tensor& result) {
+  return CheckedSum(SumsOverRows(call, result), SumsBetweenKernels(call, result));
+}
+
 // oneDNN works in layouts of its own, into which it copies the weight, and images whose channels
 // do not come last. Its choice for other types than float32 depends on the processor.
 struct OneDnnCopies {
@@ -196,7 +207,8 @@ int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> result
       {"aten::_scaled_dot_product_efficient_attention_backward", EfficientAttentionSums},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashAttentionSums},
       {"aten::embedding_dense_backward", EmbeddingSums},
-      {"aten::sum", SumsOverRows},
+      {"aten::mean", Sums},
+      {"aten::sum", Sums},
       {"meshplan::masked_attention", BlockLists},
       {"meshplan::masked_attention_backward", BlockLists},
   };

@@ -200,7 +200,9 @@ def _compiled(function: Callable[..., Any], kernel: Kernel, heads: int) -> Calla
     """So many of the first tensors have heads."""
     compiled = compiler.compiled(lambda *tensors: function(kernel, *tensors))
 
-    def run(*tensors: Any) -> Any:
+    def run(*given: Any) -> Any:
+        # A compiled block marks the sizes of its results as varying, and a new tensor has no marks.
+        tensors = [x if x is None else x.detach() for x in given]
         for x in tensors[:heads]:  # The kernels are made for one number of heads, and one width.
             if x is not None:
                 compiler.mark_fixed(x, [1, 3][: x.ndim - 2])
