@@ -39,8 +39,8 @@ meshplan_library(core/model/fusion USES core/runner core/sharding/rules
                  SOURCES bags.cc concatenation.cc dataflow.cc experts.cc loss.cc norm.cc)
 meshplan_library(core/model USES core/model/fusion
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
-                         normalize.cc partition.cc precision.cc rows.cc sized_trace.cc tiles.cc
-                         unfused.cc writes.cc)
+                         normalize.cc partition.cc precision.cc rows.cc sized_trace.cc
+                         tiled_parts.cc tiles.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
                          schedules.cc)

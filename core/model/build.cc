@@ -10,6 +10,7 @@
 #include "core/model/digit_order.h"
 #include "core/model/normalize.h"
 #include "core/model/precision.h"
+#include "core/model/rows.h"
 #include "core/model/sized_trace.h"
 #include "core/model/tiles.h"
 #include "core/model/unfused.h"
@@ -190,7 +191,8 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   MarkFp8Products(rewrites.precision && rewrites.precision->fp8_products, graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
   if (rewrites.fusions.losses) {
-    if (std::optional<Graph> tiled = WithTiledParts(model, rewrites.tiled_mlp_bytes)) {
+    const double mlp_bytes = rewrites.tiled_mlp_bytes * RowCount(model.graph).bound();
+    if (std::optional<Graph> tiled = WithTiledParts(model, mlp_bytes)) {
       ASSIGN_OR_RETURN(model, ModelOf(*std::move(tiled), runner));
     }
   }

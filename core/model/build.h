@@ -22,7 +22,8 @@ struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
   Fusions fusions;
-  // As `WithTiledParts` takes it. Parts are tiled only if losses are fused.
+  // As `FindTiledParts` takes it, for each row of the batch. Parts are tiled only if losses are
+  // fused.
   double tiled_mlp_bytes = std::numeric_limits<double>::infinity();
   bool compiles = false;
   bool starts_with_gradients = false;

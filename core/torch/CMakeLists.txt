@@ -47,8 +47,8 @@ meshplan_library(core/torch/kernels USES core/torch/ops
                          loss.cc normalization.cc pointwise.cc recurrent.cc reduction.cc spatial.cc
                          workspace.cc)
 meshplan_library(core/torch/fake USES core/memory core/torch/kernels
-                 SOURCES collective.cc custom_op.cc fake_device.cc masked_attention.cc simulator.cc
-                         tracer.cc)
+                 SOURCES collective.cc custom_op.cc fake_device.cc loops.cc masked_attention.cc
+                         simulator.cc tracer.cc)
 meshplan_library(core/torch/replay USES core/torch/fake
                  SOURCES checkpoint.cc deferred.cc forward.cc offload.cc recorder.cc repeats.cc
                          replay.cc)

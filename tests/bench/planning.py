@@ -28,8 +28,9 @@ def plan(graph, nodes, **options):
 
 def refusal(graph, nodes, **options):
     def call(client):
-        with pytest.raises(meshplan.Infeasible):
+        with pytest.raises(meshplan.Infeasible) as raised:
             plan(graph, nodes, **options)(client)
+        return raised.value
 
     return call
 
@@ -83,6 +84,8 @@ def run():
     )
     refused = cold(refusal(capture(*small), 8, memory_budget="1GiB"))
     print(f"  {'64 devices, refused in 1 GiB':38} {refused.seconds:7.3f} {refused.megabytes:6.0f}")
+    least = refused.result.min_memory_budget
+    show("64 devices, in the smallest budget", cold(plan(capture(*small), 8, memory_budget=least)))
     beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
     beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
 

@@ -96,7 +96,9 @@ def test_its_heads_may_come_from_a_block_that_was_compiled_for_any_number(cuda):
     query, key = (torch.randn(3, x, 256, 32, device="cuda", dtype=torch.bfloat16) for x in (8, 2))
     end = torch.arange(1, 257, dtype=torch.int32, device="cuda")[None]
     runs = torch.zeros_like(end), end, None, None
-    result, _ = torch.ops.meshplan.masked_attention(doubled(query), key, key, *runs, 0.21, True, 0, 0)
+    result, _ = torch.ops.meshplan.masked_attention(
+        doubled(query), key, key, *runs, 0.21, True, 0, 0
+    )
     assert result.shape == query.shape
 
 

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import meshplan
-from meshplan._runtime.program import graphs
+from meshplan._runtime.program import nested
 from tests.marks import mostly_full
 from tests.sizes import ragged
 from tests.sizes.families import FAMILIES, LENGTH, ROWS
@@ -91,7 +91,7 @@ def test_equal_layers_compile_once_and_other_sizes_not_again(client):
     family = FAMILIES["llama"]
     plain, model = family.model(), family.model()
     plan = client.plan(family.capture(), "cpu:1x1", compile=True, micro_batches=1)
-    graphs._BLOCKS.clear()
+    nested._BLOCKS.clear()
     planned, before = meshplan.apply(model, plan), counters["stats"]["unique_graphs"]
     ragged.assert_same_step(plain, planned, family.batch(ROWS, LENGTH))
     compiled = counters["stats"]["unique_graphs"]

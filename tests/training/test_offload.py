@@ -33,7 +33,10 @@ def test_so_does_one_whose_regions_travel_together(client, keep):
 
 
 def test_a_gpu_hides_most_of_a_short_copy(client):
-    graph, pins = language_models.capture("llama3-8b", 1, 8192, 4), {"offload": True, "keep": "input"}
+    graph, pins = (
+        language_models.capture("llama3-8b", 1, 8192, 4),
+        {"offload": True, "keep": "input"},
+    )
     plan = client.plan(graph, "h100-80gb:1x1", pins={"*.layers.*": pins}).proto
     copying = 2 * plan.host_bytes / plan.cluster.host.bytes_per_second
     assert plan.program.overlaps_offload and 0 < plan.step_by_kind.offload_seconds < 0.6 * copying

@@ -14,7 +14,8 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._formats.sizes import arguments_of
 from meshplan._runtime.parameters.matching import literal
-from meshplan._runtime.program.graphs import Call, build_graph
+from meshplan._runtime.program.calls import Call
+from meshplan._runtime.program.graphs import build_graph
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._verify import ranks
 from meshplan.v1 import graph_pb2, planner_pb2, program_pb2

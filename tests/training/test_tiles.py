@@ -112,7 +112,9 @@ def test_with_enough_memory_nothing_runs_twice(client, loss):
 @pytest.mark.parametrize("precision", [None, pytest.param("bf16-mixed", marks=pytest.mark.full)])
 def test_it_accumulates_on_a_mesh(client, precision):
     made = functools.partial(build, "distilled")
-    harness.check(made, harness.make_plan(client, made, (2,), "min", micro_batches=2, precision=precision))
+    harness.check(
+        made, harness.make_plan(client, made, (2,), "min", micro_batches=2, precision=precision)
+    )
 
 
 @pytest.mark.parametrize("loss", ["distilled", "soft_labels"])
@@ -143,7 +145,9 @@ def test_ragged_batches_train_under_random_layouts(server, loss):
 
 def test_an_mlp_that_would_fill_the_device_is_tiled(client):
     made = functools.partial(tiny, batch=1, seq=512, intermediate_size=2048)
-    small = cluster_pb2.Cluster(preset="cpu", device={"memory_bytes": 20_000_000}, nodes=1, devices_per_node=1)
+    small = cluster_pb2.Cluster(
+        preset="cpu", device={"memory_bytes": 20_000_000}, nodes=1, devices_per_node=1
+    )
     graph = meshplan.capture(*made())
     assert not tile_sizes(client.plan(graph, "cpu:1x1"))
     plan = client.plan(graph, small, optimizer="none")

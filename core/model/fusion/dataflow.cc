@@ -1,6 +1,23 @@
 #include "core/model/fusion/dataflow.h"
 
+#include <string_view>
+
+#include "absl/algorithm/container.h"
+
 namespace meshplan {
+
+bool IsCopy(const Node& node) {
+  constexpr std::string_view kOps[] = {"aten._to_copy", "aten.alias", "aten.clone",
+                                       "aten.contiguous", "aten.to"};
+  return absl::c_linear_search(kOps, node.op);
+}
+
+bool IsReshape(const Node& node) {
+  constexpr std::string_view kOps[] = {"aten._unsafe_view", "aten.flatten",   "aten.reshape",
+                                       "aten.squeeze",      "aten.unflatten", "aten.unsqueeze",
+                                       "aten.view"};
+  return absl::c_linear_search(kOps, node.op);
+}
 
 Dataflow::Dataflow(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,
                    const std::vector<bool>& searched, const Trace& trace)

@@ -10,6 +10,12 @@
 
 namespace meshplan {
 
+// Its result has its operand's shape and values, but for rounding.
+bool IsCopy(const Node& node);
+
+// It only gives its operand another shape.
+bool IsReshape(const Node& node);
+
 class Dataflow {
  public:
   // The nodes have bound arguments. It refers to them and to the trace.

@@ -3,20 +3,12 @@
 #include <cmath>
 #include <optional>
 #include <ranges>
-#include <string_view>
 
-#include "absl/algorithm/container.h"
 #include "core/base/tuning.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
 namespace {
-
-constexpr std::string_view kCopies[] = {"aten._to_copy",   "aten.alias", "aten.clone",
-                                        "aten.contiguous", "aten.slice", "aten.to"};
-constexpr std::string_view kRowReshapes[] = {
-    "aten._unsafe_view", "aten.flatten",   "aten.reshape", "aten.squeeze",
-    "aten.unflatten",    "aten.unsqueeze", "aten.view"};
 
 // What lies between a linear layer and a loss.
 struct Head {
@@ -35,7 +27,7 @@ bool Extend(Head& head, const Node& node, const Dataflow& flow) {
   const Call call{node, {from}};
   const int last = call.rank() - 1;
   if (last < 1) return false;
-  if (from == to && absl::c_linear_search(kCopies, node.op)) return true;
+  if (from == to && (IsCopy(node) || node.op == "aten.slice")) return true;
   if (node.op == "aten.log_softmax") {
     return call.Dim("dim") == head.class_dim && std::exchange(head.lacks_softmax, false);
   }
@@ -66,7 +58,7 @@ bool Extend(Head& head, const Node& node, const Dataflow& flow) {
     return call.Dim("dim") != last;
   }
   if (node.op == "meshplan.select") return flow.type(node.Operands()[1]).rank() <= last;
-  return absl::c_linear_search(kRowReshapes, node.op) && from.back() == to.back();
+  return IsReshape(node) && from.back() == to.back();
 }
 
 // Follows a loss's first operand back to its product. A float16 gradient needs its loss's scale
@@ -129,7 +121,7 @@ Value SelectedRows(const Head& head, const Dataflow& flow, Graph& graph) {
     shape.back() = features;
     Emitter e(graph, *node);
     rows = e.Op("reshape", {rows, shape}, shape);
-    if (absl::c_linear_search(kRowReshapes, node->op)) continue;
+    if (IsReshape(*node)) continue;
     Node& selection = e.last();
     selection.op = node->op;
     selection.overload = node->overload;

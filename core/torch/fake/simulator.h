@@ -48,19 +48,6 @@ class Simulator {
   // For a node with a backward graph, which then runs on the same device.
   Tensors WithBackward(const Node& node, absl::Span<const at::Tensor> operands);
 
-  // For a node with a body. No chunk is larger than the first, so it runs that and repeats its
-  // work.
-  Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands);
-
-  // The same, but the second tile runs too, since it adds to the gradients of the first.
-  Tensors Tiled(const Node& node, absl::Span<const at::Tensor> operands);
-
-  // Calls `run` once, and counts its work so many times. No region keeps its results.
-  void Repeat(int64_t times, absl::FunctionRef<void()> run);
-
-  // It takes the memory of rounds that are needed, and no time, as if none were.
-  Tensors LaterRounds(const Node& node, absl::Span<const at::Tensor> operands);
-
   Tensors RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs);
 
   // The entry that corrects a call, if there is one, and how.

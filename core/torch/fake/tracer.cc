@@ -25,7 +25,7 @@ void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
   if (std::ranges::find(storages, storage) == storages.end()) storages.push_back(storage);
 }
 
-bool IsLoop(const Node& node) { return node.op == kForChunksOp || node.op == kTiledOp; }
+bool TakesChunks(const Node& node) { return node.op == kForChunksOp || node.op == kTiledOp; }
 
 class Tracer {
  public:
@@ -81,7 +81,7 @@ class Tracer {
       device_.set_work(&current->forward);
       first_functions_.push_back(NextSequenceNumber());
       random_kernels = device_.random_kernels();
-      if (IsLoop(graph_.nodes[id])) device_.memory().StartWindow();
+      if (TakesChunks(graph_.nodes[id])) device_.memory().StartWindow();
     };
     const auto after = [&](NodeId id, absl::Span<const at::Tensor> outputs) {
       for (size_t i = 0; i < outputs.size(); ++i) {
@@ -91,7 +91,7 @@ class Tracer {
       if (graph_.nodes[id].collective) return;
       const Operator& op = interpreter.op(id);
       current->args = op.args();
-      if (IsLoop(graph_.nodes[id])) current->body_bytes = device_.memory().window_peak_bytes();
+      if (TakesChunks(graph_.nodes[id])) current->body_bytes = device_.memory().window_peak_bytes();
       current->is_pointwise = op.is_pointwise();
       current->is_random = device_.random_kernels() > random_kernels;
       for (ValueId value : op.WrittenOperands()) {

@@ -16,10 +16,6 @@ Kernel::Kind KindOf(const KernelCall& call);
 // What a call computed and moved. A view or a bare allocation runs no kernel.
 std::optional<Kernel> CostOf(const KernelCall& call, c10::ArrayRef<c10::IValue> results);
 
-// The copies that a kernel makes of operands that its library cannot read, such as a sum's
-// broadcast gradient or a slice of a concatenation's. No other scratch memory is known.
-int64_t ScratchBytes(const KernelCall& call);
-
 bool DrawsRandomNumbers(const KernelCall& call);
 
 }  // namespace meshplan

@@ -227,4 +227,27 @@ int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> result
   return 0;
 }
 
+int64_t ScratchBytes(const KernelCall& call) {
+  const std::string& name = call.schema().name();
+  if (name == "aten::convolution_backward") {
+    const at::Tensor gradient = call.Tensor("grad_output");
+    return gradient.is_non_overlapping_and_dense()
+               ? 0
+               : CheckedProduct(gradient.numel(), gradient.element_size());
+  }
+  if (name != "aten::mm" && name != "aten::addmm") return 0;
+  int64_t bytes = 0;
+  for (const at::Tensor& x :
+       {call.Tensor(name == "aten::mm" ? "self" : "mat1"), call.Tensor("mat2")}) {
+    if (x.dim() != 2 || x.is_non_overlapping_and_dense()) continue;
+    const auto has_lines = [&](int dim) {
+      return x.stride(dim) == 1 && x.stride(1 - dim) >= x.size(dim);
+    };
+    if (!has_lines(0) && !has_lines(1)) {
+      bytes = CheckedSum(bytes, CheckedProduct(x.numel(), x.element_size()));
+    }
+  }
+  return bytes;
+}
+
 }  // namespace meshplan

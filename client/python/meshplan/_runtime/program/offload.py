@@ -22,8 +22,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, UntypedStorage
 
-Saved = Callable[[], Tensor]  # Returns the tensor.
-Save = Callable[[Tensor], Saved]
+from meshplan._runtime.program.selective_recompute import Save, Saved
 
 
 def in_place(tensor: Tensor) -> Saved:
@@ -129,7 +128,7 @@ class _Shipment:
 
 
 class _Copies:
-    """Runs copies beside the kernels that come later. Once it is dropped, the kernels wait for them.
+    """Runs copies beside the later kernels. Once it is dropped, the kernels wait for them.
 
     Until then it holds the device's `tensors`, so the allocator cannot give those to a kernel.
     """
@@ -137,25 +136,23 @@ class _Copies:
     def __init__(
         self, device: torch.device, tensors: Sequence[Tensor], copies: Sequence[Callable[[], None]]
     ) -> None:
-        if device.type == "cpu":
+        self._held, self._join = tensors, lambda: None
+        with contextlib.ExitStack() as stack:
+            if device.type != "cpu":
+                kernels, stream = torch.accelerator.current_stream(device), _copy_stream(device)
+                stream.wait_stream(kernels)
+                self._join = functools.partial(kernels.wait_stream, stream)
+                stack.enter_context(stream)
             for copy in copies:
                 copy()
-            return
-        kernels, stream = torch.accelerator.current_stream(device), _copy_stream(device)
-        stream.wait_stream(kernels)
-        with stream:
-            for copy in copies:
-                copy()
-        weakref.finalize(self, _join, kernels, stream.record_event(), tensors).atexit = False
+
+    def __del__(self) -> None:
+        self._join()
 
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
-
-
-def _join(kernels: torch.Stream, copied: torch.Event, _held: object) -> None:
-    kernels.wait_event(copied)
 
 
 class _HostBuffer:

@@ -13,7 +13,8 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._errors import within
 from meshplan._formats import actions, structure
 from meshplan._runtime.program import operators, validate
-from meshplan._runtime.program.graphs import Code, build_graph
+from meshplan._runtime.program.calls import Code
+from meshplan._runtime.program.graphs import build_graph
 from meshplan._torch.operators import schema
 from meshplan.v1 import graph_pb2, program_pb2
 
@@ -152,7 +153,9 @@ def _nest(
     return [part for place in places for part in place]
 
 
-def _region(parts: Sequence[Part], parameters: Collection[str], offloads: bool, overlaps: bool) -> Region:
+def _region(
+    parts: Sequence[Part], parameters: Collection[str], offloads: bool, overlaps: bool
+) -> Region:
     made = [name for part in parts for name in part.outputs]
     read = dict.fromkeys(name for part in parts for name in part.inputs)
     dropped = {name for part in parts for name in part.dropped}

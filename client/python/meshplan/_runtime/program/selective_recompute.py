@@ -6,16 +6,19 @@ in the same order.
 """
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from meshplan._operators import own
-from meshplan._runtime.program.offload import Save
 from meshplan._torch import pytree
 from meshplan._torch.operators import OpOverload, TorchDispatchMode, schema
 from meshplan._torch.tensors import tensors_in
+
+Saved = Callable[[], Tensor]  # Returns the tensor.
+Save = Callable[[Tensor], Saved]
 
 _aten = torch.ops.aten
 # The kernels whose results a kept node keeps.

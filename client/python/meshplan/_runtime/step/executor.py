@@ -17,7 +17,7 @@ from meshplan._formats import structure
 from meshplan._model.slices import TensorSlices
 from meshplan._runtime.parameters import matching
 from meshplan._runtime.parameters.weights import Weights
-from meshplan._runtime.program.graphs import Calls
+from meshplan._runtime.program.calls import Calls
 from meshplan._runtime.program.segments import Builder, Part, Stage
 from meshplan._runtime.step.exchange import Broadcaster, Ties
 from meshplan._runtime.step.forward import ForwardPass

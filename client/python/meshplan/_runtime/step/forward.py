@@ -13,10 +13,10 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._runtime.parameters.groups import Body, gathering, local
 from meshplan._runtime.program import offload
-from meshplan._runtime.program.graphs import Call, Calls
+from meshplan._runtime.program.calls import Call, Calls
 from meshplan._runtime.program.randomness import Randomness
 from meshplan._runtime.program.segments import Part, Region, Segment, Stage
-from meshplan._runtime.program.selective_recompute import ResultCache
+from meshplan._runtime.program.selective_recompute import ResultCache, Save
 from meshplan._runtime.step.parameter_access import ParameterAccess
 
 
@@ -25,7 +25,7 @@ class _Context:
     """What a run of parts lies in."""
 
     again: bool = False  # A recomputation.
-    save: offload.Save = offload.in_place
+    save: Save = offload.in_place
     cache: ResultCache | None = None
 
 

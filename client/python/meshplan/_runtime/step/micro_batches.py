@@ -9,7 +9,7 @@ from torch import Tensor
 from meshplan._distributed import collectives
 from meshplan._distributed.shares import Shares
 from meshplan._formats import sizes, structure
-from meshplan._runtime.program.graphs import Calls
+from meshplan._runtime.program.calls import Calls
 from meshplan.v1 import placement_pb2, program_pb2
 
 # What names a result: whether it is an update of the model's state, and its name. None is the loss.
