@@ -26,6 +26,7 @@
 #include "core/cluster/parse.h"
 #include "core/runner/last_node.h"
 #include "core/torch/measure/measure.h"
+#include "core/torch/ops/own_operators.h"
 #include "server/base/sha256.h"
 #include "server/convert/convert.h"
 #include "server/rpc/listener.h"
@@ -144,6 +145,7 @@ absl::Status Serve() {
   LastNode* const last_node = Confine(GetFlag(FLAGS_memory_bytes), GetFlag(FLAGS_last_node));
   ASSIGN_OR_RETURN(const Hardware hardware, FindHardware(GetFlag(FLAGS_device)));
   ASSIGN_OR_RETURN(const worker::Description description, DescriptionOf(hardware));
+  RegisterOwnOperators();  // Else the first request would wait while they are compiled.
   WorkerService service(hardware, description, last_node);
   const ListenOptions options{.address = GetFlag(FLAGS_listen),
                               .security = {GetFlag(FLAGS_tls_cert), GetFlag(FLAGS_tls_key),

@@ -144,18 +144,21 @@ class ArrangementSearch {
   // Of this arrangement, and of those that look as if they will follow. An early search has a
   // slower plan to beat than it will have in its turn, so it only makes more tries than are needed.
   void StartSearches(size_t index) {
+    std::vector<size_t> fresh;
     for (int count = 0; index < ranked_.size() && count < pool_.threads(); ++index) {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
-      const auto [searches, is_new] = pending_.try_emplace(index);
-      if (!is_new) continue;
-      // Overlap does not add up over choices, so the search runs with traffic as if all of it were
-      // hidden and as if none were.
-      for (double weight : {kOverlapLoss, 1.0}) {
-        if (weight < 1 && !planners_.options().cluster.device.overlaps_traffic()) continue;
-        searches->second.emplace_back(
-            pool_, [this, index, weight, deadline = deadline_](std::stop_token stop) {
-              return Propose(ranked_[index].arrangement, weight, deadline.Or(std::move(stop)));
+      if (pending_.try_emplace(index).second) fresh.push_back(index);
+    }
+    // Overlap does not add up over choices, so the search runs with traffic as if all of it were
+    // hidden and as if none were. The second of these waits while the first makes their space, so
+    // another arrangement's comes between them.
+    for (double weight : {kOverlapLoss, 1.0}) {
+      if (weight < 1 && !planners_.options().cluster.device.overlaps_traffic()) continue;
+      for (size_t each : fresh) {
+        pending_.at(each).emplace_back(
+            pool_, [this, each, weight, deadline = deadline_](std::stop_token stop) {
+              return Propose(ranked_[each].arrangement, weight, deadline.Or(std::move(stop)));
             });
       }
     }

@@ -136,7 +136,8 @@ class _Copies:
     def __init__(
         self, device: torch.device, tensors: Sequence[Tensor], copies: Sequence[Callable[[], None]]
     ) -> None:
-        self._held, self._join = tensors, lambda: None
+        self._held = tensors
+        self._join: Callable[[], None] = lambda: None
         with contextlib.ExitStack() as stack:
             if device.type != "cpu":
                 kernels, stream = torch.accelerator.current_stream(device), _copy_stream(device)
