@@ -20,17 +20,26 @@
 namespace meshplan {
 namespace {
 
-// By NodeId: the loss's gradient passes through it.
+// By NodeId: the loss's gradient passes through it to a parameter. That a value requires a gradient
+// does not show this, since even a view that was taken without gradients does.
 std::vector<bool> NodesInBackward(const Model& model) {
-  std::vector<bool> nodes(model.graph.nodes.size()), values(model.graph.value_names.size());
-  values[model.graph.outputs.front()] = true;
-  for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
-    const Node& node = model.graph.nodes[id];
-    nodes[id] = absl::c_any_of(node.outputs,
-                               [&](ValueId x) { return values[x] && model.requires_grad(x); });
-    for (ValueId operand : node.Operands()) values[operand] = values[operand] || nodes[id];
+  const std::vector<Node>& nodes = model.graph.nodes;
+  std::vector<bool> found(nodes.size()), is_trained(model.graph.value_names.size());
+  std::vector<bool> is_needed = is_trained;
+  for (const Input& input : model.graph.inputs) is_trained[input.value] = input.requires_grad;
+  for (const Node& node : nodes) {
+    const bool passes =
+        !node.no_grad && absl::c_any_of(node.Operands(), [&](ValueId x) { return is_trained[x]; });
+    for (ValueId output : node.outputs) is_trained[output] = passes && model.requires_grad(output);
   }
-  return nodes;
+  is_needed[model.graph.outputs.front()] = true;
+  for (NodeId id = static_cast<NodeId>(nodes.size()) - 1; id >= 0; --id) {
+    found[id] =
+        absl::c_any_of(nodes[id].outputs, [&](ValueId x) { return is_needed[x] && is_trained[x]; });
+    for (ValueId operand : nodes[id].Operands())
+      is_needed[operand] = is_needed[operand] || found[id];
+  }
+  return found;
 }
 
 // Appends a part's node to a graph. In its body every tensor has one dimension of rows.
@@ -166,7 +175,7 @@ class TileEmitter {
   void Finish(ValueId result, Value rows) {
     const Node& maker = model_.graph.nodes[*model_.producers[result]];
     Emitter e(graph_, maker);
-    if (!model_.requires_grad(result)) rows = e.Op("detach", {rows});
+    if (!in_backward_[*model_.producers[result]]) rows = e.Op("detach", {rows});
     const Sizes shape = model_.type(result).dimensions();
     if (const std::optional<std::string_view> total = TotalOf(model_, maker)) {
       e.Op(*total, {rows}, shape);

@@ -85,6 +85,7 @@ JOBS = {
     "experts-beyond-32-bits": job("many-choices", micro_batches=1, **MIXED, **FASTEST),
     "llama-8b-lora-8k": job("llama-8b-lora", batch=1, size=8192, **RTX_4090),
     "llama-1b-8k": job("llama-1b", batch=1, size=8192, **RTX_4090),
+    "llama-1b-tiled": job("llama-1b", batch=1, size=65536, memory_budget="16GiB", **RTX_4090),
     "qwen3-0.6b-32k": job("qwen3-0.6b", **RTX_4090),
     "llama-1b-compiled": job("llama-1b", batch=32, memory_budget="44.6GiB", **MIXED, **FASTEST),
     "gemma3-1b-compiled": job("gemma3-1b", batch=4, size=8192, **MIXED, **FASTEST),

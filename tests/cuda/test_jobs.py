@@ -33,18 +33,20 @@ def pinned_arguments(plan):
     return max(2**22, 4 * max(shards, default=0) / 256)
 
 
-def check(client, tmp_path, given):
+def check(client, tmp_path, given, for_later_rounds=0.0):
+    """A rank without peers runs no later round of experts, and may leave that share unused."""
     plan = given.plan(client)
     plan.save(path := tmp_path / "plan.pb")
     found = in_new_process(steps.train_saved, given, path)
     print(f"{given.name}: {found}, promised {plan.peak_bytes} and {plan.reserved_bytes}")
     stages, mesh_size = plan.proto.stages, math.prod(x.size for x in plan.proto.mesh.axes)
     promise = stages[given.rank // mesh_size] if stages else plan.proto
-    assert found["peak_bytes"] == pytest.approx(promise.peak_bytes, rel=0.01)
-    assert found["reserved_bytes"] == pytest.approx(promise.reserved_bytes, rel=0.03)
-    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=pinned_arguments(plan))
     ops = (node.op for graph in plan.proto.program.graphs for node in graph.nodes)
     counts_rounds = "meshplan.later_rounds" in ops  # Of experts that are dealt out.
+    unused = for_later_rounds * counts_rounds
+    assert -0.01 - unused <= found["peak_bytes"] / promise.peak_bytes - 1 <= 0.01
+    assert -0.03 - unused <= found["reserved_bytes"] / promise.reserved_bytes - 1 <= 0.03
+    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=pinned_arguments(plan))
     assert found["retries"] == 0 and (counts_rounds or found["host_waits"] == 0)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)
@@ -62,7 +64,7 @@ def test_a_job_runs_as_promised(client, null_gpu, tmp_path, name):
 def test_so_does_a_flagship(client, null_gpu, tmp_path, row):
     (name, rows, tokens), nodes, precision, *_ = row
     options = flagships.OPTIONS | {"precision": precision}
-    check(client, tmp_path, job(name, f"{nodes}x8", rows, tokens, **options))
+    check(client, tmp_path, job(name, f"{nodes}x8", rows, tokens, **options), for_later_rounds=0.1)
 
 
 @pytest.mark.parametrize("seed", mostly_full(range(40), 0, 1, 2, 3))

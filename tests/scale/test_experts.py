@@ -14,6 +14,7 @@ from tests.scale.expert_models import CONFIGS, build
 from tests.sizes import families, ragged
 from tests.training.harness import check, check_numbers
 from tests.training.programs import ops
+from tests.training.test_compiled_blocks import default_stance, uncompiled  # noqa: F401
 
 LAYOUTS = {
     "alone": {"dp": 4, "ep": 4},
@@ -54,6 +55,23 @@ def test_fewer_experts_than_ranks_are_sharded_inside(client, layout):
     whole = sum(x.nbytes for x in example()[0].parameters())
     assert plan.proto.peak_by_kind.parameter_bytes < 0.26 * whole
     check(example, plan, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "compiles"),
+    [
+        ("gpt_oss", "alone", False),
+        *(pytest.param(x, "fsdp", False, marks=pytest.mark.full) for x in CONFIGS),
+        pytest.param("gpt_oss", "alone", True, marks=pytest.mark.full),
+    ],
+)
+def test_their_activation_may_be_one_block(client, graph_of, name, layout, compiles):
+    """Skewed, so that later rounds run it too."""
+    plan = client.estimate(graph_of(name), "cpu:1x4", LAYOUTS[layout], advise=False, compile=True)
+    rounds = (x for y in plan.proto.program.graphs for x in y.nodes if x.op.endswith("rounds"))
+    assert any(node.op == "meshplan.compiled" for node in next(rounds).body.nodes)
+    made = functools.partial(build, name, True)
+    check_numbers(made if compiles else functools.partial(uncompiled, made), plan)
 
 
 def fullest(name, is_skewed):

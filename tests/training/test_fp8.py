@@ -74,6 +74,14 @@ def test_a_decoder_trains_within_the_rounding(client, pins):
     harness.check_numbers(functools.partial(uncompiled, decoder), plan, limit=0.2)
 
 
+def test_layers_that_read_one_input_quantize_it_once(client):
+    plan = client.plan(meshplan.capture(*decoder()), cluster(1), precision="fp8", micro_batches=1)
+    graphs = plan.proto.program.graphs
+    casts = [sum(node.op == "meshplan.compiled" for node in graph.nodes) for graph in graphs]
+    # Attention has four weights and two inputs, and the MLP three and two.
+    assert {count for count in casts if count} == {6, 5}
+
+
 @pytest.mark.full
 def test_the_compiled_casts_train_and_keep_the_promise(client):
     plan = client.plan(meshplan.capture(*decoder()), cluster(1), precision="fp8", compile=True)
