@@ -295,10 +295,10 @@ def test_one_capture_is_planned_for_other_sizes(run, tmp_path):
         for model in (config, "graph.pb")
     )
     assert resized["peak_bytes"] == fresh["peak_bytes"]
-    rows = json.loads(run(f"plan {config} --batch 4 {cluster} --lengths 512k,2k --json")[1])
+    rows = json.loads(run(f"plan {config} --batch 4 {cluster} --lengths 2048k,2k --json")[1])
     assert (rows[0]["seq"], rows[0]["peak_bytes"]) == (2048, fresh["peak_bytes"])
     assert rows[1]["min_memory_budget"] > 80e9
-    assert "does not fit" in run(f"plan graph.pb {cluster} --lengths 1k,512k")[1]
+    assert "does not fit" in run(f"plan graph.pb {cluster} --lengths 1k,2048k")[1]
     assert run("report plan.pb --lengths 1k,4k")[::2] == (0, "")
     assert "memory against length" in (tmp_path / "report.html").read_text()
     assert "only with --hf-config" in run("analyze graph.pb --seq 8")[2]

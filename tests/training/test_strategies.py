@@ -149,8 +149,8 @@ def test_every_rule_has_a_sample():
     program = strategies((2,))
     sampled = {node.op for node in program.graphs[0].nodes}
     missing = {rule.argument for rule in program.fixed_arguments} - sampled
-    # No graph has it. The planner makes it, and tests/scale/test_experts.py trains its splits.
-    assert missing == {"meshplan.routed_experts"}
+    # The planner makes these. tests/scale/test_experts.py and test_tiles.py train their splits.
+    assert missing == {"meshplan.routed_experts", "meshplan.tiled"}
 
 
 @pytest.mark.parametrize("mesh", [(2,), pytest.param((2, 2), marks=pytest.mark.full)], ids=str)

@@ -264,6 +264,7 @@ double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) 
   const Prediction& replayed = *candidate.replayed;
   const PipelineSchedule& schedule = *evaluator_.LayoutOf(candidate).schedule;
   std::vector<double> room;
+  room.reserve(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
     room.push_back(
         budget + workload_.ExtraBytes(arrangement_.mesh, mesh) -

@@ -20,10 +20,7 @@ from meshplan._errors import require, within
 from meshplan._formats import sizes
 from meshplan._formats.structure import check_axes
 from meshplan._model.tensor_types import named
-from meshplan._operators.own import (
-    COLLECTIVE,
-    COUNT,
-)
+from meshplan._operators.own import COLLECTIVE, COUNT
 from meshplan._runtime.program import deferred, empty_shares, nested, operators
 from meshplan._runtime.program.calls import Call, Code
 from meshplan._torch.operators import OpOverload, is_random, schema
@@ -69,9 +66,8 @@ def build_graph(
             values |= _sizes(message.nodes[index:], call, compile)
         with within(f"node {node.name!r}"):
             if is_nested := node.op in nested.OPS:
-                target, args = nested.Builder(node, index, mesh, varies, build_inner).of(
-                    call, values
-                )
+                builder = nested.Builder(node, index, mesh, varies, build_inner)
+                target, args = builder.of(call, values)
                 kwargs: dict[str, Any] = {}
             else:
                 target, args, kwargs = _operation(node, call, values, mesh, custom_ops)
