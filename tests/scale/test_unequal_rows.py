@@ -59,6 +59,7 @@ def test_the_step_is_that_of_the_summed_speeds(client, graph, plan):
     assert plan.step_seconds == pytest.approx(alone.step_seconds / 1.5, rel=0.15)
 
 
+@pytest.mark.full
 def test_unequal_rows_and_unequal_stages_together(server, client, graph):
     plan = client.plan(graph, cpus(1, 2, 2, 4, link=3e5), micro_batches=4)
     assert structure.mesh_count(plan.proto.program) == 2

@@ -53,7 +53,7 @@ def test_on_a_mesh_within_a_budget(client, kind, precision):
     harness.check(build, plan)
 
 
-@pytest.mark.parametrize("kind", mostly_full(TRANSFORMERS, "gemma", "gpt_neox"))
+@pytest.mark.parametrize("kind", mostly_full(TRANSFORMERS, "gemma"))
 def test_blocks_split_and_save_what_their_gradients_need(client, kind):
     build = functools.partial(tiny, kind, 12, 24, **TRANSFORMERS[kind])
     graph = meshplan.capture(*build())
