@@ -53,7 +53,7 @@ std::optional<Rule> TiledRule(const Call& call);
 // Of `kRoutedExpertsOp`.
 std::optional<Rule> RoutedExpertsRule(const Call& call);
 
-// A `Rule::lower` for a linear layer.
+// A linear layer whose products run in float8.
 Value LinearInFp8(const Call& call, const Parts& parts, Emitter& emitter);
 inline constexpr Implementation kInFp8 = {.name = "fp8", .emit = LinearInFp8};
 
