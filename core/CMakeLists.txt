@@ -33,8 +33,8 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
 meshplan_library(core/sharding/rules USES core/sharding
                  SOURCES attention.cc chunked_loss.cc experts.cc fp8.cc indexing.cc losses.cc matmul.cc
-                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc tiled.cc
-                         views.cc)
+                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc
+                         split_attention.cc tiled.cc views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
                  SOURCES bags.cc concatenation.cc dataflow.cc experts.cc loss.cc norm.cc)
 meshplan_library(core/model USES core/model/fusion
@@ -43,7 +43,7 @@ meshplan_library(core/model USES core/model/fusion
                          tiled_parts.cc tiles.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
-                         schedules.cc)
+                         schedules.cc segment_graph.cc slices.cc)
 meshplan_library(core/plan USES core/cluster core/lowering SOURCES infeasible.cc)
 meshplan_library(core/planner/cost USES core/memory core/plan core/solver
                  SOURCES action_time.cc calibrate.cc host_time.cc node_costs.cc parameter_costs.cc
@@ -58,7 +58,8 @@ meshplan_library(core/planner/explain USES core/planner/space
 meshplan_library(core/planner/joint USES core/planner/explain
                  SOURCES arrangement_planner.cc budget_trials.cc evaluator.cc region_search.cc)
 meshplan_library(core/planner/search USES core/planner/joint
-                 SOURCES arrangement_search.cc device_memory.cc free_search.cc rough_costs.cc)
+                 SOURCES arrangement_search.cc device_memory.cc free_search.cc polish.cc
+                         rough_costs.cc)
 meshplan_library(core/planner/standard USES core/planner/search
                  SOURCES advice.cc standard_planner.cc target_search.cc)
 meshplan_library(core/planner USES core/planner/standard SOURCES planner.cc survey.cc)

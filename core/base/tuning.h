@@ -71,6 +71,16 @@ struct SearchTuning {
   // loss stay near it, and what exceeds it is computed twice.
   double expert_room = 1.1;
 
+  // A ring is written out step by step. With fewer queries a step is too short to hide a transfer.
+  int max_ring_devices = 16;
+  int64_t min_ring_queries = 4096;
+  // Below this, agreeing on a scale takes longer than the bytes that a gather in float8 saves.
+  int64_t min_fp8_gather_elements = 1 << 22;
+
+  // Overlap, which is tried on the winner for as long as it gains. More slices hide more, and each
+  // adds launches and a sum of the weights' gradients.
+  int slice_counts[2] = {2, 4}, prefetch_depths[2] = {2, 4};
+
   // The smallest budget that fits.
   int max_descents = 32;  // Each gains about 2%, so these can halve the peak.
   // More micro-batches must bring the rough memory down to this share to be worth their time.

@@ -16,6 +16,7 @@ namespace {
 // docs/time.md says where each comes from, and how well they predict published runs.
 constexpr double kGpuLaunchSeconds = 2e-6, kCpuCallSeconds = 4e-6;
 constexpr double kLinkEfficiency = 0.78;
+constexpr double kHostBytesPerSecond = 60e9;  // Of a node.
 // Of other stacks' kernels, relative to eager PyTorch's.
 constexpr double kFlash2023Speed = 0.445;
 constexpr double kFusedTraffic = 0.55;
@@ -148,7 +149,7 @@ double Timing::LinkSeconds(CollectiveKind kind, double devices, double local, do
     return bytes * share / Bandwidth(link);
   };
 
-  if (kind == CollectiveKind::kMirror) {
+  if (kind == CollectiveKind::kMirror || kind == CollectiveKind::kShift) {
     const Link& link = nodes > 1 ? inter : intra;
     return through(link, 1) + latency_share * link.latency_seconds;
   }
@@ -178,6 +179,11 @@ double Timing::OffloadSeconds(double buffers, double bytes) const {
   return 2 * (buffers * (LaunchSeconds(device(), 1) + host.latency_seconds) + sending);
 }
 
+double Timing::HostMemorySeconds(double bytes) const {
+  if (device().type == DeviceType::kCpu) return MemorySeconds(bytes);
+  return bytes * cluster_.devices_per_node / kHostBytesPerSecond;
+}
+
 double Timing::ExposedSeconds(double traffic_seconds, double busy_seconds) const {
   const double hidden = device().overlaps_traffic() ? std::min(traffic_seconds, busy_seconds) : 0;
   return traffic_seconds - (1 - kOverlapLoss) * hidden;
@@ -193,12 +199,46 @@ double Timing::KernelSeconds(const Work& work) const {
   return longest;
 }
 
-double Timing::TransferSeconds(const Work& work) const {
-  double seconds = 0;
+double Timing::Seconds(const Transfer& transfer) const {
+  if (ReachesHost(transfer.kind)) return HostCopySeconds(transfer.bytes);
+  return Seconds(transfer.kind, {transfer.axis}, transfer.bytes);
+}
+
+// The stream takes its transfers in order, each once the kernels before it have run.
+double Timing::ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKind)) const {
+  const bool overlaps =
+      device().overlaps_traffic() && absl::c_any_of(work.transfers, [&](const Transfer& each) {
+        return each.ticket && is_on_stream(each.kind);
+      });
+  double now = 0, stream_end = 0, all = 0, stalled = 0;
+  const auto stall_until = [&](double end) {
+    stalled += std::max(end - now, 0.0);
+    now = std::max(now, end);
+  };
+  std::map<int64_t, double> ends;  // By ticket.
+  auto wait = work.waits.begin();
+  auto run_kernels = [&, next = size_t{0}](size_t end) mutable {
+    for (; overlaps && next < end; ++next) {
+      for (; wait != work.waits.end() && wait->after_kernels <= next; ++wait)
+        stall_until(ends[wait->ticket]);
+      now += Seconds(work.kernels[next]);
+    }
+  };
   for (const Transfer& transfer : work.transfers) {
-    seconds += Seconds(transfer.kind, {transfer.axis}, transfer.bytes);
+    if (!is_on_stream(transfer.kind)) continue;
+    run_kernels(transfer.after_kernels);
+    const double seconds = Seconds(transfer);
+    all += seconds;
+    stream_end = std::max(now, stream_end) + seconds;
+    if (transfer.ticket) {
+      ends[*transfer.ticket] = stream_end;
+    } else {
+      stall_until(stream_end);
+    }
   }
-  return seconds;
+  run_kernels(work.kernels.size());
+  stall_until(stream_end);
+  return overlaps ? ExposedSeconds(all, all - stalled) : all;
 }
 
 }  // namespace meshplan

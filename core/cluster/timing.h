@@ -1,5 +1,5 @@
 // The time model: how many seconds kernels, collectives and copies keep one device busy. It knows
-// no order of work, and so nothing of what overlaps; core/planner/cost adds that.
+// what overlaps within one piece of work. core/planner/cost puts the pieces together.
 
 #ifndef MESHPLAN_CORE_CLUSTER_TIMING_H_
 #define MESHPLAN_CORE_CLUSTER_TIMING_H_
@@ -65,8 +65,19 @@ class Timing {
   // host, they are copied inside the device's memory.
   double OffloadSeconds(double buffers, double bytes) const;
 
+  // For one such copy, in either direction.
+  double HostCopySeconds(double bytes) const { return OffloadSeconds(1, bytes) / 2; }
+
+  // For the host to read and write these bytes, while it does so for each of the node's devices.
+  double HostMemorySeconds(double bytes) const;
+
   double KernelSeconds(const Work& work) const;  // On the device that takes longest.
-  double TransferSeconds(const Work& work) const;
+  // What shows beside the kernels: of its collectives, of its copies with the host, and of both.
+  double CollectiveSeconds(const Work& work) const { return ShownSeconds(work, Communicates); }
+  double HostCopySeconds(const Work& work) const { return ShownSeconds(work, ReachesHost); }
+  double TransferSeconds(const Work& work) const {
+    return CollectiveSeconds(work) + HostCopySeconds(work);
+  }
   double Seconds(const Work& work) const { return KernelSeconds(work) + TransferSeconds(work); }
 
   // The part of FSDP2's traffic that shows, when the device is busy for so long meanwhile.
@@ -82,6 +93,10 @@ class Timing {
 
   // Those of the meshes from `first` to before `end`, with the most rows first.
   std::vector<Replica> ReplicasOf(int first, int end) const;
+
+  double Seconds(const Transfer& transfer) const;
+  // Of the transfers that share one stream.
+  double ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKind)) const;
 
   KernelTime TimeOn(const Replica& replica, const Kernel& traced) const;
   double MemorySecondsOn(const Device& device, double bytes) const;

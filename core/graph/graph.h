@@ -142,7 +142,7 @@ inline constexpr std::string_view kRoutedExpertsOp = "meshplan.routed_experts";
 // and the sum of what its `body` gives for all later ones, a quarter of the room at a time. The
 // body gets those places and the tensors. It saves nothing, and runs again in backward.
 inline constexpr std::string_view kLaterRoundsOp = "meshplan.later_rounds";
-inline constexpr int64_t kLaterRoundsPerRoom = 4;
+inline int64_t LaterRoundSize(int64_t room) { return (room + 3) / 4; }
 
 struct Graph;
 

@@ -48,7 +48,7 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
   Add(node.collective.has_value()).Add(node.seed_axes ? node.seed_axes->size() : -1);
   if (const auto& c = node.collective) {
     Add({c->axis, c->size, static_cast<int>(c->forward), static_cast<int>(c->backward),
-         c->source.dim, c->source.blocks, c->target.dim, c->target.blocks});
+         c->source.dim, c->source.blocks, c->target.dim, c->target.blocks, c->overlaps});
     Add(c->uneven.size());
     for (const UnevenDimension& each : c->uneven) {
       Add(each.dim).AddSymbols(each.input);

@@ -95,10 +95,21 @@ enum class CollectiveKind {
   kReduceScatter,
   kAllReduce,
   kAllToAll,
-  kMirror,  // Device i and device n - 1 - i swap their tensors. No conversion needs it.
+  // No conversion needs the rest.
+  kMirror,    // Device i and device n - 1 - i swap their tensors.
+  kShift,     // Device i sends its tensor to device i + 1, and the last to the first.
+  kFromHost,  // Copies a parameter from host memory. It has no axis.
+  kToHost,    // Copies that parameter's gradient back.
+  kOmit,      // Split to whole, without values: its readers only give it a gradient.
 };
 
-inline bool Communicates(CollectiveKind kind) { return kind >= CollectiveKind::kAllGather; }
+// With other devices.
+inline bool Communicates(CollectiveKind kind) {
+  return CollectiveKind::kAllGather <= kind && kind <= CollectiveKind::kShift;
+}
+inline bool ReachesHost(CollectiveKind kind) {
+  return kind == CollectiveKind::kFromHost || kind == CollectiveKind::kToHost;
+}
 
 // A dimension of one symbol, of which a collective changes the device's share.
 struct UnevenDimension {
@@ -117,7 +128,10 @@ struct Collective {
   // involved: the one that lacks both splits.
   Split source, target;
   std::vector<UnevenDimension> uneven;  // Among the dimensions of those splits.
+  // It runs beside the nodes after it, until one reads its result, and in backward beside the same.
+  bool overlaps = false;
 
+  bool communicates() const { return Communicates(forward) || Communicates(backward); }
   bool operator==(const Collective&) const = default;
 };
 

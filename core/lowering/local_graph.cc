@@ -1,9 +1,12 @@
 #include "core/lowering/local_graph.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
+#include "core/sharding/conversion.h"
 #include "core/sharding/emitter.h"
 #include "core/sharding/rules/rules.h"
 
@@ -257,16 +260,82 @@ ValueId LocalGraph::Apply(std::string_view op, const std::vector<Arg>& args, con
   return result;
 }
 
+ValueId LocalGraph::EmitFor(ValueId global, absl::FunctionRef<Value(Emitter&)> emit) {
+  const size_t first = graph_.nodes.size();
+  Emitter emitter(graph_, {.name = model_.graph.value_names[global]}, &derived_);
+  const Value result = emit(emitter);
+  NameFrom(first);
+  return result.id;
+}
+
 ValueId LocalGraph::Convert(ValueId local, ValueId global, const Placement& from,
                             const Placement& to) {
   if (from == to) return local;
-  const size_t first = graph_.nodes.size();
-  Emitter emitter(graph_, {.name = model_.graph.value_names[global]});
-  local =
-      emitter.Convert({local}, from, to, mesh_, model_.requires_grad(global), model_.type(global))
-          .id;
-  NameFrom(first);
-  return local;
+  return EmitFor(global, [&](Emitter& e) {
+    return e.Convert({local}, from, to, mesh_, model_.requires_grad(global), model_.type(global));
+  });
+}
+
+ValueId LocalGraph::ConvertForFp8(ValueId local, ValueId global, const Placement& from,
+                                  const Placement& to, bool trains) {
+  const auto steps = Conversion(from, to, mesh_, model_.requires_grad(global));
+  const TensorType own = LocalType(model_.type(global), from, mesh_);
+  if (steps.size() != 1 || !GathersInFp8(own, steps.front().collective))
+    return Convert(local, global, from, to);
+  return EmitFor(global, [&](Emitter& e) {
+    return GatheredInFp8({local}, own, steps.front().collective, trains, e);
+  });
+}
+
+ValueId LocalGraph::FromHost(ValueId local, ValueId global) {
+  return EmitFor(global, [&](Emitter& e) {
+    return e.Exchange({local}, {.forward = CollectiveKind::kFromHost,
+                                .backward = CollectiveKind::kToHost,
+                                .overlaps = true});
+  });
+}
+
+Split LocalGraph::LocalSplit(const Placement& placement) const {
+  Placement whole = placement;
+  whole.back() = {};
+  return Conversion(whole, placement, mesh_, /*has_gradient=*/false).front().collective.target;
+}
+
+std::vector<ValueId> LocalGraph::Slice(ValueId local, ValueId global, const Placement& placement) {
+  const Split split = LocalSplit(placement);
+  const int64_t length = LocalType(model_.type(global), placement, mesh_).shape[split.dim];
+  std::vector<ValueId> parts;
+  EmitFor(global, [&](Emitter& e) {
+    const Shape digits = {split.blocks, mesh_.back(), length / split.blocks};
+    const Value unflattened = e.Op("unflatten.int", {Value{local}, split.dim, digits});
+    const Value first = e.Op("unbind.int", {unflattened, split.dim + 1}, mesh_.back());
+    for (ValueId id = first.id; id < first.id + mesh_.back(); ++id)
+      parts.push_back(e.Op("flatten.using_ints", {Value{id}, split.dim, split.dim + 1}).id);
+    return first;
+  });
+  return parts;
+}
+
+// The result lies in memory as the model's value does, so that its readers need no other copy.
+ValueId LocalGraph::Join(absl::Span<const ValueId> parts, ValueId global,
+                         const Placement& placement) {
+  const TensorType& type = model_.type(global);
+  Shape order(type.rank()), places(type.rank());
+  absl::c_iota(order, 0);
+  if (!type.strides.empty())
+    std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return type.strides[dim]; });
+  for (int place = 0; place < type.rank(); ++place) places[order[place]] = place;
+  const Split split = LocalSplit(placement);
+  const int64_t dim = places[split.dim];
+  const Shape digits = {split.blocks,
+                        LocalType(type, placement, mesh_).shape[split.dim] / split.blocks};
+  return EmitFor(global, [&](Emitter& e) {
+    std::vector<Value> blocks;
+    for (ValueId part : parts)
+      blocks.push_back(e.Op("unflatten.int", {e.Op("permute", {Value{part}, order}), dim, digits}));
+    const Value joined = e.Op("cat", {ListOf(blocks), dim + 1});
+    return e.Op("permute", {e.Op("flatten.using_ints", {joined, dim, dim + 1}), places});
+  });
 }
 
 }  // namespace meshplan

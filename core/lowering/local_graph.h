@@ -33,9 +33,8 @@ class LocalGraph {
  public:
   // With `states_shapes` its nodes have their `shapes`, as a graph needs that becomes a model.
   // With `is_model` it keeps the nodes that only a model may have.
-  LocalGraph(const Model& model, const Mesh& mesh, bool states_shapes = false,
-             bool is_model = false)
-      : model_(model), mesh_(mesh), states_shapes_(states_shapes), is_model_(is_model) {}
+  LocalGraph(const Model& model, Mesh mesh, bool states_shapes = false, bool is_model = false)
+      : model_(model), mesh_(std::move(mesh)), states_shapes_(states_shapes), is_model_(is_model) {}
 
   // One node by itself, with an input for each operand.
   static Graph OfNode(const Model& model, NodeId id, const Strategy& strategy, const Mesh& mesh);
@@ -49,6 +48,18 @@ class LocalGraph {
 
   ValueId Convert(ValueId local, ValueId global, const Placement& from, const Placement& to);
 
+  // The same for linear layers that multiply it in float8, and no other readers. `trains` says that
+  // one's weight gets a gradient.
+  ValueId ConvertForFp8(ValueId local, ValueId global, const Placement& from, const Placement& to,
+                        bool trains);
+
+  // Starts to copy a parameter to the device.
+  ValueId FromHost(ValueId local, ValueId global);
+
+  // Between a tensor and its parts along the last axis of `placement`, which one device has all of.
+  std::vector<ValueId> Slice(ValueId local, ValueId global, const Placement& placement);
+  ValueId Join(absl::Span<const ValueId> parts, ValueId global, const Placement& placement);
+
   // Of the terms of a node's mean, how many a device has and how many there are. Only their ratio
   // counts. `axes` are those that split what it averages over.
   std::pair<Size, Size> ShareOfMean(NodeId id, const Strategy& strategy, Axes axes) const;
@@ -57,13 +68,20 @@ class LocalGraph {
   ValueId Apply(std::string_view op, const std::vector<Arg>& args, const Node& origin);
 
   Graph& graph() { return graph_; }
+  void set_mesh(Mesh mesh) { mesh_ = std::move(mesh); }
 
  private:
+  // Names what `emit` emits after a value.
+  ValueId EmitFor(ValueId global, absl::FunctionRef<Value(Emitter&)> emit);
+
+  // That of the last axis, in the tensor that the other axes leave to a device.
+  Split LocalSplit(const Placement& placement) const;
+
   // Makes the names of the nodes from `first` on, and of their outputs, unique.
   void NameFrom(size_t first);
 
   const Model& model_;
-  const Mesh& mesh_;
+  Mesh mesh_;
   const bool states_shapes_, is_model_;
   Graph graph_;
   Namer namer_;

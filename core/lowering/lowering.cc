@@ -13,6 +13,7 @@
 #include "core/graph/key.h"
 #include "core/lowering/local_graph.h"
 #include "core/lowering/prologue.h"
+#include "core/lowering/segment_graph.h"
 #include "core/model/rows.h"
 
 namespace meshplan {
@@ -30,6 +31,7 @@ class Lowering {
     program_.mesh = layout_.mesh;
     program_.idle_bytes = layout_.idle_bytes;
     program_.starts_with_gradients = model_.starts_with_gradients;
+    program_.prefetch_depth = layout_.overlap.prefetch_depth;
     program_.symbols = model_.symbols;
     program_.fixed_arguments = batch_.graph.fixed_arguments;
     AddSchedule();
@@ -53,9 +55,6 @@ class Lowering {
   }
 
  private:
-  // A local value, and the placement that it is in.
-  using Held = std::pair<ValueId, Placement>;
-
   // What a prologue must compute.
   struct Orders {
     std::vector<Demand> demands;
@@ -66,6 +65,7 @@ class Lowering {
     const PipelineShape shape = {layout_.meshes, static_cast<int>(layout_.cuts.size()) + 1,
                                  model_.micro_batches()};
     program_.schedule = {shape.micro_batches, shape.meshes, {}, {}, RowCount(batch_.graph).bound()};
+    program_.schedule.folds = layout_.schedule->folds && shape.stages > shape.meshes;
     for (int mesh = 0; mesh < shape.meshes; ++mesh) {
       program_.schedule.actions.push_back(ActionsOf(*layout_.schedule, shape, mesh));
     }
@@ -81,11 +81,11 @@ class Lowering {
     for (Input input : model_.graph.inputs) {
       if (input.kind != InputKind::kParameter) continue;
       const std::string& name = names_[input.value] = InputName({input.value, whole_});
-      const auto shared = layout_.shared.find(input.value);
+      const auto storage = layout_.storage.find(input.value);
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
-      placements_[input.value] = shared == layout_.shared.end() ? whole_ : shared->second;
       input.type.dtype = input.stored();
-      program_.parameters.push_back({name, input, placements_[input.value]});
+      program_.parameters.push_back({name, input, layout_.PlacementOf(input.value, model_),
+                                     storage != layout_.storage.end() && storage->second.on_host});
     }
   }
 
@@ -149,8 +149,9 @@ class Lowering {
     Stage stage{.begin = static_cast<int>(program_.segments.size())};
     std::set<ValueId> tied;
     std::vector<NodeId> nodes;
-    defers_ = absl::c_any_of(program_.schedule.actions[program_.stages.size() % layout_.meshes],
-                             [](const Action& x) { return x.kind == Action::kBackwardWeights; });
+    defers_ = absl::c_any_of(
+        program_.schedule.actions[program_.MeshOf(static_cast<int>(program_.stages.size()))],
+        [](const Action& x) { return x.kind == Action::kBackwardWeights; });
     for (int index = begin; index < end; ++index) {
       const Partition::Segment& segment = model_.partition.segments[index];
       nodes.insert(nodes.end(), segment.nodes.begin(), segment.nodes.end());
@@ -194,85 +195,23 @@ class Lowering {
     }
   }
 
-  // The searched values that the nodes read and do not make, with the parameters last.
-  std::vector<ValueId> InputsOf(std::span<const NodeId> nodes) const {
-    std::vector<ValueId> inputs;
-    for (NodeId id : nodes) {
-      for (ValueId operand : model_.graph.nodes[id].Operands()) {
-        if (placements_.contains(operand) && !absl::c_linear_search(inputs, operand)) {
-          inputs.push_back(operand);
-        }
-      }
-    }
-    std::ranges::stable_partition(inputs, [&](ValueId value) { return !model_.input(value); });
-    return inputs;
-  }
-
   void AddSegment(std::span<const NodeId> nodes) {
+    auto [graph, inputs, sides, outputs, origins] = LowerSegment(model_, layout_, nodes);
     Segment segment;
-    LocalGraph local(model_, layout_.mesh);
-    absl::flat_hash_map<ValueId, Held> held;
-    std::map<Demand, ValueId> sides;
-    std::set<ValueId> uncast;  // Master weights that no group casts.
-    const auto read = [&](ValueId value, const Placement& placement) {
-      if (model_.partition.searched[value]) {
-        auto& [source, from] = held.at(value);
-        if (uncast.erase(value) > 0) {
-          source = local.Apply("to.dtype", {Value{source}, model_.type(value).dtype},
-                               {.name = names_.at(value)});
-        }
-        return local.Convert(source, value, from, placement);
-      }
-      const auto [side, is_new] = sides.try_emplace({value, placement});
-      if (is_new) {
-        side->second = local.AddInput(value, placement);
-        segment.inputs.push_back(SideName(side->first));
-      }
-      return side->second;
-    };
-
-    std::vector<ValueId> inputs = InputsOf(nodes);
-    for (ValueId value : inputs) {
-      held[value] = {local.AddInput(value, placements_.at(value)), placements_.at(value)};
-      segment.inputs.push_back(names_.at(value));
-      if (const Input* parameter = model_.input(value); parameter && IsCastInGraph(*parameter)) {
-        local.graph().inputs.back().type.dtype = parameter->stored();
-        uncast.insert(value);
-      }
+    for (ValueId value : inputs) segment.inputs.push_back(names_.at(value));
+    for (const Demand& side : sides) segment.inputs.push_back(SideName(side));
+    for (ValueId value : outputs)
+      segment.outputs.push_back(names_[value] = namer_.Unique(model_.graph.value_names[value]));
+    for (NodeId id = 0; id < origins.size(); ++id) {
+      const auto [origin, is_own] = origins[id];
+      segment.origins.push_back(origin);
+      if (!is_own) continue;
+      if (defers_ && CanDefer(model_.graph.nodes[origin], graph, id))
+        segment.deferred.push_back(id);
+      if (absl::c_binary_search(layout_.checkpoints.keep, origin) && !graph.nodes[id].body)
+        segment.keep.push_back(id);
     }
-    for (NodeId id : nodes) {
-      const Node& node = model_.graph.nodes[id];
-      const Strategy& strategy = *layout_.strategies[id];
-      std::vector<ValueId> operands = node.Operands();
-      for (size_t i = 0; i < operands.size(); ++i) {
-        operands[i] = read(operands[i], strategy.operands[i]);
-      }
-      auto emitted = static_cast<NodeId>(local.graph().nodes.size());
-      const std::vector<ValueId> outputs = local.AddNode(id, strategy, operands);
-      for (NodeId own = emitted; defers_ && own < local.graph().nodes.size(); ++own) {
-        if (CanDefer(node, local.graph(), own)) segment.deferred.push_back(own);
-      }
-      const bool is_kept = absl::c_binary_search(layout_.checkpoints.keep, id);
-      for (; is_kept && emitted < local.graph().nodes.size(); ++emitted) {
-        if (!local.graph().nodes[emitted].body) segment.keep.push_back(emitted);
-      }
-      for (size_t i = 0; i < outputs.size(); ++i) {
-        const ValueId value = node.outputs[i];
-        const auto shared = layout_.shared.find(value);
-        const bool is_output = absl::c_linear_search(model_.graph.outputs, value);
-        const Placement& to = is_output                        ? whole_
-                              : shared == layout_.shared.end() ? strategy.outputs[i]
-                                                               : shared->second;
-        held[value] = {local.Convert(outputs[i], value, strategy.outputs[i], to), to};
-        const std::vector<NodeId>& readers = model_.readers[value];
-        if (!is_output && (readers.empty() || readers.back() <= nodes.back())) continue;
-        local.graph().outputs.push_back(held[value].first);
-        segment.outputs.push_back(names_[value] = namer_.Unique(model_.graph.value_names[value]));
-        placements_[value] = to;
-      }
-      segment.origins.resize(local.graph().nodes.size(), id);
-    }
-    segment.graph = AddGraph(std::move(local.graph()));
+    segment.graph = AddGraph(std::move(graph));
 
     std::erase_if(inputs, [&](ValueId value) {
       return !model_.input(value) || model_.partition.tied[value];
@@ -296,11 +235,6 @@ class Lowering {
            model_.type(weight).rank() == 2 && model_.type(input).rank() > 1 &&
            !model_.partition.tied[weight] && !layout_.storage.at(weight).reduces_each &&
            absl::c_any_of(local.inputs, is_read) && absl::c_none_of(model_.graph.inputs, is_viewed);
-  }
-
-  bool IsCastInGraph(const Input& parameter) const {
-    return parameter.stored() != parameter.type.dtype &&
-           !layout_.storage.at(parameter.value).needs_group();
   }
 
   int AddGraph(Graph graph) {
@@ -350,7 +284,6 @@ class Lowering {
   bool defers_ = false;  // The schedule splits the backward of the stage that is being added.
   Namer namer_;
   std::map<ValueId, std::string> names_;  // Of parameters, and of the outputs of segments.
-  absl::flat_hash_map<ValueId, Placement> placements_;  // Of those that are searched.
   std::map<Demand, std::string> side_names_, source_names_;
   Orders sides_;                                // What the segments read.
   Orders sources_;                              // What micro-batches take from the whole batch.

@@ -13,9 +13,8 @@
 
 namespace meshplan {
 
-// Stage i runs on mesh i modulo `meshes`, and each mesh has equally many. Several micro-batches in
-// a pipeline are at least as many as the meshes, and a multiple of them if a mesh has several
-// stages.
+// Each mesh has equally many stages. Several micro-batches in a pipeline are at least as many as
+// the meshes, and a multiple of them if a mesh has several stages.
 struct PipelineShape {
   int meshes = 1, stages = 1, micro_batches = 1;
 
@@ -29,15 +28,16 @@ inline constexpr int64_t kMaxPasses = 1 << 20;
 struct PipelineSchedule {
   std::string_view name;
   // One mesh's passes, receives and exchanges, for a shape that overlaps. It need not number the
-  // micro-batches, and may list receives that have no sender and exchanges with nothing queued. The
-  // first mesh cannot defer weights' gradients, since its last backward reduces them.
+  // micro-batches, and may list receives that have no sender and exchanges with nothing queued.
   Actions (*write)(const PipelineShape&, int mesh);
   bool interleaves = false;  // It can run several stages on each mesh.
   bool is_searched = false;  // It is tried in place of the default, unless a request names one.
+  bool folds = false;        // Each mesh has two stages, as `MeshOfStage` says.
 };
 
 absl::Span<const PipelineSchedule> Schedules();
 const PipelineSchedule& DefaultSchedule();
+const PipelineSchedule& FoldingSchedule();
 
 // By its name in any case.
 absl::StatusOr<const PipelineSchedule*> FindSchedule(std::string_view name);

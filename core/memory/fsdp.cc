@@ -1,6 +1,7 @@
 #include "core/memory/fsdp.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/base/checked.h"
@@ -33,6 +34,24 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
     unit.reduce_dtype = group.reduce_dtype.value_or(unit.compute_dtype);
     unit.stored = Buffer(unit.shard_elements, unit.stored_dtype, &MemoryByKind::parameter_bytes);
   }
+  if (program.prefetch_depth > 1) ListPrefetches(program, stage);
+}
+
+// A segment's outermost unit prefetches all those of its neighbours, the nearest first.
+void Fsdp::ListPrefetches(const Program& program, const Stage& stage) {
+  std::vector<std::vector<int>> segments;
+  for (int index = stage.begin; index < stage.end; ++index) {
+    std::vector<int> groups = program.segments[index].groups;
+    std::erase_if(groups, [&](int group) { return !units_.contains(group); });
+    if (!groups.empty()) segments.push_back(std::move(groups));
+  }
+  for (size_t distance = 1; distance <= program.prefetch_depth; ++distance) {
+    for (size_t index = distance; index < segments.size(); ++index) {
+      const std::vector<int>&earlier = segments[index - distance], &later = segments[index];
+      std::ranges::copy(later, std::back_inserter(units_.at(earlier.front()).ahead));
+      std::ranges::copy(earlier, std::back_inserter(units_.at(later.front()).behind));
+    }
+  }
 }
 
 void Fsdp::GatherAhead(int group) {
@@ -44,6 +63,7 @@ void Fsdp::GatherAhead(int group) {
 void Fsdp::PreForward(int group) {
   Unit& unit = units_.at(group);
   if (unit.gathered.empty()) last_received_ = FinishGather(unit);
+  for (int other : unit.ahead) StartGather(units_.at(other));
 }
 
 void Fsdp::PostForward(int group) {
@@ -70,7 +90,8 @@ void Fsdp::PreBackward(int group) {
   Unit& unit = units_.at(group);
   if (std::exchange(unit.began_backward, true)) return;
   FinishGather(unit);
-  if (unit.positions.empty()) return;
+  for (int other : unit.behind) StartGather(units_.at(other));
+  if (!unit.behind.empty() || unit.positions.empty()) return;
   const size_t position = unit.positions.back();
   unit.positions.pop_back();
   if (position > 0) StartGather(*forward_order_[position - 1]);

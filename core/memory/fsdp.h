@@ -69,9 +69,12 @@ class Fsdp {
     Memory::Block partial;                // Gradients that wait for their sum over the replicas.
     Memory::Block summed;                 // That sum, if it is then cast.
     std::vector<size_t> positions;  // In `forward_order_`, of forwards that backward has not met.
+    // The groups that it prefetches in forward and in backward. Without any, FSDP2 chooses.
+    std::vector<int> ahead, behind;
     bool is_borrowed = false, began_backward = false, ended_backward = false;
   };
 
+  void ListPrefetches(const Program& program, const Stage& stage);
   void StartGather(Unit& unit, Stream stream = Stream::kAllGather);
   void AddToSums(Unit& unit);
   void StartSums(Unit& unit);

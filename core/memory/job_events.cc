@@ -118,7 +118,7 @@ std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& t
   Memory memory;
   memory.ListEvents();
   ParameterMemory parameters(program, timeline, mesh, stored, device, memory);
-  OptimizerMemory state(optimizer, parameters.trained(), device, memory);
+  OptimizerMemory state = parameters.MakeOptimizer(optimizer);
   std::vector<Memory::Block> lasting, outputs;
   if (!program.idle_bytes.empty()) lasting.push_back(memory.Allocate(program.idle_bytes[mesh]));
   for (const MemoryEvent& event : timeline.lasting_blocks)

@@ -21,13 +21,13 @@ class LiveBytes {
       : program_(program),
         timeline_(timeline),
         mesh_(mesh),
-        device_(device),
         recording_(recording),
         replay_(recording.replay),
         parameters_(program, timeline, mesh, stored, device, memory_) {}
 
   MemoryByKind Run(Optimizer kind) && {
-    OptimizerMemory optimizer(kind, parameters_.trained(), device_, memory_);
+    OptimizerMemory optimizer = parameters_.MakeOptimizer(kind);
+    host_bytes_ = parameters_.HostBytes(kind);
     optimizer.MakeState();
     if (program_.starts_with_gradients) parameters_.MakeGradients();
     if (!program_.idle_bytes.empty()) held_ += {.optimizer_bytes = program_.idle_bytes[mesh_]};
@@ -41,7 +41,7 @@ class LiveBytes {
       held_.activation_bytes -= timeline_.after_prologue.activation_bytes;
     }
     for (int stage = 0; stage < timeline_.stages.size(); ++stage) {
-      if (stage % program_.schedule.meshes == mesh_) continue;
+      if (program_.MeshOf(stage) == mesh_) continue;
       held_.activation_bytes += timeline_.stages[stage].output_bytes;
     }
     memory_.TakePeak();
@@ -149,7 +149,6 @@ class LiveBytes {
   const Program& program_;
   const StepTimeline& timeline_;
   const int mesh_;
-  const DeviceType device_;
   Recording& recording_;
   Replay& replay_;
 

@@ -4,15 +4,17 @@
 #include <string_view>
 #include <utility>
 
+#include "core/base/checked.h"
+
 namespace meshplan {
 
 std::vector<StoredParameters> ParametersByMesh(const Program& program) {
   absl::flat_hash_map<std::string_view, int> indices;
   for (int i = 0; i < program.parameters.size(); ++i) indices[program.parameters[i].name] = i;
   std::vector<StoredParameters> meshes(program.schedule.meshes);
-  for (size_t index = 0; index < program.stages.size(); ++index) {
+  for (int index = 0; index < program.stages.size(); ++index) {
     const Stage& stage = program.stages[index];
-    StoredParameters& stored = meshes[index % meshes.size()];
+    StoredParameters& stored = meshes[program.MeshOf(index)];
     for (int group : UnitsOf(program, stage)) {
       const ParameterGroup& own = program.groups[group];
       for (int member : own.parameters) stored[member] = &own.storage;
@@ -32,8 +34,8 @@ std::vector<StoredParameters> ParametersByMesh(const Program& program) {
 
 ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& timeline, int mesh,
                                  const StoredParameters& stored, DeviceType device, Memory& memory)
-    : program_(program), memory_(memory) {
-  for (int stage = mesh; stage < program.stages.size(); stage += program.schedule.meshes) {
+    : program_(program), device_(device), memory_(memory) {
+  for (int stage : program.StagesOf(mesh)) {
     roots_.try_emplace(stage, program, program.stages[stage], device, memory);
     const StageTimeline& own = timeline.stages[stage];
     for (const PassTimeline* pass : {&own.backward, &own.weights}) {
@@ -47,9 +49,29 @@ ParameterMemory::ParameterMemory(const Program& program, const StepTimeline& tim
     const Input& input = program.parameters[index].input;
     const int64_t elements = storage ? storage->ShardElements(type, program.mesh) : type.elements();
     const TrainedShard shard{type.dtype, elements, input.type.shape, input.is_hidden_matrix};
+    if (program.parameters[index].on_host) {
+      on_host_[index] = shard;
+      continue;
+    }
     if (!storage) stored_[index] = memory.Allocate(shard.bytes(), &MemoryByKind::parameter_bytes);
     if (with_gradient_.contains(index)) trained_.push_back(shard);
   }
+}
+
+// Beside a parameter on the host, PyTorch takes the device's one at a time too, as it does there.
+OptimizerMemory ParameterMemory::MakeOptimizer(Optimizer optimizer) const {
+  const auto is_on_host = [&](int index) { return on_host_.contains(index); };
+  const bool loops = std::ranges::any_of(with_gradient_, is_on_host);
+  return {optimizer, trained_, loops ? DeviceType::kCpu : device_, memory_};
+}
+
+int64_t ParameterMemory::HostBytes(Optimizer optimizer) const {
+  int64_t bytes = 0;
+  for (const auto& [index, shard] : on_host_) {
+    bytes =
+        CheckedSum(bytes, meshplan::HostBytes(shard, with_gradient_.contains(index), optimizer));
+  }
+  return bytes;
 }
 
 bool ParameterMemory::Handle(const PassEvent& event, const Action& action) {
@@ -109,11 +131,13 @@ void ParameterMemory::GatherOrReduce(const Action& action) {
 }
 
 bool ParameterMemory::StoresGradient(int stage, int parameter) {
-  return !casts_[stage].contains(parameter) && !GradientOf(stage, parameter);
+  return !on_host_.contains(parameter) && !casts_[stage].contains(parameter) &&
+         !GradientOf(stage, parameter);
 }
 
 void ParameterMemory::TakeGradient(int stage, int parameter,
                                    absl::FunctionRef<Memory::Block()> computed) {
+  if (on_host_.contains(parameter)) return;
   Memory::Block& gradient = GradientOf(stage, parameter);
   if (casts_[stage].contains(parameter)) {
     const Memory::Block narrow = computed();
@@ -156,8 +180,8 @@ Memory::Block& ParameterMemory::GradientOf(int stage, int parameter) {
 }
 
 TensorType ParameterMemory::LocalTypeOf(int parameter) const {
-  const auto& [name, input, placement] = program_.parameters[parameter];
-  return LocalType(input.type, placement, program_.mesh);
+  const Parameter& own = program_.parameters[parameter];
+  return LocalType(own.input.type, own.placement, program_.mesh);
 }
 
 }  // namespace meshplan

@@ -32,8 +32,10 @@ class ParameterMemory {
   ParameterMemory(const Program& program, const StepTimeline& timeline, int mesh,
                   const StoredParameters& stored, DeviceType device, Memory& memory);
 
-  // Of the parameters that get a gradient, in the program's order.
-  const std::vector<TrainedShard>& trained() const { return trained_; }
+  // The optimizer of the device's parameters. It refers to the same memory.
+  OptimizerMemory MakeOptimizer(Optimizer optimizer) const;
+  // Of the parameters that are stored on the host.
+  int64_t HostBytes(Optimizer optimizer) const;
 
   // Does what an event other than kGradient means for this micro-batch. Returns whether it has
   // gathered a group for a recomputation.
@@ -60,12 +62,14 @@ class ParameterMemory {
   TensorType LocalTypeOf(int parameter) const;
 
   const Program& program_;
+  const DeviceType device_;
   Memory& memory_;
   std::set<int> with_gradient_;
-  std::vector<TrainedShard> trained_;
-  std::map<int, Fsdp> roots_;    // By stage.
-  std::map<int, Blocks> casts_;  // By stage.
-  Blocks stored_, gradients_;    // Of the parameters that FSDP2 does not have.
+  std::vector<TrainedShard> trained_;    // On the device, in the program's order.
+  std::map<int, TrainedShard> on_host_;  // By parameter.
+  std::map<int, Fsdp> roots_;            // By stage.
+  std::map<int, Blocks> casts_;          // By stage.
+  Blocks stored_, gradients_;            // Of the parameters that FSDP2 does not have.
 };
 
 }  // namespace meshplan

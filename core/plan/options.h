@@ -31,6 +31,7 @@ struct Pin {
   std::optional<KeepMode> keep;
   std::string input, queries;  // Placements too.
   std::optional<bool> offload;
+  bool on_host = false;  // The parameters are stored there.
 };
 
 // A layout as training stacks describe one.
@@ -47,6 +48,7 @@ struct StandardLayout {
   Kernels kernels;
   std::optional<DType> reduce_dtype;
   bool chunked_loss = false;
+  bool overlap = false;
 
   bool operator==(const StandardLayout&) const = default;
 };
@@ -60,12 +62,14 @@ struct ResidentParameter {
   DType dtype;
   int64_t stored_bytes = 0;
   bool was_trained = false;
+  bool on_host = false;
 };
 
 struct Residence {
   int meshes = 1, interleave = 1;
   std::map<std::string, ResidentParameter, std::less<>> parameters;
   bool has_new_autocast = false;
+  bool folds = false;
 };
 
 enum class Target { kTorchtitan, kMegatron, kDeepSpeed };
@@ -93,7 +97,8 @@ struct PlanOptions {
 
   // The schedule that the search starts with.
   const PipelineSchedule& first_schedule() const {
-    return schedule != nullptr ? *schedule : DefaultSchedule();
+    if (schedule != nullptr) return *schedule;
+    return residence && residence->folds ? FoldingSchedule() : DefaultSchedule();
   }
 };
 

@@ -171,7 +171,7 @@ struct Advice {
 };
 
 struct Gain {
-  std::string_view name;  // An implementation's, or "compile".
+  std::string_view name;  // An implementation's, or "compile", "overlap" or "prefetch".
   bool is_taken = false;
   double seconds = 0;
 };

@@ -37,6 +37,17 @@ std::optional<int> Action::peer(int stages) const {
   return 0 <= other && other < stages ? std::optional(other) : std::nullopt;
 }
 
+int MeshOfStage(int stage, int meshes, bool folds) {
+  return folds && stage / meshes % 2 == 1 ? meshes - 1 - stage % meshes : stage % meshes;
+}
+
+std::vector<int> StagesOfMesh(int mesh, int stages, int meshes, bool folds) {
+  std::vector<int> own;
+  for (int first = 0; first < stages; first += meshes)
+    own.push_back(first + MeshOfStage(first + mesh, meshes, folds));
+  return own;
+}
+
 Actions Numbered(Actions actions) {
   using enum Action::Kind;
   std::vector<std::array<int, kReduce + 1>> counts;  // By stage and kind.

@@ -57,6 +57,14 @@ struct Action {
 
 using Actions = std::vector<Action>;
 
+// The mesh that runs a stage. Stages go through the meshes in rounds. If the pipeline folds, every
+// second round goes back:
+//
+//     stage    0 1 2 3 4 5         0 1 2 3 4 5
+//     mesh     0 1 2 0 1 2    or   0 1 2 2 1 0
+int MeshOfStage(int stage, int meshes, bool folds);
+std::vector<int> StagesOfMesh(int mesh, int stages, int meshes, bool folds);
+
 // Fills in all but `kind` and `stage`, by counting the actions of each kind and stage.
 Actions Numbered(Actions actions);
 

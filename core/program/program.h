@@ -31,6 +31,7 @@ struct Parameter {
   Input input;  // With its global type, in the dtype in which it is stored.
   // Never kPartial, and kBroadcast on exactly the axes of its group.
   Placement placement;
+  bool on_host = false;  // As in `Storage`.
 };
 
 // The dtypes of mixed-precision training.
@@ -50,6 +51,9 @@ struct Storage {
   // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
   bool reduces_each = false;
   int shard_dim = 0;  // Only dimension 0 may be split unevenly, or by the placement too.
+  // It is in host memory, with its gradient and its optimizer's state. It then has no group, and
+  // each segment that reads it copies it to the device.
+  bool on_host = false;
 
   // Its group is a unit of FSDP2.
   bool has_axes() const { return !shard_axes.empty() || !replicate_axes.empty(); }
@@ -62,7 +66,8 @@ struct Storage {
   bool operator==(const Storage&) const = default;
   bool operator<(const Storage& other) const {
     const auto fields = [](const Storage& x) {
-      return std::tie(x.shard_axes, x.replicate_axes, x.gather, x.reduces_each, x.shard_dim);
+      return std::tie(x.shard_axes, x.replicate_axes, x.gather, x.reduces_each, x.shard_dim,
+                      x.on_host);
     };
     return fields(*this) < fields(other);
   }
@@ -120,11 +125,12 @@ struct RowSplit {
 // How a batch passes through the stages.
 struct Schedule {
   int micro_batches = 1;
-  int meshes = 1;  // Stage i runs on mesh i modulo this number.
+  int meshes = 1;
   // Of the inputs and the prologue's outputs, those that are cut into micro-batches.
   std::map<std::string, RowSplit> splits;
   std::vector<Actions> actions = {Numbered({{Action::kForward}, {Action::kBackward}})};  // By mesh.
-  int64_t rows = 1;  // Of the whole batch.
+  int64_t rows = 1;    // Of the whole batch.
+  bool folds = false;  // As in `MeshOfStage`.
 };
 
 struct ProgramOutput {
@@ -159,6 +165,13 @@ struct Program {
   // Offload's copies run beside the kernels, so what they copy is on the device for longer.
   bool overlaps_offload = false;
   bool starts_with_gradients = false;  // A step may add to those of an earlier one.
+  // A pass gathers the parameters of so many segments ahead. Only segments that gather count.
+  int prefetch_depth = 1;
+
+  int MeshOf(int stage) const { return MeshOfStage(stage, schedule.meshes, schedule.folds); }
+  std::vector<int> StagesOf(int mesh) const {
+    return StagesOfMesh(mesh, static_cast<int>(stages.size()), schedule.meshes, schedule.folds);
+  }
 
   // By parameter: its group, or null.
   std::vector<const ParameterGroup*> GroupsByParameter() const;

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "absl/log/check.h"
+#include "core/base/checked.h"
+#include "core/program/region.h"
 
 // The optimizers have their default options. How many tensors a launch takes falls with the number
 // of its lists, and with a scalar for each tensor (ATen's MultiTensorApply.cuh).
@@ -126,8 +128,8 @@ constexpr Optimizer kOptimizers[] = {
     {.name = "adamw", .update = AdamW, .has_setting = true},
     {.name = "adamw-fused", .update = FusedAdamW, .has_setting = true},
     {.name = "adamw-8bit", .update = AdamW8Bit},
-    {.name = "adafactor", .update = Adafactor},
-    {.name = "muon", .update = Muon},
+    {.name = "adafactor", .update = Adafactor, .is_elementwise = false},
+    {.name = "muon", .update = Muon, .is_elementwise = false},
     {.name = "sgd", .update = Sgd, .has_setting = true},
     {.name = "sgd-momentum", .update = SgdWithMomentum},
     {.name = "none",
@@ -136,6 +138,12 @@ constexpr Optimizer kOptimizers[] = {
 };
 
 }  // namespace
+
+int64_t HostBytes(const TrainedShard& shard, bool is_trained, Optimizer optimizer) {
+  const int64_t pinned = PinnedBytes(shard.bytes());
+  if (!is_trained) return pinned;
+  return CheckedSum(pinned, pinned, optimizer.update(shard, DeviceType::kCpu).state_bytes());
+}
 
 absl::Span<const Optimizer> Optimizers() { return kOptimizers; }
 

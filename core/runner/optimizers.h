@@ -53,7 +53,12 @@ struct Optimizer {
   std::string_view name;
   Update (*update)(const TrainedShard& shard, DeviceType device) = nullptr;
   bool has_setting = false;  // Other stacks have an option for it.
+  // It needs nothing of a parameter's other shards, so the host can update one by itself.
+  bool is_elementwise = true;
 };
+
+// What a parameter takes in host memory if it is stored there. It and its gradient are pinned.
+int64_t HostBytes(const TrainedShard& shard, bool is_trained, Optimizer optimizer);
 
 // The first is the default.
 absl::Span<const Optimizer> Optimizers();

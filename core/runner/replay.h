@@ -50,7 +50,7 @@ struct Replay {
   std::vector<SegmentReplay> segments;
   MemoryByKind update_peak;
   int64_t offloaded_bytes = 0, offloaded_storages = 0;  // For one micro-batch.
-  int64_t host_bytes = 0;  // The most host memory that this takes, for all that are in flight.
+  int64_t host_bytes = 0;  // The most for those in flight, and for the parameters on the host.
   std::vector<Graph> unmeasured;  // As in a trace.
 };
 

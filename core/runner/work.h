@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "core/graph/placement.h"
@@ -93,19 +94,36 @@ struct Kernel {
   }
 };
 
-// One collective that communicated.
+// One collective that communicated, or one copy between the device and its host.
 struct Transfer {
   CollectiveKind kind = CollectiveKind::kAllReduce;
   int axis = 0;
-  int64_t bytes = 0;  // Of the larger of its input and output.
+  int64_t bytes = 0;         // Of the larger of its input and output.
+  size_t after_kernels = 0;  // So many of its work's came before it.
+  // If set, it runs beside the later kernels, until the wait with this ticket or the work's end.
+  std::optional<int64_t> ticket;
+};
+
+struct TransferWait {
+  size_t after_kernels = 0;
+  int64_t ticket = 0;
 };
 
 // What takes time.
 struct Work {
   std::vector<Kernel> kernels;
   std::vector<Transfer> transfers;
+  std::vector<TransferWait> waits;
 
   bool is_costly() const { return std::ranges::any_of(kernels, &Kernel::is_costly); }
+
+  void Append(const Work& later) {
+    for (const Transfer& each : later.transfers)
+      transfers.emplace_back(each).after_kernels += kernels.size();
+    for (const TransferWait& each : later.waits)
+      waits.emplace_back(each).after_kernels += kernels.size();
+    kernels.insert(kernels.end(), later.kernels.begin(), later.kernels.end());
+  }
 };
 
 }  // namespace meshplan

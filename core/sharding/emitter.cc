@@ -76,6 +76,12 @@ Value Emitter::Op(std::string_view op, const std::vector<Arg>& args, const Sizes
   return result;
 }
 
+Value Emitter::Exchange(Value value, const Collective& collective) {
+  const Value result = Op("meshplan::collective", {{"self", value}});
+  last().collective = collective;
+  return result;
+}
+
 Value Emitter::Convert(Value value, const Placement& from, const Placement& to, const Mesh& mesh,
                        bool has_gradient, const TensorType& global) {
   if (!SplitsProduct(global, from, to)) {
@@ -196,8 +202,8 @@ std::shared_ptr<const Graph> Emitter::Nested(std::vector<Value>& read,
 Value Emitter::AddCollectives(Value value, Placement now, const Placement& to, const Mesh& mesh,
                               bool has_gradient, const TensorType& global) {
   for (const ConversionStep& step : Conversion(Placement(now), to, mesh, has_gradient)) {
-    value = Op("meshplan::collective", {{"self", value}});
-    Collective& collective = last().collective.emplace(step.collective);
+    value = Exchange(value, step.collective);
+    Collective& collective = *last().collective;
     if (global.sizes.empty()) continue;
     const Sizes before = LocalType(global, now, mesh).sizes;
     now[collective.axis] = step.after;

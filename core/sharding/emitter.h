@@ -38,6 +38,8 @@ class Emitter {
   // The same for an op whose one output has no operand's sizes.
   Value Op(std::string_view op, const std::vector<Arg>& args, const Sizes& shape);
 
+  Value Exchange(Value value, const Collective& collective);
+
   // The collectives from one placement to another. `global` is the value's type, which is needed
   // only if a split dimension may differ between batches.
   Value Convert(Value value, const Placement& from, const Placement& to, const Mesh& mesh,

@@ -20,6 +20,8 @@ namespace meshplan {
 
 struct Call;
 struct Parts;
+struct Rule;
+struct Strategy;
 
 // Emits what one device runs in place of a node, and returns its first output. Any others have the
 // next ids. The call is local.
@@ -32,6 +34,9 @@ struct Implementation {
   Emit emit = nullptr;
   // It moves rows between the devices that share a lowered factor, so there must be some.
   bool moves_rows = false;
+  // If it needs operands in other placements than the rule gives, this changes them. It returns
+  // false for a strategy that it cannot serve.
+  bool (*place)(const Rule&, const Mesh&, Strategy&) = nullptr;
 
   // Settings that its function may read. Each value that is offered is a choice of the search.
   int64_t chunk_rows = 0;   // It takes so many rows at a time.

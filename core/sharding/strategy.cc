@@ -137,10 +137,12 @@ std::vector<Strategy> Strategies(const Rule& rule, std::vector<BlockCounts> bloc
   }
   std::vector<Strategy> strategies;
   for (const Placement& loops : Enumerate(sizes, blocks, mesh, pass_partial_gradients)) {
-    Strategy strategy = FromLoops(rule, loops);
+    const Strategy plain = FromLoops(rule, loops);
     for (const std::optional<Implementation>& each : rule.implementations) {
-      if (each && each->moves_rows && strategy.lowered_axes.empty()) continue;
+      if (each && each->moves_rows && plain.lowered_axes.empty()) continue;
+      Strategy strategy = plain;
       strategy.implementation = each;
+      if (each && each->place && !each->place(rule, mesh, strategy)) continue;
       strategies.push_back(strategy);
       if (rule.first_of_experts) AddDealtExperts(rule, strategy, mesh, strategies);
     }

@@ -26,16 +26,17 @@ Problem WithInFlight(Problem problem, double in_flight) {
 // How runs of stages weigh on the meshes. A round is one run of each mesh.
 class Loads {
  public:
-  Loads(absl::Span<const double> capacities, size_t rounds)
+  Loads(absl::Span<const double> capacities, absl::Span<const int> route)
       : capacities_(capacities),
-        runs_(capacities.size() * rounds),
+        route_(route),
+        runs_(route.size()),
         meshes_(capacities.size()),
-        rounds_(rounds) {}
+        rounds_(route.size() / capacities.size()) {}
 
   void Set(int run, double load) {
-    load /= capacities_[run % meshes_.size()];
+    load /= capacities_[route_[run]];
     const double before = std::exchange(runs_[run], load);
-    meshes_[run % meshes_.size()] += load - before;
+    meshes_[route_[run]] += load - before;
     run_squares_ += load * load - before * before;
     const size_t round = run / meshes_.size();
     rounds_[round] =
@@ -52,6 +53,7 @@ class Loads {
 
  private:
   absl::Span<const double> capacities_;
+  absl::Span<const int> route_;
   std::vector<double> runs_, meshes_;
   std::vector<double> rounds_;  // The heaviest run of each.
   double run_squares_ = 0;
@@ -65,10 +67,10 @@ std::vector<double> Relative(std::vector<double> budgets) {
 
 // By mesh.
 std::vector<std::vector<int>> StagesOf(const Problem& problem, absl::Span<const int> cuts,
-                                       size_t meshes) {
-  std::vector<std::vector<int>> stages(meshes);
+                                       const Route& route) {
+  std::vector<std::vector<int>> stages(std::ranges::max(route) + 1);
   for (int stage = 0; stage < problem.stages.size(); ++stage) {
-    stages[(std::ranges::upper_bound(cuts, stage) - cuts.begin()) % meshes].push_back(stage);
+    stages[route[std::ranges::upper_bound(cuts, stage) - cuts.begin()]].push_back(stage);
   }
   return stages;
 }
@@ -104,23 +106,22 @@ Solution FastestOrSmallest(Search& search, double budget) {
 }  // namespace
 
 std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const double> capacities,
-                              int interleave) {
-  const int meshes = static_cast<int>(capacities.size());
-  const int runs = meshes * interleave, size = static_cast<int>(weights.size());
+                              const Route& route) {
+  const int runs = static_cast<int>(route.size()), size = static_cast<int>(weights.size());
   std::vector<double> before(size + 1);
   std::partial_sum(weights.begin(), weights.end(), before.begin() + 1);
   std::vector<int> borders(runs + 1, size);
   borders[0] = 0;
-  const double all = interleave * std::accumulate(capacities.begin(), capacities.end(), 0.0);
-  double earlier = 0;
+  double all = 0, earlier = 0;
+  for (int mesh : route) all += capacities[mesh];
   for (int run = 1; run < runs; ++run) {
-    earlier += capacities[(run - 1) % meshes];
+    earlier += capacities[route[run - 1]];
     const auto even =
         std::ranges::lower_bound(before, before.back() * earlier / all) - before.begin();
     borders[run] = std::clamp<int>(even, borders[run - 1] + 1, size - (runs - run));
   }
   const auto load = [&](int run) { return before[borders[run + 1]] - before[borders[run]]; };
-  Loads loads(capacities, interleave);
+  Loads loads(capacities, route);
   for (int run = 0; run < runs; ++run) loads.Set(run, load(run));
   double least = loads.Unevenness(before.back());
   // Moving some neighbouring borders together hands stages from a run to a distant one.
@@ -154,10 +155,10 @@ std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const
 }
 
 double PipelineBound(const Problem& problem, double traffic_weight, const Solution& solution,
-                     absl::Span<const int> cuts, absl::Span<const double> in_flight,
-                     absl::Span<const double> room) {
+                     absl::Span<const int> cuts, const Route& route,
+                     absl::Span<const double> in_flight, absl::Span<const double> room) {
   double bound = 0;
-  for (int mesh = 0; const std::vector<int>& stages : StagesOf(problem, cuts, room.size())) {
+  for (int mesh = 0; const std::vector<int>& stages : StagesOf(problem, cuts, route)) {
     std::vector<Choice> choices;
     for (int stage : stages)
       KeepMore(choices.emplace_back(solution.choices[stage]).cost, in_flight[mesh] - 1);
@@ -171,11 +172,11 @@ double PipelineBound(const Problem& problem, double traffic_weight, const Soluti
 
 PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
                                std::vector<double> in_flight, std::vector<double> speeds,
-                               int interleave, const std::vector<double>& budgets,
+                               Route route, const std::vector<double>& budgets,
                                const std::vector<int>& cuts)
     : in_flight_(std::move(in_flight)),
       speeds_(std::move(speeds)),
-      interleave_(interleave),
+      route_(std::move(route)),
       traffic_weight_(traffic_weight),
       problem_(WithInFlight(std::move(problem), in_flight_.front())),
       search_(problem_, traffic_weight),
@@ -204,12 +205,12 @@ std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& we
   std::vector<double> loads;
   loads.reserve(solution.choices.size());
   for (const Choice& choice : solution.choices) loads.push_back(choice.cost.Dot(weights));
-  return BalancedCuts(loads, capacities, interleave_);
+  return BalancedCuts(loads, capacities, route_);
 }
 
 std::optional<PipelineSearch::Result> PipelineSearch::Fastest(
     absl::Span<const double> budgets) const {
-  const std::vector<std::vector<int>> stages = StagesOf(problem_, cuts_, in_flight_.size());
+  const std::vector<std::vector<int>> stages = StagesOf(problem_, cuts_, route_);
   std::vector<Choice> choices(problem_.stages.size());
   std::vector<double> peaks;
   double seconds = 0;

@@ -13,18 +13,19 @@
 
 namespace meshplan {
 
-// Cuts a chain into `interleave` runs for each mesh, dealt out in turn. It makes the heaviest run
-// of each round through the meshes light, where a run weighs less on a mesh with more capacity.
-// Returns where the runs after the
-// first begin.
+// By run of a chain's stages: the mesh that has it. Runs go in rounds that reach each mesh once.
+using Route = std::vector<int>;
+
+// Cuts a chain into the runs of a route. It makes the heaviest run of each round light, where a run
+// weighs less on a mesh with more capacity. Returns where the runs after the first begin.
 std::vector<int> BalancedCuts(absl::Span<const double> weights, absl::Span<const double> capacities,
-                              int interleave);
+                              const Route& route);
 
 // No solution with these cuts takes fewer seconds in all, if each mesh has only its `room` more
 // memory than it needs for `solution`. `in_flight` is as below.
 double PipelineBound(const Problem& problem, double traffic_weight, const Solution& solution,
-                     absl::Span<const int> cuts, absl::Span<const double> in_flight,
-                     absl::Span<const double> room);
+                     absl::Span<const int> cuts, const Route& route,
+                     absl::Span<const double> in_flight, absl::Span<const double> room);
 
 // Finds a fast solution of a problem whose stages are dealt out to meshes, each with its own
 // budget.
@@ -43,7 +44,7 @@ class PipelineSearch {
   // many times faster it is than the problem says. The cuts are made for `budgets`, unless they are
   // given.
   PipelineSearch(Problem problem, double traffic_weight, std::vector<double> in_flight,
-                 std::vector<double> speeds, int interleave, const std::vector<double>& budgets,
+                 std::vector<double> speeds, Route route, const std::vector<double>& budgets,
                  const std::vector<int>& cuts = {});
 
   const std::vector<int>& cuts() const { return cuts_; }
@@ -55,7 +56,7 @@ class PipelineSearch {
                           absl::Span<const double> capacities) const;
 
   const std::vector<double> in_flight_, speeds_;
-  const int interleave_;
+  const Route route_;
   const double traffic_weight_;
   const Problem problem_;  // As if every mesh were the first.
   Search search_;

@@ -62,7 +62,7 @@ template <typename ProtoEnum, typename Enum>
 constexpr ProtoEnum EnumToProto(Enum value) {
   return static_cast<ProtoEnum>(static_cast<int>(value) + 1);
 }
-static_assert(EnumToProto<v1::CollectiveKind>(CollectiveKind::kMirror) == v1::CollectiveKind_MAX);
+static_assert(EnumToProto<v1::CollectiveKind>(CollectiveKind::kOmit) == v1::CollectiveKind_MAX);
 static_assert(EnumToProto<v1::SizeOp>(Symbol::kParts) == v1::SizeOp_MAX);
 static_assert(EnumToProto<v1::InputKind>(InputKind::kConstant) == v1::InputKind_MAX);
 static_assert(EnumToProto<v1::KeepMode>(KeepMode::kSome) == v1::KeepMode_MAX);

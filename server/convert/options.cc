@@ -168,6 +168,7 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
                               std::optional(layout.kernels.attention)));
   layout.kernels.fused = proto.fused();
   layout.chunked_loss = proto.chunked_loss();
+  layout.overlap = proto.overlap();
   if (!proto.reduce_dtype().empty()) {
     ASSIGN_OR_RETURN(layout.reduce_dtype, ReadFloat("layout.reduce_dtype", proto.reduce_dtype()));
   }
@@ -182,7 +183,8 @@ absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
           .placement = proto.placement(),
           .input = proto.input(),
           .queries = proto.queries()};
-  if (proto.storage() != v1::STORAGE_UNSPECIFIED) {
+  pin.on_host = proto.storage() == v1::STORAGE_HOST;
+  if (proto.storage() != v1::STORAGE_UNSPECIFIED && !pin.on_host) {
     pin.sharded = proto.storage() == v1::STORAGE_SHARDED;
   }
   if (proto.keep() != v1::KEEP_MODE_UNSPECIFIED) pin.keep = static_cast<KeepMode>(proto.keep() - 1);
@@ -192,7 +194,7 @@ absl::StatusOr<Pin> ReadPin(const v1::Pin& proto) {
 
 // `ValidateOptions` checks its numbers.
 absl::StatusOr<Residence> ReadResidence(const v1::Residence& proto) {
-  Residence residence{.has_new_autocast = proto.has_new_autocast()};
+  Residence residence{.has_new_autocast = proto.has_new_autocast(), .folds = proto.folds()};
   Override(proto.meshes(), residence.meshes);
   Override(proto.interleave(), residence.interleave);
   for (const v1::ResidentParameter& given : proto.parameters()) {
@@ -202,7 +204,8 @@ absl::StatusOr<Residence> ReadResidence(const v1::Residence& proto) {
         .shard_dim = given.shard_dim(),
         .meshes = {given.meshes().begin(), given.meshes().end()},
         .stored_bytes = given.stored_bytes(),
-        .was_trained = given.was_trained()};
+        .was_trained = given.was_trained(),
+        .on_host = given.on_host()};
     for (const v1::AxisPlacement& axis : given.placement()) {
       parameter.splits.push_back(
           axis.has_split() ? std::optional(Split{axis.split().dim(), axis.split().blocks()})
@@ -216,6 +219,7 @@ absl::StatusOr<Residence> ReadResidence(const v1::Residence& proto) {
 
 void WriteResidence(const Residence& residence, v1::Residence& proto) {
   proto.set_has_new_autocast(residence.has_new_autocast);
+  proto.set_folds(residence.folds);
   proto.set_meshes(residence.meshes);
   proto.set_interleave(residence.interleave);
   for (const auto& [name, parameter] : residence.parameters) {
@@ -232,6 +236,7 @@ void WriteResidence(const Residence& residence, v1::Residence& proto) {
     entry.set_dtype(parameter.dtype.name());
     entry.set_stored_bytes(parameter.stored_bytes);
     entry.set_was_trained(parameter.was_trained);
+    entry.set_on_host(parameter.on_host);
   }
 }
 
@@ -285,6 +290,7 @@ void WritePin(const Pin& pin, v1::Pin& proto) {
   proto.set_input(pin.input);
   proto.set_queries(pin.queries);
   if (pin.sharded) proto.set_storage(*pin.sharded ? v1::STORAGE_SHARDED : v1::STORAGE_REPLICATED);
+  if (pin.on_host) proto.set_storage(v1::STORAGE_HOST);
   if (pin.keep) proto.set_keep(EnumToProto<v1::KeepMode>(*pin.keep));
   if (pin.offload) proto.set_offload(*pin.offload);
 }
@@ -377,6 +383,7 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
   proto.set_fused(layout.kernels.fused);
   proto.set_chunked_loss(layout.chunked_loss);
+  proto.set_overlap(layout.overlap);
   if (layout.ep > 1) proto.set_ep(layout.ep);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;

@@ -28,6 +28,7 @@ void WriteBlock(const Block& block, v1::Block& proto) {
     const auto& storage = layout.storage;
     Assign(storage.shard_axes, entry.mutable_shard_axes());
     Assign(storage.replicate_axes, entry.mutable_replicate_axes());
+    entry.set_on_host(storage.on_host);
     if (!storage.shard_axes.empty()) entry.set_gather(EnumToProto<v1::Gather>(storage.gather));
   }
   for (const CollectiveCount& collective : block.collectives) {
@@ -230,7 +231,7 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
     gain.set_taken(is_taken);
     gain.set_seconds(seconds);
   }
-  for (const auto& [name, input, placement] : plan.program.parameters) {
+  for (const auto& [name, input, placement, on_host] : plan.program.parameters) {
     const bool is_muons = options.optimizer.name == "muon" && input.is_hidden_matrix;
     if (is_muons && input.requires_grad) proto.add_muon_parameters(name);
   }

@@ -12,6 +12,7 @@ v1::Split WriteRows(const RowSplit& rows, Symbols& symbols) {
 
 void WriteParameter(const Parameter& parameter, Symbols& symbols, v1::Parameter& proto) {
   *proto.mutable_input() = ToProto(parameter.input, parameter.name, symbols);
+  proto.set_on_host(parameter.on_host);
   for (const AxisPlacement& axis : parameter.placement) {
     v1::AxisPlacement& value = *proto.add_placement();
     v1::AxisPlacement& gradient = *proto.add_gradient_placement();
@@ -73,7 +74,7 @@ void WriteStage(const Program& program, const Stage& stage, v1::Stage& proto) {
 }
 
 void WriteSchedule(const Schedule& schedule, Symbols& symbols, v1::Schedule& proto) {
-  const auto& [micro_batches, meshes, splits, actions, rows] = schedule;
+  const auto& [micro_batches, meshes, splits, actions, rows, folds] = schedule;
   proto.set_micro_batches(micro_batches);
   proto.set_meshes(meshes);
   for (const auto& [name, split] : splits)
@@ -88,6 +89,7 @@ void WriteSchedule(const Schedule& schedule, Symbols& symbols, v1::Schedule& pro
     }
   }
   proto.set_rows(rows);
+  proto.set_folds(folds);
 }
 
 }  // namespace
@@ -116,6 +118,7 @@ v1::Program ToProto(const Program& program) {
   for (const Stage& stage : program.stages) WriteStage(program, stage, *proto.add_stages());
   WriteSchedule(program.schedule, symbols, *proto.mutable_schedule());
   proto.set_loss(program.loss);
+  if (program.prefetch_depth > 1) proto.set_prefetch_depth(program.prefetch_depth);
   proto.set_overlaps_offload(program.overlaps_offload);
   for (const auto& [name, value, rows, is_update] : program.outputs) {
     v1::Output& output = *proto.add_outputs();

@@ -54,13 +54,14 @@ void WriteArgument(const Argument& arg, const Graph& graph, Symbols& symbols, v1
 v1::Collective WriteCollective(const Collective& collective, Symbols& symbols) {
   using enum CollectiveKind;
   const auto reads_split = [](CollectiveKind kind) {
-    return kind == kPad || kind == kAllGather || kind == kAllToAll;
+    return kind == kPad || kind == kAllGather || kind == kAllToAll || kind == kOmit;
   };
   const auto writes_split = [](CollectiveKind kind) {
     return kind == kSlice || kind == kReduceScatter || kind == kAllToAll;
   };
   v1::Collective proto;
-  proto.add_axes(collective.axis);
+  if (!ReachesHost(collective.forward)) proto.add_axes(collective.axis);
+  proto.set_overlaps(collective.overlaps);
   proto.set_size(collective.size);
   proto.set_forward(EnumToProto<v1::CollectiveKind>(collective.forward));
   proto.set_backward(EnumToProto<v1::CollectiveKind>(collective.backward));

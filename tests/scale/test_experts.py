@@ -13,7 +13,7 @@ from tests.marks import mostly_full
 from tests.scale.expert_models import CONFIGS, build
 from tests.sizes import families, ragged
 from tests.training.harness import check, check_numbers
-from tests.training.programs import ops
+from tests.training.programs import ops, overlaps
 from tests.training.test_compiled_blocks import default_stance, uncompiled  # noqa: F401
 
 LAYOUTS = {
@@ -22,8 +22,9 @@ LAYOUTS = {
     "pipeline": {"dp": 2, "pp": 2, "ep": 2, "micro_batch": 2},
     "tensors": {"dp": 2, "tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"},
     "sequence": {"cp": 4, "ep": 4},
+    "overlap": {"fsdp": 4, "ep": 4, "overlap": True},
 }
-QUICK = [("mixtral", "pipeline", False), ("deepseek", "fsdp", True)]
+QUICK = [("mixtral", "pipeline", False), ("deepseek", "fsdp", True), ("mixtral", "overlap", True)]
 CASES = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.full)
     for case in ((x, y, z) for x in CONFIGS for y in LAYOUTS for z in (False, True))
@@ -39,6 +40,7 @@ def graph_of():
 def test_they_train_as_one_process_does(client, graph_of, name, layout, is_skewed):
     plan = client.estimate(graph_of(name), "cpu:1x4", LAYOUTS[layout], advise=False)
     assert "meshplan.later_rounds" in ops(plan.proto.program) and not plan.warnings
+    assert overlaps(plan.proto.program) == (layout == "overlap")
     check_numbers(functools.partial(build, name, is_skewed), plan)
 
 

@@ -1,5 +1,7 @@
 """Causal attention over a split sequence gives every rank the same work."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -59,3 +61,13 @@ def test_a_plan_that_swaps_halves_trains_as_one_process_does(client, batch):
     kinds = {x.collective.forward for graph in plan.proto.program.graphs for x in graph.nodes}
     assert placement_pb2.COLLECTIVE_KIND_MIRROR in kinds
     on_gloo(2, train, family, plan)
+
+
+def ring_plan(client, family, length, ranks):
+    """Its links are so fast, and its memory so small, that no rank may have all keys."""
+    graph = meshplan.capture(family.model(), kwargs=family.batch(1, length), evaluation=False)
+    pins = {"*.self_attn": {"queries": "RRS0R"}}
+    plan = functools.partial(client.plan, graph, f"cpu:1x{ranks}", mesh=[ranks], pins=pins)
+    with pytest.raises(meshplan.Infeasible) as raised:
+        plan(memory_budget=1)
+    return plan(memory_budget=raised.value.min_memory_budget)

@@ -79,6 +79,10 @@ def ops(program):
     return {node.op for graph in program.graphs for node in graph.nodes}
 
 
+def overlaps(program):
+    return any(node.collective.overlaps for graph in program.graphs for node in graph.nodes)
+
+
 def placement(program, suffix):
     return next(p.placement for p in program.parameters if p.input.name.endswith(suffix))
 

@@ -37,7 +37,9 @@ v1::Plan RandomPlan(const v1::PlanRequest& request, int seed) {
       graph, *runner, {.fusions = {.norms = seed % 2 == 1}, .compiles = options.compile});
   const Space space = *MakeSpace(model, *ResolvePins(options, model), options.optimizer,
                                  Timing(options.cluster, options.mesh), *runner);
-  Plan plan{.program = Lower(model, LayoutOf(space, RandomSolution(space.problem, seed), model))};
+  Layout layout = LayoutOf(space, RandomSolution(space.problem, seed), model);
+  layout.overlap = {.slices = 1 + (seed + 1) % 3, .prefetch_depth = 3 - seed % 3};
+  Plan plan{.program = Lower(model, layout)};
   plan.peak = runner->ReplayProgram(plan.program, options.optimizer)->peak;
   return ToProto(plan, options);
 }

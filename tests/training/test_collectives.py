@@ -67,7 +67,7 @@ def changes(size):
     ]
 
 
-def run_changes(sizes, axis):
+def run_changes(sizes, axis, overlaps):
     mesh = Mesh(programs.empty_plan(*sizes).proto.program, torch.device("cpu"))
     size, device, results = sizes[axis], mesh.coordinate(axis), []
     for (source, source_gradient), (target, target_gradient) in changes(size):
@@ -79,9 +79,11 @@ def run_changes(sizes, axis):
             local_split(source, target, size),
             local_split(target, source, size),
         )
+        message.overlaps = overlaps
         x = held(terms(0, size), source, device).mT.contiguous().mT.requires_grad_()
         gradient = held(terms(1, size), target_gradient, device)
         y = build_collective(message, mesh)(x)
+        y = y.finish() if overlaps else y
         y.backward(gradient)
         assert torch.equal(x, held(terms(0, size), source, device))
         assert torch.equal(gradient, held(terms(1, size), target_gradient, device))
@@ -89,9 +91,12 @@ def run_changes(sizes, axis):
     return results
 
 
-@pytest.mark.parametrize(("sizes", "axis", "group"), [((3,), 0, [0, 1, 2]), ((2, 2), 0, [1, 3])])
-def test_collectives_keep_the_value_and_its_gradient(sizes, axis, group):
-    results = ranks.on_gloo(group[-1] + 1, run_changes, sizes, axis)
+@pytest.mark.parametrize(
+    ("sizes", "group", "overlaps"),
+    [((3,), [0, 1, 2], False), ((3,), [0, 1, 2], True), ((2, 2), [1, 3], False)],
+)
+def test_collectives_keep_the_value_and_its_gradient(sizes, group, overlaps):
+    results = ranks.on_gloo(group[-1] + 1, run_changes, sizes, 0, overlaps)
     size = len(group)
     for index, (source, target) in enumerate(changes(size)):
         for seed, placement in enumerate((target[0], source[1])):

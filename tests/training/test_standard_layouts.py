@@ -9,10 +9,14 @@ import torch
 import meshplan
 from tests.training import harness
 from tests.training.models import tiny
+from tests.training.programs import overlaps
 
 MIXED = {"precision": "bf16-mixed"}
 SPLIT = {"schedule": "ZeroBubble"}
+FOLDED = {"schedule": "ZeroBubbleV"}
 EVERY_ROW = {"micro_batch": 1, "pp": 2}
+TWO_EACH = EVERY_ROW | {"interleave": 2}
+SLICED = {"tp": 2, "overlap": True}
 
 
 def decoder(kind, frozen=()):
@@ -77,10 +81,22 @@ def case(name, layout, is_full=True, **options):
         case("llama", EVERY_ROW | {"fsdp": 2}, **SPLIT),
         case("gpt2", EVERY_ROW | {"dp": 2, "recompute": "full"}, **SPLIT),
         case("half frozen", EVERY_ROW | {"pp": 4}, **MIXED, **SPLIT),
+        case("llama", TWO_EACH | {"dp": 2, "zero": 1}, is_full=False, **MIXED, **FOLDED),
+        case("llama", TWO_EACH | {"fsdp": 2, "recompute": "full"}, optimizer="adamw", **FOLDED),
+        case("llama", TWO_EACH | {"micro_batch": 4}, **FOLDED),
+        case("llama", TWO_EACH | {"micro_batch": 8}, **FOLDED),
+        case("llama", TWO_EACH | SLICED | {"sequence_parallel": True}, **FOLDED),
+        case("half frozen", TWO_EACH, **MIXED, **FOLDED),
+        case("llama", SLICED | {"sequence_parallel": True, "recompute": "full"}, is_full=False),
+        case("llama", SLICED | {"fsdp": 2, "recompute": "selective_op"}, **MIXED),
+        case("gpt2", SLICED | {"sequence_parallel": True, "micro_batch": 1}, optimizer="adamw"),
+        case("half frozen", SLICED | {"tp": 4}),
     ],
 )
 def test_a_layout_trains_within_its_promise(client, name, layout, options):
-    harness.check(MODELS[name], estimate(client, name, layout, **options), steps=2)
+    plan = estimate(client, name, layout, **options)
+    assert overlaps(plan.proto.program) == layout.get("overlap", False)
+    harness.check(MODELS[name], plan, steps=2)
 
 
 @pytest.mark.full

@@ -81,7 +81,10 @@ absl::StatusOr<bool> PinParameters(const PlanOptions& options, size_t index, con
     matched = true;
     ParameterPin& fixed = pins.parameters[input.value];
     fixed.source = Source(options, index);
-    if (pin.sharded) fixed.sharded = pin.sharded;
+    if (pin.sharded || pin.on_host) {
+      fixed.sharded = pin.sharded;
+      fixed.on_host = pin.on_host;
+    }
     if (pin.placement.empty()) continue;
     ASSIGN_OR_RETURN(const Spec spec, ParseSpec(options, index, pin.placement));
     if (spec.rank != input.type.rank()) {
@@ -128,6 +131,27 @@ bool PinQueries(const Pin& pin, const Spec& spec, const Model& model, Pins& pins
   return matched;
 }
 
+// Leaves it to the search for as many matrices as the host can hold, if they are split over all
+// devices. The solver knows only the devices' memory.
+void OfferHost(const PlanOptions& options, const Model& model, Pins& pins) {
+  if (options.layout || options.target || options.residence) return;
+  int64_t room = options.cluster.offload_bytes();
+  for (const bool is_pinned : {true, false}) {
+    for (const Input& input : model.graph.inputs) {
+      ParameterPin& pin = pins.parameters[input.value];
+      if (input.kind != InputKind::kParameter || pin.sharded || pin.on_host != is_pinned) continue;
+      const bool suits =
+          input.type.rank() > 1 && (!input.requires_grad || options.optimizer.is_elementwise);
+      const int64_t bytes = HostBytes(
+          {input.stored(), input.type.elements() / options.cluster.devices(), input.type.shape},
+          input.requires_grad, options.optimizer);
+      if (!is_pinned && !(suits && room > 0 && bytes <= room)) continue;
+      room -= bytes;
+      if (!is_pinned) pin.on_host.reset();
+    }
+  }
+}
+
 }  // namespace
 
 bool PlacementPin::Allows(const Placement& placement) const {
@@ -141,7 +165,7 @@ bool PlacementPin::Allows(const Placement& placement) const {
 absl::Status ValidatePins(const PlanOptions& options) {
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
-    bool fixes = pin.sharded || pin.keep || pin.offload;
+    bool fixes = pin.sharded || pin.on_host || pin.keep || pin.offload;
     for (const std::string& spec : {pin.placement, pin.input, pin.queries}) {
       if (spec.empty()) continue;
       RETURN_IF_ERROR(ParseSpec(options, index, spec).status());
@@ -162,7 +186,7 @@ absl::StatusOr<Pins> ResolvePins(const PlanOptions& options, const Model& model)
   pins.inputs.resize(model.partition.segments.size() + 1);
   for (size_t index = 0; index < options.pins.size(); ++index) {
     const Pin& pin = options.pins[index];
-    if (!pin.placement.empty() || pin.sharded) {
+    if (!pin.placement.empty() || pin.sharded || pin.on_host) {
       ASSIGN_OR_RETURN(const bool matched, PinParameters(options, index, model, pins));
       if (!matched) return Invalid(Source(options, index), " matches no parameter");
     }
@@ -178,6 +202,7 @@ absl::StatusOr<Pins> ResolvePins(const PlanOptions& options, const Model& model)
         return Invalid(spec.source, " matches no ", what, spec.rank, " dimensions");
     }
   }
+  OfferHost(options, model, pins);
   return pins;
 }
 

@@ -27,6 +27,7 @@ struct PlacementPin {
 
 struct ParameterPin : PlacementPin {
   std::optional<bool> sharded;
+  std::optional<bool> on_host = false;      // The search chooses only where the host has room.
   std::optional<ParameterOption> resident;  // Of its storage, only the axes are fixed.
 };
 

@@ -60,6 +60,9 @@ absl::StatusOr<ParameterOption> OptionOf(const ResidentParameter& parameter, con
     }
     option.placement[axis] = {AxisPlacement::kShard, *split};
   }
+  option.storage.on_host = parameter.on_host;
+  if (parameter.on_host && option.storage.has_axes())
+    return Invalid("it is on the host, and so cannot have shard_axes or replicate_axes");
   const int dim = option.storage.shard_dim = parameter.shard_dim;
   const int64_t shards = GroupSize(mesh, parameter.shard_axes);
   if (dim != 0 && (dim < 0 || dim >= shape.size() || dims.contains(dim) || shards == 1 ||
@@ -79,7 +82,9 @@ absl::StatusOr<std::vector<int>> CutsOf(const Residence& residence, const Model&
     for (ValueId value : segment.parameters) {
       const auto found = residence.parameters.find(model.graph.value_names[value]);
       if (found != residence.parameters.end() &&
-          !absl::c_linear_search(found->second.meshes, cuts.size() % residence.meshes)) {
+          !absl::c_linear_search(
+              found->second.meshes,
+              MeshOfStage(static_cast<int>(cuts.size()), residence.meshes, residence.folds))) {
         return found->first;
       }
     }
@@ -103,7 +108,7 @@ absl::StatusOr<std::vector<int>> CutsOf(const Residence& residence, const Model&
 }  // namespace
 
 absl::Status ValidateResidence(const PlanOptions& options) {
-  const auto& [meshes, interleave, parameters, has_new_autocast] = *options.residence;
+  const auto& [meshes, interleave, parameters, has_new_autocast, folds] = *options.residence;
   if (options.mesh.empty() || !options.pins.empty()) {
     return Invalid("residence needs mesh, and pins must be left out");
   }
@@ -112,6 +117,8 @@ absl::Status ValidateResidence(const PlanOptions& options) {
     return Invalid("residence: no pipeline on this cluster has ", meshes, " meshes with ",
                    interleave, " stages each");
   }
+  if (meshes > 1 && options.first_schedule().folds != folds)
+    return Invalid("residence: the schedule gives the stages to other meshes");
   for (const auto& [name, parameter] : parameters) {
     RETURN_IF_ERROR(ValidateParameter(parameter, options.mesh, meshes), "residence: parameter ",
                     Quoted(name), ": ");
@@ -129,12 +136,14 @@ absl::Status PinResidence(const PlanOptions& options, const Model& model, Pins& 
     ASSIGN_OR_RETURN(pins.parameters[input.value].resident,
                      OptionOf(found->second, input.type.shape, options.mesh),
                      "residence: parameter ", Quoted(name), ": ");
+    pins.parameters[input.value].on_host = found->second.on_host;
     present.insert(name);
     if (input.requires_grad && !model.readers[input.value].empty()) trained.insert(name);
   }
   pins.sums_under_autocast = !residence.has_new_autocast;
   pins.idle_bytes.resize(residence.meshes);
   for (const auto& [name, parameter] : residence.parameters) {
+    if (parameter.on_host) continue;
     const bool has_idle_state = parameter.was_trained && !trained.contains(name);
     int64_t bytes = present.contains(name) ? 0 : parameter.stored_bytes;
     if (has_idle_state) {  // Its shape is unknown, and no other has more state than a vector.

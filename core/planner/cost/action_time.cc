@@ -13,8 +13,8 @@ namespace {
 // A parameter without a group is cast by its segments, whose kernels include that.
 std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index,
                                                const ParameterGroup* group) {
-  const auto& [name, input, placement] = program.parameters[index];
-  const ParameterGroup none;
+  const auto& [name, input, placement, on_host] = program.parameters[index];
+  const ParameterGroup none{.storage = {.on_host = on_host}};
   const ParameterGroup& own = group != nullptr ? *group : none;
   const DType computed = own.compute_dtype.value_or(input.type.dtype);
   return {{{computed, input.type.shape},
@@ -49,7 +49,7 @@ class MeshTimer {
   MeshTimer(const Program& program, const Replay& replay, const Readers& readers, int mesh,
             Optimizer optimizer, Timing timing)
       : program_(program), replay_(replay), timing_(std::move(timing)) {
-    for (int stage = mesh; stage < program.stages.size(); stage += program.schedule.meshes) {
+    for (int stage : program.StagesOf(mesh)) {
       const Stage& own = program.stages[stage];
       shared_[stage] = UnitsOf(own.shared_groups);
       for (int at = own.begin; at < own.end; ++at) segments_[at] = TimeSegment(at);
@@ -93,10 +93,10 @@ class MeshTimer {
     spans.emplace_back();
     spans.front().gather_seconds = works.front().gather_seconds;
     spans.back().reduce_seconds = works.front().reduce_seconds;
-    for (size_t i = 1; i < works.size(); ++i) {
-      spans[i - 1].gather_seconds += works[i].gather_seconds;
+    for (size_t i = 1; i < works.size(); ++i)
       spans[i + 1].reduce_seconds += works[i].reduce_seconds;
-    }
+    for (size_t i = 1; i < works.size(); ++i)
+      Prefetch(works[i].gather_seconds, absl::MakeSpan(spans).first(i));
     works.emplace_back();
     for (size_t i = 0; i < spans.size(); ++i) {
       TimedSpan& span = spans[i];
@@ -115,7 +115,9 @@ class MeshTimer {
   double SendSeconds(int stage) const {
     if (stage == 0) return 0;
     const Segment& first = program_.segments[program_.stages[stage].begin];
-    return timing_.SendSeconds(program_.graphs[first.graph].inputs.front().type.bytes());
+    const double bytes = program_.graphs[first.graph].inputs.front().type.bytes();
+    const bool is_copied = program_.MeshOf(stage - 1) == program_.MeshOf(stage);
+    return is_copied ? timing_.MemorySeconds(2 * bytes) : timing_.SendSeconds(bytes);
   }
 
  private:
@@ -125,6 +127,19 @@ class MeshTimer {
     std::vector<Unit> units;
   };
 
+  // A gather takes the room that other traffic has left in the spans that may prefetch it. The last
+  // of the `earlier` ones waits for the rest.
+  void Prefetch(double seconds, absl::Span<TimedSpan> earlier) const {
+    const size_t depth = std::min<size_t>(program_.prefetch_depth, earlier.size());
+    for (TimedSpan& span : earlier.last(depth).first(depth - 1)) {
+      const double room = span.device.total() - span.gather_seconds - span.reduce_seconds;
+      const double taken = span.segment ? std::clamp(room, 0.0, seconds) : 0;
+      span.gather_seconds += taken;
+      seconds -= taken;
+    }
+    earlier.back().gather_seconds += seconds;
+  }
+
   void Add(TimedSpan span, TimedAction& timed) const {
     span.host_seconds = span.host.SecondsOn(timing_.device());
     timed.Add(span);
@@ -132,7 +147,8 @@ class MeshTimer {
 
   TimeByKind TimeOf(const Work& work) const {
     return {.compute_seconds = timing_.KernelSeconds(work),
-            .collective_seconds = timing_.TransferSeconds(work)};
+            .collective_seconds = timing_.CollectiveSeconds(work),
+            .offload_seconds = timing_.HostCopySeconds(work)};
   }
 
   SegmentTime TimeSegment(int index) const {
@@ -187,7 +203,8 @@ class MeshTimer {
         unit.time = TimeParameter(use, option, 0, timing_);
       }
       if (!use.is_trained) continue;
-      const TrainedShard& shard = updated.emplace_back(ShardOf(use, option, program_.mesh));
+      const TrainedShard shard = ShardOf(use, option, program_.mesh);
+      if (!option.storage.on_host) updated.push_back(shard);
       update_.device.optimizer_seconds += UpdateSeconds(use, option, optimizer, timing_);
       if (homes->second.size() > 1)
         update_.device.pipeline_seconds += timing_.SendSeconds(shard.bytes());
@@ -241,7 +258,7 @@ class MeshTimer {
     span.host += HostWorkOfOffload(share * replay_.offloaded_storages);
     const double copying =
         share * timing_.OffloadSeconds(replay_.offloaded_storages, replay_.offloaded_bytes);
-    span.device.offload_seconds =
+    span.device.offload_seconds +=
         timing_.ExposedSeconds(copying, program_.overlaps_offload ? span.device.total() : 0);
   }
 
@@ -274,7 +291,7 @@ TimedActions TimeActions(const Program& program, const Replay& replay, Optimizer
   for (int stage = 0; stage < program.stages.size(); ++stage) {
     for (int index = program.stages[stage].begin; index < program.stages[stage].end; ++index) {
       for (const std::string& name : program.segments[index].inputs) {
-        readers[name].try_emplace(stage % meshes, index);
+        readers[name].try_emplace(program.MeshOf(stage), index);
       }
     }
   }
@@ -283,7 +300,7 @@ TimedActions TimeActions(const Program& program, const Replay& replay, Optimizer
     const MeshTimer timer(program, replay, readers, mesh, optimizer, timing.OfMesh(mesh));
     timed.prologues.push_back(timer.Prologue());
     timed.updates.push_back(timer.Update());
-    for (int stage = mesh; stage < program.stages.size(); stage += meshes) {
+    for (int stage : program.StagesOf(mesh)) {
       timed.send_seconds[stage] = timer.SendSeconds(stage);
     }
     for (const Action& action : program.schedule.actions[mesh]) {

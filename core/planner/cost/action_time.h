@@ -2,7 +2,8 @@
 // the replay leaves out: the parameters' traffic and copies, offload and the optimizer.
 //
 // A pass is a run of spans, one for each segment. FSDP2 gathers a segment's parameters beside the
-// segment before, and reduces their gradients beside the one after:
+// segment before, or as many before as the program prefetches, and reduces their gradients beside
+// the one after:
 //
 //     forward     compute  .  a  b  c       backward     compute  .  c  b  a  .
 //                 gather   a  b  c  .                    gather   c  b  a  .  .

@@ -1,6 +1,7 @@
 #include "core/planner/cost/node_costs.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -54,13 +55,16 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
   for (size_t i = 0; i < graph.outputs.size(); ++i)
     note(model_.graph.nodes[id].outputs[i], graph.outputs[i]);
 
+  Work forward, backward;  // A collective of one node may run beside the next ones.
+  for (const NodeTrace& node : trace.nodes) forward.Append(node.forward);
+  for (const NodeTrace& node : std::views::reverse(trace.nodes)) backward.Append(node.backward);
   NodeCost cost;
+  cost.forward_seconds = timing_.Seconds(forward);
+  cost.backward_seconds = timing_.Seconds(backward);
+  cost.forward_host = HostWorkOf(forward);
+  cost.backward_host = HostWorkOf(backward);
   for (NodeId local = 0; local < graph.nodes.size(); ++local) {
     const NodeTrace& node = trace.nodes[local];
-    cost.forward_seconds += timing_.Seconds(node.forward);
-    cost.backward_seconds += timing_.Seconds(node.backward);
-    cost.forward_host += HostWorkOf(node.forward);
-    cost.backward_host += HostWorkOf(node.backward);
     for (const Kernel& kernel : node.forward.kernels) {
       if (!kernel.is_costly() || graph.nodes[local].body) continue;
       cost.keepable_seconds += timing_.Seconds(kernel);

@@ -54,8 +54,10 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   if (!storage.needs_group()) {
     const double cast = stored == computed ? 0 : stored + computed;
     time.each.forward_copies = timing.MemorySeconds(used * cast);
+    const double adding = accumulates ? 3 * used * stored : 0;
     time.each.backward_copies =
-        timing.MemorySeconds(used * (cast + (accumulates ? 3 * stored : 0)));
+        timing.MemorySeconds(used * cast) +
+        (storage.on_host ? timing.HostMemorySeconds(adding) : timing.MemorySeconds(adding));
     return time;
   }
 
@@ -92,9 +94,19 @@ TrainedShard ShardOf(const ParameterUse& use, const ParameterOption& option, con
           use.is_hidden_matrix};
 }
 
+double FetchSeconds(const ParameterUse& use, const ParameterOption& option, const Timing& timing) {
+  return option.storage.on_host
+             ? timing.HostCopySeconds(ShardOf(use, option, timing.mesh()).bytes())
+             : 0;
+}
+
 double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
                      const Timing& timing) {
   if (!use.is_trained) return 0;
+  if (option.storage.on_host) {
+    const TrainedShard shard = ShardOf(use, option, timing.mesh());
+    return timing.HostMemorySeconds(optimizer.update(shard, DeviceType::kCpu).moved_bytes);
+  }
   const Device& device = timing.device();
   const Update update = optimizer.update(ShardOf(use, option, timing.mesh()), device.type);
   double seconds = timing.MemorySeconds(update.moved_bytes) +
@@ -126,6 +138,13 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
             .working = use.is_trained ? gathered : 0,
             .gradient = trained,
             .update = update.is_foreach() ? 1.0 * update.temporary_bytes() : 0};
+  if (storage.on_host) {  // It comes to the device for a segment, and its gradient leaves.
+    return {.seconds = cost.seconds,
+            .traffic_seconds =
+                use.micro_batches * (use.is_trained ? 2 : 1) * FetchSeconds(use, option, timing),
+            .working =
+                use.stored != use.type.dtype ? std::max(stored, trained + cost.working) : trained};
+  }
   // Earlier micro-batches and steps have left theirs.
   const bool has_earlier = use.is_trained && use.micro_batches > 1;
   const bool waits_whole = has_earlier && storage.needs_group() && !storage.reduces_each;

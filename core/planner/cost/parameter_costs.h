@@ -56,6 +56,9 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
 // What one device stores of it.
 TrainedShard ShardOf(const ParameterUse& use, const ParameterOption& option, const Mesh& mesh);
 
+// For one copy to the device, if it is stored on the host.
+double FetchSeconds(const ParameterUse& use, const ParameterOption& option, const Timing& timing);
+
 // The parameter's part of the optimizer's step.
 double UpdateSeconds(const ParameterUse& use, const ParameterOption& option, Optimizer optimizer,
                      const Timing& timing);

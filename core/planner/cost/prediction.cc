@@ -52,7 +52,7 @@ TimeByOrigin StepOrigins(const Program& program, const Replay& replay, const Tim
   add(replay.prologue.forward, 1, timing);
   for (int index = 0; index < program.stages.size(); ++index) {
     const Stage& stage = program.stages[index];
-    const Timing own = timing.OfMesh(index % program.schedule.meshes);
+    const Timing own = timing.OfMesh(program.MeshOf(index));
     if (stage.prologue) add(replay.stage_prologues[index], RunsPerMesh(program), own);
     for (int at = stage.begin; at < stage.end; ++at) {
       const SegmentReplay& segment = replay.segments[at];

@@ -29,6 +29,13 @@ std::vector<double> InFlightByMesh(const PipelineSchedule& schedule,
   return counts;
 }
 
+Route RouteOf(const PipelineSchedule& schedule, const Arrangement& arrangement) {
+  Route route(arrangement.shape().stages);
+  for (int stage = 0; stage < route.size(); ++stage)
+    route[stage] = MeshOfStage(stage, arrangement.meshes, schedule.folds);
+  return route;
+}
+
 }  // namespace
 
 ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload::Part& part,
@@ -67,6 +74,13 @@ absl::StatusOr<Candidate> ArrangementPlanner::Evaluate(Candidate candidate) {
   return candidate;
 }
 
+double ArrangementPlanner::AvoidableTrafficSeconds(const Candidate& candidate) const {
+  double hidden_at_best = 0;
+  for (const Choice& choice : candidate.solution.choices)
+    hidden_at_best += kOverlapLoss * choice.cost.traffic_seconds / arrangement_.meshes;
+  return candidate.replayed->step.parameter_traffic_seconds - hidden_at_best;
+}
+
 // FSDP2 gathers one unit ahead. Where a layer's halves have very unequal weights, as with experts,
 // the heavy one's traffic has too little work beside it, unless the layer is one unit.
 absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate, int64_t budget,
@@ -74,11 +88,8 @@ absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate,
   candidate.joins_layers = joins_layers.value_or(false);
   ASSIGN_OR_RETURN(candidate, Evaluate(std::move(candidate)));
   if (std::exchange(joins_layers, candidate.joins_layers) || !overlaps_traffic()) return candidate;
-  double hidden_at_best = 0;
-  for (const Choice& choice : candidate.solution.choices)
-    hidden_at_best += kOverlapLoss * choice.cost.traffic_seconds / arrangement_.meshes;
-  const double avoidable = candidate.replayed->step.parameter_traffic_seconds - hidden_at_best;
-  if (avoidable < kTuning.much_exposed_traffic * candidate.seconds()) return candidate;
+  if (AvoidableTrafficSeconds(candidate) < kTuning.much_exposed_traffic * candidate.seconds())
+    return candidate;
   Candidate joined = candidate;
   joined.joins_layers = true;
   ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
@@ -86,7 +97,7 @@ absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate,
   return *joins_layers ? joined : candidate;
 }
 
-absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffic_weight,
+absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(const Approach& approach,
                                                                    int64_t budget,
                                                                    Deadline deadline,
                                                                    GoesOn goes_on) {
@@ -95,15 +106,14 @@ absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(double traffi
   const auto note = [&](const Candidate& candidate) {
     return goes_on(tries.emplace_back(candidate));
   };
-  RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(traffic_weight, budget, deadline, note)
-                                           : FitPipeline(workload_.options().first_schedule(),
-                                                         traffic_weight, budget, deadline, note));
+  RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(approach, budget, deadline, note)
+                                           : FitPipeline(approach, budget, deadline, note));
   return tries;
 }
 
-absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Deadline& deadline,
+absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, Deadline& deadline,
                                      GoesOn goes_on) {
-  Search search(space_.problem, traffic_weight);
+  Search search(space_.problem, approach.traffic_weight);
   std::optional<double> bound;
   std::optional<bool> joins_layers;
   const auto propose = [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
@@ -112,7 +122,7 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
     ASSIGN_OR_RETURN(
         const Candidate candidate,
         EvaluateTrial({.solution = result.solution ? *result.solution : search.Smallest(),
-                       .traffic_weight = traffic_weight,
+                       .approach = approach,
                        .bound = *bound,
                        .is_free = allowed >= search.free_peak_bytes()},
                       budget, joins_layers));
@@ -124,25 +134,24 @@ absl::Status ArrangementPlanner::Fit(double traffic_weight, int64_t budget, Dead
 }
 
 // Each mesh's estimate is off by its own amount, so each gets its own allowance.
-absl::Status ArrangementPlanner::FitPipeline(const PipelineSchedule& schedule,
-                                             double traffic_weight, int64_t budget,
+absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t budget,
                                              Deadline& deadline, GoesOn goes_on) {
   std::vector<double> allowed(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
     allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
   }
+  const PipelineSchedule& schedule = evaluator_.ScheduleOf(approach);
   const PipelineSearch search(
-      space_.problem, traffic_weight, InFlightByMesh(schedule, arrangement_),
-      workload_.Speeds(arrangement_), arrangement_.interleave, allowed, pins_.cuts);
+      space_.problem, approach.traffic_weight, InFlightByMesh(schedule, arrangement_),
+      workload_.Speeds(arrangement_), RouteOf(schedule, arrangement_), allowed, pins_.cuts);
   std::optional<bool> joins_layers;
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
     if (!result) break;
-    ASSIGN_OR_RETURN(const Candidate candidate, EvaluateTrial({.solution = result->solution,
-                                                               .cuts = search.cuts(),
-                                                               .schedule = &schedule,
-                                                               .traffic_weight = traffic_weight},
-                                                              budget, joins_layers));
+    ASSIGN_OR_RETURN(
+        const Candidate candidate,
+        EvaluateTrial({.solution = result->solution, .cuts = search.cuts(), .approach = approach},
+                      budget, joins_layers));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
       const double limit = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh));
@@ -155,10 +164,12 @@ absl::Status ArrangementPlanner::FitPipeline(const PipelineSchedule& schedule,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Candidate> ArrangementPlanner::With(Checkpoints checkpoints, std::vector<int> cuts) {
+absl::StatusOr<Candidate> ArrangementPlanner::With(Checkpoints checkpoints, std::vector<int> cuts,
+                                                   const Overlap& overlap) {
   return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
                    .checkpoints = std::move(checkpoints),
                    .cuts = std::move(cuts),
+                   .approach = {.overlap = overlap},
                    .joins_layers = !overlaps_traffic()});
 }
 
@@ -167,37 +178,6 @@ absl::Status ArrangementPlanner::Refine(int64_t budget, Deadline& deadline, Spec
   if (arrangement_.meshes > 1) return absl::OkStatus();
   RETURN_IF_ERROR(regions_.Refine(budget, deadline, pool, best));
   if (best) best->planner = this;
-  return absl::OkStatus();
-}
-
-absl::Status ArrangementPlanner::JoinLayers(int64_t budget, Candidate& best) {
-  if (overlaps_traffic() || best.replayed->step.parameter_traffic_seconds == 0)
-    return absl::OkStatus();
-  Candidate joined = best;
-  joined.joins_layers = true;
-  ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
-  if (joined.Fits(budget) && joined.seconds() < best.seconds()) best = std::move(joined);
-  return absl::OkStatus();
-}
-
-absl::Status ArrangementPlanner::TrySchedules(int64_t budget, Deadline& deadline, Candidate& best) {
-  if (workload_.options().schedule != nullptr) return absl::OkStatus();
-  const double most_seconds = best.seconds() * (1 - kTuning.equal_time_share);
-  if (best.seconds() - best.replayed->step.pipeline_seconds > most_seconds) return absl::OkStatus();
-  const auto offer = [&](const Candidate& other) {
-    if (other.seconds() >= std::min(most_seconds, best.seconds())) return false;
-    if (other.Fits(budget)) best = other;
-    return true;
-  };
-  for (const PipelineSchedule& schedule : Schedules()) {
-    if (!schedule.is_searched || (arrangement_.interleave > 1 && !schedule.interleaves)) continue;
-    Candidate same = best;
-    same.schedule = &schedule;
-    ASSIGN_OR_RETURN(same, Evaluate(std::move(same)));
-    // In less memory it would be slower still.
-    if (!offer(same) || same.Fits(budget)) continue;
-    RETURN_IF_ERROR(FitPipeline(schedule, best.traffic_weight, budget, deadline, offer));
-  }
   return absl::OkStatus();
 }
 
@@ -229,9 +209,11 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
   plan.program = Lower(model_, layout);
   plan.row_shares = arrangement_.row_shares;
   workload_.Complete(part_, layout, plan);
-  layout.joined.clear();  // Blocks describe the model's segments.
-  plan.blocks =
-      Blocks(model_, layout, pins_, candidate.joins_layers ? Lower(model_, layout) : plan.program);
+  // Blocks describe the model's segments, with all their tokens.
+  const bool is_rearranged = candidate.joins_layers || layout.overlap.slices > 1;
+  layout.joined.clear();
+  layout.overlap = {};
+  plan.blocks = Blocks(model_, layout, pins_, is_rearranged ? Lower(model_, layout) : plan.program);
   plan.gains = GainsOf(model_, layout, workload_.TimingOn(arrangement_), workload_.runner());
   plan.nodes = NodePlans(model_, layout, workload_.runner());
   const std::vector<std::string> modules = SegmentModules(model_, plan.program);
@@ -254,7 +236,7 @@ Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) co
 
 double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) const {
   if (candidate.checkpoints) {
-    Search search(space_.relaxed, candidate.traffic_weight);
+    Search search(space_.relaxed, candidate.approach.traffic_weight);
     const double bound = search.Bound(1.0 * (budget - space_.fixed_bytes));
     return std::isinf(bound) ? search.Bound(kInfinity) : bound;
   }
@@ -262,7 +244,7 @@ double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) 
   // The solver's estimates miss what joining saves and what a pipeline adds, so the room that the
   // replay has left stands for the budget.
   const Prediction& replayed = *candidate.replayed;
-  const PipelineSchedule& schedule = *evaluator_.LayoutOf(candidate).schedule;
+  const PipelineSchedule& schedule = evaluator_.ScheduleOf(candidate.approach);
   std::vector<double> room;
   room.reserve(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
@@ -270,7 +252,8 @@ double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) 
         budget + workload_.ExtraBytes(arrangement_.mesh, mesh) -
         (replayed.stages.empty() ? replayed.peak.total() : replayed.stages[mesh].peak_bytes));
   }
-  return PipelineBound(space_.problem, candidate.traffic_weight, candidate.solution, candidate.cuts,
+  return PipelineBound(space_.problem, candidate.approach.traffic_weight, candidate.solution,
+                       candidate.cuts, RouteOf(schedule, arrangement_),
                        InFlightByMesh(schedule, arrangement_), room);
 }
 

@@ -40,29 +40,27 @@ class ArrangementPlanner {
   const Arrangement& arrangement() const { return arrangement_; }
   const Model& model() const { return model_; }
 
-  // Chooses sharding, storage and keep modes together, with a second of parameter traffic counted
-  // as `traffic_weight`. It returns each try at the budget, and ends when `goes_on` rejects one.
-  absl::StatusOr<std::vector<Candidate>> Propose(double traffic_weight, int64_t budget,
+  // Chooses sharding, storage and keep modes together. It returns each try at the budget, and ends
+  // when `goes_on` rejects one.
+  absl::StatusOr<std::vector<Candidate>> Propose(const Approach& approach, int64_t budget,
                                                  Deadline deadline, GoesOn goes_on);
   // Takes a few proposals and chooses their regions freely, unless there is a pipeline. It
   // replaces `best` if it finds a faster candidate within the budget.
   absl::Status Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,
                       std::optional<Candidate>& best);
 
-  // A device that does not overlap waits for each unit of FSDP2. There this gives `best` one for
-  // each layer, in place of one for each segment, if that fits.
-  absl::Status JoinLayers(int64_t budget, Candidate& best);
-
-  // Searches a pipeline again under each schedule that may be faster, and replaces `best` if one is
-  // so by more than the predictions' error.
-  absl::Status TrySchedules(int64_t budget, Deadline& deadline, Candidate& best);
+  // Lowers and replays it.
+  absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  // How much more of its parameters' traffic shows than would with work enough beside all of it.
+  double AvoidableTrafficSeconds(const Candidate& candidate) const;
 
   // The smallest in replay of some candidates that have about the least estimated peak. Only pins
   // make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
 
   // The fastest in any memory, with these regions and stages.
-  absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts);
+  absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts,
+                                 const Overlap& overlap);
 
   Plan MakePlan(const Candidate& candidate, int64_t budget) const;
   // Its cost over a bound, less 1. Nothing if the bound is 0.
@@ -71,10 +69,9 @@ class ArrangementPlanner {
  private:
   ArrangementPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
 
-  absl::Status Fit(double traffic_weight, int64_t budget, Deadline& deadline, GoesOn goes_on);
-  absl::Status FitPipeline(const PipelineSchedule& schedule, double traffic_weight, int64_t budget,
-                           Deadline& deadline, GoesOn goes_on);
-  absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  absl::Status Fit(const Approach& approach, int64_t budget, Deadline& deadline, GoesOn goes_on);
+  absl::Status FitPipeline(const Approach& approach, int64_t budget, Deadline& deadline,
+                           GoesOn goes_on);
   // The first trial of a search decides `joins_layers` for all.
   absl::StatusOr<Candidate> EvaluateTrial(Candidate candidate, int64_t budget,
                                           std::optional<bool>& joins_layers);

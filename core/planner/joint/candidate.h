@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/base/tuning.h"
+#include "core/lowering/layout.h"
 #include "core/plan/plan.h"
 #include "core/program/region.h"
 #include "core/solver/problem.h"
@@ -17,18 +18,24 @@ namespace meshplan {
 
 class ArrangementPlanner;
 
+// What is fixed before a solution is searched.
+struct Approach {
+  double traffic_weight = 1;                   // What a second of parameter traffic counts as.
+  const PipelineSchedule* schedule = nullptr;  // Left out, the first that the options give.
+  Overlap overlap;
+};
+
 // One way to run a model in one arrangement.
 struct Candidate {
   ArrangementPlanner* planner = nullptr;  // That of the arrangement.
   Solution solution;
   // If set, these stand in place of the solution's keep modes.
   std::optional<Checkpoints> checkpoints;
-  std::vector<int> cuts;                       // As in a layout.
-  const PipelineSchedule* schedule = nullptr;  // Left out, the first that the options give.
-  bool joins_layers = false;                   // Each layer's segments run as one.
-  double traffic_weight = 1;                   // Of the search that found the solution,
-  double bound = 0;                            // and its bound.
-  bool is_free = false;                        // It would choose the same in any larger budget.
+  std::vector<int> cuts;  // As in a layout.
+  Approach approach;
+  bool joins_layers = false;  // Each layer's segments run as one.
+  double bound = 0;           // Of the search that found the solution.
+  bool is_free = false;       // It would choose the same in any larger budget.
 
   // Once it is evaluated.
   const Prediction* replayed = nullptr;

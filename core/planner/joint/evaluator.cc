@@ -55,7 +55,8 @@ Layout Evaluator::LayoutOf(const Candidate& candidate) const {
   layout.idle_bytes = pins_.idle_bytes;
   layout.overlaps_offload = timing_.device().overlaps_traffic();
   layout.meshes = static_cast<int>(timing_.cluster().devices() / DevicesOf(layout.mesh));
-  layout.schedule = candidate.schedule != nullptr ? candidate.schedule : &options_.first_schedule();
+  layout.schedule = &ScheduleOf(candidate.approach);
+  layout.overlap = candidate.approach.overlap;
   if (candidate.joins_layers) layout.joined = InsideLayers(model_);
   if (!candidate.checkpoints) JoinRegions(model_, layout);
   return layout;
@@ -71,7 +72,8 @@ absl::StatusOr<Candidate> Evaluator::Evaluate(Candidate candidate) {
   const Layout layout = LayoutOf(candidate);
   std::vector<int> key = ChoicesKey(candidate.solution, layout.checkpoints);
   key.insert(key.end(), layout.cuts.begin(), layout.cuts.end());
-  key.push_back(candidate.joins_layers);
+  key.insert(key.end(),
+             {candidate.joins_layers, layout.overlap.slices, layout.overlap.prefetch_depth});
   key.push_back(static_cast<int>(layout.schedule - Schedules().data()));
   const absl::StatusOr<Prediction>& replayed = replayed_.Get(key, [&] { return Replayed(layout); });
   RETURN_IF_ERROR(replayed.status());
@@ -97,7 +99,7 @@ double Evaluator::EstimatedPlainSeconds(const Candidate& candidate) const {
     const Assignment& values = candidate.solution.choices[choices.size()].values;
     choices.push_back(MakeChoice(space_.problem.subproblems[index], 0, values));
   }
-  return Solution(std::move(choices), candidate.traffic_weight).seconds;
+  return Solution(std::move(choices), candidate.approach.traffic_weight).seconds;
 }
 
 double Evaluator::EstimatedSeconds(const Candidate& candidate) const {

@@ -46,6 +46,9 @@ class Evaluator {
   const Model& model() const { return model_; }
   const Problem& problem() const { return space_.problem; }
 
+  const PipelineSchedule& ScheduleOf(const Approach& approach) const {
+    return approach.schedule != nullptr ? *approach.schedule : options_.first_schedule();
+  }
   Layout LayoutOf(const Candidate& candidate) const;
 
   // Lowers and replays it, unless it has done so with an equal one. The result points into this.

@@ -168,7 +168,7 @@ class ArrangementSearch {
                                                  Deadline deadline) const {
     ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
     if (planner == nullptr) return std::vector<Candidate>();
-    return planner->Propose(weight, budget_, std::move(deadline),
+    return planner->Propose({.traffic_weight = weight}, budget_, std::move(deadline),
                             [this](const Candidate& candidate) { return IsInReach(candidate); });
   }
 

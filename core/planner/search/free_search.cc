@@ -15,6 +15,7 @@
 #include "core/plan/infeasible.h"
 #include "core/planner/search/arrangement_search.h"
 #include "core/planner/search/device_memory.h"
+#include "core/planner/search/polish.h"
 #include "core/planner/space/layout_tape.h"
 
 namespace meshplan {
@@ -64,8 +65,10 @@ class FreeSearch {
       return absl::DeadlineExceededError(
           "time_limit passed before the search found a plan that fits");
     }
-    RETURN_IF_ERROR(Polish(budget, *best));
+    ASSIGN_OR_RETURN(const std::vector<Gain> gains,
+                     Polish(workload_, planners_, budget, deadline_, *best));
     Plan plan = best->planner->MakePlan(*best, budget);
+    plan.gains.insert(plan.gains.end(), gains.begin(), gains.end());
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
     });
@@ -88,17 +91,11 @@ class FreeSearch {
     std::optional<Candidate>& best = results.best;
     if (!best) return std::nullopt;
     RETURN_IF_ERROR(RefineLeaders(budget, results));
-    RETURN_IF_ERROR(Polish(budget, *best));
+    RETURN_IF_ERROR(Polish(workload_, planners_, budget, deadline_, *best).status());
     return best->seconds();
   }
 
  private:
-  // The choices that are made only for the winner.
-  absl::Status Polish(int64_t budget, Candidate& best) {
-    RETURN_IF_ERROR(best.planner->JoinLayers(budget, best));
-    return best.planner->TrySchedules(budget, deadline_, best);
-  }
-
   // Free regions take long, so only the winner gets them, and the best plain arrangement.
   absl::Status RefineLeaders(int64_t budget, ArrangementResults& results) {
     auto& [arrangements, best] = results;

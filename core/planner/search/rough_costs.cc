@@ -22,6 +22,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   row_length_ = std::max<int64_t>(TokensOf(model) / workload.whole().rows.count, 1);
   const std::vector<bool> of_experts = WeightsOfExperts(model);
   std::map<std::pair<bool, bool>, std::pair<double, ParameterUse>> kinds;
+  double all_elements = 0;
   for (const Input& input : model.graph.inputs) {
     counted.insert(model.storage(input.value));
     if (input.kind != InputKind::kParameter) {
@@ -30,8 +31,12 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
       auto& [elements, use] = kinds[{of_experts[input.value], input.requires_grad}];
       elements += input.type.elements();
       use = UseOf(model, input.value);
+      all_elements += input.type.elements();
+      if (workload.whole().pins.parameters[input.value].on_host != false)
+        host_share_ += input.type.elements();
     }
   }
+  host_share_ /= std::max(all_elements, 1.0);
   for (auto& [kind, found] : kinds) {
     auto& [elements, use] = found;
     use.type.shape.assign(1, static_cast<int64_t>(elements / segments_));
@@ -130,6 +135,16 @@ std::vector<RoughCost> RoughCostModel::Estimate(int64_t budget) const {
   return roughs;
 }
 
+// A segment's parameters get up to half of the `room`, and a step copies about what exceeds that.
+void RoughCostModel::MoveToHost(Cost& cost, double room, const Timing& timing) const {
+  const double needed = cost.resident + cost.kept + cost.gradient + cost.update;
+  if (host_share_ == 0 || needed <= room / 2) return;
+  const double share = std::min(host_share_, 1 - std::max(room, 0.0) / 2 / needed);
+  cost.traffic_seconds += timing.HostCopySeconds(share * needed);
+  for (double* bytes : {&cost.resident, &cost.kept, &cost.gradient, &cost.update})
+    *bytes *= 1 - share;
+}
+
 void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget,
                               RoughCost& rough) const {
   const auto& [mesh, meshes, interleave, micro_batches, row_shares] = rough.arrangement;
@@ -209,6 +224,8 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
       }
       add(use, splits_weights || deals, own);
     }
+    if (meshes == 1)
+      MoveToHost(cost, (budget - least_kept - most_saved_bytes_ * room) / own_segments, timing);
     const double fixed = input_bytes_ / DevicesOf(mesh) +
                          own_segments * (cost.resident + cost.kept) + cost.working +
                          most_saved_bytes_ * room;

@@ -49,12 +49,14 @@ class RoughCostModel {
   };
 
   // Lowers the cost by the layouts in which the innermost axis does this.
+  void MoveToHost(Cost& cost, double room, const Timing& timing) const;
   void Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget, RoughCost& rough) const;
 
   // Of forward and backward, for one of so many equal parts of the batch on the slowest device.
   PassSeconds SecondsOfPart(int64_t parts) const;
 
   const Workload& workload_;
+  double host_share_ = 0;  // Of the parameters, what may be stored on the host.
   KernelCounts forward_, backward_;
   HostWork host_;                      // Of one micro-batch's kernels.
   std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.

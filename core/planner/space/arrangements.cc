@@ -59,7 +59,7 @@ std::vector<int> MicroBatchCounts(const Workload& workload) {
 }
 
 int MostMeshes(const PlanOptions& options) {
-  const auto offloads = [](const Pin& pin) { return pin.offload == true; };
+  const auto offloads = [](const Pin& pin) { return pin.offload == true || pin.on_host; };
   return options.mesh.empty() && absl::c_none_of(options.pins, offloads) ? kTuning.max_meshes : 1;
 }
 
@@ -82,7 +82,9 @@ double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement
   return in_flight < count ? in_flight : arrangement.micro_batches;
 }
 
-std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement) {
+std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement,
+                                  const PipelineSchedule* schedule) {
+  if (schedule == nullptr) schedule = &workload.options().first_schedule();
   const Model& model = workload.whole().model;
   const auto& [mesh, meshes, interleave, micro_batches, row_shares] = arrangement;
   const std::vector<Partition::Segment>& segments = model.partition.segments;
@@ -93,13 +95,14 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
   if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {
     return "interleaving needs the same number of micro-batches for each mesh";
   }
-  if (interleave > 1 && !workload.options().first_schedule().interleaves) {
-    return "the schedule takes one stage on each mesh";
-  }
+  if (interleave > 1 && !schedule->interleaves) return "the schedule takes one stage on each mesh";
+  if (schedule->folds && interleave != 2) return "the schedule takes two stages on each mesh";
   for (const Partition::Segment& segment : absl::MakeSpan(segments).first(segments.size() - 1)) {
     if (!model.type(segment.output).dtype.is_differentiable())
       return "a layer's result is not floating-point";
     const auto is_tied = [&](ValueId parameter) { return model.partition.tied[parameter]; };
+    if (schedule->folds && absl::c_any_of(segment.parameters, is_tied))
+      return "the schedule's stages cannot share weights";
     if (interleave > 1 && segment.input && absl::c_any_of(segment.parameters, is_tied)) {
       return "interleaved stages cannot share weights, except the first and the last";
     }
@@ -154,7 +157,8 @@ std::vector<Division> SmallerDivisions(const Workload& workload) {
 std::vector<Arrangement> Arrangements(const Workload& workload, const Division& division) {
   const PlanOptions& options = workload.options();
   const int meshes = division.meshes;
-  if (!PipelineObstacle(workload, {{}, meshes, 1, meshes}).empty()) return {};
+  const int least = meshes > 1 && options.first_schedule().folds ? 2 : 1;
+  if (!PipelineObstacle(workload, {{}, meshes, least, meshes}).empty()) return {};
   const std::vector<Mesh> shapes =
       options.mesh.empty() ? MeshesOf(division.devices, options.cluster.devices_per_node,
                                       ExpertCount(workload.whole().model))

@@ -16,7 +16,9 @@ namespace meshplan {
 double InFlight(const PipelineSchedule& schedule, const Arrangement& arrangement, int mesh);
 
 // Why the model cannot run as this pipeline, or an empty text.
-std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement);
+// Left out, the schedule is the first that the options give.
+std::string_view PipelineObstacle(const Workload& workload, const Arrangement& arrangement,
+                                  const PipelineSchedule* schedule = nullptr);
 
 // All that the options leave open on the whole cluster. A mesh has one axis, or a second one that
 // lies inside the nodes or divides the experts. Those without a pipeline and with the fewest

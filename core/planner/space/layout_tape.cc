@@ -19,7 +19,8 @@ class TapeMaker {
 
   Tape Run(const Pins& pins) && {
     const double exposed = layout_.overlaps_offload ? kOverlapLoss : 1;
-    tape_ = {.host_bytes = HostBudget(timing_.cluster()),
+    tape_ = {.host_bytes =
+                 std::max<int64_t>(HostBudget(timing_.cluster()) - recording_.replay.host_bytes, 0),
              .offload_seconds = exposed * timing_.OffloadSeconds(1, 0),
              .seconds_per_byte = exposed * timing_.OffloadSeconds(0, 1)};
     for (int index = 0; index < model_.partition.segments.size(); ++index) {

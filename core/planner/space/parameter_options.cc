@@ -87,7 +87,7 @@ std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipel
 }
 
 absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model, ValueId parameter,
-                                                              const Pins& pins,
+                                                              const Pins& pins, Optimizer optimizer,
                                                               const Timing& timing) {
   const Input& input = *model.input(parameter);
   const ParameterPin& pin = pins.parameters[parameter];
@@ -96,6 +96,10 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
   if (input.type.rank() == 0 || input.type.elements() == 0) {
     return std::vector{ParameterOption{Placement(mesh.size())}};
   }
+  if (pin.on_host == true && input.requires_grad && !optimizer.is_elementwise) {
+    return Invalid(pin.source, " stores ", Quoted(model.graph.value_names[parameter]),
+                   " on the host, where ", optimizer.name, " cannot update it");
+  }
   const bool is_tied = model.partition.tied[parameter];
   const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
   const bool is_cast = input.stored() != input.type.dtype;
@@ -103,16 +107,21 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
   for (const Placement& placement :
        pin.resident ? std::vector{pin.resident->placement}
                     : Placements(input.type.shape, model.value_blocks[parameter], mesh)) {
-    for (const Storage& storage : Storages(AxesOf(placement, AxisPlacement::kBroadcast),
-                                           model.micro_batches(), is_pipelined, is_cast)) {
+    const Axes summed = AxesOf(placement, AxisPlacement::kBroadcast);
+    std::vector<Storage> storages;
+    if (pin.on_host != true)
+      storages = Storages(summed, model.micro_batches(), is_pipelined, is_cast);
+    if (summed.empty() && !is_pipelined && pin.on_host.value_or(LooseAxes(placement, mesh) == 0))
+      storages.emplace_back().on_host = true;
+    for (const Storage& storage : storages) {
       ParameterOption option{placement, storage};
       option.storage.shard_dim =
           pin.resident ? pin.resident->storage.shard_dim : ShardDim(input.type, option, mesh);
       const bool is_allowed =
-          pin.resident
-              ? storage.shard_axes == pin.resident->storage.shard_axes
-              : Obeys(pin, option, mesh) &&
-                    (!is_tied || SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
+          pin.resident ? storage.shard_axes == pin.resident->storage.shard_axes
+                       : Obeys(pin, option, mesh) &&
+                             (!is_tied || storage.on_host ||
+                              SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
       // A tied parameter stays gathered around all its readers.
       const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();
       if (is_allowed && stays && CanRun(input, option)) options.push_back(option);

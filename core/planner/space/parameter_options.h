@@ -22,7 +22,7 @@ std::vector<Storage> Storages(const Axes& axes, int micro_batches, bool is_pipel
 // A tied parameter has a single placement, whole unless it is pinned. That keeps the segments which
 // read it independent of each other, and each can still take its part without communication.
 absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model, ValueId parameter,
-                                                              const Pins& pins,
+                                                              const Pins& pins, Optimizer optimizer,
                                                               const Timing& timing);
 
 }  // namespace meshplan

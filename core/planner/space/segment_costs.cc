@@ -63,7 +63,7 @@ class Coster {
       ChargeConversions(keep_choice);
       if (context_.is_host_bound) ChargeCalls(keep_choice);
       ChargeSaved(keep_choice);
-      ChargeCasts(keep_choice);
+      ChargeCopies(keep_choice);
       result_.variants.push_back(std::exchange(terms_, common));
     }
     return std::move(result_);
@@ -165,17 +165,22 @@ class Coster {
     }
   }
 
-  // A master weight without a group is cast by its segment, whose products save the copy.
-  void ChargeCasts(const KeepChoice& keep_choice) {
+  // A parameter without a group is cast or fetched from the host by its segment, whose products
+  // save the copy. A recomputation makes it again.
+  void ChargeCopies(const KeepChoice& keep_choice) {
     for (size_t i = 0; i < segment_.parameters.size(); ++i) {
       const ParameterUse use = UseOf(model_, segment_.parameters[i]);
-      if (use.stored == use.type.dtype) continue;
       const auto bytes = [&](const ParameterOption& option) -> double {
-        if (option.storage.needs_group()) return 0;
+        const bool is_cast = use.stored != use.type.dtype && !option.storage.needs_group();
+        if (!is_cast && !option.storage.on_host) return 0;
         return LocalType(use.type, option.placement, context_.timing.mesh()).bytes();
       };
-      Charge(space_.parameters[i].variable, Map(space_.parameters[i].options, bytes),
-             SavedUnit(keep_choice));
+      const auto seconds = [&](const ParameterOption& option) {
+        return keep_choice.mode == KeepMode::kAll ? 0 : FetchSeconds(use, option, context_.timing);
+      };
+      const auto& [variable, options] = space_.parameters[i];
+      Charge(variable, Map(options, bytes), SavedUnit(keep_choice));
+      Charge(variable, Map(options, seconds), {.traffic_seconds = runs_});
     }
   }
 

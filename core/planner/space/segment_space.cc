@@ -130,8 +130,9 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
   space.domains = {segment.input ? static_cast<int>(space.input.size()) : 1, 1};
 
   for (ValueId parameter : segment.parameters) {
-    ASSIGN_OR_RETURN(std::vector<ParameterOption> options,
-                     ParameterOptions(model, parameter, context.pins, context.timing));
+    ASSIGN_OR_RETURN(
+        std::vector<ParameterOption> options,
+        ParameterOptions(model, parameter, context.pins, context.optimizer, context.timing));
     if (!Owns(model, index, parameter)) options.resize(1);
     space.parameters.push_back({AddVariable(space, options.size()), std::move(options)});
   }

@@ -34,6 +34,7 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
     if (model.input(value)) {
       const ParameterPin& pin = pins.parameters[value];
       key.Add(pin.split_dims).Add(pin.sharded ? *pin.sharded : -1).Add(Owns(model, index, value));
+      key.Add(pin.on_host ? *pin.on_host : -1);
       key.Add(model.input(value)->stored().name()).Add(pin.resident.has_value());
       if (const auto& resident = pin.resident) {
         const Axes& sharded = resident->storage.shard_axes;

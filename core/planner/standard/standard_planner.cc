@@ -81,6 +81,7 @@ Workload::MicroBatching StandardPlanner::MicroBatchesOf(const StandardLayout& la
 
 absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout layout) {
   layout.recompute = Recompute::kNone;
+  layout.overlap = false;
   for (const auto& [known, planner] : planners_) {
     if (known == layout) return planner.get();
   }
@@ -131,7 +132,13 @@ absl::StatusOr<Candidate> StandardPlanner::Estimate(const StandardLayout& layout
                        .subspan(borders[layer], borders[layer + 1] - borders[layer]),
                    layout.recompute, checkpoints);
   }
-  return planner->With(std::move(checkpoints), std::move(cuts));
+  if (!layout.overlap) return planner->With(std::move(checkpoints), std::move(cuts), {});
+  std::optional<Candidate> best;
+  for (int slices : kTuning.slice_counts) {
+    ASSIGN_OR_RETURN(const Candidate sliced, planner->With(checkpoints, cuts, {.slices = slices}));
+    if (CanBeat(sliced.seconds(), best)) best = sliced;
+  }
+  return *best;
 }
 
 absl::StatusOr<Plan> StandardPlanner::MakePlan(const StandardLayout& layout, int64_t budget) {

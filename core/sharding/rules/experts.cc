@@ -77,7 +77,7 @@ class Dispatcher {
     const Value longest = e_.Op("amax", {e_.Op("diff", {borders_}), Shape{0}, true});
     const Value lengths = e_.Convert(longest, parts_.Placed(AxisPlacement::kShard),
                                      parts_.Placed(AxisPlacement::kReplicate), parts_.mesh, false);
-    const int64_t room = Room(), each = (room + kLaterRoundsPerRoom - 1) / kLaterRoundsPerRoom;
+    const int64_t room = Room(), each = LaterRoundSize(room);
     const auto [places, later] =
         e_.LaterRounds(lengths, room, [&](Value own) { return Round(own, each); });
     return e_.Op("add.Tensor", {Round(places, room), later});
@@ -119,9 +119,10 @@ class Dispatcher {
       return Exchanged(e_.Op("meshplan::rows_or_zeros", {column, choices}), has_gradient);
     };
     std::vector<Value> operands = OperandsOf(call_);
-    operands[0] = Exchanged(e_.WithTranspose(operands[0], by_place, by_token), call_.is_trained[0]);
     operands[1] = e_.Op("remainder.Scalar", {sent(experts, false), own_experts_});
     operands[2] = sent(operands[2], call_.is_trained[2]);
+    // The rows go last, so that where slices take turns nothing small waits behind another's.
+    operands[0] = Exchanged(e_.WithTranspose(operands[0], by_place, by_token), call_.is_trained[0]);
     const Value results = RunBody(call_, operands, parts_.count() * (count + 1), e_);
     const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
     return e_.WithTranspose(Exchanged(results, is_trained), by_token, by_place);

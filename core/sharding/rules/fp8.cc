@@ -1,13 +1,16 @@
 // A linear layer whose three products run in float8, by torchao's default recipe. Each operand is
 // scaled so that its largest element is the type's largest number. Activations and weights have
-// four bits of exponent, and gradients five. A device scales its own part, so nothing is exchanged.
+// four bits of exponent, and gradients five. A device scales what it multiplies, by itself.
 //
 // Layers that read one input share its quantized copies, and save one of those in its place.
 
+#include <limits>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "core/base/tuning.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
@@ -19,6 +22,10 @@ struct Float8 {
 };
 
 constexpr Float8 kPrecise{"float8_e4m3fn", 448}, kRanging{"float8_e5m2", 57344};
+
+constexpr double kLeastElement = 1e-12;  // It keeps a scale above 0.
+constexpr int64_t kRowAlignment = 16;    // The kernel sums only over multiples of this.
+constexpr std::string_view kInOneLayout = "fp8", kInBothLayouts = "fp8 in both layouts";
 
 // The kernel sums along the rows of both its operands, so a matrix may be needed in two layouts.
 struct Quantized {
@@ -33,6 +40,12 @@ struct Matrix {
   int64_t rows, columns;
 };
 
+Value Narrowed(Value wide, Value scale, const Float8& type, Emitter& e) {
+  const Value scaled = e.Op("div.Tensor", {wide, scale});
+  return e.Op("to.dtype",
+              {e.Op("clamp", {scaled, -type.largest, type.largest}), *DType::Named(type.dtype)});
+}
+
 std::vector<Value> Quantize(const Matrix& matrix, const Float8& type, bool plain, bool transposed,
                             Emitter& e) {
   const DType dtype = *DType::Named(type.dtype);
@@ -46,13 +59,11 @@ std::vector<Value> Quantize(const Matrix& matrix, const Float8& type, bool plain
   add(DType::kFloat32, {});
   return e.Compiled(types, [&] {
     const Value wide = e.Op("to.dtype", {matrix.value, DType::kFloat32});
-    // One more element keeps the scale above 0, also for a share without rows.
-    const Value sizes = e.Op(
-        "constant_pad_nd", {e.Op("flatten.using_ints", {e.Op("abs", {wide})}), Shape{0, 1}, 1e-12});
+    // One more element gives a share without rows a scale too.
+    const Value sizes = e.Op("constant_pad_nd", {e.Op("flatten.using_ints", {e.Op("abs", {wide})}),
+                                                 Shape{0, 1}, kLeastElement});
     const Value scale = e.Op("div.Scalar", {e.Op("amax", {sizes}), type.largest});
-    const Value narrow = e.Op(
-        "to.dtype",
-        {e.Op("clamp", {e.Op("div.Tensor", {wide, scale}), -type.largest, type.largest}), dtype});
+    const Value narrow = Narrowed(wide, scale, type, e);
     std::vector<Value> outputs;
     if (plain) outputs.push_back(e.Op("contiguous", {narrow}));
     if (transposed) outputs.push_back(e.Op("contiguous", {e.Op("t", {narrow})}));
@@ -62,6 +73,45 @@ std::vector<Value> Quantize(const Matrix& matrix, const Float8& type, bool plain
 }
 
 }  // namespace
+
+bool GathersInFp8(const TensorType& own, const Collective& collective) {
+  const int64_t elements = own.elements() * collective.size;
+  return collective.forward == CollectiveKind::kAllGather && !Elements(own.dimensions()).varies() &&
+         collective.source.dim + 1 < own.rank() && elements >= kTuning.min_fp8_gather_elements &&
+         elements / own.shape.back() % kRowAlignment == 0;
+}
+
+// The devices first agree on the largest element, so the numbers are those of a gather in 16 bits.
+Value GatheredInFp8(Value part, const TensorType& own, const Collective& gather, bool trains_weight,
+                    Emitter& e) {
+  Collective omitted = gather, of_bytes = gather;
+  omitted.forward = CollectiveKind::kOmit;
+  of_bytes.backward = CollectiveKind::kIdentity;
+  const Collective of_numbers = {gather.axis, gather.size, CollectiveKind::kAllGather};
+  const Value detached = e.Op("detach", {part});
+  const Value own_largest =
+      e.Op("linalg_vector_norm", {detached, std::numeric_limits<double>::infinity()});
+  const Value all = e.Exchange(e.Op("unsqueeze", {own_largest, 0}), of_numbers);
+  const Value largest = e.Op("to.dtype", {e.Op("amax", {all}), DType::kFloat32});
+  const Value scale =
+      e.Op("div.Scalar", {e.Op("clamp_min", {largest, kLeastElement}), kPrecise.largest});
+  const DType dtype = *DType::Named(kPrecise.dtype);
+  const Value narrow =
+      e.Compiled({{dtype, own.shape}}, [&] {
+         const Value wide = e.Op("to.dtype", {detached, DType::kFloat32});
+         return std::vector{e.Op("contiguous", {Narrowed(wide, scale, kPrecise, e)})};
+       }).front();
+  const Value whole = e.Exchange(part, omitted);
+  const Value plain = e.Op("flatten.using_ints", {e.Exchange(narrow, of_bytes), 0, -2});
+  e.Once(kInOneLayout, whole, [&] { return std::vector{plain, scale}; });
+  if (!trains_weight) return whole;
+  const Shape turned = {own.shape.back(), own.elements() * gather.size / own.shape.back()};
+  const Value transposed = e.Compiled({{dtype, turned}}, [&] {
+                              return std::vector{e.Op("contiguous", {e.Op("t", {plain})})};
+                            }).front();
+  e.Once(kInBothLayouts, whole, [&] { return std::vector{plain, transposed, scale}; });
+  return whole;
+}
 
 Value LinearInFp8(const Call& call, const Parts& /*parts*/, Emitter& e) {
   const Size rows = Elements({call.operands[0].begin(), call.operands[0].end() - 1});
@@ -76,11 +126,11 @@ Value LinearInFp8(const Call& call, const Parts& /*parts*/, Emitter& e) {
   const Arg none = Argument::None();
   const bool trains_input = call.is_trained[0], trains_weight = call.is_trained[1];
   const bool trains_bias = call.Has("bias") && call.is_trained[2];
-  // The kernel sums only over multiples of 16.
-  const bool sums_rows = trains_weight && !rows.varies() && rows.bound() % 16 == 0;
-  const Quantized x(e.Once(sums_rows ? "fp8 in both layouts" : "fp8", call.Tensor("input"),
+  const bool sums_rows = trains_weight && !rows.varies() && rows.bound() % kRowAlignment == 0;
+  const Quantized x(e.Once(sums_rows ? kInBothLayouts : kInOneLayout, call.Tensor("input"),
                            [&] { return Quantize(input, kPrecise, true, sums_rows, e); }));
-  const Quantized w(Quantize(weight, kPrecise, true, false, e));
+  const Quantized w(e.Once(kInOneLayout, weight.value,
+                           [&] { return Quantize(weight, kPrecise, true, false, e); }));
   Value result = product(x.plain, x.scale, w.plain, w.scale,
                          call.Has("bias") ? Arg(e.Op("detach", {call.Tensor("bias")})) : none);
 

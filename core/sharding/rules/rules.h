@@ -57,6 +57,12 @@ std::optional<Rule> RoutedExpertsRule(const Call& call);
 Value LinearInFp8(const Call& call, const Parts& parts, Emitter& emitter);
 inline constexpr Implementation kInFp8 = {.name = "fp8", .emit = LinearInFp8};
 
+// Such layers can have their input gathered as they multiply it, in half the bytes. `own` is the
+// device's part of it. The result has no values, and only they may read it.
+bool GathersInFp8(const TensorType& own, const Collective& collective);
+Value GatheredInFp8(Value part, const TensorType& own, const Collective& gather, bool trains_weight,
+                    Emitter& emitter);
+
 // All tensors are broadcast against each other.
 std::optional<Rule> Pointwise(const Call& call);
 

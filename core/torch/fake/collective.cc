@@ -3,7 +3,9 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <vector>
+#include <memory>
+#include <optional>
+#include <utility>
 
 #include "core/torch/ops/autograd.h"
 #include "core/torch/ops/torch_types.h"
@@ -11,13 +13,19 @@
 namespace meshplan {
 namespace {
 
+// A collective between its start and its finish.
+struct Flight {
+  at::Tensor sent, received;
+  std::optional<int64_t> ticket;
+};
+
 // One direction of a collective.
 struct Change {
   CollectiveKind kind;
   int axis;
   int64_t size;
   Split source, target;
-  bool is_uneven;
+  bool is_uneven, overlaps;
 
   // A view with the device first, and the split dimension as (blocks, rest).
   at::Tensor Parts(const at::Tensor& whole, const Split& split) const {
@@ -31,87 +39,125 @@ struct Change {
         .flatten(source.dim, source.dim + 2);
   }
 
-  at::Tensor Pad(const at::Tensor& x) const {
+  at::DimVector WholeShape(const at::Tensor& x) const {
     at::DimVector shape(x.sizes());
-    shape[source.dim] = x.size(source.dim) * size;
-    const at::Tensor padded = x.new_zeros(shape);
-    const at::Tensor own = Parts(padded, source)[0];
-    own.copy_(x.view(own.sizes()));
-    return padded;
+    shape[source.dim] *= size;
+    return shape;
   }
 
-  at::Tensor Gather(const at::Tensor& x) const {
-    at::DimVector shape(x.sizes());
-    shape.insert(shape.begin(), size);
-    const at::Tensor parts = x.new_empty(shape);
-    x.contiguous();  // It lives only while it is sent.
-    return Join(parts);
-  }
-
-  at::Tensor ReduceScatter(const at::Tensor& x) const {
-    const at::Tensor sent = Parts(x, target).contiguous();
-    return x.new_empty(sent.sizes().slice(1)).flatten(target.dim, target.dim + 1);
-  }
-
-  at::Tensor AllToAll(const at::Tensor& x) const {
-    at::Tensor sent = Parts(x, target).contiguous();
-    const at::Tensor received = x.new_empty(sent.sizes());
-    sent.reset();
-    return Join(received.flatten(target.dim + 1, target.dim + 2));
-  }
-
-  at::Tensor Compute(const at::Tensor& x) const {
+  Flight Buffers(const at::Tensor& x, FakeDevice& device) const {
     constexpr auto kContiguous = at::MemoryFormat::Contiguous;
     switch (kind) {
       case CollectiveKind::kIdentity:
-        return x.view_as(x);
+        return {{}, x.view_as(x)};
       case CollectiveKind::kSlice:
-        return Parts(x, target)[0].clone(kContiguous).flatten(target.dim, target.dim + 1);
-      case CollectiveKind::kPad:
-        return Pad(x);
+        return {{}, Parts(x, target)[0].clone(kContiguous).flatten(target.dim, target.dim + 1)};
+      case CollectiveKind::kPad: {
+        const at::Tensor padded = x.new_zeros(WholeShape(x)), own = Parts(padded, source)[0];
+        own.copy_(x.view(own.sizes()));
+        return {{}, padded};
+      }
+      case CollectiveKind::kOmit:
+        return {{}, x.new_zeros({}).expand(WholeShape(x))};
       case CollectiveKind::kMask:
       case CollectiveKind::kAllReduce:
-        return x.clone(kContiguous);
-      case CollectiveKind::kAllGather:
-        return Gather(x);
-      case CollectiveKind::kReduceScatter:
-        return ReduceScatter(x);
-      case CollectiveKind::kAllToAll:
-        return AllToAll(x);
+        return {{}, x.clone(kContiguous)};
+      case CollectiveKind::kAllGather: {
+        at::DimVector shape(x.sizes());
+        shape.insert(shape.begin(), size);
+        const at::Tensor parts = x.new_empty(shape);
+        return {x.contiguous(), parts};
+      }
+      case CollectiveKind::kReduceScatter: {
+        const at::Tensor sent = Parts(x, target).contiguous();
+        return {sent, x.new_empty(sent.sizes().slice(1)).flatten(target.dim, target.dim + 1)};
+      }
+      case CollectiveKind::kAllToAll: {
+        const at::Tensor sent = Parts(x, target).contiguous();
+        return {sent, x.new_empty(sent.sizes())};
+      }
       case CollectiveKind::kMirror:
-        return x.contiguous().new_empty(x.sizes());
+      case CollectiveKind::kShift:
+      case CollectiveKind::kFromHost:
+        return {x.contiguous(), x.new_empty(x.sizes())};
+      case CollectiveKind::kToHost:
+        return {x.contiguous(), device.Uncounted({TypeOf(x).dtype, TypeOf(x).shape})};
     }
     TORCH_CHECK(false, "unknown kind of collective");
   }
 
-  at::Tensor Run(const at::Tensor& x, FakeDevice& device) const {
+  Flight Start(const at::Tensor& x, FakeDevice& device) const {
     const c10::NoGradGuard no_grad;
+    Flight flight = Buffers(x, device);
+    Work* const work = device.work();
+    if (work == nullptr || !(Communicates(kind) || ReachesHost(kind))) return flight;
+    if (overlaps) flight.ticket = device.NewTicket();
+    const int64_t bytes = std::max(x.numel(), flight.received.numel()) * x.element_size();
+    work->transfers.push_back({kind, axis, bytes, work->kernels.size(), flight.ticket});
+    return flight;
+  }
+
+  at::Tensor Finish(Flight flight, FakeDevice& device) const {
+    const c10::NoGradGuard no_grad;
+    if (Work* const work = device.work(); work != nullptr && flight.ticket)
+      work->waits.push_back({work->kernels.size(), *flight.ticket});
+    flight.sent.reset();
+    if (kind == CollectiveKind::kAllToAll)
+      return Join(flight.received.flatten(target.dim + 1, target.dim + 2));
+    return kind == CollectiveKind::kAllGather ? Join(flight.received) : flight.received;
+  }
+
+  at::Tensor Run(const at::Tensor& x, FakeDevice& device) const {
     // Uneven shares are filled to one length to be sent, and the filling is then taken out.
     const bool fills = is_uneven && Communicates(kind);
     at::Tensor filled = fills ? x.new_empty(x.sizes()) : at::Tensor();
-    at::Tensor result = Compute(x);
+    Flight flight = Start(x, device);
+    at::Tensor result = Finish(std::exchange(flight, {}), device);
     filled.reset();
     if (fills) result.new_empty(result.sizes());
-    if (Communicates(kind) && device.work() != nullptr) {
-      const int64_t bytes = std::max(x.numel(), result.numel()) * x.element_size();
-      device.work()->transfers.push_back({kind, axis, bytes});
-    }
     return result;
   }
 };
 
+// Autograd has a function for the start and one for the finish. A tensor without elements links
+// them, and the gradient travels between them as the value has.
+Interpreter::Finish Overlapping(const Change& forward, const Change& backward,
+                                const at::Tensor& input, bool has_gradient, FakeDevice& device) {
+  const auto flight = std::make_shared<Flight>(forward.Start(input, device));
+  const TensorType empty = {TypeOf(input).dtype, {0}};
+  Tensors link;
+  if (has_gradient) {
+    link = RecordFunction({input}, {device.Uncounted(empty)}, [=, &device](const Tensors&) {
+      return Tensors{backward.Finish(std::exchange(*flight, {}), device)};
+    });
+  }
+  return [=, &device] {
+    at::Tensor output = forward.Finish(std::exchange(*flight, {}), device);
+    if (link.empty()) return output;
+    const c10::AutoGradMode records(true);  // Its first reader may have no gradient.
+    return RecordFunction(link, {output}, [flight, backward, empty, &device](Tensors gradients) {
+      *flight = backward.Start(gradients[0], device);
+      return Tensors{device.Uncounted(empty)};
+    })[0];
+  };
+}
+
 }  // namespace
 
-at::Tensor RunCollective(const Collective& collective, const at::Tensor& input,
-                         FakeDevice& device) {
-  const auto& [axis, size, forward_kind, backward_kind, source, target, uneven] = collective;
-  at::Tensor output =
-      Change{forward_kind, axis, size, source, target, !uneven.empty()}.Run(input, device);
-  if (!input.requires_grad() || !c10::GradMode::is_enabled()) return output;
-  const Change backward = {backward_kind, axis, size, target, source, !uneven.empty()};
-  return RecordFunction({input}, {output}, [backward, &device](Tensors gradients) {
-    return std::vector{backward.Run(gradients[0], device)};
-  })[0];
+Interpreter::Finish StartCollective(const Collective& collective, const at::Tensor& input,
+                                    FakeDevice& device) {
+  const auto& [axis, size, there, back, source, target, uneven, overlaps] = collective;
+  const Change forward = {there, axis, size, source, target, !uneven.empty(), overlaps};
+  const Change backward = {back, axis, size, target, source, !uneven.empty(), overlaps};
+  const bool has_gradient = input.requires_grad() && c10::GradMode::is_enabled();
+  if (overlaps) return Overlapping(forward, backward, input, has_gradient, device);
+  at::Tensor output = forward.Run(input, device);
+  if (has_gradient) {
+    output = RecordFunction({input}, {output}, [backward, &device](Tensors gradients) {
+      return Tensors{backward.Run(gradients[0], device)};
+    })[0];
+  }
+  return [output] { return output; };
 }
 
 }  // namespace meshplan

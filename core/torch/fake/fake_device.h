@@ -64,6 +64,9 @@ class FakeDevice {
   Work* work() const { return work_; }
   void set_work(Work* work) { work_ = work; }
 
+  // For a transfer that overlaps.
+  int64_t NewTicket() { return ++tickets_; }
+
   // Counts a kernel that has run, before which this many bytes were live.
   void Record(Kernel kernel, int64_t earlier_bytes);
 
@@ -96,7 +99,7 @@ class FakeDevice {
   Memory memory_;
   Work* work_ = nullptr;
   Correction correction_;
-  int64_t random_kernels_ = 0;
+  int64_t random_kernels_ = 0, tickets_ = 0;
   Interceptor interceptor_;
   std::function<void(const at::Tensor&)> write_watcher_;
   c10::impl::IncludeDispatchKeyGuard include_fake_{c10::DispatchKey::Fake};

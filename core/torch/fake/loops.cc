@@ -65,9 +65,10 @@ void Repeat(FakeDevice& device, int64_t times, absl::FunctionRef<void()> run) {
   device.set_work(&work);
   run();
   if (outer == nullptr || times == 0) return;
-  for (const Kernel& kernel : work.kernels) outer->kernels.emplace_back(kernel).runs *= times;
-  for (const Transfer& each : work.transfers)
-    outer->transfers.insert(outer->transfers.end(), times, each);
+  for (Kernel& kernel : work.kernels) kernel.runs *= times;
+  for (const Transfer& each : std::exchange(work.transfers, {}))
+    work.transfers.insert(work.transfers.end(), times, each);
+  outer->Append(work);
 }
 
 Tensors ForChunks(const Node& node, absl::Span<const at::Tensor> operands, FakeDevice& device,
@@ -143,30 +144,25 @@ Tensors Tiled(const Node& node, absl::Span<const at::Tensor> operands, FakeDevic
 Tensors LaterRounds(const Node& node, absl::Span<const at::Tensor> operands, FakeDevice& device,
                     const GraphRunner& run_graph) {
   const int64_t room = std::get<int64_t>(node.args[2].data);
-  const int64_t each = (room + kLaterRoundsPerRoom - 1) / kLaterRoundsPerRoom;
   // The sums of the rounds before, beside one more round.
-  const auto run = [&device, run_graph, body = node.body, each](Tensors inputs,
+  const auto run = [&device, run_graph, body = node.body, room](Tensors inputs,
                                                                 const at::Tensor& gradient) {
-    const absl::Cleanup restore = [&device, work = device.work(),
-                                   interceptor = device.set_interceptor(nullptr)] {
-      device.set_interceptor(interceptor);
-      device.set_work(work);
-    };
-    device.set_work(nullptr);
-    const SavedTensorHooks saves_nothing_outside(SavedTensorHooks::Keep);
     Tensors sums;
-    for (at::Tensor& input : inputs) {
-      const bool is_trained = input.requires_grad() && gradient.defined();
-      if (gradient.defined())
-        sums.push_back(is_trained ? at::empty_like(input.detach()) : at::Tensor());
-      input = input.detach().set_requires_grad(is_trained);
-    }
-    inputs.insert(inputs.begin(),
-                  device.Empty({DType::kInt64, {each}}, &MemoryByKind::activation_bytes));
-    const Tensors result = run_graph(*body, inputs);
-    if (!gradient.defined()) return Tensors{at::empty_like(result.front())};
-    const absl::Status status = RunBackward(result, {gradient}, [](std::optional<uint64_t>) {});
-    TORCH_CHECK(status.ok(), status.message());
+    Repeat(device, 0, [&] {
+      const SavedTensorHooks saves_nothing_outside(SavedTensorHooks::Keep);
+      for (at::Tensor& input : inputs) {
+        const bool is_trained = input.requires_grad() && gradient.defined();
+        if (gradient.defined())
+          sums.push_back(is_trained ? at::empty_like(input.detach()) : at::Tensor());
+        input = input.detach().set_requires_grad(is_trained);
+      }
+      inputs.insert(inputs.begin(), device.Empty({DType::kInt64, {LaterRoundSize(room)}},
+                                                 &MemoryByKind::activation_bytes));
+      const Tensors result = run_graph(*body, inputs);
+      if (!gradient.defined()) return sums.push_back(at::empty_like(result.front()));
+      const absl::Status status = RunBackward(result, {gradient}, [](std::optional<uint64_t>) {});
+      TORCH_CHECK(status.ok(), status.message());
+    });
     return sums;
   };
   const Tensors inputs(operands.begin() + 1, operands.end());

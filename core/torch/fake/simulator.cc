@@ -143,12 +143,12 @@ Tensors Simulator::WithBackward(const Node& node, absl::Span<const at::Tensor> o
 }
 
 Tensors Simulator::RunNested(const Graph& graph, absl::Span<const at::Tensor> inputs) {
-  const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
-    return RunCollective(collective, input, device_);
+  const auto start_collective = [&](const Collective& collective, const at::Tensor& input) {
+    return StartCollective(collective, input, device_);
   };
   return OrThrow(OrThrow(Interpreter::Create(graph, device_.device()))
                      .Run(inputs, {.call = std::bind_front(&Simulator::Call, this),
-                                   .run_collective = run_collective}));
+                                   .start_collective = start_collective}));
 }
 
 void Simulator::BeforeFunction(std::optional<uint64_t> function) {

@@ -100,13 +100,13 @@ class Tracer {
       current->measurement = simulator_.measurement();
       FinishSaved(id);
     };
-    const auto run_collective = [&](const Collective& collective, const at::Tensor& input) {
-      return RunCollective(collective, input, device_);
+    const auto start_collective = [&](const Collective& collective, const at::Tensor& input) {
+      return StartCollective(collective, input, device_);
     };
     return interpreter.Run(inputs, {.before = before,
                                     .after = after,
                                     .call = std::bind_front(&Simulator::Call, &simulator_),
-                                    .run_collective = run_collective,
+                                    .start_collective = start_collective,
                                     .shares_casts = true});
   }
 

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -65,8 +66,13 @@ absl::StatusOr<Tensors> Interpreter::Run(absl::Span<const at::Tensor> inputs,
   const absl::Cleanup forget_casts = [] { at::autocast::clear_cache(); };
   Tensors values(graph_->value_names.size());
   for (size_t i = 0; i < inputs.size(); ++i) values[graph_->inputs[i].value] = inputs[i];
+  Running running;
   for (NodeId id = 0; id < steps_.size(); ++id) {
-    const absl::Status status = Catch([&] { RunNode(id, hooks, values); });
+    const absl::Status status = Catch([&] {
+      RunNode(id, hooks, running, values);
+      while (id + 1 == steps_.size() && !running.empty())
+        WaitFor(running.begin()->first, hooks, running, values);
+    });
     if (!status.ok()) return Invalid(Mention(graph_->nodes[id]), ": ", status.message());
     for (ValueId value : steps_[id].dropped) values[value].reset();
   }
@@ -76,7 +82,13 @@ absl::StatusOr<Tensors> Interpreter::Run(absl::Span<const at::Tensor> inputs,
   return outputs;
 }
 
-void Interpreter::RunNode(NodeId id, const Hooks& hooks, Tensors& values) const {
+void Interpreter::WaitFor(NodeId id, const Hooks& hooks, Running& running, Tensors& values) const {
+  const at::Tensor& result = values[graph_->nodes[id].outputs.at(0)] =
+      running.extract(id).mapped()();
+  if (hooks.after) hooks.after(id, {&result, 1});
+}
+
+void Interpreter::RunNode(NodeId id, const Hooks& hooks, Running& running, Tensors& values) const {
   const Node& node = graph_->nodes[id];
   if (LastNode::kept != nullptr) LastNode::kept->Set(node);
   const c10::AutoGradMode grad_mode(!node.no_grad);
@@ -84,11 +96,21 @@ void Interpreter::RunNode(NodeId id, const Hooks& hooks, Tensors& values) const 
   if (node.autocast) autocast.emplace(device_.type(), *node.autocast);
 
   if (hooks.before) hooks.before(id);
-  Tensors outputs;
+  for (ValueId operand : running.empty() ? std::vector<ValueId>() : node.Operands()) {
+    const auto makes = [&](const auto& each) {
+      return graph_->nodes[each.first].outputs[0] == operand;
+    };
+    const auto found = std::ranges::find_if(running, makes);
+    if (found != running.end()) WaitFor(found->first, hooks, running, values);
+  }
   if (node.collective) {
-    TORCH_CHECK(hooks.run_collective, "only a program may have collectives");
-    outputs = {hooks.run_collective(*node.collective, values[node.Operands().at(0)])};
-  } else if (hooks.call) {
+    TORCH_CHECK(hooks.start_collective, "only a program may have collectives");
+    running[id] = hooks.start_collective(*node.collective, values[node.Operands().at(0)]);
+    if (!node.collective->overlaps) WaitFor(id, hooks, running, values);
+    return;
+  }
+  Tensors outputs;
+  if (hooks.call) {
     outputs = hooks.call(node, op(id), values);
   } else {
     TORCH_CHECK(!node.is_custom(), "only a simulation can follow a rule");

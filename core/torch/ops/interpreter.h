@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -20,13 +21,17 @@ namespace meshplan {
 
 class Interpreter {
  public:
-  // Each may be left out. What they throw counts as the node's failure.
+  // Waits for a collective that has started, and returns its result.
+  using Finish = std::function<at::Tensor()>;
+
+  // Each may be left out. What they throw counts as the node's failure. For a collective that
+  // overlaps, `after` comes when it is waited for.
   struct Hooks {
     std::function<void(NodeId)> before;
     std::function<void(NodeId, absl::Span<const at::Tensor> outputs)> after;
     // In place of `Operator::Call`.
     std::function<Tensors(const Node&, const Operator&, absl::Span<const at::Tensor> values)> call;
-    std::function<at::Tensor(const Collective&, const at::Tensor&)> run_collective;
+    std::function<Finish(const Collective&, const at::Tensor&)> start_collective;
     // Autocast casts a weight once for all nodes, as in a model. In a program each node casts anew.
     bool shares_casts = false;
   };
@@ -48,10 +53,12 @@ class Interpreter {
     std::optional<Operator> op;
     std::vector<ValueId> dropped;
   };
+  using Running = std::map<NodeId, Finish>;  // The collectives that overlap.
 
   Interpreter(const Graph& graph, at::Device device) : graph_(&graph), device_(device) {}
 
-  void RunNode(NodeId id, const Hooks& hooks, Tensors& values) const;
+  void RunNode(NodeId id, const Hooks& hooks, Running& running, Tensors& values) const;
+  void WaitFor(NodeId id, const Hooks& hooks, Running& running, Tensors& values) const;
 
   const Graph* graph_;
   at::Device device_;

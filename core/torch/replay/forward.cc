@@ -270,9 +270,9 @@ Tensors ForwardPass::RunGraph(const Segment& segment, const Context& context,
     return deferred_.Linear(static_cast<int>(&segment - program_.segments.data()), node, values,
                             call);
   };
-  hooks.run_collective = [&](const Collective& collective, const at::Tensor& input) {
+  hooks.start_collective = [&](const Collective& collective, const at::Tensor& input) {
     recorder_.Use(input);
-    return RunCollective(collective, input, device_);
+    return StartCollective(collective, input, device_);
   };
   hooks.after = [&](NodeId /*id*/, absl::Span<const at::Tensor> outputs) {
     for (const at::Tensor& output : outputs) recorder_.Use(output);

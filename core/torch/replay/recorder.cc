@@ -108,9 +108,10 @@ void Recorder::FinishNode() {
   EndSpan();
   span_.node.reset();
   Recording::Node& node = recording_.nodes[*std::exchange(node_, std::nullopt)];
-  const auto& [kernels, transfers] = segment().forward;
+  const auto& [kernels, transfers, waits] = segment().forward;
   node.forward = {{kernels.begin() + first_kernel_, kernels.end()},
                   {transfers.begin() + first_transfer_, transfers.end()}};
+  for (Transfer& each : node.forward.transfers) each.after_kernels -= first_kernel_;
   if (std::exchange(changes_results_, false)) node.results.clear();
 }
 

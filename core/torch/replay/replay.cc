@@ -117,8 +117,8 @@ class Replayer {
           timeline.stages[stage],
           RunMicroBatch(stage, micro_batches * stages == 1 ? std::exchange(values, {}) : values));
       timeline.stages[stage].host_bytes = std::exchange(replay.host_bytes, 0);
-      offloaded[stage % meshes].first += std::exchange(replay.offloaded_bytes, 0);
-      offloaded[stage % meshes].second += std::exchange(replay.offloaded_storages, 0);
+      offloaded[program_.MeshOf(stage)].first += std::exchange(replay.offloaded_bytes, 0);
+      offloaded[program_.MeshOf(stage)].second += std::exchange(replay.offloaded_storages, 0);
     }
     std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
     replay.unmeasured = simulator_.TakeUnmeasured();
@@ -132,12 +132,12 @@ class Replayer {
     const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
     NamedTensors named;
     for (int i = 0; i < program_.parameters.size(); ++i) {
-      const auto& [name, input, placement] = program_.parameters[i];
+      const auto& [name, input, placement, on_host] = program_.parameters[i];
       TensorType type = LocalType(input.type, placement, program_.mesh);
       if (groups[i] != nullptr) {
         type.dtype = groups[i]->compute_dtype.value_or(type.dtype);
-        type.strides.clear();
       }
+      if (groups[i] != nullptr || on_host) type.strides.clear();
       const at::Tensor& parameter = named[name] =
           device_.Uncounted(type).set_requires_grad(input.requires_grad);
       if (!input.requires_grad) continue;

@@ -167,6 +167,22 @@ TEST(Timing, RingsInANodeReachTheMeasuredBandwidth) {
   EXPECT_NEAR(bytes * 14 / 8 / timing.Seconds(kAllReduce, {0}, bytes), 470e9, 30e9);
 }
 
+TEST(Timing, ACollectiveHidesOnlyBehindTheKernelsBeforeItsWait) {
+  const Timing timing(*ParseCluster("h100-80gb:1x8"), {8});
+  const Kernel product = Product(DType::kBFloat16, 8192, 8192, 8192);
+  const auto shown = [&](int64_t bytes, std::optional<size_t> awaited_after) {
+    Work work = {{product, product}, {{kAllGather, 0, bytes}}};
+    if (awaited_after) work.waits.push_back({*awaited_after, work.transfers[0].ticket.emplace(1)});
+    return timing.CollectiveSeconds(work);
+  };
+  const double brief = timing.Seconds(kAllGather, {0}, 1e8);
+  EXPECT_DOUBLE_EQ(shown(1e8, std::nullopt), brief);
+  EXPECT_DOUBLE_EQ(shown(1e8, 0), brief);
+  EXPECT_DOUBLE_EQ(shown(1e8, 1), kOverlapLoss * brief);
+  const double lasting = timing.Seconds(kAllGather, {0}, 1e10);
+  EXPECT_NEAR(shown(1e10, 1), lasting - (1 - kOverlapLoss) * timing.Seconds(product), 1e-12);
+}
+
 TEST(Timing, KnowsWhichLinksAnAxisCrosses) {
   const Cluster cluster = *ParseCluster("h100-80gb:8x8");
   const Timing timing(cluster, {8, 1, 8});

@@ -13,6 +13,7 @@ namespace {
 
 Schedule ScheduleOf(std::string_view name, const PipelineShape& shape) {
   Schedule schedule = {shape.micro_batches, shape.meshes, {}, {}};
+  schedule.folds = (*FindSchedule(name))->folds;
   for (int mesh = 0; mesh < shape.meshes; ++mesh) {
     schedule.actions.push_back(ActionsOf(**FindSchedule(name), shape, mesh));
   }
@@ -83,6 +84,21 @@ TEST(ScheduleTest, ZeroBubbleTakesAsLongAsItsPapersFormulaSays) {
       EXPECT_EQ(time.total(), 15 * shape.micro_batches + 7 * (shape.meshes - 1));
     } else {
       EXPECT_LT(time.total(), TimeOf("1F1B", shape, stages).total());
+    }
+  }
+}
+
+// Qi et al. 2024: no mesh waits once it has started, and none holds more than 1F1B's first.
+TEST(ScheduleTest, TheVShapeHasNoBubble) {
+  for (int meshes = 2; meshes <= 8; ++meshes) {
+    for (int rounds : {2, 3, 11}) {
+      const PipelineShape shape = {meshes, 2 * meshes, rounds * meshes};
+      const std::vector<StageSeconds> stages(shape.stages, {1, 1, 1});
+      EXPECT_EQ(TimeOf("ZeroBubbleV", shape, stages).total(), 6 * shape.micro_batches + meshes - 1);
+      for (const Actions& actions : ScheduleOf("ZeroBubbleV", shape).actions) {
+        EXPECT_LE(MostInFlight(actions), shape.stages);
+        EXPECT_EQ(MostInFlight(Shortened(actions)), MostInFlight(actions));
+      }
     }
   }
 }

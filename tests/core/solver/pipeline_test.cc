@@ -39,7 +39,10 @@ double BestByBruteForce(const std::vector<double>& weights, int meshes, int inte
 
 // A light embedding, layers of two unequal parts, and a head of any weight.
 TEST(BalancedCuts, GiveAFasterMeshMore) {
-  EXPECT_EQ(BalancedCuts(std::vector(24, 1.0), {3, 1, 2}, 2), (std::vector{6, 8, 12, 18, 20}));
+  EXPECT_EQ(BalancedCuts(std::vector(24, 1.0), {3, 1, 2}, {0, 1, 2, 0, 1, 2}),
+            (std::vector{6, 8, 12, 18, 20}));
+  EXPECT_EQ(BalancedCuts(std::vector(24, 1.0), {3, 1, 2}, {0, 1, 2, 2, 1, 0}),
+            (std::vector{6, 8, 12, 16, 18}));
 }
 
 TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
@@ -52,7 +55,9 @@ TEST(BalancedCuts, AreNearlyThoseOfBruteForce) {
     std::vector<double> weights = {0.1};
     for (int layer = 0; layer < 7; ++layer) weights.insert(weights.end(), {1, second});
     weights.push_back(0.5 + random() % 60 / 10.0);
-    const std::vector<int> cuts = BalancedCuts(weights, std::vector(meshes, 1.0), interleave);
+    Route route;
+    for (int run = 0; run < meshes * interleave; ++run) route.push_back(run % meshes);
+    const std::vector<int> cuts = BalancedCuts(weights, std::vector(meshes, 1.0), route);
     ASSERT_EQ(cuts.size(), meshes * interleave - 1);
     ASSERT_EQ(std::ranges::adjacent_find(cuts, std::greater_equal()), cuts.end());
     const double ratio =
@@ -72,7 +77,7 @@ Problem EqualStages() {
 }
 
 TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
-  const PipelineSearch search(EqualStages(), 1, {2, 1}, {1, 1}, 1, {45, 45});
+  const PipelineSearch search(EqualStages(), 1, {2, 1}, {1, 1}, {0, 1}, {45, 45});
   const PipelineSearch::Result result = search.Fastest({45, 45}).value();
   EXPECT_EQ(search.cuts(), std::vector{4});
   EXPECT_EQ(result.peak_bytes, (std::vector<double>{2 * (10 + 10 + 1 + 1), 40}));
@@ -83,10 +88,10 @@ TEST(PipelineSearch, RecomputesOnlyWhereMoreIsInFlight) {
 // With room for it, the first mesh could keep everything too.
 TEST(PipelineBound, CountsWhatEachMeshHasInFlight) {
   const Problem problem = EqualStages();
-  const PipelineSearch search(problem, 1, {2, 1}, {1, 1}, 1, {45, 45});
+  const PipelineSearch search(problem, 1, {2, 1}, {1, 1}, {0, 1}, {45, 45});
   const Solution solution = search.Fastest({45, 45}).value().solution;
   const auto bound = [&](double room) {
-    return PipelineBound(problem, 1, solution, search.cuts(), {2, 1}, {room, 5});
+    return PipelineBound(problem, 1, solution, search.cuts(), {0, 1}, {2, 1}, {room, 5});
   };
   EXPECT_EQ(bound(1), 10 + 8);
   EXPECT_EQ(bound(18), 9 + 8);

@@ -24,6 +24,10 @@ constexpr int64_t kLayers = 4;
 constexpr int64_t kWidth = 64;
 constexpr int64_t kWeightBytes = kWidth * kWidth * 4;
 
+auto IsTransfer(CollectiveKind kind, int64_t bytes) {
+  return FieldsAre(kind, /*axis=*/1, bytes, testing::_, std::nullopt);
+}
+
 Replay ReplayOf(const Program& program, Optimizer optimizer = OptimizerNamed("none"),
                 DeviceType device = DeviceType::kCpu) {
   absl::StatusOr<Replay> replay = MakeFakeRunner(device)->ReplayProgram(program, optimizer);
@@ -216,9 +220,9 @@ TEST(ReplayTest, CollectivesSendInEachPass) {
       EXPECT_THAT(work.backward.transfers, IsEmpty());
       continue;
     }
-    EXPECT_THAT(work.forward.transfers, ElementsAre(FieldsAre(c.forward, 1, c.bytes)));
-    EXPECT_THAT(work.recompute.transfers, ElementsAre(FieldsAre(c.forward, 1, c.bytes)));
-    EXPECT_THAT(work.backward.transfers, ElementsAre(FieldsAre(c.backward, 1, c.bytes)));
+    EXPECT_THAT(work.forward.transfers, ElementsAre(IsTransfer(c.forward, c.bytes)));
+    EXPECT_THAT(work.recompute.transfers, ElementsAre(IsTransfer(c.forward, c.bytes)));
+    EXPECT_THAT(work.backward.transfers, ElementsAre(IsTransfer(c.backward, c.bytes)));
   }
 }
 

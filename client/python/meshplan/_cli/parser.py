@@ -12,7 +12,7 @@ from meshplan._render.text import printable
 from meshplan.v1.layout_pb2 import StandardLayout
 
 _CLUSTER_HELP = "PRESET:NODESxDEVICES, such as h100-80gb:8x8, or a YAML or JSON file"
-_SCHEDULE_HELP = "the order of a pipeline's passes: 1F1B, ZeroBubble or GPipe"
+_SCHEDULE_HELP = "the order of a pipeline's passes: 1F1B, ZeroBubble, ZeroBubbleV or GPipe"
 _JSON_HELP = "print the result as JSON"
 _LENGTHS_HELP = "show peak and step time for each of these lengths, such as 2k,8k,32k"
 _SAVE_HELP = "save it for training; JSON if it ends in .json"
@@ -282,9 +282,9 @@ def _add_planning(add: _Options, needs_cluster: bool) -> None:
     add.value("--mesh", "axis sizes, outermost first, such as 8x8 (default: searched)", values.mesh)
     _add_training(add)
     add.value("--schedule", _SCHEDULE_HELP)
-    add.value("--host-memory", "of each node, for offload (default: no offload)", metavar="SIZE")
+    add.value("--host-memory", "of each node, for activations and parameters (default: none)", metavar="SIZE")
     summary = (
-        "fix a choice: placement=S1R, storage=sharded|replicated, "
+        "fix a choice: placement=S1R, storage=sharded|replicated|host, "
         "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R"
     )
     add.repeated("--pin", summary, values.pin)

@@ -1,13 +1,15 @@
 """The differentiable collectives that a program calls to change how a tensor is split.
 
-Each works along one mesh axis, and the plan names both its forward and its backward. The server's
-replay allocates and frees as these functions do, so change the two together.
+Each works along one mesh axis, or between a device and its host, and the plan names both its forward
+and its backward. The server's replay allocates and frees as these functions do, so change the two
+together.
 
 Where devices hold uneven shares, each fills its own to one length, and takes the filling out of
 what it gets. No operator ever sees it.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from meshplan._distributed import host
+from meshplan._distributed.flights import Flight, Running, Start
 from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Cells, Shares
 from meshplan._errors import require
@@ -53,62 +57,81 @@ def _as_real(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Change:
-    """One direction of a collective. Each method is one kind."""
+    """One direction of a collective. Each public method starts one kind."""
 
     group: dist.ProcessGroup
     size: int
     coordinate: int
+    overlaps: bool
     source: Split
     target: Split
 
-    def identity(self, x: Tensor) -> Tensor:
-        return x.view_as(x)
+    def identity(self, x: Tensor) -> Flight:
+        return Flight(x.view_as(x))
 
-    def slice(self, x: Tensor) -> Tensor:
-        return part(x, self.target, self.size, self.coordinate)
+    def slice(self, x: Tensor) -> Flight:
+        return Flight(part(x, self.target, self.size, self.coordinate))
 
-    def pad(self, x: Tensor) -> Tensor:
-        shape = list(x.shape)
-        shape[self.source.dim] *= self.size
-        padded = x.new_zeros(shape)
+    def pad(self, x: Tensor) -> Flight:
+        padded = x.new_zeros(self._whole_shape(x))
         own = parts(padded, self.source, self.size)[self.coordinate]
         own.copy_(x.view(own.shape))
-        return padded
+        return Flight(padded)
 
-    def mask(self, x: Tensor) -> Tensor:
+    def omit(self, x: Tensor) -> Flight:
+        return Flight(x.new_full((), math.nan).expand(self._whole_shape(x)))
+
+    def mask(self, x: Tensor) -> Flight:
         if self.coordinate > 0:
-            return x.new_zeros(x.shape)
-        return x.clone(memory_format=torch.contiguous_format)
+            return Flight(x.new_zeros(x.shape))
+        return Flight(x.clone(memory_format=torch.contiguous_format))
 
-    def all_reduce(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Flight:
         total = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=self.group)
-        return total
+        return Flight(total, self._call(dist.all_reduce, total))
 
-    def all_gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Flight:
         stacked = x.new_empty((self.size, *x.shape))
-        all_gather(as_bytes(stacked), as_bytes(x.contiguous()), group=self.group)
-        return _join(stacked, self.source)
+        wait = self._call(all_gather, as_bytes(stacked), as_bytes(x.contiguous()))
+        return Flight(stacked, wait, partial(_join, split=self.source))
 
-    def reduce_scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Flight:
         sent = parts(x, self.target, self.size).contiguous()
         own = x.new_empty(sent.shape[1:])
-        reduce_scatter(_as_real(own).view(-1), _as_real(sent).view(-1), group=self.group)
-        return own.flatten(self.target.dim, self.target.dim + 1)
+        wait = self._call(reduce_scatter, _as_real(own).view(-1), _as_real(sent).view(-1))
+        return Flight(own.flatten(self.target.dim, self.target.dim + 1), wait)
 
-    def all_to_all(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Flight:
         sent = parts(x, self.target, self.size).contiguous()
-        received = x.new_empty(sent.shape)
-        dist.all_to_all_single(as_bytes(received), as_bytes(sent), group=self.group)
-        del sent
-        return _join(received.flatten(self.target.dim + 1, self.target.dim + 2), self.source)
+        received, dim = x.new_empty(sent.shape), self.target.dim + 1
+        wait = self._call(dist.all_to_all_single, as_bytes(received), as_bytes(sent))
+        return Flight(received.flatten(dim, dim + 1), wait, partial(_join, split=self.source))
 
-    def mirror(self, x: Tensor) -> Tensor:
-        sent, received = x.contiguous(), x.new_empty(x.shape)
+    def mirror(self, x: Tensor) -> Flight:
         peer = self.size - 1 - self.coordinate
-        counts = [x.nbytes * (each == peer) for each in range(self.size)]
-        dist.all_to_all_single(as_bytes(received), as_bytes(sent), counts, counts, self.group)
-        return received
+        return self._pass_on(x, peer, peer)
+
+    def shift(self, x: Tensor) -> Flight:
+        return self._pass_on(x, self.coordinate - 1, self.coordinate + 1)
+
+    def _pass_on(self, x: Tensor, sender: int, receiver: int) -> Flight:
+        sent, received = x.contiguous(), x.new_empty(x.shape)
+        counts = (
+            [x.nbytes * (each == peer % self.size) for each in range(self.size)]
+            for peer in (sender, receiver)
+        )
+        wait = self._call(dist.all_to_all_single, as_bytes(received), as_bytes(sent), *counts)
+        return Flight(received, wait)
+
+    def _whole_shape(self, x: Tensor) -> list[int]:
+        shape = list(x.shape)
+        shape[self.source.dim] *= self.size
+        return shape
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Callable[[], object] | None:
+        """Returns what waits for it, if it overlaps. That holds the arguments."""
+        work = function(*args, group=self.group, async_op=self.overlaps)
+        return (lambda: (work.wait(), args)) if self.overlaps else None
 
 
 _KINDS = {
@@ -121,9 +144,10 @@ _KINDS = {
     placement_pb2.COLLECTIVE_KIND_ALL_REDUCE: _Change.all_reduce,
     placement_pb2.COLLECTIVE_KIND_ALL_TO_ALL: _Change.all_to_all,
     placement_pb2.COLLECTIVE_KIND_MIRROR: _Change.mirror,
+    placement_pb2.COLLECTIVE_KIND_SHIFT: _Change.shift,
+    placement_pb2.COLLECTIVE_KIND_OMIT: _Change.omit,
 }
 
-_Direction = Callable[[Tensor], Tensor]
 _Uneven = tuple[int, Cells, Cells, int]  # A dimension, its cells before and after, and their room.
 
 
@@ -160,44 +184,61 @@ def _common_runs(held: Cells, wanted: Cells) -> list[list[int]]:
     return runs
 
 
-def _unevenly(change: "partial[Tensor]", dims: Sequence[_Uneven], x: Tensor) -> Tensor:
+def _unevenly(change: "partial[Flight]", dims: Sequence[_Uneven], x: Tensor) -> Flight:
     """Does what `change` does for even shares."""
     if change.func in (_Change.slice, _Change.pad):
-        return _regrouped(x, [each[:3] for each in dims])
+        return Flight(_regrouped(x, [each[:3] for each in dims]))
 
     def regroup(x: Tensor, changes: list[tuple[int, Cells, Cells]]) -> Tensor:
         return _regrouped(x, changes) if any(old != new for _, old, new in changes) else x
 
-    result = change(regroup(x, [(d, old, dict.fromkeys(old, room)) for d, old, _, room in dims]))
-    return regroup(result, [(d, dict.fromkeys(new, room), new) for d, _, new, room in dims])
+    before = [(d, old, dict.fromkeys(old, room)) for d, old, _, room in dims]
+    after = [(d, dict.fromkeys(new, room), new) for d, _, new, room in dims]
+    return Flight(regroup(change(regroup(x, before)).finish(), after))
 
 
 class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: _Direction, backward: _Direction) -> Tensor:
+    def forward(ctx: Any, x: Tensor, forward: Start, backward: Start) -> Tensor:
         ctx.direction = backward
-        return forward(x.resolve_conj())
+        return forward(x.resolve_conj()).finish()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.direction(gradient.resolve_conj()), None, None
+        return ctx.direction(gradient.resolve_conj()).finish(), None, None
 
 
-def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> Callable[..., Tensor]:
-    """A differentiable function that does what `message` says, and saves nothing.
-
-    It takes the tensor, and if the message has uneven dimensions the `Shares` of its micro-batch.
-    """
+def _directions(
+    message: placement_pb2.Collective, mesh: Mesh
+) -> tuple["partial[Flight]", "partial[Flight]"]:
+    kinds = message.forward, message.backward
+    if kinds == (placement_pb2.COLLECTIVE_KIND_FROM_HOST, placement_pb2.COLLECTIVE_KIND_TO_HOST):
+        return partial(host.fetch, mesh.device), partial(host.send)
     require(message.axes, "its collective has no axis")
     check_axes(message.axes, mesh.sizes)
     (axis,) = message.axes
     require(message.size == mesh.sizes[axis], "its collective's size is not its axis's")
-    require(
-        message.forward in _KINDS and message.backward in _KINDS, "its collective has no valid kind"
+    require(all(kind in _KINDS for kind in kinds), "its collective has no valid kind")
+    place = mesh.process_group(axis), message.size, mesh.coordinate(axis), message.overlaps
+    return (
+        partial(_KINDS[message.forward], _Change(*place, message.source, message.target)),
+        partial(_KINDS[message.backward], _Change(*place, message.target, message.source)),
     )
-    place = mesh.process_group(axis), message.size, mesh.coordinate(axis)
-    forward = partial(_KINDS[message.forward], _Change(*place, message.source, message.target))
-    backward = partial(_KINDS[message.backward], _Change(*place, message.target, message.source))
+
+
+def build_collective(
+    message: placement_pb2.Collective, mesh: Mesh
+) -> Callable[..., Tensor | Running]:
+    """A differentiable function that does what `message` says, and saves nothing.
+
+    It takes the tensor, and if the message has uneven dimensions the `Shares` of its micro-batch.
+    One that overlaps only starts.
+    """
+    forward, backward = _directions(message, mesh)
+    require(not (message.overlaps and message.uneven), "an uneven collective cannot overlap")
+
+    def start(x: Tensor) -> Running:
+        return Running(x, forward, backward, mesh.device)
 
     def collective(x: Tensor) -> Tensor:
         result: Tensor = _Collective.apply(x, forward, backward)  # type: ignore[no-untyped-call]
@@ -214,4 +255,4 @@ def build_collective(message: placement_pb2.Collective, mesh: Mesh) -> Callable[
         result: Tensor = _Collective.apply(x, *directions)  # type: ignore[no-untyped-call]
         return result
 
-    return uneven_collective if message.uneven else collective
+    return start if message.overlaps else uneven_collective if message.uneven else collective

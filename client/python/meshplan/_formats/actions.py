@@ -53,12 +53,12 @@ def stages_that_reduce_late(program: program_pb2.Program, mesh: int) -> set[int]
 
 
 def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfer]]:
-    """The transfers of each exchange. It checks the mesh's own order on the way."""
+    """The transfers of each exchange with other meshes. It checks the mesh's own order on the way."""
     stages, own = range(len(program.stages)), structure.local_stages(program, mesh)
     count, late = structure.micro_batch_count(program), stages_that_reduce_late(program, mesh)
     deferring = {x for x in own if any(each.deferred for each in program.stages[x].segments)}
     done = Counter[tuple[int, int]]()  # By kind and stage.
-    queued, started, arrived = set[_Transfer](), set[_Transfer](), set[_Transfer]()
+    queued, started, arrived = Counter[_Transfer](), Counter[_Transfer](), set[_Transfer]()
 
     def has_finished(stage: int) -> bool:
         passes = (FORWARD, BACKWARD, BACKWARD_WEIGHTS)[: 2 + (stage in deferring)]
@@ -80,16 +80,18 @@ def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfe
     for position, action in enumerate(program.schedule.actions[mesh].actions):
         kind, stage, index = action.kind, action.stage, action.micro_batch
         if kind == EXCHANGE and queued and not started:
-            started, queued = queued, set()
+            started, queued = queued, Counter()
         elif kind == WAIT and started:
-            yield started
-            arrived |= started
-            started = set()
+            # Between two of its own stages, it has both ends of a transfer.
+            if with_others := {transfer for transfer, ends in started.items() if ends == 1}:
+                yield with_others
+            arrived.update(started)
+            started = Counter()
         elif stage in own and index == done[kind, stage] and is_ready(kind, stage, index):
             done[kind, stage] += 1
             direction = DIRECTIONS.get(kind, 0)
             if direction and (receiver := stage + direction * (kind in RECEIVES)) in stages:
-                queued.add((receiver, index, direction))
+                queued[receiver, index, direction] += 1
         else:
             raise InvalidRequest(f"action {position} of mesh {mesh} is out of order")
     require(

@@ -89,11 +89,11 @@ def values_at(graph: graph_pb2.Graph, shapes: Shapes) -> list[float]:
 
 
 def arguments_of(node: graph_pb2.Node) -> Iterator[graph_pb2.Argument]:
-    """All that are no lists, those inside lists too."""
-    pending = list(node.args)
+    """All that are no lists, those inside lists too, in order."""
+    pending = node.args[::-1]
     while pending:
         if (argument := pending.pop()).HasField("list"):
-            pending += argument.list.items
+            pending += argument.list.items[::-1]
         else:
             yield argument
 

@@ -1,8 +1,8 @@
 """Reads a `Program` message: what each stage reads and makes, and which mesh has what.
 
 A program is a list of stages, and each stage a list of segments. A pipeline has several equal
-meshes of devices, and stage `s` runs on mesh `s % mesh_count`. Without a pipeline there is one
-stage and one mesh.
+meshes of devices, and its stages go through them in rounds. Without a pipeline there is one stage
+and one mesh.
 """
 
 from collections.abc import Iterable, Sequence
@@ -30,10 +30,15 @@ def micro_batch_count(program: program_pb2.Program) -> int:
     return max(program.schedule.micro_batches, 1)
 
 
-def local_stages(program: program_pb2.Program, mesh_index: int) -> range:
+def mesh_of(program: program_pb2.Program, stage_index: int) -> int:
+    """The mesh that runs a stage. If the pipeline folds, every second round goes back."""
+    turn, place = divmod(stage_index, count := mesh_count(program))
+    return count - 1 - place if program.schedule.folds and turn % 2 else place
+
+
+def local_stages(program: program_pb2.Program, mesh_index: int) -> list[int]:
     """The indices of the stages that one mesh runs. One beyond the program's meshes has none."""
-    count = mesh_count(program)
-    return range(mesh_index, len(program.stages) if mesh_index < count else 0, count)
+    return [x for x in range(len(program.stages)) if mesh_of(program, x) == mesh_index]
 
 
 def stage_groups(stage: program_pb2.Stage) -> list[int]:

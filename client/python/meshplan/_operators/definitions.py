@@ -160,6 +160,38 @@ def causal_half(
     return causal_attention(query, key, value, 0, 0.0, scale, enable_gqa, end)
 
 
+def causal_ends(query: Tensor, part: int) -> Tensor:
+    """For one of the equal parts of a sequence, the position after each query's last key."""
+    rows = query.size(-2)
+    ends: Tensor = aten.arange(part * rows + 1, (part + 1) * rows + 1, device=query.device)
+    return ends.int().unsqueeze(0)
+
+
+def halves_in_order(own: Tensor, other: Tensor, part: int, parts: int) -> Tensor:
+    """Joins a part's first half of the keys with the second half from the other end."""
+    joined: Tensor = aten.cat([own, other] if 2 * part < parts else [other, own], -2)
+    return joined
+
+
+def places_in_part(positions: Tensor, part: int, parts: int, step: int) -> Tensor:
+    """How many keys lie before each position, of the two halves that a ring has at this step."""
+    source, half = (part + parts - step) % parts, positions.size(-1) // 2
+    starts = 2 * source * half, (2 * (parts - source) - 1) * half
+    return (positions - starts[0]).clamp(0, half) + (positions - starts[1]).clamp(0, half)
+
+
+def logsumexp_of_runs(logsumexp: Tensor, first: Tensor, end: Tensor) -> Tensor:
+    """Masked attention's, made as good as minus infinity where a query has seen no key."""
+    return logsumexp.masked_fill((end <= first).unsqueeze(1), -1e30)
+
+
+def merged_attention(out: Tensor, logsumexp: Tensor, other: Tensor, of_other: Tensor) -> list[Tensor]:
+    """From attention to two parts of the keys, that to both. CUDA's logarithms have base 2."""
+    total = logsumexp.logaddexp2(of_other) if out.is_cuda else logsumexp.logaddexp(of_other)
+    share = (of_other - total).exp2() if out.is_cuda else (of_other - total).exp()
+    return [out.lerp(other, share.unsqueeze(-1)), total]
+
+
 def weighted(mean: Tensor, share: int, total: int) -> Tensor:
     """A mean over `share` of `total` terms, as a term of the mean over all."""
     if share == 0 and total > 0:

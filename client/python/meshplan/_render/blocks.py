@@ -64,6 +64,8 @@ def describe_storage(layout: plan_pb2.ParameterLayout) -> str:
         parts.append(f"sharded over {_axes(layout.shard_axes)}, {gathered}")
     if layout.replicate_axes:
         parts.append(f"copied along {_axes(layout.replicate_axes)}")
+    if layout.on_host:
+        parts.append("in host memory")
     return "; ".join(parts) or "whole on every device"
 
 

@@ -19,7 +19,12 @@ _PASSES = {
     plan_pb2.PASS_GATHER: "gather",
     plan_pb2.PASS_REDUCE: "reduce",
 }
-_GAINS = {"chunked_loss": "the loss in chunks", "compile": "compiling"}
+_GAINS = {
+    "chunked_loss": "the loss in chunks",
+    "compile": "compiling",
+    "overlap": "collectives beside their products",
+    "prefetch": "gathering further ahead",
+}
 _OPTIMIZERS = {
     "adamw": "AdamW",
     "adamw-fused": "fused AdamW",

@@ -47,8 +47,8 @@ def check_plan(plan: plan_pb2.Plan, source: str) -> None:
     devices = plan.cluster.nodes * plan.cluster.devices_per_node
     if not 0 < count * math.prod(sizes) <= devices:
         raise InvalidRequest(f"{source} is damaged: its meshes do not fit into its cluster")
-    in_turn = all(stage.mesh == index % count for index, stage in enumerate(plan.stages))
-    if not in_turn or len(plan.stages) % count:
+    meshes = [stage.mesh for stage in plan.stages]
+    if any(sorted(meshes[at:][:count]) != [*range(count)] for at in range(0, len(meshes), count)):
         raise InvalidRequest(f"{source} is damaged: its stages do not take turns on its meshes")
     if plan.stages and plan.HasField("program"):
         with within(f"{source} is damaged: program.schedule"):

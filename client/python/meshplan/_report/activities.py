@@ -64,6 +64,6 @@ def _of_stages(plan: plan_pb2.Plan) -> Iterator[Activity]:
             each.start_seconds = max(free[mesh], source or 0)
             seconds = times.backward_seconds if kind == BACKWARD else times.forward_seconds
             ends[kind, stage, batch] = free[mesh] = each.end_seconds = each.start_seconds + seconds
-            awake.append((mesh + DIRECTIONS[kind]) % len(queues))
+            awake.append(plan.stages[(stage + DIRECTIONS[kind]) % stages].mesh)
             if 2 * stages * batch < _MAX_PASSES:
                 yield each

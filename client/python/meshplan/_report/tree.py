@@ -60,6 +60,7 @@ def parameters_of(program: program_pb2.Program) -> dict[str, Parameter]:
             shard_axes=group.shard_axes,
             replicate_axes=group.replicate_axes,
             gather=group.gather,
+            on_host=parameter.on_host,
         )
         found[parameter.input.name] = Parameter(_type(type), _bytes(type), describe_storage(layout))
     return found

@@ -105,7 +105,7 @@ def apply_plan(
         pools = plan.proto.main_pool_bytes
         with allocator.placing(device, pools[mesh.index] if mesh.index < len(pools) else 0):
             loading.load(model, weights, mesh, source, drawn.value)
-        if mesh.is_partial:
+        if mesh.is_partial or (mesh.axes and any(x.on_host for x in plan.proto.program.parameters)):
             clipping.extend_stock_norm(weights, device)
         return PlannedModel(model, plan, Dispatcher(batch, traces, variants, weights, mesh), drawn)
 

@@ -117,7 +117,7 @@ class Client:
             accumulate: Leave room for a loop that runs several steps for each of the optimizer's,
                 so that a step starts with gradients.
             schedule: The order of a pipeline's passes, if the plan has one. It is "1F1B",
-                "ZeroBubble" or "GPipe". Left out, the search chooses.
+                "ZeroBubble", "ZeroBubbleV" or "GPipe". Left out, the search chooses.
             target: "torchtitan", "megatron" or "deepspeed": search only the layouts that this stack
                 can run. See `Plan.layout` and `Plan.settings`.
             pins: Choices by name pattern, as in `{"*.q_proj.weight": {"placement": "S1R"},

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, _redistribute
 from torch.distributed.tensor._dispatch import OpDispatcher
@@ -21,6 +22,33 @@ def own_part(tensor: DTensor) -> Tensor:
 
 def set_own_part(tensor: DTensor, own: Tensor) -> None:
     tensor._local_tensor = own
+
+
+def with_own_part(like: DTensor, own: Tensor) -> DTensor:
+    """`from_local`, except that `own` stays on its device."""
+    return DTensor(own, like._spec, requires_grad=False)
+
+
+def is_on_host(tensor: DTensor) -> bool:
+    """Whether it is in host memory, though its mesh is of other devices."""
+    return tensor.is_cpu and tensor.device_mesh.device_type != "cpu"
+
+
+def part_on_host(tensor: DTensor) -> Tensor:
+    """`to_local`, which from 2.13 would move the gradient to the mesh's device."""
+    own: Tensor = _PartOnHost.apply(tensor)  # type: ignore[no-untyped-call]
+    return own
+
+
+class _PartOnHost(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        ctx.like = tensor.detach()
+        return own_part(tensor).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        return with_own_part(ctx.like, gradient)
 
 
 def take_placements(tensor: DTensor, like: DTensor) -> None:

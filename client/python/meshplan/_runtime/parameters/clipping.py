@@ -23,7 +23,7 @@ from meshplan._runtime.parameters.weights import StoredTensor, Weights
 from meshplan._torch.modules import wrap_total_norm
 from meshplan._torch.tensors import norms, scale_all
 
-_PIPELINED = weakref.WeakKeyDictionary[Weights, torch.device]()
+_EXTENDED = weakref.WeakKeyDictionary[Weights, torch.device]()
 
 
 @torch.no_grad()
@@ -37,17 +37,17 @@ def clip(tensors: Iterable[StoredTensor], max_norm: float, device: torch.device)
     ]
     norm = _norm([gradient for gradient, is_first in gradients if is_first], 2, device)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # As in torch.nn.utils.
-    for dtype, own in _by_dtype([gradient for gradient, _ in gradients]).items():
-        scale_all(own, factor.to(torch.promote_types(dtype, torch.float32)))
+    for (place, dtype), own in _by_kind([gradient for gradient, _ in gradients]).items():
+        scale_all(own, factor.to(place, torch.promote_types(dtype, torch.float32)))
     return norm.float()
 
 
 def extend_stock_norm(weights: Weights, device: torch.device) -> None:
-    """Makes `torch.nn.utils.clip_grad_norm_` count the stages of this pipeline that a rank lacks.
+    """Makes `torch.nn.utils.clip_grad_norm_` count other ranks' stages, and their shards on a host.
 
     Nothing about a gradient could tell it of them, so the function behind it is wrapped.
     """
-    _PIPELINED[weights] = device
+    _EXTENDED[weights] = device
     _wrap_stock_norm()
 
 
@@ -63,7 +63,7 @@ def _over_stages(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         tensors: Any, norm_type: float = 2.0, error_if_nonfinite: bool = False, foreach: Any = None
     ) -> Tensor:
         tensors = [*map(plain, [tensors] if isinstance(tensors, Tensor) else tensors)]
-        for weights, device in _PIPELINED.items():
+        for weights, device in _EXTENDED.items():
             is_first = {id(x.tensor.grad): x.shard.is_first for x in weights.stored.values()}
             # A rank whose stages have none of the parameters must take part too.
             if not tensors or not is_first.keys().isdisjoint(map(id, tensors)):
@@ -78,8 +78,8 @@ def _over_stages(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
     """Over all ranks, each of which gives other elements."""
     found = [torch.zeros((), dtype=torch.float64, device=device)]
-    for dtype, own in _by_dtype([each for each in tensors if each.numel()]).items():
-        found += norms(own, order, torch.promote_types(dtype, torch.float32))
+    for (_, dtype), own in _by_kind([each for each in tensors if each.numel()]).items():
+        found += (x.to(device) for x in norms(own, order, torch.promote_types(dtype, torch.float32)))
     stacked, is_maximum = torch.stack(found), math.isinf(order)
     total = stacked.max() if is_maximum else stacked.pow(order).sum()
     if has_peers():
@@ -87,9 +87,9 @@ def _norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tens
     return total if is_maximum else total ** (1 / order)
 
 
-def _by_dtype(tensors: Iterable[Tensor]) -> dict[torch.dtype, list[Tensor]]:
+def _by_kind(tensors: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
     """As the kernels for lists need them."""
     found = defaultdict(list)
     for tensor in tensors:
-        found[tensor.dtype].append(tensor)
+        found[tensor.device, tensor.dtype].append(tensor)
     return found

@@ -26,6 +26,7 @@ from meshplan._torch.dtensors import (
     allow_any_axis_order,
     allow_moving_blocks,
     extend_dispatcher,
+    is_on_host,
     own_part,
     set_own_part,
     take_placements,
@@ -56,6 +57,8 @@ def make_plain_code_work(device: torch.device) -> None:
 def whole(tensor: Tensor) -> Tensor:
     """Its values as a plain tensor. Every rank of its mesh must ask."""
     tensor = tensor.detach()
+    if isinstance(tensor, DTensor) and is_on_host(tensor):  # NCCL cannot reach it there.
+        return whole(tensor.to(tensor.device_mesh.device_type)).cpu()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 

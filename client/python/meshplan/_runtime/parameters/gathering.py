@@ -28,13 +28,14 @@ def gathered(model: nn.Module, weights: Weights, mesh: Mesh, room: int) -> Itera
     It yields whether there are others. Those are gathered each time that they are read, so all
     ranks must then read them in the same order.
     """
-    found = weights.stored.values() if mesh.axes or mesh.is_partial else ()
+    is_spread = mesh.axes or mesh.is_partial
+    found = [x for x in weights.stored.values() if is_spread or x.tensor.device != mesh.device]
     stored = {id(x.held.tensor): x for x in found if isinstance(x.tensor, nn.Parameter)}
     kept: dict[int, Tensor] = {}
     recent = deque[tuple[int, Tensor]](maxlen=_RECENT)
 
     def is_whole(each: StoredTensor) -> bool:
-        return not mesh.is_partial and not each.shard.axes
+        return not mesh.is_partial and not each.shard.axes and each.tensor.device == mesh.device
 
     def gather(each: StoredTensor) -> Tensor:
         own = each.tensor.detach()

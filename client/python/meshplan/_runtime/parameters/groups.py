@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Shard
 from meshplan._distributed.mesh import Mesh
 from meshplan._model.tensor_types import named
 from meshplan._torch import fsdp
-from meshplan._torch.dtensors import own_part
+from meshplan._torch.dtensors import is_on_host, own_part, part_on_host
 from meshplan._torch.tensors import make_latest
 from meshplan.v1 import program_pb2
 
@@ -26,7 +26,9 @@ Body = Callable[..., tuple[Tensor, ...]]
 
 def local(tensor: Tensor) -> Tensor:
     """What this rank holds of a parameter, with gradients flowing back to it."""
-    return _prioritized(tensor.to_local()) if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    return _prioritized(part_on_host(tensor) if is_on_host(tensor) else tensor.to_local())
 
 
 def _prioritized(tensor: Tensor) -> Tensor:
@@ -155,6 +157,16 @@ class FsdpGroup(nn.Module):
 
 
 Group = CastGroup | FsdpGroup
+
+
+def prefetch(segments: Sequence[Sequence[Group]], depth: int) -> None:
+    """Has each segment start the gathers of the next `depth` that have any, in either pass."""
+    found = ([cast(FSDPModule, x) for x in own if isinstance(x, FsdpGroup)] for own in segments)
+    units = [own for own in found if own]
+    for index, (outermost, *_) in enumerate(units):
+        ahead, behind = units[index + 1 :][:depth], units[:index][::-1][:depth]
+        outermost.set_modules_to_forward_prefetch([unit for own in ahead for unit in own])
+        outermost.set_modules_to_backward_prefetch([unit for own in behind for unit in own])
 
 
 def allocate_sharded(

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from meshplan._distributed import host
 from meshplan._distributed.mesh import Mesh
 from meshplan._formats import structure
 from meshplan._model.tensor_types import name_of
 from meshplan._runtime.parameters import shards
 from meshplan._runtime.parameters.groups import allocate_sharded
-from meshplan._torch.dtensors import StridedShard
+from meshplan._torch.dtensors import StridedShard, with_own_part
 from meshplan.v1 import placement_pb2, planner_pb2, program_pb2
 
 
@@ -58,6 +59,11 @@ class ParameterLayout:
             )
         if self.group.shard_axes or self.group.replicate_axes:
             return allocate_sharded(self.as_used(like, dtype, mesh), self.group, mesh)
+        if self.parameter.on_host:
+            own = host.empty(self._local_shape(mesh.axes, mesh), dtype, mesh.device)
+            if isinstance(used := self.as_used(like, dtype, mesh), DTensor):
+                own = with_own_part(used, own)
+            return nn.Parameter(own, like.requires_grad)
         if any(placement.HasField("split") for placement in self.parameter.placement):
             return self._split(like, dtype, mesh.device, mesh.axes, mesh)
         # It has the model's own strides, for which the program's views are valid.
@@ -88,6 +94,7 @@ class ParameterLayout:
             shard_axes=sorted(self.group.shard_axes),
             replicate_axes=sorted(self.group.replicate_axes),
             shard_dim=self.group.shard_dim,
+            on_host=self.parameter.on_host,
             meshes=self.meshes,
             dtype=name_of(dtype),
             stored_bytes=math.prod(shape) * dtype.itemsize,
@@ -95,7 +102,8 @@ class ParameterLayout:
 
     def _layout(self) -> tuple[object, ...]:
         axes = sorted(self.group.shard_axes), sorted(self.group.replicate_axes)
-        return self.shape, list(self.parameter.placement), axes, self.group.shard_dim
+        place = list(self.parameter.placement), self.parameter.on_host
+        return self.shape, place, axes, self.group.shard_dim
 
     def _local_shape(self, axes: Collection[int], mesh: Mesh) -> list[int]:
         shape = list(self.shape)

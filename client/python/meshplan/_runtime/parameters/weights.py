@@ -166,7 +166,9 @@ class Weights:
     def residence(self) -> planner_pb2.Residence:
         program = self._plan.program
         meshes = structure.mesh_count(program)
-        residence = planner_pb2.Residence(meshes=meshes, interleave=len(program.stages) // meshes)
+        residence = planner_pb2.Residence(
+            meshes=meshes, interleave=len(program.stages) // meshes, folds=program.schedule.folds
+        )
         for name, stored in self.stored.items():
             if (layout := self._layouts.get(stored.held.tensor)) is not None:
                 residence.parameters.append(layout.message(name, stored.tensor.dtype, self._mesh))

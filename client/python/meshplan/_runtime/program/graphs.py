@@ -8,13 +8,14 @@ import contextlib
 import itertools
 import keyword
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from meshplan._distributed.collectives import build_collective
+from meshplan._distributed.flights import Running
 from meshplan._distributed.mesh import Mesh
 from meshplan._errors import require, within
 from meshplan._formats import sizes
@@ -51,6 +52,8 @@ def build_graph(
     call = graph.placeholder("call")
     varies = any(x.type.sizes for x in message.inputs) or any(map(sizes.used_by, message.nodes))
     values: dict[str | tuple[str, int], fx.Node] = {}
+    running: list[str] = []  # The results of collectives that have only started.
+    finish = torch.compiler.disable(Running.finish) if compile else Running.finish
 
     def build_inner(inner: graph_pb2.Graph, is_users: bool) -> Code:
         return build_graph(inner, (), mesh, custom_ops if is_users else ())
@@ -59,11 +62,17 @@ def build_graph(
         require(name not in values, f"{name!r} is defined twice")
         values[name] = value
 
+    def wait_for(names: Iterable[str]) -> None:
+        for name in filter(running.__contains__, names):
+            values[name] = graph.call_function(finish, (values[name],))
+            running.remove(name)
+
     for index, value in enumerate(message.inputs):
         define(value.name, graph.placeholder(f"input_{index}"))
     for index, node in enumerate(message.nodes):
         if index == 0 or message.nodes[index - 1].op == COUNT:
             values |= _sizes(message.nodes[index:], call, compile)
+        wait_for(x.value for x in sizes.arguments_of(node))
         with within(f"node {node.name!r}"):
             if is_nested := node.op in nested.OPS:
                 builder = nested.Builder(node, index, mesh, varies, build_inner)
@@ -96,6 +105,8 @@ def build_graph(
             for position, name in enumerate(names):
                 item = operator.getitem, (result, position)
                 define(name, result if returns_one else graph.call_function(*item))
+            running += names if node.op == COLLECTIVE and node.collective.overlaps else ()
+    wait_for([*running])
     with within("outputs"):
         graph.output(tuple(operators.look_up(values, name) for name in message.outputs))
     code: Code = fx.GraphModule(torch.nn.Module(), graph).forward

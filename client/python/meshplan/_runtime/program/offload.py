@@ -22,6 +22,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, UntypedStorage
 
+from meshplan._distributed import host
 from meshplan._runtime.program.selective_recompute import Save, Saved
 
 
@@ -136,24 +137,12 @@ class _Copies:
     def __init__(
         self, device: torch.device, tensors: Sequence[Tensor], copies: Sequence[Callable[[], None]]
     ) -> None:
-        self._held = tensors
-        self._join: Callable[[], None] = lambda: None
-        with contextlib.ExitStack() as stack:
-            if device.type != "cpu":
-                kernels, stream = torch.accelerator.current_stream(device), _copy_stream(device)
-                stream.wait_stream(kernels)
-                self._join = functools.partial(kernels.wait_stream, stream)
-                stack.enter_context(stream)
-            for copy in copies:
-                copy()
+        self._held, self._end = tensors, host.beside_kernels(device, copies)
+        self._kernels = self._end and torch.accelerator.current_stream(device)
 
     def __del__(self) -> None:
-        self._join()
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.Stream:
-    return torch.Stream(device)
+        if self._kernels and self._end:
+            self._kernels.wait_event(self._end)
 
 
 class _HostBuffer:
@@ -168,11 +157,11 @@ class _HostBuffer:
 
     def __init__(self, size: int, device: torch.device) -> None:
         if device.type != "cuda":
-            self.bytes = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self.bytes = host.empty([size], torch.uint8, device)
             return
         rounded = 1 << (size - 1).bit_length()
         free = self._free[torch.accelerator.current_stream(device), rounded]
         if not free:
-            free.append(torch.empty(rounded, dtype=torch.uint8, device="cpu", pin_memory=True))
+            free.append(host.empty([rounded], torch.uint8, device))
         weakref.finalize(self, free.append, whole := free.pop())
         self.bytes = whole[:size]

@@ -58,6 +58,8 @@ class Stage:
     reads: Collection[str]
     shared_groups: Sequence[int]
     groups: Sequence[int]  # All of them, the shared ones first.
+    segment_groups: Sequence[Sequence[int]]
+    prefetch_depth: int
     received: graph_pb2.Input | None
     sent: graph_pb2.Input | None
     result: str  # What it sends, or the loss.
@@ -111,6 +113,8 @@ class Builder:
             reads=needed.union(stage.prologue.inputs),
             shared_groups=tuple(stage.groups),
             groups=structure.stage_groups(stage),
+            segment_groups=[tuple(segment.groups) for segment in stage.segments],
+            prefetch_depth=program.prefetch_depth,
             received=structure.received(program, index),
             sent=sent,
             result=result,

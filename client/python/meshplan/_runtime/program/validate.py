@@ -35,6 +35,7 @@ def check_plan(plan: plan_pb2.Plan) -> None:
     require(all(size > 0 for size in sizes), f"program.mesh: its sizes {sizes} must be positive")
     names = [mesh.PIPELINE_AXIS, *(axis.name for axis in program.mesh.axes)]
     require(len(set(names)) == len(names), "program.mesh: two axes have one name")
+    require(program.prefetch_depth >= 0, "program.prefetch_depth cannot be negative")
     _check_parameters(program, sizes)
     _check_flow(program, "program")
     _check_ownership(program)
@@ -109,6 +110,7 @@ def _check_parameter(
 ) -> None:
     shape, summed = parameter.input.type.shape, {*group.shard_axes, *group.replicate_axes}
     require(shape or not summed, "a scalar cannot be in a group")
+    require(not (parameter.on_host and group.parameters), "on the host it cannot be in a group")
     require(
         len(parameter.placement) == len(parameter.gradient_placement) == len(sizes),
         "it needs a placement and a gradient placement for each mesh axis",

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from meshplan._distributed import host
 from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._formats import structure
@@ -129,8 +130,9 @@ class _Loop:
         self._built, self._weights, self._access, self._mesh = built, weights, access, mesh
         self._state = [value.name for value in matching.state_of(built.program)]
         runners = [runner(stage, access, mesh) for stage in built.stages]
-        self._pipeline = Pipeline(runners, mesh, built.program.schedule)
+        self._pipeline = Pipeline(runners, mesh, built.program)
         self.program = built.program
+        self._reads_host = any(each.on_host for each in self.program.parameters)
         varies = bool(self.program.outputs) and any(x.type.sizes for x in self.program.inputs)
         self._broadcaster = Broadcaster(mesh, varies)
         self._statistics: list[str] = []  # Those that only this mesh's stages update in place.
@@ -150,6 +152,8 @@ class _Loop:
             self._pipeline.run(step)
             own = step.finish() | {(True, name): state[name] for name in self._statistics}
         results = self._broadcaster.share(own)
+        if self._reads_host:
+            host.wait_for_copies(self._mesh.device)
         self._update(results, {**given, **state})
         names = (output.name for output in program.outputs if not output.is_update)
         return results[None], {x: results[False, x] for x in names if (False, x) in results}

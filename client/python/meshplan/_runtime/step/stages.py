@@ -11,7 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
 from meshplan._model.tensor_types import check_type
-from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup
+from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup, prefetch
 from meshplan._runtime.program.segments import Stage
 from meshplan._runtime.step.forward import ForwardPass
 from meshplan._runtime.step.micro_batches import Step
@@ -87,6 +87,9 @@ class StageTrainer(StageRunner):
         self._casts = [group for group in groups if isinstance(group, CastGroup)]
         self._groups = [group for group in groups if isinstance(group, FsdpGroup)]
         self._root = _FsdpRoot(self._groups, mesh)
+        if stage.prefetch_depth > 1:
+            segments = [[access.groups[index] for index in own] for own in stage.segment_groups]
+            prefetch(segments, stage.prefetch_depth)
         self._received: dict[int, Tensor] = {}
         self._results: dict[int, Tensor | GradientEdge] = {}
         self._deferred: dict[int, _Deferred] = {}

@@ -1,0 +1,20 @@
+// The choices that are made only for the winning arrangement. Each takes a replay, and perhaps a
+// search, and seldom changes which arrangement wins.
+
+#ifndef MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
+#define MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
+
+#include <vector>
+
+#include "core/planner/search/arrangement_search.h"
+
+namespace meshplan {
+
+// Tries whole layers as FSDP2's units, other schedules, and more overlap. It replaces `best` by
+// what is faster within the budget, and returns what the overlap has gained.
+absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
+                                         int64_t budget, Deadline& deadline, Candidate& best);
+
+}  // namespace meshplan
+
+#endif  // MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
