@@ -77,6 +77,9 @@ struct SearchTuning {
   // Below this, agreeing on a scale takes longer than the bytes that a gather in float8 saves.
   int64_t min_fp8_gather_elements = 1 << 22;
 
+  // A smaller matrix spares the device too little for the wait that its copy costs.
+  int64_t min_host_elements = 1 << 20;
+
   // Overlap, which is tried on the winner for as long as it gains. More slices hide more, and each
   // adds launches and a sum of the weights' gradients.
   int slice_counts[2] = {2, 4}, prefetch_depths[2] = {2, 4};

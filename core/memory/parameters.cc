@@ -71,6 +71,28 @@ int64_t ParameterMemory::HostBytes(Optimizer optimizer) const {
     bytes =
         CheckedSum(bytes, meshplan::HostBytes(shard, with_gradient_.contains(index), optimizer));
   }
+  return on_host_.empty() ? 0 : CheckedSum(bytes, ArrivalBytes());
+}
+
+// A gradient that is added to another arrives in a buffer of its own. PyTorch keeps those by size.
+int64_t ParameterMemory::ArrivalBytes() const {
+  std::map<std::string_view, std::pair<int64_t, int>> trained;  // Its buffer, and its readers.
+  for (const auto& [index, shard] : on_host_) {
+    if (with_gradient_.contains(index))
+      trained[program_.parameters[index].name] = {PinnedBytes(shard.bytes()), 0};
+  }
+  const bool accumulates = program_.schedule.micro_batches > 1 || program_.starts_with_gradients;
+  std::map<int64_t, int64_t> most;  // The bytes in buffers of each size.
+  for (const Segment& segment : program_.segments) {
+    std::map<int64_t, int64_t> own;
+    for (const std::string& name : segment.inputs) {
+      if (!trained.contains(name)) continue;
+      auto& [size, readers] = trained[name];
+      most[size] = std::max(most[size], own[size] += size * (accumulates + (readers++ > 0)));
+    }
+  }
+  int64_t bytes = 0;
+  for (const auto& [size, held] : most) bytes = CheckedSum(bytes, held);
   return bytes;
 }
 

@@ -59,6 +59,7 @@ class ParameterMemory {
 
   void Cast(const ParameterGroup& group, Blocks& casts);
   Memory::Block& GradientOf(int stage, int parameter);
+  int64_t ArrivalBytes() const;
   TensorType LocalTypeOf(int parameter) const;
 
   const Program& program_;

@@ -45,6 +45,10 @@ DEALT = {"*.experts.*": {"placement": "S0RR"}}
 QUERIES_KEPT = {"*.self_attn": {"queries": "RRS0R", "keep": "attention"}}
 LAST_OF_FOUR = {"pp": 4, "dp": 2, "zero": 1, "micro_batch": 1}
 SPLIT = {"schedule": "ZeroBubble", "advise": False}
+FOLDED = {"layout": LAST_OF_FOUR | {"interleave": 2}, "schedule": "ZeroBubbleV", "advise": False}
+SLICED = {"layout": {"tp": 4, "fsdp": 2, "sequence_parallel": True, "overlap": True}}
+ON_HOST = {"host_memory": "64GB"}
+MLP_ON_HOST = {"*.mlp.*": {"storage": "host"}}
 
 JOBS = {
     "llama-1b": job("llama-1b", batch=32, **MIXED),
@@ -79,6 +83,15 @@ JOBS = {
     "llama-8b-zero-bubble": job(
         "llama-8b", "1x8", batch=16, size=2048, rank=7, layout=LAST_OF_FOUR, **SPLIT, **MIXED
     ),
+    "llama-8b-folded": job("llama-8b", "1x8", batch=16, size=2048, **FOLDED, **MIXED),
+    "llama-8b-sliced": job("llama-8b", "1x8", batch=4, size=4096, **SLICED, **MIXED),
+    "llama-8b-fp8-gathers": job(
+        "llama-8b", "1x8", batch=4, size=4096, precision="fp8", **SLICED, **FASTEST
+    ),
+    "llama-8b-ring": job("llama-8b", "8x8", batch=1, size=2**20, rank=9, **MIXED),
+    "llama-1b-on-host": job("llama-1b", batch=1, memory_budget="16GiB", **MIXED, **ON_HOST),
+    "llama-8b-lora-on-host": job("llama-8b-lora", memory_budget="14GiB", **RTX_4090, **ON_HOST),
+    "llama-small-on-host": job("llama-small", "1x2", pins=MLP_ON_HOST, micro_batches=2, **MIXED),
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),

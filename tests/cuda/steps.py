@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshplan
+from meshplan._runtime.parameters.groups import local
 from meshplan._verify.optimizers import optimizers_for
 
 STEPS = 3
@@ -56,6 +57,7 @@ def train(job, plan, **options):
             torch._C._host_emptyCache()
             torch.cuda.reset_peak_host_memory_stats()
         steps += [_step(planned, optimizers, batch) for _ in range(STEPS - 1)]
+    state = [x for each in optimizers for own in each.state.values() for x in own.values()]
     statistics = torch.cuda.memory_stats()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     return (
@@ -66,6 +68,7 @@ def train(job, plan, **options):
             "reserved_bytes": statistics["reserved_bytes.all.peak"],
             "retries": statistics["num_alloc_retries"],
             "pinned_bytes": torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0),
+            "host_state_bytes": sum(local(x).nbytes for x in state if x.is_cpu and x.ndim),
             "free_bytes": free_bytes,
             "context_bytes": total_bytes - free_bytes - torch.cuda.memory_reserved(),
             "first_step_seconds": steps[0]["step_seconds"],

@@ -46,8 +46,12 @@ def check(client, tmp_path, given, for_later_rounds=0.0):
     unused = for_later_rounds * counts_rounds
     assert -0.01 - unused <= found["peak_bytes"] / promise.peak_bytes - 1 <= 0.01
     assert -0.03 - unused <= found["reserved_bytes"] / promise.reserved_bytes - 1 <= 0.03
-    assert found["pinned_bytes"] == pytest.approx(plan.proto.host_bytes, abs=pinned_arguments(plan))
-    assert found["retries"] == 0 and (counts_rounds or found["host_waits"] == 0)
+    host_bytes = found["pinned_bytes"] + found["host_state_bytes"]
+    assert host_bytes == pytest.approx(plan.proto.host_bytes, abs=pinned_arguments(plan))
+    # The host waits for each gradient, twice if it is tied, and once for the copies of a step.
+    on_host = [x.input.requires_grad for x in plan.proto.program.parameters if x.on_host]
+    waits = 2 * sum(on_host) * plan.proto.micro_batches + bool(on_host)
+    assert found["retries"] == 0 and (counts_rounds or found["host_waits"] <= waits)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)
     assert not [warning for warning in plan.warnings if "allocator" in warning]

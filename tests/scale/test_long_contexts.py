@@ -12,6 +12,7 @@ from meshplan._verify.ranks import on_gloo
 from meshplan.v1 import placement_pb2
 from tests.marks import mostly_full
 from tests.sizes import families, ragged
+from tests.training.programs import ops
 
 
 @pytest.mark.parametrize("length", [1, 5, 64, 1021])
@@ -63,11 +64,29 @@ def test_a_plan_that_swaps_halves_trains_as_one_process_does(client, batch):
     on_gloo(2, train, family, plan)
 
 
-def ring_plan(client, family, length, ranks):
-    """Its links are so fast, and its memory so small, that no rank may have all keys."""
-    graph = meshplan.capture(family.model(), kwargs=family.batch(1, length), evaluation=False)
-    pins = {"*.self_attn": {"queries": "RRS0R"}}
+def train_once(family, plan, length):
+    planned = meshplan.apply(family.model(), plan)
+    ragged.assert_same_step(family.model(), planned, family.batch(1, length))
+
+
+NARROW = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 3}
+RINGS = {
+    "causal": (2, "llama", {}, families.tokens),
+    "odd": (3, "llama", {"num_key_value_heads": 1}, families.tokens),
+    "packed": (2, "llama", {}, functools.partial(families.packed, rate=1e-3)),
+    "window": (3, "mistral", {"sliding_window": 3000}, families.tokens),
+}
+
+
+@pytest.mark.parametrize("name", mostly_full(RINGS, "causal"))
+def test_without_room_for_all_keys_they_go_round_a_ring(client, name):
+    ranks, kind, changes, batch = RINGS[name]
+    family = families.Family(functools.partial(families.causal, kind, **NARROW | changes), batch)
+    graph = meshplan.capture(family.model(), kwargs=family.batch(1, 4096 * ranks), evaluation=False)
+    pins = {"*.self_attn": {"queries": "RRS0R"}, "*.layers.*": {"keep": "all"}}
     plan = functools.partial(client.plan, graph, f"cpu:1x{ranks}", mesh=[ranks], pins=pins)
     with pytest.raises(meshplan.Infeasible) as raised:
         plan(memory_budget=1)
-    return plan(memory_budget=raised.value.min_memory_budget)
+    smallest = plan(memory_budget=raised.value.min_memory_budget)
+    assert "meshplan.merged_attention" in ops(smallest.proto.program)
+    on_gloo(ranks, train_once, family, smallest, 4096 * ranks)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import meshplan
-from meshplan.v1 import cluster_pb2
+from meshplan.v1 import cluster_pb2, placement_pb2
 from tests.marks import mostly_full
 from tests.sizes import ragged
 from tests.training import harness
@@ -72,6 +72,34 @@ def test_a_decoder_trains_within_the_rounding(client, pins):
     plan = client.plan(graph, cluster(4), mesh=(2, 2), precision="fp8", pins=PINS[pins])
     assert products(plan) == 2 * 7
     harness.check_numbers(functools.partial(uncompiled, decoder), plan, limit=0.2)
+
+
+def wide_decoder(frozen):
+    model, _, batch = tiny("llama", 128, 256, **SIZES | {"hidden_size": 512, "num_hidden_layers": 1})
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(word in name for word in frozen))
+    return model, (), batch
+
+
+GATHERS = {
+    "plain": ({}, (), False),
+    "sliced": ({"overlap": True, "recompute": "selective_op"}, (), False),
+    "frozen": ({}, ("q_proj", "mlp"), False),
+    "compiled": ({"overlap": True}, (), True),
+}
+
+
+@pytest.mark.parametrize("name", mostly_full(GATHERS, "plain"))
+def test_a_large_input_is_gathered_in_eight_bits(client, name):
+    changes, frozen, compiles = GATHERS[name]
+    build = functools.partial(wide_decoder, frozen)
+    layout = {"tp": 2, "sequence_parallel": True} | changes
+    graph = meshplan.capture(*build(), evaluation=False)
+    options = {"precision": "fp8", "compile": compiles, "advise": False}
+    plan = client.estimate(graph, cluster(2), layout, **options)
+    kinds = {x.collective.forward for graph in plan.proto.program.graphs for x in graph.nodes}
+    assert placement_pb2.COLLECTIVE_KIND_OMIT in kinds
+    harness.check_numbers(functools.partial(uncompiled, build), plan, limit=0.2)
 
 
 def test_layers_that_read_one_input_quantize_it_once(client):

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "core/base/status.h"
+#include "core/base/tuning.h"
 
 namespace meshplan {
 namespace {
@@ -140,8 +141,8 @@ void OfferHost(const PlanOptions& options, const Model& model, Pins& pins) {
     for (const Input& input : model.graph.inputs) {
       ParameterPin& pin = pins.parameters[input.value];
       if (input.kind != InputKind::kParameter || pin.sharded || pin.on_host != is_pinned) continue;
-      const bool suits =
-          input.type.rank() > 1 && (!input.requires_grad || options.optimizer.is_elementwise);
+      const bool suits = input.type.elements() >= kTuning.min_host_elements &&
+                         (!input.requires_grad || options.optimizer.is_elementwise);
       const int64_t bytes = HostBytes(
           {input.stored(), input.type.elements() / options.cluster.devices(), input.type.shape},
           input.requires_grad, options.optimizer);
