@@ -91,6 +91,7 @@ class EvaluationLowering {
       layout_.shared[input.value] =
           is_read ? given_.shared.at(twin->value) : Placement(layout_.mesh.size());
       layout_.storage[input.value] = is_read ? given_.storage.at(twin->value) : Storage();
+      if (given_.gathered_in_fp8.contains(twin->value)) layout_.gathered_in_fp8.insert(input.value);
     }
     return absl::OkStatus();
   }

@@ -12,6 +12,7 @@
 #include "core/lowering/schedules.h"
 #include "core/model/model.h"
 #include "core/program/program.h"
+#include "core/sharding/rules/rules.h"
 #include "core/sharding/strategy.h"
 
 namespace meshplan {
@@ -32,6 +33,7 @@ struct Layout {
   absl::flat_hash_map<ValueId, Placement> shared;
   // For each parameter that is read. Its axes are those on which the parameter is kBroadcast.
   absl::flat_hash_map<ValueId, Storage> storage;
+  std::set<ValueId> gathered_in_fp8;  // Parameters.
   // By NodeId. Each region holds a searched node. One may begin or end inside a segment, unless a
   // parameter that is gathered for that segment is in use on both sides.
   Checkpoints checkpoints;
@@ -46,6 +48,17 @@ struct Layout {
   // As in the program.
   std::vector<int64_t> idle_bytes;
   bool overlaps_offload = false;
+
+  // Whether all that read a parameter are linear layers that multiply it in float8, as it is
+  // placed.
+  bool MultipliesInFp8(ValueId parameter, const Model& model) const {
+    return model.type(parameter).rank() == 2 &&
+           absl::c_all_of(model.readers[parameter], [&](NodeId id) {
+             return strategies[id]->implementation == kInFp8 &&
+                    model.graph.nodes[id].Operands()[0] != parameter &&
+                    strategies[id]->operands[1] == shared.at(parameter);
+           });
+  }
 
   // That in which a searched value's readers find it.
   Placement PlacementOf(ValueId value, const Model& model) const {

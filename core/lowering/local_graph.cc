@@ -287,6 +287,14 @@ ValueId LocalGraph::ConvertForFp8(ValueId local, ValueId global, const Placement
   });
 }
 
+ValueId LocalGraph::FromFp8(ValueId local, ValueId global, bool widens) {
+  return EmitFor(global, [&](Emitter& e) {
+    if (widens) return WidenedFp8Weight({local}, model_.type(global).dtype, e);
+    ShareFp8Weight({local}, e);
+    return Value{local};
+  });
+}
+
 ValueId LocalGraph::FromHost(ValueId local, ValueId global) {
   return EmitFor(global, [&](Emitter& e) {
     return e.Exchange({local}, {.forward = CollectiveKind::kFromHost,

@@ -53,6 +53,10 @@ class LocalGraph {
   ValueId ConvertForFp8(ValueId local, ValueId global, const Placement& from, const Placement& to,
                         bool trains);
 
+  // Prepares a parameter that its group gathers in float8 for the linear layers that multiply it
+  // so. With `widens`, it returns a copy that any node of an evaluation can read.
+  ValueId FromFp8(ValueId local, ValueId global, bool widens);
+
   // Starts to copy a parameter to the device.
   ValueId FromHost(ValueId local, ValueId global);
 

@@ -85,7 +85,8 @@ class Lowering {
       parameter_index_[input.value] = static_cast<int>(program_.parameters.size());
       input.type.dtype = input.stored();
       program_.parameters.push_back({name, input, layout_.PlacementOf(input.value, model_),
-                                     storage != layout_.storage.end() && storage->second.on_host});
+                                     storage != layout_.storage.end() && storage->second.on_host,
+                                     layout_.gathered_in_fp8.contains(input.value)});
     }
   }
 

@@ -70,6 +70,8 @@ class SegmentLowering {
     for (ValueId value : inputs) {
       const Placement placement = layout_.PlacementOf(value, model_);
       Held& held = held_[value] = {local_.AddInput(value, placement), placement};
+      if (layout_.gathered_in_fp8.contains(value))
+        held.local = local_.FromFp8(held.local, value, !layout_.MultipliesInFp8(value, model_));
       const Input* parameter = model_.input(value);
       if (parameter == nullptr || layout_.storage.at(value).needs_group()) continue;
       local_.graph().inputs.back().type.dtype = parameter->stored();

@@ -25,8 +25,9 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
     for (int member : group.parameters) {
       const Parameter& parameter = program.parameters[member];
       const TensorType type = LocalType(parameter.input.type, parameter.placement, program.mesh);
-      members_[member] = &unit.members.emplace_back(
-          member, type.elements(), group.storage.ShardElements(type, program.mesh));
+      members_[member] = &unit.members.emplace_back(member, type.elements(),
+                                                    group.storage.ShardElements(type, program.mesh),
+                                                    parameter.gathers_fp8);
       unit.shard_elements = CheckedSum(unit.shard_elements, unit.members.back().shard_elements);
       unit.stored_dtype = type.dtype;
     }
@@ -164,12 +165,19 @@ Memory::Block* Fsdp::Gradient(int parameter) {
 
 void Fsdp::StartGather(Unit& unit, Stream stream) {
   if (!unit.gathered.empty() || unit.received || unit.shards == 1) return;
-  const bool casts = unit.compute_dtype != unit.stored_dtype;
-  const auto buffer = [&](int64_t elements) {
-    return Buffer(elements, unit.compute_dtype, &MemoryByKind::gathered_bytes, stream);
+  const auto buffer = [&](int64_t bytes) {
+    return memory_.Allocate(bytes, &MemoryByKind::gathered_bytes, stream);
   };
-  const Memory::Block cast = buffer(casts ? unit.shard_elements : 0);
-  unit.received = buffer(CheckedProduct(unit.shard_elements, unit.shards));
+  std::vector<Memory::Block> sent;  // Each shard in float8, and one cast of all the others.
+  int64_t narrow = 0;
+  for (const Member& member : unit.members) {
+    if (!member.gathers_fp8) continue;
+    sent.push_back(buffer(member.shard_elements));
+    narrow += member.shard_elements;
+  }
+  const int64_t wide = CheckedProduct(unit.shard_elements - narrow, unit.compute_dtype.bytes());
+  if (unit.compute_dtype != unit.stored_dtype) sent.push_back(buffer(wide));
+  unit.received = buffer(CheckedProduct(narrow + wide, unit.shards));
 }
 
 // Returns the all-gather's output, which the caller frees.
@@ -182,8 +190,8 @@ Memory::Block Fsdp::FinishGather(Unit& unit) {
   std::vector<Memory::Block> unordered;  // Shards of a later dimension first lie one after another.
   for (const Member& member : unit.members) {
     if (casts) cast = Buffer(member.elements, unit.compute_dtype);
-    unit.gathered.push_back(
-        Buffer(CheckedProduct(member.shard_elements, unit.shards), unit.compute_dtype));
+    const DType dtype = member.gathers_fp8 ? *DType::Named("uint8") : unit.compute_dtype;
+    unit.gathered.push_back(Buffer(CheckedProduct(member.shard_elements, unit.shards), dtype));
     if (unit.storage.shard_dim > 0)
       unordered.push_back(Buffer(member.elements, unit.compute_dtype));
   }

@@ -52,6 +52,7 @@ class Fsdp {
   struct Member {
     int parameter = 0;
     int64_t elements = 0, shard_elements = 0;
+    bool gathers_fp8 = false;
     Memory::Block gradient;
     Memory::Block sum;  // Of earlier gradients, if they are reduced in another dtype.
   };

@@ -32,6 +32,8 @@ struct Parameter {
   // Never kPartial, and kBroadcast on exactly the axes of its group.
   Placement placement;
   bool on_host = false;  // As in `Storage`.
+  // Its group gathers it in float8. Segments read it only through `meshplan.gathered_fp8`.
+  bool gathers_fp8 = false;
 };
 
 // The dtypes of mixed-precision training.
@@ -60,6 +62,7 @@ struct Storage {
   // A group without axes only keeps the cast of master weights for a whole step, which each
   // micro-batch would otherwise make and save for itself.
   bool needs_group() const { return has_axes() || gather == Gather::kPerStep; }
+  bool can_gather_fp8() const { return !shard_axes.empty() && shard_dim == 0; }
   // Gathered parameters stay from forward to backward.
   bool holds() const { return gather != Gather::kPerPass; }
 

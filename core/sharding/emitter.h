@@ -69,6 +69,10 @@ class Emitter {
   // cannot be called for a nested graph.
   std::vector<Value> Once(std::string_view name, Value value,
                           absl::FunctionRef<std::vector<Value>()> derive);
+  // What that has made so far, or nothing.
+  std::vector<Value> Known(std::string_view name, Value value) {
+    return Once(name, value, [] { return std::vector<Value>(); });
+  }
 
   // The places that fit `room` in queues of these `lengths`, and the sum of what `body` gives for
   // the later ones.

@@ -231,9 +231,10 @@ v1::Plan ToProto(const Plan& plan, const PlanOptions& options) {
     gain.set_taken(is_taken);
     gain.set_seconds(seconds);
   }
-  for (const auto& [name, input, placement, on_host] : plan.program.parameters) {
+  for (const Parameter& parameter : plan.program.parameters) {
+    const Input& input = parameter.input;
     const bool is_muons = options.optimizer.name == "muon" && input.is_hidden_matrix;
-    if (is_muons && input.requires_grad) proto.add_muon_parameters(name);
+    if (is_muons && input.requires_grad) proto.add_muon_parameters(parameter.name);
   }
   proto.set_batch(options.batch);
   proto.set_seq(options.seq);

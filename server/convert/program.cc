@@ -13,6 +13,7 @@ v1::Split WriteRows(const RowSplit& rows, Symbols& symbols) {
 void WriteParameter(const Parameter& parameter, Symbols& symbols, v1::Parameter& proto) {
   *proto.mutable_input() = ToProto(parameter.input, parameter.name, symbols);
   proto.set_on_host(parameter.on_host);
+  proto.set_gathers_fp8(parameter.gathers_fp8);
   for (const AxisPlacement& axis : parameter.placement) {
     v1::AxisPlacement& value = *proto.add_placement();
     v1::AxisPlacement& gradient = *proto.add_gradient_placement();

@@ -46,6 +46,8 @@ def use(path, folder):
 @pytest.mark.parametrize("devices", mostly_full([1, 2], 2))
 def test_they_are_clipped_updated_gathered_and_saved(client, null_gpu, tmp_path, devices):
     pins = {"*.mlp.*": {"storage": "host"}}
-    plan = client.plan(meshplan.capture(*tiny()), f"h100-80gb:1x{devices}", mesh=[devices], pins=pins)
+    plan = client.plan(
+        meshplan.capture(*tiny()), f"h100-80gb:1x{devices}", mesh=[devices], pins=pins
+    )
     plan.save(path := tmp_path / "plan.pb")
     in_new_process(use, path, tmp_path / "checkpoint")

@@ -53,7 +53,8 @@ NAMES = {
     "_propagate_op_sharding_dispatch_slow_path",
     "state": "_comm_ctx _fsdp_param_groups|_fsdp_param_group _is_root _state_ctx _training_state",
     "group": "_partial_reduce_output _to_sharded _training_state",
-    "group.fsdp_params[0]": "_sharded_param_data _unsharded_param",
+    "group.fsdp_params[0]": "_init_extensions _sharded_local_tensor _sharded_param_data "
+    "_unsharded_param",
     "transformers.PreTrainedModel": "_from_config _init_weights _keep_in_fp32_modules_strict "
     "_keys_to_ignore_on_load_missing _keys_to_ignore_on_save",
     "transformers.LlamaConfig()": "_commit_hash|name_or_path _decode_special_floats",

@@ -69,7 +69,12 @@ def train_once(family, plan, length):
     ragged.assert_same_step(family.model(), planned, family.batch(1, length))
 
 
-NARROW = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 3}
+NARROW = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+}
 RINGS = {
     "causal": (2, "llama", {}, families.tokens),
     "odd": (3, "llama", {"num_key_value_heads": 1}, families.tokens),

@@ -1,6 +1,7 @@
 """Linear layers in float8, which the CPU emulates."""
 
 import functools
+import math
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from tests.training.models import tensor_parallel, tiny
 from tests.training.test_compiled_blocks import default_stance, uncompiled  # noqa: F401
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
-decoder = functools.partial(tiny, "qwen2", 4, 32, **SIZES)
+decoder = functools.partial(tiny, "qwen2", 12, 32, **SIZES)
 
 
 def cluster(devices):
@@ -26,6 +27,10 @@ def cluster(devices):
 
 def products(plan):
     return sum(block.count * block.fp8_products for block in plan.proto.blocks)
+
+
+def gathered_in_fp8(plan):
+    return [each.input.name for each in plan.proto.program.parameters if each.gathers_fp8]
 
 
 class Layers(nn.Module):
@@ -64,6 +69,7 @@ def test_each_product_is_that_of_its_rounded_operands(client):
 
 PINS = {"sharded": {"*": {"storage": "sharded"}}, "split": tensor_parallel("llama")}
 PINS["kept"] = {"*": {"keep": "matmul"}}
+PINS["offloaded"] = {"*": {"storage": "sharded", "offload": True}}
 
 
 @pytest.mark.parametrize("pins", mostly_full(PINS, "split", "kept"))
@@ -71,11 +77,49 @@ def test_a_decoder_trains_within_the_rounding(client, pins):
     graph = meshplan.capture(*decoder())
     plan = client.plan(graph, cluster(4), mesh=(2, 2), precision="fp8", pins=PINS[pins])
     assert products(plan) == 2 * 7
+    assert pins != "sharded" or len(gathered_in_fp8(plan)) == 2 * 7
     harness.check_numbers(functools.partial(uncompiled, decoder), plan, limit=0.2)
 
 
+def gradients_after_an_update(plan):
+    """Its weights are exact in bfloat16, so it does not matter whether they are cast first."""
+    model, _, batch = uncompiled(decoder)
+    planned = meshplan.apply(model.bfloat16().float(), plan)
+    planned.step(**batch)
+    with torch.no_grad():
+        for parameter in planned.parameters():
+            parameter.mul_(2).grad = None
+    losses = [planned.evaluate(**batch), planned.step(**batch)]
+    return losses, {name: ragged.whole(x.grad) for name, x in planned.named_parameters()}
+
+
+SHARDINGS = {
+    "uneven": {"fsdp": 3},
+    "again": {"fsdp": 2, "recompute": "full"},
+    "split": {"fsdp": 2, "tp": 2},
+    "pipeline": {"dp": 2, "zero": 1, "pp": 2, "micro_batch": 1},
+}
+
+
+@pytest.mark.parametrize("name", mostly_full(SHARDINGS, "uneven"))
+def test_gathering_weights_in_eight_bits_changes_no_number(client, name):
+    layout = SHARDINGS[name]
+    count = math.prod(layout.get(axis, 1) for axis in ("dp", "fsdp", "tp", "pp"))
+    whole = {"dp": layout.get("fsdp", layout.get("dp")), "fsdp": 1, "zero": 0}
+    graph = meshplan.capture(*decoder())
+    plans = [
+        client.estimate(graph, cluster(count), each, precision="fp8", advise=False)
+        for each in (layout, layout | whole)
+    ]
+    assert [len(gathered_in_fp8(plan)) for plan in plans] == [2 * 7, 0]
+    found, expected = (ragged.on_gloo(count, gradients_after_an_update, x)[0] for x in plans)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-7)
+
+
 def wide_decoder(frozen):
-    model, _, batch = tiny("llama", 128, 256, **SIZES | {"hidden_size": 512, "num_hidden_layers": 1})
+    model, _, batch = tiny(
+        "llama", 128, 256, **SIZES | {"hidden_size": 512, "num_hidden_layers": 1}
+    )
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(word in name for word in frozen))
     return model, (), batch

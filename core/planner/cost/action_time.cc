@@ -13,7 +13,7 @@ namespace {
 // A parameter without a group is cast by its segments, whose kernels include that.
 std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index,
                                                const ParameterGroup* group) {
-  const auto& [name, input, placement, on_host] = program.parameters[index];
+  const auto& [name, input, placement, on_host, gathers_fp8] = program.parameters[index];
   const ParameterGroup none{.storage = {.on_host = on_host}};
   const ParameterGroup& own = group != nullptr ? *group : none;
   const DType computed = own.compute_dtype.value_or(input.type.dtype);
@@ -22,7 +22,9 @@ std::pair<ParameterUse, ParameterOption> UseIn(const Program& program, int index
            own.reduce_dtype.value_or(computed),
            input.requires_grad,
            program.schedule.micro_batches,
-           input.is_hidden_matrix},
+           input.is_hidden_matrix,
+           program.starts_with_gradients,
+           gathers_fp8},
           {placement, own.storage}};
 }
 

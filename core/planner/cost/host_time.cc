@@ -25,6 +25,7 @@ constexpr double kReduceCalls = 30, kReduceParameterCalls = 4;
 constexpr double kUpdateCalls = 0.3, kDistributedUpdateCalls = 1.2;
 constexpr double kDistributedCalls = 8;  // For an operator on one DTensor.
 constexpr double kCompiledCalls = 10;
+constexpr double kNarrowingCalls = 2 * kCompiledCalls;  // Of a shard, with FSDP2's hooks around it.
 
 double CallsOf(const Kernel& kernel) {
   if (kernel.is_compiled) return kCompiledCalls;
@@ -120,7 +121,9 @@ ParameterHostWork HostWorkOfParameters(absl::Span<const ParameterUse> members,
   }
 
   const bool is_sharded = GroupSize(mesh, storage.shard_axes) > 1;
-  const HostWork gathering = Gathering(count, is_cast, is_sharded);
+  const double narrowed = std::ranges::count(members, true, &ParameterUse::gathers_fp8);
+  const HostWork gathering = Gathering(count, is_cast, is_sharded) +
+                             HostWork{kNarrowingCalls, 1} * (storage.can_gather_fp8() * narrowed);
   work.forward = work.backward = {.calls = kUnitCalls + kUnitParameterCalls * count};
   if (gathers) work.forward += gathering;
   if (is_sharded && !storage.holds()) work.backward += work.regather = gathering;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/sharding/rules/rules.h"
+
 namespace meshplan {
 namespace {
 
@@ -24,13 +26,18 @@ Sizes SizesOf(const ParameterUse& use, const ParameterOption& option, const Mesh
 ParameterUse UseOf(const Model& model, ValueId parameter) {
   const Input& input = *model.input(parameter);
   const bool is_mixed = model.precision && input.type.dtype == model.precision->compute;
+  const auto may_narrow = [&](NodeId id) {
+    return absl::c_linear_search(model.rules[id].implementations, kInFp8);
+  };
   return {input.type,
           input.stored(),
           is_mixed ? model.precision->reduce : input.type.dtype,
           input.requires_grad,
           model.micro_batches(),
           input.is_hidden_matrix,
-          model.starts_with_gradients};
+          model.starts_with_gradients,
+          input.type.rank() == 2 && !model.partition.tied[parameter] &&
+              absl::c_all_of(model.readers[parameter], may_narrow)};
 }
 
 ParameterTime::Part& ParameterTime::Part::operator+=(const Part& other) {
@@ -61,11 +68,11 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
     return time;
   }
 
-  const double gather =
-      timing.Seconds(kAllGather, storage.shard_axes, message * computed, latency_share);
+  const double sent = message * use.GatheredItemBytes(storage);
+  const double gather = timing.Seconds(kAllGather, storage.shard_axes, sent, latency_share);
   // Shards of another dimension than the first take one more copy to be put in order.
   const double reorder = storage.shard_dim > 0 ? timing.MemorySeconds(2 * message * computed) : 0;
-  const double unpack = timing.MemorySeconds(2 * message * computed) + reorder;
+  const double unpack = timing.MemorySeconds(2 * sent) + reorder;
   ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
   gathering.forward_traffic = gather;
   gathering.forward_copies = unpack;
@@ -74,6 +81,8 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
     gathering.backward_copies = unpack;
     time.regather = gather + unpack;
   }
+  if (sent < message * computed)  // Its scale.
+    time.once.forward_copies += timing.MemorySeconds(shard * stored);
   if (!use.is_trained) return time;
 
   ParameterTime::Part& reducing = storage.reduces_each ? time.each : time.once;
@@ -127,7 +136,7 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const auto [each, once, regather] = TimeParameter(use, option, latency_share, timing);
   const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
   const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
-  const double gathered = used * use.type.dtype.bytes();
+  const double gathered = used * use.GatheredItemBytes(storage);
   const Update update =
       !use.is_trained ? Update()
                       : optimizer.update(ShardOf(use, option, timing.mesh()), timing.device().type);
@@ -135,7 +144,7 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
                        UpdateSeconds(use, option, optimizer, timing),
             .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
             .resident = stored + update.state_bytes(),
-            .working = use.is_trained ? gathered : 0,
+            .working = use.is_trained ? used * use.type.dtype.bytes() : 0,
             .gradient = trained,
             .update = update.is_foreach() ? 1.0 * update.temporary_bytes() : 0};
   if (storage.on_host) {  // It comes to the device for a segment, and its gradient leaves.

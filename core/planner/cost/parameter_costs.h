@@ -27,6 +27,12 @@ struct ParameterUse {
   int micro_batches = 1;
   bool is_hidden_matrix = false;
   bool starts_with_gradient = false;
+  // Where its storage can. The search assumes that each layer which may multiply in float8 will.
+  bool gathers_fp8 = false;
+
+  double GatheredItemBytes(const Storage& storage) const {
+    return gathers_fp8 && storage.can_gather_fp8() ? 1 : type.dtype.bytes();
+  }
 };
 
 ParameterUse UseOf(const Model& model, ValueId parameter);

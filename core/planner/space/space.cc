@@ -113,6 +113,11 @@ Layout LayoutOf(const Space& space, const Solution& solution, const Model& model
     ApplyChoice(space.segments[space.problem.stages[index]], solution.choices[index], model, index,
                 layout);
   }
+  for (const auto& [parameter, storage] : layout.storage) {
+    if (storage.can_gather_fp8() && UseOf(model, parameter).gathers_fp8 &&
+        layout.MultipliesInFp8(parameter, model))
+      layout.gathered_in_fp8.insert(parameter);
+  }
   return layout;
 }
 

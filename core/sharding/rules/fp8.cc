@@ -25,7 +25,8 @@ constexpr Float8 kPrecise{"float8_e4m3fn", 448}, kRanging{"float8_e5m2", 57344};
 
 constexpr double kLeastElement = 1e-12;  // It keeps a scale above 0.
 constexpr int64_t kRowAlignment = 16;    // The kernel sums only over multiples of this.
-constexpr std::string_view kInOneLayout = "fp8", kInBothLayouts = "fp8 in both layouts";
+constexpr std::string_view kInOneLayout = "fp8", kInBothLayouts = "fp8 in both layouts",
+                           kFromGroup = "fp8 from its group";
 
 // The kernel sums along the rows of both its operands, so a matrix may be needed in two layouts.
 struct Quantized {
@@ -72,7 +73,28 @@ std::vector<Value> Quantize(const Matrix& matrix, const Float8& type, bool plain
   });
 }
 
+Value Transposed(Value plain, Shape turned, Emitter& e) {
+  return e
+      .Compiled({{*DType::Named(kPrecise.dtype), std::move(turned)}},
+                [&] { return std::vector{e.Op("contiguous", {e.Op("t", {plain})})}; })
+      .front();
+}
+
+std::vector<Value> FromGroup(Value weight, Emitter& e) {
+  return e.Once(kFromGroup, weight, [&] {
+    const Value plain = e.Op("meshplan::gathered_fp8", {weight}, 2);
+    return std::vector<Value>{plain, {plain.id + 1}};
+  });
+}
+
 }  // namespace
+
+void ShareFp8Weight(Value weight, Emitter& e) { FromGroup(weight, e); }
+
+Value WidenedFp8Weight(Value weight, DType dtype, Emitter& e) {
+  const Quantized w(FromGroup(weight, e));
+  return e.Op("mul.Tensor", {e.Op("to.dtype", {w.plain, dtype}), w.scale});
+}
 
 bool GathersInFp8(const TensorType& own, const Collective& collective) {
   const int64_t elements = own.elements() * collective.size;
@@ -106,9 +128,7 @@ Value GatheredInFp8(Value part, const TensorType& own, const Collective& gather,
   e.Once(kInOneLayout, whole, [&] { return std::vector{plain, scale}; });
   if (!trains_weight) return whole;
   const Shape turned = {own.shape.back(), own.elements() * gather.size / own.shape.back()};
-  const Value transposed = e.Compiled({{dtype, turned}}, [&] {
-                              return std::vector{e.Op("contiguous", {e.Op("t", {plain})})};
-                            }).front();
+  const Value transposed = Transposed(plain, turned, e);
   e.Once(kInBothLayouts, whole, [&] { return std::vector{plain, transposed, scale}; });
   return whole;
 }
@@ -129,8 +149,9 @@ Value LinearInFp8(const Call& call, const Parts& /*parts*/, Emitter& e) {
   const bool sums_rows = trains_weight && !rows.varies() && rows.bound() % kRowAlignment == 0;
   const Quantized x(e.Once(sums_rows ? kInBothLayouts : kInOneLayout, call.Tensor("input"),
                            [&] { return Quantize(input, kPrecise, true, sums_rows, e); }));
-  const Quantized w(e.Once(kInOneLayout, weight.value,
-                           [&] { return Quantize(weight, kPrecise, true, false, e); }));
+  const std::vector<Value> gathered = e.Known(kFromGroup, weight.value);
+  const auto quantize = [&] { return Quantize(weight, kPrecise, true, false, e); };
+  const Quantized w(gathered.empty() ? e.Once(kInOneLayout, weight.value, quantize) : gathered);
   Value result = product(x.plain, x.scale, w.plain, w.scale,
                          call.Has("bias") ? Arg(e.Op("detach", {call.Tensor("bias")})) : none);
 
@@ -145,7 +166,9 @@ Value LinearInFp8(const Call& call, const Parts& /*parts*/, Emitter& e) {
       g.emplace(Quantize({given, input.rows, outputs}, kRanging, trains_input, sums_rows, e));
     }
     if (trains_input) {
-      const Quantized turned(Quantize(weight, kPrecise, false, true, e));
+      const Quantized turned(gathered.empty()
+                                 ? Quantize(weight, kPrecise, false, true, e)
+                                 : std::vector{Transposed(w.plain, {inputs, outputs}, e), w.scale});
       gradients.push_back(product(g->plain, g->scale, turned.transposed, turned.scale, none));
     }
     if (sums_rows) {

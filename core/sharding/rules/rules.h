@@ -63,6 +63,11 @@ bool GathersInFp8(const TensorType& own, const Collective& collective);
 Value GatheredInFp8(Value part, const TensorType& own, const Collective& gather, bool trains_weight,
                     Emitter& emitter);
 
+// So can their weight, by its group. This gives them what that has gathered, or gives any other
+// reader those values in `dtype`.
+void ShareFp8Weight(Value weight, Emitter& emitter);
+Value WidenedFp8Weight(Value weight, DType dtype, Emitter& emitter);
+
 // All tensors are broadcast against each other.
 std::optional<Rule> Pointwise(const Call& call);
 

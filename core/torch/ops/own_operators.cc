@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 
 #include "absl/base/call_once.h"
 #include "absl/strings/str_cat.h"
@@ -41,6 +42,14 @@ void DefineMaskedAttention(torch::Library& library, std::string_view overload,
                            "(Tensor grad_out, Tensor out, Tensor logsumexp, ", arguments,
                            ") -> (Tensor, Tensor, Tensor)")
                   .c_str());
+}
+
+// Its values and their scale. The client's come from the parameter's group, and are no more the
+// segment's own than these views are.
+std::tuple<at::Tensor, at::Tensor> GatheredFp8(const at::Tensor& weight) {
+  const at::Tensor flat = weight.detach().flatten();
+  return {flat.view(at::kFloat8_e4m3fn).narrow(0, 0, weight.numel()).view(weight.sizes()),
+          flat.view(at::kFloat)[0]};
 }
 
 struct AtenResolver : torch::jit::Resolver {
@@ -82,6 +91,7 @@ void Register() {
   }
   DefineMaskedAttention(library, "", "");
   DefineMaskedAttention(library, ".scored", ", str formula, Tensor[] terms, Tensor[] tables");
+  library.def("gathered_fp8(Tensor weight) -> (Tensor, Tensor)", GatheredFp8);
   // They have no kernels: a simulation follows the node's graph.
   library.def("compiled(Tensor[] operands) -> Tensor[]");
   library.def("for_chunks(Tensor[] rows, Tensor[] whole, int size) -> Tensor");

@@ -132,7 +132,7 @@ class Replayer {
     const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
     NamedTensors named;
     for (int i = 0; i < program_.parameters.size(); ++i) {
-      const auto& [name, input, placement, on_host] = program_.parameters[i];
+      const auto& [name, input, placement, on_host, gathers_fp8] = program_.parameters[i];
       TensorType type = LocalType(input.type, placement, program_.mesh);
       if (groups[i] != nullptr) {
         type.dtype = groups[i]->compute_dtype.value_or(type.dtype);

@@ -282,7 +282,11 @@ def _add_planning(add: _Options, needs_cluster: bool) -> None:
     add.value("--mesh", "axis sizes, outermost first, such as 8x8 (default: searched)", values.mesh)
     _add_training(add)
     add.value("--schedule", _SCHEDULE_HELP)
-    add.value("--host-memory", "of each node, for activations and parameters (default: none)", metavar="SIZE")
+    add.value(
+        "--host-memory",
+        "of each node, for activations and parameters (default: none)",
+        metavar="SIZE",
+    )
     summary = (
         "fix a choice: placement=S1R, storage=sharded|replicated|host, "
         "keep=all|matmul|attention|input, offload=yes|no, input=S0S1R or queries=S0RS1R"

@@ -14,7 +14,9 @@ def empty(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Ten
     return torch.empty([*shape], dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
 
 
-def beside_kernels(device: torch.device, copies: Iterable[Callable[[], object]]) -> torch.Event | None:
+def beside_kernels(
+    device: torch.device, copies: Iterable[Callable[[], object]]
+) -> torch.Event | None:
     """Starts copies after the kernels so far, and returns their end. A CPU finishes them at once."""
     if device.type == "cpu":
         for copy in copies:

@@ -185,7 +185,9 @@ def logsumexp_of_runs(logsumexp: Tensor, first: Tensor, end: Tensor) -> Tensor:
     return logsumexp.masked_fill((end <= first).unsqueeze(1), -1e30)
 
 
-def merged_attention(out: Tensor, logsumexp: Tensor, other: Tensor, of_other: Tensor) -> list[Tensor]:
+def merged_attention(
+    out: Tensor, logsumexp: Tensor, other: Tensor, of_other: Tensor
+) -> list[Tensor]:
     """From attention to two parts of the keys, that to both. CUDA's logarithms have base 2."""
     total = logsumexp.logaddexp2(of_other) if out.is_cuda else logsumexp.logaddexp(of_other)
     share = (of_other - total).exp2() if out.is_cuda else (of_other - total).exp()

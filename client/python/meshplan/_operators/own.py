@@ -14,6 +14,7 @@ NAMESPACE = "meshplan"
 COLLECTIVE, WITH_BACKWARD = "meshplan.collective", "meshplan.with_backward"
 FOR_CHUNKS, COMPILED = "meshplan.for_chunks", "meshplan.compiled"
 LATER_ROUNDS, TILED = "meshplan.later_rounds", "meshplan.tiled"
+GATHERED_FP8 = "meshplan.gathered_fp8"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
 GATED_DELTA_RULE, LINEAR_RECURRENCE = "meshplan.gated_delta_rule", "meshplan.linear_recurrence"

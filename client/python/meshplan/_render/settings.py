@@ -17,7 +17,9 @@ from meshplan.v1 import graph_pb2, plan_pb2
 Options = dict[str, Any]
 
 _COMPILED = "The figures are for compiled layers, which these options do not turn on."
-_OVERLAP = "The figures are for collectives beside their products, which these options do not turn on."
+_OVERLAP = (
+    "The figures are for collectives beside their products, which these options do not turn on."
+)
 # torchtitan's classes, by recomputation. Its default is the nearest to what older plans may have.
 _REMAT = {"none": None, "full": "FullActivationRematConfig"}
 _REMAT |= {"selective_op": "DefaultActivationRematConfig"}
@@ -34,7 +36,11 @@ def stack_settings(plan: plan_pb2.Plan) -> dict[str, Any]:
         "version": stack.version,
         "options": options,
         "text": stack.text(options),
-        "notes": [*stack.notes(job), *[_COMPILED] * plan.compile, *[_OVERLAP] * plan.layout.overlap],
+        "notes": [
+            *stack.notes(job),
+            *[_COMPILED] * plan.compile,
+            *[_OVERLAP] * plan.layout.overlap,
+        ],
     }
 
 

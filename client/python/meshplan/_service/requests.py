@@ -23,7 +23,11 @@ Pins = Mapping[str, Mapping[str, str | bool]]
 
 _PINS_EXAMPLE = 'pins={"*.mlp": {"keep": "input"}}'
 _OFFER_EXAMPLE = '{"cluster": "h100-80gb:8x8", "price": 2.5}'
-_STORAGES = {"replicated": planner_pb2.STORAGE_REPLICATED, "sharded": planner_pb2.STORAGE_SHARDED, "host": planner_pb2.STORAGE_HOST}
+_STORAGES = {
+    "replicated": planner_pb2.STORAGE_REPLICATED,
+    "sharded": planner_pb2.STORAGE_SHARDED,
+    "host": planner_pb2.STORAGE_HOST,
+}
 _KEEP_MODES = {
     "all": plan_pb2.KEEP_MODE_ALL,
     "matmul": plan_pb2.KEEP_MODE_MATMUL,

@@ -1,9 +1,11 @@
 """Reads and resets FSDP2's internal state. A *record* is its `FSDPParam` for one parameter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
@@ -21,6 +23,56 @@ def follow_storage(record: Any) -> None:
     if record._sharded_param_data.untyped_storage() is not own.untyped_storage():
         padded = record.padded_sharded_param_size.numel()
         record._sharded_param_data = own.detach().as_strided((padded,), (1,), 0)
+
+
+def shard_of(record: Any) -> Tensor:
+    """What it gathers from, with the padding."""
+    shard: Tensor = record._sharded_param_data.view(record.padded_sharded_param_size)
+    return shard
+
+
+def shard_group(record: Any) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = record.mesh_info.shard_process_group
+    return group
+
+
+def extend_gather(
+    record: Any,
+    send: Callable[[Tensor], Tensor],
+    receive: Callable[[Tensor, torch.dtype], Tensor],
+) -> None:
+    """Gathers what `send` makes of the shard, and makes the gathered parameter with `receive`.
+
+    That is called once, with the tensor that every gather fills. FSDP2 looks for such hooks on the
+    stored tensor, but that is the user's, and other programs gather it in their own way.
+    """
+
+    def before(mesh: Any, size: Any, strides: Any, module: Any, policy: Any) -> Any:
+        return (send(shard_of(record)),), None
+
+    def after(gathered: Any, _: Any, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
+        return (_AsItIs(receive(*gathered, dtype)), []) if out is None else None
+
+    def with_hooks(record: Any) -> Tensor:
+        shard = shard_of(record)
+        vars(shard).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)
+        return shard
+
+    record.__class__ = type(
+        "Extended", (type(record),), {"_sharded_local_tensor": property(with_hooks)}
+    )
+    record._init_extensions()
+
+
+class _AsItIs:
+    """Passes a tensor through FSDP2's `as_strided`, which would ask for a dense one's memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        return args[0].tensor
 
 
 def drop_unreduced(record: Any) -> None:

@@ -79,7 +79,9 @@ def _norm(tensors: Sequence[Tensor], order: float, device: torch.device) -> Tens
     """Over all ranks, each of which gives other elements."""
     found = [torch.zeros((), dtype=torch.float64, device=device)]
     for (_, dtype), own in _by_kind([each for each in tensors if each.numel()]).items():
-        found += (x.to(device) for x in norms(own, order, torch.promote_types(dtype, torch.float32)))
+        found += (
+            x.to(device) for x in norms(own, order, torch.promote_types(dtype, torch.float32))
+        )
     stacked, is_maximum = torch.stack(found), math.isinf(order)
     total = stacked.max() if is_maximum else stacked.pow(order).sum()
     if has_peers():

@@ -5,7 +5,7 @@ gradients. A group without mesh axes is a `CastGroup`, which only casts them to 
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._model.tensor_types import named
+from meshplan._runtime.parameters.fp8 import Fp8Weight
 from meshplan._torch import fsdp
 from meshplan._torch.dtensors import is_on_host, own_part, part_on_host
 from meshplan._torch.tensors import make_latest
@@ -88,6 +89,7 @@ class FsdpGroup(nn.Module):
         message: program_pb2.ParameterGroup,
         parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
         mesh: Mesh,
+        in_fp8: Collection[str],
     ) -> None:
         """Each parameter comes twice: on meta as segments see it, and from `allocate_sharded`."""
         super().__init__()
@@ -99,6 +101,11 @@ class FsdpGroup(nn.Module):
         for index, (unit, (_, stored)) in enumerate(zip(units, parameters.values(), strict=True)):
             self.weights[index] = unit.sharded_param = stored
         self._units = units
+        self.fp8_weights = {
+            name: Fp8Weight(unit, local(used.detach()).shape)
+            for unit, (name, (used, _)) in zip(units, parameters.items(), strict=True)
+            if name in in_fp8
+        }
         self._first_stored = (self.weights[0],)  # In a tuple, so that it is not registered again.
         # The program has already divided the loss by the count over the whole batch.
         cast(FSDPModule, self).set_gradient_divide_factor(1)
@@ -117,6 +124,8 @@ class FsdpGroup(nn.Module):
 
     def forward(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
         gathered = {name: local(parameter) for name, parameter in self.by_name().items()}
+        for name, weight in self.fp8_weights.items():
+            weight.attach_to(gathered[name])
         outputs = body(gathered, *inputs)
         # The gathered storage is about to be freed, so a view of it must not leave.
         storages = {tensor.untyped_storage() for tensor in gathered.values()}

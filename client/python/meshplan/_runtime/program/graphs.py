@@ -21,7 +21,8 @@ from meshplan._errors import require, within
 from meshplan._formats import sizes
 from meshplan._formats.structure import check_axes
 from meshplan._model.tensor_types import named
-from meshplan._operators.own import COLLECTIVE, COUNT
+from meshplan._operators.own import COLLECTIVE, COUNT, GATHERED_FP8
+from meshplan._runtime.parameters import fp8
 from meshplan._runtime.program import deferred, empty_shares, nested, operators
 from meshplan._runtime.program.calls import Call, Code
 from meshplan._torch.operators import OpOverload, is_random, schema
@@ -81,9 +82,9 @@ def build_graph(
             else:
                 target, args, kwargs = _operation(node, call, values, mesh, custom_ops)
             scopes = _scopes(node, index, target, index in keep, mesh)
-            returns_one = (
-                _returns_one_tensor(target) if isinstance(target, OpOverload) else not is_nested
-            )
+            returns_one = not is_nested and node.op != GATHERED_FP8
+            if isinstance(target, OpOverload):
+                returns_one = _returns_one_tensor(target)
             # `torch.ops.aten.random_.from` would be a syntax error.
             is_keyword = any(map(keyword.iskeyword, (*node.op.split("."), node.overload)))
             if index in defers:
@@ -96,7 +97,10 @@ def build_graph(
             if scopes:
                 target, args = _scoped(target, scopes), (call, *args)
             if compile and (
-                scopes or is_nested or index in defers or node.op in (COLLECTIVE, COUNT)
+                scopes
+                or is_nested
+                or index in defers
+                or node.op in (COLLECTIVE, COUNT, GATHERED_FP8)
             ):
                 target = torch.compiler.disable(target)
             result = graph.call_function(target, args, kwargs)
@@ -148,6 +152,9 @@ def _operation(
             call.graph.call_function(getattr, (call, "shares")) for _ in node.collective.uneven[:1]
         ]
         return build_collective(node.collective, mesh), (operand, *shares), {}
+    if node.op == GATHERED_FP8:
+        require(len(node.args) == 1, "it has one argument")
+        return fp8.parts_of, (operators.look_up(values, node.args[0].value),), {}
     if node.op == COUNT:
         require(
             [x.name for x in node.args] == ["counts", "count", "rows"], "it needs its arguments"

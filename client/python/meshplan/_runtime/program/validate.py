@@ -112,6 +112,10 @@ def _check_parameter(
     require(shape or not summed, "a scalar cannot be in a group")
     require(not (parameter.on_host and group.parameters), "on the host it cannot be in a group")
     require(
+        not parameter.gathers_fp8 or (len(shape) == 2 and group.shard_axes and not group.shard_dim),
+        "only a matrix whose rows are sharded can be gathered in float8",
+    )
+    require(
         len(parameter.placement) == len(parameter.gradient_placement) == len(sizes),
         "it needs a placement and a gradient placement for each mesh axis",
     )

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Shares
+from meshplan._runtime.parameters import fp8
 from meshplan._runtime.parameters.groups import Body, gathering, local
 from meshplan._runtime.program import offload
 from meshplan._runtime.program.calls import Call, Calls
@@ -94,7 +95,7 @@ class ForwardPass:
                 values.pop(name, None)
 
     def _stay(self, tensors: Mapping[str, Tensor]) -> None:
-        self._resident.update(tensor.untyped_storage() for tensor in tensors.values())
+        self._resident.update(fp8.values_of(x).untyped_storage() for x in tensors.values())
 
     def _checkpoint(
         self, region: Region, values: Mapping[str, Tensor], context: _Context

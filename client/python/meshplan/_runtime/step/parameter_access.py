@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._formats import structure
+from meshplan._runtime.parameters import fp8
 from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup, Group
 from meshplan._runtime.parameters.weights import Weights
 from meshplan.v1 import program_pb2
@@ -23,6 +24,7 @@ class ParameterAccess:
         names = [parameter.input.name for parameter in program.parameters]
         self.ungrouped: dict[str, Tensor] = {name: weights.stored[name].tensor for name in names}
         self.groups: dict[int, Group] = {}
+        in_fp8 = {each.input.name for each in program.parameters if each.gathers_fp8}
         for index in structure.local_groups(program, mesh.index):
             message = program.groups[index]
             members = {
@@ -34,11 +36,14 @@ class ParameterAccess:
                     name: (weights.layout(name).as_used(x, x.dtype, mesh), x)
                     for name, x in members.items()
                 }
-                self.groups[index] = FsdpGroup(message, pairs, mesh)
+                self.groups[index] = FsdpGroup(message, pairs, mesh, in_fp8)
             else:
                 self.groups[index] = CastGroup(message, members)
+        self._units = [group for group in self.groups.values() if isinstance(group, FsdpGroup)]
+        narrow = [weight for unit in self._units for weight in unit.fp8_weights.values()]
+        self._scales = fp8.Scales(narrow, mesh.device)
 
     def start_call(self) -> None:
-        for group in self.groups.values():
-            if isinstance(group, FsdpGroup):
-                group.follow_storage()
+        for unit in self._units:
+            unit.follow_storage()
+        self._scales.update()
