@@ -16,6 +16,7 @@
 #include "core/model/fusion/experts.h"
 #include "core/model/fusion/loss.h"
 #include "core/model/fusion/norm.h"
+#include "core/model/fusion/sorted_experts.h"
 #include "core/model/partition.h"
 #include "core/model/writes.h"
 #include "core/sharding/rules/rules.h"
@@ -116,8 +117,7 @@ void AppendSumOverCount(const Node& loss, absl::FunctionRef<void(const Node&)> a
   terms.outputs = {sum.id};
   append(terms);
   emitter.Op("div.Tensor", {sum, count});
-  emitter.last().name = loss.name;
-  emitter.last().outputs = loss.outputs;
+  emitter.StandFor(loss);
 }
 
 // Whether a node applies weights, and nothing else, to the value that `leader` applies some to.
@@ -189,13 +189,15 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& 
   absl::flat_hash_map<std::string, std::vector<ValueId>> side_values;
   std::vector<Node> nodes = std::exchange(graph.nodes, {});
   const Dataflow flow(nodes, graph.outputs, searched, trace);
+  const auto append_loss = [&](const Node& node) {  // It may be a new node, which `flow` lacks.
+    if (!fusions.losses || !AppendFusedLoss(node, flow, graph)) graph.nodes.push_back(node);
+  };
   const auto append = [&](const Node& node) {
-    const bool is_fused = AppendFusedExperts(node, flow, graph) ||
-                          AppendConcatenation(node, flow, graph) ||
-                          AppendEqualBags(node, flow, graph) ||
-                          (fusions.losses && AppendFusedLoss(node, flow, graph)) ||
-                          (fusions.norms && AppendFusedNorm(node, flow, graph));
-    if (!is_fused) graph.nodes.push_back(node);
+    const bool is_fused =
+        AppendFusedExperts(node, flow, graph) || AppendSortedExperts(node, flow, graph) ||
+        AppendConcatenation(node, flow, graph) || AppendEqualBags(node, flow, graph) ||
+        (fusions.norms && AppendFusedNorm(node, flow, graph));
+    if (!is_fused) append_loss(node);
   };
   std::vector<bool> required;    // By new node: it must run whatever reads it.
   std::optional<size_t> leader;  // Among the new nodes, the last with a costly kernel.
@@ -213,7 +215,7 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& 
       graph.nodes.insert(graph.nodes.begin() + ++*leader, node);
       required.insert(required.begin() + *leader, false);
     } else if (IsMeanOverValidLabels(node, trace)) {
-      AppendSumOverCount(node, append, graph);
+      AppendSumOverCount(node, append_loss, graph);
     } else {
       if (is_costly) leader = graph.nodes.size();
       append(node);

@@ -87,6 +87,13 @@ class Emitter {
   std::shared_ptr<const Graph> Nested(std::vector<Value>& read,
                                       absl::FunctionRef<std::vector<Value>()> emit);
 
+  // Gives the last node the name and the outputs of the one that it replaces.
+  void StandFor(const Node& node) {
+    last().name = node.name;
+    last().outputs = node.outputs;
+    if (!node.shapes.empty()) last().shapes = node.shapes;
+  }
+
   Node& last() { return graph_.nodes.back(); }
 
  private:

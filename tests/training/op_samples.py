@@ -115,6 +115,7 @@ def indexing(x, index):
     yield from (a.repeat(2, 1, 3, 1), a.tile(2), a.repeat_interleave(3, 1, output_size=24))
     where = index(8, 4, 1, 4)
     yield from (a.gather(1, where), a.take_along_dim(where, 1), a.scatter(1, where, 2.0))
+    yield from (a.detach().histc(4, -1, 1), a.detach().histc(4))
     yield from (a.scatter(1, where, x(4, 1, 4)), a.scatter_add(1, index(8, 4, 2, 4), b))
     yield a.scatter_reduce(1, where, x(4, 1, 4), "mean")
     yield from (

@@ -49,9 +49,7 @@ bool AppendConcatenation(const Node& last, const Dataflow& flow, Graph& graph) {
   if (parts.empty() || !node || !absl::c_linear_search(kBlankOps, node->op)) return false;
   Emitter e(graph, last);
   e.Op("cat", {ListOf(parts), dim});
-  e.last().name = last.name;
-  e.last().outputs = last.outputs;
-  e.last().shapes = last.shapes;
+  e.StandFor(last);
   return true;
 }
 

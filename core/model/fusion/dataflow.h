@@ -3,6 +3,7 @@
 #ifndef MESHPLAN_CORE_MODEL_FUSION_DATAFLOW_H_
 #define MESHPLAN_CORE_MODEL_FUSION_DATAFLOW_H_
 
+#include <algorithm>
 #include <vector>
 
 #include "core/graph/graph.h"
@@ -23,6 +24,10 @@ class Dataflow {
            const std::vector<bool>& searched, const Trace& trace);
 
   const TensorType& type(ValueId value) const { return trace_.values[value].type; }
+
+  bool has_gradient(const std::vector<ValueId>& values) const {
+    return std::ranges::any_of(values, [&](ValueId v) { return trace_.values[v].requires_grad; });
+  }
 
   // The node that makes a value, unless that has a rule or draws random numbers.
   const Node* Maker(ValueId value) const { return makers_[value]; }

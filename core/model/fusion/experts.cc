@@ -1,12 +1,11 @@
 #include "core/model/fusion/experts.h"
 
-#include <map>
 #include <optional>
-#include <set>
 #include <string_view>
+#include <utility>
 #include <vector>
 
-#include "core/sharding/emitter.h"
+#include "core/model/fusion/expert_layer.h"
 #include "core/sharding/rule.h"
 
 namespace meshplan {
@@ -32,54 +31,32 @@ class ExpertsFinder {
     }
     const Node* unflatten = Before(second_.node->Operands().front(), "aten.unflatten");
     if (!unflatten || Call{*unflatten}.Int("dim") != 0) return false;
-    inner_ = unflatten->Operands().front();
-    if (!FindActivation(inner_) || !rows_) return false;
-    first_ = ProductOf(flow_.Maker(*rows_)->Operands().front());
-    if (!first_.node || flow_.type(first_.node->Operands().front()).rank() != 2) return false;
-    const auto is_alike = [&](const Node* node) { return node->no_grad == last.no_grad; };
-    return Call{*first_.node}.Tensor("experts") == Call{*second_.node}.Tensor("experts") &&
-           is_alike(first_.node) && std::ranges::all_of(activation_, is_alike);
+    std::optional<Activation> activation =
+        Activation::Find(unflatten->Operands().front(), flow_, last.no_grad, [&](ValueId value) {
+          const Node& node = *flow_.Maker(value);
+          return node.op == "aten.flatten" && Call{node}.Int("end_dim") == 1;
+        });
+    if (!activation || activation->products.size() != 1) return false;
+    activation_ = *std::move(activation);
+    first_ = ProductOf(flow_.Maker(activation_.products.front())->Operands().front());
+    return first_.node && flow_.type(first_.node->Operands().front()).rank() == 2 &&
+           first_.node->no_grad == last.no_grad &&
+           Call{*first_.node}.Tensor("experts") == Call{*second_.node}.Tensor("experts");
   }
 
   void Emit(const Node& last, Graph& graph) const {
     Emitter e(graph, last);
-    const Call first{*first_.node}, second{*second_.node};
-    const Value input = first.Tensor("input"), experts = first.Tensor("experts");
-    std::vector<Value> own = {first.Tensor("weight"), second.Tensor("weight")};
-    for (const std::optional<Value>& bias : {first_.bias, second_.bias}) {
-      if (bias) own.push_back(*bias);
-    }
-    std::vector<Value> operands = {input, experts, gates_};
-    operands.insert(operands.end(), own.begin(), own.end());
-    auto body = e.Nested(operands, [&] {
-      const Value chosen = e.Op("sort", {e.Op("flatten.using_ints", {experts})}, 2);
-      const Value order = {chosen.id + 1};
-      const auto sorted = [&](Value each) { return e.Op("index_select", {each, 0, chosen}); };
-      const auto by_expert = [&](Value each) {
-        return e.Op("meshplan::rows_by_expert", {each, order, experts});
-      };
-      const auto by_token = [&](Value each) {
-        return e.Op("meshplan::sum_by_token", {each, order, experts});
-      };
-      const Value gates = e.Op("index_select", {e.Op("flatten.using_ints", {gates_}), 0, order});
-      const DType dtype = flow_.type(own[1].id).dtype;
-      const Value column = e.Op("unsqueeze", {e.Op("to.dtype", {gates, dtype}), 1});
-      // Autograd's own backward of a selection would clear a tensor and add to it, row by row.
-      Value rows = e.WithTranspose(input, by_expert, by_token);
-      rows = e.Op("meshplan::grouped_linear", {rows, own[0], chosen});
-      if (first_.bias) rows = e.Op("add.Tensor", {rows, sorted(*first_.bias)});
-      rows = e.Op("to.dtype", {e.Op("mul.Tensor", {Activated(rows, e), column}), dtype});
-      rows = e.Op("meshplan::grouped_linear", {rows, own[1], chosen});
-      if (second_.bias) rows = e.Op("addcmul", {rows, sorted(*second_.bias), column});
-      rows = e.WithTranspose(rows, by_token, by_expert);
-      return std::vector{e.Op("to.dtype", {rows, flow_.type(last.outputs.front()).dtype})};
-    });
-    e.Op("meshplan::routed_experts",
-         {input, experts, gates_, ListOf(own), std::string(gating_), first_.bias.has_value()});
-    e.last().body = std::move(body);
-    e.last().name = last.name;
-    e.last().outputs = last.outputs;
-    e.last().shapes = last.shapes;
+    const Call first{*first_.node};
+    const ExpertLayer layer{.input = first.Tensor("input"),
+                            .experts = first.Tensor("experts"),
+                            .gates = gates_,
+                            .firsts = {first.Tensor("weight")},
+                            .activation = activation_,
+                            .second = Call{*second_.node}.Tensor("weight"),
+                            .first_bias = first_.bias,
+                            .second_bias = second_.bias};
+    layer.Emit(flow_.type(last.outputs.front()).dtype, flow_, e);
+    e.StandFor(last);
   }
 
  private:
@@ -126,43 +103,10 @@ class ExpertsFinder {
            flow_.type(Call{*second_.node}.Tensor("experts").id).shape;
   }
 
-  // Collects the nodes between the products, none of which may state a size.
-  bool FindActivation(ValueId value) {
-    const Node* node = flow_.Maker(value);
-    if (!node || flow_.type(value).rank() != 2) return false;
-    const Call call{*node};
-    if (node->op == "aten.flatten")
-      return call.Int("end_dim") == 1 && rows_.emplace(rows_.value_or(value)) == value;
-    if (!activation_.insert(node).second) return true;
-    if (!flow_.IsPointwise(*node) && node->op != "aten.to") {
-      const bool is_of_columns = call.Int("dim") == -1 || call.Int("dim") == 1;
-      const std::string_view gating =
-          node->op == "aten.chunk" && call.Int("chunks") == 2 ? "halves"
-          : node->op == "aten.slice" && call.Int("step") == 2 &&
-                  2 * flow_.type(value).shape[1] == flow_.type(node->Operands()[0]).shape[1]
-              ? "pairs"
-              : "";
-      if (!is_of_columns || gating.empty() || (!gating_.empty() && gating != gating_)) return false;
-      gating_ = gating;
-    }
-    return !node->Operands().empty() && std::ranges::all_of(node->Operands(), [&](ValueId operand) {
-      return FindActivation(operand);
-    });
-  }
-
-  Value Activated(Value rows, Emitter& e) const {
-    std::map<ValueId, ValueId> made = {{*rows_, rows.id}};
-    for (const Node* node : activation_) e.Copy(*node, made);
-    return {made.at(inner_)};
-  }
-
   const Dataflow& flow_;
   RoutedProduct first_, second_;
   Value gates_{};
-  std::optional<ValueId> rows_;  // The first product's result, with a row for each choice.
-  ValueId inner_ = 0;
-  std::set<const Node*> activation_;  // In the graph's order.
-  std::string_view gating_;  // How the activation pairs up its input's columns, if it does.
+  Activation activation_;
 };
 
 }  // namespace

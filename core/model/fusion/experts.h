@@ -1,12 +1,9 @@
-// Finds the two products of routed experts with the activation between them, and makes them one
-// node. Only then can a token travel to its expert once, and come back once.
+// Finds the calls of `routed_linear` that capture makes of transformers' experts, and makes them an
+// `ExpertLayer`.
 //
 //     up = routed_linear(x, first, experts)           A bias for each expert may follow either.
-//     inner = activation(up)                          Pointwise, on all of `up` or on two parts.
+//     inner = activation(up)
 //     routed_linear(inner, second, experts, gates)
-//
-// The node's body also sorts the tokens only once, and applies the gates to `inner`, which is
-// smaller to save than the result.
 
 #ifndef MESHPLAN_CORE_MODEL_FUSION_EXPERTS_H_
 #define MESHPLAN_CORE_MODEL_FUSION_EXPERTS_H_

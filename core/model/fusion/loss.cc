@@ -179,8 +179,7 @@ bool AppendFusedLoss(const Node& loss, const Dataflow& flow, Graph& graph) {
   if (flow.type(operands[0]).dtype != DType::kFloat32 && (gathers || !loss.autocast)) {
     e.Op("to.dtype", {result, flow.type(operands[0]).dtype});
   }
-  e.last().name = loss.name;
-  e.last().outputs = loss.outputs;
+  e.StandFor(loss);
   return true;
 }
 

@@ -87,8 +87,7 @@ bool AppendFusedNorm(const Node& last, const Dataflow& flow, Graph& graph) {
   Emitter e(graph, last);
   const Arg weight = norm->weight ? Arg(Value{*norm->weight}) : Arg(Argument::None());
   e.Op("rms_norm", {Value{norm->input}, Shape{width.bound()}, weight, norm->epsilon});
-  e.last().name = last.name;
-  e.last().outputs = last.outputs;
+  e.StandFor(last);
   return true;
 }
 

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <string>
 #include <string_view>
@@ -34,21 +35,21 @@ std::vector<Value> OperandsOf(const Call& call) {
   return operands;
 }
 
-// Copies the node's body for so many rows, one for each choice. What lies between its two products
-// is the activation, which becomes one block if the implementation compiles.
+// Copies the node's body for so many rows, one for each choice. What lies between its last two
+// products is the activation, which becomes one block if the implementation compiles.
 Value RunBody(const Call& call, const std::vector<Value>& operands, int64_t rows, Emitter& e) {
   const Graph& body = *call.node.body;
   std::map<ValueId, ValueId> made;
   for (size_t i = 0; i < operands.size(); ++i) made[body.inputs[i].value] = operands[i].id;
-  auto next = body.nodes.begin();
-  const auto copy_through_product = [&] {
-    do {
-      e.Copy(*next, made);
-    } while (next++->op != kGroupedLinearOp);
+  const auto after_product = [&](auto end) {  // The last one before `end`.
+    while (std::prev(end)->op != kGroupedLinearOp) --end;
+    return end;
   };
-  copy_through_product();
+  const auto second = after_product(body.nodes.end()) - 1;
+  auto next = body.nodes.begin();
+  for (const auto activation = after_product(second); next != activation; ++next)
+    e.Copy(*next, made);
   if (call.implementation.compiles) {
-    const auto second = std::ranges::find(next, body.nodes.end(), kGroupedLinearOp, &Node::op);
     const ValueId activated = second->Operands().front();
     const TensorType type{call.operand_dtypes[kFirstOfExperts + 1],
                           {rows, call.operands[kFirstOfExperts + 1][1].bound()}};
@@ -144,19 +145,21 @@ Value RunExperts(const Call& call, const Parts& parts, Emitter& emitter) {
 
 std::optional<Rule> RoutedExpertsRule(const Call& call) {
   const std::string& gating = std::get<std::string>(call.node.Find("gating")->data);
-  const bool has_first_bias = call.Bool("has_first_bias");
-  const bool has_second_bias = call.operands.size() > kFirstOfExperts + 2 + has_first_bias;
-  std::optional<Rule> rule =
-      Einsum(call, absl::StrCat("t _, t _, t _, _ _ _, _ f _", has_first_bias ? ", _ _" : "",
-                                has_second_bias ? ", _ _" : "", " -> t _"));
+  // Either a second matrix or a bias may have the columns of the first matrix.
+  const bool is_apart = gating == "apart", has_first_bias = call.Bool("has_first_bias");
+  const bool has_second_bias =
+      call.operands.size() > kFirstOfExperts + 2 + (is_apart || has_first_bias);
+  std::optional<Rule> rule = Einsum(
+      call, absl::StrCat("t _, t _, t _, _ _ _, _ f _", is_apart ? ", _ _ _" : "",
+                         has_first_bias ? ", _ _" : "", has_second_bias ? ", _ _" : "", " -> t _"));
   if (!rule) return rule;
   Rule::Dimension columns = rule->operands[kFirstOfExperts + 1][1];
-  if (!gating.empty()) {
+  if (!gating.empty() && !is_apart) {
     columns.insert(gating == "halves" ? columns.begin() : columns.end(),
                    rule->AddFactor(2, /*whole=*/true).front());
   }
-  rule->operands[kFirstOfExperts][2] = columns;
-  if (has_first_bias) rule->operands[kFirstOfExperts + 2][1] = columns;
+  rule->operands[kFirstOfExperts].back() = columns;
+  if (is_apart || has_first_bias) rule->operands[kFirstOfExperts + 2].back() = columns;
   if (has_second_bias) rule->addend = static_cast<int>(call.operands.size()) - 1;
   rule->first_of_experts = kFirstOfExperts;
   rule->lower = RunExperts;

@@ -26,6 +26,12 @@ std::optional<Rule> Extreme(const Call& call) {
   return call.operands.size() == 2 ? Pointwise(call) : Reduction(Combine::kOther)(call);
 }
 
+// Without a range it takes that of all its elements.
+std::optional<Rule> Histogram(const Call& call) {
+  if (call.Real("min") == call.Real("max")) return WholeRule(call);
+  return Einsum(call, "... -> _");
+}
+
 std::optional<Rule> Spectrogram(const Call& call) {
   return Einsum(call, call.outputs.front().size() == 3 ? "n _, _ -> n _ _" : "n _, _ -> n _ _ _");
 }
@@ -38,6 +44,7 @@ RuleTable ReductionRules() {
       {"aten.nansum", Reduction(Combine::kSum)},
       {"aten.sum", Reduction(Combine::kSum)},
       {"aten.mean", Reduction(Combine::kMean)},
+      {"aten.histc", Histogram},
       {"aten.max", Extreme},
       {"aten.min", Extreme},
       {"aten.pairwise_distance", Einsum("... _, ... _ -> ...")},

@@ -240,9 +240,19 @@ def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return torch.where(mask, found if is_by_row else found[..., 0], input)
 
 
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """With `minlength` as its size. A step in which a value needs more bins fails."""
+    if weights is not None or not minlength:
+        return torch.bincount(input, weights, minlength)
+    values = input.long()
+    return values.new_zeros(minlength).scatter_add(0, values, torch.ones_like(values))
+
+
 _FORMS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.embedding: _embedding,
     F.ctc_loss: _ctc_loss,
+    Tensor.bincount: _bincount,
+    torch.bincount: _bincount,
     Tensor.__setitem__: _set_item,
     Tensor.masked_scatter: _masked_scatter,
     torch.masked_scatter: _masked_scatter,
