@@ -7,7 +7,7 @@ meshplan_library(core/sizes USES core/base SOURCES size.cc symbols.cc)
 meshplan_library(core/graph USES core/sizes
                  SOURCES builder.cc graph.cc key.cc placement.cc resize.cc tensor_type.cc
                          validate.cc)
-meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc)
+meshplan_library(core/program USES core/graph SOURCES actions.cc program.cc schedules.cc)
 meshplan_library(core/runner USES core/program SOURCES measurement.cc optimizers.cc)
 meshplan_library(core/memory USES core/runner
                  SOURCES caching_allocator.cc fsdp.cc job_events.cc live_bytes.cc memory.cc
@@ -44,7 +44,7 @@ meshplan_library(core/model USES core/model/fusion
                          tiled_parts.cc tiles.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
-                         schedules.cc segment_graph.cc slices.cc)
+                         segment_graph.cc slices.cc)
 meshplan_library(core/plan USES core/cluster core/lowering SOURCES infeasible.cc)
 meshplan_library(core/planner/cost USES core/memory core/plan core/solver
                  SOURCES action_time.cc calibrate.cc host_time.cc node_costs.cc parameter_costs.cc

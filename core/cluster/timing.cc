@@ -201,7 +201,7 @@ double Timing::KernelSeconds(const Work& work) const {
 
 double Timing::Seconds(const Transfer& transfer) const {
   if (ReachesHost(transfer.kind)) return HostCopySeconds(transfer.bytes);
-  return Seconds(transfer.kind, {transfer.axis}, transfer.bytes);
+  return Seconds(transfer.kind, transfer.axes, transfer.bytes);
 }
 
 // The stream takes its transfers in order, each once the kernels before it have run.

@@ -47,8 +47,9 @@ Key& Key::Add(const Node& node, absl::FunctionRef<int64_t(ValueId)> number) {
   Add(node.no_grad).Add(node.autocast ? node.autocast->name() : "");
   Add(node.collective.has_value()).Add(node.seed_axes ? node.seed_axes->size() : -1);
   if (const auto& c = node.collective) {
-    Add({c->axis, c->size, static_cast<int>(c->forward), static_cast<int>(c->backward),
-         c->source.dim, c->source.blocks, c->target.dim, c->target.blocks, c->overlaps});
+    for (int axis : c->axes) Add(axis);
+    Add({-1, c->size, static_cast<int>(c->forward), static_cast<int>(c->backward), c->source.dim,
+         c->source.blocks, c->target.dim, c->target.blocks, c->overlaps});
     Add(c->uneven.size());
     for (const UnevenDimension& each : c->uneven) {
       Add(each.dim).AddSymbols(each.input);

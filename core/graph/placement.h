@@ -118,10 +118,10 @@ struct UnevenDimension {
   bool operator==(const UnevenDimension&) const = default;
 };
 
-// A change of placement on one mesh axis, and the change that the gradient goes through.
+// A change of placement among a group of devices, and the change that the gradient goes through.
 struct Collective {
-  int axis = 0;
-  int size = 1;  // Of the axis.
+  Axes axes;     // Along which the group's devices differ. They are numbered row-major.
+  int size = 1;  // Of the group.
   CollectiveKind forward = CollectiveKind::kIdentity;
   CollectiveKind backward = CollectiveKind::kIdentity;  // With `source` and `target` swapped.
   // How input and output are split, where they are. Blocks count in the smallest local tensor

@@ -9,9 +9,9 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
-#include "core/lowering/schedules.h"
 #include "core/model/model.h"
 #include "core/program/program.h"
+#include "core/program/schedules.h"
 #include "core/sharding/rules/rules.h"
 #include "core/sharding/strategy.h"
 

@@ -141,6 +141,20 @@ absl::StatusOr<Model> BackwardModel(const Node& node, const Trace& trace, Runner
   return model;
 }
 
+std::vector<bool> WeightsOfExperts(const Model& model) {
+  std::vector<bool> is_weight(model.graph.value_names.size());
+  for (auto id = static_cast<NodeId>(model.rules.size()); id-- > 0;) {
+    const Node& node = model.graph.nodes[id];
+    const bool is_view = node.outputs.size() == 1 && is_weight[node.outputs.front()];
+    if (!is_view && !model.rules[id].first_of_experts) continue;
+    const std::vector<ValueId> operands = node.Operands();
+    for (size_t i = model.rules[id].first_of_experts.value_or(0); i < operands.size(); ++i) {
+      is_weight[operands[i]] = !model.reads_batch[operands[i]];
+    }
+  }
+  return is_weight;
+}
+
 // The output layer is the matrix that is read last.
 void MarkHiddenMatrices(Graph& graph) {
   for (Input& input : graph.inputs) {
@@ -230,6 +244,7 @@ absl::StatusOr<Model> ModelOf(Graph graph, Runner& runner, bool is_derived) {
   }
   model.partition = PartitionGraph(model.graph, model.trace);
   PropagateBlocks(model);
+  model.of_experts = WeightsOfExperts(model);
   return model;
 }
 

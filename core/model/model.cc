@@ -15,20 +15,6 @@ Call Model::CallOf(NodeId id) const {
   return call;
 }
 
-std::vector<bool> WeightsOfExperts(const Model& model) {
-  std::vector<bool> is_weight(model.graph.value_names.size());
-  for (auto id = static_cast<NodeId>(model.rules.size()); id-- > 0;) {
-    const Node& node = model.graph.nodes[id];
-    const bool is_view = node.outputs.size() == 1 && is_weight[node.outputs.front()];
-    if (!is_view && !model.rules[id].first_of_experts) continue;
-    const std::vector<ValueId> operands = node.Operands();
-    for (size_t i = model.rules[id].first_of_experts.value_or(0); i < operands.size(); ++i) {
-      is_weight[operands[i]] = !model.reads_batch[operands[i]];
-    }
-  }
-  return is_weight;
-}
-
 int64_t ExpertCount(const Model& model) {
   int64_t count = 0;
   for (NodeId id = 0; id < model.rules.size(); ++id) {
@@ -37,6 +23,11 @@ int64_t ExpertCount(const Model& model) {
     }
   }
   return count;
+}
+
+int64_t ChoiceCount(const Model& model) {
+  const auto experts = std::ranges::find(model.graph.nodes, kRoutedExpertsOp, &Node::op);
+  return experts == model.graph.nodes.end() ? 0 : model.type(experts->Operands()[1]).shape[1];
 }
 
 std::vector<std::string> MissingRuleWarnings(const Model& model) {

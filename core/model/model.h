@@ -48,6 +48,7 @@ struct Model {
   std::vector<std::optional<NodeId>> producers;         // By ValueId. An input has none.
   std::vector<std::vector<NodeId>> readers;  // By ValueId: a node for each time that it is read.
   std::vector<bool> reads_batch;             // By ValueId: it depends on a user input.
+  std::vector<bool> of_experts;  // By ValueId: a parameter of routed experts, or a view of one.
 
   std::map<NodeId, std::shared_ptr<const Model>>
       backwards;  // Of the nodes that have a backward graph.
@@ -70,11 +71,11 @@ struct Model {
   }
 };
 
-// By ValueId: it is a parameter of routed experts, or a view of one that they read.
-std::vector<bool> WeightsOfExperts(const Model& model);
-
 // The greatest number that divides that of the experts in each layer. 0 if it has none.
 int64_t ExpertCount(const Model& model);
+
+// How many experts a token chooses in the first layer that has them. 0 if there is none.
+int64_t ChoiceCount(const Model& model);
 
 // One for each op without a rule.
 std::vector<std::string> MissingRuleWarnings(const Model& model);

@@ -14,8 +14,8 @@
 #include "absl/time/time.h"
 #include "core/cluster/cluster.h"
 #include "core/cluster/timing.h"
-#include "core/lowering/schedules.h"
 #include "core/program/program.h"
+#include "core/program/schedules.h"
 #include "core/runner/replay.h"
 
 namespace meshplan {
@@ -41,6 +41,7 @@ struct StandardLayout {
                                                                       "selective_op", "full"};
 
   int dp = 1, fsdp = 1, zero = 0, tp = 1, cp = 1, pp = 1, ep = 1;
+  int expert_tp = 0;
   int micro_batch = 0;
   int interleave = 1;
   bool sequence_parallel = false;

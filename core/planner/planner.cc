@@ -6,7 +6,6 @@
 #include "core/base/status.h"
 #include "core/cluster/validate.h"
 #include "core/graph/validate.h"
-#include "core/lowering/schedules.h"
 #include "core/planner/constraints/pins.h"
 #include "core/planner/constraints/residence.h"
 #include "core/planner/constraints/workload.h"
@@ -18,6 +17,7 @@
 #include "core/planner/standard/advice.h"
 #include "core/planner/standard/standard_planner.h"
 #include "core/planner/standard/target_search.h"
+#include "core/program/schedules.h"
 
 namespace meshplan {
 namespace {

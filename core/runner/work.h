@@ -97,7 +97,7 @@ struct Kernel {
 // One collective that communicated, or one copy between the device and its host.
 struct Transfer {
   CollectiveKind kind = CollectiveKind::kAllReduce;
-  int axis = 0;
+  Axes axes;
   int64_t bytes = 0;         // Of the larger of its input and output.
   size_t after_kernels = 0;  // So many of its work's came before it.
   // If set, it runs beside the later kernels, until the wait with this ticket or the work's end.

@@ -73,7 +73,7 @@ ConversionStep MakeStep(const Placement& now, int axis, const AxisPlacement& nex
     return split;
   };
   ConversionStep step{
-      .collective = {.axis = axis,
+      .collective = {.axes = {axis},
                      .size = mesh[axis],
                      .forward = kCollectives[kOfValue[last.kind]][kOfValue[next.kind]],
                      .backward = kCollectives[kOfGradient[next.kind]][kOfGradient[last.kind]],

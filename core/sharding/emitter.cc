@@ -206,7 +206,7 @@ Value Emitter::AddCollectives(Value value, Placement now, const Placement& to, c
     Collective& collective = *last().collective;
     if (global.sizes.empty()) continue;
     const Sizes before = LocalType(global, now, mesh).sizes;
-    now[collective.axis] = step.after;
+    now[collective.axes.front()] = step.after;
     const Sizes after = LocalType(global, now, mesh).sizes;
     for (int dim = 0; dim < global.rank(); ++dim) {
       if (before[dim].varies() && before[dim] != after[dim]) {

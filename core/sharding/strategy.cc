@@ -105,16 +105,24 @@ void Adopt(const Rule& rule, const Rule::Tensor& tensor, const Placement& placem
   }
 }
 
+// Along one of the axes that split the tokens, or along the innermost few of them together.
 void AddDealtExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
                      std::vector<Strategy>& strategies) {
   const Rule::Dimension& experts = rule.operands[*rule.first_of_experts].front();
-  for (int axis : AxesOf(strategy.operands.front(), AxisPlacement::kShard)) {
-    if (experts.empty() || rule.factors[experts.front()].size.bound() % mesh[axis] != 0) continue;
+  const auto deal_along = [&](const Axes& axes) {
+    if (experts.empty() || rule.factors[experts.front()].size.bound() % GroupSize(mesh, axes) != 0)
+      return;
+    const Placement split = Parts{mesh, axes}.Placed(AxisPlacement::kShard);
     Strategy& dealt = strategies.emplace_back(strategy);
-    dealt.lowered_axes = {axis};
+    dealt.lowered_axes = axes;
     for (size_t i = *rule.first_of_experts; i < dealt.operands.size(); ++i) {
-      dealt.operands[i][axis] = {AxisPlacement::kShard};
+      for (int axis : axes) dealt.operands[i][axis] = split[axis];
     }
+  };
+  for (Axes axes = AxesOf(strategy.operands.front(), AxisPlacement::kShard); !axes.empty();
+       axes.erase(axes.begin())) {
+    deal_along({axes.front()});
+    if (axes.size() > 1) deal_along(axes);
   }
 }
 

@@ -11,8 +11,8 @@
 #include "core/cluster/parse.h"
 #include "core/cluster/parts.h"
 #include "core/cluster/validate.h"
-#include "core/lowering/schedules.h"
 #include "core/planner/planner.h"
+#include "core/program/schedules.h"
 #include "server/convert/convert.h"
 
 namespace meshplan {
@@ -151,6 +151,7 @@ absl::StatusOr<std::optional<Precision>> ReadPrecision(const v1::PlanRequest& re
 // `ValidateOptions` checks its numbers.
 absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
   StandardLayout layout{.zero = proto.zero(),
+                        .expert_tp = proto.expert_tp(),
                         .micro_batch = proto.micro_batch(),
                         .sequence_parallel = proto.sequence_parallel()};
   Override(proto.dp(), layout.dp);
@@ -385,6 +386,7 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_chunked_loss(layout.chunked_loss);
   proto.set_overlap(layout.overlap);
   if (layout.ep > 1) proto.set_ep(layout.ep);
+  proto.set_expert_tp(layout.expert_tp);
   if (layout.reduce_dtype) proto.set_reduce_dtype(layout.reduce_dtype->name());
   return proto;
 }

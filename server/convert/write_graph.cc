@@ -60,7 +60,7 @@ v1::Collective WriteCollective(const Collective& collective, Symbols& symbols) {
     return kind == kSlice || kind == kReduceScatter || kind == kAllToAll;
   };
   v1::Collective proto;
-  if (!ReachesHost(collective.forward)) proto.add_axes(collective.axis);
+  proto.mutable_axes()->Assign(collective.axes.begin(), collective.axes.end());
   proto.set_overlaps(collective.overlaps);
   proto.set_size(collective.size);
   proto.set_forward(EnumToProto<v1::CollectiveKind>(collective.forward));

@@ -86,7 +86,7 @@ def cluster(row):
 
 
 def layout(row):
-    counts = ("dp", "fsdp", "tp", "cp", "pp", "ep", "micro_batch", "interleave")
+    counts = ("dp", "fsdp", "tp", "cp", "pp", "ep", "expert_tp", "micro_batch", "interleave")
     if (sharding := row["parallel"].get("sharding")) not in (None, "FULL_SHARD"):
         raise ValueError(f"parallel.sharding is {sharding!r}, but only FULL_SHARD is known")
     if row["recompute"] is None:

@@ -8,6 +8,7 @@ import torch
 import meshplan
 from meshplan import _verify
 from meshplan._verify.ranks import on_gloo
+from meshplan.v1 import placement_pb2
 from tests import language_models
 from tests.marks import mostly_full
 from tests.scale.expert_models import CONFIGS, build
@@ -21,6 +22,7 @@ LAYOUTS = {
     "fsdp": {"fsdp": 4, "ep": 2, "recompute": "selective_op"},
     "pipeline": {"dp": 2, "pp": 2, "ep": 2, "micro_batch": 2},
     "tensors": {"dp": 2, "tp": 2, "ep": 4, "sequence_parallel": True, "recompute": "full"},
+    "folded": {"fsdp": 2, "tp": 2, "ep": 2, "expert_tp": 1},
     "sequence": {"cp": 4, "ep": 4},
     "overlap": {"fsdp": 4, "ep": 4, "overlap": True},
 }
@@ -42,6 +44,27 @@ def test_they_train_as_one_process_does(client, graph_of, name, layout, is_skewe
     assert "meshplan.later_rounds" in ops(plan.proto.program) and not plan.warnings
     assert overlaps(plan.proto.program) == (layout == "overlap")
     check_numbers(functools.partial(build, name, is_skewed), plan)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "layout", "is_skewed"),
+    [
+        ("cpu:2x2", {"dp": 4, "ep": 4}, True),
+        pytest.param("cpu:2x2", {"dp": 4, "ep": 4, "overlap": True}, False, marks=pytest.mark.full),
+        pytest.param("cpu:4x2", {"fsdp": 8, "ep": 4}, False, marks=pytest.mark.full),
+        pytest.param("cpu:2x4", {"dp": 4, "tp": 2, "ep": 8}, True, marks=pytest.mark.full),
+    ],
+)
+def test_a_token_with_many_choices_crosses_to_a_node_once(client, cluster, layout, is_skewed):
+    example = functools.partial(build, "qwen3", is_skewed, num_experts_per_tok=4)
+    graph = meshplan.capture(*example(), evaluation=False)
+    plan = client.estimate(graph, cluster, layout, advise=False)
+    between_nodes = 1 if "fsdp" in layout else 0
+    collectives = (x.collective for y in plan.proto.program.graphs for x in y.nodes)
+    kinds = {x.forward for x in collectives if between_nodes in x.axes}
+    assert placement_pb2.COLLECTIVE_KIND_ALL_TO_ALL not in kinds
+    assert "meshplan.later_rounds" in ops(plan.proto.program)
+    check_numbers(example, plan, steps=2)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +139,12 @@ def test_a_batch_may_be_ragged_and_the_routers_loss_is_the_whole_batchs(client):
 
 @pytest.mark.parametrize(
     ("layout", "message"),
-    [({"dp": 4, "ep": 8}, "must divide tp times"), ({"dp": 4, "ep": -1}, "must be a positive")],
+    [
+        ({"dp": 4, "ep": 8}, "must divide tp times"),
+        ({"dp": 4, "ep": -1}, "must be a positive"),
+        ({"tp": 4, "ep": 2, "expert_tp": 3}, "expert_tp is 3, but must divide tp"),
+        ({"tp": 4, "ep": 2, "expert_tp": 1}, "must be a multiple of tp / expert_tp"),
+    ],
 )
 def test_an_ep_without_ranks_is_refused(client, graph_of, layout, message):
     with pytest.raises(meshplan.InvalidRequest, match=message):

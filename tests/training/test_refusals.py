@@ -52,7 +52,7 @@ NODE, STAGE = "graphs.1.nodes.0", "stages.0"
         (f"{STAGE}.regions", [{"end": 1}] * 40, "nested more than 32 deep"),
         (f"{STAGE}.offloads", [{"end": 1}] * 2, "it lies inside another"),
         (f"{STAGE}.offloads", [{"begin": 1, "end": 1}], "it is empty"),
-        (f"{NODE}.collective", {"axes": [0, 1]}, "uses a collective on several axes"),
+        (f"{NODE}.collective", {"axes": [0, 1]}, "there is no axis 1"),
         ("mesh.axes.0.size", 2, "is for 2 ranks: call torch.distributed.init_process_group"),
         ("mesh.axes.0.size", 0, "must be positive"),
         ("stages", [], "stages is empty"),

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "absl/algorithm/container.h"
+#include "core/sharding/rules/rules.h"
 
 namespace meshplan {
 namespace {
@@ -27,12 +28,12 @@ bool IsOutsideLayers(const Model& model, ValueId parameter) {
 
 }  // namespace
 
-AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows)
+AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows,
+                     int devices_per_node)
     : layout_(layout),
       model_(&model),
       rows_(&rows),
-      axes_(AxesFor(layout)),
-      of_experts_(WeightsOfExperts(model)),
+      axes_(AxesFor(layout, model, devices_per_node)),
       crosses_(model.graph.value_names.size()),
       between_(model.graph.nodes.size()) {
   for (const Partition::Segment& segment : model.partition.segments) {
@@ -52,39 +53,48 @@ AxisRoles::AxisRoles(const StandardLayout& layout, const Model& model, const Row
   }
 }
 
-std::vector<AxisRoles::Axis> AxisRoles::AxesFor(const StandardLayout& layout) {
-  const int experts = ExpertRanks(layout);
-  const Role host = layout.fsdp % experts == 0 ? kShardedData
-                    : layout.dp % experts == 0 ? kData
+std::vector<AxisRoles::Axis> AxisRoles::AxesFor(const StandardLayout& layout, const Model& model,
+                                                int devices_per_node) {
+  const int of_tensors = TensorRanksOfExperts(layout), of_data = layout.ep / of_tensors;
+  const Role host = layout.fsdp % of_data == 0 ? kShardedData
+                    : layout.dp % of_data == 0 ? kData
                                                : kContext;
+  // Where tokens are better gathered between nodes, the nodes get an axis of their own.
+  const int spread = of_data * layout.tp * (host == kContext ? 1 : layout.cp);
+  int nodes = spread % devices_per_node == 0 ? spread / devices_per_node : 1;
+  if (of_data % nodes != 0 || !IsGatheringCheaper(nodes, ChoiceCount(model))) nodes = 1;
   std::vector<Axis> axes;
   for (const Axis& axis : {Axis{kData, layout.dp},
                            {kShardedData, layout.fsdp},
                            {kContext, layout.cp},
                            {kTensor, layout.tp}}) {
-    const int inner = axis.role == host ? experts : 1;
-    if (axis.size > inner) axes.push_back({axis.role, axis.size / inner});
-    if (inner > 1) axes.push_back({axis.role, inner, /*deals_experts=*/true});
+    const int dealing = axis.role == kTensor ? of_tensors : axis.role == host ? of_data : 1;
+    const int outer = axis.role == host ? nodes : 1;
+    axes.push_back({axis.role, axis.size / dealing});
+    for (int size : {outer, dealing / outer})
+      axes.push_back({axis.role, size, /*deals_experts=*/true});
   }
+  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
   return axes;
 }
 
-int AxisRoles::ExpertRanks(const StandardLayout& layout) {
-  return std::max({std::gcd(layout.ep, layout.fsdp), std::gcd(layout.ep, layout.dp),
-                   std::gcd(layout.ep, layout.cp)});
+int AxisRoles::TensorRanksOfExperts(const StandardLayout& layout) {
+  if (layout.expert_tp > 0 && layout.ep > 1) return layout.tp / layout.expert_tp;
+  return layout.ep / std::max({std::gcd(layout.ep, layout.fsdp), std::gcd(layout.ep, layout.dp),
+                               std::gcd(layout.ep, layout.cp)});
 }
 
-Mesh AxisRoles::MeshOf(const StandardLayout& layout) {
+Mesh AxisRoles::MeshOf(const StandardLayout& layout, const Model& model, int devices_per_node) {
   Mesh mesh;
-  for (const Axis& axis : AxesFor(layout)) mesh.push_back(axis.size);
+  for (const Axis& axis : AxesFor(layout, model, devices_per_node)) mesh.push_back(axis.size);
   return mesh.empty() ? Mesh{1} : mesh;
 }
 
 bool AxisRoles::Suits(ValueId value, int axis, const AxisPlacement& placement) const {
   const Role role = axes_[axis].role;
   const bool is_split = placement.kind == AxisPlacement::kShard;
-  if (of_experts_[value]) {
-    const bool is_dealt = is_split && placement.split == Split();
+  if (model_->of_experts[value]) {
+    const bool is_dealt = is_split && placement.split.dim == 0;
     if (is_dealt || axes_[axis].deals_experts) return is_dealt && axes_[axis].deals_experts;
   }
   if (model_->input(value)) {  // Tensor parallelism splits matrices, and may split their biases.

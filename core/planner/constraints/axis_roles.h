@@ -17,13 +17,14 @@ namespace meshplan {
 
 class AxisRoles {
  public:
-  AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows);
+  AxisRoles(const StandardLayout& layout, const Model& model, const Rows& rows,
+            int devices_per_node);
 
-  // An axis for each of dp, fsdp, cp and tp that is above 1. `ep` cuts one of them in two.
-  static Mesh MeshOf(const StandardLayout& layout);
+  // An axis for each of dp, fsdp, cp and tp that is above 1. `ep` may cut them further.
+  static Mesh MeshOf(const StandardLayout& layout, const Model& model, int devices_per_node);
 
-  // The ranks among which tokens travel to their experts. The rest of `ep` is left to `tp`.
-  static int ExpertRanks(const StandardLayout& layout);
+  // The factor of `ep` that reuses ranks of `tp`.
+  static int TensorRanksOfExperts(const StandardLayout& layout);
 
   void NarrowParameter(ValueId parameter, std::vector<ParameterOption>& options) const;
   void NarrowValue(ValueId value, std::vector<Placement>& placements) const;
@@ -38,7 +39,8 @@ class AxisRoles {
     bool deals_experts = false;
   };
 
-  static std::vector<Axis> AxesFor(const StandardLayout& layout);
+  static std::vector<Axis> AxesFor(const StandardLayout& layout, const Model& model,
+                                   int devices_per_node);
   bool Suits(ValueId value, int axis, const AxisPlacement& placement) const;
   Storage StorageOf(ValueId parameter, const Placement& placement) const;
 
@@ -46,9 +48,8 @@ class AxisRoles {
   const Model* model_;
   const Rows* rows_;
   std::vector<Axis> axes_;
-  std::vector<bool> of_experts_;  // As `WeightsOfExperts` gives it.
-  std::vector<bool> crosses_;     // By ValueId: it passes from one segment to the next.
-  std::vector<bool> between_;     // By NodeId: it lies before or after its layer's weight matrices.
+  std::vector<bool> crosses_;  // By ValueId: it passes from one segment to the next.
+  std::vector<bool> between_;  // By NodeId: it lies before or after its layer's weight matrices.
 };
 
 }  // namespace meshplan

@@ -118,8 +118,10 @@ const ConversionCosts& NodeCostCache::OfConversions(ValueId value, absl::Span<co
     for (const Placement& target : to) {
       for (const ConversionStep& step : Conversion(source, target, timing_.mesh(), has_gradient)) {
         const int64_t in = bytes / step.input_parts, out = bytes / step.output_parts;
-        forward[entry] += StepSeconds(step.collective.forward, step.collective.axis, in, out);
-        backward[entry] += StepSeconds(step.collective.backward, step.collective.axis, in, out);
+        forward[entry] +=
+            StepSeconds(step.collective.forward, step.collective.axes.front(), in, out);
+        backward[entry] +=
+            StepSeconds(step.collective.backward, step.collective.axes.front(), in, out);
         forward_count[entry] += step.collective.forward != CollectiveKind::kIdentity;
         backward_count[entry] += step.collective.backward != CollectiveKind::kIdentity;
         if (step.collective.forward != CollectiveKind::kIdentity) copy[entry] = out;

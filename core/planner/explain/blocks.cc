@@ -50,7 +50,7 @@ void CountCollectives(const Graph& graph, std::map<std::pair<int, CollectiveKind
     if (node.body && node.op != kLaterRoundsOp) CountCollectives(*node.body, counts);
     if (!node.collective) continue;
     for (CollectiveKind kind : {node.collective->forward, node.collective->backward}) {
-      if (Communicates(kind)) ++counts[{node.collective->axis, kind}];
+      if (Communicates(kind)) ++counts[{node.collective->axes.front(), kind}];
     }
   }
 }

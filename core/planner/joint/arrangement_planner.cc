@@ -56,7 +56,10 @@ absl::StatusOr<std::unique_ptr<ArrangementPlanner>> ArrangementPlanner::Make(
                  kMaxPasses));
   ASSIGN_OR_RETURN(const Workload::Part* const part, workload.PartOf(arrangement));
   auto planner = absl::WrapUnique(new ArrangementPlanner(workload, *part, std::move(arrangement)));
-  if (layout != nullptr) planner->pins_.roles.emplace(*layout, part->model, part->rows);
+  if (layout != nullptr) {
+    planner->pins_.roles.emplace(*layout, part->model, part->rows,
+                                 workload.options().cluster.devices_per_node);
+  }
   if (!planner->arrangement_.row_shares.empty()) planner->pins_.unequal_rows = &part->rows;
   ASSIGN_OR_RETURN(planner->space_,
                    MakeSpace(part->model, planner->pins_, workload.options().optimizer,

@@ -43,6 +43,11 @@ int CommunicatorsOf(const Program& program) {
   for (const ParameterGroup& group : program.groups) {
     sets.insert({group.storage.shard_axes, group.storage.replicate_axes});
   }
+  for (const Graph& graph : program.graphs) {
+    for (const Node& node : graph.nodes) {
+      if (node.collective && node.collective->size > 1) sets.insert(node.collective->axes);
+    }
+  }
   sets.erase(Axes());
   return 1 + static_cast<int>(sets.size()) + (program.schedule.meshes > 1 ? 1 : 0);
 }

@@ -20,7 +20,6 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   absl::flat_hash_set<StorageId> counted;
   expert_count_ = ExpertCount(model);
   row_length_ = std::max<int64_t>(TokensOf(model) / workload.whole().rows.count, 1);
-  const std::vector<bool> of_experts = WeightsOfExperts(model);
   std::map<std::pair<bool, bool>, std::pair<double, ParameterUse>> kinds;
   double all_elements = 0;
   for (const Input& input : model.graph.inputs) {
@@ -28,7 +27,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     if (input.kind != InputKind::kParameter) {
       input_bytes_ += input.type.bytes();
     } else if (input.type.rank() > 0) {
-      auto& [elements, use] = kinds[{of_experts[input.value], input.requires_grad}];
+      auto& [elements, use] = kinds[{model.of_experts[input.value], input.requires_grad}];
       elements += input.type.elements();
       use = UseOf(model, input.value);
       all_elements += input.type.elements();

@@ -9,8 +9,8 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/base/tuning.h"
-#include "core/lowering/schedules.h"
 #include "core/planner/cost/useful_work.h"
+#include "core/program/schedules.h"
 
 namespace meshplan {
 namespace {

@@ -9,18 +9,23 @@ namespace meshplan {
 namespace {
 
 // DTensor can describe neither two axes of one dimension in any order, nor FSDP2's shards of split
-// rows together with a split in blocks.
-bool CanRun(const Input& input, const ParameterOption& option) {
+// rows together with a split in blocks. Only experts are split along several axes, each inside the
+// parts of the one before.
+bool CanRun(const Model& model, ValueId parameter, const ParameterOption& option,
+            const Mesh& mesh) {
   const auto& [placement, storage] = option;
-  std::vector<bool> is_split(input.type.rank());
-  bool has_blocks = false;
+  Shape parts(model.type(parameter).rank(), 1);
+  bool has_blocks = false, has_blocks_of_rows = false;
   for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
-    const Split& split = placement[axis].split;
-    if (is_split[split.dim]) return false;
-    is_split[split.dim] = true;
-    has_blocks |= split.blocks > 1;
+    const auto [dim, blocks] = placement[axis].split;
+    if (parts[dim] > 1 &&
+        (!model.of_experts[parameter] || dim > 0 || has_blocks_of_rows || blocks != parts[dim]))
+      return false;
+    has_blocks |= blocks != parts[dim];
+    has_blocks_of_rows |= dim == 0 && blocks != parts[dim];
+    parts[dim] *= mesh[axis];
   }
-  return !has_blocks || !is_split[0] || storage.shard_axes.empty() || storage.shard_dim > 0;
+  return !has_blocks || parts[0] == 1 || storage.shard_axes.empty() || storage.shard_dim > 0;
 }
 
 // With more shards than a stack has matrices, as experts often are, most devices would store and
@@ -124,7 +129,7 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
                               SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
       // A tied parameter stays gathered around all its readers.
       const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();
-      if (is_allowed && stays && CanRun(input, option)) options.push_back(option);
+      if (is_allowed && stays && CanRun(model, parameter, option, mesh)) options.push_back(option);
     }
   }
   if (pins.roles) pins.roles->NarrowParameter(parameter, options);

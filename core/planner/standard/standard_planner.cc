@@ -57,8 +57,15 @@ absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster
     devices *= size;
   }
   if (layout.ep < 1) return Invalid("layout.ep is ", layout.ep, ", but must be positive");
-  if (layout.tp % (layout.ep / AxisRoles::ExpertRanks(layout)) != 0) {
-    return Invalid("layout.ep is ", layout.ep, ", but must divide tp times one of dp, fsdp and cp");
+  if (layout.expert_tp < 0 || layout.tp % std::max(layout.expert_tp, 1) != 0)
+    return Invalid("layout.expert_tp is ", layout.expert_tp, ", but must divide tp");
+  const int of_tensors = AxisRoles::TensorRanksOfExperts(layout), of_data = layout.ep / of_tensors;
+  if (layout.ep % of_tensors != 0)
+    return Invalid("layout.ep is ", layout.ep, ", but must be a multiple of tp / expert_tp");
+  if (layout.tp % of_tensors != 0 ||
+      (layout.dp % of_data != 0 && layout.fsdp % of_data != 0 && layout.cp % of_data != 0)) {
+    return Invalid("layout.ep is ", layout.ep, ", but must divide tp",
+                   layout.expert_tp > 0 ? " / expert_tp" : "", " times one of dp, fsdp and cp");
   }
   if (layout.zero < 0 || layout.zero > 3)
     return Invalid("layout.zero is ", layout.zero, ", but must be from 0 to 3");
@@ -100,7 +107,11 @@ absl::StatusOr<ArrangementPlanner*> StandardPlanner::PlannerOf(StandardLayout la
                      " experts");
     }
   }
-  const Arrangement arrangement{AxisRoles::MeshOf(layout), layout.pp, layout.interleave,
+  const Mesh mesh = AxisRoles::MeshOf(layout, workload_.whole().model,
+                                      workload_.options().cluster.devices_per_node);
+  if (mesh.size() > kMaxMeshAxes)
+    return Invalid("layout: it needs ", mesh.size(), " mesh axes, but the limit is ", kMaxMeshAxes);
+  const Arrangement arrangement{mesh, layout.pp, layout.interleave,
                                 MicroBatchesOf(layout).micro_batches};
   if (const std::string_view why = PipelineObstacle(workload_, arrangement); !why.empty()) {
     return Invalid("layout: the model cannot run with pp ", layout.pp, ", interleave ",

@@ -10,13 +10,18 @@
 //
 // The room is a little more than an even share. What exceeds it takes later rounds, which save
 // nothing. So no token is dropped, and no routing needs more memory than the plan has counted.
+//
+// Along several axes, a token that has many choices would cross the outermost several times. So it
+// may be gathered along that one instead, and each group then queues only its own experts' choices.
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -66,14 +71,18 @@ Value RunBody(const Call& call, const std::vector<Value>& operands, int64_t rows
 
 class Dispatcher {
  public:
-  Dispatcher(const Call& call, const Parts& parts, Emitter& emitter)
+  // `operands` stand for the call's, and have so many tokens.
+  Dispatcher(const Call& call, std::vector<Value> operands, int64_t tokens, const Parts& parts,
+             Emitter& emitter)
       : call_(call),
+        operands_(std::move(operands)),
+        tokens_(tokens),
         parts_(parts),
         e_(emitter),
         own_experts_(call.operands[kFirstOfExperts][0].bound()) {}
 
   Value Run() {
-    order_ = e_.Op("meshplan::queues", {call_.Tensor("experts"), own_experts_, parts_.count()}, 2);
+    order_ = e_.Op("meshplan::queues", {operands_[1], own_experts_, parts_.count()}, 2);
     borders_ = {order_.id + 1};
     const Value longest = e_.Op("amax", {e_.Op("diff", {borders_}), Shape{0}, true});
     const Value lengths = e_.Convert(longest, parts_.Placed(AxisPlacement::kShard),
@@ -92,53 +101,93 @@ class Dispatcher {
     const auto wanted =
         static_cast<int64_t>(std::ceil(even * kTuning.expert_room + 2 * std::sqrt(even)));
     return std::clamp<int64_t>(wanted, 1,
-                               std::max<int64_t>(tokens * std::min(choices, own_experts_), 1));
+                               std::max<int64_t>(tokens_ * std::min(choices, own_experts_), 1));
   }
 
   // Part i of its rows goes to device i, and part i of the result comes from there.
   Value Exchanged(Value rows, bool has_gradient) {
     const Value parts = e_.Op("unflatten.int", {rows, 0, Shape{1, parts_.count(), -1}});
+    const CollectiveKind kind = CollectiveKind::kAllToAll;
     const Value arrived =
-        e_.Convert(parts, parts_.Placed(AxisPlacement::kShard, 0),
-                   parts_.Placed(AxisPlacement::kShard, 1), parts_.mesh, has_gradient);
+        e_.Exchange(parts, {.axes = parts_.axes,
+                            .size = static_cast<int>(parts_.count()),
+                            .forward = kind,
+                            .backward = has_gradient ? kind : CollectiveKind::kIdentity,
+                            .target = {.dim = 1}});
     return e_.Op("flatten.using_ints", {arrived, 0, 2});
+  }
+
+  // Sums rows by their tokens. Compiled, it never holds a row for each of a token's choices.
+  std::function<Value(Value)> ByToken(Value choices, DType dtype) {
+    return [=, this](Value rows) {
+      const auto sum = [&] {
+        return std::vector{e_.Op("meshplan::sum_of_choices", {rows, choices, operands_[1]})};
+      };
+      const TensorType type{dtype, {tokens_, call_.operands[0][1].bound()}};
+      return (call_.implementation.compiles ? e_.Compiled({type}, sum) : sum()).front();
+    };
   }
 
   // It takes at most `count` places of each queue.
   Value Round(Value places, int64_t count) {
-    const Value experts = call_.Tensor("experts");
+    const Value experts = operands_[1];
     const Value choices = e_.Op("meshplan::choices_at", {order_, borders_, places});
     const Value tokens = e_.Op("floor_divide.Scalar", {choices, call_.operands[1][1].bound()});
     const auto by_place = [&](Value each) {
       return e_.Op("meshplan::rows_or_zeros", {each, tokens});
     };
-    const auto by_token = [&](Value each) {
-      return e_.Op("meshplan::sum_of_choices", {each, choices, experts});
-    };
     const auto sent = [&](Value each, bool has_gradient) {  // It has one number for each choice.
       const Value column = e_.Op("unsqueeze", {e_.Op("flatten.using_ints", {each}), 1});
       return Exchanged(e_.Op("meshplan::rows_or_zeros", {column, choices}), has_gradient);
     };
-    std::vector<Value> operands = OperandsOf(call_);
+    std::vector<Value> operands = operands_;
     operands[1] = e_.Op("remainder.Scalar", {sent(experts, false), own_experts_});
     operands[2] = sent(operands[2], call_.is_trained[2]);
     // The rows go last, so that where slices take turns nothing small waits behind another's.
-    operands[0] = Exchanged(e_.WithTranspose(operands[0], by_place, by_token), call_.is_trained[0]);
+    operands[0] = Exchanged(
+        e_.WithTranspose(operands[0], by_place, ByToken(choices, call_.operand_dtypes[0])),
+        call_.is_trained[0]);
     const Value results = RunBody(call_, operands, parts_.count() * (count + 1), e_);
     const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
-    return e_.WithTranspose(Exchanged(results, is_trained), by_token, by_place);
+    return e_.WithTranspose(Exchanged(results, is_trained), ByToken(choices, call_.dtype),
+                            by_place);
   }
 
   const Call& call_;
+  const std::vector<Value> operands_;
+  const int64_t tokens_;
   const Parts& parts_;
   Emitter& e_;
   const int64_t own_experts_;
   Value order_{}, borders_{};
 };
 
+Value GatherAndDispatch(const Call& call, const Parts& parts, Emitter& e) {
+  const Parts groups{parts.mesh, {parts.axes.front()}};
+  const Parts group{parts.mesh, Axes(parts.axes.begin() + 1, parts.axes.end())};
+  const Placement apart = groups.Placed(AxisPlacement::kShard);
+  std::vector<Value> operands = OperandsOf(call);
+  for (int i = kFirstOfExperts - 1; i >= 0; --i) {
+    operands[i] = e.Convert(operands[i], apart, groups.Placed(AxisPlacement::kBroadcast),
+                            parts.mesh, call.is_trained[i]);
+  }
+  // Other groups' experts then fall outside every queue.
+  const int64_t experts_in_group = group.count() * call.operands[kFirstOfExperts][0].bound();
+  operands[1] = e.Op("sub.Scalar", {operands[1], experts_in_group, /*alpha=*/groups.own()});
+  const int64_t tokens = groups.count() * call.operands[1][0].bound();
+  const Value terms = Dispatcher(call, std::move(operands), tokens, group, e).Run();
+  return e.Convert(terms, groups.Placed(AxisPlacement::kPartial), apart, parts.mesh,
+                   std::ranges::count(call.is_trained, true) > 0);
+}
+
 Value RunExperts(const Call& call, const Parts& parts, Emitter& emitter) {
-  if (!parts.axes.empty()) return Dispatcher(call, parts, emitter).Run();
-  return RunBody(call, OperandsOf(call), Elements(call.operands[1]).bound(), emitter);
+  const Size &tokens = call.operands[1][0], &choices = call.operands[1][1];
+  if (parts.axes.empty())
+    return RunBody(call, OperandsOf(call), (tokens * choices).bound(), emitter);
+  if (parts.axes.size() > 1 && !tokens.varies() &&
+      IsGatheringCheaper(parts.mesh[parts.axes.front()], choices.bound()))
+    return GatherAndDispatch(call, parts, emitter);
+  return Dispatcher(call, OperandsOf(call), tokens.bound(), parts, emitter).Run();
 }
 
 }  // namespace

@@ -109,7 +109,7 @@ Value GatheredInFp8(Value part, const TensorType& own, const Collective& gather,
   Collective omitted = gather, of_bytes = gather;
   omitted.forward = CollectiveKind::kOmit;
   of_bytes.backward = CollectiveKind::kIdentity;
-  const Collective of_numbers = {gather.axis, gather.size, CollectiveKind::kAllGather};
+  const Collective of_numbers = {gather.axes, gather.size, CollectiveKind::kAllGather};
   const Value detached = e.Op("detach", {part});
   const Value own_largest =
       e.Op("linalg_vector_norm", {detached, std::numeric_limits<double>::infinity()});

@@ -53,6 +53,10 @@ std::optional<Rule> TiledRule(const Call& call);
 // Of `kRoutedExpertsOp`.
 std::optional<Rule> RoutedExpertsRule(const Call& call);
 
+// Whether a token with so many choices should rather go once to each of these groups of experts.
+// That must halve its traffic, since each group then sums over all of its choices.
+inline bool IsGatheringCheaper(int64_t groups, int64_t choices) { return 2 * groups <= choices; }
+
 // A linear layer whose products run in float8.
 Value LinearInFp8(const Call& call, const Parts& parts, Emitter& emitter);
 inline constexpr Implementation kInFp8 = {.name = "fp8", .emit = LinearInFp8};

@@ -44,7 +44,9 @@ class Halves {
   Value Swapped(Value half, bool has_gradient) {
     for (int axis : parts_.axes) {
       half =
-          e_.Exchange(half, {axis, parts_.mesh[axis], CollectiveKind::kMirror,
+          e_.Exchange(half, {{axis},
+                             parts_.mesh[axis],
+                             CollectiveKind::kMirror,
                              has_gradient ? CollectiveKind::kMirror : CollectiveKind::kIdentity});
     }
     return half;
@@ -154,9 +156,8 @@ class Ring {
   }
 
   Pair PassedOn(const Pair& pair) {
-    const int axis = parts_.axes.front();
-    const Collective shift{.axis = axis,
-                           .size = parts_.mesh[axis],
+    const Collective shift{.axes = parts_.axes,
+                           .size = static_cast<int>(parts_.count()),
                            .forward = CollectiveKind::kShift,
                            .overlaps = true};
     return {e_.Exchange(pair[0], shift), e_.Exchange(pair[1], shift)};

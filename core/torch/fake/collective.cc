@@ -22,7 +22,7 @@ struct Flight {
 // One direction of a collective.
 struct Change {
   CollectiveKind kind;
-  int axis;
+  Axes axes;
   int64_t size;
   Split source, target;
   bool is_uneven, overlaps;
@@ -93,7 +93,7 @@ struct Change {
     if (work == nullptr || !(Communicates(kind) || ReachesHost(kind))) return flight;
     if (overlaps) flight.ticket = device.NewTicket();
     const int64_t bytes = std::max(x.numel(), flight.received.numel()) * x.element_size();
-    work->transfers.push_back({kind, axis, bytes, work->kernels.size(), flight.ticket});
+    work->transfers.push_back({kind, axes, bytes, work->kernels.size(), flight.ticket});
     return flight;
   }
 
@@ -146,9 +146,9 @@ Interpreter::Finish Overlapping(const Change& forward, const Change& backward,
 
 Interpreter::Finish StartCollective(const Collective& collective, const at::Tensor& input,
                                     FakeDevice& device) {
-  const auto& [axis, size, there, back, source, target, uneven, overlaps] = collective;
-  const Change forward = {there, axis, size, source, target, !uneven.empty(), overlaps};
-  const Change backward = {back, axis, size, target, source, !uneven.empty(), overlaps};
+  const auto& [axes, size, there, back, source, target, uneven, overlaps] = collective;
+  const Change forward = {there, axes, size, source, target, !uneven.empty(), overlaps};
+  const Change backward = {back, axes, size, target, source, !uneven.empty(), overlaps};
   const bool has_gradient = input.requires_grad() && c10::GradMode::is_enabled();
   if (overlaps) return Overlapping(forward, backward, input, has_gradient, device);
   at::Tensor output = forward.Run(input, device);

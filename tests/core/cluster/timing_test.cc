@@ -171,7 +171,7 @@ TEST(Timing, ACollectiveHidesOnlyBehindTheKernelsBeforeItsWait) {
   const Timing timing(*ParseCluster("h100-80gb:1x8"), {8});
   const Kernel product = Product(DType::kBFloat16, 8192, 8192, 8192);
   const auto shown = [&](int64_t bytes, std::optional<size_t> awaited_after) {
-    Work work = {{product, product}, {{kAllGather, 0, bytes}}};
+    Work work = {{product, product}, {{kAllGather, {0}, bytes}}};
     if (awaited_after) work.waits.push_back({*awaited_after, work.transfers[0].ticket.emplace(1)});
     return timing.CollectiveSeconds(work);
   };

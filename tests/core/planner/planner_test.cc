@@ -96,7 +96,7 @@ TEST(Planner, LeavesAxesOfOneDeviceAlone) {
   const Plan plan = *PlanOn(Residual(2), "cpu:1x8", {.mesh = {1, 8}});
   for (const Graph& graph : plan.program.graphs) {
     for (const Node& node : graph.nodes)
-      EXPECT_TRUE(!node.collective || node.collective->axis == 1);
+      EXPECT_TRUE(!node.collective || node.collective->axes == Axes{1});
   }
   EXPECT_TRUE(PlanOn(Residual(2), "cpu:1x1", {.mesh = {1, 1}})->program.groups.empty());
 }

@@ -4,9 +4,9 @@
 #include <tuple>
 #include <vector>
 
-#include "core/lowering/schedules.h"
 #include "core/planner/cost/step_time.h"
 #include "core/planner/space/arrangements.h"
+#include "core/program/schedules.h"
 
 namespace meshplan {
 namespace {

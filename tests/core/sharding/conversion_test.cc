@@ -161,11 +161,11 @@ TEST(Conversion, MovesEveryValueAndGradientBetweenAllPlacements) {
         Devices gradients(mesh, to, AxisPlacement::kBroadcast);
         for (const ConversionStep& step : steps) {
           const Collective& c = step.collective;
-          values.Run(c.forward, c.axis, c.source, c.target);
+          values.Run(c.forward, c.axes.front(), c.source, c.target);
         }
         for (const ConversionStep& step : std::views::reverse(steps)) {
           const Collective& c = step.collective;
-          gradients.Run(c.backward, c.axis, c.target, c.source);
+          gradients.Run(c.backward, c.axes.front(), c.target, c.source);
         }
         ASSERT_TRUE(std::move(values).Hold(to, AxisPlacement::kPartial)) << i << " to " << j;
         ASSERT_TRUE(std::move(gradients).Hold(from, AxisPlacement::kBroadcast)) << i << " to " << j;

@@ -7,7 +7,7 @@
 
 #include "absl/log/check.h"
 #include "absl/strings/str_cat.h"
-#include "core/lowering/schedules.h"
+#include "core/program/schedules.h"
 #include "core/torch/fake_runner.h"
 #include "tests/core/sketch.h"
 
@@ -25,7 +25,7 @@ constexpr int64_t kWidth = 64;
 constexpr int64_t kWeightBytes = kWidth * kWidth * 4;
 
 auto IsTransfer(CollectiveKind kind, int64_t bytes) {
-  return FieldsAre(kind, /*axis=*/1, bytes, testing::_, std::nullopt);
+  return FieldsAre(kind, Axes{1}, bytes, testing::_, std::nullopt);
 }
 
 Replay ReplayOf(const Program& program, Optimizer optimizer = OptimizerNamed("none"),
@@ -208,7 +208,7 @@ TEST(ReplayTest, CollectivesSendInEachPass) {
         Case{kSlice, kPad, 16, 0}, Case{kPad, kSlice, 64, 0}, Case{kMask, kIdentity, 64, 0}}) {
     Sketch s;
     const Value changed = s.Op("", {s.Data({})});
-    s.last().collective = {1, 4, c.forward, c.backward, {.dim = 0, .blocks = 2}, {.dim = 1}};
+    s.last().collective = {{1}, 4, c.forward, c.backward, {.dim = 0, .blocks = 2}, {.dim = 1}};
     s.Op("sum", {s.Op("sin", {s.Op("view", {changed, List({-1, c.columns})})})});
     Program program = Chain(8);
     program.graphs[2] = s.graph;

@@ -1,8 +1,8 @@
 """The differentiable collectives that a program calls to change how a tensor is split.
 
-Each works along one mesh axis, or between a device and its host, and the plan names both its forward
-and its backward. The server's replay allocates and frees as these functions do, so change the two
-together.
+Each works within a group of devices, or between a device and its host. The plan names both its
+forward and its backward. The server's replay allocates and frees as these functions do, so change
+the two together.
 
 Where devices hold uneven shares, each fills its own to one length, and takes the filling out of
 what it gets. No operator ever sees it.
@@ -216,10 +216,10 @@ def _directions(
         return partial(host.fetch, mesh.device), partial(host.send)
     require(message.axes, "its collective has no axis")
     check_axes(message.axes, mesh.sizes)
-    (axis,) = message.axes
-    require(message.size == mesh.sizes[axis], "its collective's size is not its axis's")
+    axes = sorted(message.axes)
+    require(message.size == mesh.size(axes), "its collective's size is not that of its axes")
     require(all(kind in _KINDS for kind in kinds), "its collective has no valid kind")
-    place = mesh.process_group(axis), message.size, mesh.coordinate(axis), message.overlaps
+    place = mesh.process_group(*axes), message.size, mesh.position(axes), message.overlaps
     return (
         partial(_KINDS[message.forward], _Change(*place, message.source, message.target)),
         partial(_KINDS[message.backward], _Change(*place, message.target, message.source)),

@@ -17,7 +17,7 @@ def empty(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Ten
 def beside_kernels(
     device: torch.device, copies: Iterable[Callable[[], object]]
 ) -> torch.Event | None:
-    """Starts copies after the kernels so far, and returns their end. A CPU finishes them at once."""
+    """Starts copies after the kernels so far, and returns their end. A CPU makes them at once."""
     if device.type == "cpu":
         for copy in copies:
             copy()

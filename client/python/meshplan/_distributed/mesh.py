@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshplan._distributed import devices, ranks
 from meshplan._errors import require
-from meshplan._formats.structure import mesh_count
+from meshplan._formats.structure import all_nodes, mesh_count
 from meshplan._torch.distributed import join_flattened
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import program_pb2
@@ -72,11 +72,10 @@ class Mesh:
 
     def prepare(self, program: program_pb2.Program) -> None:
         """Creates the process groups that a program needs. Every rank calls it."""
-        for axes in dict.fromkeys(
-            tuple(axes)
-            for each in program.groups
-            for axes in (each.replicate_axes, each.shard_axes)
-        ):
+        graphs = *program.graphs, *program.evaluation.graphs
+        sets = [axes for each in program.groups for axes in (each.replicate_axes, each.shard_axes)]
+        sets += [node.collective.axes for graph in graphs for node in all_nodes(graph)]
+        for axes in dict.fromkeys(map(tuple, sets)):
             if len(axes) > 1:
                 self.flattened(axes)
 
@@ -106,8 +105,10 @@ class Mesh:
             index = index * self.sizes[axis] + self.coordinate(axis)
         return index
 
-    def process_group(self, axis: int) -> dist.ProcessGroup:
-        return self._mesh.get_group(self._names[axis])
+    def process_group(self, *axes: int) -> dist.ProcessGroup:
+        if len(axes) > 1:
+            return self.flattened(axes).get_group()
+        return self._mesh.get_group(*self._named(axes))
 
     def submesh(self, axes: Iterable[int]) -> DeviceMesh:
         """The devices that differ from this one only along `axes`."""

@@ -53,7 +53,7 @@ def stages_that_reduce_late(program: program_pb2.Program, mesh: int) -> set[int]
 
 
 def _exchanges(program: program_pb2.Program, mesh: int) -> Iterator[set[_Transfer]]:
-    """The transfers of each exchange with other meshes. It checks the mesh's own order on the way."""
+    """The transfers of each exchange with other meshes. It also checks the mesh's own order."""
     stages, own = range(len(program.stages)), structure.local_stages(program, mesh)
     count, late = structure.micro_batch_count(program), stages_that_reduce_late(program, mesh)
     deferring = {x for x in own if any(each.deferred for each in program.stages[x].segments)}

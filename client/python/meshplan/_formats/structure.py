@@ -5,10 +5,11 @@ meshes of devices, and its stages go through them in rounds. Without a pipeline 
 and one mesh.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 from meshplan._errors import require
-from meshplan.v1 import graph_pb2, program_pb2
+from meshplan.v1 import graph_pb2, placement_pb2, program_pb2
 
 USER_KINDS = (graph_pb2.INPUT_KIND_USER, graph_pb2.INPUT_KIND_UNSPECIFIED)
 
@@ -20,6 +21,24 @@ def all_nodes(graph: graph_pb2.Graph) -> list[graph_pb2.Node]:
         for node in graph.nodes
         for each in (node, *all_nodes(node.backward), *all_nodes(node.body))
     ]
+
+
+def splits_in_turn(
+    parameter: program_pb2.Parameter, sizes: Sequence[int]
+) -> dict[int, placement_pb2.Split]:
+    """By mesh axis, how it splits the part that the axes before it have left to a rank."""
+    splits: dict[int, placement_pb2.Split] = {}
+    for axis, placement in enumerate(parameter.placement):
+        if placement.HasField("split"):
+            dim, blocks = placement.split.dim, placement.split.blocks
+            earlier = [x for x, split in splits.items() if split.dim == dim]
+            parts = math.prod(sizes[x] for x in earlier)
+            require(
+                not earlier or (blocks == parts and splits[earlier[0]].blocks == 1),
+                f"a split of dimension {dim} does not lie inside the one before",
+            )
+            splits[axis] = placement_pb2.Split(dim=dim, blocks=blocks // parts)
+    return splits
 
 
 def mesh_count(program: program_pb2.Program) -> int:

@@ -124,9 +124,8 @@ class ParameterLayout:
         own = torch.empty(self._local_shape(axes, mesh), dtype=dtype, device=device)
         if axes:
             whole = torch.empty(self.shape, device="meta")
-            placements = [
-                _dtensor_placement(self.parameter.placement[axis]) for axis in sorted(axes)
-            ]
+            splits = structure.splits_in_turn(self.parameter, mesh.sizes)
+            placements = [_dtensor_placement(splits.get(axis)) for axis in sorted(axes)]
             own = DTensor.from_local(
                 own, mesh.submesh(axes), placements, shape=whole.shape, stride=whole.stride()
             )
@@ -145,8 +144,8 @@ def layouts_in(program: program_pb2.Program) -> Iterator[tuple[str, ParameterLay
         yield parameter.input.name, ParameterLayout(parameter, group, meshes)
 
 
-def _dtensor_placement(placement: placement_pb2.AxisPlacement) -> Placement:
-    if not placement.HasField("split"):
+def _dtensor_placement(split: placement_pb2.Split | None) -> Placement:
+    if split is None:
         return Replicate()
-    dim, blocks = placement.split.dim, placement.split.blocks
+    dim, blocks = split.dim, split.blocks
     return Shard(dim) if blocks == 1 else StridedShard(dim, split_factor=blocks)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.ranks import has_peers
+from meshplan._formats import structure
 from meshplan._model.slices import TensorSlices
 from meshplan._model.tensor_types import as_bytes
 from meshplan.v1 import program_pb2
@@ -77,14 +78,13 @@ def parameter_shard(
     shape, shard_axes, dim = tuple(parameter.input.type.shape), group.shard_axes, group.shard_dim
     runs = [[range(size)] for size in shape]
     copies = set(mesh.axes).difference(shard_axes)
-    for axis, placement in enumerate(parameter.placement):
-        if placement.HasField("split"):
-            copies.remove(axis)
-            size = shape[placement.split.dim]
-            block = size // placement.split.blocks
-            length = block // mesh.sizes[axis]
-            starts = range(mesh.coordinate(axis) * length, size, max(block, 1))
-            runs[placement.split.dim] = [range(start, start + length) for start in starts]
+    for axis, split in structure.splits_in_turn(parameter, mesh.sizes).items():
+        copies.remove(axis)
+        (run,) = runs[split.dim]
+        block = len(run) // split.blocks
+        length = block // mesh.sizes[axis]
+        starts = run[mesh.coordinate(axis) * length :: max(block, 1)]
+        runs[split.dim] = [range(start, start + length) for start in starts]
     if shard_axes and shape[dim]:  # FSDP2 chunks it, and leaves the last ranks less or nothing.
         (run,) = runs[dim]
         length = math.ceil(len(run) / mesh.size(shard_axes))

@@ -36,6 +36,7 @@ def check_plan(plan: plan_pb2.Plan) -> None:
     names = [mesh.PIPELINE_AXIS, *(axis.name for axis in program.mesh.axes)]
     require(len(set(names)) == len(names), "program.mesh: two axes have one name")
     require(program.prefetch_depth >= 0, "program.prefetch_depth cannot be negative")
+    _check_collectives(program, sizes)
     _check_parameters(program, sizes)
     _check_flow(program, "program")
     _check_ownership(program)
@@ -61,11 +62,18 @@ def _check_supported(program: program_pb2.Program) -> None:
     known = program_pb2.Program()
     known.CopyFrom(program)
     known.DiscardUnknownFields()
-    graphs = [*program.graphs, *program.evaluation.graphs]
-    nodes = [node for graph in graphs for node in structure.all_nodes(graph)]
-    refusal = "the plan uses {}, which this meshplan cannot run".format
-    require(known.ByteSize() == program.ByteSize(), refusal("fields of a newer format"))
-    require(all(len(x.collective.axes) < 2 for x in nodes), refusal("a collective on several axes"))
+    require(
+        known.ByteSize() == program.ByteSize(),
+        "the plan uses fields of a newer format, which this meshplan cannot run",
+    )
+
+
+def _check_collectives(program: program_pb2.Program, sizes: Sequence[int]) -> None:
+    """Their process groups are made before any node is built."""
+    graphs = *program.graphs, *program.evaluation.graphs
+    for node in (node for graph in graphs for node in structure.all_nodes(graph)):
+        with within(f"node {node.name!r}"):
+            check_axes(node.collective.axes, sizes)
 
 
 def _check_parameters(program: program_pb2.Program, sizes: Sequence[int]) -> None:
@@ -121,7 +129,7 @@ def _check_parameter(
     )
     splits = {axis: p.split for axis, p in enumerate(parameter.placement) if p.HasField("split")}
     check_axes([*splits, *summed], sizes)
-    check_indices("dimension", (split.dim for split in splits.values()), len(shape))
+    check_indices("dimension", {split.dim for split in splits.values()}, len(shape))
     if group.shard_dim:
         check_indices("dimension", [group.shard_dim], len(shape))
         require(
@@ -134,6 +142,7 @@ def _check_parameter(
             split.blocks > 0 and shape[split.dim] % (split.blocks * sizes[axis]) == 0,
             f"dimension {split.dim} does not divide into {split.blocks} x {sizes[axis]} parts",
         )
+    for split in structure.splits_in_turn(parameter, sizes).values():
         require(
             split.dim != group.shard_dim or split.blocks == 1 or not group.shard_axes,
             "its group cannot shard a dimension that is split in blocks",

@@ -1,8 +1,8 @@
 // A schedule is the order in which a pipeline runs its passes: one function that writes the actions
 // of a mesh. To add one, write that function and give it a row in the table in schedules.cc.
 
-#ifndef MESHPLAN_CORE_LOWERING_SCHEDULES_H_
-#define MESHPLAN_CORE_LOWERING_SCHEDULES_H_
+#ifndef MESHPLAN_CORE_PROGRAM_SCHEDULES_H_
+#define MESHPLAN_CORE_PROGRAM_SCHEDULES_H_
 
 #include <cstdint>
 #include <string_view>
@@ -46,4 +46,4 @@ Actions ActionsOf(const PipelineSchedule& schedule, const PipelineShape& shape, 
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_LOWERING_SCHEDULES_H_
+#endif  // MESHPLAN_CORE_PROGRAM_SCHEDULES_H_

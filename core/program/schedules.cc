@@ -1,4 +1,4 @@
-#include "core/lowering/schedules.h"
+#include "core/program/schedules.h"
 
 #include <algorithm>
 #include <deque>
