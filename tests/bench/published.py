@@ -100,7 +100,7 @@ def layout(row):
         "attention": "pytorch" if uses_engine(row) else row["attention"].replace("flex", "pytorch"),
         "fused": is_early_megatron,
         "chunked_loss": uses_engine(row),
-        "overlap": any(row["parallel"].get(x) for x in ("async_tp", "all_to_all_overlap")),
+        "overlap": bool(row["parallel"].get("async_tp") or row.get("all_to_all_overlap")),
     }
 
 

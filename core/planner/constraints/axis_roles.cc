@@ -117,7 +117,7 @@ Storage AxisRoles::StorageOf(ValueId parameter, const Placement& placement) cons
     const bool is_sharded = role == kData ? layout_.zero > 0 : role != kTensor && shards;
     (is_sharded ? storage.shard_axes : storage.replicate_axes).push_back(axis);
   }
-  const bool is_full = layout_.zero == 3 || layout_.fsdp > 1;
+  const bool is_full = gathers_each_layer();
   if (storage.shard_axes.empty()) {
     storage.gather = accumulates ? Gather::kPerStep : Gather::kPerPass;
     return storage;

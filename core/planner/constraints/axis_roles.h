@@ -26,6 +26,8 @@ class AxisRoles {
   // The factor of `ep` that reuses ranks of `tp`.
   static int TensorRanksOfExperts(const StandardLayout& layout);
 
+  bool gathers_each_layer() const { return layout_.zero == 3 || layout_.fsdp > 1; }
+
   void NarrowParameter(ValueId parameter, std::vector<ParameterOption>& options) const;
   void NarrowValue(ValueId value, std::vector<Placement>& placements) const;
   void NarrowNode(NodeId id, std::vector<Strategy>& strategies) const;

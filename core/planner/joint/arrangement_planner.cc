@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -169,11 +170,13 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
 
 absl::StatusOr<Candidate> ArrangementPlanner::With(Checkpoints checkpoints, std::vector<int> cuts,
                                                    const Overlap& overlap) {
-  return Evaluate({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
-                   .checkpoints = std::move(checkpoints),
-                   .cuts = std::move(cuts),
-                   .approach = {.overlap = overlap},
-                   .joins_layers = !overlaps_traffic()});
+  std::optional<bool> joins_layers;
+  if (!overlaps_traffic() || !pins_.roles->gathers_each_layer()) joins_layers = !overlaps_traffic();
+  return EvaluateTrial({.solution = *Search(space_.problem, 1).Fastest(kInfinity).solution,
+                        .checkpoints = std::move(checkpoints),
+                        .cuts = std::move(cuts),
+                        .approach = {.overlap = overlap}},
+                       std::numeric_limits<int64_t>::max(), joins_layers);
 }
 
 absl::Status ArrangementPlanner::Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,

@@ -58,7 +58,7 @@ class ArrangementPlanner {
   // make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
 
-  // The fastest in any memory, with these regions and stages.
+  // The fastest of a standard layout in any memory, with these regions and stages.
   absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts,
                                  const Overlap& overlap);
 
