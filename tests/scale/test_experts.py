@@ -182,14 +182,12 @@ def test_attention_sinks_run_inside_flex_attention():
 
 
 def test_a_layer_is_one_unit_where_that_hides_its_experts_traffic(client):
-    graph = language_models.capture("mixtral-8x7b", 512, 4096, 4)
+    graph = language_models.capture("qwen3-30b-a3b", 256, 4096, 4)
     pins = {"*": {"storage": "sharded"}}
-    plan = client.plan(graph, "h100-80gb:8x8", mesh=[64], micro_batches=1, pins=pins)
-    given = client.estimate(graph, "h100-80gb:8x8", {"fsdp": 64}, advise=False)
-    for program in plan.proto.program, given.proto.program:
-        names = [[program.parameters[x].input.name for x in y.parameters] for y in program.groups]
-        with_experts = [" ".join(each) for each in names if any("experts" in x for x in each)]
-        assert len(with_experts) == 4 and all("q_proj" in each for each in with_experts)
+    plan = client.plan(graph, "h100-80gb:8x8", mesh=[64], micro_batches=2, pins=pins)
+    given = client.estimate(graph, "h100-80gb:8x8", {"fsdp": 64, "micro_batch": 2}, advise=False)
+    for each in plan, given:  # The embedding and the head are the other two.
+        assert len(each.proto.program.stages[0].segments) == 4 + 2
 
 
 def test_a_huge_batchs_flop_do_not_grow_with_the_number_of_experts(client):

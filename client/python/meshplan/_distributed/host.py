@@ -40,14 +40,22 @@ def fetch(device: torch.device, x: Tensor) -> Flight:
     """To the device. Only its kernels wait for that."""
     own = torch.empty(x.shape, dtype=x.dtype, device=device)
     end = beside_kernels(device, [lambda: own.copy_(x, non_blocking=True)])
-    return Flight(own, end and (lambda: torch.accelerator.current_stream(device).wait_event(end)))
+    if end is None:
+        return Flight(own)
+    return Flight(own, lambda: torch.accelerator.current_stream(device).wait_event(end))
 
 
 def send(x: Tensor) -> Flight:
     """To the host, which waits for it when it finishes."""
     sent, own = x.contiguous(), empty(x.shape, x.dtype, x.device)
     end = beside_kernels(x.device, [lambda: own.copy_(sent, non_blocking=True)])
-    return Flight(own, lambda: (end and end.synchronize(), sent))
+
+    def wait() -> Tensor:  # It holds what is being copied.
+        if end is not None:
+            end.synchronize()
+        return sent
+
+    return Flight(own, wait)
 
 
 @functools.cache

@@ -51,7 +51,7 @@ def extend_gather(
         return (send(shard_of(record)),), None
 
     def after(gathered: Any, _: Any, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
-        return (_AsItIs(receive(*gathered, dtype)), []) if out is None else None
+        return (_AsItIs(receive(gathered[0], dtype)), []) if out is None else None
 
     def with_hooks(record: Any) -> Tensor:
         shard = shard_of(record)
