@@ -146,7 +146,7 @@ void OfferHost(const PlanOptions& options, const Model& model, Pins& pins) {
       const int64_t bytes = HostBytes(
           {input.stored(), input.type.elements() / options.cluster.devices(), input.type.shape},
           input.requires_grad, options.optimizer);
-      if (!is_pinned && !(suits && room > 0 && bytes <= room)) continue;
+      if (!is_pinned && (!suits || room <= 0 || bytes > room)) continue;
       room -= bytes;
       if (!is_pinned) pin.on_host.reset();
     }
