@@ -23,6 +23,7 @@ CONFIGS = {
     "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 11}),
     "gpt_neox": ("gpt_neox", _DECODER | {"intermediate_size": 48}),
 }
+_VARIANTS = {"twelve_experts": ("mixtral", _LLAMA | {"num_local_experts": 12})}
 _SPLITS = {
     "gpt2": {"*.c_attn.weight": "RS0", "*.c_proj.weight": "S0R", "*.c_fc.weight": "RS0"},
     "mixtral": {"*.q_proj.weight": "S0R", "*.gate_up_proj": "RS0R", "*.down_proj": "RRS0"},
@@ -33,7 +34,7 @@ _SPLITS = {
 
 
 def base(name, device="cpu", **changes):
-    kind, fields = CONFIGS[name]
+    kind, fields = (CONFIGS | _VARIANTS)[name]
     with torch.device(device):
         return hf.AutoModelForCausalLM.from_config(
             hf.AutoConfig.for_model(kind, **fields | changes)

@@ -122,6 +122,19 @@ def test_a_job_moves_from_one_device_to_two_axes(client, tmp_path, options):
     check_job("gpt2", [(1, models.sharded(client, graph, 1)), (4, late)], tmp_path, **options)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_job_moves_between_experts_on_two_axes_and_sharded_ones(client, tmp_path, order):
+    graph = models.capture(models.build("twelve_experts"))
+    layout = {"fsdp": 2, "cp": 2, "tp": 2, "ep": 4, "expert_tp": 1}
+    dealt = client.estimate(graph, "cpu:1x8", layout, advise=False)
+    for each in dealt.proto.program.parameters:
+        if "experts" in each.input.name:
+            assert [x.split.blocks for x in each.placement] == [1, 0, 2]
+    plans = [(8, dealt), (3, models.sharded(client, graph, 3))]
+    check_job("twelve_experts", plans[::order], tmp_path)
+
+
 @pytest.mark.parametrize("name", mostly_full(models.CONFIGS, "gpt2"))
 def test_a_job_moves_between_pipelines(client, tmp_path, name):
     """In the last batch, all micro-batches but one are only padding."""
