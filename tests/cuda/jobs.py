@@ -47,6 +47,8 @@ LAST_OF_FOUR = {"pp": 4, "dp": 2, "zero": 1, "micro_batch": 1}
 SPLIT = {"schedule": "ZeroBubble", "advise": False}
 FOLDED = {"layout": LAST_OF_FOUR | {"interleave": 2}, "schedule": "ZeroBubbleV", "advise": False}
 SLICED = {"layout": {"tp": 4, "fsdp": 2, "sequence_parallel": True, "overlap": True}}
+ACROSS_NODES = {"dp": 8, "tp": 2, "ep": 16, "zero": 1, "sequence_parallel": True}
+ACROSS_NODES |= {"recompute": "full"}
 ON_HOST = {"host_memory": "64GB"}
 MLP_ON_HOST = {"*.mlp.*": {"storage": "host"}}
 
@@ -95,6 +97,9 @@ JOBS = {
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),
+    "experts-across-nodes": job(
+        "qwen3-30b-a3b", "2x8", 32, 4096, rank=9, layout=ACROSS_NODES, **MIXED, **FASTEST
+    ),
     "experts-beyond-32-bits": job("many-choices", micro_batches=1, **MIXED, **FASTEST),
     "llama-8b-lora-8k": job("llama-8b-lora", batch=1, size=8192, **RTX_4090),
     "llama-1b-8k": job("llama-1b", batch=1, size=8192, **RTX_4090),
