@@ -40,7 +40,9 @@ def compare(client, rows):
 
 def is_comparable(row):
     """Its model is dense, and it states what it recomputed."""
-    return row["model"]["arch"] in published_models.ARCHITECTURES and row["recompute"] is not None
+    model = row["model"]
+    is_dense = model["arch"] in published_models.ARCHITECTURES and not model.get("experts")
+    return is_dense and row["recompute"] is not None
 
 
 def run(path=published.RUNS):
