@@ -131,10 +131,11 @@ def balancing():
 
 
 @pytest.mark.full
-def test_a_batch_may_be_ragged_and_the_routers_loss_is_the_whole_batchs(client):
-    family = families.Family(balancing, families.tokens)
-    plan = client.estimate(family.capture(), "cpu:1x2", {"dp": 2, "ep": 2}, advise=False)
-    on_gloo(2, train_ragged, family, plan)
+@pytest.mark.parametrize(("tp", "compiles"), [(1, False), (1, True), (2, False)])
+def test_a_batch_may_be_ragged_and_the_routers_loss_is_the_whole_batchs(client, tp, compiles):
+    family, layout = families.Family(balancing, families.tokens), {"dp": 2, "tp": tp, "ep": 2 * tp}
+    plan = client.estimate(family.capture(), f"cpu:1x{2 * tp}", layout, compile=compiles)
+    on_gloo(2 * tp, train_ragged, family, plan)
 
 
 @pytest.mark.parametrize(

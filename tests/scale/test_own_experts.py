@@ -56,6 +56,33 @@ def test_their_activation_may_be_one_block(client):
     check_numbers(example, client.estimate(graph, "cpu:1x2", LAYOUTS[0], compile=True))
 
 
+class Narrowing(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        shapes = (16, 4), (4, 16, 32), (4, 32, 8)
+        self.weights = torch.nn.ParameterList(torch.randn(shape) / 4 for shape in shapes)
+
+    def forward(self, x):
+        router, up, down = self.weights
+        gates, experts = (x @ router).softmax(-1).topk(2)
+        chosen, order = experts.flatten().sort()
+        ends = chosen.bincount(minlength=4).cumsum(0).int()
+        rows = torch._grouped_mm(torch._grouped_mm(x[order // 2], up, ends).tanh(), down, ends)
+        rows = rows * gates.flatten()[order, None]
+        return x.new_zeros(x.size(0), 8).index_add(0, order // 2, rows).square().mean()
+
+
+def narrowing():
+    torch.manual_seed(0)
+    return Narrowing(), (torch.randn(64, 16),), {}
+
+
+@pytest.mark.full
+def test_their_result_may_have_another_width(client):
+    graph = meshplan.capture(*narrowing(), evaluation=False)
+    check_numbers(narrowing, client.estimate(graph, "cpu:1x2", LAYOUTS[0], compile=True))
+
+
 def test_a_count_with_too_few_bins_fails_the_step():
     class Counter(torch.nn.Linear):
         def forward(self, classes):

@@ -35,6 +35,7 @@ ValueId RowMoves::Earliest(ValueId value, bool keeps_rows) const {
 // The vector that names the rows of the first operand.
 std::optional<ValueId> RowMoves::IndexOf(const Node& node) const {
   const std::vector<ValueId> operands = node.Operands();
+  if (operands.size() < 2) return std::nullopt;
   const TensorType &table = flow_.type(operands[0]), &index = flow_.type(operands[1]);
   const Argument* list = node.Find("indices");
   const bool is_of_rows =
@@ -43,7 +44,8 @@ std::optional<ValueId> RowMoves::IndexOf(const Node& node) const {
   if (index.rank() == 1) return Elements(operands[1]);
   // `gather` and `scatter` name each element, so they take a column that is expanded.
   const Node* expand = Maker(operands[1], "aten.expand");
-  if (list || !expand || index.shape.back() != table.shape.back()) return std::nullopt;
+  if (list || !expand || index.rank() != 2 || index.shape.back() != table.shape.back())
+    return std::nullopt;
   const ValueId column = expand->Operands().front();
   if (flow_.type(column).shape != Shape{index.shape.front(), 1}) return std::nullopt;
   return Elements(column);

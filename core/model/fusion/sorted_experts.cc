@@ -46,7 +46,7 @@ class SortedExpertsFinder {
     };
     layer_.input = by_token(input_, flow_.type(input_).shape.back());
     layer_.experts = by_token(routing().experts(), routing().choices());
-    layer_.gates = by_token(gates_.value_or(0), routing().choices());
+    layer_.gates = by_token(*gates_, routing().choices());
     const Value sum = layer_.Emit(result.dtype, flow_, e);
     if (addend_) {
       e.Op("add.Tensor", {Value{*addend_}, sum});
@@ -57,7 +57,7 @@ class SortedExpertsFinder {
   }
 
  private:
-  const Routing& routing() const { return routings_.front(); }
+  const Routing& routing() const { return *routing_; }
 
   Size Tokens() const {
     return Elements(flow_.type(routing().experts()).dimensions()) / routing().choices();
@@ -71,7 +71,7 @@ class SortedExpertsFinder {
 
   bool FindRouting(ValueId index) {
     const std::optional<Routing> found = Routing::Behind(index, flow_, moves_);
-    if (found) routings_.push_back(*found);
+    if (found) routing_.emplace(*found);
     return found.has_value();
   }
 
@@ -162,7 +162,7 @@ class SortedExpertsFinder {
   const Node& last_;
   const Dataflow& flow_;
   const RowMoves moves_;
-  std::vector<Routing> routings_;  // One, once it is found.
+  std::optional<Routing> routing_;
   ValueId input_ = 0;
   std::optional<ValueId> gates_, addend_;
   ExpertLayer layer_;

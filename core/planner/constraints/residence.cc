@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
 #include <string_view>
@@ -49,16 +50,18 @@ absl::StatusOr<ParameterOption> OptionOf(const ResidentParameter& parameter, con
   for (const Axes& axes : {parameter.shard_axes, parameter.replicate_axes}) {
     for (int axis : axes) option.placement[axis] = {AxisPlacement::kBroadcast};
   }
-  std::set<int> dims;
+  std::map<int, int64_t> dims;  // With the blocks that a split inside the earlier ones would have.
   for (int axis = 0; axis < mesh.size(); ++axis) {
     const std::optional<Split>& split = parameter.splits[axis];
     if (!split) continue;
-    if (split->dim < 0 || split->dim >= shape.size() || !dims.insert(split->dim).second ||
+    int64_t& inside = dims.try_emplace(split->dim, split->blocks).first->second;
+    if (split->dim < 0 || split->dim >= shape.size() || split->blocks != inside ||
         split->blocks < 1 || shape[split->dim] % split->blocks != 0 ||
         shape[split->dim] / split->blocks % mesh[axis] != 0) {
       return Invalid("its split on axis ", axis, " does not fit its shape");
     }
     option.placement[axis] = {AxisPlacement::kShard, *split};
+    inside *= mesh[axis];
   }
   option.storage.on_host = parameter.on_host;
   if (parameter.on_host && option.storage.has_axes())

@@ -9,17 +9,15 @@ namespace meshplan {
 namespace {
 
 // DTensor can describe neither two axes of one dimension in any order, nor FSDP2's shards of split
-// rows together with a split in blocks. Only experts are split along several axes, each inside the
-// parts of the one before.
-bool CanRun(const Model& model, ValueId parameter, const ParameterOption& option,
-            const Mesh& mesh) {
+// rows together with a split in blocks. With `may_nest`, several axes may split the rows, each
+// inside the parts of the one before.
+bool CanRun(const Input& input, const ParameterOption& option, const Mesh& mesh, bool may_nest) {
   const auto& [placement, storage] = option;
-  Shape parts(model.type(parameter).rank(), 1);
+  Shape parts(input.type.rank(), 1);
   bool has_blocks = false, has_blocks_of_rows = false;
   for (int axis : AxesOf(placement, AxisPlacement::kShard)) {
     const auto [dim, blocks] = placement[axis].split;
-    if (parts[dim] > 1 &&
-        (!model.of_experts[parameter] || dim > 0 || has_blocks_of_rows || blocks != parts[dim]))
+    if (parts[dim] > 1 && (!may_nest || dim > 0 || has_blocks_of_rows || blocks != parts[dim]))
       return false;
     has_blocks |= blocks != parts[dim];
     has_blocks_of_rows |= dim == 0 && blocks != parts[dim];
@@ -108,6 +106,7 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
   const bool is_tied = model.partition.tied[parameter];
   const bool is_pipelined = DevicesOf(mesh) < timing.cluster().devices();
   const bool is_cast = input.stored() != input.type.dtype;
+  const bool may_nest = model.of_experts[parameter] || pin.resident;
   std::vector<ParameterOption> options;
   for (const Placement& placement :
        pin.resident ? std::vector{pin.resident->placement}
@@ -129,7 +128,7 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
                               SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
       // A tied parameter stays gathered around all its readers.
       const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();
-      if (is_allowed && stays && CanRun(model, parameter, option, mesh)) options.push_back(option);
+      if (is_allowed && stays && CanRun(input, option, mesh, may_nest)) options.push_back(option);
     }
   }
   if (pins.roles) pins.roles->NarrowParameter(parameter, options);

@@ -118,12 +118,12 @@ class Dispatcher {
   }
 
   // Sums rows by their tokens. Compiled, it never holds a row for each of a token's choices.
-  std::function<Value(Value)> ByToken(Value choices, DType dtype) {
+  std::function<Value(Value)> ByToken(Value choices, DType dtype, const Size& width) {
     return [=, this](Value rows) {
       const auto sum = [&] {
         return std::vector{e_.Op("meshplan::sum_of_choices", {rows, choices, operands_[1]})};
       };
-      const TensorType type{dtype, {tokens_, call_.operands[0][1].bound()}};
+      const TensorType type{dtype, {tokens_, width.bound()}};
       return (call_.implementation.compiles ? e_.Compiled({type}, sum) : sum()).front();
     };
   }
@@ -144,13 +144,14 @@ class Dispatcher {
     operands[1] = e_.Op("remainder.Scalar", {sent(experts, false), own_experts_});
     operands[2] = sent(operands[2], call_.is_trained[2]);
     // The rows go last, so that where slices take turns nothing small waits behind another's.
-    operands[0] = Exchanged(
-        e_.WithTranspose(operands[0], by_place, ByToken(choices, call_.operand_dtypes[0])),
-        call_.is_trained[0]);
+    operands[0] =
+        Exchanged(e_.WithTranspose(operands[0], by_place,
+                                   ByToken(choices, call_.operand_dtypes[0], call_.operands[0][1])),
+                  call_.is_trained[0]);
     const Value results = RunBody(call_, operands, parts_.count() * (count + 1), e_);
     const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
-    return e_.WithTranspose(Exchanged(results, is_trained), ByToken(choices, call_.dtype),
-                            by_place);
+    return e_.WithTranspose(Exchanged(results, is_trained),
+                            ByToken(choices, call_.dtype, call_.outputs[0][1]), by_place);
   }
 
   const Call& call_;
