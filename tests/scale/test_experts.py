@@ -42,6 +42,7 @@ def graph_of():
 def test_they_train_as_one_process_does(client, graph_of, name, layout, is_skewed):
     plan = client.estimate(graph_of(name), "cpu:1x4", LAYOUTS[layout], advise=False)
     assert "meshplan.later_rounds" in ops(plan.proto.program) and not plan.warnings
+    assert ("expert_tp=1" in str(plan)) == ("expert_tp" in plan.layout) == (layout == "folded")
     assert overlaps(plan.proto.program) == (layout == "overlap")
     check_numbers(functools.partial(build, name, is_skewed), plan)
 

@@ -72,7 +72,8 @@ class Plan:
             return None
         layout = self.proto.layout
         fields = {name: getattr(layout, name) for name in layout.DESCRIPTOR.fields_by_name}
-        fields["ep"] = layout.ep or ""  # It is set only if it is above 1.
+        # These are set only where they matter.
+        fields |= {"ep": layout.ep or "", "expert_tp": layout.expert_tp or ""}
         return {name: value for name, value in fields.items() if value != ""}
 
     def settings(self) -> dict[str, Any]:

@@ -128,7 +128,7 @@ def layout_message(layout: object) -> layout_pb2.StandardLayout:
             value = _flag(field, value)
         elif isinstance(default, str):
             value = text(field, str(value) if key == "reduce_dtype" else value)  # A torch.dtype.
-        elif key in ("zero", "micro_batch") and value == 0:
+        elif key in ("zero", "micro_batch", "expert_tp") and value == 0:
             continue
         else:
             value = _count(field, value)
