@@ -219,7 +219,7 @@ def crosses_nodes(plan: plan_pb2.Plan, axis: int) -> bool:
 
 def describe_layout(layout: layout_pb2.StandardLayout) -> str:
     """The layout as `--layout` takes it, without the fields that have their default."""
-    defaults = {"zero": 0, "micro_batch": 0, "expert_tp": 0}
+    defaults: dict[str, object] = {"zero": 0, "micro_batch": 0, "expert_tp": 0}
     defaults |= {"recompute": "none", "attention": "pytorch"}
     parts = []
     for field, value in layout.ListFields():
