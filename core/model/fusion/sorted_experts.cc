@@ -171,7 +171,7 @@ class SortedExpertsFinder {
 }  // namespace
 
 bool AppendSortedExperts(const Node& last, const Dataflow& flow, Graph& graph) {
-  if (last.rule || last.outputs.size() != 1 || !flow.Maker(last.outputs.front())) return false;
+  if (last.outputs.size() != 1 || !flow.Maker(last.outputs.front())) return false;
   SortedExpertsFinder finder(last, flow);
   if (!finder.Find()) return false;
   finder.Emit(graph);

@@ -16,7 +16,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <iterator>
 #include <map>
 #include <string>
@@ -39,6 +38,8 @@ std::vector<Value> OperandsOf(const Call& call) {
   for (ValueId id : call.node.Operands()) operands.push_back({id});
   return operands;
 }
+
+bool HasGradient(const Call& call) { return std::ranges::count(call.is_trained, true) > 0; }
 
 // Copies the node's body for so many rows, one for each choice. What lies between its last two
 // products is the activation, which becomes one block if the implementation compiles.
@@ -118,14 +119,12 @@ class Dispatcher {
   }
 
   // Sums rows by their tokens. Compiled, it never holds a row for each of a token's choices.
-  std::function<Value(Value)> ByToken(Value choices, DType dtype, const Size& width) {
-    return [=, this](Value rows) {
-      const auto sum = [&] {
-        return std::vector{e_.Op("meshplan::sum_of_choices", {rows, choices, operands_[1]})};
-      };
-      const TensorType type{dtype, {tokens_, width.bound()}};
-      return (call_.implementation.compiles ? e_.Compiled({type}, sum) : sum()).front();
+  Value SumByToken(Value rows, Value choices, DType dtype, const Size& width) {
+    const auto sum = [&] {
+      return std::vector{e_.Op("meshplan::sum_of_choices", {rows, choices, operands_[1]})};
     };
+    const TensorType type{dtype, {tokens_, width.bound()}};
+    return (call_.implementation.compiles ? e_.Compiled({type}, sum) : sum()).front();
   }
 
   // It takes at most `count` places of each queue.
@@ -136,6 +135,12 @@ class Dispatcher {
     const auto by_place = [&](Value each) {
       return e_.Op("meshplan::rows_or_zeros", {each, tokens});
     };
+    const auto gradient_by_token = [&](Value each) {
+      return SumByToken(each, choices, call_.operand_dtypes[0], call_.operands[0][1]);
+    };
+    const auto result_by_token = [&](Value each) {
+      return SumByToken(each, choices, call_.dtype, call_.outputs[0][1]);
+    };
     const auto sent = [&](Value each, bool has_gradient) {  // It has one number for each choice.
       const Value column = e_.Op("unsqueeze", {e_.Op("flatten.using_ints", {each}), 1});
       return Exchanged(e_.Op("meshplan::rows_or_zeros", {column, choices}), has_gradient);
@@ -145,13 +150,9 @@ class Dispatcher {
     operands[2] = sent(operands[2], call_.is_trained[2]);
     // The rows go last, so that where slices take turns nothing small waits behind another's.
     operands[0] =
-        Exchanged(e_.WithTranspose(operands[0], by_place,
-                                   ByToken(choices, call_.operand_dtypes[0], call_.operands[0][1])),
-                  call_.is_trained[0]);
+        Exchanged(e_.WithTranspose(operands[0], by_place, gradient_by_token), call_.is_trained[0]);
     const Value results = RunBody(call_, operands, parts_.count() * (count + 1), e_);
-    const bool is_trained = std::ranges::count(call_.is_trained, true) > 0;
-    return e_.WithTranspose(Exchanged(results, is_trained),
-                            ByToken(choices, call_.dtype, call_.outputs[0][1]), by_place);
+    return e_.WithTranspose(Exchanged(results, HasGradient(call_)), result_by_token, by_place);
   }
 
   const Call& call_;
@@ -178,7 +179,7 @@ Value GatherAndDispatch(const Call& call, const Parts& parts, Emitter& e) {
   const int64_t tokens = groups.count() * call.operands[1][0].bound();
   const Value terms = Dispatcher(call, std::move(operands), tokens, group, e).Run();
   return e.Convert(terms, groups.Placed(AxisPlacement::kPartial), apart, parts.mesh,
-                   std::ranges::count(call.is_trained, true) > 0);
+                   HasGradient(call));
 }
 
 Value RunExperts(const Call& call, const Parts& parts, Emitter& emitter) {

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshplan._distributed import devices, ranks
 from meshplan._errors import require
-from meshplan._formats.structure import all_nodes, mesh_count
+from meshplan._formats.structure import collective_nodes, mesh_count
 from meshplan._torch.distributed import join_flattened
 from meshplan._torch.tracing import unset_fake_temporarily
 from meshplan.v1 import program_pb2
@@ -72,9 +72,8 @@ class Mesh:
 
     def prepare(self, program: program_pb2.Program) -> None:
         """Creates the process groups that a program needs. Every rank calls it."""
-        graphs = *program.graphs, *program.evaluation.graphs
         sets = [axes for each in program.groups for axes in (each.replicate_axes, each.shard_axes)]
-        sets += [node.collective.axes for graph in graphs for node in all_nodes(graph)]
+        sets += [node.collective.axes for node in collective_nodes(program)]
         for axes in dict.fromkeys(map(tuple, sets)):
             if len(axes) > 1:
                 self.flattened(axes)

@@ -23,6 +23,12 @@ def all_nodes(graph: graph_pb2.Graph) -> list[graph_pb2.Node]:
     ]
 
 
+def collective_nodes(program: program_pb2.Program) -> list[graph_pb2.Node]:
+    """Those of training and of evaluation."""
+    graphs = *program.graphs, *program.evaluation.graphs
+    return [node for graph in graphs for node in all_nodes(graph) if node.HasField("collective")]
+
+
 def splits_in_turn(
     parameter: program_pb2.Parameter, sizes: Sequence[int]
 ) -> dict[int, placement_pb2.Split]:

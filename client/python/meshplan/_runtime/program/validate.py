@@ -70,8 +70,7 @@ def _check_supported(program: program_pb2.Program) -> None:
 
 def _check_collectives(program: program_pb2.Program, sizes: Sequence[int]) -> None:
     """Their process groups are made before any node is built."""
-    graphs = *program.graphs, *program.evaluation.graphs
-    for node in (node for graph in graphs for node in structure.all_nodes(graph)):
+    for node in structure.collective_nodes(program):
         with within(f"node {node.name!r}"):
             check_axes(node.collective.axes, sizes)
 
