@@ -118,6 +118,9 @@ struct SearchTuning {
   // Partial solutions that the combiner keeps at a stage, to which its time is proportional. A
   // pipeline runs it for every mesh.
   int combiner_width = 128, pipeline_combiner_width = 64;
+  // While a solution is this share above its bound, the combiner runs again on the choices that are
+  // within these shares of that gap.
+  double narrowed_gap = 3e-3, narrowed_gap_shares[3] = {0.03, 0.2, 0.6};
   // A plan may take this share longer for having fewer kinds of layers. Those are quicker to replay
   // and to compile, and easier to read.
   double uniformity_share = 5e-4;

@@ -43,6 +43,7 @@ struct Partial {
   int output = 0;
   int previous = 0;  // An index into the partial solutions of one stage less.
   const Choice* choice = nullptr;
+  double slack = 0;
 };
 
 // Drops those for which a faster one needs at most `tolerance` more memory. The input is sorted by
@@ -111,6 +112,10 @@ std::vector<Choice> Combiner::ChoicesOf(int stage) const {
 }
 
 Combiner::Result Combiner::Fastest(double budget, int width) const {
+  return Fastest(budget, width, [](int, const Choice&) { return 0.0; }, 0);
+}
+
+Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double most_slack) const {
   const int stages = static_cast<int>(problem_.stages.size());
   // By stage and input. An input from which the end cannot be reached is absent.
   std::vector<std::map<int, Remainder>> remainders(stages + 1);
@@ -132,21 +137,27 @@ Combiner::Result Combiner::Fastest(double budget, int width) const {
   Result result;
   std::vector<std::vector<Partial>> partials(stages + 1);
   partials[0] = {Partial{}};
+  std::vector<double> slacks;
   for (int stage = 0; stage < stages; ++stage) {
     for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
       const auto rest = remainders[stage + 1].find(ends.second);
       if (rest == remainders[stage + 1].end()) continue;
+      slacks.clear();
+      for (const Choice& choice : choices) slacks.push_back(slack(stage, choice));
       for (int i = 0; i < partials[stage].size(); ++i) {
         const Partial& before = partials[stage][i];
         if (before.output != ends.first) continue;
         for (const Choice& choice : choices) {
+          const double used = before.slack + slacks[&choice - choices.data()];
+          if (used > most_slack) continue;
           const Cost& cost = choice.cost;
           Partial next{before.seconds + cost.seconds + traffic_weight_ * cost.traffic_seconds,
                        Extend(before.bytes, cost),
                        0,
                        ends.second,
                        i,
-                       &choice};
+                       &choice,
+                       used};
           for (Gauge gauge : {kLater, kOwn, kUpdate}) {
             double& bytes = next.bytes[gauge];
             next.least_peak = std::max(next.least_peak, bytes + rest->second.least[gauge]);

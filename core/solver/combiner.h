@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/solver/problem.h"
 
 namespace meshplan {
@@ -31,6 +32,10 @@ class Combiner {
   // The fastest combination within `budget`. Beyond `width` partial solutions at a stage, those
   // that are close in memory are merged.
   Result Fastest(double budget, int width) const;
+
+  // The same among the combinations whose choices have at most `most_slack` in all.
+  using Slack = absl::FunctionRef<double(int stage, const Choice&)>;
+  Result Fastest(double budget, int width, Slack slack, double most_slack) const;
 
  private:
   // By input and output. No choice of a list is at least as good as another in every respect.

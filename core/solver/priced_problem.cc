@@ -28,12 +28,25 @@ void KeepLeast(Table& least, const Table& other) {
   std::ranges::transform(least, other, least.begin(), std::ranges::min);
 }
 
+std::shared_ptr<PricedProblem::Kind> Solved(const Subproblem& subproblem,
+                                            const Elimination& elimination, const Cost& weights) {
+  auto kind = std::make_shared<PricedProblem::Kind>();
+  kind->weights = weights;
+  for (const std::vector<Term>& terms : subproblem.variants) {
+    const Elimination::Result& result = kind->variants.emplace_back(
+        elimination.Solve(PricedTables(subproblem.graph, terms, weights)));
+    KeepLeast(kind->costs, result.costs());
+    KeepLeast(kind->bounds, result.bounds());
+  }
+  return kind;
+}
+
 }  // namespace
 
 PricedProblem::PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                             double traffic_weight, const Prices& prices)
+                             double traffic_weight, const Prices& prices, Kinds& known)
     : problem_(problem), total_price_(prices.total()), best_({}, traffic_weight) {
-  SolveKinds(eliminations, traffic_weight, prices);
+  SolveKinds(eliminations, traffic_weight, prices, known);
   to_end_ = CostsToEnd(&Kind::costs);
   bound_ = CostsToEnd(&Kind::bounds)[0][0];
   best_ = Solution(BestChoices(), traffic_weight);
@@ -44,32 +57,23 @@ const Subproblem& PricedProblem::SubproblemOf(int stage) const {
 }
 
 void PricedProblem::SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
-                               const Prices& prices) {
+                               const Prices& prices, Kinds& known) {
   const int stages = static_cast<int>(problem_.stages.size());
-  std::map<std::tuple<int, double, double>, int> known;
   for (int stage = 0; stage < stages; ++stage) {
     Cost weights{.seconds = 1, .traffic_seconds = traffic_weight};
-    for (const auto& [kind, span] : Lifetimes(stage, stages)) weights.*kind = prices.Of(span);
-    const int index = problem_.stages[stage];
-    const auto [found, is_new] =
-        known.try_emplace({index, weights.kept, weights.working}, kinds_.size());
-    kind_of_.push_back(found->second);
-    if (!is_new) continue;
-    Kind& kind = kinds_.emplace_back();
-    const Subproblem& subproblem = SubproblemOf(stage);
-    for (const std::vector<Term>& terms : subproblem.variants) {
-      const Elimination::Result& result = kind.variants.emplace_back(
-          eliminations[index].Solve(PricedTables(subproblem.graph, terms, weights)));
-      KeepLeast(kind.costs, result.costs());
-      KeepLeast(kind.bounds, result.bounds());
-    }
+    Kinds::key_type key = {problem_.stages[stage], {}};
+    for (int i = 0; const auto& [field, span] : Lifetimes(stage, stages))
+      key.second[i++] = weights.*field = prices.Of(span);
+    std::shared_ptr<Kind>& kind = known[key];
+    if (!kind) kind = Solved(SubproblemOf(stage), eliminations[key.first], weights);
+    kinds_.push_back(kind);
   }
 }
 
 std::vector<std::vector<double>> PricedProblem::CostsToEnd(Table Kind::* matrix) const {
-  std::vector<std::vector<double>> to_end(kind_of_.size() + 1, {0.0});
-  for (int stage = static_cast<int>(kind_of_.size()) - 1; stage >= 0; --stage) {
-    const Table& costs = kinds_[kind_of_[stage]].*matrix;
+  std::vector<std::vector<double>> to_end(kinds_.size() + 1, {0.0});
+  for (int stage = static_cast<int>(kinds_.size()) - 1; stage >= 0; --stage) {
+    const Table& costs = (*kinds_[stage]).*matrix;
     const std::vector<double>& next = to_end[stage + 1];
     to_end[stage].assign(costs.size() / next.size(), kInfinity);
     auto cost = costs.begin();
@@ -82,16 +86,15 @@ std::vector<std::vector<double>> PricedProblem::CostsToEnd(Table Kind::* matrix)
 
 std::vector<Choice> PricedProblem::BestChoices() const {
   std::vector<Choice> choices;
-  std::map<std::tuple<int, int, int>, int> first_stage_with;
-  for (int stage = 0, input = 0; stage < kind_of_.size(); ++stage) {
-    const Kind& kind = kinds_[kind_of_[stage]];
+  std::map<std::tuple<const Kind*, int, int>, int> first_stage_with;
+  for (int stage = 0, input = 0; stage < kinds_.size(); ++stage) {
+    const Kind& kind = *kinds_[stage];
     const std::vector<double>& next = to_end_[stage + 1];
     const size_t row = input * next.size();
     int output = 0, variant = 0;
     while (kind.costs[row + output] + next[output] > to_end_[stage][input]) ++output;
     while (kind.variants[variant].costs()[row + output] > kind.costs[row + output]) ++variant;
-    const auto [first, is_new] =
-        first_stage_with.try_emplace({kind_of_[stage], input, output}, stage);
+    const auto [first, is_new] = first_stage_with.try_emplace({&kind, input, output}, stage);
     choices.push_back(is_new ? Best(stage, variant, input, output) : choices[first->second]);
     input = output;
   }
@@ -100,7 +103,15 @@ std::vector<Choice> PricedProblem::BestChoices() const {
 
 Choice PricedProblem::Best(int stage, int variant, int input, int output) const {
   return MakeChoice(SubproblemOf(stage), variant,
-                    kinds_[kind_of_[stage]].variants[variant].Best(input, output));
+                    kinds_[stage]->variants[variant].Best(input, output));
+}
+
+std::vector<Choice> PricedProblem::TakeBest(int stage, int input, int output) {
+  std::vector<Choice> choices;
+  if (!kinds_[stage]->taken.emplace(input, output).second) return choices;
+  for (int variant = 0; variant < kinds_[stage]->variants.size(); ++variant)
+    choices.push_back(Best(stage, variant, input, output));
+  return choices;
 }
 
 bool PricedProblem::Enumerate(int stage, double slack,
@@ -108,14 +119,14 @@ bool PricedProblem::Enumerate(int stage, double slack,
   std::vector<double> from_start = {0.0};
   for (int before = 0; before < stage; ++before) {
     std::vector<double> next(to_end_[before + 1].size(), kInfinity);
-    auto cost = kinds_[kind_of_[before]].costs.begin();
+    auto cost = kinds_[before]->costs.begin();
     for (double so_far : from_start) {
       for (double& least : next) least = std::min(least, so_far + *cost++);
     }
     from_start = std::move(next);
   }
   const double limit = to_end_[0][0] + slack;
-  const std::vector<Elimination::Result>& variants = kinds_[kind_of_[stage]].variants;
+  const std::vector<Elimination::Result>& variants = kinds_[stage]->variants;
   for (int variant = 0; variant < variants.size(); ++variant) {
     const auto visit_values = [&](const Assignment& values) {
       return visit(MakeChoice(SubproblemOf(stage), variant, values));

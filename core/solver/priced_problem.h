@@ -7,6 +7,11 @@
 #ifndef MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 
+#include <array>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,8 +24,19 @@ namespace meshplan {
 
 class PricedProblem {
  public:
+  // A subproblem that is solved at some prices.
+  struct Kind {
+    Cost weights;
+    std::vector<Elimination::Result> variants;
+    Table costs, bounds;                  // The least of the variants'.
+    std::set<std::pair<int, int>> taken;  // The inputs and outputs that `TakeBest` has had.
+  };
+  // By subproblem, and by the price of each of `Lifetimes`.
+  using Kinds = std::map<std::pair<int, std::array<double, 5>>, std::shared_ptr<Kind>>;
+
+  // It solves only what `known` lacks, and adds that.
   PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                double traffic_weight, const Prices& prices);
+                double traffic_weight, const Prices& prices, Kinds& known);
 
   const Solution& best() const { return best_; }
 
@@ -29,32 +45,32 @@ class PricedProblem {
     return total_price_ == 0 ? bound_ : bound_ - total_price_ * budget;  // It may be infinite.
   }
 
-  // Equal for stages that have the same best choices.
-  int KindOf(int stage) const { return kind_of_[stage]; }
+  // What a choice adds to the least priced cost from its input on. A solution within the budget
+  // exceeds the bound by at least the sum of these.
+  double Slack(int stage, const Choice& choice) const {
+    return choice.cost.Dot(kinds_[stage]->weights) + to_end_[stage + 1][choice.values[kOutput]] -
+           to_end_[stage][choice.values[kInput]];
+  }
 
-  Choice Best(int stage, int variant, int input, int output) const;
+  // The best choice of each variant between these ends, or none if its kind has given them before.
+  std::vector<Choice> TakeBest(int stage, int input, int output);
 
   // Visits every choice of `stage` that is part of a solution whose priced cost is at most `slack`
   // above the best, until `visit` returns false. Returns whether it got to the end.
   bool Enumerate(int stage, double slack, absl::FunctionRef<bool(Choice)> visit) const;
 
  private:
-  struct Kind {
-    std::vector<Elimination::Result> variants;
-    Table costs, bounds;  // The least of the variants'.
-  };
-
   const Subproblem& SubproblemOf(int stage) const;
   void SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
-                  const Prices& prices);
+                  const Prices& prices, Kinds& known);
+  Choice Best(int stage, int variant, int input, int output) const;
   std::vector<std::vector<double>> CostsToEnd(Table Kind::* matrix) const;
   std::vector<Choice> BestChoices() const;
 
   const Problem& problem_;
   double total_price_;
-  std::vector<Kind> kinds_;
-  std::vector<int> kind_of_;
-  std::vector<std::vector<double>> to_end_;  // By stage and input: the least cost from there on.
+  std::vector<std::shared_ptr<Kind>> kinds_;  // By stage.
+  std::vector<std::vector<double>> to_end_;   // By stage and input: the least cost from there on.
   double bound_ = 0;
   Solution best_;
 };

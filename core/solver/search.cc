@@ -5,7 +5,6 @@
 #include <functional>
 #include <iterator>
 #include <ranges>
-#include <tuple>
 #include <utility>
 
 #include "core/base/tuning.h"
@@ -48,35 +47,29 @@ Search::Search(const Problem& problem, double traffic_weight)
       free_(SolveAt(Prices())) {}
 
 // Also gives the combiner the best of every variant between the solution's inputs and outputs.
-PricedProblem Search::SolveAt(const Prices& prices) {
-  PricedProblem priced(problem_, eliminations_, traffic_weight_, prices);
+PricedProblem Search::SolveAt(const Prices& prices, PricedProblem::Kinds* known) {
+  PricedProblem::Kinds own;
+  PricedProblem priced(problem_, eliminations_, traffic_weight_, prices, known ? *known : own);
   outcomes_.push_back({priced.best().seconds, priced.best().bytes});
-  std::set<std::tuple<int, int, int>> seen;
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
     const Assignment& values = priced.best().choices[stage].values;
-    const int index = problem_.stages[stage], input = values[kInput], output = values[kOutput];
-    if (!seen.emplace(priced.KindOf(stage), input, output).second) continue;
-    inputs_[index].insert(input);
-    outputs_[index].insert(output);
-    for (int variant = 0; variant < problem_.subproblems[index].variants.size(); ++variant) {
-      combiner_.Add(stage, priced.Best(stage, variant, input, output));
-    }
+    inputs_[problem_.stages[stage]].insert(values[kInput]);
+    outputs_[problem_.stages[stage]].insert(values[kOutput]);
+    AddChoices(priced, stage, values[kInput], values[kOutput]);
   }
   return priced;
 }
 
+void Search::AddChoices(PricedProblem& priced, int stage, int input, int output) {
+  for (Choice& choice : priced.TakeBest(stage, input, output))
+    combiner_.Add(stage, std::move(choice));
+}
+
 // Gives the combiner ways to pass from the inputs of one solution to the outputs of another.
-void Search::AddCrossings(const PricedProblem& priced) {
-  std::set<int> seen;
+void Search::AddCrossings(PricedProblem& priced) {
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
-    if (!seen.insert(priced.KindOf(stage)).second) continue;
-    const int index = problem_.stages[stage];
-    for (int variant = 0; variant < problem_.subproblems[index].variants.size(); ++variant) {
-      for (int input : inputs_[index]) {
-        for (int output : outputs_[index]) {
-          combiner_.Add(stage, priced.Best(stage, variant, input, output));
-        }
-      }
+    for (int input : inputs_[problem_.stages[stage]]) {
+      for (int output : outputs_[problem_.stages[stage]]) AddChoices(priced, stage, input, output);
     }
   }
 }
@@ -86,12 +79,11 @@ double Search::FairPrice() const {
   return std::max(free_.best().seconds, 1e-9) / std::max(free_.best().peak_bytes, 1.0);
 }
 
-// The problem at a price that leaves the fewest bytes at `moment`.
-const PricedProblem& Search::LeastAt(Moment moment) {
-  if (!least_.contains(moment)) {
-    least_.emplace(moment, SolveAt(Prices::OnlyAt(moment, kTuning.high_price * FairPrice())));
-  }
-  return least_.at(moment);
+// At a price that leaves the fewest bytes at `moment`. Most stages pay the same for any moment.
+void Search::SolveForLeastAt(Moment moment) {
+  if (least_.contains(moment)) return;
+  least_.emplace(moment,
+                 SolveAt(Prices::OnlyAt(moment, kTuning.high_price * FairPrice()), &least_kinds_));
 }
 
 // Gives the combiner the smallest choices of each subproblem for the update, and for the backward
@@ -107,9 +99,9 @@ void Search::AddSmallestChoices() {
     return choices[stage].cost.kept + choices[stage].cost.working;
   });
   fullest.resize(std::min<size_t>(fullest.size(), kTuning.max_smallest_moments));
-  for (int stage : fullest) LeastAt(BackwardOf(stage, stages));
-  for (Moment moment : {0, stages}) LeastAt(moment);
-  for (const PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
+  for (int stage : fullest) SolveForLeastAt(BackwardOf(stage, stages));
+  for (Moment moment : {0, stages}) SolveForLeastAt(moment);
+  for (PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
 }
 
 // To solve the problem at each step of the prices would take too long, so the known outcomes stand
@@ -163,6 +155,18 @@ std::optional<PricedProblem> Search::BalancePrices(double budget) {
   }
 }
 
+// Among all choices the combiner must merge much, and over a long chain those errors add up. So it
+// runs again on the few that a solution near the bound could have.
+void Search::Narrow(const PricedProblem& priced, double budget, Result& result) const {
+  const auto slack = [&](int stage, const Choice& choice) { return priced.Slack(stage, choice); };
+  for (double share : kTuning.narrowed_gap_shares) {
+    const double gap = result.solution->seconds - result.bound;
+    if (gap < kTuning.narrowed_gap * result.bound) return;
+    KeepFaster(result.solution,
+               combiner_.Fastest(budget, kTuning.combiner_width, slack, share * gap).solution);
+  }
+}
+
 bool Search::IsProvable() const {
   return SolutionBits(problem_) <= kTuning.max_proof_bits &&
          std::ranges::all_of(eliminations_, &Elimination::exact);
@@ -200,7 +204,11 @@ Search::Result Search::Fastest(double budget) {
       result.solution = Smallest();
       KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
     }
-    if (IsProvable()) Prove(tightest ? *tightest : free_, budget, result);
+    if (IsProvable()) {
+      Prove(tightest ? *tightest : free_, budget, result);
+    } else if (tightest && result.solution) {
+      Narrow(*tightest, budget, result);
+    }
   }
   if (result.solution && result.bound > result.solution->seconds * (1 - kRounding)) {
     result.bound = result.solution->seconds;
@@ -208,7 +216,8 @@ Search::Result Search::Fastest(double budget) {
   return result;
 }
 
-double Search::Bound(double budget) {
+double Search::Bound(double budget, const Solution* within) {
+  if (within != nullptr) outcomes_.push_back({within->seconds, within->bytes});
   if (free_.best().peak_bytes <= budget || IsProvable()) return Fastest(budget).bound;
   const std::optional<PricedProblem> tightest = BalancePrices(budget);
   return std::max(free_.Bound(budget), tightest ? tightest->Bound(budget) : 0);

@@ -36,8 +36,9 @@ class Search {
 
   Result Fastest(double budget);
 
-  // Its bound alone, which takes less time.
-  double Bound(double budget);
+  // Its bound alone, which takes less time. Near the least budget, the prices settle only if it is
+  // given a solution that is `within` that.
+  double Bound(double budget, const Solution* within = nullptr);
 
   // The peak of the fastest solution of all.
   double free_peak_bytes() const { return free_.best().peak_bytes; }
@@ -61,12 +62,14 @@ class Search {
   };
 
   DualPoint MaximizeDual(double budget) const;
-  PricedProblem SolveAt(const Prices& prices);
+  PricedProblem SolveAt(const Prices& prices, PricedProblem::Kinds* known = nullptr);
+  void AddChoices(PricedProblem& priced, int stage, int input, int output);
   double FairPrice() const;
-  const PricedProblem& LeastAt(Moment moment);
+  void SolveForLeastAt(Moment moment);
   void AddSmallestChoices();
   std::optional<PricedProblem> BalancePrices(double budget);
-  void AddCrossings(const PricedProblem& priced);
+  void AddCrossings(PricedProblem& priced);
+  void Narrow(const PricedProblem& priced, double budget, Result& result) const;
   bool IsProvable() const;
   void Prove(const PricedProblem& priced, double budget, Result& result);
 
@@ -78,6 +81,7 @@ class Search {
   std::vector<Outcome> outcomes_;                // Of the same.
   PricedProblem free_;                           // With no price on memory.
   std::map<Moment, PricedProblem> least_;
+  PricedProblem::Kinds least_kinds_;  // Theirs.
   std::optional<Solution> smallest_;
 };
 

@@ -118,23 +118,25 @@ absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(const Approac
 absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, Deadline& deadline,
                                      GoesOn goes_on) {
   Search search(space_.problem, approach.traffic_weight);
-  std::optional<double> bound;
+  const double nominal = budget + workload_.ExtraBytes(arrangement_.mesh, 0) - space_.fixed_bytes;
+  double nominal_bound = 0;
   std::optional<bool> joins_layers;
   const auto propose = [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
     const Search::Result result = search.Fastest(allowed);
-    bound = bound.value_or(result.bound);
+    // Of the budget, or of more where a replay has shown that the estimates are too high.
+    const double bound = allowed < nominal ? nominal_bound : result.solution ? result.bound : 0;
+    if (allowed == nominal) nominal_bound = bound;
     ASSIGN_OR_RETURN(
         const Candidate candidate,
         EvaluateTrial({.solution = result.solution ? *result.solution : search.Smallest(),
                        .approach = approach,
-                       .bound = *bound,
+                       .bound = bound,
                        .is_free = allowed >= search.free_peak_bytes()},
                       budget, joins_layers));
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
-  const int64_t extra = workload_.ExtraBytes(arrangement_.mesh, 0);
-  return TryBudgets(budget, budget + extra - space_.fixed_bytes, deadline, propose);
+  return TryBudgets(budget, nominal, deadline, propose);
 }
 
 // Each mesh's estimate is off by its own amount, so each gets its own allowance.
@@ -161,8 +163,10 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
       const double limit = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh));
       const double estimate = result->peak_bytes[mesh],
                    peak = candidate.replayed->stages[mesh].peak_bytes, room = limit - peak;
-      // A large error is taken to grow with the estimate.
-      allowed[mesh] = estimate + (room < 0 ? room * (estimate / peak + round) : room);
+      // A large error is taken to grow with the estimate. Only the first replay gives a mesh more,
+      // since any that then overflows would cost one more round.
+      if (room < 0) allowed[mesh] = estimate + room * (estimate / peak + round);
+      if (room >= 0 && round == 0) allowed[mesh] = estimate + room;
     }
   }
   return absl::OkStatus();

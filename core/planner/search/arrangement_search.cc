@@ -188,6 +188,11 @@ class ArrangementSearch {
       if (searched.abandoned &&
           searched.abandoned->seconds() > kTuning.hopeless_slowdown * best_seconds_)
         break;
+      // No choice hides more of its traffic than the first weight assumes.
+      const std::optional<Candidate>& first = searched.shown();
+      if (first && first->planner->AvoidableTrafficSeconds(*first) <
+                       kTuning.equal_time_share * first->seconds())
+        break;
       ASSIGN_OR_RETURN(const std::vector<Candidate> tries, search.Get());
       for (const Candidate& candidate : tries) {
         Offer(candidate, budget_, searched.best);

@@ -54,9 +54,12 @@ class FreeSearch {
                      SearchArrangements(planners_, budget, deadline_, pool_, observe, first_));
     if (first_.arrangements.empty()) first_ = results;
     auto& [arrangements, best] = results;
-    if (best) {
+    if (best && refines_) {
+      const Candidate before = *best;
       RETURN_IF_ERROR(RefineLeaders(budget, results));
-    } else if (!deadline_.Check()) {
+      refines_ =
+          before.is_free || before.seconds() > best->seconds() * (1 + kTuning.significant_share);
+    } else if (!best && !deadline_.Check()) {
       ASSIGN_OR_RETURN(best, WithFreeRegions(budget));
     }
     if (!best || best->peak_bytes() > budget) {
@@ -210,6 +213,7 @@ class FreeSearch {
   ArrangementPlanners planners_;
   SpeculativePool pool_;
   ArrangementResults first_;
+  bool refines_ = true;  // Regions that have gained nothing will not in a little less memory.
 };
 
 }  // namespace

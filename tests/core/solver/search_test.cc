@@ -101,12 +101,12 @@ TEST(Search, ThePricedBoundIsNeverAboveTheOptimum) {
     std::vector<Elimination> eliminations;
     eliminations.reserve(problem.subproblems.size());
     for (const Subproblem& each : problem.subproblems) eliminations.emplace_back(each.graph);
+    PricedProblem::Kinds known;
     for (const auto& [seconds, budget] : BruteForce(problem, 1)) {
       for (Moment moment = 0; moment <= problem.stages.size(); ++moment) {
         for (double price : {0.0, 0.25, 4.0}) {
-          EXPECT_LE(
-              PricedProblem(problem, eliminations, 1, Prices::OnlyAt(moment, price)).Bound(budget),
-              seconds);
+          const Prices prices = Prices::OnlyAt(moment, price);
+          EXPECT_LE(PricedProblem(problem, eliminations, 1, prices, known).Bound(budget), seconds);
         }
       }
     }
