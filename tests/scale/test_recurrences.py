@@ -23,6 +23,14 @@ MODELS = {
         linear_num_key_heads=2,
         linear_num_value_heads=4,
     ),
+    "kimi": functools.partial(
+        families.causal,
+        "kimi_linear",
+        layer_types=["linear_attention", "linear_attention"],
+        mlp_layer_types=["dense", "dense"],
+        linear_head_dim=8,
+        linear_num_heads=2,
+    ),
     "mamba": functools.partial(families.causal, "mamba", state_size=4),
     "jamba": functools.partial(
         families.causal,
@@ -41,7 +49,7 @@ def delta_rule_by_position(query, key, decay, rate, value):
     for q, k, d, r, v in zip(
         *(x.split(1, 2) for x in (query, key, decay, rate, value)), strict=True
     ):
-        state = state * d.exp()
+        state = state * d.mT.exp()
         state = state + r * k.mT * (v - k @ state)
         results.append(q @ state)
     return torch.cat(results, 2)
@@ -69,6 +77,9 @@ def test_the_operators_equal_loops_over_positions(rows, length):
     decay, rate = torch.rand(2, rows, 3, length, 1)
     operands = query, key, -decay / 8, rate, torch.randn(rows, 3, length, 5)
     assert_same_function(recurrences.gated_delta_rule, delta_rule_by_position, *operands)
+    # For each channel, and so strong that its inverse over a chunk would overflow.
+    operands = query, key, -40 * torch.rand_like(key) ** 2, *operands[3:]
+    assert_same_function(recurrences.gated_delta_rule, delta_rule_by_position, *operands)
     factor, term = torch.rand(2, rows, length, 3, 2)
     assert_same_function(recurrences.linear_recurrence, recurrence_by_position, factor, term)
 
@@ -78,7 +89,7 @@ def example(name, length=200):
     return family.model(), (), family.batch(4, length)
 
 
-@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5"))
+@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5", "kimi"))
 def test_a_graph_does_not_grow_with_the_length(name):
     short, long = (meshplan.capture(*example(name, x), evaluation=False).proto for x in (200, 2000))
     assert [x.op for x in short.nodes] == [x.op for x in long.nodes]

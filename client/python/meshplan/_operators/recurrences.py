@@ -17,6 +17,42 @@ def in_chunks(input: Tensor, size: int) -> Tensor:
     return filled.transpose(0, 1).contiguous()
 
 
+def _faded_products(lefts: list[Tensor], key: Tensor, decay: Tensor) -> list[Tensor]:
+    """In chunks, `(left[i] * key[j] * exp(decay[i] - decay[j])).sum()` for j <= i, and else 0."""
+    if decay.size(-1) == 1:
+        places = aten.arange(key.size(-2), device=key.device)
+        fading = (decay - decay.mT).masked_fill(places.unsqueeze(1) < places, -float("inf")).exp()
+        return [left.matmul(key.mT) * fading for left in lefts]
+    left = aten.stack(lefts)
+    blocks = (left * key).sum(-1, keepdim=True).unsqueeze(-1)
+    while blocks.size(-3) > 1:  # It joins the blocks on the diagonal in pairs.
+        blocks = _quarters(blocks, left, key, decay)
+        blocks = (
+            aten.unflatten(blocks, -1, [2, blocks.size(-1) // 2]).transpose(-3, -2).flatten(-3, -2)
+        )
+    products: list[Tensor] = aten.unbind(blocks.squeeze(-3))
+    return products
+
+
+def _quarters(blocks: Tensor, left: Tensor, key: Tensor, decay: Tensor) -> Tensor:
+    """Side by side, the four quarters of each block of twice the size.
+
+    Between a pair, the decay is measured from their border. So the products there are those of two
+    matrices in which no exponent is positive.
+    """
+    pairs, size = blocks.size(-3) // 2, blocks.size(-1)
+    early, late = aten.unflatten(decay, -2, [pairs, 2, size]).unbind(-3)
+    border = early[..., -1:, :]
+    key = aten.unflatten(key, -2, [pairs, 2, size]).select(-3, 0) * (border - early).exp()
+    left = aten.unflatten(left, -2, [pairs, 2, size]).select(-3, 1) * (late - border).exp()
+    between = left.matmul(key.mT)
+    del left, key
+    first, second = aten.unflatten(blocks, -3, [pairs, 2]).unbind(-3)
+    zeros = first.new_zeros([]).expand_as(first)
+    quarters: Tensor = aten.cat([first, zeros, between, second], -1)
+    return quarters
+
+
 def gated_delta_rule(
     query: Tensor, key: Tensor, decay: Tensor, rate: Tensor, value: Tensor
 ) -> Tensor:
@@ -28,18 +64,16 @@ def gated_delta_rule(
         state = state + rate * outer(key, value - key @ state)
         result = query @ state
 
-    All operands are (rows, heads, positions, width), and `decay` and `rate` have a width of 1.
+    All operands are (rows, heads, positions, width), and `rate` has a width of 1. So has `decay`,
+    unless each row of the state has its own, as in Kimi Linear (arXiv 2510.26692).
     """
     size, shape = 64, value.shape
     query, key, rate = in_chunks(query, size), in_chunks(key, size), in_chunks(rate, size)
     decay = in_chunks(decay, size).cumsum(2)
-    places = aten.arange(size, device=key.device)
-    fading = (decay - decay.mT).masked_fill(places.unsqueeze(1) < places, -float("inf")).exp()
-    del places
+    rated = key * rate
+    earlier, seen = _faded_products([rated, query], key, decay)
     # What a position writes depends on what the earlier ones of its chunk wrote, and linearly on
     # the state before the chunk: it is `writes - reads @ state`.
-    rated = key * rate
-    earlier = rated.matmul(key.mT) * fading
     reads = aten.linalg_solve_triangular(
         earlier, rated * decay.exp(), upper=False, unitriangular=True
     ).unbind()
@@ -48,12 +82,12 @@ def gated_delta_rule(
         earlier, in_chunks(value, size) * rate, upper=False, unitriangular=True
     ).unbind()
     del earlier, rate
-    scores = (query.matmul(key.mT) * fading).unbind()
-    del fading
+    scores = seen.unbind()
+    del seen
     queries = (query * decay.exp()).unbind()
     del query
     keys = (key * (decay[:, :, -1:] - decay).exp()).mT.unbind()
-    survivals = decay[:, :, -1:].exp().unbind()
+    survivals = decay[:, :, -1:].exp().mT.unbind()
     del key, decay
 
     state = value.new_zeros([keys[0].size(0), keys[0].size(1), shape[3]])

@@ -55,7 +55,7 @@ def _gated_delta_rule(
     beta: Tensor,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, None]:
-    dtype, decay, rate = query.dtype, g.unsqueeze(-1), beta.unsqueeze(-1)
+    dtype, decay, rate = query.dtype, g if g.dim() == 4 else g.unsqueeze(-1), beta.unsqueeze(-1)
     with torch.autocast(query.device.type, enabled=False):
         query, key, *others = (x.transpose(1, 2).float() for x in (query, key, decay, rate, value))
         if use_qk_l2norm_in_kernel:

@@ -86,6 +86,7 @@ def with_recurrences(
     wrappers = {
         "torch_chunk_gated_delta_rule": wrap_gated_delta_rule,
         "chunk_gated_delta_rule": wrap_gated_delta_rule,  # Older layers hold it themselves.
+        "chunk_kimi_delta_attention": wrap_gated_delta_rule,
         "mamba_selective_scan": wrap_selective_scan,
     }
     layers = [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
