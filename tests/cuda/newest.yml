@@ -22,5 +22,6 @@ dependencies:
       - rich
       - tenacity
       - timm
+      - torchao==0.18.*
       - torchdata
       - transformers==5.27.*
