@@ -33,6 +33,7 @@ Fsdp::Fsdp(const Program& program, const Stage& stage, DeviceType device, Memory
     }
     unit.compute_dtype = group.compute_dtype.value_or(unit.stored_dtype);
     unit.reduce_dtype = group.reduce_dtype.value_or(unit.compute_dtype);
+    if (unit.storage.on_host) continue;
     unit.stored = Buffer(unit.shard_elements, unit.stored_dtype, &MemoryByKind::parameter_bytes);
   }
   if (program.prefetch_depth > 1) ListPrefetches(program, stage);
@@ -146,6 +147,7 @@ void Fsdp::FinishBackward(const Action& action) {
 
 void Fsdp::MakeGradients(const std::set<int>& parameters) {
   for (auto& [group, unit] : units_) {
+    if (unit.storage.on_host) continue;
     int64_t elements = 0;
     for (const Member& member : unit.members) {
       if (parameters.contains(member.parameter)) elements += member.shard_elements;
@@ -176,7 +178,16 @@ void Fsdp::StartGather(Unit& unit, Stream stream) {
     narrow += member.shard_elements;
   }
   const int64_t wide = CheckedProduct(unit.shard_elements - narrow, unit.compute_dtype.bytes());
-  if (unit.compute_dtype != unit.stored_dtype) sent.push_back(buffer(wide));
+  const bool casts = unit.compute_dtype != unit.stored_dtype;
+  if (unit.storage.on_host) {  // It fetches and casts one shard at a time.
+    for (const Member& member : unit.members) {
+      Memory::Block fetched = buffer(member.shard_elements * unit.stored_dtype.bytes());
+      sent.push_back(casts ? buffer(member.shard_elements * unit.compute_dtype.bytes())
+                           : std::move(fetched));
+    }
+  } else if (casts) {
+    sent.push_back(buffer(wide));
+  }
   unit.received = buffer(CheckedProduct(narrow + wide, unit.shards));
 }
 
@@ -240,7 +251,7 @@ void Fsdp::Reduce(Unit& unit, bool is_last) {
     if (has_replicas) unit.summed = std::move(result);
     result = std::move(cast);
   }
-  if (!unit.gradients) unit.gradients = std::move(result);
+  if (!unit.gradients && !unit.storage.on_host) unit.gradients = std::move(result);
   unit.partial = {};
 }
 

@@ -74,15 +74,22 @@ int64_t ParameterMemory::HostBytes(Optimizer optimizer) const {
   return on_host_.empty() ? 0 : CheckedSum(bytes, ArrivalBytes());
 }
 
-// A gradient that is added to another arrives in a buffer of its own. PyTorch keeps those by size.
+// A gradient that is added to another arrives in a pinned buffer of its own, unless FSDP2 sends it.
+// PyTorch keeps those by size.
 int64_t ParameterMemory::ArrivalBytes() const {
+  const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
   std::map<std::string_view, std::pair<int64_t, int>> trained;  // Its buffer, and its readers.
+  std::map<int64_t, int64_t> most;                              // The bytes in buffers of each size.
   for (const auto& [index, shard] : on_host_) {
-    if (with_gradient_.contains(index))
-      trained[program_.parameters[index].name] = {PinnedBytes(shard.bytes()), 0};
+    if (!with_gradient_.contains(index)) continue;
+    const int64_t size = PinnedBytes(shard.bytes());
+    if (groups[index] == nullptr) {
+      trained[program_.parameters[index].name] = {size, 0};
+    } else if (!groups[index]->storage.has_axes() && program_.starts_with_gradients) {
+      most[size] = size;
+    }
   }
   const bool accumulates = program_.schedule.micro_batches > 1 || program_.starts_with_gradients;
-  std::map<int64_t, int64_t> most;  // The bytes in buffers of each size.
   for (const Segment& segment : program_.segments) {
     std::map<int64_t, int64_t> own;
     for (const std::string& name : segment.inputs) {
@@ -131,7 +138,7 @@ bool ParameterMemory::Handle(const PassEvent& event, const Action& action) {
     case PassEvent::kFinishBackward:
     case PassEvent::kSkipBackward:
       if (event.kind == PassEvent::kFinishBackward || action.reduces) fsdp.FinishBackward(action);
-      if (action.reduces) casts_.erase(action.stage);
+      if (action.reduces) EndCasts(action.stage);
       break;
   }
   return false;
@@ -153,13 +160,13 @@ void ParameterMemory::GatherOrReduce(const Action& action) {
 }
 
 bool ParameterMemory::StoresGradient(int stage, int parameter) {
-  return !on_host_.contains(parameter) && !casts_[stage].contains(parameter) &&
+  return !IsFetched(stage, parameter) && !casts_[stage].contains(parameter) &&
          !GradientOf(stage, parameter);
 }
 
 void ParameterMemory::TakeGradient(int stage, int parameter,
                                    absl::FunctionRef<Memory::Block()> computed) {
-  if (on_host_.contains(parameter)) return;
+  if (IsFetched(stage, parameter)) return;
   Memory::Block& gradient = GradientOf(stage, parameter);
   if (casts_[stage].contains(parameter)) {
     const Memory::Block narrow = computed();
@@ -190,10 +197,27 @@ void ParameterMemory::Cast(const ParameterGroup& group, Blocks& casts) {
   for (int member : group.parameters) {
     if (casts.contains(member)) return;
     const TensorType type = LocalTypeOf(member);
+    const DType dtype = group.compute_dtype.value_or(type.dtype);
+    Memory::Block fetched;
+    if (group.storage.on_host && dtype != type.dtype)
+      fetched = memory_.Allocate(type.bytes(), &MemoryByKind::gathered_bytes);
     casts[member] =
-        memory_.Allocate(type.elements() * group.compute_dtype.value_or(type.dtype).bytes(),
-                         &MemoryByKind::gathered_bytes);
+        memory_.Allocate(type.elements() * dtype.bytes(), &MemoryByKind::gathered_bytes);
   }
+}
+
+// The gradients of the host's parameters leave with their copies.
+void ParameterMemory::EndCasts(int stage) {
+  for (const auto& [index, shard] : on_host_) {
+    if (casts_[stage].contains(index)) gradients_.erase(index);
+  }
+  casts_.erase(stage);
+}
+
+// It is on the host and in no group, so its segments' graphs copy its gradient there.
+bool ParameterMemory::IsFetched(int stage, int parameter) {
+  return on_host_.contains(parameter) && !casts_[stage].contains(parameter) &&
+         roots_.at(stage).Gradient(parameter) == nullptr;
 }
 
 Memory::Block& ParameterMemory::GradientOf(int stage, int parameter) {

@@ -58,6 +58,8 @@ class ParameterMemory {
   using Blocks = absl::flat_hash_map<int, Memory::Block>;  // By parameter.
 
   void Cast(const ParameterGroup& group, Blocks& casts);
+  void EndCasts(int stage);
+  bool IsFetched(int stage, int parameter);
   Memory::Block& GradientOf(int stage, int parameter);
   int64_t ArrivalBytes() const;
   TensorType LocalTypeOf(int parameter) const;

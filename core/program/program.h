@@ -53,16 +53,18 @@ struct Storage {
   // Gradients are summed over `shard_axes` after each micro-batch, not only after the last.
   bool reduces_each = false;
   int shard_dim = 0;  // Only dimension 0 may be split unevenly, or by the placement too.
-  // It is in host memory, with its gradient and its optimizer's state. It then has no group, and
-  // each segment that reads it copies it to the device.
+  // It is in host memory, with its gradient and its optimizer's state. Its group copies it to the
+  // device when it gathers, and the gradient back when it reduces. It has no replicas.
   bool on_host = false;
 
   // Its group is a unit of FSDP2.
   bool has_axes() const { return !shard_axes.empty() || !replicate_axes.empty(); }
-  // A group without axes only keeps the cast of master weights for a whole step, which each
-  // micro-batch would otherwise make and save for itself.
+  // A group without axes only keeps the cast of master weights, or the copy of the host's, for a
+  // whole step. Each micro-batch would otherwise make and save that for itself.
   bool needs_group() const { return has_axes() || gather == Gather::kPerStep; }
-  bool can_gather_fp8() const { return !shard_axes.empty() && shard_dim == 0; }
+  // Each segment that reads it copies it from the host.
+  bool is_fetched() const { return on_host && !needs_group(); }
+  bool can_gather_fp8() const { return !shard_axes.empty() && shard_dim == 0 && !on_host; }
   // Gathered parameters stay from forward to backward.
   bool holds() const { return gather != Gather::kPerPass; }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import meshplan
+from meshplan.v1 import cluster_pb2
 from tests.cuda.cases import CASES
 
 
@@ -50,6 +51,14 @@ SLICED = {"layout": {"tp": 4, "fsdp": 2, "sequence_parallel": True, "overlap": T
 ACROSS_NODES = {"dp": 8, "tp": 2, "ep": 16, "zero": 1, "sequence_parallel": True}
 ACROSS_NODES |= {"recompute": "full"}
 ON_HOST = {"host_memory": "64GB"}
+SLOW_NETWORK = cluster_pb2.Cluster(
+    preset="h100-80gb",
+    nodes=2,
+    devices_per_node=2,
+    inter_node={"bytes_per_second": 1e9},
+    device={"half_flop_per_second": 1e12},
+)
+SHARDS_ON_HOST = {"*.mlp.*": {"storage": "host", "placement": "RR"}}
 MLP_ON_HOST = {"*.mlp.*": {"storage": "host"}}
 
 JOBS = {
@@ -94,6 +103,18 @@ JOBS = {
     "llama-1b-on-host": job("llama-1b", batch=1, memory_budget="16GiB", **MIXED, **ON_HOST),
     "llama-8b-lora-on-host": job("llama-8b-lora", memory_budget="14GiB", **RTX_4090, **ON_HOST),
     "llama-small-on-host": job("llama-small", "1x2", pins=MLP_ON_HOST, micro_batches=2, **MIXED),
+    "llama-small-optimizer-on-host": job(
+        "llama-small", batch=64, micro_batches=16, pins=MLP_ON_HOST, accumulate=True, **MIXED
+    ),
+    "llama-small-stages-on-host": job(
+        "llama-small", rank=3, cluster=SLOW_NETWORK, micro_batches=4, pins=MLP_ON_HOST, **MIXED
+    ),
+    "llama-1b-shards-on-host": job(
+        "llama-1b", "1x4", batch=4, memory_budget="4GiB", **MIXED, **ON_HOST
+    ),
+    "llama-1b-summing-on-host": job(
+        "llama-1b", "1x4", batch=16, mesh=(4,), micro_batches=2, pins=SHARDS_ON_HOST, **MIXED
+    ),
     "llama-70b": job("llama-70b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-8x7b": job("mixtral-8x7b", "8x8", mesh=(8, 8), **MIXED),
     "mixtral-experts": job("mixtral-2-layers", "1x8", batch=32, mesh=(8,), pins=DEALT, **MIXED),

@@ -43,11 +43,16 @@ def use(path, folder):
         assert optimizer.state[weight]["exp_avg"].eq(0.1).all()
 
 
-@pytest.mark.parametrize("devices", mostly_full([1, 2], 2))
-def test_they_are_clipped_updated_gathered_and_saved(client, null_gpu, tmp_path, devices):
-    pins = {"*.mlp.*": {"storage": "host"}}
+CASES = {"alone": (1, {}, 1), "kept": (1, {}, 2), "split": (2, {}, 1)}
+CASES["sharded"] = 2, {"placement": "RR"}, 1
+
+
+@pytest.mark.parametrize("name", mostly_full(CASES, "sharded"))
+def test_they_are_clipped_updated_gathered_and_saved(client, null_gpu, tmp_path, name):
+    devices, pin, count = CASES[name]
+    options = {"pins": {"*.mlp.*": {"storage": "host"} | pin}, "micro_batches": count}
     plan = client.plan(
-        meshplan.capture(*tiny()), f"h100-80gb:1x{devices}", mesh=[devices], pins=pins
+        meshplan.capture(*tiny()), f"h100-80gb:1x{devices}", mesh=[devices], **options
     )
     plan.save(path := tmp_path / "plan.pb")
     in_new_process(use, path, tmp_path / "checkpoint")

@@ -64,8 +64,8 @@ absl::StatusOr<ParameterOption> OptionOf(const ResidentParameter& parameter, con
     inside *= mesh[axis];
   }
   option.storage.on_host = parameter.on_host;
-  if (parameter.on_host && option.storage.has_axes())
-    return Invalid("it is on the host, and so cannot have shard_axes or replicate_axes");
+  if (parameter.on_host && !option.storage.replicate_axes.empty())
+    return Invalid("it is on the host, and so cannot have replicate_axes");
   const int dim = option.storage.shard_dim = parameter.shard_dim;
   const int64_t shards = GroupSize(mesh, parameter.shard_axes);
   if (dim != 0 && (dim < 0 || dim >= shape.size() || dims.contains(dim) || shards == 1 ||

@@ -69,13 +69,18 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   }
 
   const double sent = message * use.GatheredItemBytes(storage);
-  const double gather = timing.Seconds(kAllGather, storage.shard_axes, sent, latency_share);
+  // FSDP2's copies with the host run on the streams of its collectives. A group without axes has
+  // nothing to run beside them.
+  const double copy = storage.on_host ? timing.HostCopySeconds(shard * stored) : 0;
+  const double hidden_copy = storage.has_axes() ? copy : 0;
+  const double gather =
+      timing.Seconds(kAllGather, storage.shard_axes, sent, latency_share) + hidden_copy;
   // Shards of another dimension than the first take one more copy to be put in order.
   const double reorder = storage.shard_dim > 0 ? timing.MemorySeconds(2 * message * computed) : 0;
   const double unpack = timing.MemorySeconds(2 * sent) + reorder;
   ParameterTime::Part& gathering = storage.gather == Gather::kPerStep ? time.once : time.each;
   gathering.forward_traffic = gather;
-  gathering.forward_copies = unpack;
+  gathering.forward_copies = unpack + copy - hidden_copy;
   if (!storage.holds() && !storage.shard_axes.empty()) {
     gathering.backward_traffic = gather;
     gathering.backward_copies = unpack;
@@ -91,6 +96,12 @@ ParameterTime TimeParameter(const ParameterUse& use, const ParameterOption& opti
   reducing.backward_copies += timing.MemorySeconds(message * (computed + reduced)) + reorder;
   time.once.reduce_traffic +=
       timing.Seconds(kAllReduce, storage.replicate_axes, shard * reduced, latency_share);
+  if (storage.on_host && accumulates && storage.reduces_each) {  // The host waits, and adds.
+    time.each.backward_copies += copy + timing.HostMemorySeconds(3 * shard * stored);
+    return time;
+  }
+  reducing.reduce_traffic += hidden_copy;
+  reducing.backward_copies += copy - hidden_copy;
   if (accumulates) {
     time.each.backward_copies += timing.MemorySeconds(
         storage.reduces_each ? 3 * shard * stored : used * (computed + 2 * reduced));
@@ -104,7 +115,7 @@ TrainedShard ShardOf(const ParameterUse& use, const ParameterOption& option, con
 }
 
 double FetchSeconds(const ParameterUse& use, const ParameterOption& option, const Timing& timing) {
-  return option.storage.on_host
+  return option.storage.is_fetched()
              ? timing.HostCopySeconds(ShardOf(use, option, timing.mesh()).bytes())
              : 0;
 }
@@ -135,7 +146,9 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const Storage& storage = option.storage;
   const auto [each, once, regather] = TimeParameter(use, option, latency_share, timing);
   const auto [used, shard, message] = SizesOf(use, option, timing.mesh());
+  // What the host stores only passes through the device.
   const double stored = shard * use.stored.bytes(), trained = use.is_trained ? stored : 0;
+  const double on_device = storage.on_host ? 0 : 1;
   const double gathered = used * use.GatheredItemBytes(storage);
   const Update update =
       !use.is_trained ? Update()
@@ -143,11 +156,11 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   Cost cost{.seconds = use.micro_batches * each.copies() + once.copies() +
                        UpdateSeconds(use, option, optimizer, timing),
             .traffic_seconds = use.micro_batches * each.traffic() + once.traffic(),
-            .resident = stored + update.state_bytes(),
+            .resident = on_device * (stored + update.state_bytes()),
             .working = use.is_trained ? used * use.type.dtype.bytes() : 0,
-            .gradient = trained,
-            .update = update.is_foreach() ? 1.0 * update.temporary_bytes() : 0};
-  if (storage.on_host) {  // It comes to the device for a segment, and its gradient leaves.
+            .gradient = on_device * trained,
+            .update = update.is_foreach() ? on_device * update.temporary_bytes() : 0};
+  if (storage.is_fetched()) {  // It comes to the device for a segment, and its gradient leaves.
     return {.seconds = cost.seconds,
             .traffic_seconds =
                 use.micro_batches * (use.is_trained ? 2 : 1) * FetchSeconds(use, option, timing),
@@ -158,7 +171,8 @@ Cost CostOfParameter(const ParameterUse& use, const ParameterOption& option, boo
   const bool has_earlier = use.is_trained && use.micro_batches > 1;
   const bool waits_whole = has_earlier && storage.needs_group() && !storage.reduces_each;
   if (waits_whole) cost.resident += used * use.reduced.bytes();
-  if (use.starts_with_gradient || (has_earlier && !waits_whole)) cost.resident += trained;
+  if (use.starts_with_gradient || (has_earlier && !waits_whole))
+    cost.resident += on_device * trained;
   if (use.starts_with_gradient || has_earlier) cost.gradient = 0;
   if (!storage.needs_group()) {
     if (use.stored != use.type.dtype) cost.working += stored;  // The gradient's cast.

@@ -59,7 +59,7 @@ std::vector<int> MicroBatchCounts(const Workload& workload) {
 }
 
 int MostMeshes(const PlanOptions& options) {
-  const auto offloads = [](const Pin& pin) { return pin.offload == true || pin.on_host; };
+  const auto offloads = [](const Pin& pin) { return pin.offload == true; };
   return options.mesh.empty() && absl::c_none_of(options.pins, offloads) ? kTuning.max_meshes : 1;
 }
 

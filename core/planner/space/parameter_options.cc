@@ -59,6 +59,18 @@ bool SuitsTied(bool is_pinned, const Placement& placement, const Mesh& mesh) {
          absl::c_all_of(AxesOf(placement, AxisPlacement::kShard), is_plain);
 }
 
+// Without replicas, which would only multiply the host's memory and work.
+void AddHostStorages(const Axes& axes, int micro_batches, bool is_pipelined,
+                     std::vector<Storage>& storages) {
+  std::vector<Storage> own = Storages(axes, micro_batches, is_pipelined, /*is_cast=*/true);
+  // A segment's copy would be saved for each micro-batch in flight.
+  if (axes.empty() && is_pipelined) own = {{.gather = Gather::kPerStep}};
+  for (Storage& storage : own) {
+    storage.on_host = true;
+    if (storage.replicate_axes.empty()) storages.push_back(storage);
+  }
+}
+
 }  // namespace
 
 // Every way to deal the axes out to sharding and replication. Those that save messages come first.
@@ -115,8 +127,9 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
     std::vector<Storage> storages;
     if (pin.on_host != true)
       storages = Storages(summed, model.micro_batches(), is_pipelined, is_cast);
-    if (summed.empty() && !is_pipelined && pin.on_host.value_or(LooseAxes(placement, mesh) == 0))
-      storages.emplace_back().on_host = true;
+    // Meshes sum the gradients of a tied parameter on their devices.
+    if (!(is_tied && is_pipelined) && pin.on_host.value_or(LooseAxes(placement, mesh) == 0))
+      AddHostStorages(summed, model.micro_batches(), is_pipelined, storages);
     for (const Storage& storage : storages) {
       ParameterOption option{placement, storage};
       option.storage.shard_dim =
@@ -124,7 +137,7 @@ absl::StatusOr<std::vector<ParameterOption>> ParameterOptions(const Model& model
       const bool is_allowed =
           pin.resident ? storage.shard_axes == pin.resident->storage.shard_axes
                        : Obeys(pin, option, mesh) &&
-                             (!is_tied || storage.on_host ||
+                             (!is_tied || storage.is_fetched() ||
                               SuitsTied(pins.roles || !pin.split_dims.empty(), placement, mesh));
       // A tied parameter stays gathered around all its readers.
       const bool stays = !is_tied || storage.holds() || storage.shard_axes.empty();

@@ -172,7 +172,7 @@ class Coster {
       const ParameterUse use = UseOf(model_, segment_.parameters[i]);
       const auto bytes = [&](const ParameterOption& option) -> double {
         const bool is_cast = use.stored != use.type.dtype && !option.storage.needs_group();
-        if (!is_cast && !option.storage.on_host) return 0;
+        if (!is_cast && !option.storage.is_fetched()) return 0;
         return LocalType(use.type, option.placement, context_.timing.mesh()).bytes();
       };
       const auto seconds = [&](const ParameterOption& option) {

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def beside_kernels(
 def wait_for_copies(device: torch.device) -> None:
     """After this the host may change what they have read."""
     if device.type != "cpu":
-        _copy_stream(device).synchronize()
+        torch.accelerator.synchronize(device)  # FSDP2 copies on streams of its own.
 
 
 def fetch(device: torch.device, x: Tensor) -> Flight:
@@ -56,6 +57,24 @@ def send(x: Tensor) -> Flight:
         return sent
 
     return Flight(own, wait)
+
+
+def add_gradient(stored: Tensor, gradient: Tensor) -> None:
+    """Runs the backward of a tensor on the host, with a gradient that is on the device."""
+    _Sent.apply(stored, gradient).backward()  # type: ignore[no-untyped-call]
+
+
+class _Sent(torch.autograd.Function):
+    """Autograd would make another copy of a gradient that its caller gave it."""
+
+    @staticmethod
+    def forward(ctx: Any, stored: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return stored.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return send(*ctx.saved_tensors).finish(), None
 
 
 @functools.cache

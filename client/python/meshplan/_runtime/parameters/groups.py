@@ -1,7 +1,8 @@
 """Parameter groups, which turn stored parameters into the tensors that segments compute with.
 
 An `FsdpGroup` is a unit of FSDP2: it gathers its parameters around a call, and reduces their
-gradients. A group without mesh axes is a `CastGroup`, which only casts them to the compute dtype.
+gradients. A group without mesh axes is a `CastGroup`, which only casts them to the compute dtype,
+or a `HostGroup` if they are in host memory.
 """
 
 import warnings
@@ -10,9 +11,16 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor, Shard
 
+from meshplan._distributed import host
 from meshplan._distributed.mesh import Mesh
 from meshplan._model.tensor_types import named
 from meshplan._runtime.parameters.fp8 import Fp8Weight
@@ -51,7 +59,7 @@ class CastGroup:
     def __init__(
         self, message: program_pb2.ParameterGroup, parameters: Mapping[str, nn.Parameter]
     ) -> None:
-        self._parameters, self._dtype = dict(parameters), named(torch.dtype, message.compute_dtype)
+        self._parameters, self._dtype = dict(parameters), _dtype(message.compute_dtype)
         self._casts: dict[str, Tensor] = {}
 
     def __call__(self, body: Body, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -71,11 +79,48 @@ class CastGroup:
     def end_step(self) -> None:
         self._casts = {}
 
+    def abandon_step(self) -> None:
+        self._casts = {}
+
     def _cast(self) -> dict[str, Tensor]:
         # These functions save nothing, so every micro-batch's backward can run them.
         return {
-            name: _prioritized(local(x).to(self._dtype)) for name, x in self._parameters.items()
+            name: _prioritized(local(x).to(dtype=self._dtype))
+            for name, x in self._parameters.items()
         }
+
+
+class HostGroup(CastGroup):
+    """Keeps the host's parameters on the device for a step, and sums their gradients there.
+
+    So only the master weights and the optimizer's state stay away.
+    """
+
+    def __init__(
+        self,
+        message: program_pb2.ParameterGroup,
+        parameters: Mapping[str, nn.Parameter],
+        device: torch.device,
+    ) -> None:
+        super().__init__(message, parameters)
+        self._device = device
+
+    def end_step(self) -> None:
+        casts, self._casts = self._casts, {}
+        for name, own in casts.items():
+            if own.grad is not None:
+                with torch.enable_grad():
+                    host.add_gradient(local(self._parameters[name]), own.grad)
+                own.grad = None
+
+    def _cast(self) -> dict[str, Tensor]:
+        casts = {}
+        for name, stored in self._parameters.items():
+            own = host.fetch(self._device, local(stored.detach())).finish().to(dtype=self._dtype)
+            if stored.requires_grad:
+                own.requires_grad_().grad_dtype = stored.dtype
+            casts[name] = own
+        return casts
 
 
 class FsdpGroup(nn.Module):
@@ -90,6 +135,7 @@ class FsdpGroup(nn.Module):
         parameters: Mapping[str, tuple[nn.Parameter, nn.Parameter]],
         mesh: Mesh,
         in_fp8: Collection[str],
+        on_host: bool,
     ) -> None:
         """Each parameter comes twice: on meta as segments see it, and from `allocate_sharded`."""
         super().__init__()
@@ -97,7 +143,7 @@ class FsdpGroup(nn.Module):
         self.weights = nn.ParameterList(used for used, _ in parameters.values())
         self._stays = message.gather == program_pb2.GATHER_PER_STEP
         self._reduces_each = message.reduce_per_micro_batch
-        units = _shard(self, message, mesh)
+        units = _shard(self, message, mesh, on_host)
         for index, (unit, (_, stored)) in enumerate(zip(units, parameters.values(), strict=True)):
             self.weights[index] = unit.sharded_param = stored
         self._units = units
@@ -179,18 +225,25 @@ def prefetch(segments: Sequence[Sequence[Group]], depth: int) -> None:
 
 
 def allocate_sharded(
-    used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh
+    used: nn.Parameter, group: program_pb2.ParameterGroup, mesh: Mesh, on_host: bool
 ) -> nn.Parameter:
     """A parameter of zeros, stored as FSDP2 would store `used`, which is on the meta device."""
     holder = nn.Module()
     holder.weight = used
-    (unit,) = _shard(holder, group, mesh)
-    padded = torch.zeros(unit.padded_sharded_param_size, dtype=used.dtype, device=mesh.device)
+    (unit,) = _shard(holder, group, mesh, on_host)
+    shape = unit.padded_sharded_param_size
+    padded = (
+        host.empty(shape, used.dtype, mesh.device).zero_()
+        if on_host
+        else torch.zeros(shape, dtype=used.dtype, device=mesh.device)
+    )
     own = padded[: len(own_part(unit.sharded_param))]
     return nn.Parameter(unit.to_sharded_dtensor(own), used.requires_grad)
 
 
-def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -> list[Any]:
+def _shard(
+    module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh, on_host: bool
+) -> list[Any]:
     devices = mesh.flattened(message.replicate_axes, message.shard_axes)
     policy = MixedPrecisionPolicy(
         param_dtype=_dtype(message.compute_dtype),
@@ -205,6 +258,9 @@ def _shard(module: nn.Module, message: program_pb2.ParameterGroup, mesh: Mesh) -
             reshard_after_forward=per_pass,
             shard_placement_fn=lambda _: Shard(message.shard_dim),
             mp_policy=policy,
+            offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu")
+            if on_host
+            else OffloadPolicy(),
         )
     else:
         fsdp.replicate(module, mesh=devices, mp_policy=policy)

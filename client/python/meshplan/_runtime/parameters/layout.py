@@ -58,7 +58,9 @@ class ParameterLayout:
                 torch.empty(self.shape, dtype=dtype, device="meta"), like.requires_grad
             )
         if self.group.shard_axes or self.group.replicate_axes:
-            return allocate_sharded(self.as_used(like, dtype, mesh), self.group, mesh)
+            return allocate_sharded(
+                self.as_used(like, dtype, mesh), self.group, mesh, self.parameter.on_host
+            )
         if self.parameter.on_host:
             own = host.empty(self._local_shape(mesh.axes, mesh), dtype, mesh.device)
             if isinstance(used := self.as_used(like, dtype, mesh), DTensor):

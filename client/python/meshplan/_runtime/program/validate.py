@@ -82,14 +82,17 @@ def _check_parameters(program: program_pb2.Program, sizes: Sequence[int]) -> Non
             check_indices("parameter", group.parameters, len(program.parameters))
             axes = [*group.shard_axes, *group.replicate_axes]
             check_axes(axes, sizes)
-            casts = group.compute_dtype and group.gather == program_pb2.GATHER_PER_STEP
+            copies = group.compute_dtype or any(
+                program.parameters[member].on_host for member in group.parameters
+            )
             require(
-                group.parameters and (axes or casts),
+                group.parameters
+                and (axes or (copies and group.gather == program_pb2.GATHER_PER_STEP)),
                 "it needs parameters, and mesh axes or else a cast that stays for the step",
             )
             gathers = set(program_pb2.Gather.values()) - {program_pb2.GATHER_UNSPECIFIED}
             require(group.gather in gathers or not group.shard_axes, "it has no valid gather")
-            _check_precision(group, program)
+            _check_members(group, program)
             for member in group.parameters:
                 owner = owners.setdefault(member, group)
                 require(
@@ -104,7 +107,9 @@ def _storage(group: program_pb2.ParameterGroup) -> tuple[list[int], list[int], i
     return sorted(group.shard_axes), sorted(group.replicate_axes), group.shard_dim
 
 
-def _check_precision(group: program_pb2.ParameterGroup, program: program_pb2.Program) -> None:
+def _check_members(group: program_pb2.ParameterGroup, program: program_pb2.Program) -> None:
+    places = {program.parameters[member].on_host for member in group.parameters}
+    require(len(places) <= 1, "only some of its parameters are on the host")
     if dtypes := [name for name in (group.compute_dtype, group.reduce_dtype) if name]:
         stored = {program.parameters[member].input.type.dtype for member in group.parameters}
         require(len(stored) == 1, "its parameters have several dtypes")
@@ -117,7 +122,10 @@ def _check_parameter(
 ) -> None:
     shape, summed = parameter.input.type.shape, {*group.shard_axes, *group.replicate_axes}
     require(shape or not summed, "a scalar cannot be in a group")
-    require(not (parameter.on_host and group.parameters), "on the host it cannot be in a group")
+    require(
+        not (parameter.on_host and (group.replicate_axes or parameter.gathers_fp8)),
+        "on the host it can neither have replicas nor be gathered in float8",
+    )
     require(
         not parameter.gathers_fp8 or (len(shape) == 2 and group.shard_axes and not group.shard_dim),
         "only a matrix whose rows are sharded can be gathered in float8",

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from meshplan._distributed.mesh import Mesh
 from meshplan._formats import structure
 from meshplan._runtime.parameters import fp8
-from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup, Group
+from meshplan._runtime.parameters.groups import CastGroup, FsdpGroup, Group, HostGroup
 from meshplan._runtime.parameters.weights import Weights
 from meshplan.v1 import program_pb2
 
@@ -31,12 +31,15 @@ class ParameterAccess:
                 names[i]: cast(nn.Parameter, self.ungrouped.pop(names[i]))
                 for i in message.parameters
             }
+            on_host = any(program.parameters[i].on_host for i in message.parameters)
             if message.shard_axes or message.replicate_axes:
                 pairs = {
                     name: (weights.layout(name).as_used(x, x.dtype, mesh), x)
                     for name, x in members.items()
                 }
-                self.groups[index] = FsdpGroup(message, pairs, mesh, in_fp8)
+                self.groups[index] = FsdpGroup(message, pairs, mesh, in_fp8, on_host)
+            elif on_host:
+                self.groups[index] = HostGroup(message, members, mesh.device)
             else:
                 self.groups[index] = CastGroup(message, members)
         self._units = [group for group in self.groups.values() if isinstance(group, FsdpGroup)]

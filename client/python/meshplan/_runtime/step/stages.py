@@ -151,7 +151,7 @@ class StageTrainer(StageRunner):
         for group in self._groups:
             group.drop_unreduced()
         for casts in self._casts:
-            casts.end_step()
+            casts.abandon_step()
 
 
 class _FsdpRoot(nn.Module):
