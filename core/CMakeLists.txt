@@ -31,10 +31,11 @@ meshplan_library(core/recompute USES core/program LINKS hwy::hwy
                  SOURCES chain.cc flat.cc moves.cc nested.cc rotor.cc rotor_table.cc sequence.cc
                          simulate.cc tape.cc)
 meshplan_library(core/sharding USES core/graph SOURCES conversion.cc emitter.cc rule.cc strategy.cc)
-meshplan_library(core/sharding/rules USES core/sharding
+meshplan_library(core/sharding/attention USES core/sharding core/runner
+                 SOURCES kernels.cc ring.cc split.cc)
+meshplan_library(core/sharding/rules USES core/sharding/attention
                  SOURCES attention.cc chunked_loss.cc experts.cc fp8.cc indexing.cc losses.cc matmul.cc
-                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc
-                         split_attention.cc tiled.cc views.cc)
+                         norms.cc pointwise.cc reductions.cc rules.cc spatial.cc tiled.cc views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
                  SOURCES bags.cc concatenation.cc dataflow.cc expert_layer.cc experts.cc loss.cc
                          norm.cc routing.cc row_moves.cc sorted_experts.cc)

@@ -96,7 +96,9 @@ double Timing::MemorySecondsOn(const Device& device, double bytes) const {
 }
 
 Kernel::Family Timing::AttentionFamily(const Kernel& kernel, const Device& device) const {
-  constexpr int64_t kWidestCudnnHead = 192;  // That of latent attention's queries.
+  // Other stacks' fused kernels take cuDNN's for whatever mask a program gives to another.
+  if (kernel.family == Kernel::Family::kCudnnAttention || (kernel.is_named && !kernels_.fused))
+    return kernel.family;
   if (kernels_.attention != Kernels::Attention::kPyTorch || !device.cudnn_attention ||
       kernel.dtype.bytes() > 2 || kernel.width > kWidestCudnnHead) {
     return kernel.family;

@@ -144,6 +144,9 @@ inline constexpr std::string_view kRoutedExpertsOp = "meshplan.routed_experts";
 inline constexpr std::string_view kLaterRoundsOp = "meshplan.later_rounds";
 inline int64_t LaterRoundSize(int64_t room) { return (room + 3) / 4; }
 
+// The best fused attention that a program may call by name. Without one, PyTorch chooses.
+enum class AttentionKernel : uint8_t { kNone, kCpu, kFlash, kCudnn };
+
 struct Graph;
 
 struct Node {
@@ -162,8 +165,9 @@ struct Node {
   bool keeps_dtype = false;           // A precision does not narrow it.
   // A hidden linear layer could multiply in float8. The search may choose that if it is asked for.
   enum class Fp8 : uint8_t { kImpossible, kPossible, kAsked } fp8 = Fp8::kImpossible;
-  bool compiles = false;         // Its implementations have compiled blocks.
-  bool balances_router = false;  // It is part of a router's balancing loss.
+  AttentionKernel attention = AttentionKernel::kNone;  // That of the devices.
+  bool compiles = false;                               // Its implementations have compiled blocks.
+  bool balances_router = false;                        // It is part of a router's balancing loss.
   // By output. Left out, an output has the sizes of an operand that is as large.
   std::vector<Sizes> shapes;
 

@@ -202,6 +202,9 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
   if (rewrites.unfused_attention) RETURN_IF_ERROR(take(WithUnfusedAttention(graph, trace)));
   ASSIGN_OR_RETURN(graph, Normalize(std::move(graph), trace, rewrites.fusions));
   MarkHiddenMatrices(graph);
+  for (Node& node : graph.nodes) {
+    if (IsAttention(node)) node.attention = rewrites.attention;
+  }
   MarkFp8Products(rewrites.precision && rewrites.precision->fp8_products, graph);
   ASSIGN_OR_RETURN(Model model, ModelOf(std::move(graph), runner));
   if (rewrites.fusions.losses) {

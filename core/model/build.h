@@ -21,6 +21,7 @@ namespace meshplan {
 struct Rewrites {
   std::optional<Precision> precision;
   bool unfused_attention = false;
+  AttentionKernel attention = AttentionKernel::kNone;
   Fusions fusions;
   // As `FindTiledParts` takes it, for each row of the batch. Parts are tiled only if losses are
   // fused.

@@ -87,6 +87,7 @@ struct Block {
   std::vector<ChunkedLossSummary> chunked_losses;
   int fp8_products = 0;
   int64_t tile_rows = 0;
+  std::string_view attention_kernel;
 
   bool operator==(const Block&) const = default;
 };

@@ -25,6 +25,9 @@ struct TimeScale {
   double scale = 1;  // By which the estimates are multiplied.
 };
 
+// The widest head of cuDNN's attention, which is that of latent attention's queries.
+inline constexpr int64_t kWidestCudnnHead = 192;
+
 // One kernel that LibTorch dispatched. Views and bare allocations are none.
 struct Kernel {
   enum Kind {
@@ -78,7 +81,8 @@ struct Kernel {
   // of a head. For a batch norm, the channels.
   int64_t width = 0;
   Family family = Family::kElementwise;
-  bool is_flex = false;  // It is FlexAttention's, which no table has. It is timed as its family.
+  bool is_flex = false;   // It is FlexAttention's, which no table has. It is timed as its family.
+  bool is_named = false;  // The program calls this very kernel, and leaves PyTorch no choice.
   bool is_backward = false;  // Of a family whose backward has kernels of its own.
   bool causal = false;
   bool is_compiled = false;  // It is a compiled block's.

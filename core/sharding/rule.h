@@ -42,6 +42,7 @@ struct Implementation {
   int64_t chunk_rows = 0;   // It takes so many rows at a time.
   bool recomputes = false;  // Backward computes each chunk again.
   bool compiles = false;    // It has compiled blocks.
+  std::string_view kernel;  // Of attention: "flash", "cudnn", "efficient" or "flex".
 
   // The most rows in a chunk, of so many on the device.
   int64_t MostRows(int64_t rows) const;

@@ -18,10 +18,10 @@ target_link_libraries(meshplan_libtorch INTERFACE
 
 # What a real device needs builds on LibTorch 2.10 to 2.13, and the fake device only on 2.13.
 meshplan_library(core/torch/ops USES core/runner
-                 SOURCES autograd.cc interpreter.cc operator.cc own_operators.cc pointwise.cc
-                         torch_types.cc)
+                 SOURCES autograd.cc fused_attention.cc interpreter.cc operator.cc own_operators.cc
+                         pointwise.cc torch_types.cc)
 set(text "")
-foreach(name definitions recurrences)
+foreach(name definitions recurrences split_attention)
   set(source ${PROJECT_SOURCE_DIR}/client/python/meshplan/_operators/${name}.py)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(READ ${source} whole)

@@ -15,6 +15,7 @@ void WriteBlock(const Block& block, v1::Block& proto) {
   proto.set_offloads(block.offloads);
   proto.set_fp8_products(block.fp8_products);
   proto.set_tile_rows(block.tile_rows);
+  proto.set_attention_kernel(block.attention_kernel);
   for (const auto& [rows, recomputes, logits_bytes] : block.chunked_losses) {
     v1::ChunkedLoss& entry = *proto.add_chunked_losses();
     entry.set_rows(rows);
@@ -29,7 +30,8 @@ void WriteBlock(const Block& block, v1::Block& proto) {
     Assign(storage.shard_axes, entry.mutable_shard_axes());
     Assign(storage.replicate_axes, entry.mutable_replicate_axes());
     entry.set_on_host(storage.on_host);
-    if (!storage.shard_axes.empty()) entry.set_gather(EnumToProto<v1::Gather>(storage.gather));
+    if (!storage.shard_axes.empty() || (storage.on_host && storage.needs_group()))
+      entry.set_gather(EnumToProto<v1::Gather>(storage.gather));
   }
   for (const CollectiveCount& collective : block.collectives) {
     v1::CollectiveCount& entry = *proto.add_collectives();

@@ -3,10 +3,16 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshplan
-from meshplan._operators.definitions import causal_attention
+from meshplan._operators.fused_attention import fused_attention
+from meshplan._operators.split_attention import (
+    causal_attention,
+    causal_blocks,
+    causal_blocks_backward,
+)
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
@@ -57,6 +63,42 @@ def test_a_part_is_those_rows_of_the_whole(cuda, dtype, value_dtype, heads, widt
     if null_gpu_count("launches") is None:
         tolerance = 1e-4 if value_dtype.itemsize > 2 else 5e-2
         torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("start", [0, ROWS])
+@pytest.mark.parametrize(("width", "value_width"), [(64, 64), (192, 128)])
+@pytest.mark.parametrize("kernel", ["cudnn", "flash"])
+def test_so_is_one_in_two_blocks(cuda, kernel, width, value_width, start):
+    inputs = [
+        torch.randn(2, ROWS * PARTS, heads, each, dtype=torch.bfloat16, device="cuda").transpose(
+            1, 2
+        )
+        for heads, each in [(4, width), (2, width), (2, value_width)]
+    ]
+    own = slice(start, start + ROWS)
+    call = inputs[0][:, :, own], *inputs[1:], 1, start, 0, None, kernel
+    with Watching() as watching:
+        out, logsumexp = causal_blocks(*call)
+        found = [
+            out,
+            *causal_blocks_backward(gradient := torch.randn_like(out), out, logsumexp, *call),
+        ]
+    doubles = [x.double().requires_grad_() for x in inputs]
+    whole = F.scaled_dot_product_attention(*doubles, is_causal=True, enable_gqa=True)[:, :, own]
+    of_query, *others = torch.autograd.grad(whole, doubles, gradient.double())
+    expected = [whole, of_query[:, :, own], *others]
+    assert [x.shape for x in found] == [x.shape for x in expected]
+    if null_gpu_count("launches") is None:
+        torch.testing.assert_close([x.double() for x in found], expected, atol=5e-2, rtol=5e-2)
+    else:
+        assert any(f"{kernel}_attention_backward" in name for name in watching.kernels)
+
+
+def test_flash_runs_where_cudnn_is_turned_off(cuda):
+    query = torch.randn(2, 4, ROWS, 64, dtype=torch.bfloat16, device="cuda")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), Watching() as watching:
+        fused_attention(query, query, query, True, None, "cudnn")
+    assert "aten._scaled_dot_product_flash_attention.default" in watching.kernels
 
 
 def attention_kernels_in_a_step(plan):

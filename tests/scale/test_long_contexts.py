@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import meshplan
-from meshplan._operators import definitions
+from meshplan._operators import split_attention
 from meshplan._verify.ranks import on_gloo
 from meshplan.v1 import placement_pb2
 from tests.marks import mostly_full
@@ -20,17 +20,17 @@ def test_the_halves_of_eight_ranks_are_all_queries_and_have_equal_work(length, m
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, 2, length, 4)
     edges = [-(-part * length // 8) for part in range(9)]
-    halves = [definitions.halves(x, -2, key, 8) for x in query.tensor_split(edges[1:-1], -2)]
-    stock, pairs = definitions.causal_attention, []
+    halves = [split_attention.halves(x, -2, key, 8) for x in query.tensor_split(edges[1:-1], -2)]
+    stock, pairs = split_attention.causal_attention, []
 
     def counted(query, *others):
         pairs.append(sum(range(others[-1] - query.size(-2) + 1, others[-1] + 1)))
         return stock(query, *others)
 
-    monkeypatch.setattr(definitions, "causal_attention", counted)
+    monkeypatch.setattr(split_attention, "causal_attention", counted)
     results = [
         [
-            definitions.causal_half(
+            split_attention.causal_half(
                 halves[7 - part if x else part][x], key, value, part, 8, x, None, False
             )
             for x in (0, 1)

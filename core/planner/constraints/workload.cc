@@ -36,6 +36,14 @@ std::optional<Precision> PrecisionOf(const Graph& graph, const PlanOptions& opti
   return precision;
 }
 
+AttentionKernel AttentionKernelOf(const PlanOptions& options) {
+  const Device& device = options.cluster.device;
+  if (device.type == DeviceType::kCpu) return AttentionKernel::kCpu;
+  if (device.emulates_bfloat16) return AttentionKernel::kNone;  // It is too old for either.
+  const bool is_free = BaseLayout(options).kernels.attention == Kernels::Attention::kPyTorch;
+  return device.cudnn_attention && is_free ? AttentionKernel::kCudnn : AttentionKernel::kFlash;
+}
+
 absl::StatusOr<Model> CutBatch(const Model& whole, const Rows& rows, int count, Runner& runner) {
   if (rows.max_parts % count != 0) {
     return Invalid("the model's shapes allow only divisors of ", rows.max_parts);
@@ -76,6 +84,7 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       runner_(&runner),
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
+  rewrites_.attention = AttentionKernelOf(options);
   rewrites_.compiles = options.compile;
   rewrites_.starts_with_gradients = options.accumulate;
   if (rewrites_.precision && options.cluster.device.fp8_flop_per_second == 0) {

@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "core/model/layers.h"
 #include "core/planner/space/keep_modes.h"
+#include "core/sharding/attention/kernels.h"
 #include "core/sharding/rules/rules.h"
 
 namespace meshplan {
@@ -152,6 +153,8 @@ std::vector<Block> Blocks(const Model& model, const Layout& layout, const Pins& 
     for (NodeId id : segment.nodes) {
       const std::optional<Implementation>& chosen = layout.strategies[id]->implementation;
       block.fp8_products += chosen == kInFp8;
+      if (model.graph.nodes[id].op == kMaskedAttentionOp) block.attention_kernel = kFlexKernel;
+      if (chosen && !chosen->kernel.empty()) block.attention_kernel = chosen->kernel;
       if (chosen && model.graph.nodes[id].op == kTiledOp) block.tile_rows = chosen->chunk_rows;
     }
     DescribeRegions(model, segment, module, layout.checkpoints.regions, reruns, block);

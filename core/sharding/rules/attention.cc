@@ -3,8 +3,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "core/sharding/attention/kernels.h"
+#include "core/sharding/attention/split.h"
 #include "core/sharding/rules/rules.h"
-#include "core/sharding/rules/split_attention.h"
 
 namespace meshplan {
 namespace {
@@ -41,8 +42,9 @@ std::optional<Rule> Attention(const Call& call) {
       absl::StrCat(queries, ", ... _ _, ... _ _, ", queries, " -> ", queries);
   std::optional<Rule> rule =
       call.rank() >= 3 && call.Bool("enable_gqa") ? Grouped(call, pattern) : Einsum(call, pattern);
-  if (!rule || !is_causal || !splits) return rule;
-  SplitCausalAttention(call, *rule);
+  if (!rule) return rule;
+  OfferAttentionKernels(call, *rule);
+  if (is_causal && splits) SplitCausalAttention(call, *rule);
   return rule;
 }
 

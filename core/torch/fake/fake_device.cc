@@ -248,6 +248,7 @@ void FakeDevice::RunKernel(const c10::OperatorHandle& op, const Stack& args, Sta
 
 void FakeDevice::Record(Kernel kernel, int64_t earlier_bytes) {
   kernel.time_scale = correction_.time_scale;
+  kernel.is_named = correction_.names_kernels || kernel.is_flex;
   if (work_ != nullptr) work_->kernels.push_back(kernel);
   const PassMeasurement* pass = std::exchange(correction_.unreached, nullptr);
   if (pass == nullptr || pass->workspace_bytes == 0) return;

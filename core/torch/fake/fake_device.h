@@ -33,11 +33,13 @@ class FakeDevice {
   // the stack into results, for which it may call `run`.
   using Interceptor = std::function<void(Stack& stack, absl::FunctionRef<void()> run)>;
 
-  // What a real device has shown about the forward or backward of the node that is running.
+  // What is known about the forward or backward of the node that is running, mostly from a real
+  // device.
   struct Correction {
     TimeScale time_scale;
     // Its peak is reached once, with its first kernel: in backward, a recomputation may come first.
     const PassMeasurement* unreached = nullptr;
+    bool names_kernels = false;  // The node is one of meshplan's own.
   };
 
   explicit FakeDevice(DeviceType type);

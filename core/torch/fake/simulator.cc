@@ -104,19 +104,27 @@ Tensors Simulator::Call(const Node& node, const Operator& op, absl::Span<const a
   }
   // Its kernels are the client's, so no worker could measure it.
   if (node.op == kMaskedAttentionOp) return RunMaskedAttention(node, op, values, device_.device());
-  if (calibration_ == nullptr || node.outputs.empty()) return Run(node, op, values, device_);
-
-  const auto [entry, source] = LookUp(CallOf(node, op, values));
-  if (entry == nullptr) return Run(node, op, values, device_);
-  if (source == TimeScale::kMeasured) measurement_ = &entry->measurement;
+  const auto [entry, source] = calibration_ == nullptr || node.outputs.empty()
+                                   ? std::pair<const Calibration::Entry*, TimeScale::Source>()
+                                   : LookUp(CallOf(node, op, values));
+  FakeDevice::Correction forward{.names_kernels = node.op.starts_with("meshplan.")},
+      backward = forward;
+  if (entry == nullptr && !forward.names_kernels) return Run(node, op, values, device_);
+  if (entry != nullptr) {
+    forward.time_scale = {source, entry->forward_scale};
+    backward.time_scale = {source, entry->backward_scale};
+  }
   // Memory does not carry over to a similar node: a workspace can come and go with one size.
-  const auto* forward = measurement_ != nullptr ? &measurement_->forward : nullptr;
-  const auto* backward = measurement_ != nullptr ? &measurement_->backward : nullptr;
+  if (source == TimeScale::kMeasured) {
+    measurement_ = &entry->measurement;
+    forward.unreached = &measurement_->forward;
+    backward.unreached = &measurement_->backward;
+  }
 
   const uint64_t begin = NextSequenceNumber();
-  device_.SwapCorrection({{source, entry->forward_scale}, forward});
+  device_.SwapCorrection(forward);
   Tensors outputs = Run(node, op, values, device_);
-  functions_.push_back({begin, NextSequenceNumber(), {{source, entry->backward_scale}, backward}});
+  functions_.push_back({begin, NextSequenceNumber(), backward});
   if (measurement_ != nullptr) SaveBytes(entry->unseen_bytes, outputs, device_);
   return outputs;
 }

@@ -66,6 +66,21 @@ Returned Flash(const KernelCall& call) {
           query.new_empty({0})};
 }
 
+// Its result has the order of the query's dimensions.
+Returned Cudnn(const KernelCall& call) {
+  const auto [query, key, value] = CheckedOperands(call);
+  const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(3)};
+  return {query.new_empty_strided(shape, at::infer_dense_strides(shape, query.strides())),
+          query.new_empty({shape[0], shape[1], shape[2], 1}, at::kFloat),
+          at::Tensor(),
+          at::Tensor(),
+          query.size(2),
+          key.size(2),
+          query.new_empty({}, at::kLong),
+          query.new_empty({}, at::kLong),
+          at::Tensor()};
+}
+
 Returned FlashBackward(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   return {at::empty_like(query), at::empty_like(key), at::empty_like(value)};
@@ -149,6 +164,8 @@ std::vector<MetaKernel> AttentionKernels() {
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", CpuFlashBackward},
       {"aten::_scaled_dot_product_flash_attention", Flash},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashBackward},
+      {"aten::_scaled_dot_product_cudnn_attention", Cudnn},
+      {"aten::_scaled_dot_product_cudnn_attention_backward", FlashBackward},
       {"meshplan::masked_attention", Masked},
       {"meshplan::masked_attention.scored", Masked},
       {"meshplan::masked_attention_backward", FlashBackward},

@@ -392,6 +392,9 @@ CostRule CostRuleFor(const KernelCall& call) {
 
       {"aten::_scaled_dot_product_flash_attention_for_cpu", {Attention<2>, kFlashAttention}},
       {"aten::_scaled_dot_product_flash_attention", {Attention<2>, kFlashAttention}},
+      {"aten::_scaled_dot_product_cudnn_attention", {Attention<2>, kCudnnAttention}},
+      {"aten::_scaled_dot_product_cudnn_attention_backward",
+       {Attention<5>, kCudnnAttention, 3, kBackward}},
       {"meshplan::masked_attention", {MaskedAttention<2>, kFlashAttention, 7}},
       {"meshplan::masked_attention_backward", {MaskedAttention<5>, kFlashAttention, 13, kBackward}},
       {"aten::_scaled_dot_product_efficient_attention", {Attention<2>, kEfficientAttention}},

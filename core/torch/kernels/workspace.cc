@@ -204,6 +204,8 @@ int64_t WorkspaceBytes(const KernelCall& call, c10::ArrayRef<c10::IValue> result
       {"aten::native_layer_norm_backward", OperandCopies},
   };
   static const auto& on_cuda = *new Rules{
+      // cuDNN says what it needs only on the device. Its backward sums in the same way.
+      {"aten::_scaled_dot_product_cudnn_attention_backward", FlashAttentionSums},
       {"aten::_scaled_dot_product_efficient_attention_backward", EfficientAttentionSums},
       {"aten::_scaled_dot_product_flash_attention_backward", FlashAttentionSums},
       {"aten::embedding_dense_backward", EmbeddingSums},

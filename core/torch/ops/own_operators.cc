@@ -7,13 +7,13 @@
 #include <torch/library.h>
 
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 #include <tuple>
 
 #include "absl/base/call_once.h"
 #include "absl/strings/str_cat.h"
+#include "core/torch/ops/fused_attention.h"
 
 namespace meshplan {
 namespace {
@@ -57,6 +57,10 @@ struct AtenResolver : torch::jit::Resolver {
       const std::string& name, torch::jit::GraphFunction& /*function*/,
       const torch::jit::SourceRange& /*place*/) override {
     if (name == "ValueError") return std::make_shared<torch::jit::ExceptionValue>(name);
+    if (name.starts_with("fused_attention")) {
+      return std::make_shared<torch::jit::BuiltinFunction>(
+          c10::Symbol::fromQualString("meshplan::" + name), std::nullopt);
+    }
     return name == "aten" ? std::make_shared<torch::jit::BuiltinModule>(name) : nullptr;
   }
 };
@@ -80,10 +84,11 @@ void Register() {
   static auto& unit = *new torch::jit::CompilationUnit();
   static auto& library =
       *new torch::Library(torch::Library::DEF, "meshplan", std::nullopt, __FILE__, __LINE__);
+  DefineFusedAttention(library);
   const auto resolver = std::make_shared<AtenResolver>();
   const std::string source = absl::StrCat(kAttentionFromLast, kDefinitions);
-  const std::vector<torch::jit::Function*> functions = unit.define({}, source, resolver, nullptr);
-  for (torch::jit::Function* function : std::span(functions).subspan(1)) {
+  for (torch::jit::Function* function : unit.define({}, source, resolver, nullptr)) {
+    if (function->name().starts_with('_') || function->name() == "attention_from_last") continue;
     const auto graph = torch::jit::toGraphFunction(*function).graph();
     torch::jit::Inline(*graph);
     library.def(function->getSchema().cloneWithName(function->name(), ""),

@@ -322,9 +322,9 @@ int cudnnCreate(Handle* handle) { return NewHandle(handle); }
 int cudnnBackendCreateDescriptor(int /*type*/, Handle* handle) { return NewHandle(handle); }
 int cudnnBackendGetAttribute(Handle /*descriptor*/, int /*name*/, int type, int64_t wanted,
                              int64_t* count, void* values) {
-  constexpr int kInt64 = 3, kDescriptor = 15;
-  const bool is_number = type == kInt64 && wanted == 1;
-  if (is_number) *static_cast<int64_t*>(values) = 0;
+  constexpr int kInt64 = 3, kDescriptor = 15, kInt32 = 23;
+  const bool is_number = (type == kInt64 || type == kInt32) && wanted == 1;
+  if (is_number) std::memset(values, 0, type == kInt64 ? sizeof(int64_t) : sizeof(int32_t));
   return count != nullptr ? Answer(count, is_number || type == kDescriptor) : 0;
 }
 int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Handle, Handle, Handle, Handle, Handle,

@@ -2,9 +2,9 @@
 
 The client runs these functions as they are. The server's build includes this file's text from the
 first function on, and LibTorch compiles each to a graph of ATen's operators. So they use only the
-part of Python that TorchScript has, and no other global names than each other's, `aten`,
-`attention_from_last` and `ValueError`. A graph frees a tensor after its last reader. `del` makes
-Python do the same, so that a plan's peak holds.
+part of Python that TorchScript has, and no other global names than each other's, `aten` and
+`ValueError`. A graph frees a tensor after its last reader. `del` makes Python do the same, so that
+a plan's peak holds. TorchScript takes it only outside loops and branches.
 
 A rank with an empty share must stay in step with the others' collectives. So on empty operands,
 each gives the same gradients as on others, and saves a tensor only if it does so for those: that
@@ -13,8 +13,6 @@ decides where a recomputation starts and ends.
 
 import torch
 from torch import Tensor
-
-from meshplan._operators.cuda_attention import attention_from_last
 
 aten = torch.ops.aten
 
@@ -101,97 +99,6 @@ def sum_of_choices(rows: Tensor, choices: Tensor, experts: Tensor) -> Tensor:
     places.scatter_(0, choices, aten.arange(choices.size(0), device=choices.device))
     result: Tensor = aten.unflatten(rows.index_select(0, places[:-1]), 0, experts.shape).sum(1)
     return result
-
-
-def causal_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    part: int,
-    dropout_p: float,
-    scale: float | None,
-    enable_gqa: bool,
-    end: int = -1,
-) -> Tensor:
-    """Causal attention from one of the parts of a sequence to the whole of it.
-
-    The parts are equal, unless `end` gives the position after the last query.
-    """
-    rows, keys = query.size(-2), key.size(-2)
-    end = (part + 1) * rows if end < 0 else end
-    if end < rows or end > keys:
-        raise ValueError("the keys have no such part")
-    if query.numel() == 0:
-        return query.sum(-1, keepdim=True) * (key.sum() + value.flatten(0, -2).sum(0))
-    if query.is_cuda:
-        key, value = key.narrow(-2, 0, end), value.narrow(-2, 0, end)
-        return attention_from_last(query, key, value, dropout_p, scale, enable_gqa)
-    # In reverse order, query i sees key j if i + j < end. So all rows of the mask are one line.
-    line = query.new_zeros([rows + keys])
-    line[end:].fill_(-float("inf"))
-    mask = line.as_strided((rows, keys), (1, 1))
-    flipped: Tensor = aten.scaled_dot_product_attention(
-        query.flip([-2]), key, value, mask, dropout_p, scale=scale, enable_gqa=enable_gqa
-    )
-    return flipped.flip([-2])
-
-
-def halves(input: Tensor, dim: int, key: Tensor, parts: int) -> list[Tensor]:
-    """Of one of the parts of the keys' sequence. The second half is as long for every part."""
-    second = key.size(-2) // parts // 2
-    found: list[Tensor] = aten.split_with_sizes(input, [input.size(dim) - second, second], dim)
-    return found
-
-
-def causal_half(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    part: int,
-    parts: int,
-    is_second: bool,
-    scale: float | None,
-    enable_gqa: bool,
-) -> Tensor:
-    """From the first of a part's `halves`, or from the second of the part at the other end."""
-    keys = key.size(-2)
-    end = ((parts - part if is_second else part + 1) * keys + parts - 1) // parts
-    end -= 0 if is_second else keys // parts // 2
-    return causal_attention(query, key, value, 0, 0.0, scale, enable_gqa, end)
-
-
-def causal_ends(query: Tensor, part: int) -> Tensor:
-    """For one of the equal parts of a sequence, the position after each query's last key."""
-    rows = query.size(-2)
-    ends: Tensor = aten.arange(part * rows + 1, (part + 1) * rows + 1, device=query.device)
-    return ends.int().unsqueeze(0)
-
-
-def halves_in_order(own: Tensor, other: Tensor, part: int, parts: int) -> Tensor:
-    """Joins a part's first half of the keys with the second half from the other end."""
-    joined: Tensor = aten.cat([own, other] if 2 * part < parts else [other, own], -2)
-    return joined
-
-
-def places_in_part(positions: Tensor, part: int, parts: int, step: int) -> Tensor:
-    """How many keys lie before each position, of the two halves that a ring has at this step."""
-    source, half = (part + parts - step) % parts, positions.size(-1) // 2
-    starts = 2 * source * half, (2 * (parts - source) - 1) * half
-    return (positions - starts[0]).clamp(0, half) + (positions - starts[1]).clamp(0, half)
-
-
-def logsumexp_of_runs(logsumexp: Tensor, first: Tensor, end: Tensor) -> Tensor:
-    """Masked attention's, made as good as minus infinity where a query has seen no key."""
-    return logsumexp.masked_fill((end <= first).unsqueeze(1), -1e30)
-
-
-def merged_attention(
-    out: Tensor, logsumexp: Tensor, other: Tensor, of_other: Tensor
-) -> list[Tensor]:
-    """From attention to two parts of the keys, that to both. CUDA's logarithms have base 2."""
-    total = logsumexp.logaddexp2(of_other) if out.is_cuda else logsumexp.logaddexp(of_other)
-    share = (of_other - total).exp2() if out.is_cuda else (of_other - total).exp()
-    return [out.lerp(other, share.unsqueeze(-1)), total]
 
 
 def weighted(mean: Tensor, share: int, total: int) -> Tensor:

@@ -7,7 +7,14 @@ import inspect
 
 import torch
 
-from meshplan._operators import definitions, masked_attention, recurrences, scored_attention
+from meshplan._operators import (
+    definitions,
+    fused_attention,
+    masked_attention,
+    recurrences,
+    scored_attention,
+    split_attention,
+)
 
 NAMESPACE = "meshplan"
 # These are no registered operators: the node says what each does.
@@ -22,9 +29,9 @@ RECURRENCES = GATED_DELTA_RULE, LINEAR_RECURRENCE
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")
-for _module in definitions, recurrences:
+for _module in definitions, fused_attention, recurrences, split_attention:
     for _name, _function in inspect.getmembers(_module, inspect.isfunction):
-        if _function.__module__ != _module.__name__:
+        if _function.__module__ != _module.__name__ or _name.startswith("_"):
             continue
         _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
         _library.impl(_name, _function, "CompositeImplicitAutograd")

@@ -19,6 +19,12 @@ _RECOMPUTED = {
     plan_pb2.KEEP_MODE_INPUT: "everything",
     plan_pb2.KEEP_MODE_SOME: "some matmuls",
 }
+_ATTENTION_KERNELS = {
+    "cudnn": "cuDNN's kernel",
+    "flash": "the flash kernel",
+    "efficient": "the memory-efficient kernel",
+    "flex": "FlexAttention",
+}
 _GATHERED = {
     program_pb2.GATHER_PER_PASS: "gathered twice",
     program_pb2.GATHER_PER_MICRO_BATCH: "gathered once",
@@ -65,7 +71,8 @@ def describe_storage(layout: plan_pb2.ParameterLayout) -> str:
     if layout.replicate_axes:
         parts.append(f"copied along {_axes(layout.replicate_axes)}")
     if layout.on_host:
-        parts.append("in host memory")
+        stays = layout.gather == program_pb2.GATHER_PER_STEP and not layout.shard_axes
+        parts.append("in host memory" + ", and copied to the device once a step" * stays)
     return "; ".join(parts) or "whole on every device"
 
 
@@ -96,6 +103,8 @@ def _activations(block: plan_pb2.Block) -> list[str]:
         lines.append(f"runs again up to {block.reruns} times")
     if block.fp8_products:
         lines.append(f"are multiplied in fp8 by {counted(block.fp8_products, 'linear layer')}")
+    if kernel := _ATTENTION_KERNELS.get(block.attention_kernel):
+        lines.append(f"attention runs on {kernel}")
     if block.tile_rows:
         lines.append(f"the widest are made twice, for {block.tile_rows:,} rows at a time")
     for loss in block.chunked_losses:

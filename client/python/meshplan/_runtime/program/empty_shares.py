@@ -18,6 +18,7 @@ from meshplan._torch import pytree
 _NEED_ELEMENTS = re.compile(
     r"aten\.(fft_.*|stft|.*pool\dd.*|_?upsample_.*|pixel_(un)?shuffle|channel_shuffle|pad"
     r"|.*dropout|instance_norm|_weight_norm|scaled_dot_product_attention)"
+    r"|meshplan\.fused_attention"
 )
 
 

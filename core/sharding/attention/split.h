@@ -1,8 +1,8 @@
 // How devices run attention when they share one sequence of queries. Each may get all keys and
 // values, or their parts may go round a ring.
 
-#ifndef MESHPLAN_CORE_SHARDING_RULES_SPLIT_ATTENTION_H_
-#define MESHPLAN_CORE_SHARDING_RULES_SPLIT_ATTENTION_H_
+#ifndef MESHPLAN_CORE_SHARDING_ATTENTION_SPLIT_H_
+#define MESHPLAN_CORE_SHARDING_ATTENTION_SPLIT_H_
 
 #include "core/sharding/rule.h"
 
@@ -14,4 +14,4 @@ void SplitMaskedAttention(const Call& call, Rule& rule);
 
 }  // namespace meshplan
 
-#endif  // MESHPLAN_CORE_SHARDING_RULES_SPLIT_ATTENTION_H_
+#endif  // MESHPLAN_CORE_SHARDING_ATTENTION_SPLIT_H_
