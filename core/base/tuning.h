@@ -74,6 +74,8 @@ struct SearchTuning {
   // A ring is written out step by step. With fewer queries a step is too short to hide a transfer.
   int max_ring_devices = 16;
   int64_t min_ring_queries = 4096;
+  // From this length, a faster kernel gains far more than the wait to learn that a mask is plain.
+  int64_t min_checked_mask_length = 16384;
   // Below this, agreeing on a scale takes longer than the bytes that a gather in float8 saves.
   int64_t min_fp8_gather_elements = 1 << 22;
 

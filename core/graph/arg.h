@@ -32,6 +32,13 @@ struct Arg : Argument {
       : Argument{std::move(arg.data), std::move(name), std::move(arg.size)} {}
 };
 
+inline std::vector<Arg> ArgsOf(const Node& node) {
+  std::vector<Arg> args;
+  args.reserve(node.args.size());
+  for (const Argument& each : node.args) args.emplace_back(each.name, each);
+  return args;
+}
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_GRAPH_ARG_H_

@@ -115,6 +115,8 @@ inline constexpr std::string_view kCountOp = "meshplan.count";
 // a formula, which reads terms that broadcast against the scores, and tables that it indexes.
 inline constexpr std::string_view kMaskedAttentionOp = "meshplan.masked_attention";
 inline constexpr std::string_view kScoredOverload = "scored";
+// Another looks whether the mask is only the causal one, and then runs cuDNN's kernel.
+inline constexpr std::string_view kCheckedOverload = "checked";
 
 // The cross entropy of a linear layer's result. The search chooses how to run it in chunks.
 inline constexpr std::string_view kLinearCrossEntropyOp = "meshplan.linear_cross_entropy";

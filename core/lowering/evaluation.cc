@@ -99,19 +99,19 @@ class EvaluationLowering {
   // A segment runs in the first stage that has its parameters.
   absl::Status Cut() {
     if (groups_.size() == 1) return absl::OkStatus();
-    const auto holds = [&](size_t stage, const Partition::Segment& segment) {
+    const auto holds = [&](size_t stage, int start) {
       return stage < groups_.size() &&
              absl::c_all_of(
-                 segment.parameters,
+                 model_.partition.ParametersFrom(start),
                  [&](ValueId parameter) {
                    return groups_[stage].contains(model_.graph.value_names[parameter]);
                  });
     };
     bool fits = true;
-    for (int index = 0; index < model_.partition.segments.size(); ++index) {
-      const Partition::Segment& segment = model_.partition.segments[index];
-      if (index > 0 && !holds(layout_.cuts.size(), segment)) layout_.cuts.push_back(index);
-      fits = fits && holds(layout_.cuts.size(), segment);
+    const std::vector<int>& starts = model_.partition.stage_starts;
+    for (int index = 0; index < starts.size(); ++index) {
+      if (index > 0 && !holds(layout_.cuts.size(), index)) layout_.cuts.push_back(starts[index]);
+      fits = fits && holds(layout_.cuts.size(), index);
     }
     if (fits && layout_.cuts.size() + 1 == groups_.size()) return absl::OkStatus();
     return Invalid("it reads the parameters in another order than the pipeline's stages hold them");

@@ -66,7 +66,10 @@ std::vector<int> LayerBorders(const Model& model) {
   for (int index = 0; index < count; ++index) {
     const Path layer = LayerOf(model, model.partition.segments[index]);
     if (layer.empty()) continue;
-    if (layer != std::exchange(last, layer)) borders.push_back(index);
+    // What leads up to a stack's first layer goes with it, so that a stage can begin there.
+    const int start = std::ranges::upper_bound(model.partition.stage_starts, index)[-1];
+    if (layer != std::exchange(last, layer))
+      borders.push_back(!borders.empty() && start >= end ? start : index);
     end = index + 1;
   }
   for (; last.empty() && end < count; ++end) borders.push_back(end);

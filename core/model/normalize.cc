@@ -136,6 +136,24 @@ void CopyOutputs(const std::vector<ValueId>& values, const Node& origin, Graph& 
   }
 }
 
+// With a mask whose keys are not side by side, as T5's bias is, attention would hold all scores.
+// All layers share one copy that has them so.
+Node WithDenseMask(Node node, const Trace& trace, Derived& copies, Graph& graph) {
+  Argument* given = IsAttention(node) && !node.rule ? node.Find("attn_mask") : nullptr;
+  auto* mask = given != nullptr ? std::get_if<Value>(&given->data) : nullptr;
+  if (mask == nullptr) return node;
+  const Shape& strides = trace.values[mask->id].type.strides;
+  if (strides.empty() || strides.back() <= 1) return node;
+  Emitter e(graph, node, &copies);
+  const auto copy = [&] {
+    const Value dense = e.Op("contiguous", {*mask});
+    e.last().no_grad = false;  // A later reader may need the gradient.
+    return std::vector{dense};
+  };
+  *mask = e.Once("dense", *mask, copy).front();
+  return node;
+}
+
 }  // namespace
 
 Graph Pruned(Graph graph, std::vector<bool> required) {
@@ -192,12 +210,13 @@ absl::StatusOr<Graph> Normalize(Graph graph, const Trace& trace, const Fusions& 
   const auto append_loss = [&](const Node& node) {  // It may be a new node, which `flow` lacks.
     if (!fusions.losses || !AppendFusedLoss(node, flow, graph)) graph.nodes.push_back(node);
   };
+  Derived dense;
   const auto append = [&](const Node& node) {
     const bool is_fused =
         AppendFusedExperts(node, flow, graph) || AppendSortedExperts(node, flow, graph) ||
         AppendConcatenation(node, flow, graph) || AppendEqualBags(node, flow, graph) ||
         (fusions.norms && AppendFusedNorm(node, flow, graph));
-    if (!is_fused) append_loss(node);
+    if (!is_fused) append_loss(fusions.attention ? WithDenseMask(node, trace, dense, graph) : node);
   };
   std::vector<bool> required;    // By new node: it must run whatever reads it.
   std::optional<size_t> leader;  // Among the new nodes, the last with a costly kernel.

@@ -13,6 +13,7 @@ namespace meshplan {
 
 struct Fusions {
   bool losses = true, norms = false;
+  bool attention = false;  // Its masks are laid out as CUDA's fused kernels need them.
 };
 
 // Rewrites a graph into one with the same loss and gradients that the search and lowering can take:

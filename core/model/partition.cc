@@ -1,9 +1,13 @@
 #include "core/model/partition.h"
 
 #include <iterator>
+#include <string_view>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 
 namespace meshplan {
 namespace {
@@ -20,6 +24,30 @@ std::vector<NodeId> LastReaders(const Graph& graph) {
   }
   last[graph.outputs.front()] = static_cast<NodeId>(graph.nodes.size());
   return last;
+}
+
+// The numbered module that a path lies in, such as "layers.3". Empty if there is none.
+std::string_view LayerIn(std::string_view path) {
+  for (std::string_view part : absl::StrSplit(path, '.', absl::SkipEmpty())) {
+    if (absl::c_all_of(part, absl::ascii_isdigit)) return {path.begin(), part.end()};
+  }
+  return "";
+}
+
+// For each value, whether so many layers read it that it is no residual.
+std::vector<bool> ReadByManyLayers(const Graph& graph) {
+  constexpr int kManyLayers = 3;
+  std::vector<std::string_view> last_layers(graph.value_names.size());
+  std::vector<int> counts(graph.value_names.size());
+  std::vector<bool> is_read(graph.value_names.size());
+  for (const Node& node : graph.nodes) {
+    const std::string_view layer = LayerIn(node.module_path);
+    for (ValueId operand : layer.empty() ? std::vector<ValueId>() : node.Operands()) {
+      counts[operand] += std::exchange(last_layers[operand], layer) != layer;
+      is_read[operand] = counts[operand] >= kManyLayers;
+    }
+  }
+  return is_read;
 }
 
 void ListParameters(const Graph& graph, const std::vector<bool>& is_parameter,
@@ -51,6 +79,14 @@ std::vector<bool> SearchedValues(const Graph& graph) {
   return searched;
 }
 
+std::vector<ValueId> Partition::ParametersFrom(size_t start) const {
+  const size_t end = start + 1 < stage_starts.size() ? stage_starts[start + 1] : segments.size();
+  std::vector<ValueId> parameters;
+  for (size_t index = stage_starts[start]; index < end; ++index)
+    absl::c_copy(segments[index].parameters, std::back_inserter(parameters));
+  return parameters;
+}
+
 Partition PartitionGraph(const Graph& graph, const Trace& trace) {
   Partition partition{.searched = SearchedValues(graph)};
   partition.tied.resize(graph.value_names.size());
@@ -65,7 +101,15 @@ Partition PartitionGraph(const Graph& graph, const Trace& trace) {
   const std::vector<NodeId> last_reader = LastReaders(graph);
   std::vector<Partition::Segment>& segments = partition.segments;
   segments.emplace_back();
-  absl::flat_hash_set<ValueId> live;
+  // A view of a parameter cannot cross: the parameter is gathered only for its own segment.
+  const auto may_cross = [&](ValueId value) {
+    return value != graph.outputs.front() &&
+           !parameter_storages.contains(trace.values[value].storage);
+  };
+  const std::vector<bool> is_shared = ReadByManyLayers(graph);
+  absl::flat_hash_set<ValueId> live, shared;  // Of the latter, one may be the chain's own.
+  absl::flat_hash_set<ValueId> made;          // By the last segment.
+  partition.carried.resize(graph.value_names.size());
   bool has_weight = false;
   for (NodeId id = 0; id < graph.nodes.size(); ++id) {
     const Node& node = graph.nodes[id];
@@ -77,22 +121,33 @@ Partition PartitionGraph(const Graph& graph, const Trace& trace) {
     segments.back().nodes.push_back(id);
     for (ValueId operand : node.Operands()) {
       has_weight |= is_parameter[operand] && trace.values[operand].type.rank() >= 2;
-      if (last_reader[operand] == id) live.erase(operand);
+      if (last_reader[operand] != id) continue;
+      live.erase(operand);
+      shared.erase(operand);
     }
     for (ValueId output : node.outputs) {
-      if (last_reader[output] > id) live.insert(output);
+      made.insert(output);
+      if (last_reader[output] > id)
+        (is_shared[output] && may_cross(output) ? shared : live).insert(output);
     }
-    // A view of a parameter cannot cross: the parameter is gathered only for its own segment.
-    if (has_weight && live.size() == 1 && !live.contains(graph.outputs.front()) &&
-        !parameter_storages.contains(trace.values[*live.begin()].storage)) {
-      segments.back().output = *live.begin();
-      segments.push_back({.input = *live.begin()});
-      has_weight = false;
+    const absl::flat_hash_set<ValueId>& own = live.empty() ? shared : live;
+    if (!has_weight || own.size() != 1) continue;
+    const ValueId output = *own.begin();
+    if (!may_cross(output) || !made.contains(output)) continue;
+    if (live.size() + shared.size() == 1) {
+      partition.stage_starts.push_back(static_cast<int>(segments.size()));
+    } else {
+      for (ValueId value : shared) partition.carried[value] = true;
     }
+    segments.back().output = output;
+    segments.push_back({.input = output});
+    made.clear();
+    has_weight = false;
   }
   if (!has_weight && segments.size() > 1) {  // The loss stays with the head.
     absl::c_copy(segments.back().nodes, std::back_inserter(segments.end()[-2].nodes));
     segments.pop_back();
+    std::erase(partition.stage_starts, static_cast<int>(segments.size()));
   }
   segments.back().output = graph.outputs.front();
   ListParameters(graph, is_parameter, partition);

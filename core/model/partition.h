@@ -19,6 +19,9 @@ std::vector<bool> SearchedValues(const Graph& graph);
 // A graph as a chain. It is cut only where one searched value crosses, parameters apart, and only
 // once a segment has read a weight matrix, so that norms and activations stay with their layer.
 // A transformer layer becomes two segments, attention and MLP.
+//
+// A value that many layers read, such as an encoder's result, is *carried*. It crosses beside the
+// chain's own value, so that those layers are segments too.
 struct Partition {
   struct Segment {
     std::vector<NodeId> nodes;
@@ -29,9 +32,15 @@ struct Partition {
 
   std::vector<bool> searched;          // By ValueId.
   std::vector<bool> tied;              // By ValueId: a parameter that several segments read.
+  std::vector<bool> carried;           // By ValueId.
   std::vector<NodeId> side_nodes;      // Those that compute side values.
   std::vector<NodeId> searched_nodes;  // The others: those of all segments, in order.
   std::vector<Segment> segments;
+  // The segments at which a pipeline's stage may begin, since nothing else is carried into them.
+  std::vector<int> stage_starts = {0};
+
+  // Of the segments from one of `stage_starts`, given by its index, to before the next.
+  std::vector<ValueId> ParametersFrom(size_t start) const;
 };
 
 // The loss is searched and computed by a node. Any other output leaves from the segment that

@@ -1,5 +1,7 @@
 #include "core/program/program.h"
 
+#include <algorithm>
+
 namespace meshplan {
 
 int64_t Storage::ShardElements(const TensorType& type, const Mesh& mesh) const {
@@ -7,6 +9,19 @@ int64_t Storage::ShardElements(const TensorType& type, const Mesh& mesh) const {
   if (shards == 1 || elements == 0) return elements;
   const int64_t length = type.shape[shard_dim];
   return elements / length * ((length + shards - 1) / shards);
+}
+
+std::optional<Program::Received> Program::ReceivedBy(int stage) const {
+  for (int reader = stages[stage].begin; reader < stages[stage].end; ++reader) {
+    for (int position = 0; const std::string& name : segments[reader].inputs) {
+      for (int maker = stages[stage - 1].begin; maker < stages[stage - 1].end; ++maker) {
+        if (std::ranges::count(segments[maker].outputs, name) > 0)
+          return Received{name, graphs[segments[reader].graph].inputs[position].type};
+      }
+      ++position;
+    }
+  }
+  return std::nullopt;
 }
 
 std::vector<const ParameterGroup*> Program::GroupsByParameter() const {

@@ -178,6 +178,13 @@ struct Program {
     return StagesOfMesh(mesh, static_cast<int>(stages.size()), schedule.meshes, schedule.folds);
   }
 
+  // The value that a stage after the first gets from the one before, with its local type.
+  struct Received {
+    const std::string& name;
+    const TensorType& type;
+  };
+  std::optional<Received> ReceivedBy(int stage) const;
+
   // By parameter: its group, or null.
   std::vector<const ParameterGroup*> GroupsByParameter() const;
   // The shared ones, and then its segments'.

@@ -203,9 +203,17 @@ PipelineSearch::PipelineSearch(Problem problem, double traffic_weight,
 std::vector<int> PipelineSearch::CutsBy(const Solution& solution, const Cost& weights,
                                         absl::Span<const double> capacities) const {
   std::vector<double> loads;
-  loads.reserve(solution.choices.size());
-  for (const Choice& choice : solution.choices) loads.push_back(choice.cost.Dot(weights));
-  return BalancedCuts(loads, capacities, route_);
+  std::vector<int> starts;
+  for (int stage = 0; stage < solution.choices.size(); ++stage) {
+    if (!problem_.uncut.contains(stage)) {
+      starts.push_back(stage);
+      loads.push_back(0);
+    }
+    loads.back() += solution.choices[stage].cost.Dot(weights);
+  }
+  std::vector<int> cuts = BalancedCuts(loads, capacities, route_);
+  for (int& cut : cuts) cut = starts[cut];
+  return cuts;
 }
 
 std::optional<PipelineSearch::Result> PipelineSearch::Fastest(

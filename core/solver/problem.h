@@ -9,6 +9,7 @@
 
 #include <array>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -56,6 +57,7 @@ struct Subproblem {
 struct Problem {
   std::vector<Subproblem> subproblems;
   std::vector<int> stages;  // Indices into `subproblems`.
+  std::set<int> uncut;      // The stages at which no run of a pipeline may begin.
 };
 
 // What one stage does.

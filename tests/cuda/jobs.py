@@ -137,6 +137,7 @@ JOBS = {
     "bert-base": job("bert-base"),
     "gpt2": job("gpt2", **MIXED),
     "llama-1b-short": job("llama-1b", batch=1, size=128),
+    "llama-1b-masked-32k": job("llama-1b-masked", batch=1, size=32768, **MIXED),
     "llama-1b-masked": job("llama-1b-masked"),
     "swin-t": job("swin-t", **MIXED),
     "efficientnet-b0": job("efficientnet-b0", **MIXED),

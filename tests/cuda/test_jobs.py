@@ -41,8 +41,8 @@ def check(client, tmp_path, given, for_later_rounds=0.0):
     print(f"{given.name}: {found}, promised {plan.peak_bytes} and {plan.reserved_bytes}")
     stages, mesh_size = plan.proto.stages, math.prod(x.size for x in plan.proto.mesh.axes)
     promise = stages[given.rank // mesh_size] if stages else plan.proto
-    ops = (node.op for graph in plan.proto.program.graphs for node in graph.nodes)
-    counts_rounds = "meshplan.later_rounds" in ops  # Of experts that are dealt out.
+    nodes = [node for graph in plan.proto.program.graphs for node in graph.nodes]
+    counts_rounds = "meshplan.later_rounds" in {x.op for x in nodes}  # Of experts that are dealt out.
     unused = for_later_rounds * counts_rounds
     assert -0.01 - unused <= found["peak_bytes"] / promise.peak_bytes - 1 <= 0.01
     assert -0.03 - unused <= found["reserved_bytes"] / promise.reserved_bytes - 1 <= 0.03
@@ -51,6 +51,8 @@ def check(client, tmp_path, given, for_later_rounds=0.0):
     # The host waits for each gradient, twice if it is tied, and once for the copies of a step.
     on_host = [x.input.requires_grad for x in plan.proto.program.parameters if x.on_host]
     waits = 2 * sum(on_host) * plan.proto.micro_batches + bool(on_host)
+    if any(x.overload == "checked" for x in nodes):  # For a mask, in each pass of each attention.
+        waits += 3 * sum(x.count for x in plan.proto.blocks if x.attention_kernel)
     assert found["retries"] == 0 and (counts_rounds or found["host_waits"] <= waits)
     cluster = plan.proto.cluster
     assert found["free_bytes"] >= NCCL_BYTES * (cluster.nodes * cluster.devices_per_node > 1)

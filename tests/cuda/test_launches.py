@@ -13,7 +13,7 @@ from tests.marks import mostly_full
 pytestmark = pytest.mark.usefixtures("null_gpu")
 
 # The `fake` process group copies once for each rank in a gather, so several ranks run on NCCL.
-ALONE = [name for name, each in JOBS.items() if each.request["cluster"].endswith(":1x1")]
+ALONE = [name for name, each in JOBS.items() if str(each.request["cluster"]).endswith(":1x1")]
 SMALL = job("llama-small", batch=16, size=256).case
 
 

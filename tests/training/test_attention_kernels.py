@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import meshplan
 from meshplan._operators import split_attention
+from tests import language_models
 from tests.marks import mostly_full
 from tests.training import harness
 
@@ -73,6 +74,34 @@ def test_each_trains_as_one_process_does(client, name):
 def test_a_named_kernel_is_timed_as_itself(client):
     fixed, varying = (plan_for(client, x, length=2**15) for x in ("hopper", "any length"))
     assert fixed.step_seconds < 0.8 * varying.step_seconds
+
+
+def test_a_long_mask_is_checked_where_cudnn_would_be_faster(client):
+    graphs = language_models.with_masks("llama3-8b", 1, 32768, 2, document=2048)
+
+    def kernel(name, device):
+        plan = client.plan(graphs[name], f"{device}:1x1")
+        return {block.attention_kernel for block in plan.proto.blocks} - {""}
+
+    assert kernel("padding", "h100-80gb") == kernel("positions", "h100-80gb") == {"cudnn"}
+    assert kernel("documents", "h100-80gb") == kernel("padding", "a100-80gb") == {"flex"}
+
+
+@pytest.mark.parametrize("change", [None, "first", "end", "keys"])
+def test_a_checked_mask_hides_what_it_did_before(change):
+    found, gradient, causal = operands(300)
+    end = torch.arange(1, 301, dtype=torch.int32).repeat(2, 1)
+    mask = {"first": torch.zeros_like(end), "end": end, "keys": torch.ones(2, 300, dtype=bool)}
+    if change:
+        mask[change][1, 200] = {"first": 100, "end": 100, "keys": False}[change]
+
+    def results(op, *kernel):
+        out, logsumexp = op(*found, *mask.values(), None, 0.3, True, 0, 0, *kernel)
+        return [out, *torch.autograd.grad(out, found, gradient), logsumexp]
+
+    op = torch.ops.meshplan.masked_attention
+    torch.testing.assert_close(checked := results(op.checked, "cudnn"), results(op.default))
+    assert torch.allclose(checked[0], causal[0], atol=1e-5) == (change is None)
 
 
 def operands(length, value_width=8):

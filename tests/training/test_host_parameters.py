@@ -19,7 +19,7 @@ CASES = {
     "mixed": ("llama", (1,), {"pins": ON_HOST, "precision": "bf16-mixed", "micro_batches": 2}),
     "split": ("llama", (1, 2), {"pins": tensor_parallel("llama") | ON_HOST}),
     "any": ("llama", (2, 2), {"pins": ON_HOST}),
-    "sharded": ("llama", (3,), {"pins": DATA_PARALLEL}),
+    "sharded": ("llama", (2,), {"pins": DATA_PARALLEL}),
     "accumulating": ("llama", (2,), {"pins": DATA_PARALLEL, "micro_batches": 2}),
 }
 

@@ -61,7 +61,7 @@ def smallest(client, graph, cluster, **options):
 
 def test_host_memory_lowers_a_gpus_smallest_budget_and_is_not_exceeded(client, graph):
     none, little, much = (
-        smallest(client, graph, "h100-80gb:1x1", host_memory=size)
+        smallest(client, graph, "h100-80gb:1x1", host_memory=size, micro_batches=2)
         for size in (None, "1.5MB", 10**9)
     )
     assert none.host_bytes == 0 and little.host_bytes <= 1.5e6

@@ -78,11 +78,11 @@ absl::StatusOr<ParameterOption> OptionOf(const ResidentParameter& parameter, con
 // A segment stays in the stage of the one before for as long as that stage's mesh has its
 // parameters, and enough segments are left for the later stages.
 absl::StatusOr<std::vector<int>> CutsOf(const Residence& residence, const Model& model) {
-  const std::vector<Partition::Segment>& segments = model.partition.segments;
+  const std::vector<int>& starts = model.partition.stage_starts;
   const int stages = residence.meshes * residence.interleave;
   std::vector<int> cuts;
-  const auto lacking = [&](const Partition::Segment& segment) -> std::string_view {
-    for (ValueId value : segment.parameters) {
+  const auto lacking = [&](int start) -> std::string_view {
+    for (ValueId value : model.partition.ParametersFrom(start)) {
       const auto found = residence.parameters.find(model.graph.value_names[value]);
       if (found != residence.parameters.end() &&
           !absl::c_linear_search(
@@ -93,15 +93,15 @@ absl::StatusOr<std::vector<int>> CutsOf(const Residence& residence, const Model&
     }
     return "";
   };
-  if (segments.size() < stages)
+  if (starts.size() < stages)
     return Invalid("residence: the model has too few layers for its stages");
-  for (int index = 0; index < segments.size(); ++index) {
+  for (int index = 0; index < starts.size(); ++index) {
     const int later_stages = stages - 1 - static_cast<int>(cuts.size());
-    const bool must_cut = later_stages == segments.size() - index;
-    if (index > 0 && later_stages > 0 && (must_cut || !lacking(segments[index]).empty())) {
-      cuts.push_back(index);
+    const bool must_cut = later_stages == starts.size() - index;
+    if (index > 0 && later_stages > 0 && (must_cut || !lacking(index).empty())) {
+      cuts.push_back(starts[index]);
     }
-    if (const std::string_view name = lacking(segments[index]); !name.empty()) {
+    if (const std::string_view name = lacking(index); !name.empty()) {
       return Invalid("the model reads ", Quoted(name), " in a stage of the pipeline that lacks it");
     }
   }

@@ -100,11 +100,12 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::Make(const Graph& graph,
                                                          const PlanOptions& options, Runner& runner,
                                                          bool is_standard) {
   auto workload = absl::WrapUnique(new Workload(graph, options, runner));
+  const bool is_free_on_cuda = !is_standard && options.cluster.device.type == DeviceType::kCuda;
   workload->rewrites_.fusions = {
       .losses = !is_standard || BaseLayout(options).chunked_loss,
       // Only CUDA has the kernel, and a compiled block takes in the casts around it too.
-      .norms =
-          !is_standard && !options.compile && options.cluster.device.type == DeviceType::kCuda};
+      .norms = is_free_on_cuda && !options.compile,
+      .attention = is_free_on_cuda};
   if (!is_standard) {
     workload->rewrites_.tiled_mlp_bytes =
         kTuning.tiled_mlp_share * options.cluster.devices() * options.cluster.device.memory_bytes;

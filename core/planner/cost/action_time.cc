@@ -113,11 +113,11 @@ class MeshTimer {
     return timed;
   }
 
-  // The value that enters a stage is its first segment's first input.
+  // Of the value that enters a stage.
   double SendSeconds(int stage) const {
     if (stage == 0) return 0;
-    const Segment& first = program_.segments[program_.stages[stage].begin];
-    const double bytes = program_.graphs[first.graph].inputs.front().type.bytes();
+    const std::optional<Program::Received> received = program_.ReceivedBy(stage);
+    const double bytes = received ? received->type.bytes() : 0;
     const bool is_copied = program_.MeshOf(stage - 1) == program_.MeshOf(stage);
     return is_copied ? timing_.MemorySeconds(2 * bytes) : timing_.SendSeconds(bytes);
   }

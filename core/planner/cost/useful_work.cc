@@ -18,10 +18,13 @@ int64_t TokensOf(const Model& model) {
 
 double SecondsAtPeak(const Model& model, const Device& device) {
   double seconds = 0;
-  for (const NodeTrace& node : model.trace.nodes) {
-    for (const Work* work : {&node.forward, &node.backward}) {
-      for (const Kernel& kernel : work->kernels) {
+  for (NodeId id = 0; id < model.graph.nodes.size(); ++id) {
+    const Node& node = model.graph.nodes[id];
+    for (const Work* work : {&model.trace.nodes[id].forward, &model.trace.nodes[id].backward}) {
+      for (Kernel kernel : work->kernels) {
         if (!kernel.is_costly()) continue;
+        // PyTorch's unfused attention widens its operands, which is no more useful.
+        if (IsAttention(node)) kernel.dtype = model.type(node.outputs.front()).dtype;
         // One of the five products of attention's backward computes the scores again.
         const double fresh = kernel.kind == Kernel::kAttention && kernel.is_backward ? 0.8 : 1;
         const double visible = kernel.causal ? 0.5 : 1;
@@ -39,6 +42,8 @@ double LeastDeviceSeconds(const Model& model, const Timing& timing) {
     for (const Work* work : {&model.trace.nodes[id].forward, &model.trace.nodes[id].backward}) {
       for (Kernel kernel : work->kernels) {
         if (model.rules[id].may_be_rewritten() && !kernel.is_costly()) continue;
+        // A fused kernel may take the place of these products.
+        if (IsAttention(node) && kernel.kind != Kernel::kAttention) continue;
         if (node.fp8 == Node::Fp8::kAsked) kernel.dtype = *DType::Named("float8_e4m3fn");
         kernels.Add(kernel);
       }

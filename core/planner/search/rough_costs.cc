@@ -43,8 +43,9 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     (kind.first ? experts_ : weights_).push_back(use);
   }
 
-  double all_seconds = 0;
-  for (const Partition::Segment& segment : model.partition.segments) {
+  double all_seconds = 0, unbroken_seconds = 0;
+  for (int index = 0; const Partition::Segment& segment : model.partition.segments) {
+    if (std::ranges::binary_search(model.partition.stage_starts, index++)) unbroken_seconds = 0;
     double seconds = 0, saved = 0;
     for (NodeId id : segment.nodes) {
       const NodeTrace& node = model.trace.nodes[id];
@@ -74,7 +75,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     saved_bytes_ += saved;
     most_saved_bytes_ = std::max(most_saved_bytes_, saved);
     all_seconds += seconds;
-    heaviest_share_ = std::max(heaviest_share_, seconds);
+    heaviest_share_ = std::max(heaviest_share_, unbroken_seconds += seconds);
   }
   heaviest_share_ /= std::max(all_seconds, 1e-30);
 }

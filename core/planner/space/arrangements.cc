@@ -89,7 +89,8 @@ std::string_view PipelineObstacle(const Workload& workload, const Arrangement& a
   const auto& [mesh, meshes, interleave, micro_batches, row_shares] = arrangement;
   const std::vector<Partition::Segment>& segments = model.partition.segments;
   if (meshes == 1) return interleave == 1 ? "" : "only a pipeline can be interleaved";
-  if (int64_t{meshes} * interleave > segments.size()) return "it has too few layers for the stages";
+  if (int64_t{meshes} * interleave > model.partition.stage_starts.size())
+    return "it has too few layers for the stages";
   if (micro_batches > 1 && micro_batches < meshes)
     return "a pipeline needs a micro-batch for each mesh";
   if (micro_batches > 1 && interleave > 1 && micro_batches % meshes != 0) {

@@ -80,6 +80,8 @@ class Coster {
   void AddPorts() {
     absl::flat_hash_map<ValueId, int> source;  // The port that a value's readers convert from.
     if (segment_.input) source[*segment_.input] = AddPort({*segment_.input, kInput, space_.input});
+    for (const auto& [value, own] : space_.carried)
+      source[value] = AddPort({value, own.variable, own.placements});
     for (size_t i = 0; i < segment_.parameters.size(); ++i) {
       const auto& [variable, options] = space_.parameters[i];
       source[segment_.parameters[i]] =
@@ -106,6 +108,10 @@ class Coster {
         holder.try_emplace(model_.storage(value), port);
         if (const auto& shared = choice.shared[i]) {
           port = AddPort({value, shared->variable, shared->placements, position + 1, port, true});
+          // It stays through its readers' backwards, and so does the sum of their gradients.
+          if (model_.partition.carried[value])
+            ChargePart(ports_[port], model_.type(value).bytes(),
+                       {.kept = 1.0 + model_.requires_grad(value)});
         }
         source[value] = port;
       }
@@ -300,6 +306,7 @@ class Coster {
   // Whether a root's storage is live anyway, so that only its copies cost more.
   bool IsHeld(const Port& root, const KeepChoice& keep_choice) const {
     if (model_.input(root.value) || !model_.partition.searched[root.value]) return true;
+    if (model_.partition.carried[root.value]) return true;
     if (root.variable == kInput) return keep_choice.mode != KeepMode::kAll;
     return absl::c_linear_search(keep_choice.kept, root.position - 1);
   }

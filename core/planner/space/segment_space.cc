@@ -28,11 +28,32 @@ std::vector<Placement> PlacementsOf(const SpaceContext& context, ValueId value) 
   return placements;
 }
 
+// The chain of choices has room for one value between two segments. So what is carried beside it
+// is split by rows as far as it can be, and else leaves its readers' gradients to be summed once.
+Placement CarriedPlacement(const SpaceContext& context, ValueId value) {
+  const auto merit = [&](const Placement& placement) {
+    std::vector<int> by_axis;
+    for (const auto& [kind, split] : placement) {
+      const bool has_rows = kind == AxisPlacement::kShard && context.rows.Splits(value, split);
+      by_axis.push_back(has_rows ? 2 : kind == AxisPlacement::kBroadcast);
+    }
+    return by_axis;
+  };
+  return std::ranges::max(PlacementsOf(context, value), {}, merit);
+}
+
+// Those of a value that several nodes read.
+std::vector<Placement> SharedPlacements(const SpaceContext& context, ValueId value) {
+  if (context.model.partition.carried[value]) return {CarriedPlacement(context, value)};
+  return PlacementsOf(context, value);
+}
+
 // Those of the value that enters a segment, or leaves the last.
 absl::StatusOr<std::vector<Placement>> BoundaryOf(const SpaceContext& context, int segment,
                                                   ValueId value) {
   const PlacementPin& pin = context.pins.inputs[segment];
-  std::vector<Placement> placements = PlacementsOf(context, value);
+  std::vector<Placement> placements =
+      pin.split_dims.empty() ? SharedPlacements(context, value) : PlacementsOf(context, value);
   std::erase_if(placements, [&](const Placement& placement) { return !pin.Allows(placement); });
   if (!placements.empty()) return placements;
   return Invalid(pin.source, " cannot hold for the input ",
@@ -139,11 +160,17 @@ absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int i
   for (NodeId id : segment.nodes) {
     ASSIGN_OR_RETURN(SegmentSpace::NodeChoice choice, ChooseNode(context, id));
     choice.variable = AddVariable(space, choice.strategies.size());
+    for (ValueId operand : model.graph.nodes[id].Operands()) {
+      if (!model.partition.carried[operand] || model.producers[operand] >= segment.nodes.front() ||
+          operand == segment.input || space.carried.contains(operand))
+        continue;
+      space.carried[operand] = {AddVariable(space, 1), SharedPlacements(context, operand)};
+    }
     for (ValueId output : model.graph.nodes[id].outputs) {
       auto& shared = choice.shared.emplace_back();
       if (output != segment.output && model.readers[output].size() <= 1) continue;
       std::vector<Placement> placements =
-          output == segment.output ? leaving : PlacementsOf(context, output);
+          output == segment.output ? leaving : SharedPlacements(context, output);
       const Variable variable = output == segment.output ? kOutput : AddVariable(space, 0);
       space.domains[variable] = static_cast<int>(placements.size());
       shared = {variable, std::move(placements)};

@@ -3,12 +3,14 @@
 #ifndef MESHPLAN_CORE_PLANNER_SPACE_SEGMENT_SPACE_H_
 #define MESHPLAN_CORE_PLANNER_SPACE_SEGMENT_SPACE_H_
 
+#include <map>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/cluster/timing.h"
 #include "core/lowering/lowering.h"
+#include "core/model/rows.h"
 #include "core/planner/constraints/pins.h"
 #include "core/planner/cost/node_costs.h"
 #include "core/planner/space/keep_modes.h"
@@ -39,7 +41,8 @@ struct SegmentSpace {
   };
 
   std::vector<int> domains;
-  std::vector<Placement> input;  // Of kInput.
+  std::vector<Placement> input;                // Of kInput.
+  std::map<ValueId, SharedPlacement> carried;  // Into the segment that it was made for.
   std::vector<ParameterChoice> parameters;
   std::vector<NodeChoice> nodes;
   std::vector<KeepChoice> keep_choices;
@@ -55,6 +58,7 @@ struct SpaceContext {
   NodeCostCache& node_costs;
   // The host is slower than the devices, so its calls count beside their time.
   bool is_host_bound = false;
+  const Rows& rows;  // Only read if the model carries a value.
 };
 
 absl::StatusOr<SegmentSpace> MakeSegmentSpace(const SpaceContext& context, int segment);

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/base/status.h"
 #include "core/graph/key.h"
@@ -26,7 +27,9 @@ Key KeyOf(const Model& model, const Pins& pins, int index) {
     if (!is_new) return found->second;
     key.Add(model.type(value)).Add(model.trace.storage_bytes[model.storage(value)]);
     key.Add(model.requires_grad(value)).Add(model.reads_batch[value]);
-    key.Add(model.partition.searched[value]).Add(model.partition.tied[value]);
+    key.Add(model.partition.searched[value])
+        .Add(model.partition.tied[value])
+        .Add(model.partition.carried[value]);
     // The readers of a segment's input and output are counted by their own segments.
     key.Add(value == segment.input || value == segment.output ? 0 : model.readers[value].size());
     for (const BlockCounts& counts : model.value_blocks[value]) key.Add(counts);
@@ -81,10 +84,13 @@ absl::StatusOr<Space> MakeSpace(const Model& model, const Pins& pins, Optimizer 
     const auto [found, is_new] = known.try_emplace(KeyOf(model, pins, index).bytes(), known.size());
     space.problem.stages.push_back(found->second);
     if (is_new) firsts.push_back(index);
+    if (!absl::c_binary_search(model.partition.stage_starts, index))
+      space.problem.uncut.insert(index);
   }
   NodeCostCache node_costs(model, timing, runner);
   const bool is_host_bound = IsHostBound(model, space.problem.stages, firsts, timing);
-  const SpaceContext context{model, pins, optimizer, timing, node_costs, is_host_bound};
+  const Rows rows = absl::c_linear_search(model.partition.carried, true) ? FindRows(model) : Rows();
+  const SpaceContext context{model, pins, optimizer, timing, node_costs, is_host_bound, rows};
   for (int index : firsts) {
     ASSIGN_OR_RETURN(SegmentSpace segment, MakeSegmentSpace(context, index));
     segment.keep_choices.push_back(segment.keep_choices.back());

@@ -44,6 +44,24 @@ void AddLayerRegion(const Model& model, std::span<const Partition::Segment> laye
   }
 }
 
+// Layers that a value is carried through count as one. Where they do not divide, the last stage has
+// fewer.
+absl::StatusOr<std::vector<int>> EvenCuts(const Model& model, std::span<const int> borders,
+                                          int stages) {
+  std::vector<int> starts, cuts;
+  for (int border : borders.first(borders.size() - 1))
+    starts.push_back(std::ranges::upper_bound(model.partition.stage_starts, border)[-1]);
+  starts.erase(std::ranges::unique(starts).begin(), starts.end());
+  const int layers = static_cast<int>(starts.size());
+  if (layers < stages) {
+    return Invalid("layout: pp x interleave is ", stages, ", but the model has ", layers,
+                   " layers");
+  }
+  for (int stage = 1; stage < stages; ++stage)
+    cuts.push_back(starts[(layers * stage + stages - 1) / stages]);
+  return cuts;
+}
+
 }  // namespace
 
 absl::Status ValidateLayout(const StandardLayout& layout, const Cluster& cluster) {
@@ -127,15 +145,8 @@ absl::StatusOr<Candidate> StandardPlanner::Estimate(const StandardLayout& layout
   ASSIGN_OR_RETURN(ArrangementPlanner* const planner, PlannerOf(layout));
   const Model& model = planner->model();
   const std::vector<int> borders = LayerBorders(model);
-  const int layers = static_cast<int>(borders.size()) - 1, stages = layout.pp * layout.interleave;
-  if (layers < stages) {
-    return Invalid("layout: pp x interleave is ", stages, ", but the model has ", layers,
-                   " layers");
-  }
-  std::vector<int> cuts;
-  for (int stage = 1; stage < stages; ++stage) {  // Where they do not divide, the last has fewer.
-    cuts.push_back(borders[(layers * stage + stages - 1) / stages]);
-  }
+  const int layers = static_cast<int>(borders.size()) - 1;
+  ASSIGN_OR_RETURN(std::vector<int> cuts, EvenCuts(model, borders, layout.pp * layout.interleave));
   Checkpoints checkpoints;
   for (int layer = 0; layer < layers && layout.recompute != Recompute::kNone; ++layer) {
     AddLayerRegion(model,

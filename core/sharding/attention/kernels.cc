@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "core/base/tuning.h"
 #include "core/runner/work.h"
 #include "core/sharding/strategy.h"
 
@@ -41,6 +43,12 @@ Value AttendWithRepeatedHeads(const Call& call, const Parts& /*parts*/, Emitter&
   const Value result = e.Op("scaled_dot_product_attention", args);
   e.last().autocast = call.node.autocast;
   return result;
+}
+
+Value AttendAfterCheck(const Call& call, const Parts& /*parts*/, Emitter& e) {
+  std::vector<Arg> args = ArgsOf(call.node);
+  args.emplace_back("kernel", std::string(call.implementation.kernel));
+  return e.Op(absl::StrCat("meshplan::masked_attention.", kCheckedOverload), args, 2);
 }
 
 bool IsUnsplit(const Rule& /*rule*/, const Mesh& /*mesh*/, Strategy& strategy) {
@@ -86,6 +94,13 @@ void OfferAttentionKernels(const Call& call, Rule& rule) {
     rule.implementations = {With(kernel, AttendWithKernel)};
   } else if (call.operands[0][3] != call.operands[2][3]) {  // Padded values may still be faster.
     rule.implementations.emplace_back(With(kernel, AttendWithKernel));
+  }
+}
+
+void OfferMaskedKernels(const Call& call, Rule& rule) {
+  if (FusedKernelFor(call) == kCudnnKernel &&
+      call.operands[0][2].bound() >= kTuning.min_checked_mask_length) {
+    rule.implementations.emplace_back(With(kCudnnKernel, AttendAfterCheck));
   }
 }
 

@@ -20,6 +20,9 @@ std::string_view FusedKernelFor(const Call& call);
 // Gives the rule the implementations for a device that has whole sequences of keys to itself.
 void OfferAttentionKernels(const Call& call, Rule& rule);
 
+// The same for masked attention whose example had only a causal mask, as many batches do.
+void OfferMaskedKernels(const Call& call, Rule& rule);
+
 }  // namespace meshplan
 
 #endif  // MESHPLAN_CORE_SHARDING_ATTENTION_KERNELS_H_

@@ -57,13 +57,6 @@ Value AttendInOwnBlocks(const Call& call, const Parts& parts, Emitter& e) {
   return AttendInBlocks(call, parts, call.Tensor("query"), call.operands[0][2].bound(), 0, e);
 }
 
-std::vector<Arg> ArgsOf(const Node& node) {
-  std::vector<Arg> args;
-  args.reserve(node.args.size());
-  for (const Argument& each : node.args) args.emplace_back(each.name, each);
-  return args;
-}
-
 Value AttendToRuns(const Call& call, const Parts& /*parts*/, Emitter& e) {
   return e.Op("meshplan::masked_attention", ArgsOf(call.node), 2);
 }
@@ -132,9 +125,11 @@ void SplitCausalAttention(const Call& call, Rule& rule) {
 
 void SplitMaskedAttention(const Call& call, Rule& rule) {
   // Windows and short documents give all devices the same work anyway.
-  const bool is_uneven =
-      call.Bool("is_causal") && call.Int("window") == 0 && call.Int("document_length") == 0;
+  const int64_t document = call.Int("document_length");
+  const bool is_uneven = call.Bool("is_causal") && call.Int("window") == 0 &&
+                         (document == 0 || document >= call.operands[1][2].bound());
   if (is_uneven || SuitsRing(call, kFlexKernel)) rule.Lower(rule.operands[0][2], AttendToRuns);
+  if (is_uneven) OfferMaskedKernels(call, rule);
   if (is_uneven) rule.implementations.emplace_back(Balanced(AttendToRunsFromHalves, kFlexKernel));
   if (SuitsRing(call, kFlexKernel)) rule.implementations.emplace_back(InRing(kFlexKernel));
 }

@@ -53,32 +53,32 @@ Returned CpuFlashBackward(const KernelCall& call) {
   return {SequenceMajor(query), SequenceMajor(key), SequenceMajor(value)};
 }
 
-Returned Flash(const KernelCall& call) {
-  const auto [query, key, value] = CheckedOperands(call);
-  return {at::empty_like(query),
-          query.new_empty(query.sizes().slice(0, 3), at::kFloat),
+// The other results are a few bytes for dropout.
+Returned WithFlashState(const at::Tensor& out, const at::Tensor& logsumexp, const at::Tensor& key) {
+  return {out,
+          logsumexp,
           at::Tensor(),
           at::Tensor(),
-          query.size(2),
+          out.size(2),
           key.size(2),
-          query.new_empty({2}, at::kUInt64),
-          query.new_empty({}, at::kUInt64),
-          query.new_empty({0})};
+          out.new_empty({2}, at::kUInt64),
+          out.new_empty({}, at::kUInt64),
+          out.new_empty({0})};
 }
 
-// Its result has the order of the query's dimensions.
+Returned Flash(const KernelCall& call) {
+  const auto [query, key, value] = CheckedOperands(call);
+  const at::Tensor out = at::empty_like(query);
+  return WithFlashState(out, query.new_empty(query.sizes().slice(0, 3), at::kFloat), key);
+}
+
+// Its result has the order of the query's dimensions, and its logarithms have a fourth.
 Returned Cudnn(const KernelCall& call) {
   const auto [query, key, value] = CheckedOperands(call);
   const at::DimVector shape = {query.size(0), query.size(1), query.size(2), value.size(3)};
-  return {query.new_empty_strided(shape, at::infer_dense_strides(shape, query.strides())),
-          query.new_empty({shape[0], shape[1], shape[2], 1}, at::kFloat),
-          at::Tensor(),
-          at::Tensor(),
-          query.size(2),
-          key.size(2),
-          query.new_empty({}, at::kLong),
-          query.new_empty({}, at::kLong),
-          at::Tensor()};
+  return WithFlashState(
+      query.new_empty_strided(shape, at::infer_dense_strides(shape, query.strides())),
+      query.new_empty({shape[0], shape[1], shape[2], 1}, at::kFloat), key);
 }
 
 Returned FlashBackward(const KernelCall& call) {
@@ -167,6 +167,8 @@ std::vector<MetaKernel> AttentionKernels() {
       {"aten::_scaled_dot_product_cudnn_attention", Cudnn},
       {"aten::_scaled_dot_product_cudnn_attention_backward", FlashBackward},
       {"meshplan::masked_attention", Masked},
+      {"meshplan::masked_attention.checked", Masked},
+      {"meshplan::masked_attention_backward.checked", FlashBackward},
       {"meshplan::masked_attention.scored", Masked},
       {"meshplan::masked_attention_backward", FlashBackward},
       {"meshplan::masked_attention_backward.scored", FlashBackward},

@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "core/base/checked.h"
+#include "core/graph/graph.h"
 #include "core/torch/ops/torch_types.h"
 
 namespace meshplan {
@@ -343,6 +344,12 @@ void MaskedAttention(const KernelCall& call, const Footprint& read, const Footpr
                      Kernel& kernel) {
   constexpr int64_t kBlock = 128;
   Attention<kProducts>(call, read, written, kernel);
+  if (call.schema().overload_name() == kCheckedOverload) {  // Its mask is taken to be causal.
+    constexpr int kLaunchesOfWait = 50;  // About as long as the device then waits for the host.
+    kernel.family = Family::kCudnnAttention;
+    kernel.launches += kLaunchesOfWait;
+    return;
+  }
   kernel.is_flex = true;
   const int64_t all = kernel.depth, document = call.Int("document_length");
   if (document > 0) kernel.depth = std::min(all, document);

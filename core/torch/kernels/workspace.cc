@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "core/base/checked.h"
+#include "core/graph/graph.h"
 
 namespace meshplan {
 namespace {
@@ -59,9 +60,11 @@ int64_t EfficientAttentionSums(const KernelCall& call, const at::Tensor& /*first
 }
 
 // FlexAttention's lists of blocks and their sorting, and in backward one number for each query.
-int64_t BlockLists(const KernelCall& call, const at::Tensor& /*first_result*/) {
+int64_t BlockLists(const KernelCall& call, const at::Tensor& first_result) {
   constexpr int64_t kBlock = 128, kBytesPerPair = 32;
   const at::Tensor query = call.Tensor("query");
+  if (call.schema().overload_name() == kCheckedOverload && call.Has("grad_out"))
+    return FlashAttentionSums(call, first_result);
   const auto blocks = [&](const at::Tensor& x) { return RoundUp(x.size(2), kBlock) / kBlock; };
   return CheckedSum(
       CheckedProduct(query.size(0), blocks(query), blocks(call.Tensor("key")), kBytesPerPair),

@@ -95,6 +95,7 @@ void Register() {
                 torch::CppFunction::makeFromBoxedFunctor(std::make_unique<GraphKernel>(graph)));
   }
   DefineMaskedAttention(library, "", "");
+  DefineMaskedAttention(library, ".checked", ", str kernel");
   DefineMaskedAttention(library, ".scored", ", str formula, Tensor[] terms, Tensor[] tables");
   library.def("gathered_fp8(Tensor weight) -> (Tensor, Tensor)", GatheredFp8);
   // They have no kernels: a simulation follows the node's graph.

@@ -41,16 +41,9 @@ int StageOf(const Program& program, const std::string& value) {
 // The value that a stage passes to the next, or the loss.
 const std::string& ResultOf(const Program& program, int stage) {
   if (stage + 1 == program.stages.size()) return program.loss;
-  const Stage& own = program.stages[stage];
-  const Stage& next = program.stages[stage + 1];
-  for (int reader = next.begin; reader < next.end; ++reader) {
-    for (const std::string& name : program.segments[reader].inputs) {
-      for (int maker = own.begin; maker < own.end; ++maker) {
-        if (std::ranges::count(program.segments[maker].outputs, name) > 0) return name;
-      }
-    }
-  }
-  TORCH_CHECK(false, "stage ", stage + 1, " reads nothing of the one before");
+  const std::optional<Program::Received> received = program.ReceivedBy(stage + 1);
+  TORCH_CHECK(received, "stage ", stage + 1, " reads nothing of the one before");
+  return received->name;
 }
 
 // What a replay keeps besides the totals of each span.

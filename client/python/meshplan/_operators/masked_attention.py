@@ -17,7 +17,7 @@ attention for some queries at a time. The server's workspace for them follows th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,17 +33,34 @@ ARGUMENTS = (
 )
 
 
-def register(library: torch.library.Library) -> None:
-    library.define(f"masked_attention({ARGUMENTS}) -> (Tensor, Tensor)")
+def define(
+    library: torch.library.Library,
+    overload: str,
+    arguments: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+) -> None:
+    """Defines the operator with these kernels. `overload` is empty, or like ".checked"."""
+    name, of_backward = (f"masked_attention{x}{overload}" for x in ("", "_backward"))
+    library.define(f"{name}({arguments}) -> (Tensor, Tensor)")
     library.define(
-        f"masked_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, {ARGUMENTS})"
+        f"{of_backward}(Tensor grad_out, Tensor out, Tensor logsumexp, {arguments})"
         " -> (Tensor, Tensor, Tensor)"
     )
-    library.impl("masked_attention", _forward, "CompositeExplicitAutograd")
-    library.impl("masked_attention_backward", _backward, "CompositeExplicitAutograd")
-    name = f"{library.ns}::masked_attention"
+    library.impl(name, forward, "CompositeExplicitAutograd")
+    library.impl(of_backward, backward, "CompositeExplicitAutograd")
+    kernel = getattr(torch.ops.meshplan.masked_attention_backward, overload[1:] or "default")
+
+    def gradients(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        return *kernel(gradient, *ctx.saved_tensors, *ctx.numbers), *[None] * (4 + len(ctx.numbers))
+
+    name = f"{library.ns}::{name}"
     torch.library.register_fake(name, empty_results, lib=library)
-    torch.library.register_autograd(name, _gradients, setup_context=_save, lib=library)
+    torch.library.register_autograd(name, gradients, setup_context=_save, lib=library)
+
+
+def register(library: torch.library.Library) -> None:
+    define(library, "", ARGUMENTS, forward, backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -53,11 +70,6 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.numbers = inputs[7:]
 
 
-def _gradients(ctx: Any, gradient: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    kernel = torch.ops.meshplan.masked_attention_backward
-    return *kernel(gradient, *ctx.saved_tensors, *ctx.numbers), *[None] * 8
-
-
 def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     rows, heads, queries = query.shape[:3]
     wide = torch.promote_types(query.dtype, torch.float32)
@@ -65,7 +77,7 @@ def empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[T
     return out, query.new_empty((rows, heads, queries), dtype=wide)
 
 
-def _forward(
+def forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -89,7 +101,7 @@ def _forward(
     return out, logsumexp
 
 
-def _backward(
+def backward(
     gradient: Tensor,
     out: Tensor,
     logsumexp: Tensor,

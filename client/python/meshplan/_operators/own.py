@@ -8,6 +8,7 @@ import inspect
 import torch
 
 from meshplan._operators import (
+    checked_attention,
     definitions,
     fused_attention,
     masked_attention,
@@ -36,4 +37,5 @@ for _module in definitions, fused_attention, recurrences, split_attention:
         _library.define(torch.library.infer_schema(_function, mutates_args=(), op_name=_name))
         _library.impl(_name, _function, "CompositeImplicitAutograd")
 masked_attention.register(_library)
+checked_attention.register(_library)
 scored_attention.register(_library)
