@@ -59,7 +59,8 @@ def smallest(client, graph, cluster, **options):
     return plan(memory_budget=raised.value.min_memory_budget).proto
 
 
-def test_host_memory_lowers_a_gpus_smallest_budget_and_is_not_exceeded(client, graph):
+def test_host_memory_lowers_a_gpus_smallest_budget_and_is_not_exceeded(client):
+    graph = meshplan.capture(*deep_llama(16))
     none, little, much = (
         smallest(client, graph, "h100-80gb:1x1", host_memory=size, micro_batches=2)
         for size in (None, "1.5MB", 10**9)
