@@ -79,7 +79,7 @@ int64_t ParameterMemory::HostBytes(Optimizer optimizer) const {
 int64_t ParameterMemory::ArrivalBytes() const {
   const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
   std::map<std::string_view, std::pair<int64_t, int>> trained;  // Its buffer, and its readers.
-  std::map<int64_t, int64_t> most;                              // The bytes in buffers of each size.
+  std::map<int64_t, int64_t> most;  // The bytes in buffers of each size.
   for (const auto& [index, shard] : on_host_) {
     if (!with_gradient_.contains(index)) continue;
     const int64_t size = PinnedBytes(shard.bytes());

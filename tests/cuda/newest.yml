@@ -22,6 +22,5 @@ dependencies:
       - rich
       - tenacity
       - timm
-      - torchao==0.18.*
       - torchdata
       - transformers==5.27.*

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -99,6 +100,22 @@ def test_flash_runs_where_cudnn_is_turned_off(cuda):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), Watching() as watching:
         fused_attention(query, query, query, True, None, "cudnn")
     assert "aten._scaled_dot_product_flash_attention.default" in watching.kernels
+
+
+def test_a_named_kernel_is_kept_inside_compiled_code(null_gpu):
+    query = torch.randn(2, 4, ROWS, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    graphs = []
+
+    def note(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    op = torch.ops.meshplan.fused_attention
+    attend = torch.compile(
+        lambda x: op(x, x, x, True, None, "cudnn")[0], backend=aot_autograd(fw_compiler=note)
+    )
+    attend(query).sum().backward()
+    assert "cudnn_attention" in graphs[0] and "cudnn_attention_backward" in graphs[1]
 
 
 def attention_kernels_in_a_step(plan):

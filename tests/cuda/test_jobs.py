@@ -42,7 +42,9 @@ def check(client, tmp_path, given, for_later_rounds=0.0):
     stages, mesh_size = plan.proto.stages, math.prod(x.size for x in plan.proto.mesh.axes)
     promise = stages[given.rank // mesh_size] if stages else plan.proto
     nodes = [node for graph in plan.proto.program.graphs for node in graph.nodes]
-    counts_rounds = "meshplan.later_rounds" in {x.op for x in nodes}  # Of experts that are dealt out.
+    counts_rounds = "meshplan.later_rounds" in {
+        x.op for x in nodes
+    }  # Of experts that are dealt out.
     unused = for_later_rounds * counts_rounds
     assert -0.01 - unused <= found["peak_bytes"] / promise.peak_bytes - 1 <= 0.01
     assert -0.03 - unused <= found["reserved_bytes"] / promise.reserved_bytes - 1 <= 0.03

@@ -1,7 +1,7 @@
 """`meshplan::masked_attention.checked`: it first looks whether the mask is only the causal one.
 
 Many batches come with a mask or with positions that hide nothing more. Those run on the fused
-`kernel`, and the others on FlexAttention. The host waits for the answer, in forward and in backward.
+`kernel`, and the others on FlexAttention. The host waits for the answer in each pass.
 """
 
 import math
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from meshplan._operators import masked_attention
 from meshplan._operators.fused_attention import fused_attention, fused_attention_backward
-
 
 
 def register(library: torch.library.Library) -> None:

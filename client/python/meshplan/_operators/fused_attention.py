@@ -84,9 +84,10 @@ def _is_cudnn(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, kernel
     if kernel != "cudnn" or not query.is_cuda:
         return False
     # PyTorch accepts some widths only in calls that will have no backward.
-    trained = (x.detach().requires_grad_() for x in (query, key, value))
+    query, key, value = (x.detach().requires_grad_() for x in (query, key, value))
     with torch.enable_grad():
-        return cuda.can_use_cudnn_attention(cuda.SDPAParams(*trained, None, 0.0, is_causal, True))
+        call = cuda.SDPAParams(query, key, value, None, 0.0, is_causal, True)
+        return cuda.can_use_cudnn_attention(call)
 
 
 def _with_dense_lines(x: Tensor) -> Tensor:
