@@ -213,8 +213,8 @@ absl::StatusOr<Model> BuildModel(const Graph& captured, Runner& runner, const Re
       ASSIGN_OR_RETURN(model, ModelOf(*std::move(tiled), runner));
     }
   }
-  if (rewrites.compiles) {
-    ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model), runner));
+  if (rewrites.compiles_for) {
+    ASSIGN_OR_RETURN(model, ModelOf(WithCompiledBlocks(model, *rewrites.compiles_for), runner));
   }
   model.precision = rewrites.precision;
   model.starts_with_gradients = rewrites.starts_with_gradients;

@@ -26,7 +26,7 @@ struct Rewrites {
   // As `FindTiledParts` takes it, for each row of the batch. Parts are tiled only if losses are
   // fused.
   double tiled_mlp_bytes = std::numeric_limits<double>::infinity();
-  bool compiles = false;
+  std::optional<DeviceType> compiles_for;
   bool starts_with_gradients = false;
   // With a precision, by parameter: the dtype that it is used in, and one that it is stored in
   // unless it needs a wider one. Those that are left out follow from the graph.

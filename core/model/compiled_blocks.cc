@@ -300,7 +300,12 @@ std::map<NodeId, Node> CompiledBlocks(const Model& model) {
   return blocks;
 }
 
-Graph WithCompiledBlocks(const Model& model) {
+bool HasBlocksInside(const Node& node, DeviceType device) {
+  return node.op == kRoutedExpertsOp ||
+         (node.op == kLinearCrossEntropyOp && device != DeviceType::kCpu);
+}
+
+Graph WithCompiledBlocks(const Model& model, DeviceType device) {
   Graph graph = model.graph;
   for (auto& [last, block] : CompiledBlocks(model)) {
     // The other nodes then give values that nothing reads.
@@ -309,9 +314,7 @@ Graph WithCompiledBlocks(const Model& model) {
     }
     graph.nodes[last] = std::move(block);
   }
-  for (Node& node : graph.nodes) {
-    node.compiles = node.op == kLinearCrossEntropyOp || node.op == kRoutedExpertsOp;
-  }
+  for (Node& node : graph.nodes) node.compiles = HasBlocksInside(node, device);
   std::vector<bool> writes;
   writes.reserve(model.trace.nodes.size());
   for (const NodeTrace& node : model.trace.nodes) writes.push_back(!node.written.empty());

@@ -15,7 +15,11 @@
 namespace meshplan {
 
 // The model's graph, with a node of `kCompiledOp` for each block. None spans two segments.
-Graph WithCompiledBlocks(const Model& model);
+Graph WithCompiledBlocks(const Model& model, DeviceType device);
+
+// Whether the node's implementations have blocks. A compiled loss writes its chunk's gradient to a
+// new buffer, whose pages take the CPU longer than eager's passes over the old one.
+bool HasBlocksInside(const Node& node, DeviceType device);
 
 // Those nodes alone, by the id of the last node in each. Their values are the model's.
 std::map<NodeId, Node> CompiledBlocks(const Model& model);

@@ -75,6 +75,18 @@ NARROW = {
     "head_dim": 32,
     "num_hidden_layers": 3,
 }
+
+
+@pytest.mark.parametrize("ranks", mostly_full([2, 3], 3))
+def test_with_one_length_the_keys_are_taken_in_two_blocks(client, ranks):
+    family = families.Family(functools.partial(families.causal, "llama", **NARROW), families.tokens)
+    graph = meshplan.capture(family.model(), kwargs=family.batch(1, 1001 * ranks), evaluation=False)
+    pins = {"*.self_attn": {"queries": "RRS0R"}}
+    plan = client.plan(graph, f"cpu:1x{ranks}", mesh=[ranks], pins=pins)
+    assert "meshplan.causal_blocks" in ops(plan.proto.program)
+    on_gloo(ranks, train_once, family, plan, 1001 * ranks)
+
+
 RINGS = {
     "causal": (2, "llama", {}, families.tokens),
     "odd": (3, "llama", {"num_key_value_heads": 1}, families.tokens),
@@ -94,4 +106,5 @@ def test_without_room_for_all_keys_they_go_round_a_ring(client, name):
         plan(memory_budget=1)
     smallest = plan(memory_budget=raised.value.min_memory_budget)
     assert "meshplan.merged_attention" in ops(smallest.proto.program)
+    assert ("meshplan.ring_block" in ops(smallest.proto.program)) == (name in ("causal", "odd"))
     on_gloo(ranks, train_once, family, smallest, 4096 * ranks)

@@ -51,8 +51,8 @@ Graph OnShards(const Model& model, NodeId id, const Strategy& strategy, const Me
 v1::Program AllStrategies(const v1::PlanRequest& request) {
   const Mesh mesh = FromProto(request)->mesh;
   const auto runner = MakeFakeRunner(DeviceType::kCpu);
-  absl::StatusOr<Model> model =
-      BuildModel(*FromProto(request.graph(), GraphLimits::None()), *runner);
+  absl::StatusOr<Model> model = BuildModel(*FromProto(request.graph(), GraphLimits::None()),
+                                           *runner, {.attention = AttentionKernel::kCpu});
   QCHECK_OK(model);
   for (Node& node : model->graph.nodes) {  // Derived ones may share a name.
     for (ValueId output : node.outputs)

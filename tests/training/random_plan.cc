@@ -33,8 +33,10 @@ v1::Plan RandomPlan(const v1::PlanRequest& request, int seed) {
   const Graph graph = *FromProto(request.graph(), GraphLimits::None());
   const PlanOptions options = *FromProto(request);
   const auto runner = MakeFakeRunner(options.cluster.device.type);
-  const Model model = *BuildModel(
-      graph, *runner, {.fusions = {.norms = seed % 2 == 1}, .compiles = options.compile});
+  Rewrites rewrites{.attention = seed % 2 == 0 ? AttentionKernel::kCpu : AttentionKernel::kNone,
+                    .fusions = {.norms = seed % 2 == 1}};
+  if (options.compile) rewrites.compiles_for = options.cluster.device.type;
+  const Model model = *BuildModel(graph, *runner, rewrites);
   const Space space = *MakeSpace(model, *ResolvePins(options, model), options.optimizer,
                                  Timing(options.cluster, options.mesh), *runner);
   Layout layout = LayoutOf(space, RandomSolution(space.problem, seed), model);

@@ -122,19 +122,21 @@ def test_the_classes_split_over_devices(client, loss):
 
 @pytest.mark.parametrize("loss", mostly_full(LOSSES, "capped", "preference"))
 @pytest.mark.parametrize("mesh", [pytest.param((1,), marks=pytest.mark.full), (2,)], ids=str)
+@pytest.mark.filterwarnings("ignore:the plan is for 'cuda'")
 def test_the_form_for_the_compiler_is_the_same_function(client, loss, mesh):
+    """Only a plan for GPUs has it, and the null GPU computes nothing."""
     made, name = functools.partial(build, loss), "embed" if loss == "tied" else "head"
     pins = {f"{name}.weight": {"placement": "S0R"}} if mesh != (1,) else None
-    plan = harness.make_plan(client, made, mesh, "min", compile=True, pins=pins)
+    options = {"mesh": mesh, "compile": True, "pins": pins, "micro_batches": 1}
+    plan = client.plan(meshplan.capture(*made()), f"a100-80gb:1x{mesh[0]}", **options)
     assert any(node.op == "meshplan.compiled" for loop in loops(plan) for node in loop.body.nodes)
     harness.check_numbers(functools.partial(uncompiled, made), plan)
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("loss", ["plain", "capped", "smoothed", "by_token"])
-def test_compiled_chunks_keep_the_promise(client, loss):
-    made = functools.partial(build, loss)
-    harness.check(made, harness.make_plan(client, made, (1,), "min", compile=True))
+def test_the_cpu_keeps_its_chunks_eager(client):
+    plan = harness.make_plan(client, functools.partial(build, "plain"), (1,), "min", compile=True)
+    ops = {node.op for loop in loops(plan) for node in loop.body.nodes}
+    assert ops and "meshplan.compiled" not in ops
 
 
 def test_a_pin_that_splits_the_features_still_trains(client):

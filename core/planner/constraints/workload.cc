@@ -85,7 +85,7 @@ Workload::Workload(const Graph& graph, const PlanOptions& options, Runner& runne
       rewrites_{PrecisionOf(graph, options),
                 BaseLayout(options).kernels.attention == Kernels::Attention::kUnfused} {
   rewrites_.attention = AttentionKernelOf(options);
-  rewrites_.compiles = options.compile;
+  if (options.compile) rewrites_.compiles_for = options.cluster.device.type;
   rewrites_.starts_with_gradients = options.accumulate;
   if (rewrites_.precision && options.cluster.device.fp8_flop_per_second == 0) {
     rewrites_.precision->fp8_products = false;

@@ -65,6 +65,7 @@ class GainFinder {
     const bool is_compiled = std::exchange(eager.compiles, false);
     compiled.compiles = true;
     Add({eager.name, true, count * Difference(Plain(id), With(id, eager))});
+    if (!HasBlocksInside(model_.graph.nodes[id], timing_.device().type)) return;
     Add({kCompile, is_compiled, count * Difference(With(id, eager), With(id, compiled))});
   }
 

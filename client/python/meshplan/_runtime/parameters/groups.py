@@ -251,16 +251,14 @@ def _shard(
         cast_forward_inputs=False,  # It would round RoPE's tables.
     )
     if message.shard_axes:
-        per_pass = message.gather == program_pb2.GATHER_PER_PASS
+        per_pass, pins = message.gather == program_pb2.GATHER_PER_PASS, mesh.device.type != "cpu"
         fully_shard(
             module,
             mesh=devices,
             reshard_after_forward=per_pass,
             shard_placement_fn=lambda _: Shard(message.shard_dim),
             mp_policy=policy,
-            offload_policy=CPUOffloadPolicy(mesh.device.type != "cpu")
-            if on_host
-            else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(pins) if on_host else OffloadPolicy(),
         )
     else:
         fsdp.replicate(module, mesh=devices, mp_policy=policy)
