@@ -11,6 +11,7 @@ from torch import nn
 
 from tests import language_models
 from tests.bench import flagships
+from tests.training.models import Attention
 from tests.zoo import CrossEntropy, HfLoss, Lstm, UNet, decoder
 
 
@@ -108,6 +109,17 @@ def configured(name):
     return lambda _: language_models.example(name, 1, 1)[0], inputs
 
 
+def attention(dtype, **sizes):
+    """Hardly more than one attention, whose workspace is thus much of the peak."""
+    return Case(
+        lambda dtype: Attention(**sizes).to(dtype),
+        lambda case: {"x": torch.randn(case.batch, case.size, 16, dtype=dtype)},
+        2,
+        32768,
+        dtype,
+    )
+
+
 def unet(*widths):
     def inputs(case):
         return {"x": case.images(), "target": torch.randint(10, (case.batch, case.size, case.size))}
@@ -162,5 +174,8 @@ CASES = {
     "densenet121": classifier("densenet121", 256),
     "efficientnet-b0": classifier("efficientnet_b0", 256),
     "unet": Case(*unet(64, 128, 256, 512, 1024), 16, 512),
+    "attention-float32": attention(torch.float32, key_heads=2, width=128, value_width=128),
+    "attention-latent": attention(torch.bfloat16, key_heads=4, width=192, value_width=128),
+    "attention-wide": attention(torch.bfloat16, key_heads=4, width=320, value_width=320),
     "lstm": Case(*lstm(1024), 128, 256, torch.float32),
 } | {name: Case(*configured(name), 1, 4096) for (name, _, _), *_ in flagships.JOBS}

@@ -58,6 +58,9 @@ SLOW_NETWORK = cluster_pb2.Cluster(
     inter_node={"bytes_per_second": 1e9},
     device={"half_flop_per_second": 1e12},
 )
+WITHOUT_CUDNN = cluster_pb2.Cluster(  # With the workspace of the H100 that it runs on.
+    preset="a100-80gb", nodes=1, devices_per_node=1, device={"blas_workspace_bytes": 2**25}
+)
 SHARDS_ON_HOST = {"*.mlp.*": {"storage": "host", "placement": "RR"}}
 MLP_ON_HOST = {"*.mlp.*": {"storage": "host"}}
 
@@ -131,6 +134,10 @@ JOBS = {
     "gpt2-compiled": job("gpt2", **MIXED, **FASTEST),
     "demo-compiled": job("llama-8b", "8x8", **FASTEST),
     "llama-3b-fp8": job("llama-3b", batch=8, precision="fp8", **FASTEST),
+    "repeated-heads": job("attention-float32", micro_batches=1),
+    "padded-values": job("attention-latent", micro_batches=1, cluster=WITHOUT_CUDNN),
+    "latent-heads": job("attention-latent", micro_batches=1),
+    "wide-heads": job("attention-wide", micro_batches=1),
     "llama-1b-muon": job("llama-1b", batch=1, size=512, optimizer="muon", **MIXED),
     "resnet50-momentum": job("resnet50", batch=8, optimizer="sgd-momentum"),
     # Steps that the host bounds, or whose kernels no job above has.

@@ -14,6 +14,7 @@ from tests.cuda.processes import in_new_process
 from tests.marks import mostly_full
 
 QUICK = ("unet-24gb", "llama-1b-24gb", "llama-1b-offload", "mixtral-2-layers", "lstm", "demo")
+QUICK += ("repeated-heads",)
 NCCL_BYTES = 2**31  # What a job with several ranks must leave free.
 
 

@@ -3,6 +3,7 @@
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn import functional as F
 
 from tests import zoo
 
@@ -75,6 +76,21 @@ def stack(block, depth=6):
 
 def selu():
     return nn.Sequential(nn.Linear(32, 64), nn.SELU(inplace=True), nn.Linear(64, 32))
+
+
+class Attention(nn.Module):
+    def __init__(self, key_heads, width, value_width):
+        super().__init__()
+        self.widths = [(4, width), (key_heads, width), (key_heads, value_width)]
+        self.projections = nn.ModuleList(nn.Linear(16, a * b, bias=False) for a, b in self.widths)
+
+    def forward(self, x):
+        operands = (
+            layer(x).unflatten(-1, shape).transpose(1, 2)
+            for layer, shape in zip(self.projections, self.widths, strict=True)
+        )
+        result = F.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
+        return result.float().square().mean()
 
 
 class Gru(nn.Module):

@@ -5,7 +5,6 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 
 import meshplan
@@ -13,21 +12,7 @@ from meshplan._operators import split_attention
 from tests import language_models
 from tests.marks import mostly_full
 from tests.training import harness
-
-
-class Attention(nn.Module):
-    def __init__(self, key_heads, width, value_width):
-        super().__init__()
-        self.widths = [(4, width), (key_heads, width), (key_heads, value_width)]
-        self.projections = nn.ModuleList(nn.Linear(16, a * b, bias=False) for a, b in self.widths)
-
-    def forward(self, x):
-        operands = (
-            layer(x).unflatten(-1, shape).transpose(1, 2)
-            for layer, shape in zip(self.projections, self.widths, strict=True)
-        )
-        result = F.scaled_dot_product_attention(*operands, is_causal=True, enable_gqa=True)
-        return result.float().square().mean()
+from tests.training.models import Attention
 
 
 def attention(key_heads=2, width=128, value_width=128, length=2048):

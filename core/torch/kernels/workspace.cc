@@ -49,14 +49,30 @@ int64_t FlashAttentionSums(const KernelCall& call, const at::Tensor& /*first_res
   const at::Tensor query = call.Tensor("query"), key = call.Tensor("key");
   // Heads that share keys and values first get gradients of their own for them.
   const int64_t group = query.size(1) / key.size(1);
-  return CheckedSum(QuerySums(query, 128, 32),
+  return CheckedSum(QuerySums(query, 128, query.size(3) <= 128 ? 32 : 64),
                     group > 1 ? CheckedProduct(2, group, DenseBytes(key)) : 0,
                     CopyUnlessContiguous(call.Tensor("grad_out").transpose(1, 2)),
                     CopyUnlessContiguous(call.Tensor("out").transpose(1, 2)));
 }
 
+// In float32 it first multiplies the result by its gradient. In 16 bits, the sums for wide keys and
+// values do not fit in registers. ATen's attention_backward.cu and kernel_backward.h have the
+// rules.
 int64_t EfficientAttentionSums(const KernelCall& call, const at::Tensor& /*first_result*/) {
-  return QuerySums(call.Tensor("query"), 64, 64);
+  constexpr int64_t kTile = 64, kWidestInRegisters = 128, kMostBlocks = 200;
+  const at::Tensor key = call.Tensor("key"), value = call.Tensor("value");
+  const at::Tensor gradient = call.Tensor("grad_out_").transpose(1, 2);
+  int64_t bytes = QuerySums(call.Tensor("query"), kTile, kTile);
+  if (key.element_size() == kFloatBytes) {
+    bytes = std::max(bytes, DenseBytes(gradient));
+  } else if (std::max(key.size(3), value.size(3)) > kWidestInRegisters) {
+    const int64_t heads = CheckedProduct(key.size(0), key.size(1));
+    const int64_t tiles = CheckedProduct(heads, RoundUp(key.size(2), kTile) / kTile);
+    const int64_t width = RoundUp(key.size(3), 2 * kTile) + RoundUp(value.size(3), 2 * kTile);
+    bytes = CheckedSum(bytes, CheckedProduct(std::max(heads, std::min(tiles, kMostBlocks)), kTile,
+                                             width, kFloatBytes));
+  }
+  return CheckedSum(bytes, CopyUnlessContiguous(gradient));
 }
 
 // FlexAttention's lists of blocks and their sorting, and in backward one number for each query.
