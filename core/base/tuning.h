@@ -51,8 +51,6 @@ struct SearchTuning {
   double comparable_slowdown = 1.25;
   // Time seldom falls by more than this share of the share by which memory grows.
   double time_per_memory = 0.25;
-  // One that is this much slower than the best will not win with traffic weighted otherwise.
-  double hopeless_slowdown = 1.2;
   // For another stack: so many by rough time, and if none fits, so many by rough memory. Each
   // takes a replay for every layout of the stack.
   int max_fast_targets = 12, max_small_targets = 6;

@@ -26,7 +26,8 @@ struct Overlap {
 // Every choice that makes a program of a model.
 struct Layout {
   Mesh mesh;
-  // By NodeId, for the searched nodes. They must outlive the layout.
+  // By NodeId, for the searched nodes. They must outlive the layout. Nodes that point to the same
+  // one differ only in their names and in which values they read.
   std::vector<const Strategy*> strategies;
   // The placement that a value's producer converts to, once, and that its readers convert from.
   // Parameters and the outputs of segments have one. Others need none: they stay as they are made.

@@ -13,7 +13,7 @@
 #include "core/graph/key.h"
 #include "core/lowering/local_graph.h"
 #include "core/lowering/prologue.h"
-#include "core/lowering/segment_graph.h"
+#include "core/lowering/segment_cache.h"
 #include "core/model/rows.h"
 
 namespace meshplan {
@@ -197,7 +197,7 @@ class Lowering {
   }
 
   void AddSegment(std::span<const NodeId> nodes) {
-    auto [graph, inputs, sides, outputs, origins] = LowerSegment(model_, layout_, nodes);
+    auto [graph, inputs, sides, outputs, origins] = segments_.Lower(nodes);
     Segment segment;
     for (ValueId value : inputs) segment.inputs.push_back(names_.at(value));
     for (const Demand& side : sides) segment.inputs.push_back(SideName(side));
@@ -207,12 +207,14 @@ class Lowering {
       const auto [origin, is_own] = origins[id];
       segment.origins.push_back(origin);
       if (!is_own) continue;
-      if (defers_ && CanDefer(model_.graph.nodes[origin], graph, id))
+      if (defers_ && CanDefer(model_.graph.nodes[origin], *graph, id))
         segment.deferred.push_back(id);
-      if (absl::c_binary_search(layout_.checkpoints.keep, origin) && !graph.nodes[id].body)
+      if (absl::c_binary_search(layout_.checkpoints.keep, origin) && !graph->nodes[id].body)
         segment.keep.push_back(id);
     }
-    segment.graph = AddGraph(std::move(graph));
+    const auto [index, is_new] = lowered_index_.try_emplace(graph.get());
+    if (is_new) index->second = AddGraph(*graph);
+    segment.graph = index->second;
 
     std::erase_if(inputs, [&](ValueId value) {
       return !model_.input(value) || model_.partition.tied[value];
@@ -291,6 +293,8 @@ class Lowering {
   std::map<ValueId, std::string> batch_names_;  // Of its inputs.
   absl::flat_hash_map<ValueId, int> parameter_index_;
   absl::flat_hash_map<std::string, int> graph_index_;
+  SegmentCache segments_{model_, layout_};
+  absl::flat_hash_map<const Graph*, int> lowered_index_;  // Of the cache's graphs.
 };
 
 }  // namespace

@@ -30,12 +30,12 @@ class SegmentLowering {
     }
     for (NodeId id : nodes_) {
       for (ValueId value : model_.graph.nodes[id].outputs) {
-        if (!IsReadAfter(value, nodes_.back())) continue;
+        if (!model_.IsReadAfter(value, nodes_.back())) continue;
         local_.graph().outputs.push_back(held_.at(value).local);
         result_.outputs.push_back(value);
       }
     }
-    result_.graph = std::move(local_.graph());
+    result_.graph = std::make_shared<const Graph>(std::move(local_.graph()));
     return std::move(result_);
   }
 
@@ -45,12 +45,6 @@ class SegmentLowering {
     Placement placement;
   };
   using Values = absl::flat_hash_map<ValueId, Held>;
-
-  bool IsReadAfter(ValueId value, NodeId id) const {
-    const std::vector<NodeId>& readers = model_.readers[value];
-    return absl::c_linear_search(model_.graph.outputs, value) ||
-           (!readers.empty() && readers.back() > id);
-  }
 
   // Gives the nodes that have no origin yet this one.
   void Claim(NodeId id, bool is_own = false) {
@@ -128,7 +122,7 @@ class SegmentLowering {
       Placement to = strategy.outputs[i];
       std::ranges::copy(layout_.PlacementOf(value, model_), to.begin());
       std::span<const NodeId> readers = model_.readers[value];
-      if (IsReadAfter(value, last)) readers = {};
+      if (model_.IsReadAfter(value, last)) readers = {};
       values[value] = {Convert({outputs[i], strategy.outputs[i]}, value, to, readers), to};
     }
     Claim(id);
@@ -171,7 +165,7 @@ class SegmentLowering {
 
     for (const auto& [id, own] : strategies) {
       for (ValueId value : model_.graph.nodes[id].outputs) {
-        if (!IsReadAfter(value, nodes.back())) continue;
+        if (!model_.IsReadAfter(value, nodes.back())) continue;
         std::vector<ValueId> parts;
         parts.reserve(slices.size());
         for (const Values& slice : slices) parts.push_back(slice.at(value).local);

@@ -4,6 +4,7 @@
 #ifndef MESHPLAN_CORE_LOWERING_SEGMENT_GRAPH_H_
 #define MESHPLAN_CORE_LOWERING_SEGMENT_GRAPH_H_
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -18,7 +19,7 @@ struct SegmentGraph {
     bool is_own = false;  // It does that node's work, and does not only move a value for it.
   };
 
-  Graph graph;
+  std::shared_ptr<const Graph> graph;
   // What its inputs are: searched values, with the parameters last, and then side values.
   std::vector<ValueId> inputs;
   std::vector<Demand> sides;

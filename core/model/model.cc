@@ -1,11 +1,17 @@
 #include "core/model/model.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "core/base/status.h"
 
 namespace meshplan {
+
+bool Model::IsReadAfter(ValueId value, NodeId id) const {
+  return std::ranges::count(graph.outputs, value) > 0 ||
+         (!readers[value].empty() && readers[value].back() > id);
+}
 
 Call Model::CallOf(NodeId id) const {
   Call call{graph.nodes[id]};

@@ -64,6 +64,7 @@ struct Model {
   bool requires_grad(ValueId value) const { return trace.values[value].requires_grad; }
   StorageId storage(ValueId value) const { return trace.values[value].storage; }
   Call CallOf(NodeId id) const;
+  bool IsReadAfter(ValueId value, NodeId id) const;  // By a later node, or as an output.
 
   // The input that is this value, or null.
   const Input* input(ValueId value) const {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <iterator>
 #include <ranges>
 #include <tuple>
@@ -63,8 +64,9 @@ std::vector<Partial> Undominated(const std::vector<Partial>& sorted, double tole
   return front;
 }
 
-// Returns whether no undominated partial solution had to go.
-bool Prune(std::vector<Partial>& partials, double budget, int width) {
+// Returns whether no undominated partial solution had to go. `doublings` is how often the tolerance
+// had to grow, which changes little from one stage to the next.
+bool Prune(std::vector<Partial>& partials, double budget, int width, int& doublings) {
   std::ranges::stable_sort(
       partials, {}, [](const Partial& p) { return std::tie(p.output, p.seconds, p.least_peak); });
   std::vector<Partial> front = Undominated(partials, 0, width);
@@ -72,9 +74,10 @@ bool Prune(std::vector<Partial>& partials, double budget, int width) {
   if (!exact) {
     const Partial smallest = std::ranges::min(partials, {}, &Partial::least_peak);
     const double range = std::max(budget - smallest.least_peak, 1.0);
-    for (double tolerance = range / width / 4; front.size() > width; tolerance *= 2) {
+    for (doublings = std::max(doublings - 1, 0);; ++doublings) {
+      const double tolerance = std::ldexp(range / width / 4, doublings);
       front = Undominated(partials, tolerance, width);
-      if (tolerance > budget) break;  // There are more outputs than `width`.
+      if (front.size() <= width || tolerance > budget) break;  // Outputs may outnumber `width`.
     }
     front.push_back(smallest);  // It is the most likely to fit in the end.
   }
@@ -138,6 +141,7 @@ Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double
   std::vector<std::vector<Partial>> partials(stages + 1);
   partials[0] = {Partial{}};
   std::vector<double> slacks;
+  int doublings = 0;
   for (int stage = 0; stage < stages; ++stage) {
     for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
       const auto rest = remainders[stage + 1].find(ends.second);
@@ -168,7 +172,7 @@ Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double
         }
       }
     }
-    result.exact &= Prune(partials[stage + 1], budget, width);
+    result.exact &= Prune(partials[stage + 1], budget, width, doublings);
   }
   if (partials[stages].empty()) return result;
 

@@ -35,6 +35,10 @@ void KeepFaster(std::optional<Solution>& best, std::optional<Solution> other) {
   if (other && (!best || other->seconds < best->seconds)) best = std::move(other);
 }
 
+bool IsFarFromBound(const Search::Result& result) {
+  return !result.solution || result.solution->seconds >= result.bound * (1 + kTuning.narrowed_gap);
+}
+
 }  // namespace
 
 Search::Search(const Problem& problem, double traffic_weight)
@@ -147,7 +151,6 @@ std::optional<PricedProblem> Search::BalancePrices(double budget) {
     const bool is_last = round == kTuning.max_price_rounds ||
                          reached >= dual.bound * (1 - tolerance) - worth * kRounding;
     if (is_last) AddCrossings(priced);
-    if (is_last && dual.prices.size() > 1) AddSmallestChoices();
     if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
       tightest.emplace(std::move(priced));
     }
@@ -160,8 +163,8 @@ std::optional<PricedProblem> Search::BalancePrices(double budget) {
 void Search::Narrow(const PricedProblem& priced, double budget, Result& result) const {
   const auto slack = [&](int stage, const Choice& choice) { return priced.Slack(stage, choice); };
   for (double share : kTuning.narrowed_gap_shares) {
+    if (!IsFarFromBound(result)) return;
     const double gap = result.solution->seconds - result.bound;
-    if (gap < kTuning.narrowed_gap * result.bound) return;
     KeepFaster(result.solution,
                combiner_.Fastest(budget, kTuning.combiner_width, slack, share * gap).solution);
   }
@@ -200,6 +203,10 @@ Search::Result Search::Fastest(double budget) {
     const std::optional<PricedProblem> tightest = BalancePrices(budget);
     if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
     result.solution = combiner_.Fastest(budget, kTuning.combiner_width).solution;
+    if (IsFarFromBound(result) && least_.empty()) {
+      AddSmallestChoices();
+      KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
+    }
     if (!result.solution && Smallest().peak_bytes <= budget) {
       result.solution = Smallest();
       KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);

@@ -37,6 +37,10 @@ Route RouteOf(const PipelineSchedule& schedule, const Arrangement& arrangement) 
   return route;
 }
 
+std::optional<bool> JoinsLayers(const std::optional<Candidate>& candidate) {
+  return candidate ? std::optional(candidate->joins_layers) : std::nullopt;
+}
+
 }  // namespace
 
 ArrangementPlanner::ArrangementPlanner(const Workload& workload, const Workload::Part& part,
@@ -101,26 +105,26 @@ absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate,
   return *joins_layers ? joined : candidate;
 }
 
-absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(const Approach& approach,
-                                                                   int64_t budget,
-                                                                   Deadline deadline,
-                                                                   GoesOn goes_on) {
+absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(
+    const Approach& approach, int64_t budget, Deadline deadline, GoesOn goes_on,
+    const std::optional<Candidate>& earlier) {
   std::vector<Candidate> tries;
   if (deadline.Check()) return tries;
   const auto note = [&](const Candidate& candidate) {
     return goes_on(tries.emplace_back(candidate));
   };
-  RETURN_IF_ERROR(arrangement_.meshes == 1 ? Fit(approach, budget, deadline, note)
-                                           : FitPipeline(approach, budget, deadline, note));
+  RETURN_IF_ERROR(arrangement_.meshes == 1
+                      ? Fit(approach, budget, deadline, note, earlier)
+                      : FitPipeline(approach, budget, deadline, note, earlier));
   return tries;
 }
 
 absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, Deadline& deadline,
-                                     GoesOn goes_on) {
+                                     GoesOn goes_on, const std::optional<Candidate>& earlier) {
   Search search(space_.problem, approach.traffic_weight);
   const double nominal = budget + workload_.ExtraBytes(arrangement_.mesh, 0) - space_.fixed_bytes;
   double nominal_bound = 0;
-  std::optional<bool> joins_layers;
+  std::optional<bool> joins_layers = JoinsLayers(earlier);
   const auto propose = [&](double allowed) -> absl::StatusOr<std::optional<Trial>> {
     const Search::Result result = search.Fastest(allowed);
     // Of the budget, or of more where a replay has shown that the estimates are too high.
@@ -136,12 +140,15 @@ absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, D
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
-  return TryBudgets(budget, nominal, deadline, propose);
+  const double first =
+      earlier ? budget + earlier->solution.peak_bytes - earlier->peak_bytes() : nominal;
+  return TryBudgets(budget, first, deadline, propose);
 }
 
 // Each mesh's estimate is off by its own amount, so each gets its own allowance.
 absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t budget,
-                                             Deadline& deadline, GoesOn goes_on) {
+                                             Deadline& deadline, GoesOn goes_on,
+                                             const std::optional<Candidate>& earlier) {
   std::vector<double> allowed(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
     allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
@@ -150,7 +157,7 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
   const PipelineSearch search(
       space_.problem, approach.traffic_weight, InFlightByMesh(schedule, arrangement_),
       workload_.Speeds(arrangement_), RouteOf(schedule, arrangement_), allowed, pins_.cuts);
-  std::optional<bool> joins_layers;
+  std::optional<bool> joins_layers = JoinsLayers(earlier);
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
     const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
     if (!result) break;

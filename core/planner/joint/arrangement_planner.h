@@ -41,9 +41,11 @@ class ArrangementPlanner {
   const Model& model() const { return model_; }
 
   // Chooses sharding, storage and keep modes together. It returns each try at the budget, and ends
-  // when `goes_on` rejects one.
+  // when `goes_on` rejects one. It starts from what `earlier` has shown, which is a result of its
+  // own for another budget.
   absl::StatusOr<std::vector<Candidate>> Propose(const Approach& approach, int64_t budget,
-                                                 Deadline deadline, GoesOn goes_on);
+                                                 Deadline deadline, GoesOn goes_on,
+                                                 const std::optional<Candidate>& earlier = {});
   // Takes a few proposals and chooses their regions freely, unless there is a pipeline. It
   // replaces `best` if it finds a faster candidate within the budget.
   absl::Status Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,
@@ -69,9 +71,10 @@ class ArrangementPlanner {
  private:
   ArrangementPlanner(const Workload& workload, const Workload::Part& part, Arrangement arrangement);
 
-  absl::Status Fit(const Approach& approach, int64_t budget, Deadline& deadline, GoesOn goes_on);
+  absl::Status Fit(const Approach& approach, int64_t budget, Deadline& deadline, GoesOn goes_on,
+                   const std::optional<Candidate>& earlier);
   absl::Status FitPipeline(const Approach& approach, int64_t budget, Deadline& deadline,
-                           GoesOn goes_on);
+                           GoesOn goes_on, const std::optional<Candidate>& earlier);
   // The first trial of a search decides `joins_layers` for all.
   absl::StatusOr<Candidate> EvaluateTrial(Candidate candidate, int64_t budget,
                                           std::optional<bool>& joins_layers);

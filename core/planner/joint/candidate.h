@@ -4,6 +4,7 @@
 #ifndef MESHPLAN_CORE_PLANNER_JOINT_CANDIDATE_H_
 #define MESHPLAN_CORE_PLANNER_JOINT_CANDIDATE_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -54,6 +55,13 @@ inline bool CanBeat(double seconds, const std::optional<Candidate>& best) {
 
 inline bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
   return a && CanBeat(a->seconds(), b);
+}
+
+// Whether another try after this one is worth its replay: only more memory could make it faster.
+inline bool IsInReach(const Candidate& candidate, int64_t budget, double best_seconds) {
+  const double room = std::max(1.0 * budget / candidate.peak_bytes() - 1, 0.0);
+  return candidate.seconds() <
+         best_seconds * (1 - kTuning.significant_share + room * kTuning.time_per_memory);
 }
 
 // Replaces `best` if the candidate fits and is faster.

@@ -47,7 +47,7 @@ absl::Status RegionSearch::Refine(int64_t budget, Deadline& deadline, Speculativ
     }
     if (IsFaster(found, best)) {
       best = std::move(found);
-    } else if (tried > 2) {
+    } else if (tried >= (given && !IsFaster(best, given) ? 2 : 3)) {
       break;
     }
   }
@@ -126,7 +126,9 @@ absl::Status RegionSearch::TryRegions(const Candidate& seed, CheckpointSearch& s
         const double share = std::exchange(needed_share, 1 - kTuning.significant_share);
         if (to_beat && seconds > share * evaluator_.EstimatedSeconds(*to_beat)) return std::nullopt;
         ASSIGN_OR_RETURN(const Candidate candidate, Evaluate(seed, *found));
+        const bool goes_on = !to_beat || IsInReach(candidate, budget, to_beat->seconds());
         offer(candidate);
+        if (!goes_on) return std::nullopt;
         return Trial{1.0 * found->peak_bytes, candidate.peak_bytes(), is_smallest};
       });
 }

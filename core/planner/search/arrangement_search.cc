@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <deque>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -40,9 +41,15 @@ class ArrangementSearch {
         continue;
       }
       StartSearches(index);
-      RETURN_IF_ERROR(Collect(ranked_[index], pending_.at(index)));
-      if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
+      Count(ranked_[index]);
+      SearchedArrangement searched{ranked_[index].arrangement, ranked_[index].seconds};
+      RETURN_IF_ERROR(Collect(pending_.at(index), searched, observe));
+      ASSIGN_OR_RETURN(const ArrangementPlanner* planner,
+                       planners_.PlannerOf(searched.arrangement));
+      if (planner != nullptr) arrangements.push_back(std::move(searched));
     }
+    pending_.clear();
+    RETURN_IF_ERROR(CountTrafficInFull(observe));
     deadline_.Check();  // The searches have only copies of it.
     const auto stages = [](const Candidate& x) { return x.planner->arrangement().shape().stages; };
     const double limit = best_seconds_ * (1 + kTuning.equal_time_share);
@@ -54,8 +61,8 @@ class ArrangementSearch {
   }
 
  private:
-  // The proposals of one arrangement at one weight of traffic.
-  using PendingSearch = SpeculativePool::Task<absl::StatusOr<std::vector<Candidate>>>;
+  using Proposals = absl::StatusOr<std::vector<Candidate>>;  // Of one arrangement at one weight.
+  using PendingSearch = SpeculativePool::Task<Proposals>;
 
   bool IsEarly(const RoughCost& rough) const {
     return planners_.IsPlain(rough.arrangement) &&
@@ -66,14 +73,19 @@ class ArrangementSearch {
     return roomier_.best && roomier_.best->planner->arrangement() == rough.arrangement;
   }
 
+  const SearchedArrangement* InMoreMemory(const Arrangement& arrangement) const {
+    const auto found =
+        std::ranges::find(roomier_.arrangements, arrangement, &SearchedArrangement::arrangement);
+    return found == roomier_.arrangements.end() ? nullptr : &*found;
+  }
+
   // Its result in more memory, if even that does not beat the best so far.
   const SearchedArrangement* HasLost(const RoughCost& rough) const {
-    const auto found = std::ranges::find(roomier_.arrangements, rough.arrangement,
-                                         &SearchedArrangement::arrangement);
-    if (found == roomier_.arrangements.end()) return nullptr;
+    const SearchedArrangement* found = InMoreMemory(rough.arrangement);
+    if (found == nullptr) return nullptr;
     const bool could_win =
         found->shown() ? found->shown()->seconds() < best_seconds_ : !results_.best.has_value();
-    return could_win ? nullptr : &*found;
+    return could_win ? nullptr : found;
   }
 
   bool IsWanted(const RoughCost& rough) const {
@@ -134,42 +146,62 @@ class ArrangementSearch {
            (!best || rough.seconds < worst_rough_seconds * kTuning.rough_time_error);
   }
 
-  // Whether another try is worth its replay: only more memory could make it faster.
-  bool IsInReach(const Candidate& candidate) const {
-    const double room = std::max(1.0 * budget_ / candidate.peak_bytes() - 1, 0.0);
-    return candidate.seconds() <
-           best_seconds_ * (1 - kTuning.significant_share + room * kTuning.time_per_memory);
-  }
-
   // Of this arrangement, and of those that look as if they will follow. An early search has a
   // slower plan to beat than it will have in its turn, so it only makes more tries than are needed.
   void StartSearches(size_t index) {
-    std::vector<size_t> fresh;
-    for (int count = 0; index < ranked_.size() && count < pool_.threads(); ++index) {
+    // Overlap does not add up over choices, so traffic first counts as if all of it were hidden.
+    const double weight = planners_.options().cluster.device.overlaps_traffic() ? kOverlapLoss : 1;
+    // Few others will be wanted once the winner in more memory has a result.
+    const int most = HasWon(ranked_[index]) ? 1 : pool_.threads();
+    for (int count = 0; index < ranked_.size() && count < most; ++index) {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
-      if (pending_.try_emplace(index).second) fresh.push_back(index);
-    }
-    // Overlap does not add up over choices, so the search runs with traffic as if all of it were
-    // hidden and as if none were. The second of these waits while the first makes their space, so
-    // another arrangement's comes between them.
-    for (double weight : {kOverlapLoss, 1.0}) {
-      if (weight < 1 && !planners_.options().cluster.device.overlaps_traffic()) continue;
-      for (size_t each : fresh) {
-        pending_.at(each).emplace_back(
-            pool_, [this, each, weight, deadline = deadline_](std::stop_token stop) {
-              return Propose(ranked_[each].arrangement, weight, deadline.Or(std::move(stop)));
-            });
-      }
+      pending_.try_emplace(index, pool_, Proposing(ranked_[index].arrangement, weight));
     }
   }
 
-  absl::StatusOr<std::vector<Candidate>> Propose(const Arrangement& arrangement, double weight,
-                                                 Deadline deadline) const {
-    ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
-    if (planner == nullptr) return std::vector<Candidate>();
-    return planner->Propose({.traffic_weight = weight}, budget_, std::move(deadline),
-                            [this](const Candidate& candidate) { return IsInReach(candidate); });
+  // Searches again as if no traffic were hidden, where what shows of it decides whether the
+  // arrangement wins.
+  absl::Status CountTrafficInFull(const SearchObserver& observe) {
+    std::multimap<double, SearchedArrangement*> by_least_seconds;
+    for (SearchedArrangement& searched : results_.arrangements) {
+      const std::optional<Candidate>& first = searched.shown();
+      if (!first || first->approach.traffic_weight == 1 || InMoreMemory(searched.arrangement))
+        continue;
+      const double least = first->seconds() - first->planner->AvoidableTrafficSeconds(*first);
+      by_least_seconds.emplace(least, &searched);
+    }
+    const auto could_win = [&](double least) {
+      return least < best_seconds_ * (1 - kTuning.equal_time_share);
+    };
+    std::deque<PendingSearch> searches;
+    for (const auto& [least, searched] : by_least_seconds) {
+      if (could_win(least)) searches.emplace_back(pool_, Proposing(searched->arrangement, 1));
+    }
+    for (const auto& [least, searched] : by_least_seconds) {
+      if (!could_win(least) || deadline_.CheckOptional()) break;
+      RETURN_IF_ERROR(Collect(searches.front(), *searched, observe));
+      searches.pop_front();
+    }
+    return absl::OkStatus();
+  }
+
+  // With a result in more memory, it takes that one's weight.
+  std::function<Proposals(std::stop_token)> Proposing(const Arrangement& arrangement,
+                                                      double weight) const {
+    const SearchedArrangement* known = InMoreMemory(arrangement);
+    const std::optional<Candidate> earlier = known ? known->shown() : std::nullopt;
+    const Approach approach = earlier ? earlier->approach : Approach{.traffic_weight = weight};
+    return [=, this, deadline = deadline_](std::stop_token stop) -> Proposals {
+      ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
+      if (planner == nullptr) return std::vector<Candidate>();
+      return planner->Propose(
+          approach, budget_, deadline.Or(std::move(stop)),
+          [this](const Candidate& candidate) {
+            return IsInReach(candidate, budget_, best_seconds_);
+          },
+          earlier);
+    };
   }
 
   void Count(const RoughCost& rough) {
@@ -181,34 +213,22 @@ class ArrangementSearch {
     }
   }
 
-  absl::Status Collect(const RoughCost& rough, std::deque<PendingSearch>& searches) {
-    Count(rough);
-    SearchedArrangement searched{rough.arrangement, rough.seconds};
-    for (PendingSearch& search : searches) {
-      if (searched.abandoned &&
-          searched.abandoned->seconds() > kTuning.hopeless_slowdown * best_seconds_)
-        break;
-      // No choice hides more of its traffic than the first weight assumes.
-      const std::optional<Candidate>& first = searched.shown();
-      if (first && first->planner->AvoidableTrafficSeconds(*first) <
-                       kTuning.equal_time_share * first->seconds())
-        break;
-      ASSIGN_OR_RETURN(const std::vector<Candidate> tries, search.Get());
-      for (const Candidate& candidate : tries) {
-        Offer(candidate, budget_, searched.best);
-        if (IsInReach(candidate)) continue;
-        if (!searched.abandoned || candidate.seconds() < searched.abandoned->seconds())
-          searched.abandoned = candidate;
-        break;
-      }
+  absl::Status Collect(PendingSearch& search, SearchedArrangement& searched,
+                       const SearchObserver& observe) {
+    ASSIGN_OR_RETURN(const std::vector<Candidate> tries, search.Get());
+    for (const Candidate& candidate : tries) {
+      Offer(candidate, budget_, searched.best);
+      if (IsInReach(candidate, budget_, best_seconds_)) continue;
+      if (!searched.abandoned || candidate.seconds() < searched.abandoned->seconds())
+        searched.abandoned = candidate;
+      break;
     }
-    if (IsFaster(searched.best, results_.best)) {
-      results_.best = searched.best;
-      best_seconds_ = searched.best->seconds();
+    std::optional<Candidate>& best = results_.best;
+    if (IsFaster(searched.best, best)) {
+      best = searched.best;
+      best_seconds_ = best->seconds();
     }
-    ASSIGN_OR_RETURN(const ArrangementPlanner* const planner,
-                     planners_.PlannerOf(rough.arrangement));
-    if (planner != nullptr) results_.arrangements.push_back(std::move(searched));
+    if (observe && best) observe({best->seconds(), best->planner->Gap(*best, best->bound)});
     return absl::OkStatus();
   }
 
@@ -221,9 +241,9 @@ class ArrangementSearch {
   const double least_rough_seconds_;
   ArrangementResults results_;
   int promising_ = 0, unequal_ = 0;
-  double least_tried_bytes_ = kInfinity;                 // By the rough costs.
-  std::atomic<double> best_seconds_ = kInfinity;         // Those of the best so far.
-  std::map<size_t, std::deque<PendingSearch>> pending_;  // By rank. They use all of the above.
+  double least_tried_bytes_ = kInfinity;          // By the rough costs.
+  std::atomic<double> best_seconds_ = kInfinity;  // Those of the best so far.
+  std::map<size_t, PendingSearch> pending_;       // By rank. They use all of the above.
 };
 
 }  // namespace

@@ -69,7 +69,8 @@ class FreeSearch {
           "time_limit passed before the search found a plan that fits");
     }
     ASSIGN_OR_RETURN(const std::vector<Gain> gains,
-                     Polish(workload_, planners_, budget, deadline_, *best));
+                     Polish(workload_, planners_, budget, deadline_, *best, polished_));
+    polished_ = best;
     Plan plan = best->planner->MakePlan(*best, budget);
     plan.gains.insert(plan.gains.end(), gains.begin(), gains.end());
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
@@ -213,6 +214,7 @@ class FreeSearch {
   ArrangementPlanners planners_;
   SpeculativePool pool_;
   ArrangementResults first_;
+  std::optional<Candidate> polished_;  // The last call's winner.
   bool refines_ = true;  // Regions that have gained nothing will not in a little less memory.
 };
 

@@ -94,7 +94,8 @@ class Polisher {
 }  // namespace
 
 absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
-                                         int64_t budget, Deadline& deadline, Candidate& best) {
+                                         int64_t budget, Deadline& deadline, Candidate& best,
+                                         const std::optional<Candidate>& roomier) {
   Polisher polisher(workload, budget, deadline, best);
   const bool overlaps = workload.options().cluster.device.overlaps_traffic();
   if (!overlaps) RETURN_IF_ERROR(polisher.JoinLayers());
@@ -108,9 +109,17 @@ absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPl
     return (1 - kOverlapLoss) * polisher.step().collective_seconds / 2;
   };
   const auto of_parameters = [&] { return best.planner->AvoidableTrafficSeconds(best); };
+  const bool is_known = roomier && roomier->planner == best.planner;
+  const auto values = [&](int Overlap::* setting, absl::Span<const int> all) {
+    if (!is_known) return all;
+    const auto found = std::ranges::find(all, roomier->approach.overlap.*setting);
+    return all.subspan(found - all.begin(), 1);
+  };
   std::vector<Gain> gains = {
-      polisher.TryOverlap("overlap", &Overlap::slices, kTuning.slice_counts, of_collectives),
-      polisher.TryOverlap("prefetch", &Overlap::prefetch_depth, kTuning.prefetch_depths,
+      polisher.TryOverlap("overlap", &Overlap::slices,
+                          values(&Overlap::slices, kTuning.slice_counts), of_collectives),
+      polisher.TryOverlap("prefetch", &Overlap::prefetch_depth,
+                          values(&Overlap::prefetch_depth, kTuning.prefetch_depths),
                           of_parameters)};
   std::erase_if(gains, [](const Gain& gain) { return gain.seconds <= 0; });
   return gains;

@@ -4,6 +4,7 @@
 #ifndef MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
 #define MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
 
+#include <optional>
 #include <vector>
 
 #include "core/planner/search/arrangement_search.h"
@@ -11,9 +12,11 @@
 namespace meshplan {
 
 // Tries whole layers as FSDP2's units, other schedules, and more overlap. It replaces `best` by
-// what is faster within the budget, and returns what the overlap has gained.
+// what is faster within the budget, and returns what the overlap has gained. Given the polished
+// winner in more memory, it tries only that one's overlap in the same arrangement.
 absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
-                                         int64_t budget, Deadline& deadline, Candidate& best);
+                                         int64_t budget, Deadline& deadline, Candidate& best,
+                                         const std::optional<Candidate>& roomier = {});
 
 }  // namespace meshplan
 

@@ -97,8 +97,8 @@ void ForwardPass::TakeMicroBatch(const Stage& stage, NamedTensors& values) const
   }
 }
 
-Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, NamedTensors values,
-                              absl::Span<const std::string> results) {
+void ForwardPass::StartStage(int index, NamedTensors& values,
+                             absl::Span<const std::string> results) {
   const Stage& stage = program_.stages[index];
   FindReaders(stage, results);
   device_.set_work(&recorder_.replay().stage_prologues[index]);
@@ -114,7 +114,11 @@ Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, Na
   };
   if (index == 0) std::ranges::for_each(std::views::values(parameters_), stay);
   std::ranges::for_each(std::views::values(values), stay);
+}
 
+Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, NamedTensors values,
+                              absl::Span<const std::string> results) {
+  const Stage& stage = program_.stages[index];
   for (int group : stage.shared_groups) EnterGroup(group, {});
   for (const auto& [begin, end, renames] : runs) {
     NamedTensors renamed;
@@ -127,6 +131,8 @@ Tensors ForwardPass::RunStage(int index, absl::Span<const Repeats::Run> runs, Na
   Tensors found = LookUp(results, values);
   for (int group : std::views::reverse(stage.shared_groups)) LeaveGroup(group, {found.data(), 1});
   recorder_.EndSpan({PassEvent::kFinishForward});
+  for (const std::string& name : results) values.erase(name);
+  unread_ = std::move(values);
   return found;
 }
 

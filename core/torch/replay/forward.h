@@ -38,8 +38,12 @@ class ForwardPass {
   // Adds its outputs to the program's inputs.
   void RunPrologue(NamedTensors& values);
 
-  // One micro-batch, from the values of the whole batch and what the stage has received. Returns
-  // the values named by `results`, of which only the first has a gradient.
+  // Turns the values of the whole batch, and what the stage has received, into those that its
+  // segments read in one micro-batch.
+  void StartStage(int index, NamedTensors& values, absl::Span<const std::string> results);
+
+  // Goes on from there. Returns the values named by `results`, of which only the first has a
+  // gradient.
   Tensors RunStage(int index, absl::Span<const Repeats::Run> runs, NamedTensors values,
                    absl::Span<const std::string> results);
 
@@ -89,6 +93,7 @@ class ForwardPass {
   std::vector<std::vector<int>> written_;  // By graph: the indices of the inputs that it writes.
   absl::node_hash_map<const Region*, Borders> borders_;
   absl::flat_hash_map<std::string_view, int> last_reader_;  // In the present stage.
+  NamedTensors unread_;  // Those of skipped segments, whose twins show when they would be freed.
   Storages resident_;
   Offloader offloader_{device_, resident_, program_.overlaps_offload};
 };

@@ -4,8 +4,8 @@
 #include <limits>
 #include <ranges>
 #include <string>
+#include <tuple>
 
-#include "absl/container/flat_hash_map.h"
 #include "core/graph/key.h"
 #include "core/memory/memory.h"
 
@@ -14,8 +14,9 @@ namespace meshplan {
 // Finds the pieces, which of them are equal up to names, and which must run.
 class Repeats::Finder {
  public:
-  explicit Finder(Repeats& repeats)
+  Finder(Repeats& repeats, const GivenValues& given)
       : repeats_(repeats),
+        given_(given),
         program_(repeats.program_),
         pieces_(repeats.pieces_),
         is_pipeline_(program_.stages.size() > 1) {}
@@ -37,14 +38,11 @@ class Repeats::Finder {
   struct Life {
     int call = -1, output = 0;  // Of its maker, if that is one of `calls_`.
     int parameter = -1;
-    const ProgramInput* input = nullptr;  // Such as a buffer. It lives for the whole step.
-    int first = -1, last = -1;            // The pieces that make and read it.
+    int first = -1, last = -1;   // The pieces that make and read it.
+    int reader = -1, place = 0;  // The first piece to read it, and how many reads that had before.
 
     bool is_near() const { return call >= 0 && last - first <= kMaxReach; }
     bool is_private() const { return parameter >= 0 && first == last; }
-    bool is_private_buffer() const {
-      return input != nullptr && input->input.kind == InputKind::kBuffer && first == last;
-    }
   };
 
   int size() const { return static_cast<int>(pieces_.size()); }
@@ -73,13 +71,15 @@ class Repeats::Finder {
     for (int i = 0; i < program_.parameters.size(); ++i) {
       lives_[program_.parameters[i].name].parameter = i;
     }
-    for (const ProgramInput& input : program_.inputs) lives_[input.name].input = &input;
     for (int piece = 0; piece < size(); ++piece) {
+      int reads = 0;
       for (int call : CallsOf(piece)) {
         for (const std::string& name : calls_[call]->inputs) {
           Life& life = lives_[name];
           if (life.first < 0) life.first = piece;
+          if (life.reader < 0) std::tie(life.reader, life.place) = std::pair(piece, reads);
           life.last = piece;
+          ++reads;
         }
         for (int output = 0; const std::string& name : calls_[call]->outputs) {
           lives_[name] = {.call = call, .output = output++, .first = piece, .last = piece};
@@ -138,8 +138,8 @@ class Repeats::Finder {
         key.Add(repeats_.parameters_.Add(life.parameter) - pieces_[piece].parameters);
         key.Add(parameter.input.type).Add(parameter.input.requires_grad);
         key.Add(absl::MakeConstSpan(&parameter.placement, 1));
-      } else if (life.is_private_buffer()) {
-        key.Add(life.input->input.type);
+      } else if (life.reader == life.last && given_.contains(name)) {
+        key.Add(life.place).Add(given_.at(name).type).Add(given_.at(name).freed_bytes);
       } else {
         key.Add(name);
         reads_far = true;
@@ -214,6 +214,7 @@ class Repeats::Finder {
   }
 
   Repeats& repeats_;
+  const GivenValues& given_;
   const Program& program_;
   std::vector<Piece>& pieces_;
   const bool is_pipeline_;
@@ -235,10 +236,12 @@ int Repeats::Order::Shifted(int index, int by) const {
   return positions[index] < 0 ? index : indices.at(positions[index] + by);
 }
 
-Repeats::Repeats(const Program& program, bool skips)
-    : program_(program), groups_(program.groups.size()), parameters_(program.parameters.size()) {
+Repeats::Repeats(const Program& program)
+    : program_(program), groups_(program.groups.size()), parameters_(program.parameters.size()) {}
+
+void Repeats::Find(const GivenValues& given) {
   const auto is_empty = [](const Stage& stage) { return stage.begin == stage.end; };
-  if (skips && std::ranges::none_of(program.stages, is_empty)) Finder(*this).Find();
+  if (std::ranges::none_of(program_.stages, is_empty)) Finder(*this, given).Find();
 }
 
 int Repeats::TwinOf(int stage) const { return pieces_.empty() ? stage : pieces_[stage].twin; }

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "core/memory/pass_events.h"
 #include "core/program/program.h"
 
@@ -30,8 +31,18 @@ class Repeats {
     std::vector<std::pair<std::string_view, std::string_view>> renames;
   };
 
-  // Without `skips`, everything runs.
-  Repeats(const Program& program, bool skips);
+  // An input or a side value, as far as a piece that is its only reader can tell it from others.
+  struct Given {
+    TensorType type;
+    int64_t freed_bytes = 0;  // Once nothing holds it any more.
+  };
+  using GivenValues = absl::flat_hash_map<std::string_view, Given>;
+
+  // Everything runs until `Find` is called.
+  explicit Repeats(const Program& program);
+
+  // Values that `given` lacks are known by their names, so their readers are not alike.
+  void Find(const GivenValues& given);
 
   // The first stage that does the same.
   int TwinOf(int stage) const;

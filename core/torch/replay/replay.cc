@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <functional>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "core/base/checked.h"
 #include "core/base/status.h"
 #include "core/memory/caching_allocator.h"
@@ -46,6 +49,10 @@ const std::string& ResultOf(const Program& program, int stage) {
   return received->name;
 }
 
+const c10::StorageImpl* StorageOf(const at::Tensor& x) {
+  return x.storage().unsafeGetStorageImpl();
+}
+
 // What a replay keeps besides the totals of each span.
 enum class Detail { kNone, kNodes, kBlocks };
 
@@ -56,7 +63,8 @@ class Replayer {
   Replayer(const Program& program, const ReplayDevice& device, Detail detail, bool skips_repeats)
       : program_(program),
         blas_workspace_bytes_(device.memory.blas_workspace_bytes),
-        repeats_(program, skips_repeats),
+        skips_repeats_(skips_repeats),
+        repeats_(program),
         device_(device.type),
         simulator_(device_, device.calibration),
         recorder_(device_, recording_, detail == Detail::kNodes),
@@ -100,15 +108,20 @@ class Replayer {
     timeline.after_prologue = memory.live();
     timeline.prologue_blocks = memory.TakeEvents();
 
+    const bool is_single_pass =
+        micro_batches * stages == 1;  // It frees each value after its last reader.
+    for (const NamedTensors* held : {&batch, is_single_pass ? &batch : &values}) {
+      for (const at::Tensor& x : std::views::values(*held)) lasting_.insert(StorageOf(x));
+    }
+    if (stages > 1) FindRepeats(values);
+
     timeline.stages.resize(stages);
     sent_.resize(stages);
     std::vector<std::pair<int64_t, int64_t>> offloaded(meshes);
     for (int stage = 0; stage < stages; ++stage) {
       if (repeats_.TwinOf(stage) != stage) continue;
-      // A single pass frees each value after its last reader.
-      ASSIGN_OR_RETURN(
-          timeline.stages[stage],
-          RunMicroBatch(stage, micro_batches * stages == 1 ? std::exchange(values, {}) : values));
+      ASSIGN_OR_RETURN(timeline.stages[stage],
+                       RunMicroBatch(stage, is_single_pass ? std::exchange(values, {}) : values));
       timeline.stages[stage].host_bytes = std::exchange(replay.host_bytes, 0);
       offloaded[program_.MeshOf(stage)].first += std::exchange(replay.offloaded_bytes, 0);
       offloaded[program_.MeshOf(stage)].second += std::exchange(replay.offloaded_storages, 0);
@@ -143,6 +156,21 @@ class Replayer {
       });
     }
     return named;
+  }
+
+  // When a storage is freed that several values share depends on all their readers.
+  void FindRepeats(const NamedTensors& values) {
+    if (!skips_repeats_) return;
+    absl::flat_hash_map<const c10::StorageImpl*, int> holders;
+    for (const at::Tensor& x : std::views::values(values)) ++holders[StorageOf(x)];
+    Repeats::GivenValues given;
+    for (const auto& [name, x] : values) {
+      const bool lasts = lasting_.contains(StorageOf(x));
+      if (x.requires_grad() || (!lasts && holders.at(StorageOf(x)) > 1)) continue;
+      given[name] = {TypeOf(x), lasts ? 0 : static_cast<int64_t>(x.storage().nbytes())};
+    }
+    for (const auto& [name, rows] : program_.schedule.splits) given.erase(name);
+    repeats_.Find(given);
   }
 
   absl::StatusOr<StageTimeline> RunMicroBatch(int stage, NamedTensors values) {
@@ -200,6 +228,8 @@ class Replayer {
       names.push_back(output.value);
       copies.push_back(output.rows ? program_.schedule.micro_batches : 1);
     }
+    forward_.StartStage(stage, values, names);
+    if (program_.stages.size() == 1) FindRepeats(values);
     const Tensors results =
         forward_.RunStage(stage, repeats_.RunsOf(stage), std::move(values), names);
     for (size_t i = 0; i < copies.size(); ++i) {
@@ -232,7 +262,9 @@ class Replayer {
 
   const Program& program_;
   const int64_t blas_workspace_bytes_;
-  const Repeats repeats_;
+  const bool skips_repeats_;
+  Repeats repeats_;
+  absl::flat_hash_set<const c10::StorageImpl*> lasting_;  // Of what the whole step holds.
   Recording recording_;
   FakeDevice device_;
   Simulator simulator_;

@@ -17,12 +17,13 @@
 namespace meshplan {
 namespace {
 
-// With a tied head, a mask that all layers read, a buffer in each, a frozen start and one layer of
-// another width.
+// With a tied head, a mask that all layers read and some in part, a buffer and a side value in
+// each, a frozen start and one layer of another width.
 Graph Irregular(int layers) {
   Sketch s;
   const Value table = s.Weight({512, 64});
   const Value mask = s.Op("sigmoid", {s.Data({2048, 64})});
+  const Value column = s.Data({2048, 1});
   Value x = s.Op("embedding", {table, s.Data({2048}, DType::kInt64)});
   for (int layer = 0; layer < layers; ++layer) {
     const int64_t width = layer == layers / 2 ? 512 : 128;
@@ -30,7 +31,11 @@ Graph Irregular(int layers) {
       return s.Add(InputKind::kParameter, {DType::kFloat32, std::move(shape)}, layer > 1);
     };
     Value h = s.Op("linear", {s.Op("mul.Tensor", {x, mask}), weight({width, 64})});
-    h = s.Op("mul.Tensor", {h, s.Add(InputKind::kBuffer, {DType::kFloat32, {width}}, false)});
+    const Value buffer = s.Add(InputKind::kBuffer, {DType::kFloat32, {width}}, false);
+    h = s.Op("mul.Tensor", {h, buffer});
+    h = s.Op("mul.Tensor", {h, s.Op("add.Tensor", {column, buffer})});
+    if (layer % 8 < 4)
+      h = s.Op("mul.Tensor", {h, s.Op("slice.Tensor", {mask, 1, layer, layer + 1})});
     x = s.Op("add.Tensor", {x, s.Op("linear", {s.Op("silu", {h}), weight({64, width})})});
   }
   s.Op("cross_entropy_loss", {s.Op("linear", {x, table}), s.Data({2048}, DType::kInt64)});
