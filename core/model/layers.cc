@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace meshplan {
@@ -14,19 +14,13 @@ namespace {
 // The numbered module that a segment lies in, such as "layers.3", or the first of those that it
 // spans. Empty if there is none.
 Path LayerOf(const Model& model, const Partition::Segment& segment) {
-  const auto is_number = [](const std::string& part) {
-    return absl::c_all_of(part, absl::ascii_isdigit);
-  };
-  Path module = ModuleOf(model, segment);
-  if (const auto number = absl::c_find_if(module, is_number); number != module.end()) {
-    return {module.begin(), number + 1};
-  }
+  const auto around = [](const Path& path) { return PathOf(LayerIn(absl::StrJoin(path, "."))); };
+  Path layer = around(ModuleOf(model, segment));
   for (ValueId parameter : segment.parameters) {
-    Path name = NameIn(model, segment, parameter);
-    const auto number = absl::c_find_if(name, is_number);
-    if (number != name.end() && model.type(parameter).rank() > 1) return {name.begin(), number + 1};
+    if (layer.empty() && model.type(parameter).rank() > 1)
+      layer = around(NameIn(model, segment, parameter));
   }
-  return {};
+  return layer;
 }
 
 }  // namespace

@@ -26,14 +26,6 @@ std::vector<NodeId> LastReaders(const Graph& graph) {
   return last;
 }
 
-// The numbered module that a path lies in, such as "layers.3". Empty if there is none.
-std::string_view LayerIn(std::string_view path) {
-  for (std::string_view part : absl::StrSplit(path, '.', absl::SkipEmpty())) {
-    if (absl::c_all_of(part, absl::ascii_isdigit)) return {path.begin(), part.end()};
-  }
-  return "";
-}
-
 // For each value, whether so many layers read it that it is no residual.
 std::vector<bool> ReadByManyLayers(const Graph& graph) {
   constexpr int kManyLayers = 3;
@@ -66,6 +58,13 @@ void ListParameters(const Graph& graph, const std::vector<bool>& is_parameter,
 }
 
 }  // namespace
+
+std::string_view LayerIn(std::string_view path) {
+  for (std::string_view part : absl::StrSplit(path, '.', absl::SkipEmpty())) {
+    if (absl::c_all_of(part, absl::ascii_isdigit)) return {path.begin(), part.end()};
+  }
+  return "";
+}
 
 std::vector<bool> SearchedValues(const Graph& graph) {
   std::vector<bool> searched(graph.value_names.size());

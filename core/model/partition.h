@@ -5,6 +5,7 @@
 #define MESHPLAN_CORE_MODEL_PARTITION_H_
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "core/graph/graph.h"
@@ -46,6 +47,9 @@ struct Partition {
 // The loss is searched and computed by a node. Any other output leaves from the segment that
 // computes it.
 Partition PartitionGraph(const Graph& graph, const Trace& trace);
+
+// The numbered module that a path lies in, such as "layers.3". Empty if there is none.
+std::string_view LayerIn(std::string_view path);
 
 }  // namespace meshplan
 

@@ -61,6 +61,13 @@ UNSORTINGS = {
     "argsort": lambda rows, order: rows[order.argsort()],
     "inverse": lambda rows, order: rows[inverse(order)],
 }
+BIASES = {
+    "none": None,
+    "index": lambda bias, chosen: bias[chosen],
+    "repeated": lambda bias, chosen: bias.repeat_interleave(
+        F.one_hot(chosen, EXPERTS).sum(0), dim=0, output_size=chosen.size(0)
+    ),
+}
 SPELLINGS = {
     "ends": [*ENDS],
     "tokens": [*TOKENS],
@@ -69,6 +76,7 @@ SPELLINGS = {
     "gating": ["apart", "halves", "none"],
     "gates": ["input", "inner", "output", "summed", "bmm"],
     "choices": [2, 3, 1],
+    "biases": [*BIASES],
 }
 USUAL = {name: each[0] for name, each in SPELLINGS.items()} | {"gates": "output"}
 
@@ -80,6 +88,7 @@ LOOKALIKES = {
     "unsorted gates": {"gates": lambda x: x.flip(0)},
     "detached": {"rows": torch.Tensor.detach},
     "normed": {"inner": lambda x: x - x.mean(0)},
+    "other biases": {"chosen": lambda x: x.flip(0)},
 }
 
 
@@ -94,18 +103,28 @@ class Experts(nn.Module):
         self.down = nn.Parameter(torch.randn(EXPERTS, INNER, WIDTH) / 4)
         if spelling["gating"] == "apart":
             self.gate = nn.Parameter(torch.randn(EXPERTS, WIDTH, INNER) / 4)
+        if spelling["biases"] != "none":
+            self.down_bias = nn.Parameter(torch.randn(EXPERTS, WIDTH) / 4)
+            if spelling["gating"] != "apart":
+                self.up_bias = nn.Parameter(torch.randn(EXPERTS, columns) / 4)
+
+    def biased(self, rows, name, chosen):
+        if not hasattr(self, name):
+            return rows
+        return rows + BIASES[self.spelling["biases"]](getattr(self, name), chosen)
 
     def changed(self, name, value):
         return self.changes[name](value) if name in self.changes else value
 
-    def activated(self, rows, ends):
+    def activated(self, rows, ends, chosen):
         up = torch._grouped_mm(rows, self.up.transpose(-2, -1), offs=ends)
+        up = self.biased(up, "up_bias", chosen)
         if self.spelling["gating"] == "apart":
             return F.silu(torch._grouped_mm(rows, self.gate, offs=ends)) * up
         if self.spelling["gating"] == "halves":
             gate, up = up.chunk(2, dim=-1)
             return F.silu(gate) * up
-        return F.gelu(up)
+        return F.softplus(up)  # It is not 0 for the zeros of an empty place.
 
     def forward(self, hidden):
         own, k, x = self.spelling, self.spelling["choices"], hidden.reshape(-1, WIDTH)
@@ -124,9 +143,11 @@ class Experts(nn.Module):
             return column * rows if place == here else rows
 
         rows = READS[own["read"]](x, order, self.changed("tokens", tokens), k)
-        inner = self.activated(gated(self.changed("rows", rows), "input"), ends)
+        chosen = self.changed("chosen", experts[order])
+        inner = self.activated(gated(self.changed("rows", rows), "input"), ends, chosen)
         inner = gated(self.changed("inner", inner), "inner")
-        rows = gated(torch._grouped_mm(inner, self.down, offs=ends), "output")
+        rows = self.biased(torch._grouped_mm(inner, self.down, offs=ends), "down_bias", chosen)
+        rows = gated(rows, "output")
         if own["combine"] in ADDITIONS:
             return ADDITIONS[own["combine"]](x, rows, tokens).view_as(hidden)
         rows = UNSORTINGS[own["combine"]](rows, order).view(-1, k, WIDTH)

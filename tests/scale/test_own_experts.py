@@ -40,6 +40,13 @@ def test_any_spelling_is_dealt_out_and_trains_as_one_process_does(client, seed):
     check_numbers(example, plan)
 
 
+def test_an_empty_place_adds_nothing_to_a_token_of_a_later_round(client):
+    spellings = [{"gating": "none", "gates": "input"}, {"biases": "index", "gates": "inner"}]
+    example = functools.partial(build, spellings, is_skewed=True)
+    graph = meshplan.capture(*example(), evaluation=False)
+    check_numbers(example, client.estimate(graph, "cpu:1x4", {"dp": 4, "ep": 4}, advise=False))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(3))
 def test_a_batch_may_have_any_size(server, client, seed):
@@ -98,7 +105,7 @@ def test_a_count_with_too_few_bins_fails_the_step():
 
 @pytest.mark.parametrize("lookalike", mostly_full(LOOKALIKES, "detached", "unsorted gates"))
 def test_what_only_looks_like_them_runs_as_written(lookalike):
-    (plain, batch, _), (model, _, _) = (build([{}], lookalike) for _ in range(2))
+    (plain, batch, _), (model, _, _) = (build([{"biases": "index"}], lookalike) for _ in range(2))
     planned = meshplan.parallelize(model, batch, evaluation=False)
     assert "aten._grouped_mm" in ops(planned.plan.proto.program)
     (loss := plain(*batch)).backward()

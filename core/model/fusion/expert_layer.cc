@@ -82,13 +82,17 @@ Value ExpertLayer::Emit(DType dtype, const Dataflow& flow, Emitter& e) const {
     rows = {made.at(activation.result)};
     if (!gates_input) rows = e.Op("mul.Tensor", {rows, column});
     rows = e.Op("meshplan::grouped_linear", {e.Op("to.dtype", {rows, narrow}), second, chosen});
-    if (second_bias) rows = e.Op("addcmul", {rows, sorted(*second_bias), column});
+    if (second_bias) {
+      rows = gates_bias ? e.Op("addcmul", {rows, sorted(*second_bias), column})
+                        : e.Op("add.Tensor", {rows, sorted(*second_bias)});
+    }
     rows = e.WithTranspose(rows, by_token, by_expert);
     return std::vector{e.Op("to.dtype", {rows, dtype})};
   });
   const Value result = e.Op(
       "meshplan::routed_experts",
-      {input, experts, gates, ListOf(own), std::string(activation.gating), first_bias.has_value()});
+      {input, experts, gates, ListOf(own), std::string(activation.gating), first_bias.has_value(),
+       /*gates_result=*/!gates_input && (gates_bias || !second_bias)});
   e.last().body = std::move(body);
   return result;
 }

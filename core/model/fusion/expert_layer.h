@@ -39,6 +39,7 @@ struct ExpertLayer {
   Activation activation;
   Value second{};  // (experts, inner, width)
   std::optional<Value> first_bias, second_bias;
+  bool gates_bias = true;  // The gates scale the second bias too.
 
   // The result is (tokens, width), in this dtype.
   Value Emit(DType dtype, const Dataflow& flow, Emitter& e) const;

@@ -84,6 +84,18 @@ bool Routing::IsSortedExperts(ValueId value) const {
   return sort && sort->outputs == std::vector{value, order_};
 }
 
+std::optional<ValueId> Routing::TableOf(ValueId value) const {
+  if (const std::optional<RowMoves::Read> read = moves_.ReadOf(value))
+    return IsSortedExperts(read->index) ? std::optional(read->source) : std::nullopt;
+  const Node* repeat = moves_.Maker(value, "aten.repeat_interleave");
+  if (!repeat || repeat->overload != "self_Tensor") return std::nullopt;
+  const Call call{*repeat};
+  const ValueId counts = call.Tensor("repeats").id;
+  const bool is_by_expert = call.Has("dim") && call.Int("dim") == 0 &&
+                            flow_.type(counts).shape == Shape{count_} && IsCounts(counts);
+  return is_by_expert ? std::optional(call.Tensor("self").id) : std::nullopt;
+}
+
 // `histc` counts in floating-point numbers, which are then made integers.
 ValueId Routing::BeforeRounding(ValueId value) const {
   value = moves_.Elements(value);

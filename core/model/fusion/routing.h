@@ -24,6 +24,9 @@ class Routing {
   bool IsTokens(ValueId value) const;   // The token at each place.
   bool IsEnds(ValueId value) const;     // The place after each expert's last choice.
 
+  // The tensor from which a value has, at each place, the row of that place's expert.
+  std::optional<ValueId> TableOf(ValueId value) const;
+
  private:
   Routing(const Dataflow& flow, const RowMoves& moves) : flow_(flow), moves_(moves) {}
 

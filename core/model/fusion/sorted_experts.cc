@@ -19,20 +19,25 @@ class SortedExpertsFinder {
   bool Find() {
     std::optional<ValueId> rows = FindAddition();
     if (!rows) rows = FindSum();
-    const Node* second = rows ? Product(Ungated(*rows, /*is_sorted=*/true)) : nullptr;
+    const std::optional<Product> second =
+        rows ? ProductOf(Ungated(*rows, /*is_sorted=*/true)) : std::nullopt;
     if (!second) return false;
-    layer_.second = {second->Operands()[1]};
+    layer_.second = second->weight;
+    layer_.second_bias = second->bias;
+    layer_.gates_bias = gates_.has_value();
     std::optional<Activation> activation =
-        Activation::Find(Ungated(second->Operands()[0], /*is_sorted=*/true), flow_, last_.no_grad,
-                         [&](ValueId value) { return Product(value) != nullptr; });
+        Activation::Find(Ungated(second->rows, /*is_sorted=*/true), flow_, last_.no_grad,
+                         [&](ValueId value) { return ProductOf(value).has_value(); });
     if (!activation) return false;
     layer_.activation = *std::move(activation);
     std::optional<ValueId> sorted;
     for (ValueId product : layer_.activation.products) {
-      const std::vector<ValueId> operands = Product(product)->Operands();
-      if (sorted.value_or(moves_.Rows(operands[0])) != moves_.Rows(operands[0])) return false;
-      sorted = moves_.Rows(operands[0]);
-      layer_.firsts.push_back({operands[1]});
+      const Product first = *ProductOf(product);
+      if (sorted.value_or(moves_.Rows(first.rows)) != moves_.Rows(first.rows)) return false;
+      if (first.bias && layer_.activation.products.size() > 1) return false;
+      sorted = moves_.Rows(first.rows);
+      layer_.firsts.push_back(first.weight);
+      layer_.first_bias = first.bias;
     }
     layer_.gates_input = !gates_;
     return sorted && FindInput(Ungated(*sorted, /*is_sorted=*/true)) && gates_;
@@ -57,6 +62,13 @@ class SortedExpertsFinder {
   }
 
  private:
+  // Each sorted row times its expert's matrix, plus its expert's row of the bias.
+  struct Product {
+    ValueId rows = 0;
+    Value weight{};
+    std::optional<Value> bias;
+  };
+
   const Routing& routing() const { return *routing_; }
 
   Size Tokens() const {
@@ -135,14 +147,33 @@ class SortedExpertsFinder {
     return moves_.Rows(scaled);
   }
 
-  // The node that makes a value by multiplying each sorted row with its expert's matrix.
-  const Node* Product(ValueId value) const {
+  std::optional<Product> ProductOf(ValueId value) const {
+    const Node* sum = moves_.Maker(value, "aten.add");
+    if (!sum) return UnbiasedProductOf(value);
+    const std::vector<ValueId> terms = sum->Operands();
+    if (terms.size() != 2 || Call{*sum}.Real("alpha") != 1) return std::nullopt;
+    for (int side : {0, 1}) {
+      std::optional<Product> product = UnbiasedProductOf(moves_.Rows(terms[side]));
+      const std::optional<ValueId> bias = routing().TableOf(moves_.Rows(terms[1 - side]));
+      if (!product || !bias) continue;
+      const Shape& weight = flow_.type(product->weight.id).shape;
+      if (flow_.type(*bias).shape != Shape{weight[0], weight[2]} ||
+          flow_.type(*bias).dtype != flow_.type(product->weight.id).dtype)
+        continue;
+      product->bias = Value{*bias};
+      return product;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Product> UnbiasedProductOf(ValueId value) const {
     const Node* node = moves_.Maker(value, "aten._grouped_mm");
-    if (!node || node->Operands().size() != 3 || !Call{*node}.Has("offs")) return nullptr;
+    if (!node || node->Operands().size() != 3 || !Call{*node}.Has("offs")) return std::nullopt;
     const std::vector<ValueId> operands = node->Operands();
-    const bool is_of_rows =
-        flow_.type(operands[0]).rank() == 2 && flow_.type(operands[1]).rank() == 3;
-    return is_of_rows && routing().IsEnds(operands[2]) ? node : nullptr;
+    if (flow_.type(operands[0]).rank() != 2 || flow_.type(operands[1]).rank() != 3 ||
+        !routing().IsEnds(operands[2]))
+      return std::nullopt;
+    return Product{operands[0], {operands[1]}};
   }
 
   bool FindInput(ValueId sorted) {

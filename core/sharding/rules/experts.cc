@@ -139,6 +139,10 @@ class Dispatcher {
       return SumByToken(each, choices, call_.operand_dtypes[0], call_.operands[0][1]);
     };
     const auto result_by_token = [&](Value each) {
+      // The last place is empty, and the sum needs zeros there. Its gate of 0 may not ensure that.
+      if (!call_.Bool("gates_result"))
+        each =
+            e_.Op("constant_pad_nd", {e_.Op("slice.Tensor", {each, 0, 0, -1}), Shape{0, 0, 0, 1}});
       return SumByToken(each, choices, call_.dtype, call_.outputs[0][1]);
     };
     const auto sent = [&](Value each, bool has_gradient) {  // It has one number for each choice.

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "core/torch/kernels/meta.h"
+#include "core/torch/ops/torch_types.h"
 
 namespace meshplan {
 namespace {
@@ -107,6 +108,13 @@ Returned TruePositions(const KernelCall& call) {
   return {mask.new_empty({call.Int("size"), mask.dim()}, at::kLong)};
 }
 
+Returned RepeatedPositions(const KernelCall& call) {
+  const at::Tensor repeats = call.Tensor("repeats");
+  TORCH_CHECK(!call["output_size"].isNone(), kNeedsValues, ". Give it output_size");
+  TORCH_CHECK(repeats.dim() == 1, "repeats must be a vector");
+  return {repeats.new_empty({call.Int("output_size")})};
+}
+
 Returned Flip(const KernelCall& call) {
   const at::Tensor input = call.Tensor("self");
   at::dim_list_to_bitset(call.Ints("dims"), input.dim());
@@ -149,6 +157,7 @@ std::vector<MetaKernel> IndexingKernels() {
       {"aten::index_fill_.int_Tensor", IndexFill},
       {"aten::masked_scatter_", MaskedScatter},
       {"aten::nonzero_static", TruePositions},
+      {"aten::repeat_interleave.Tensor", RepeatedPositions},
       {"aten::flip", Flip},
       {"aten::roll", Roll},
       {"aten::unfold_backward", UnfoldBackward},

@@ -105,7 +105,7 @@ void Register() {
   library.def("later_rounds(Tensor lengths, Tensor[] operands, int room) -> (Tensor, Tensor)");
   library.def(
       "routed_experts(Tensor input, Tensor experts, Tensor gates, Tensor[] weights, "
-      "str gating, bool has_first_bias) -> Tensor");
+      "str gating, bool has_first_bias, bool gates_result) -> Tensor");
   library.def("with_backward(Tensor[] values, Tensor[] sources, Tensor[] saved) -> Tensor[]");
 }
 
