@@ -21,6 +21,8 @@ from tests.examples import DATA, ROOT
 RUNS = DATA / "published_runs.json"
 PLOT = ROOT / "build/published.svg"
 
+# Large products run at an H100's limit of 700 W, and power grows with the cube of the clock.
+CLOCK_AT_500_W = (500 / 700) ** (1 / 3)
 # A preset, and how the GPU differs from it.
 GPUS = {
     "V100-SXM2": ("v100-32gb", {}),
@@ -29,7 +31,12 @@ GPUS = {
     "H100-SXM": ("h100-80gb", {}),
     "H100-96GB-HBM2e-500W": (
         "h100-80gb",
-        {"memory_bytes": 95 << 30, "memory_bytes_per_second": 2.4e12},
+        {
+            "memory_bytes": 95 << 30,
+            "memory_bytes_per_second": 2.4e12,
+            "half_flop_per_second": 989e12 * CLOCK_AT_500_W,
+            "fp8_flop_per_second": 1978e12 * CLOCK_AT_500_W,
+        },
     ),
     "H200-SXM": ("h200-141gb", {}),
     "B200-SXM": ("b200-180gb", {}),

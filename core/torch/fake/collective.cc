@@ -13,6 +13,17 @@
 namespace meshplan {
 namespace {
 
+// As the client's `_contiguous`.
+at::Tensor MadeContiguous(const at::Tensor& x) {
+  const auto is_aligned = [&](int64_t count) { return count * x.element_size() % 16 == 0; };
+  if (x.is_contiguous() || x.stride(-1) != 1 || !is_aligned(x.size(-1)) ||
+      !is_aligned(x.storage_offset()) ||
+      !std::ranges::all_of(x.strides().slice(0, x.dim() - 1), is_aligned)) {
+    return x.contiguous();
+  }
+  return x.view(at::kComplexDouble).contiguous().view(x.scalar_type());
+}
+
 // A collective between its start and its finish.
 struct Flight {
   at::Tensor sent, received;
@@ -34,9 +45,8 @@ struct Change {
 
   // The whole tensor, from the devices' local ones stacked.
   at::Tensor Join(const at::Tensor& parts) const {
-    return parts.unflatten(source.dim + 1, {source.blocks, -1})
-        .movedim(0, source.dim + 1)
-        .flatten(source.dim, source.dim + 2);
+    const at::Tensor blocks = parts.unflatten(source.dim + 1, {source.blocks, -1});
+    return MadeContiguous(blocks.movedim(0, source.dim + 1)).flatten(source.dim, source.dim + 2);
   }
 
   at::DimVector WholeShape(const at::Tensor& x) const {
@@ -66,14 +76,14 @@ struct Change {
         at::DimVector shape(x.sizes());
         shape.insert(shape.begin(), size);
         const at::Tensor parts = x.new_empty(shape);
-        return {x.contiguous(), parts};
+        return {MadeContiguous(x), parts};
       }
       case CollectiveKind::kReduceScatter: {
-        const at::Tensor sent = Parts(x, target).contiguous();
+        const at::Tensor sent = MadeContiguous(Parts(x, target));
         return {sent, x.new_empty(sent.sizes().slice(1)).flatten(target.dim, target.dim + 1)};
       }
       case CollectiveKind::kAllToAll: {
-        const at::Tensor sent = Parts(x, target).contiguous();
+        const at::Tensor sent = MadeContiguous(Parts(x, target));
         return {sent, x.new_empty(sent.sizes())};
       }
       case CollectiveKind::kMirror:

@@ -171,8 +171,10 @@ Tensors LaterRounds(const Node& node, absl::Span<const at::Tensor> operands, Fak
   if (!c10::GradMode::is_enabled() || std::ranges::none_of(inputs, &at::Tensor::requires_grad)) {
     return {places, sum};
   }
-  auto backward = [run, saved = SavedOperands(inputs)](const Tensors& gradients) mutable {
-    return run(saved.TakeLeaves(), gradients.front());
+  auto backward = [run, &device, saved = SavedOperands(inputs)](const Tensors& gradients) mutable {
+    Tensors sums = run(saved.TakeLeaves(), gradients.front());
+    device.set_work(nullptr);  // Until the next function, since these are added to the first's.
+    return sums;
   };
   return {places, RecordFunction(inputs, {sum}, std::move(backward)).front()};
 }

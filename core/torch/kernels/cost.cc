@@ -206,6 +206,19 @@ void Select(const KernelCall&, const Footprint& read, const Footprint& written, 
   kernel.bytes = std::min(read.bytes, written.bytes) + written.bytes;
 }
 
+// Long, aligned rows are copied 16 bytes at a time (ATen's IndexKernelUtils.h).
+void SelectRows(const KernelCall& call, const Footprint& read, const Footprint& written,
+                Kernel& kernel) {
+  constexpr int64_t kVector = 16, kWarp = 32;
+  Select(call, read, written, kernel);
+  const at::Tensor table = call.args().front().toTensor();
+  if (table.dim() < 2 || !table.is_contiguous() || (call.Has("dim") && call.Int("dim") != 0))
+    return;
+  const int64_t row_bytes = table.stride(0) * table.element_size();
+  if (row_bytes % kVector == 0 && row_bytes >= kVector * kWarp)
+    kernel.family = Family::kElementwise;
+}
+
 void Fill(const KernelCall&, const Footprint&, const Footprint& written, Kernel& kernel) {
   kernel.bytes = written.bytes;
 }
@@ -463,10 +476,10 @@ CostRule CostRuleFor(const KernelCall& call) {
       {"aten::copy", {Select}},
       {"aten::copy_", {Overwrite}},
 
-      {"aten::embedding", {Select, kIndexing}},
+      {"aten::embedding", {SelectRows, kIndexing}},
       {"aten::gather", {Select, kIndexing}},
       {"aten::index", {Select, kIndexing}},
-      {"aten::index_select", {Select, kIndexing}},
+      {"aten::index_select", {SelectRows, kIndexing}},
       {"aten::take", {Select, kIndexing}},
 
       {"aten::arange", {Fill}},

@@ -47,7 +47,16 @@ def _join(stacked: Tensor, split: Split) -> Tensor:
     """The whole tensor, from the devices' local tensors stacked."""
     rest = stacked.size(split.dim + 1) // split.blocks
     blocks = torch.unflatten(stacked, split.dim + 1, (split.blocks, rest)).movedim(0, split.dim + 1)
-    return blocks.flatten(split.dim, split.dim + 2)
+    return _contiguous(blocks).flatten(split.dim, split.dim + 2)
+
+
+def _contiguous(x: Tensor) -> Tensor:
+    """CUDA copies a strided tensor element by element, so it is given elements of 16 bytes."""
+    if x.is_contiguous() or x.stride(-1) != 1:
+        return x.contiguous()
+    if any(n * x.itemsize % 16 for n in (x.size(-1), x.storage_offset(), *x.stride()[:-1])):
+        return x.contiguous()
+    return x.view(torch.complex128).contiguous().view(x.dtype)
 
 
 def _as_real(x: Tensor) -> Tensor:
@@ -92,17 +101,17 @@ class _Change:
 
     def all_gather(self, x: Tensor) -> Flight:
         stacked = x.new_empty((self.size, *x.shape))
-        wait = self._call(all_gather, as_bytes(stacked), as_bytes(x.contiguous()))
+        wait = self._call(all_gather, as_bytes(stacked), as_bytes(_contiguous(x)))
         return Flight(stacked, wait, partial(_join, split=self.source))
 
     def reduce_scatter(self, x: Tensor) -> Flight:
-        sent = parts(x, self.target, self.size).contiguous()
+        sent = _contiguous(parts(x, self.target, self.size))
         own = x.new_empty(sent.shape[1:])
         wait = self._call(reduce_scatter, _as_real(own).view(-1), _as_real(sent).view(-1))
         return Flight(own.flatten(self.target.dim, self.target.dim + 1), wait)
 
     def all_to_all(self, x: Tensor) -> Flight:
-        sent = parts(x, self.target, self.size).contiguous()
+        sent = _contiguous(parts(x, self.target, self.size))
         received, dim = x.new_empty(sent.shape), self.target.dim + 1
         wait = self._call(dist.all_to_all_single, as_bytes(received), as_bytes(sent))
         return Flight(received.flatten(dim, dim + 1), wait, partial(_join, split=self.source))

@@ -4,7 +4,7 @@ A model is given as `build`: a function that can be pickled, and returns (model,
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -35,15 +35,19 @@ class Check:
 
 
 def check_numbers(
-    build: Build, plan: Plan, steps: int = 1, custom_ops: Collection[str] = ()
+    build: Build,
+    plan: Plan,
+    steps: int = 1,
+    custom_ops: Collection[str] = (),
+    launch: Callable[..., list[runs.Training]] = ranks.on_gloo,
 ) -> list[Check]:
-    """Trains on gloo, and compares every rank's losses, last gradients and final state.
+    """Trains the ranks, and compares each one's losses, last gradients and final state.
 
     Plain PyTorch keeps the model's dtypes, so a plan with a precision is held to its rounding.
     """
     job = _job(build, plan, steps, custom_ops)
     expected = runs.train(job, None)
-    found = ranks.on_gloo(world_size(plan.proto.program), runs.train, job, plan)
+    found = launch(world_size(plan.proto.program), runs.train, job, plan)
     # Over few samples, a batch norm magnifies rounding.
     limit = 5e-2 if expected.has_batch_norm else 1e-3
     loss_limit, floor = 1e-4, 1e-3
