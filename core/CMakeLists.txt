@@ -45,7 +45,7 @@ meshplan_library(core/model USES core/model/fusion
                          tiled_parts.cc tiles.cc unfused.cc writes.cc)
 meshplan_library(core/lowering USES core/model
                  SOURCES evaluation.cc local_graph.cc lowering.cc micro_batch.cc prologue.cc
-                         segment_cache.cc segment_graph.cc slices.cc)
+                         segment_graph.cc segment_key.cc slices.cc)
 meshplan_library(core/plan USES core/cluster core/lowering SOURCES infeasible.cc)
 meshplan_library(core/planner/cost USES core/memory core/plan core/solver
                  SOURCES action_time.cc calibrate.cc host_time.cc node_costs.cc parameter_costs.cc

@@ -13,7 +13,7 @@
 #include "core/graph/key.h"
 #include "core/lowering/local_graph.h"
 #include "core/lowering/prologue.h"
-#include "core/lowering/segment_cache.h"
+#include "core/lowering/segment_graph.h"
 #include "core/model/rows.h"
 
 namespace meshplan {

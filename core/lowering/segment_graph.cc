@@ -10,6 +10,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/lowering/local_graph.h"
+#include "core/lowering/segment_key.h"
 #include "core/lowering/slices.h"
 #include "core/sharding/rules/rules.h"
 
@@ -234,8 +235,24 @@ class SegmentLowering {
 
 }  // namespace
 
-SegmentGraph LowerSegment(const Model& model, const Layout& layout, std::span<const NodeId> nodes) {
-  return SegmentLowering(model, layout, nodes).Run();
+SegmentGraph SegmentCache::Lower(std::span<const NodeId> nodes) {
+  SegmentKey key(model_, layout_, nodes);
+  const auto [found, is_new] = entries_.try_emplace(key.key.bytes());
+  Entry& first = found->second;
+  if (is_new) {
+    first = {SegmentLowering(model_, layout_, nodes).Run(),
+             {nodes.begin(), nodes.end()},
+             std::move(key.places)};
+    return first.lowered;
+  }
+  SegmentGraph own = first.lowered;
+  const auto rename = [&](ValueId& value) { value = key.values[first.places.at(value)]; };
+  std::ranges::for_each(own.inputs, rename);
+  std::ranges::for_each(own.outputs, rename);
+  for (Demand& side : own.sides) rename(side.value);
+  for (SegmentGraph::Origin& origin : own.origins)
+    origin.node = nodes[std::ranges::lower_bound(first.nodes, origin.node) - first.nodes.begin()];
+  return own;
 }
 
 }  // namespace meshplan

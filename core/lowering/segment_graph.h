@@ -6,8 +6,10 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "core/lowering/layout.h"
 #include "core/lowering/prologue.h"
 
@@ -27,8 +29,25 @@ struct SegmentGraph {
   std::vector<Origin> origins;  // By node of the graph.
 };
 
-// `nodes` are consecutive searched nodes.
-SegmentGraph LowerSegment(const Model& model, const Layout& layout, std::span<const NodeId> nodes);
+// Lowers equal segments once. It refers to the model and the layout.
+class SegmentCache {
+ public:
+  SegmentCache(const Model& model, const Layout& layout) : model_(model), layout_(layout) {}
+
+  // `nodes` are consecutive searched nodes. Equal segments share the first one's graph.
+  SegmentGraph Lower(std::span<const NodeId> nodes);
+
+ private:
+  struct Entry {
+    SegmentGraph lowered;
+    std::vector<NodeId> nodes;
+    absl::flat_hash_map<ValueId, int> places;  // As in its key.
+  };
+
+  const Model& model_;
+  const Layout& layout_;
+  absl::flat_hash_map<std::string, Entry> entries_;
+};
 
 }  // namespace meshplan
 

@@ -208,3 +208,17 @@ def test_a_huge_batchs_flop_do_not_grow_with_the_number_of_experts(client):
         totals = client.analyze(meshplan.capture(Experts(), batch, evaluation=False)).totals
     assert totals.bwd_matmul_flop == totals.fwd_matmul_flop == 2 * tokens * choices * width**2
     assert totals.bwd_matmul_flop * experts > 2**63
+
+
+def test_later_rounds_take_no_time(client):
+    """With so few tokens, a step only reads the experts' weights and writes their gradients."""
+
+    def seconds(devices):
+        sizes = {"hidden_size": 4096, "intermediate_size": 16384, "num_local_experts": 8 * devices}
+        with torch.device("meta"):
+            graph = meshplan.capture(*build("mixtral", rows=devices, **sizes), evaluation=False)
+        layout, options = {"dp": devices, "ep": devices}, {"optimizer": "none", "advise": False}
+        plan = client.estimate(graph, f"h100-80gb:1x{devices}", layout, **options)
+        return plan.proto.step_by_kind.compute_seconds
+
+    assert seconds(2) == pytest.approx(seconds(1), rel=0.2)  # Their sums would double it.

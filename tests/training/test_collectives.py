@@ -7,6 +7,7 @@ import torch
 
 from meshplan._distributed.collectives import build_collective
 from meshplan._distributed.mesh import Mesh
+from meshplan._model.tensor_types import widened
 from meshplan._verify import ranks
 from tests.training import programs
 
@@ -107,3 +108,15 @@ def test_collectives_keep_the_value_and_its_gradient(sizes, group, overlaps):
                 for device, tensor in enumerate(found):
                     expected = held(terms(seed, size), placement, device)
                     assert torch.equal(tensor, expected), (source, target)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex64])
+def test_a_copy_in_wide_elements_keeps_every_bit(dtype):
+    torch.manual_seed(0)
+    bits = torch.randint(256, (3, 4, 64 * dtype.itemsize), dtype=torch.uint8)
+    whole = bits.index_fill(1, torch.tensor([0]), 255).view(dtype)  # With NaNs.
+    views = whole.transpose(0, 1), whole[..., 16:48], whole[..., 1:33], whole[..., :31], whole.mT
+    assert [widened(x).itemsize == 16 for x in views] == [True, True, False, False, False]
+    for x in views:
+        copies = widened(x).contiguous().view(dtype), x.contiguous()
+        assert torch.equal(*(each.view(torch.uint8) for each in copies))

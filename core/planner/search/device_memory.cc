@@ -117,7 +117,10 @@ absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
   const auto excess = [&](const Plan& plan) { return ExcessBytes(options, plan); };
   const auto peak = [&](const Plan& plan) { return workload.BudgetFor(plan, plan.program.mesh); };
   ASSIGN_OR_RETURN(Plan best, WithReservation(workload, search(budget)));
-  int64_t smaller = peak(best) - excess(best);
+  const auto below = [&](const Plan& plan, int misses) -> int64_t {
+    return peak(plan) * (1 - kTuning.device_step_share * misses) - excess(plan);
+  };
+  int64_t smaller = below(best, 1);
   for (int count = 1; excess(best) > 0 && !options.layout && count < kTuning.max_device_searches;
        ++count) {
     absl::StatusOr<Plan> next = WithReservation(workload, search(std::max<int64_t>(smaller, 1)));
@@ -126,7 +129,7 @@ absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
       count = kTuning.max_device_searches;
     }
     if (!next.ok()) break;
-    smaller = peak(*next) * (1 - kTuning.device_step_share * count) - excess(*next);
+    smaller = below(*next, count + 1);
     if (excess(*next) < excess(best)) best = *std::move(next);
   }
   best.memory_budget = budget;

@@ -25,7 +25,7 @@ from meshplan._distributed.mesh import Mesh
 from meshplan._distributed.shares import Cells, Shares
 from meshplan._errors import require
 from meshplan._formats.structure import check_axes
-from meshplan._model.tensor_types import as_bytes
+from meshplan._model.tensor_types import as_bytes, widened
 from meshplan._torch.distributed import all_gather, reduce_scatter
 from meshplan.v1 import placement_pb2
 from meshplan.v1.placement_pb2 import Split
@@ -51,12 +51,10 @@ def _join(stacked: Tensor, split: Split) -> Tensor:
 
 
 def _contiguous(x: Tensor) -> Tensor:
-    """CUDA copies a strided tensor element by element, so it is given elements of 16 bytes."""
-    if x.is_contiguous() or x.stride(-1) != 1:
+    """CUDA copies a strided tensor element by element, so fewer and wider ones are quicker."""
+    if x.is_contiguous() or not x.is_cuda:
         return x.contiguous()
-    if any(n * x.itemsize % 16 for n in (x.size(-1), x.storage_offset(), *x.stride()[:-1])):
-        return x.contiguous()
-    return x.view(torch.complex128).contiguous().view(x.dtype)
+    return widened(x).contiguous().view(x.dtype)
 
 
 def _as_real(x: Tensor) -> Tensor:

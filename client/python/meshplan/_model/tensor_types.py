@@ -57,6 +57,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with elements of 16 bytes, or the tensor itself if its lines do not allow one."""
+    counts = tensor.size(-1), int(tensor.storage_offset()), *tensor.stride()[:-1]
+    if tensor.stride(-1) != 1 or any(count * tensor.itemsize % 16 for count in counts):
+        return tensor
+    return tensor.view(torch.complex128)
+
+
 def check_type(what: str, tensor: torch.Tensor, planned: graph_pb2.TensorType) -> None:
     """Refuses a tensor of another dtype or shape."""
     found = f"{name_of(tensor.dtype)}{list(tensor.shape)}"
