@@ -1,8 +1,12 @@
 """Attention from a part of the sequence on each of CUDA's kernels, and with a mask's structure."""
 
+import math
+import re
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.utils import run_and_get_code
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,6 +18,7 @@ from meshplan._operators.split_attention import (
     causal_blocks,
     causal_blocks_backward,
 )
+from meshplan._torch import flex
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
@@ -148,6 +153,22 @@ def test_masked_attention_compiles_and_equals_the_dense_mask(cuda, seed):
         assert [x.shape for x in found] == [x.shape for x in expected]
         if null_gpu_count("launches") is None:
             torch.testing.assert_close([x.float() for x in found], expected, atol=0.1, rtol=0.05)
+
+
+@pytest.mark.parametrize("seed", mostly_full(range(3), 2))
+def test_its_kernels_step_through_the_lists_of_blocks_row_by_row(cuda, seed):
+    """The null GPU has no values, but the kernels' source shows the strides that they use."""
+    flex._compiled.cache_clear()
+    operands, runs, _ = random_call(seed, queries=300)
+    operands = [x.to("cuda", torch.bfloat16).requires_grad_() for x in operands]
+    arguments = *(x if x is None else x.cuda() for x in runs), 0.3, False, 0, 0
+    attend = torch.ops.meshplan.masked_attention
+    _, sources = run_and_get_code(lambda: attend(*operands, *arguments)[0].sum().backward())
+    queries, keys = (math.ceil(x.size(2) / 128) for x in operands[:2])
+    strides = {"kv_num_blks": queries, "q_num_blks": keys}
+    strides |= dict.fromkeys(("kv_idx", "q_idx"), queries * keys)
+    found = re.findall(r"stride_(\w+)_h = (\d+)", "".join(sources))
+    assert {(name, int(stride)) for name, stride in found} == {*strides.items()}
 
 
 def test_its_heads_may_come_from_a_block_that_was_compiled_for_any_number(cuda):

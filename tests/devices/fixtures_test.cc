@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "core/meta_info/analyze.h"
 #include "core/torch/fake_runner.h"
 #include "core/torch/measure/measure.h"
@@ -29,6 +31,12 @@ std::string Simulated(const Graph& call, DeviceType device) {
   return SavedColumns(call, saved, other_bytes);
 }
 
+// A line's columns of what is saved. Attention's kernels differ in the few bytes of dropout's seed.
+std::string WithoutSeeds(const std::string& line) {
+  const std::vector<std::string> columns = absl::StrSplit(line, '\t');
+  return absl::StrCat(columns.at(0), " ", columns.at(1), " ", std::stoll(columns.at(2)) / 32);
+}
+
 TEST(FakeDeviceTest, SavesWhatThisCpuDoes) {
   const Hardware cpu = FindHardware("cpu").value();
   for (const Graph& call : SampleCalls()) {
@@ -43,11 +51,12 @@ TEST(FakeDeviceTest, SavesWhatTheFixturesDevicesDid) {
     SCOPED_TRACE(file.path());
     std::ifstream text(file.path());
     std::vector<std::string> lines;
-    for (std::string line; std::getline(text, line);) lines.push_back(line);
+    for (std::string line; std::getline(text, line);)
+      lines.push_back(line.starts_with('#') ? line : WithoutSeeds(line));
     const DeviceType device =
         lines.at(0).starts_with("# cuda") ? DeviceType::kCuda : DeviceType::kCpu;
     for (const Graph& call : SampleCalls()) {
-      EXPECT_THAT(lines, testing::Contains(testing::StartsWith(Simulated(call, device) + "\t")));
+      EXPECT_THAT(lines, testing::Contains(WithoutSeeds(Simulated(call, device))));
     }
   }
 }

@@ -87,7 +87,7 @@ int64_t ExcessBytes(const PlanOptions& options, const Plan& plan) {
   if (!budget) return reserved - room;
   if (*budget > room + plan.cudnn_bytes) return 0;  // It asks what would fit in another device.
   const int64_t near = std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes);
-  return std::max(reserved - room, plan.reserved_bytes - near);
+  return std::max(reserved - room, plan.reserved_bytes + plan.cudnn_bytes - near);
 }
 
 absl::StatusOr<Plan> WithReservation(const Workload& workload, absl::StatusOr<Plan> plan) {

@@ -5,6 +5,7 @@ keeps attention's results needs them apart. `_operators.masked_attention` descri
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -165,7 +166,7 @@ def _block_mask(
         total, before = ones.sum(-1, dtype=torch.int32), ones.cumsum(-1) - ones
         indices = torch.arange(ones.size(-1), dtype=torch.int32, device=ones.device).expand_as(ones)
         places = torch.where(chosen[:, None], before, total[..., None] + indices - before)
-        return total, ones.new_zeros(ones.shape).scatter(-1, places, indices)
+        return _packed(total), _packed(ones.new_zeros(ones.shape).scatter(-1, places, indices))
 
     first, end, keys, groups = runs
     lists = block_lists(first, end, keys, groups, (key.size(2) + _BLOCK - 1) // _BLOCK)
@@ -178,6 +179,16 @@ def _block_mask(
         mask_mod=_sees,
     )
     return mask.as_tuple(), tensors
+
+
+def _packed(x: Tensor) -> Tensor:
+    """With the strides of a new tensor, also where a size is 1.
+
+    The kernels step from row to row by the stride of the heads. A list has one head for all, and
+    left to itself the compiler gives such a dimension any stride.
+    """
+    strides = [math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)]
+    return x.flatten().clone().as_strided(x.shape, strides)
 
 
 def _sees(row: Tensor, _: Tensor, query: Tensor, key: Tensor, *tensors: Tensor) -> Tensor:
