@@ -11,18 +11,21 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
 from pathlib import Path
 
 import google.protobuf
 import torch
 
 import meshplan
-from tests.cuda import kernels, steps
+from meshplan import _verify
+from tests.cuda import kernels, shared_gpu, steps, values
 from tests.cuda.jobs import JOBS
 from tests.cuda.processes import in_new_process
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("kernels", "calls", "jobs")
+PARTS = ("values", "calls", "kernels", "jobs")
 
 
 def pack(kit, names):
@@ -39,34 +42,68 @@ def pack(kit, names):
         shutil.copytree(source, kit / name, ignore=shutil.ignore_patterns("__pycache__"))
     for library in environment.glob("lib/libabsl_*.so.*"):
         shutil.copy(library, kit / "lib")
+    (kit / "values").mkdir(exist_ok=True)
     with meshplan.Client() as client:
+        for name, job in values.JOBS.items():
+            job.plan(client).save(kit / f"values/{name}.pb")
         for name in names:
             JOBS[name].plan(client).save(kit / f"{name}.pb")
 
 
 def run(kit, out, names, parts):
-    """Each part has the GPU to itself, in a process of its own. Returns whether all have run."""
+    """Returns whether all have run. What is timed has the machine to itself."""
     out.mkdir(parents=True, exist_ok=True)
     # Asking CUDA itself whether there is a GPU would forbid the server to fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_forkserver_preload(["tests.cuda.jobs", "meshplan._runtime.apply"])
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1", OMP_NUM_THREADS="1")
+    multiprocessing.set_forkserver_preload(["tests.cuda.values", "meshplan._runtime.apply"])
     build = _start_build(kit) if "calls" in parts else None
-    if "kernels" in parts:
-        in_new_process(_write_kernels, out / "kernels.csv")
-    have_run = True
+    passed = True
+    if "values" in parts:
+        # Ranks that wait in NCCL keep the GPU busy, so more jobs with several would all crawl.
+        with ThreadPoolExecutor(max(os.cpu_count() // 2, 1)) as wide, ThreadPoolExecutor(2) as two:
+            runs = [
+                (two if job.devices > 1 else wide).submit(_compare_values, kit / f"values/{x}.pb")
+                for x, job in values.JOBS.items()
+            ]
+            rows = (run.result() for run in as_completed(runs))
+            passed &= _write(out / "values.jsonl", rows, _worst_value)
     if build:
         with (out / "calls.tsv").open("w") as file:
             program = kit / "build/bin/meshplan-gpu-check"
-            have_run = not build.wait() and not subprocess.call([program, "cuda"], stdout=file)
+            passed &= not build.wait() and not subprocess.call([program, "cuda"], stdout=file)
+    if "kernels" in parts:
+        in_new_process(_write_kernels, out / "kernels.csv")
     if "jobs" in parts:
-        print(f"{'measured / predicted':24}    live  reserved   step  retries", flush=True)
-        with (out / "jobs.jsonl").open("w", buffering=1) as file:
-            for name in names:
-                row = _run_job(name, kit / f"{name}.pb")
-                print(json.dumps(row), file=file)
-                print(f"{name:24}", _summary(row), flush=True)
-                have_run &= "error" not in row
-    return have_run
+        print(f"{'measured / predicted':30}    live  reserved   step  retries", flush=True)
+        rows = (_run_job(name, kit / f"{name}.pb") for name in names)
+        passed &= _write(out / "jobs.jsonl", rows, _ratios)
+    return passed
+
+
+def _write(path, rows, summary):
+    """Returns whether none has an error."""
+    passed = True
+    with path.open("w", buffering=1) as file:
+        for row in rows:
+            print(json.dumps(row), file=file)
+            print(f"{row['job']:30}", row.get("error", "")[-300:] or summary(row), flush=True)
+            passed &= "error" not in row
+    return passed
+
+
+def _compare_values(path):
+    job, plan, row = values.JOBS[path.stem], meshplan.Plan.load(path), {"job": path.stem}
+    try:
+        arguments = job.build, plan, values.STEPS, (), shared_gpu.on_ranks
+        checks = in_new_process(_verify.check_numbers, *arguments)
+    except Exception as error:
+        return row | {"error": f"{type(error).__name__}: {error}"}
+    failed = [str(check) for check in checks if not check.passed]
+    return row | {"checks": list(map(asdict, checks))} | ({"error": failed[0]} if failed else {})
+
+
+def _worst_value(row):
+    return "  ".join("{name} {error:8.1e} of {limit:.0e}".format(**x) for x in row["checks"])
 
 
 def _start_build(kit):
@@ -91,9 +128,7 @@ def _run_job(name, path):
         return row | {"error": f"{type(error).__name__}: {error}"}
 
 
-def _summary(row):
-    if "error" in row:
-        return row["error"][:300]
+def _ratios(row):
     ratios = (row["measured"][name] / value for name, value in row["predicted"].items())
     return " ".join(f"{ratio:8.3f}" for ratio in ratios) + f"{row['measured']['retries']:7}"
 

@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 COLUMNS = ("op", "dtype", "shape", "pass", "device_us", "host_us", "workspace_bytes")
 DTYPES = {"bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
+DTYPES["fp8"] = torch.bfloat16  # Which the call's own operands are made from.
 BURST_SECONDS = 0.004  # Of one of the three bursts whose median counts.
 
 
@@ -23,7 +24,7 @@ def write(file):
     table = csv.writer(file, lineterminator="\n")
     table.writerow(COLUMNS)
     draw = random.Random(0)
-    for family in (products, attentions, convolutions, row_calls, image_calls):
+    for family in (products, attentions, row_calls, image_calls, others, convolutions):
         for op, dtype, shape, make in family(draw):
             torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
             torch.backends.cudnn.allow_tf32 = dtype != "fp32"
@@ -108,6 +109,29 @@ def products(draw):
         yield "grouped_mm", "bf16", {"groups": groups, "m": m, "n": n, "k": 2048}, grouped
 
 
+def others(draw):
+    def fp8_product(tensor, m, n, k):
+        left, right = (tensor(x, k, grad=False).to(torch.float8_e4m3fn) for x in (m, n))
+        one = torch.ones((), device="cuda")
+        return lambda: torch._scaled_mm(left, right.mT, one, one, out_dtype=torch.bfloat16)
+
+    def copy(tensor, elements, to_host):
+        ends = (
+            tensor(elements, grad=False),
+            torch.empty(elements, dtype=torch.bfloat16).pin_memory(),
+        )
+        return lambda: ends[to_host].copy_(ends[1 - to_host], non_blocking=True)
+
+    def alone(make):
+        return lambda tensor, **shape: (make(tensor, **shape),)
+
+    for _ in range(60):
+        shape = {name: _size(draw, 512, 32768, 128) for name in "mnk"}
+        yield "scaled_mm", "fp8", shape, alone(fp8_product)
+    for elements, to_host in itertools.product((2**20, 2**26), (0, 1)):
+        yield "host_copy", "bf16", {"elements": elements, "to_host": to_host}, alone(copy)
+
+
 def attentions(draw):
     def attention(backend, tensor, batch, seq, heads, kv_heads, width, mask, dropout):
         dense = None
@@ -186,6 +210,10 @@ def row_calls(draw):
     def other(x):
         return torch.randn_like(x).requires_grad_()
 
+    def wide_swap_copy(x):
+        wide = x.detach().view(torch.complex128)
+        return wide.view(4, -1, wide.size(1)).transpose(0, 1).contiguous()
+
     def column(x):
         return torch.randn_like(x[:, :1]).requires_grad_()
 
@@ -201,6 +229,7 @@ def row_calls(draw):
         "cast": (lambda x: x.to(torch.bfloat16 if x.dtype == torch.float32 else torch.float32),),
         "transpose_copy": (lambda x: x.mT.contiguous(),),
         "swap_copy": (lambda x: x.view(4, -1, x.size(1) // 64, 64).transpose(1, 2).contiguous(),),
+        "wide_swap_copy": (wide_swap_copy,),
         "cat_halves": (lambda x: torch.cat(x.view(len(x), -1, 64).chunk(2, -1)[::-1], -1),),
         "dropout": (lambda x: F.dropout(x, 0.1),),
         "sum_rows": (lambda x: x.sum(0),),
