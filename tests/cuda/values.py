@@ -103,7 +103,7 @@ JOBS = {
     "split-queries": job(LONG, "causal_blocks", 2, mesh=(2,), pins=QUERIES_SPLIT, **MIXED),
     "dealt-experts": job(experts("qwen3"), "ALL_TO_ALL", 4, layout=DEALT),
     "one-expert": job(experts("mixtral", is_skewed=True), "later_rounds", 4, layout=DEALT),
-    "compiled-experts": job(experts("gpt_oss"), "ALL_TO_ALL", 4, layout=DEALT, **MIXED, **FASTEST),
+    "compiled-experts": job(experts("gpt_oss"), "ALL_TO_ALL", 4, layout=DEALT, compile=True),
     "1f1b": pipeline("1F1B", pp=2, fsdp=2),
     "interleaved": pipeline(None, interleave=2),
     "zero-bubble": pipeline("ZeroBubble"),
