@@ -1,10 +1,13 @@
 #include "core/solver/primitives/elimination.h"
 
 #include <algorithm>
+#include <functional>
+#include <iterator>
 #include <limits>
 #include <ranges>
 #include <set>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -32,15 +35,20 @@ void ForEachEntry(const CostGraph& graph, const Scope& outer, const Scope& other
   Strides strides, counters(outer.size());
   for (Variable v : outer) strides.push_back(Stride(graph, other, v));
   const int64_t size = graph.TableSize(outer), run = graph.domains[outer.back()];
-  const int64_t step = strides.back();
-  for (int64_t i = 0, j = 0; i < size; i += run) {
-    for (int64_t x = 0; x < run; ++x) visit(i + x, j + x * step);
-    for (int d = static_cast<int>(outer.size()) - 2; d >= 0; --d) {
-      j += strides[d];
-      if (++counters[d] < graph.domains[outer[d]]) break;
-      j -= strides[d] * std::exchange(counters[d], 0);
+  const auto walk = [&](auto step) {
+    for (int64_t i = 0, j = 0; i < size; i += run) {
+      for (int64_t x = 0; x < run; ++x) visit(i + x, j + x * step);
+      for (int d = static_cast<int>(outer.size()) - 2; d >= 0; --d) {
+        j += strides[d];
+        if (++counters[d] < graph.domains[outer[d]]) break;
+        j -= strides[d] * std::exchange(counters[d], 0);
+      }
     }
-  }
+  };
+  // The compiler vectorizes a step that it knows.
+  if (strides.back() == 0) return walk(std::integral_constant<int, 0>());
+  if (strides.back() == 1) return walk(std::integral_constant<int, 1>());
+  walk(strides.back());
 }
 
 // A variable order that keeps tables small: always the variable whose product is the least work.
@@ -108,8 +116,9 @@ int64_t CostGraph::TableSize(const Scope& scope) const {
 Elimination::Elimination(CostGraph graph, int64_t max_table_size)
     : graph_(std::move(graph)), scopes_(graph_.scopes) {
   const std::vector<Variable> order = Order(graph_, max_table_size, fixed_);
-  for (Scope& scope : scopes_) {
-    absl::erase_if(scope, [&](Variable v) { return absl::c_linear_search(fixed_, v); });
+  for (int table = 0; table < scopes_.size(); ++table) {
+    const auto is_fixed = [&](Variable v) { return absl::c_linear_search(fixed_, v); };
+    if (absl::erase_if(scopes_[table], is_fixed) > 0) with_fixed_.push_back(table);
   }
   AddSteps(order);
 }
@@ -131,8 +140,13 @@ void Elimination::AddSteps(const std::vector<Variable>& order) {
     buckets[first].push_back(table);
   };
   for (int table = 0; table < scopes_.size(); ++table) file(table);
+  std::vector<bool> follows_fixed(scopes_.size());  // By table.
+  for (int table : with_fixed_) follows_fixed[table] = true;
   for (int step = 0; step < steps; ++step) {
     AddStep(order[step], buckets[step]);
+    steps_.back().follows_fixed =
+        absl::c_any_of(buckets[step], [&](int table) { return follows_fixed[table]; });
+    follows_fixed.push_back(steps_.back().follows_fixed);
     file(static_cast<int>(scopes_.size()) - 1);
   }
   remaining_ = std::move(buckets[steps]);
@@ -171,44 +185,60 @@ void Elimination::AddStep(Variable variable, const std::vector<int>& bucket) {
   step.batch = graph_.TableSize(batch);
   step.rows = graph_.TableSize(rows);
   step.columns = graph_.TableSize(column);
+  // A table over the variable alone may go to either side, so it goes to the smaller.
+  if (step.columns < step.rows) {
+    const auto is_edge = [&](int table) { return scopes_[table].size() > 1; };
+    absl::c_remove_copy_if(step.left, std::back_inserter(step.right), is_edge);
+    std::erase_if(step.left, std::not_fn(is_edge));
+  }
   steps_.push_back(std::move(step));
   scopes_.push_back(join(batch, rows, column));
 }
 
-// Appends each step's table to `tables`, and returns the matrix over input and output.
+// The sum of some tables as one over `scope`. It lies in `room`, unless it is one of them.
+const float* Elimination::Sum(const std::vector<Table>& tables, const std::vector<int>& terms,
+                              const Scope& scope, Table& room) const {
+  if (terms.size() == 1 && scopes_[terms[0]] == scope) return tables[terms[0]].data();
+  room.assign(graph_.TableSize(scope), 0);
+  for (int term : terms) {
+    float* __restrict to = room.data();
+    const float* __restrict from = tables[term].data();
+    ForEachEntry(graph_, scope, scopes_[term], [=](int64_t i, int64_t j) { to[i] += from[j]; });
+  }
+  return room.data();
+}
+
+// Gives `tables` that of each step, and returns the matrix over input and output. If they are there
+// from an earlier run, only the fixed variables have changed.
 Table Elimination::Run(std::vector<Table>& tables) const {
-  const auto sum = [&](const std::vector<int>& terms, const Scope& scope, Table& total) {
-    total.assign(graph_.TableSize(scope), 0);
-    for (int term : terms) {
-      float* __restrict to = total.data();
-      const float* __restrict from = tables[term].data();
-      ForEachEntry(graph_, scope, scopes_[term], [=](int64_t i, int64_t j) { to[i] += from[j]; });
-    }
-  };
-  Table left, right;
-  for (const Step& step : steps_) {
-    sum(step.left, step.left_scope, left);
-    sum(step.right, step.right_scope, right);
+  const bool is_first = tables.size() < scopes_.size();
+  tables.resize(scopes_.size());
+  Table left_room, right_room;
+  for (size_t index = graph_.scopes.size(); const Step& step : steps_) {
+    Table& product = tables[index++];
+    if (!is_first && !step.follows_fixed) continue;
+    const float* left = Sum(tables, step.left, step.left_scope, left_room);
+    const float* right = Sum(tables, step.right, step.right_scope, right_room);
     const int64_t m = step.rows, k = graph_.domains[step.variable], n = step.columns;
-    Table& product = tables.emplace_back(step.batch * m * n);
+    product.resize(step.batch * m * n);
     for (int64_t b = 0; b < step.batch; ++b) {
       MinPlus(&left[b * m * k], &right[b * k * n], m, k, n, &product[b * m * n]);
     }
   }
-  Table matrix;
-  sum(remaining_, {kInput, kOutput}, matrix);
-  return matrix;
+  const float* matrix = Sum(tables, remaining_, {kInput, kOutput}, left_room);
+  return {matrix, matrix + graph_.TableSize({kInput, kOutput})};
 }
 
 // Gives each fixed variable the value that suits the rest of `assignment` best.
-Assignment Elimination::ChooseFixed(const std::vector<Table>& tables, Assignment assignment) const {
+Assignment Elimination::ChooseFixed(const std::map<int, Table>& whole,
+                                    Assignment assignment) const {
   for (Variable variable : fixed_) {
     Table costs(graph_.domains[variable]);
-    for (int t = 0; t < tables.size(); ++t) {
+    for (const auto& [t, table] : whole) {
       if (!absl::c_linear_search(graph_.scopes[t], variable)) continue;
       for (int value = 0; value < costs.size(); ++value) {
         assignment[variable] = value;
-        costs[value] += tables[t][graph_.Index(graph_.scopes[t], assignment)];
+        costs[value] += table[graph_.Index(graph_.scopes[t], assignment)];
       }
     }
     assignment[variable] = ArgMin(costs);
@@ -220,29 +250,28 @@ Elimination::Result Elimination::Solve(std::vector<Table> tables) const {
   Result result;
   result.elimination_ = this;
   result.start_.resize(graph_.domains.size());
-  if (exact()) {
-    result.tables_ = std::move(tables);
-    result.bounds_ = result.costs_ = Run(result.tables_);
-    return result;
-  }
+  result.tables_ = std::move(tables);
 
   // The bound lets a fixed variable take another value in each of its tables.
-  for (int t = 0; t < tables.size(); ++t) {
-    Table& relaxed = result.tables_.emplace_back(graph_.TableSize(scopes_[t]),
-                                                 std::numeric_limits<float>::infinity());
+  std::map<int, Table> whole;
+  for (int t : with_fixed_) {
+    Table& relaxed = result.tables_[t];
+    const Table& table = whole[t] = std::exchange(
+        relaxed, Table(graph_.TableSize(scopes_[t]), std::numeric_limits<float>::infinity()));
     ForEachEntry(graph_, graph_.scopes[t], scopes_[t],
-                 [&](int64_t i, int64_t j) { relaxed[j] = std::min(relaxed[j], tables[t][i]); });
+                 [&](int64_t i, int64_t j) { relaxed[j] = std::min(relaxed[j], table[i]); });
   }
-  result.bounds_ = Run(result.tables_);
-  const int best = ArgMin(result.bounds_), outputs = graph_.domains[kOutput];
-  const Assignment guess = ChooseFixed(tables, result.Best(best / outputs, best % outputs));
-  for (Variable v : fixed_) result.start_[v] = guess[v];
+  result.bounds_ = result.costs_ = Run(result.tables_);
+  if (exact()) return result;
 
-  result.tables_.resize(tables.size());
-  for (int t = 0; t < tables.size(); ++t) {
-    const float* slice = &tables[t][graph_.Index(graph_.scopes[t], result.start_)];
+  const int best = ArgMin(result.bounds_), outputs = graph_.domains[kOutput];
+  const Assignment guess = ChooseFixed(whole, result.Best(best / outputs, best % outputs));
+  for (Variable v : fixed_) result.start_[v] = guess[v];
+  for (const auto& [t, table] : whole) {
+    const float* slice = &table[graph_.Index(graph_.scopes[t], result.start_)];
+    Table& fixed = result.tables_[t];
     ForEachEntry(graph_, scopes_[t], graph_.scopes[t],
-                 [&](int64_t i, int64_t j) { result.tables_[t][i] = slice[j]; });
+                 [&](int64_t i, int64_t j) { fixed[i] = slice[j]; });
   }
   result.costs_ = Run(result.tables_);
   return result;

@@ -5,6 +5,7 @@
 #define MESHPLAN_CORE_SOLVER_PRIMITIVES_ELIMINATION_H_
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
@@ -61,16 +62,20 @@ class Elimination {
     std::vector<int> left, right;  // Tables.
     Scope left_scope, right_scope;
     int64_t batch, rows, columns;
+    bool follows_fixed;  // Its table depends on the values of the fixed variables.
   };
 
   void AddSteps(const std::vector<Variable>& order);
   void AddStep(Variable variable, const std::vector<int>& bucket);
+  const float* Sum(const std::vector<Table>& tables, const std::vector<int>& terms,
+                   const Scope& scope, Table& room) const;
   Table Run(std::vector<Table>& tables) const;
-  Assignment ChooseFixed(const std::vector<Table>& tables, Assignment assignment) const;
+  Assignment ChooseFixed(const std::map<int, Table>& whole, Assignment assignment) const;
 
   CostGraph graph_;
   std::vector<Variable> fixed_;
-  std::vector<Scope> scopes_;  // The graph's without fixed variables, then that of each step.
+  std::vector<int> with_fixed_;  // The graph's tables that have one of those.
+  std::vector<Scope> scopes_;    // The graph's without fixed variables, then that of each step.
   std::vector<Step> steps_;
   std::vector<int> remaining_;  // The tables that no step consumes.
 };
