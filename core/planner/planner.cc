@@ -9,8 +9,6 @@
 #include "core/planner/constraints/pins.h"
 #include "core/planner/constraints/residence.h"
 #include "core/planner/constraints/workload.h"
-#include "core/planner/cost/prediction.h"
-#include "core/planner/cost/step_time.h"
 #include "core/planner/search/device_memory.h"
 #include "core/planner/search/free_search.h"
 #include "core/planner/space/arrangements.h"
@@ -29,11 +27,11 @@ absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_
                                   Deadline& deadline) {
   const PlanOptions& options = workload.options();
   StandardPlanner standard(workload);
-  const auto search = [&](int64_t limit) -> absl::StatusOr<Plan> {
+  const auto search = [&](int64_t limit) -> absl::StatusOr<Finding> {
     ASSIGN_OR_RETURN(
         const StandardLayout layout,
         options.layout ? *options.layout : SearchTarget(workload, standard, limit, deadline));
-    return standard.MakePlan(layout, limit);
+    return standard.Find(layout);
   };
   ASSIGN_OR_RETURN(Plan plan, FitDevice(workload, budget, search));
   if (!options.advise) return plan;
@@ -46,19 +44,6 @@ absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_
                standard, deadline);
   }
   return plan;
-}
-
-// Adds what only the winner's step is worth computing. It replays again, since keeping the replay
-// of each candidate would take much memory.
-absl::Status DetailStep(const Workload& workload, Plan& plan) {
-  const Program& program = plan.program;
-  const Optimizer optimizer = workload.options().optimizer;
-  ASSIGN_OR_RETURN(const Replay replay, workload.runner().ReplayProgram(program, optimizer));
-  const Timing timing = workload.TimingOn(
-      {.mesh = program.mesh, .meshes = program.schedule.meshes, .row_shares = plan.row_shares});
-  plan.activities = ActivitiesOf(program.schedule, TimeActions(program, replay, optimizer, timing));
-  plan.step_by_work = StepByWork(program, replay, optimizer, timing);
-  return absl::OkStatus();
 }
 
 }  // namespace
@@ -120,7 +105,6 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
   ASSIGN_OR_RETURN(Plan plan, is_standard ? StandardPlan(graph, *workload, budget, deadline)
                                           : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.has_cut_short();
-  RETURN_IF_ERROR(DetailStep(*workload, plan));
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
   const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);
   plan.memory_budget += plan.peak.total() - needed;  // Its fullest device may be a larger one.

@@ -41,6 +41,12 @@ struct SegmentReplay {
   MemoryByKind forward_peak, backward_peak;
 };
 
+// What CUDA's caching allocator needs for a job.
+struct Reservation {
+  int64_t reserved_bytes = 0;   // The most that it holds.
+  int64_t main_pool_bytes = 0;  // Of those, in the pool for large blocks on the compute stream.
+};
+
 // What happened in a steady step of a program, on the device that holds the most.
 struct Replay {
   MemoryByKind peak;
@@ -51,7 +57,8 @@ struct Replay {
   MemoryByKind update_peak;
   int64_t offloaded_bytes = 0, offloaded_storages = 0;  // For one micro-batch.
   int64_t host_bytes = 0;  // The most for those in flight, and for the parameters on the host.
-  std::vector<Graph> unmeasured;  // As in a trace.
+  std::vector<Graph> unmeasured;          // As in a trace.
+  std::vector<Reservation> reservations;  // By mesh, where they were asked for.
 };
 
 // The replay of a program with one stage and no regions, node by node. Of several micro-batches, it
@@ -71,12 +78,6 @@ struct Recording {
   Replay replay;
   std::vector<Node> nodes;             // By origin.
   std::vector<int64_t> storage_bytes;  // By StorageId.
-};
-
-// What CUDA's caching allocator needs for a job.
-struct Reservation {
-  int64_t reserved_bytes = 0;   // The most that it holds.
-  int64_t main_pool_bytes = 0;  // Of those, in the pool for large blocks on the compute stream.
 };
 
 }  // namespace meshplan

@@ -5,7 +5,6 @@
 #define MESHPLAN_CORE_RUNNER_RUNNER_H_
 
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "core/base/memo.h"
@@ -35,9 +34,8 @@ class Runner {
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
   virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
 
-  // By mesh. It takes several times as long as a replay.
-  virtual absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
-                                                                  Optimizer optimizer) = 0;
+  // A replay with its reservations, which takes several times as long.
+  virtual absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) = 0;
 
  private:
   Memo<std::string, absl::StatusOr<Trace>> traces_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <functional>
 #include <iterator>
+#include <map>
 #include <ranges>
 #include <utility>
 
@@ -44,16 +45,20 @@ bool IsFarFromBound(const Search::Result& result) {
 Search::Search(const Problem& problem, double traffic_weight)
     : problem_(problem),
       traffic_weight_(traffic_weight),
-      eliminations_(Eliminations(problem)),
+      eliminations_(std::make_shared<const std::vector<Elimination>>(Eliminations(problem))),
       combiner_(problem, traffic_weight),
       inputs_(problem.subproblems.size()),
       outputs_(problem.subproblems.size()),
-      free_(SolveAt(Prices())) {}
+      free_({}, traffic_weight) {
+  const PricedProblem free = SolveAt(Prices());
+  free_ = free.best();
+  free_bound_ = free.Bound(0);
+}
 
 // Also gives the combiner the best of every variant between the solution's inputs and outputs.
 PricedProblem Search::SolveAt(const Prices& prices, PricedProblem::Kinds* known) {
   PricedProblem::Kinds own;
-  PricedProblem priced(problem_, eliminations_, traffic_weight_, prices, known ? *known : own);
+  PricedProblem priced(problem_, *eliminations_, traffic_weight_, prices, known ? *known : own);
   outcomes_.push_back({priced.best().seconds, priced.best().bytes});
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
     const Assignment& values = priced.best().choices[stage].values;
@@ -80,20 +85,14 @@ void Search::AddCrossings(PricedProblem& priced) {
 
 // At this price, the fastest solution's memory is worth as much as its time.
 double Search::FairPrice() const {
-  return std::max(free_.best().seconds, 1e-9) / std::max(free_.best().peak_bytes, 1.0);
-}
-
-// At a price that leaves the fewest bytes at `moment`. Most stages pay the same for any moment.
-void Search::SolveForLeastAt(Moment moment) {
-  if (least_.contains(moment)) return;
-  least_.emplace(moment,
-                 SolveAt(Prices::OnlyAt(moment, kTuning.high_price * FairPrice()), &least_kinds_));
+  return std::max(free_.seconds, 1e-9) / std::max(free_.peak_bytes, 1.0);
 }
 
 // Gives the combiner the smallest choices of each subproblem for the update, and for the backward
 // of the stages that are most likely to hold the peak.
 void Search::AddSmallestChoices() {
-  const std::vector<Choice>& choices = free_.best().choices;
+  if (std::exchange(has_smallest_choices_, true)) return;
+  const std::vector<Choice>& choices = free_.choices;
   const int stages = static_cast<int>(choices.size());
   std::map<int, int> last_stages;  // By subproblem.
   for (int stage = 0; stage < stages; ++stage) last_stages[problem_.stages[stage]] = stage;
@@ -103,9 +102,14 @@ void Search::AddSmallestChoices() {
     return choices[stage].cost.kept + choices[stage].cost.working;
   });
   fullest.resize(std::min<size_t>(fullest.size(), kTuning.max_smallest_moments));
-  for (int stage : fullest) SolveForLeastAt(BackwardOf(stage, stages));
-  for (Moment moment : {0, stages}) SolveForLeastAt(moment);
-  for (PricedProblem& priced : std::views::values(least_)) AddCrossings(priced);
+  std::set<Moment> moments = {0, stages};
+  for (int stage : fullest) moments.insert(BackwardOf(stage, stages));
+  PricedProblem::Kinds kinds;  // Most stages pay the same for any moment.
+  std::vector<PricedProblem> least;
+  least.reserve(moments.size());
+  for (Moment moment : moments)
+    least.push_back(SolveAt(Prices::OnlyAt(moment, kTuning.high_price * FairPrice()), &kinds));
+  for (PricedProblem& priced : least) AddCrossings(priced);
 }
 
 // To solve the problem at each step of the prices would take too long, so the known outcomes stand
@@ -172,7 +176,7 @@ void Search::Narrow(const PricedProblem& priced, double budget, Result& result) 
 
 bool Search::IsProvable() const {
   return SolutionBits(problem_) <= kTuning.max_proof_bits &&
-         std::ranges::all_of(eliminations_, &Elimination::exact);
+         std::ranges::all_of(*eliminations_, &Elimination::exact);
 }
 
 // A faster solution within the budget has a priced cost that exceeds the best by at most the gap.
@@ -196,14 +200,14 @@ void Search::Prove(const PricedProblem& priced, double budget, Result& result) {
 }
 
 Search::Result Search::Fastest(double budget) {
-  Result result{.bound = free_.Bound(budget)};
-  if (free_.best().peak_bytes <= budget) {
-    result.solution = free_.best();
+  Result result{.bound = free_bound_};
+  if (free_.peak_bytes <= budget) {
+    result.solution = free_;
   } else {
     const std::optional<PricedProblem> tightest = BalancePrices(budget);
     if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
     result.solution = combiner_.Fastest(budget, kTuning.combiner_width).solution;
-    if (IsFarFromBound(result) && least_.empty()) {
+    if (IsFarFromBound(result) && !has_smallest_choices_) {
       AddSmallestChoices();
       KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
     }
@@ -212,7 +216,7 @@ Search::Result Search::Fastest(double budget) {
       KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
     }
     if (IsProvable()) {
-      Prove(tightest ? *tightest : free_, budget, result);
+      Prove(tightest ? *tightest : SolveAt(Prices()), budget, result);
     } else if (tightest && result.solution) {
       Narrow(*tightest, budget, result);
     }
@@ -225,15 +229,15 @@ Search::Result Search::Fastest(double budget) {
 
 double Search::Bound(double budget, const Solution* within) {
   if (within != nullptr) outcomes_.push_back({within->seconds, within->bytes});
-  if (free_.best().peak_bytes <= budget || IsProvable()) return Fastest(budget).bound;
+  if (free_.peak_bytes <= budget || IsProvable()) return Fastest(budget).bound;
   const std::optional<PricedProblem> tightest = BalancePrices(budget);
-  return std::max(free_.Bound(budget), tightest ? tightest->Bound(budget) : 0);
+  return std::max(free_bound_, tightest ? tightest->Bound(budget) : 0);
 }
 
 Solution Search::Smallest() {
   if (smallest_) return *smallest_;
   AddSmallestChoices();
-  Solution best = free_.best();
+  Solution best = free_;
   for (double too_small = 0; best.peak_bytes - too_small > std::max(0.5, too_small * kRounding);) {
     const double budget = (too_small + best.peak_bytes) / 2;
     if (std::optional<Solution> found =

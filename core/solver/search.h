@@ -5,12 +5,13 @@
 // peak. In a small problem, all choices that the bound leaves open are mixed too, which proves the
 // result optimal.
 //
-// Calls build on what earlier ones found. The same calls give the same results.
+// Calls build on what earlier ones found. The same calls give the same results. Between calls it
+// holds no tables, so a copy is cheap and goes on from there.
 
 #ifndef MESHPLAN_CORE_SOLVER_SEARCH_H_
 #define MESHPLAN_CORE_SOLVER_SEARCH_H_
 
-#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <vector>
@@ -31,8 +32,6 @@ class Search {
 
   // It refers to `problem`. A second of traffic counts as `traffic_weight` seconds.
   Search(const Problem& problem, double traffic_weight);
-  Search(const Search&) = delete;
-  Search& operator=(const Search&) = delete;
 
   Result Fastest(double budget);
 
@@ -41,7 +40,7 @@ class Search {
   double Bound(double budget, const Solution* within = nullptr);
 
   // The peak of the fastest solution of all.
-  double free_peak_bytes() const { return free_.best().peak_bytes; }
+  double free_peak_bytes() const { return free_.peak_bytes; }
 
   // The solution with the least peak that it can find.
   Solution Smallest();
@@ -65,7 +64,6 @@ class Search {
   PricedProblem SolveAt(const Prices& prices, PricedProblem::Kinds* known = nullptr);
   void AddChoices(PricedProblem& priced, int stage, int input, int output);
   double FairPrice() const;
-  void SolveForLeastAt(Moment moment);
   void AddSmallestChoices();
   std::optional<PricedProblem> BalancePrices(double budget);
   void AddCrossings(PricedProblem& priced);
@@ -75,13 +73,13 @@ class Search {
 
   const Problem& problem_;
   double traffic_weight_;
-  std::vector<Elimination> eliminations_;
+  std::shared_ptr<const std::vector<Elimination>> eliminations_;
   Combiner combiner_;
   std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
   std::vector<Outcome> outcomes_;                // Of the same.
-  PricedProblem free_;                           // With no price on memory.
-  std::map<Moment, PricedProblem> least_;
-  PricedProblem::Kinds least_kinds_;  // Theirs.
+  Solution free_;                                // With no price on memory.
+  double free_bound_ = 0;
+  bool has_smallest_choices_ = false;
   std::optional<Solution> smallest_;
 };
 

@@ -22,8 +22,7 @@ class FakeRunner : public Runner {
     return RecordOnFakeDevice(program, optimizer, device_);
   }
 
-  absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
-                                                          Optimizer optimizer) override {
+  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) override {
     return ReserveOnFakeDevice(program, optimizer, device_);
   }
 

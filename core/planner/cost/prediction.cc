@@ -107,6 +107,26 @@ int64_t CudnnBytes(const Replay& replay) {
   return most;
 }
 
+// The step's seconds by class of work, in proportion to how much the step grows with each class.
+ByWork StepByWork(const Program& program, const Replay& replay, Optimizer optimizer,
+                  const Timing& timing) {
+  constexpr double kNudge = 1.01;
+  const auto seconds_with = [&](const ByWork& scales) {
+    const TimedActions timed = TimeActions(program, replay, optimizer, timing.Slowed(scales));
+    return TimeStep(program.schedule, timed).by_kind.total();
+  };
+  const double seconds = seconds_with(ByWork::All(1));
+  ByWork parts{};
+  double sum = 0;
+  for (size_t work = 0; work < parts.size(); ++work) {
+    ByWork scales = ByWork::All(1);
+    scales[work] = kNudge;
+    sum += parts[work] = std::max(seconds_with(scales) - seconds, 0.0);
+  }
+  for (double& part : parts) part = sum > 0 ? seconds * part / sum : 0;
+  return parts;
+}
+
 }  // namespace
 
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
@@ -128,23 +148,17 @@ Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
           .unmeasured = std::move(replay.unmeasured)};
 }
 
-ByWork StepByWork(const Program& program, const Replay& replay, Optimizer optimizer,
-                  const Timing& timing) {
-  constexpr double kNudge = 1.01;
-  const auto seconds_with = [&](const ByWork& scales) {
-    const TimedActions timed = TimeActions(program, replay, optimizer, timing.Slowed(scales));
-    return TimeStep(program.schedule, timed).by_kind.total();
-  };
-  const double seconds = seconds_with(ByWork::All(1));
-  ByWork parts{};
-  double sum = 0;
-  for (size_t work = 0; work < parts.size(); ++work) {
-    ByWork scales = ByWork::All(1);
-    scales[work] = kNudge;
-    sum += parts[work] = std::max(seconds_with(scales) - seconds, 0.0);
+void DetailStep(const Replay& replay, Optimizer optimizer, const Timing& timing, Plan& plan) {
+  const Program& program = plan.program;
+  plan.activities = ActivitiesOf(program.schedule, TimeActions(program, replay, optimizer, timing));
+  plan.step_by_work = StepByWork(program, replay, optimizer, timing);
+  if (replay.reservations.empty()) return;
+  for (const auto& [reserved_bytes, main_pool_bytes] : replay.reservations) {
+    plan.reserved_bytes = std::max(plan.reserved_bytes, reserved_bytes);
+    plan.main_pool_bytes.push_back(main_pool_bytes);
   }
-  for (double& part : parts) part = sum > 0 ? seconds * part / sum : 0;
-  return parts;
+  for (StageSummary& stage : plan.stages)
+    stage.reserved_bytes = replay.reservations[stage.mesh].reserved_bytes;
 }
 
 }  // namespace meshplan

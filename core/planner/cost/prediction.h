@@ -15,9 +15,9 @@ namespace meshplan {
 Prediction Predict(const Program& program, Replay replay, Optimizer optimizer,
                    const Timing& timing);
 
-// The step's seconds by class of work, in proportion to how much the step grows with each class.
-ByWork StepByWork(const Program& program, const Replay& replay, Optimizer optimizer,
-                  const Timing& timing);
+// Adds what only a winner is worth, from the replay of the plan's program: its activities, its time
+// by class of work and its reserved bytes.
+void DetailStep(const Replay& replay, Optimizer optimizer, const Timing& timing, Plan& plan);
 
 }  // namespace meshplan
 

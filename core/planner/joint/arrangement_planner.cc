@@ -10,6 +10,7 @@
 #include "core/base/status.h"
 #include "core/graph/validate.h"
 #include "core/lowering/lowering.h"
+#include "core/planner/cost/prediction.h"
 #include "core/planner/explain/blocks.h"
 #include "core/planner/explain/gains.h"
 #include "core/planner/explain/node_plans.h"
@@ -121,7 +122,7 @@ absl::StatusOr<std::vector<Candidate>> ArrangementPlanner::Propose(
 
 absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, Deadline& deadline,
                                      GoesOn goes_on, const std::optional<Candidate>& earlier) {
-  Search search(space_.problem, approach.traffic_weight);
+  Search search = earlier ? *earlier->search : Search(space_.problem, approach.traffic_weight);
   const double nominal = budget + workload_.ExtraBytes(arrangement_.mesh, 0) - space_.fixed_bytes;
   double nominal_bound = 0;
   std::optional<bool> joins_layers = JoinsLayers(earlier);
@@ -135,7 +136,8 @@ absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, D
         EvaluateTrial({.solution = result.solution ? *result.solution : search.Smallest(),
                        .approach = approach,
                        .bound = bound,
-                       .is_free = allowed >= search.free_peak_bytes()},
+                       .is_free = allowed >= search.free_peak_bytes(),
+                       .search = std::make_shared<const Search>(search)},
                       budget, joins_layers));
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
@@ -151,20 +153,29 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
                                              const std::optional<Candidate>& earlier) {
   std::vector<double> allowed(arrangement_.meshes);
   for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - space_.fixed_bytes;
+    const double error =
+        earlier ? earlier->replayed->stages[mesh].peak_bytes - earlier->estimated_peaks[mesh]
+                : space_.fixed_bytes;
+    allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - error;
   }
   const PipelineSchedule& schedule = evaluator_.ScheduleOf(approach);
-  const PipelineSearch search(
-      space_.problem, approach.traffic_weight, InFlightByMesh(schedule, arrangement_),
-      workload_.Speeds(arrangement_), RouteOf(schedule, arrangement_), allowed, pins_.cuts);
+  std::shared_ptr<const PipelineSearch> search = earlier ? earlier->pipeline_search : nullptr;
+  if (!search || !search->Fastest(allowed)) {
+    search = std::make_shared<const PipelineSearch>(
+        space_.problem, approach.traffic_weight, InFlightByMesh(schedule, arrangement_),
+        workload_.Speeds(arrangement_), RouteOf(schedule, arrangement_), allowed, pins_.cuts);
+  }
   std::optional<bool> joins_layers = JoinsLayers(earlier);
   for (int round = 0; round < kTuning.max_pipeline_trials && !deadline.Check(); ++round) {
-    const std::optional<PipelineSearch::Result> result = search.Fastest(allowed);
+    const std::optional<PipelineSearch::Result> result = search->Fastest(allowed);
     if (!result) break;
-    ASSIGN_OR_RETURN(
-        const Candidate candidate,
-        EvaluateTrial({.solution = result->solution, .cuts = search.cuts(), .approach = approach},
-                      budget, joins_layers));
+    ASSIGN_OR_RETURN(const Candidate candidate,
+                     EvaluateTrial({.solution = result->solution,
+                                    .cuts = search->cuts(),
+                                    .approach = approach,
+                                    .pipeline_search = search,
+                                    .estimated_peaks = result->peak_bytes},
+                                   budget, joins_layers));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
       const double limit = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh));
@@ -219,11 +230,22 @@ absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
   return smallest;
 }
 
-Plan ArrangementPlanner::MakePlan(const Candidate& candidate, int64_t budget) const {
+absl::StatusOr<Rehearsal> ArrangementPlanner::Rehearse(const Candidate& candidate) const {
+  Program program = Lower(model_, evaluator_.LayoutOf(candidate));
+  const PlanOptions& options = workload_.options();
+  const auto run = options.cluster.device.type == DeviceType::kCpu ? &Runner::ReplayProgram
+                                                                   : &Runner::ReserveProgram;
+  ASSIGN_OR_RETURN(Replay replay, (workload_.runner().*run)(program, options.optimizer));
+  return Rehearsal{std::move(program), std::move(replay)};
+}
+
+Plan ArrangementPlanner::MakePlan(const Candidate& candidate, Rehearsal rehearsal,
+                                  int64_t budget) const {
   Layout layout = evaluator_.LayoutOf(candidate);
   Plan plan{*candidate.replayed};
-  plan.memory_budget = budget;
-  plan.program = Lower(model_, layout);
+  plan.program = std::move(rehearsal.program);
+  DetailStep(rehearsal.replay, workload_.options().optimizer, workload_.TimingOn(arrangement_),
+             plan);
   plan.row_shares = arrangement_.row_shares;
   workload_.Complete(part_, layout, plan);
   // Blocks describe the model's segments, with all their tokens.

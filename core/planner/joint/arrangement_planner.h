@@ -26,6 +26,13 @@
 
 namespace meshplan {
 
+// A candidate's program and its whole replay, with what a GPU's allocator reserves. That takes too
+// much time and memory for any but a winner.
+struct Rehearsal {
+  Program program;
+  Replay replay;
+};
+
 // Plans a model in one arrangement.
 //
 // What a method finds does not depend on earlier calls. `Propose` and `Smallest` are thread-safe.
@@ -42,7 +49,7 @@ class ArrangementPlanner {
 
   // Chooses sharding, storage and keep modes together. It returns each try at the budget, and ends
   // when `goes_on` rejects one. It starts from what `earlier` has shown, which is a result of its
-  // own for another budget.
+  // own for another budget, with the same traffic weight and schedule.
   absl::StatusOr<std::vector<Candidate>> Propose(const Approach& approach, int64_t budget,
                                                  Deadline deadline, GoesOn goes_on,
                                                  const std::optional<Candidate>& earlier = {});
@@ -64,7 +71,8 @@ class ArrangementPlanner {
   absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts,
                                  const Overlap& overlap);
 
-  Plan MakePlan(const Candidate& candidate, int64_t budget) const;
+  absl::StatusOr<Rehearsal> Rehearse(const Candidate& candidate) const;
+  Plan MakePlan(const Candidate& candidate, Rehearsal rehearsal, int64_t budget) const;
   // Its cost over a bound, less 1. Nothing if the bound is 0.
   std::optional<double> Gap(const Candidate& candidate, double bound) const;
 

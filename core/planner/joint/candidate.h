@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -13,7 +14,8 @@
 #include "core/lowering/layout.h"
 #include "core/plan/plan.h"
 #include "core/program/region.h"
-#include "core/solver/problem.h"
+#include "core/solver/pipeline.h"
+#include "core/solver/search.h"
 
 namespace meshplan {
 
@@ -37,6 +39,11 @@ struct Candidate {
   bool joins_layers = false;  // Each layer's segments run as one.
   double bound = 0;           // Of the search that found the solution.
   bool is_free = false;       // It would choose the same in any larger budget.
+  // That search as it then stood, so that one for a nearby budget need not start over. A pipeline
+  // has the second.
+  std::shared_ptr<const Search> search;
+  std::shared_ptr<const PipelineSearch> pipeline_search;
+  std::vector<double> estimated_peaks;  // By mesh of a pipeline.
 
   // Once it is evaluated.
   const Prediction* replayed = nullptr;

@@ -19,7 +19,7 @@ namespace meshplan {
 absl::Status RegionSearch::Refine(int64_t budget, Deadline& deadline, SpeculativePool& pool,
                                   std::optional<Candidate>& best) {
   if (best && best->is_free) return absl::OkStatus();
-  Search search(evaluator_.problem(), best ? best->approach.traffic_weight : 1);
+  Search search = best && best->search ? *best->search : Search(evaluator_.problem(), 1);
   const std::optional<Candidate> given = best;
   Candidate seed = best ? *best : Candidate{.solution = search.Smallest()};
   std::set<std::vector<int>> seen;

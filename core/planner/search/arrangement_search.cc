@@ -90,6 +90,8 @@ class ArrangementSearch {
 
   bool IsWanted(const RoughCost& rough) const {
     if (HasWon(rough)) return true;
+    // What was not worth a search in a little more memory is none now.
+    if (roomier_.best && results_.best && !InMoreMemory(rough.arrangement)) return false;
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
     // These have a count of their own, since a model may turn out to run in none of them.
@@ -151,8 +153,9 @@ class ArrangementSearch {
   void StartSearches(size_t index) {
     // Overlap does not add up over choices, so traffic first counts as if all of it were hidden.
     const double weight = planners_.options().cluster.device.overlaps_traffic() ? kOverlapLoss : 1;
-    // Few others will be wanted once the winner in more memory has a result.
-    const int most = HasWon(ranked_[index]) ? 1 : pool_.threads();
+    // Few others will be wanted once the winner in more memory has a result. Otherwise a thread
+    // that ends before this search does needs another.
+    const int most = HasWon(ranked_[index]) ? 1 : 2 * pool_.threads() - 1;
     for (int count = 0; index < ranked_.size() && count < most; ++index) {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;

@@ -11,6 +11,7 @@
 #include "core/base/tuning.h"
 #include "core/cluster/parts.h"
 #include "core/plan/infeasible.h"
+#include "core/planner/joint/arrangement_planner.h"
 
 namespace meshplan {
 namespace {
@@ -62,44 +63,51 @@ int64_t AllocatorRoom(const Cluster& cluster, int communicators) {
 // What a mesh's allocator reserves, and what it can get.
 struct Fill {
   int64_t reserved_bytes = 0, room_bytes = 0;
+
+  int64_t excess_bytes() const { return reserved_bytes - room_bytes; }
 };
 
-Fill Fullest(const Cluster& cluster, const Plan& plan) {
-  const int64_t size = DevicesOf(plan.program.mesh);
-  const auto fill = [&](int mesh, int64_t reserved_bytes) {
-    Cluster own = cluster;
-    own.device = RanksOf(cluster, mesh * size, size).device;
-    return Fill{reserved_bytes,
-                AllocatorRoom(own, CommunicatorsOf(plan.program)) - plan.cudnn_bytes};
-  };
+// The result of one search.
+struct Attempt {
+  int64_t budget = 0;
+  Finding finding;
+  Rehearsal rehearsal;
+  Fill fullest;
+  int64_t excess_bytes = 0;  // By how much it reserves more than it should. It may be negative.
+
+  int64_t peak_bytes() const { return finding.winner.peak_bytes(); }
+};
+
+void CountExcess(const PlanOptions& options, Attempt& attempt) {
+  const auto& [program, replay] = attempt.rehearsal;
+  if (replay.reservations.empty()) return;
+  const int64_t size = DevicesOf(program.mesh),
+                cudnn = attempt.finding.winner.replayed->cudnn_bytes;
+  const int communicators = CommunicatorsOf(program);
   std::vector<Fill> fills;
-  if (plan.stages.empty()) fills.push_back(fill(0, plan.reserved_bytes));
-  for (const StageSummary& stage : plan.stages)
-    fills.push_back(fill(stage.mesh, stage.reserved_bytes));
-  return std::ranges::max(fills, {},
-                          [](const Fill& each) { return each.reserved_bytes - each.room_bytes; });
-}
-
-// By how much the plan reserves more than it should. It may be negative.
-int64_t ExcessBytes(const PlanOptions& options, const Plan& plan) {
-  const auto [reserved, room] = Fullest(options.cluster, plan);
-  const std::optional<int64_t> budget = options.memory_budget;
-  if (!budget) return reserved - room;
-  if (*budget > room + plan.cudnn_bytes) return 0;  // It asks what would fit in another device.
-  const int64_t near = std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes);
-  return std::max(reserved - room, plan.reserved_bytes + plan.cudnn_bytes - near);
-}
-
-absl::StatusOr<Plan> WithReservation(const Workload& workload, absl::StatusOr<Plan> plan) {
-  RETURN_IF_ERROR(plan.status());
-  ASSIGN_OR_RETURN(const std::vector<Reservation> by_mesh,
-                   workload.runner().ReserveProgram(plan->program, workload.options().optimizer));
-  for (const auto& [reserved_bytes, main_pool_bytes] : by_mesh) {
-    plan->reserved_bytes = std::max(plan->reserved_bytes, reserved_bytes);
-    plan->main_pool_bytes.push_back(main_pool_bytes);
+  for (Cluster own = options.cluster; const Reservation& reservation : replay.reservations) {
+    own.device = RanksOf(options.cluster, std::ssize(fills) * size, size).device;
+    fills.push_back({reservation.reserved_bytes, AllocatorRoom(own, communicators) - cudnn});
   }
-  for (StageSummary& stage : plan->stages)
-    stage.reserved_bytes = by_mesh[stage.mesh].reserved_bytes;
+  attempt.fullest = std::ranges::max(fills, {}, &Fill::excess_bytes);
+  attempt.excess_bytes = attempt.fullest.excess_bytes();
+  const std::optional<int64_t> budget = options.memory_budget;
+  if (!budget) return;
+  const int64_t near = std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes),
+                most = std::ranges::max(fills, {}, &Fill::reserved_bytes).reserved_bytes;
+  // A larger budget asks what would fit in another device.
+  attempt.excess_bytes = *budget > attempt.fullest.room_bytes + cudnn
+                             ? 0
+                             : std::max(attempt.excess_bytes, most + cudnn - near);
+}
+
+Plan PlanOf(Attempt attempt) {
+  const auto& [winner, layout, gains, runners_up, warnings] = attempt.finding;
+  Plan plan = winner.planner->MakePlan(winner, std::move(attempt.rehearsal), attempt.budget);
+  plan.layout = layout;
+  plan.runners_up = runners_up;
+  plan.gains.insert(plan.gains.end(), gains.begin(), gains.end());
+  plan.warnings.insert(plan.warnings.end(), warnings.begin(), warnings.end());
   return plan;
 }
 
@@ -111,36 +119,42 @@ int64_t DefaultBudget(const Cluster& cluster) {
 }
 
 absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
-                               absl::FunctionRef<absl::StatusOr<Plan>(int64_t budget)> search) {
+                               absl::FunctionRef<absl::StatusOr<Finding>(int64_t budget)> search) {
   const PlanOptions& options = workload.options();
-  if (options.cluster.device.type == DeviceType::kCpu) return search(budget);
-  const auto excess = [&](const Plan& plan) { return ExcessBytes(options, plan); };
-  const auto peak = [&](const Plan& plan) { return workload.BudgetFor(plan, plan.program.mesh); };
-  ASSIGN_OR_RETURN(Plan best, WithReservation(workload, search(budget)));
-  const auto below = [&](const Plan& plan, int misses) -> int64_t {
-    return peak(plan) * (1 - kTuning.device_step_share * misses) - excess(plan);
+  const auto attempt = [&](int64_t limit) -> absl::StatusOr<Attempt> {
+    ASSIGN_OR_RETURN(Finding finding, search(limit));
+    ASSIGN_OR_RETURN(Rehearsal rehearsal, finding.winner.planner->Rehearse(finding.winner));
+    Attempt result{limit, std::move(finding), std::move(rehearsal)};
+    CountExcess(options, result);
+    return result;
   };
+  const auto below = [&](const Attempt& missed, int misses) -> int64_t {
+    return missed.peak_bytes() * (1 - kTuning.device_step_share * misses) - missed.excess_bytes;
+  };
+  ASSIGN_OR_RETURN(Attempt best, attempt(budget));
   int64_t smaller = below(best, 1);
-  for (int count = 1; excess(best) > 0 && !options.layout && count < kTuning.max_device_searches;
-       ++count) {
-    absl::StatusOr<Plan> next = WithReservation(workload, search(std::max<int64_t>(smaller, 1)));
+  for (int count = 1;
+       best.excess_bytes > 0 && !options.layout && count < kTuning.max_device_searches; ++count) {
+    absl::StatusOr<Attempt> next = attempt(std::max<int64_t>(smaller, 1));
     if (const std::optional<int64_t> least = MinMemoryBudget(next.status())) {
-      if (*least < peak(best)) next = WithReservation(workload, search(*least));
+      if (*least < best.peak_bytes()) next = attempt(*least);
       count = kTuning.max_device_searches;
     }
     if (!next.ok()) break;
     smaller = below(*next, count + 1);
-    if (excess(*next) < excess(best)) best = *std::move(next);
+    if (next->excess_bytes < best.excess_bytes) best = *std::move(next);
   }
-  best.memory_budget = budget;
-  const auto [reserved, room] = Fullest(options.cluster, best);
-  if (reserved > room && peak(best) <= std::min(budget, options.cluster.device.memory_bytes)) {
-    best.warnings.push_back(
+  const auto [reserved, room] = best.fullest;
+  if (reserved > room &&
+      best.peak_bytes() <= std::min(budget, options.cluster.device.memory_bytes)) {
+    best.finding.warnings.push_back(
         absl::StrFormat("the allocator would reserve %d bytes, and the device leaves it %d: the "
                         "job may slow down or run out of memory",
                         reserved, room));
   }
-  return best;
+  Plan plan = PlanOf(std::move(best));
+  plan.memory_budget = budget;
+  return plan;
 }
 
 }  // namespace meshplan

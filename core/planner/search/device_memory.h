@@ -12,22 +12,36 @@
 #define MESHPLAN_CORE_PLANNER_SEARCH_DEVICE_MEMORY_H_
 
 #include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "core/cluster/cluster.h"
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
+#include "core/planner/joint/candidate.h"
 
 namespace meshplan {
+
+// What a search has found, and what it has to add to the winner's plan.
+struct Finding {
+  Candidate winner;
+  std::optional<StandardLayout> layout;
+  std::vector<Gain> gains;
+  std::vector<RunnerUp> runners_up;
+  std::vector<std::string> warnings;
+};
 
 // The limit on live bytes for a request that gives none.
 int64_t DefaultBudget(const Cluster& cluster);
 
-// Calls `search` with `budget`, and then with smaller ones until the plan's reserved bytes fit.
-// The errors are those of the first call. If no smaller budget helps, the plan has a warning.
+// Calls `search` with `budget`, and then with smaller ones until the winner's reserved bytes fit,
+// and makes its plan. The errors are those of the first call. If no smaller budget helps, the plan
+// has a warning.
 absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
-                               absl::FunctionRef<absl::StatusOr<Plan>(int64_t budget)> search);
+                               absl::FunctionRef<absl::StatusOr<Finding>(int64_t budget)> search);
 
 }  // namespace meshplan
 

@@ -49,7 +49,7 @@ class FreeSearch {
         pool_(options_.threads) {}
 
   // A later call has a smaller budget than the first.
-  absl::StatusOr<Plan> Run(int64_t budget, const SearchObserver& observe) {
+  absl::StatusOr<Finding> Run(int64_t budget, const SearchObserver& observe) {
     ASSIGN_OR_RETURN(ArrangementResults results,
                      SearchArrangements(planners_, budget, deadline_, pool_, observe, first_));
     if (first_.arrangements.empty()) first_ = results;
@@ -71,22 +71,21 @@ class FreeSearch {
     ASSIGN_OR_RETURN(const std::vector<Gain> gains,
                      Polish(workload_, planners_, budget, deadline_, *best, polished_));
     polished_ = best;
-    Plan plan = best->planner->MakePlan(*best, budget);
-    plan.gains.insert(plan.gains.end(), gains.begin(), gains.end());
+    Finding finding{.winner = *best, .gains = gains};
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
     });
     for (const SearchedArrangement& searched : arrangements) {
       if (searched.arrangement == best->planner->arrangement()) continue;
       const std::optional<Candidate>& own = searched.shown();
-      plan.runners_up.push_back(
+      finding.runners_up.push_back(
           own ? RunnerUp{searched.arrangement, own->seconds(), own->peak_bytes(),
                          absl::StrCat(own->Fits(budget) ? "" : "does not fit, and ",
-                                      WhyItLost(own->replayed->step, plan.step)),
+                                      WhyItLost(own->replayed->step, best->replayed->step)),
                          own->Fits(budget)}
               : RunnerUp{.arrangement = searched.arrangement, .reason = "does not fit"});
     }
-    return plan;
+    return finding;
   }
 
   absl::StatusOr<std::optional<double>> Seconds(int64_t budget) {

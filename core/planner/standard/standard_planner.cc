@@ -163,15 +163,14 @@ absl::StatusOr<Candidate> StandardPlanner::Estimate(const StandardLayout& layout
   return *best;
 }
 
-absl::StatusOr<Plan> StandardPlanner::MakePlan(const StandardLayout& layout, int64_t budget) {
+absl::StatusOr<Finding> StandardPlanner::Find(const StandardLayout& layout) {
   ASSIGN_OR_RETURN(const Candidate candidate, Estimate(layout));
-  Plan plan = candidate.planner->MakePlan(candidate, budget);
-  plan.layout = layout;
+  Finding finding{.winner = candidate, .layout = layout};
   if (const std::string why = MicroBatchesOf(layout).why; !why.empty()) {
-    plan.layout->micro_batch = 0;
-    plan.warnings.push_back(why);
+    finding.layout->micro_batch = 0;
+    finding.warnings.push_back(why);
   }
-  return plan;
+  return finding;
 }
 
 }  // namespace meshplan

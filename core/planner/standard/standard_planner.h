@@ -4,7 +4,6 @@
 #ifndef MESHPLAN_CORE_PLANNER_STANDARD_STANDARD_PLANNER_H_
 #define MESHPLAN_CORE_PLANNER_STANDARD_STANDARD_PLANNER_H_
 
-#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -13,6 +12,7 @@
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
 #include "core/planner/joint/arrangement_planner.h"
+#include "core/planner/search/device_memory.h"
 
 namespace meshplan {
 
@@ -28,7 +28,8 @@ class StandardPlanner {
   // In any memory. The error says why the model cannot run so.
   absl::StatusOr<Candidate> Estimate(const StandardLayout& layout);
 
-  absl::StatusOr<Plan> MakePlan(const StandardLayout& layout, int64_t budget);
+  // The same, with the layout as it runs.
+  absl::StatusOr<Finding> Find(const StandardLayout& layout);
 
  private:
   Workload::MicroBatching MicroBatchesOf(const StandardLayout& layout);

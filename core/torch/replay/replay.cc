@@ -62,7 +62,8 @@ class Replayer {
  public:
   Replayer(const Program& program, const ReplayDevice& device, Detail detail, bool skips_repeats)
       : program_(program),
-        blas_workspace_bytes_(device.memory.blas_workspace_bytes),
+        gpu_memory_(device.memory),
+        detail_(detail),
         skips_repeats_(skips_repeats),
         repeats_(program),
         device_(device.type),
@@ -76,9 +77,16 @@ class Replayer {
   absl::StatusOr<Recording> Record(Optimizer optimizer) && {
     ASSIGN_OR_RETURN(const StepTimeline timeline, RunOnce());
     CountLiveBytes(program_, timeline, optimizer, device_.type(), recording_);
+    if (detail_ != Detail::kBlocks) return std::move(recording_);
+    for (int mesh = 0; const StoredParameters& stored : ParametersByMesh(program_)) {
+      recording_.replay.reservations.push_back(
+          Reserve(JobEvents(program_, timeline, mesh++, stored, optimizer, device_.type()),
+                  gpu_memory_.total_bytes));
+    }
     return std::move(recording_);
   }
 
+ private:
   absl::StatusOr<StepTimeline> RunOnce() {
     const auto stages = static_cast<int>(program_.stages.size());
     const int micro_batches = program_.schedule.micro_batches, meshes = program_.schedule.meshes;
@@ -90,7 +98,7 @@ class Replayer {
     Memory& memory = device_.memory();
     // Backward has a thread of its own.
     const Memory::Block workspaces =
-        memory.Allocate(2 * blas_workspace_bytes_, &MemoryByKind::workspace_bytes);
+        memory.Allocate(2 * gpu_memory_.blas_workspace_bytes, &MemoryByKind::workspace_bytes);
     NamedTensors batch;  // The caller holds it, and the model its buffers, for the whole step.
     Tensors given;       // The caller's rows, where a rank makes its own from them.
     for (const auto& [name, input, placement] : program_.inputs) {
@@ -108,11 +116,10 @@ class Replayer {
     timeline.after_prologue = memory.live();
     timeline.prologue_blocks = memory.TakeEvents();
 
-    const bool is_single_pass =
-        micro_batches * stages == 1;  // It frees each value after its last reader.
-    for (const NamedTensors* held : {&batch, is_single_pass ? &batch : &values}) {
-      for (const at::Tensor& x : std::views::values(*held)) lasting_.insert(StorageOf(x));
-    }
+    // A single pass frees each value after its last reader.
+    const bool is_single_pass = micro_batches * stages == 1;
+    HoldForTheStep(batch);
+    if (!is_single_pass) HoldForTheStep(values);
     if (stages > 1) FindRepeats(values);
 
     timeline.stages.resize(stages);
@@ -132,7 +139,6 @@ class Replayer {
     return timeline;
   }
 
- private:
   // As the segments see them. The account counts them, and their gradients.
   NamedTensors MakeParameters() {
     const std::vector<const ParameterGroup*> groups = program_.GroupsByParameter();
@@ -156,6 +162,10 @@ class Replayer {
       });
     }
     return named;
+  }
+
+  void HoldForTheStep(const NamedTensors& values) {
+    for (const at::Tensor& x : std::views::values(values)) lasting_.insert(StorageOf(x));
   }
 
   // When a storage is freed that several values share depends on all their readers.
@@ -261,7 +271,8 @@ class Replayer {
   }
 
   const Program& program_;
-  const int64_t blas_workspace_bytes_;
+  const GpuMemory gpu_memory_;
+  const Detail detail_;
   const bool skips_repeats_;
   Repeats repeats_;
   absl::flat_hash_set<const c10::StorageImpl*> lasting_;  // Of what the whole step holds.
@@ -296,22 +307,13 @@ absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer o
   return Run(program, optimizer, device, Detail::kNodes, skips_repeats);
 }
 
-absl::StatusOr<std::vector<Reservation>> ReserveOnFakeDevice(const Program& program,
-                                                             Optimizer optimizer,
-                                                             const ReplayDevice& device) {
-  std::vector<Reservation> by_mesh;
-  RETURN_IF_ERROR(Catch([&] {
-    // Equal stages may share their blocks' numbers, but the layers of one stage may not.
-    const bool skips_repeats = program.stages.size() > 1;
-    const StepTimeline timeline =
-        OrThrow(Replayer(program, device, Detail::kBlocks, skips_repeats).RunOnce());
-    for (int mesh = 0; const StoredParameters& stored : ParametersByMesh(program)) {
-      by_mesh.push_back(
-          Reserve(JobEvents(program, timeline, mesh++, stored, optimizer, device.type),
-                  device.memory.total_bytes));
-    }
-  }));
-  return by_mesh;
+absl::StatusOr<Replay> ReserveOnFakeDevice(const Program& program, Optimizer optimizer,
+                                           const ReplayDevice& device) {
+  // Equal stages may share their blocks' numbers, but the layers of one stage may not.
+  const bool skips_repeats = program.stages.size() > 1;
+  ASSIGN_OR_RETURN(Recording recording,
+                   Run(program, optimizer, device, Detail::kBlocks, skips_repeats));
+  return std::move(recording.replay);
 }
 
 }  // namespace meshplan

@@ -4,8 +4,6 @@
 #ifndef MESHPLAN_CORE_TORCH_REPLAY_REPLAY_H_
 #define MESHPLAN_CORE_TORCH_REPLAY_REPLAY_H_
 
-#include <vector>
-
 #include "absl/status/statusor.h"
 #include "core/memory/caching_allocator.h"
 #include "core/program/program.h"
@@ -29,9 +27,8 @@ absl::StatusOr<Replay> ReplayOnFakeDevice(const Program& program, Optimizer opti
 absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer optimizer,
                                              const ReplayDevice& device, bool skips_repeats = true);
 
-absl::StatusOr<std::vector<Reservation>> ReserveOnFakeDevice(const Program& program,
-                                                             Optimizer optimizer,
-                                                             const ReplayDevice& device);
+absl::StatusOr<Replay> ReserveOnFakeDevice(const Program& program, Optimizer optimizer,
+                                           const ReplayDevice& device);
 
 }  // namespace meshplan
 

@@ -73,8 +73,7 @@ class ComparingRunner : public Runner {
   absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
     return runner_->TraceGraph(graph);
   }
-  absl::StatusOr<std::vector<Reservation>> ReserveProgram(const Program& program,
-                                                          Optimizer optimizer) override {
+  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) override {
     return runner_->ReserveProgram(program, optimizer);
   }
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
