@@ -83,6 +83,7 @@ struct SearchTuning {
   // Overlap, which is tried on the winner for as long as it gains. More slices hide more, and each
   // adds launches and a sum of the weights' gradients.
   int slice_counts[2] = {2, 4}, prefetch_depths[2] = {2, 4};
+  int max_polished_rivals = 2;  // Of the arrangements that could overtake the winner with it.
 
   // The smallest budget that fits.
   int max_descents = 32;  // Each gains about 2%, so these can halve the peak.

@@ -40,6 +40,8 @@ class PricedProblem {
 
   const Solution& best() const { return best_; }
 
+  double price() const { return total_price_; }
+
   // No solution within `budget` takes fewer seconds.
   double Bound(double budget) const {
     return total_price_ == 0 ? bound_ : bound_ - total_price_ * budget;  // It may be infinite.

@@ -206,6 +206,7 @@ Search::Result Search::Fastest(double budget) {
   } else {
     const std::optional<PricedProblem> tightest = BalancePrices(budget);
     if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
+    result.price = tightest ? tightest->price() : kInfinity;
     result.solution = combiner_.Fastest(budget, kTuning.combiner_width).solution;
     if (IsFarFromBound(result) && !has_smallest_choices_) {
       AddSmallestChoices();

@@ -28,6 +28,7 @@ class Search {
   struct Result {
     std::optional<Solution> solution;
     double bound = 0;  // No solution within the budget takes fewer seconds.
+    double price = 0;  // By how many seconds that falls at most with each further byte.
   };
 
   // It refers to `problem`. A second of traffic counts as `traffic_weight` seconds.

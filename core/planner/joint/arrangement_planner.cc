@@ -136,6 +136,7 @@ absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, D
         EvaluateTrial({.solution = result.solution ? *result.solution : search.Smallest(),
                        .approach = approach,
                        .bound = bound,
+                       .price = result.price,
                        .is_free = allowed >= search.free_peak_bytes(),
                        .search = std::make_shared<const Search>(search)},
                       budget, joins_layers));

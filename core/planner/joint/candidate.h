@@ -38,6 +38,7 @@ struct Candidate {
   Approach approach;
   bool joins_layers = false;  // Each layer's segments run as one.
   double bound = 0;           // Of the search that found the solution.
+  double price = kInfinity;   // What that search would gain with a further byte, if it knows.
   bool is_free = false;       // It would choose the same in any larger budget.
   // That search as it then stood, so that one for a nearby budget need not start over. A pipeline
   // has the second.
@@ -64,11 +65,16 @@ inline bool IsFaster(const std::optional<Candidate>& a, const std::optional<Cand
   return a && CanBeat(a->seconds(), b);
 }
 
+// What it would take at best if it used up the budget.
+inline double LeastSeconds(const Candidate& candidate, int64_t budget) {
+  const double usual = kTuning.time_per_memory * candidate.seconds() / candidate.peak_bytes();
+  return candidate.seconds() -
+         std::min(candidate.price, usual) * std::max<int64_t>(budget - candidate.peak_bytes(), 0);
+}
+
 // Whether another try after this one is worth its replay: only more memory could make it faster.
 inline bool IsInReach(const Candidate& candidate, int64_t budget, double best_seconds) {
-  const double room = std::max(1.0 * budget / candidate.peak_bytes() - 1, 0.0);
-  return candidate.seconds() <
-         best_seconds * (1 - kTuning.significant_share + room * kTuning.time_per_memory);
+  return LeastSeconds(candidate, budget) < best_seconds * (1 - kTuning.significant_share);
 }
 
 // Replaces `best` if the candidate fits and is faster.

@@ -68,6 +68,7 @@ absl::StatusOr<std::vector<Candidate>> RegionSearch::Smallest(const Candidate& s
 
 absl::StatusOr<Candidate> RegionSearch::Evaluate(Candidate seed,
                                                  const Recomputation& recomputation) {
+  seed.price = kInfinity;
   seed.checkpoints = ByNode(recomputation.checkpoints, evaluator_.model());
   return evaluator_.Evaluate(std::move(seed));
 }

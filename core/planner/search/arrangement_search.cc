@@ -14,6 +14,11 @@
 namespace meshplan {
 namespace {
 
+int StagesOf(const Candidate& candidate) { return candidate.planner->arrangement().shape().stages; }
+
+// How long a search tries other budgets, unless it falls behind the best.
+enum class Until { kItFits, kItFills };
+
 class ArrangementSearch {
  public:
   ArrangementSearch(ArrangementPlanners& planners, int64_t budget, Deadline& deadline,
@@ -43,18 +48,17 @@ class ArrangementSearch {
       StartSearches(index);
       Count(ranked_[index]);
       SearchedArrangement searched{ranked_[index].arrangement, ranked_[index].seconds};
-      RETURN_IF_ERROR(Collect(pending_.at(index), searched, observe));
+      RETURN_IF_ERROR(Collect(pending_.at(index), Until::kItFits, searched, observe));
       ASSIGN_OR_RETURN(const ArrangementPlanner* planner,
                        planners_.PlannerOf(searched.arrangement));
       if (planner != nullptr) arrangements.push_back(std::move(searched));
     }
     pending_.clear();
-    RETURN_IF_ERROR(CountTrafficInFull(observe));
+    RETURN_IF_ERROR(SearchAgain(observe));
     deadline_.Check();  // The searches have only copies of it.
-    const auto stages = [](const Candidate& x) { return x.planner->arrangement().shape().stages; };
     const double limit = best_seconds_ * (1 + kTuning.equal_time_share);
     for (const SearchedArrangement& other : arrangements) {
-      if (other.best && other.best->seconds() < limit && stages(*other.best) < stages(*best))
+      if (other.best && other.best->seconds() < limit && StagesOf(*other.best) < StagesOf(*best))
         best = other.best;
     }
     return std::move(results_);
@@ -83,8 +87,8 @@ class ArrangementSearch {
   const SearchedArrangement* HasLost(const RoughCost& rough) const {
     const SearchedArrangement* found = InMoreMemory(rough.arrangement);
     if (found == nullptr) return nullptr;
-    const bool could_win =
-        found->shown() ? found->shown()->seconds() < best_seconds_ : !results_.best.has_value();
+    const bool could_win = found->shown() ? IsInReach(*found->shown(), budget_, best_seconds_)
+                                          : !results_.best.has_value();
     return could_win ? nullptr : found;
   }
 
@@ -159,51 +163,67 @@ class ArrangementSearch {
     for (int count = 0; index < ranked_.size() && count < most; ++index) {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
-      pending_.try_emplace(index, pool_, Proposing(ranked_[index].arrangement, weight));
+      const Arrangement& arrangement = ranked_[index].arrangement;
+      const SearchedArrangement* known = InMoreMemory(arrangement);
+      pending_.try_emplace(
+          index, pool_,
+          Proposing(arrangement, weight, Until::kItFits, known ? known->shown() : std::nullopt));
     }
   }
 
-  // Searches again as if no traffic were hidden, where what shows of it decides whether the
-  // arrangement wins.
-  absl::Status CountTrafficInFull(const SearchObserver& observe) {
-    std::multimap<double, SearchedArrangement*> by_least_seconds;
+  // Only now is it known which arrangements are worth more tries: those that could win if they used
+  // up the budget, or if a search counted their traffic in full.
+  absl::Status SearchAgain(const SearchObserver& observe) {
+    struct Chance {
+      SearchedArrangement* searched;
+      std::optional<Candidate> earlier;
+    };
+    std::multimap<double, Chance> by_least_seconds;
     for (SearchedArrangement& searched : results_.arrangements) {
       const std::optional<Candidate>& first = searched.shown();
-      if (!first || first->approach.traffic_weight == 1 || InMoreMemory(searched.arrangement))
-        continue;
-      const double least = first->seconds() - first->planner->AvoidableTrafficSeconds(*first);
-      by_least_seconds.emplace(least, &searched);
+      if (!first) continue;
+      const bool is_plainer = results_.best && StagesOf(*first) < StagesOf(*results_.best);
+      const double least = LeastSeconds(*first, budget_);
+      if (searched.best && IsInReach(*first, budget_, first->seconds())) {
+        const double lead = is_plainer ? -kTuning.equal_time_share : kTuning.significant_share;
+        by_least_seconds.emplace(least * (1 + lead), Chance{&searched, first});
+      }
+      if (first->approach.traffic_weight == 1 || InMoreMemory(searched.arrangement)) continue;
+      const double avoidable = first->planner->AvoidableTrafficSeconds(*first);
+      by_least_seconds.emplace((least - avoidable) * (1 + kTuning.equal_time_share),
+                               Chance{&searched});
     }
-    const auto could_win = [&](double least) {
-      return least < best_seconds_ * (1 - kTuning.equal_time_share);
-    };
     std::deque<PendingSearch> searches;
-    for (const auto& [least, searched] : by_least_seconds) {
-      if (could_win(least)) searches.emplace_back(pool_, Proposing(searched->arrangement, 1));
+    for (const auto& [least, chance] : by_least_seconds) {
+      if (least >= best_seconds_) break;
+      searches.emplace_back(
+          pool_, Proposing(chance.searched->arrangement, 1, Until::kItFills, chance.earlier));
     }
-    for (const auto& [least, searched] : by_least_seconds) {
-      if (!could_win(least) || deadline_.CheckOptional()) break;
-      RETURN_IF_ERROR(Collect(searches.front(), *searched, observe));
+    for (const auto& [least, chance] : by_least_seconds) {
+      if (least >= best_seconds_ || deadline_.CheckOptional()) break;
+      RETURN_IF_ERROR(Collect(searches.front(), Until::kItFills, *chance.searched, observe));
       searches.pop_front();
     }
     return absl::OkStatus();
   }
 
-  // With a result in more memory, it takes that one's weight.
-  std::function<Proposals(std::stop_token)> Proposing(const Arrangement& arrangement,
-                                                      double weight) const {
-    const SearchedArrangement* known = InMoreMemory(arrangement);
-    const std::optional<Candidate> earlier = known ? known->shown() : std::nullopt;
+  bool GoesOn(const Candidate& candidate, Until until) const {
+    if (!candidate.Fits(budget_)) return IsInReach(candidate, budget_, best_seconds_);
+    return until == Until::kItFills &&
+           IsInReach(candidate, budget_, std::min<double>(best_seconds_, candidate.seconds()));
+  }
+
+  // It goes on from an earlier result, and then with that one's weight.
+  std::function<Proposals(std::stop_token)> Proposing(
+      const Arrangement& arrangement, double weight, Until until,
+      const std::optional<Candidate>& earlier) const {
     const Approach approach = earlier ? earlier->approach : Approach{.traffic_weight = weight};
     return [=, this, deadline = deadline_](std::stop_token stop) -> Proposals {
       ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
       if (planner == nullptr) return std::vector<Candidate>();
       return planner->Propose(
           approach, budget_, deadline.Or(std::move(stop)),
-          [this](const Candidate& candidate) {
-            return IsInReach(candidate, budget_, best_seconds_);
-          },
-          earlier);
+          [&](const Candidate& candidate) { return GoesOn(candidate, until); }, earlier);
     };
   }
 
@@ -216,12 +236,12 @@ class ArrangementSearch {
     }
   }
 
-  absl::Status Collect(PendingSearch& search, SearchedArrangement& searched,
+  absl::Status Collect(PendingSearch& search, Until until, SearchedArrangement& searched,
                        const SearchObserver& observe) {
     ASSIGN_OR_RETURN(const std::vector<Candidate> tries, search.Get());
     for (const Candidate& candidate : tries) {
       Offer(candidate, budget_, searched.best);
-      if (IsInReach(candidate, budget_, best_seconds_)) continue;
+      if (GoesOn(candidate, until)) continue;
       if (!searched.abandoned || candidate.seconds() < searched.abandoned->seconds())
         searched.abandoned = candidate;
       break;

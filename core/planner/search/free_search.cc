@@ -69,8 +69,11 @@ class FreeSearch {
           "time_limit passed before the search found a plan that fits");
     }
     ASSIGN_OR_RETURN(const std::vector<Gain> gains,
-                     Polish(workload_, planners_, budget, deadline_, *best, polished_));
+                     Polish(workload_, planners_, budget, deadline_, results, polished_));
     polished_ = best;
+    for (const SearchedArrangement& searched : first_.arrangements) {
+      if (searched.best && searched.best->planner == best->planner) first_.best = searched.best;
+    }
     Finding finding{.winner = *best, .gains = gains};
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
@@ -94,7 +97,7 @@ class FreeSearch {
     std::optional<Candidate>& best = results.best;
     if (!best) return std::nullopt;
     RETURN_IF_ERROR(RefineLeaders(budget, results));
-    RETURN_IF_ERROR(Polish(workload_, planners_, budget, deadline_, *best).status());
+    RETURN_IF_ERROR(Polish(workload_, planners_, budget, deadline_, results).status());
     return best->seconds();
   }
 

@@ -1,6 +1,7 @@
 #include "core/planner/search/polish.h"
 
 #include <algorithm>
+#include <ranges>
 #include <string_view>
 #include <utility>
 
@@ -55,9 +56,9 @@ class Polisher {
     return {name, true, before - best_.seconds()};
   }
 
+ private:
   const TimeByKind& step() const { return best_.replayed->step; }
 
- private:
   // A smaller gain is within the predictions' error, and is not worth a less plain program.
   bool Counts(double gain) const { return gain > kTuning.equal_time_share * best_.seconds(); }
 
@@ -91,11 +92,14 @@ class Polisher {
   Candidate& best_;
 };
 
-}  // namespace
+// Twice the slices hide at most half of what still shows.
+double HideableBySlices(const Candidate& candidate) {
+  return (1 - kOverlapLoss) * candidate.replayed->step.collective_seconds / 2;
+}
 
-absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
-                                         int64_t budget, Deadline& deadline, Candidate& best,
-                                         const std::optional<Candidate>& roomier) {
+absl::StatusOr<std::vector<Gain>> PolishOne(const Workload& workload, ArrangementPlanners& planners,
+                                            int64_t budget, Deadline& deadline, Candidate& best,
+                                            const std::optional<Candidate>& roomier) {
   Polisher polisher(workload, budget, deadline, best);
   const bool overlaps = workload.options().cluster.device.overlaps_traffic();
   if (!overlaps) RETURN_IF_ERROR(polisher.JoinLayers());
@@ -104,10 +108,7 @@ absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPl
       RETURN_IF_ERROR(polisher.TrySchedule(schedule, planners));
   }
   if (!overlaps) return std::vector<Gain>();
-  // Twice the slices hide at most half of what still shows.
-  const auto of_collectives = [&] {
-    return (1 - kOverlapLoss) * polisher.step().collective_seconds / 2;
-  };
+  const auto of_collectives = [&] { return HideableBySlices(best); };
   const auto of_parameters = [&] { return best.planner->AvoidableTrafficSeconds(best); };
   const bool is_known = roomier && roomier->planner == best.planner;
   const auto values = [&](int Overlap::* setting, absl::Span<const int> all) {
@@ -122,6 +123,35 @@ absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPl
                           values(&Overlap::prefetch_depth, kTuning.prefetch_depths),
                           of_parameters)};
   std::erase_if(gains, [](const Gain& gain) { return gain.seconds <= 0; });
+  return gains;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
+                                         int64_t budget, Deadline& deadline,
+                                         ArrangementResults& results,
+                                         const std::optional<Candidate>& roomier) {
+  Candidate& best = *results.best;
+  ASSIGN_OR_RETURN(std::vector<Gain> gains,
+                   PolishOne(workload, planners, budget, deadline, best, roomier));
+  if (!workload.options().cluster.device.overlaps_traffic()) return gains;
+  // Whether slices can be cut depends on the sharding, so they may help a rival and not the winner.
+  std::vector<Candidate> rivals;
+  for (const SearchedArrangement& other : results.arrangements) {
+    if (other.best && other.best->planner != best.planner) rivals.push_back(*other.best);
+  }
+  const auto least = [](const Candidate& x) { return x.seconds() - HideableBySlices(x); };
+  std::ranges::stable_sort(rivals, {}, least);
+  for (Candidate& rival : std::views::take(rivals, kTuning.max_polished_rivals)) {
+    const double most_seconds = best.seconds() * (1 - kTuning.equal_time_share);
+    if (least(rival) >= most_seconds || deadline.CheckOptional()) break;
+    ASSIGN_OR_RETURN(std::vector<Gain> own,
+                     PolishOne(workload, planners, budget, deadline, rival, roomier));
+    if (rival.seconds() >= most_seconds) continue;
+    best = std::move(rival);
+    gains = std::move(own);
+  }
   return gains;
 }
 

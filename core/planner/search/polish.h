@@ -1,5 +1,5 @@
-// The choices that are made only for the winning arrangement. Each takes a replay, and perhaps a
-// search, and seldom changes which arrangement wins.
+// The choices that are made only for the winning arrangement and its closest rivals. Each takes a
+// replay, and perhaps a search.
 
 #ifndef MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
 #define MESHPLAN_CORE_PLANNER_SEARCH_POLISH_H_
@@ -11,11 +11,12 @@
 
 namespace meshplan {
 
-// Tries whole layers as FSDP2's units, other schedules, and more overlap. It replaces `best` by
-// what is faster within the budget, and returns what the overlap has gained. Given the polished
-// winner in more memory, it tries only that one's overlap in the same arrangement.
+// Tries whole layers as FSDP2's units, other schedules, and more overlap. It replaces the best
+// result by what is faster within the budget, and returns what the overlap has gained. Given the
+// polished winner in more memory, it tries only that one's overlap in the same arrangement.
 absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
-                                         int64_t budget, Deadline& deadline, Candidate& best,
+                                         int64_t budget, Deadline& deadline,
+                                         ArrangementResults& results,
                                          const std::optional<Candidate>& roomier = {});
 
 }  // namespace meshplan

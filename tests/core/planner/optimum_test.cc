@@ -31,7 +31,7 @@ void ExpectBruteForcesOptimum(const Sketch& s, std::string_view cluster, const M
     EXPECT_GT(front.size(), 1) << "memory must be worth time, or the budget is no test";
     EXPECT_FALSE(Search(problem, traffic_weight).Fastest(front[0].peak_bytes - 1).solution);
     for (const auto& [seconds, budget] : front) {
-      const auto [solution, bound] = Search(problem, traffic_weight).Fastest(budget);
+      const auto [solution, bound, price] = Search(problem, traffic_weight).Fastest(budget);
       ASSERT_TRUE(solution) << budget;
       EXPECT_LE(solution->peak_bytes, budget);
       EXPECT_NEAR(solution->seconds / seconds, 1, 1e-6) << budget;
@@ -108,7 +108,7 @@ Sketch TransformerBlock(int64_t batch) {
 
 TEST(Optimum, OfATransformerBlockIsThatOfHighs) {
   const auto expect_optimum = [](const Problem& problem, double budget) {
-    const auto [solution, bound] = Search(problem, 1).Fastest(budget);
+    const auto [solution, bound, price] = Search(problem, 1).Fastest(budget);
     const double optimum = SolveWithHighs(problem, 1, budget).value();
     EXPECT_NEAR(solution.value().seconds / optimum, 1, 1e-5) << budget;
     EXPECT_LE(bound / optimum, 1 + 1e-5) << budget;

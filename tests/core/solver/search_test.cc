@@ -71,7 +71,7 @@ TEST(Search, EqualsHighsOnRandomGraphs) {
     const double least = Search(problem, 0.5).Smallest().peak_bytes;
     const double most = Search(problem, 0.5).Fastest(kNoBudget).solution->peak_bytes;
     for (const double budget : {kNoBudget, (least + 3 * most) / 4}) {
-      const auto [solution, bound] = Search(problem, 0.5).Fastest(budget);
+      const auto [solution, bound, price] = Search(problem, 0.5).Fastest(budget);
       const double optimum = SolveWithHighs(problem, 0.5, budget).value();
       EXPECT_NEAR(solution.value().seconds / optimum, 1, 1e-6) << seed << " " << budget;
       EXPECT_LE(bound / optimum, 1 + 1e-6) << seed << " " << budget;
@@ -85,7 +85,7 @@ TEST(Search, EqualsBruteForceAtEveryBudget) {
     const std::vector<Outcome> front = BruteForce(problem, 0.5);
     EXPECT_FALSE(Search(problem, 0.5).Fastest(front.front().peak_bytes - 1).solution) << seed;
     for (const auto& [seconds, budget] : front) {
-      const auto [solution, bound] = Search(problem, 0.5).Fastest(budget);
+      const auto [solution, bound, price] = Search(problem, 0.5).Fastest(budget);
       ASSERT_TRUE(solution) << seed;
       CheckSolution(*solution, 0.5);
       EXPECT_LE(solution->peak_bytes, budget) << seed;
@@ -121,7 +121,7 @@ TEST(Search, MixesEqualStages) {
                           {{0, one, {.seconds = 4, .kept = 1, .working = 9}}}}};
   const Problem problem{{layer}, std::vector<int>(200, 0)};
   for (int recomputed : {0, 1, 77, 199}) {
-    const auto [solution, bound] = Search(problem, 1).Fastest(2000 - 9 * recomputed);
+    const auto [solution, bound, price] = Search(problem, 1).Fastest(2000 - 9 * recomputed);
     ASSERT_TRUE(solution);
     EXPECT_EQ(solution->seconds, 600 + recomputed);
     for (int stage = 0; stage < 200; ++stage) {
@@ -136,7 +136,7 @@ TEST(Search, FitsEveryBudgetFromTheSmallestUpInLongChains) {
     const Problem problem = RandomProblem(seed, 40, 3);
     const double smallest = Search(problem, 1).Smallest().peak_bytes;
     for (double factor : {1.0, 1.02, 1.1, 1.3}) {
-      const auto [solution, bound] = Search(problem, 1).Fastest(smallest * factor);
+      const auto [solution, bound, price] = Search(problem, 1).Fastest(smallest * factor);
       ASSERT_TRUE(solution) << seed;
       CheckSolution(*solution, 1);
       EXPECT_LE(solution->peak_bytes, smallest * factor);
