@@ -91,7 +91,8 @@ struct SearchTuning {
   double smaller_share = 0.95;
   // The solver's estimates of a peak can be off by this much, so solutions in these multiples of
   // its least memory are replayed too.
-  double smallest_factors[4] = {1.01, 1.03, 1.08, 1.2};
+  double smallest_factors[2] = {1.03, 1.2};
+  size_t max_shrunk = 2;  // Of the arrangements, the smallest get those, and free regions.
 
   // Fitting a budget. Every trial costs a replay, and most settle in two or three.
   int max_trials = 6, max_pipeline_trials = 4;
@@ -143,7 +144,7 @@ struct SearchTuning {
   // The dynamic program's work is the product of cuts, sets of crossing buffers (fronts), moves
   // and buckets of memory. The buckets are as many as `max_extensions` allows.
   size_t max_cuts = 400, max_fronts = 12;
-  size_t max_extensions = 10'000'000, min_buckets = 128, max_buckets = 2048;
+  size_t max_extensions = 2'500'000, min_buckets = 128, max_buckets = 2048;
 
   // Nested regions. Rotor's time is cubic in the stages and linear in the slots of memory.
   size_t max_rotor_stages = 128;

@@ -163,18 +163,20 @@ void FlatSearch::AddMoves(const std::vector<int>& cuts, size_t from) {
 }
 
 std::optional<Recomputation> FlatSearch::Fastest(int64_t budget) {
-  return Search(Goal::kTime, budget);
+  return Search(
+      Goal::kTime, budget,
+      std::clamp(kTuning.max_extensions / move_count_, kTuning.min_buckets, kTuning.max_buckets));
 }
 
+// Buckets tell times apart. The way that holds the least is kept with any number of them.
 std::optional<Recomputation> FlatSearch::FindSmallest() {
-  std::optional<Recomputation> smallest = Search(Goal::kPeak, std::numeric_limits<int64_t>::max());
+  std::optional<Recomputation> smallest =
+      Search(Goal::kPeak, std::numeric_limits<int64_t>::max(), kTuning.min_buckets);
   if (!smallest) return smallest;
-  return Fastest(smallest->peak_bytes).value_or(*smallest);
+  return Search(Goal::kTime, smallest->peak_bytes, kTuning.min_buckets).value_or(*smallest);
 }
 
-std::optional<Recomputation> FlatSearch::Search(Goal goal, int64_t budget) const {
-  const size_t buckets =
-      std::clamp(kTuning.max_extensions / move_count_, kTuning.min_buckets, kTuning.max_buckets);
+std::optional<Recomputation> FlatSearch::Search(Goal goal, int64_t budget, size_t buckets) const {
   int64_t saved = 0, least_other = budget;
   for (const Tape::Buffer& buffer : tape_.buffers) {
     if (buffer.first_saver != Tape::kNever) saved += buffer.bytes;

@@ -28,7 +28,7 @@ class FlatSearch : public CheckpointSearch {
 
   std::optional<Recomputation> FindSmallest() override;
   void AddMoves(const std::vector<int>& cuts, size_t from);
-  std::optional<Recomputation> Search(Goal goal, int64_t budget) const;
+  std::optional<Recomputation> Search(Goal goal, int64_t budget, size_t buckets) const;
 
   const Tape& tape_;
   const std::vector<std::vector<int>> crossings_ = tape_.Crossings();

@@ -49,16 +49,24 @@ struct Partial {
 
 // Drops those for which a faster one needs at most `tolerance` more memory. The input is sorted by
 // output and then by time. Stops early beyond `width`.
-std::vector<Partial> Undominated(const std::vector<Partial>& sorted, double tolerance, int width) {
+std::vector<Partial> Undominated(const std::vector<const Partial*>& sorted, double tolerance,
+                                 int width) {
   std::vector<Partial> front;
-  for (const Partial& partial : sorted) {
+  Bytes least = {};  // Of the front's with the same output.
+  for (const Partial* partial : sorted) {
+    const auto is_within = [&](const Bytes& bytes) {
+      return std::ranges::equal(bytes, partial->bytes,
+                                [&](double a, double b) { return a <= b + tolerance; });
+    };
+    if (front.empty() || front.back().output != partial->output) least.fill(kInfinity);
     bool dominated = false;
     for (const Partial& faster : std::views::reverse(front)) {
-      if (faster.output != partial.output || dominated) break;
-      dominated = std::ranges::equal(faster.bytes, partial.bytes,
-                                     [&](double a, double b) { return a <= b + tolerance; });
+      if (dominated || faster.output != partial->output || !is_within(least)) break;
+      dominated = is_within(faster.bytes);
     }
-    if (!dominated) front.push_back(partial);
+    if (dominated) continue;
+    front.push_back(*partial);
+    std::ranges::transform(least, partial->bytes, least.begin(), std::ranges::min);
     if (front.size() > width) break;
   }
   return front;
@@ -67,16 +75,19 @@ std::vector<Partial> Undominated(const std::vector<Partial>& sorted, double tole
 // Returns whether no undominated partial solution had to go. `doublings` is how often the tolerance
 // had to grow, which changes little from one stage to the next.
 bool Prune(std::vector<Partial>& partials, double budget, int width, int& doublings) {
+  std::vector<const Partial*> sorted;
+  sorted.reserve(partials.size());
+  for (const Partial& partial : partials) sorted.push_back(&partial);
   std::ranges::stable_sort(
-      partials, {}, [](const Partial& p) { return std::tie(p.output, p.seconds, p.least_peak); });
-  std::vector<Partial> front = Undominated(partials, 0, width);
+      sorted, {}, [](const Partial* p) { return std::tie(p->output, p->seconds, p->least_peak); });
+  std::vector<Partial> front = Undominated(sorted, 0, width);
   const bool exact = front.size() <= width;
   if (!exact) {
-    const Partial smallest = std::ranges::min(partials, {}, &Partial::least_peak);
+    const Partial smallest = *std::ranges::min(sorted, {}, &Partial::least_peak);
     const double range = std::max(budget - smallest.least_peak, 1.0);
     for (doublings = std::max(doublings - 1, 0);; ++doublings) {
       const double tolerance = std::ldexp(range / width / 4, doublings);
-      front = Undominated(partials, tolerance, width);
+      front = Undominated(sorted, tolerance, width);
       if (front.size() <= width || tolerance > budget) break;  // Outputs may outnumber `width`.
     }
     front.push_back(smallest);  // It is the most likely to fit in the end.

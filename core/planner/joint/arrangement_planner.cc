@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <tuple>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -211,13 +210,14 @@ absl::Status ArrangementPlanner::Refine(int64_t budget, Deadline& deadline, Spec
 }
 
 absl::StatusOr<Candidate> ArrangementPlanner::Smallest() {
-  const auto size = [&](const Candidate& candidate) {
-    return std::tuple(candidate.host_excess_bytes, candidate.peak_bytes(), candidate.seconds());
-  };
-  Search search(space_.problem, 1);
-  ASSIGN_OR_RETURN(Candidate smallest, Evaluate({.solution = search.Smallest()}));
+  const auto search = std::make_shared<Search>(space_.problem, 1);
+  return Evaluate({.solution = search->Smallest(), .search = search});
+}
+
+absl::StatusOr<Candidate> ArrangementPlanner::Shrink(Candidate smallest) {
+  Search search = *smallest.search;
   const auto take = [&](const Candidate& other) {
-    if (size(other) < size(smallest)) smallest = other;
+    if (IsSmaller(other, smallest)) smallest = other;
   };
   const double estimate = smallest.solution.peak_bytes;
   for (double factor : kTuning.smallest_factors) {

@@ -35,7 +35,8 @@ struct Rehearsal {
 
 // Plans a model in one arrangement.
 //
-// What a method finds does not depend on earlier calls. `Propose` and `Smallest` are thread-safe.
+// What a method finds does not depend on earlier calls. `Propose`, `Smallest` and `Shrink` are
+// thread-safe.
 class ArrangementPlanner {
  public:
   using GoesOn = absl::FunctionRef<bool(const Candidate&)>;
@@ -63,9 +64,10 @@ class ArrangementPlanner {
   // How much more of its parameters' traffic shows than would with work enough beside all of it.
   double AvoidableTrafficSeconds(const Candidate& candidate) const;
 
-  // The smallest in replay of some candidates that have about the least estimated peak. Only pins
-  // make it exceed the host's memory.
+  // The candidate with the least estimated peak. Only pins make it exceed the host's memory.
   absl::StatusOr<Candidate> Smallest();
+  // The smallest in replay of that one, of some with nearly its estimate, and with free regions.
+  absl::StatusOr<Candidate> Shrink(Candidate smallest);
 
   // The fastest of a standard layout in any memory, with these regions and stages.
   absl::StatusOr<Candidate> With(Checkpoints checkpoints, std::vector<int> cuts,

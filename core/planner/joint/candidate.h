@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "core/base/tuning.h"
@@ -63,6 +64,11 @@ inline bool CanBeat(double seconds, const std::optional<Candidate>& best) {
 
 inline bool IsFaster(const std::optional<Candidate>& a, const std::optional<Candidate>& b) {
   return a && CanBeat(a->seconds(), b);
+}
+
+inline bool IsSmaller(const Candidate& a, const Candidate& b) {
+  return std::tuple(a.host_excess_bytes, a.peak_bytes(), a.seconds()) <
+         std::tuple(b.host_excess_bytes, b.peak_bytes(), b.seconds());
 }
 
 // What it would take at best if it used up the budget.

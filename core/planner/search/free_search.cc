@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -128,7 +127,8 @@ class FreeSearch {
   // is the very limit of what is refused.
   absl::StatusOr<Candidate> WithFreeRegions(int64_t budget) {
     ASSIGN_OR_RETURN(const std::vector<ArrangementPlanner*> planners, LowestMemoryPlanners());
-    ASSIGN_OR_RETURN(Candidate best, Smallest(budget, planners));
+    ASSIGN_OR_RETURN(const Candidate start, SmallestOf(planners));
+    ASSIGN_OR_RETURN(Candidate best, Descend(start, budget));
     if (best.peak_bytes() > budget) return best;
     for (ArrangementPlanner* planner : planners) {
       std::optional<Candidate> found;
@@ -162,52 +162,61 @@ class FreeSearch {
     return planners;
   }
 
-  // It descends by the same steps for every budget, and stops at the first that meets it. Else it
-  // ends so small that the search finds nothing for one byte less.
-  absl::StatusOr<Candidate> Smallest(int64_t budget,
-                                     const std::vector<ArrangementPlanner*>& planners) {
-    std::optional<Candidate> smallest;
-    int64_t host_bytes = std::numeric_limits<int64_t>::max();
+  absl::StatusOr<Candidate> SmallestOf(const std::vector<ArrangementPlanner*>& planners) {
+    ASSIGN_OR_RETURN(std::vector<Candidate> found,
+                     BySize(planners.size(), [&](size_t i) { return planners[i]->Smallest(); }));
+    ASSIGN_OR_RETURN(found, BySize(std::min(found.size(), kTuning.max_shrunk),
+                                   [&](size_t i) { return found[i].planner->Shrink(found[i]); }));
+    if (found.front().host_excess_bytes == 0) return found.front();
+    return Invalid("the pins offload at least ", found.front().replayed->host_bytes,
+                   " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
+                   " for each");
+  }
+
+  // Finds so many candidates at once, and puts the smallest first.
+  absl::StatusOr<std::vector<Candidate>> BySize(
+      size_t count, absl::FunctionRef<absl::StatusOr<Candidate>(size_t)> find) {
     std::deque<SpeculativePool::Task<absl::StatusOr<Candidate>>> tasks;
-    for (ArrangementPlanner* planner : planners) {
-      tasks.emplace_back(pool_, [planner](const std::stop_token&) { return planner->Smallest(); });
-    }
+    for (size_t i = 0; i < count; ++i)
+      tasks.emplace_back(pool_, [=](const std::stop_token&) { return find(i); });
+    std::vector<Candidate> found;
     for (auto& task : tasks) {
       ASSIGN_OR_RETURN(Candidate candidate, task.Get());
-      host_bytes = std::min(host_bytes, candidate.replayed->host_bytes);
-      if (candidate.host_excess_bytes > 0) continue;
-      if (!smallest || candidate.peak_bytes() < smallest->peak_bytes()) smallest = candidate;
+      found.push_back(std::move(candidate));
     }
-    if (!smallest) {
-      return Invalid("the pins offload at least ", host_bytes,
-                     " bytes from each device, but host_memory has ", HostBudget(options_.cluster),
-                     " for each");
-    }
+    std::ranges::stable_sort(found, IsSmaller);
+    return found;
+  }
+
+  // It descends by the same steps for every budget, and stops at the first that meets it. Else it
+  // ends so small that the search finds nothing for one byte less.
+  absl::StatusOr<Candidate> Descend(Candidate smallest, int64_t budget) {
     // Half the time is left, so that a refusal comes in time, and so does the plan that it names.
     for (int descent = 0; descent < kTuning.max_descents && !deadline_.IsHalfGone(); ++descent) {
-      const int64_t peak = smallest->peak_bytes();
+      const int64_t peak = smallest.peak_bytes();
       if (peak <= budget) break;
       std::optional<Candidate> other;
-      RETURN_IF_ERROR(smallest->planner->Refine(peak - peak / 50 - 1, deadline_, pool_, other));
+      RETURN_IF_ERROR(smallest.planner->Refine(peak - peak / 50 - 1, deadline_, pool_, other));
       if (!other) break;
-      smallest = std::move(other);
+      smallest = *std::move(other);
     }
-    // The search uses up its budget, so the steps down start long. It is not quite monotonic, so
-    // the last step asks for the peak itself.
-    for (int descent = 0, step = 0; descent < kTuning.max_descents && step < 4; ++descent) {
-      const int64_t peak = smallest->peak_bytes();
+    // Seldom can the search do with a byte less. It is not quite monotonic, so the last step asks
+    // for the peak itself. It uses up its budget, so after a success the steps down are long.
+    constexpr int kOneByte = 2;
+    for (int descent = 0, step = kOneByte; descent < kTuning.max_descents && step < 4; ++descent) {
+      const int64_t peak = smallest.peak_bytes();
       if (peak <= budget) break;
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
       ASSIGN_OR_RETURN(ArrangementResults other,
                        SearchArrangements(planners_, peak - steps[step], deadline_, pool_));
       if (other.best && other.best->peak_bytes() < peak) {
-        smallest = std::move(other.best);
-        step = std::min(step, 2);
+        smallest = *std::move(other.best);
+        step = descent == 0 ? 0 : std::min(step, kOneByte);
       } else {
         ++step;
       }
     }
-    return *std::move(smallest);
+    return smallest;
   }
 
   const Workload& workload_;
