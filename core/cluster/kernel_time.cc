@@ -76,16 +76,10 @@ double Multiprocessors(const Device& device) {
 }
 
 // The time of the kernel's arithmetic, or of its memory traffic if that is all it does.
-std::optional<KernelTime> FromTables(const Kernel& kernel, NumberFormat format,
-                                     const Device& device, const EfficiencyTable* own) {
+std::optional<KernelTime> FromTable(const Kernel& kernel, NumberFormat format, const Device& device,
+                                    const EfficiencyTable* table) {
   const EfficiencyTable::KernelKey key{kernel.family, format, kernel.is_backward};
-  const auto has_it = [&](const EfficiencyTable& table) { return table.kernels.contains(key); };
-  const EfficiencyTable* table = own;
-  if (own == nullptr || !has_it(*own)) {
-    const auto found = std::ranges::find_if(EfficiencyTables(), has_it);
-    if (found == EfficiencyTables().end()) return std::nullopt;
-    table = &*found;
-  }
+  if (table == nullptr || !table->kernels.contains(key)) return std::nullopt;
   const Efficiency& entry = table->kernels.at(key);
   const WorkShape shape{.bytes = 1.0 * kernel.bytes,
                         .depth = 1.0 * kernel.depth,
@@ -101,11 +95,11 @@ std::optional<KernelTime> FromTables(const Kernel& kernel, NumberFormat format,
       std::clamp(efficiency, 1.0, is_product ? 1 / device.matmul_efficiency : HUGE_VAL);
   return KernelTime{RooflineOf(kernel, format, device).BoundOf(kernel) / gain +
                         excess * measured.multiprocessors / Multiprocessors(device),
-                    table == own && entry.Covers(shape)};
+                    entry.Covers(shape)};
 }
 
-// The time of its arithmetic in the measured kernel that it resembles. All tables' tensor cores
-// worked in 16 bits.
+// The time of its arithmetic in the measured kernel that it resembles, from any GPU's table. Only
+// in 16 bits were tensor cores measured on several.
 double SecondsOfLike(Kernel kernel, Family like, NumberFormat format, const Device& device,
                      const EfficiencyTable* table) {
   // Attention in float32 splits each number in TF32 parts, and takes several products.
@@ -120,7 +114,11 @@ double SecondsOfLike(Kernel kernel, Family like, NumberFormat format, const Devi
   }
   kernel.family = like;
   kernel.is_backward &= kernel.kind == Kernel::kAttention;
-  return slowdown * FromTables(kernel, format, device, table).value_or(KernelTime()).seconds;
+  std::optional<KernelTime> time = FromTable(kernel, format, device, table);
+  for (const EfficiencyTable& other : EfficiencyTables()) {
+    if (!time) time = FromTable(kernel, format, device, &other);
+  }
+  return slowdown * time.value_or(KernelTime()).seconds;
 }
 
 double AssumedSeconds(const Kernel& kernel, NumberFormat format, double memory_seconds,
@@ -154,7 +152,7 @@ KernelTime TimeKernel(const Kernel& kernel, const Device& device, const Efficien
   if (kernel.is_costly() && kernel.depth == 0) {  // An operator's rule gives no shape.
     return {std::max(roofline.arithmetic, roofline.memory)};
   }
-  std::optional<KernelTime> time = FromTables(kernel, format, device, table);
+  std::optional<KernelTime> time = FromTable(kernel, format, device, table);
   if (!time) return {AssumedSeconds(kernel, format, roofline.memory, device, table)};
   // Arithmetic and memory traffic overlap in part.
   if (kernel.is_costly()) time->seconds = std::hypot(time->seconds, roofline.memory);

@@ -25,13 +25,14 @@ import torch
 
 import meshplan
 from meshplan.v1.cluster_pb2 import Cluster
-from tests.bench import kernel_samples
+from tests.bench import checked_kernels, kernel_samples
 from tests.bench.kernel_samples import Sample
 from tests.examples import DATA, ROOT
 
 KERNELS = DATA / "gpu/kernels"
+CHECKED = {ROOT / "tests/cuda/h200/kernels.csv": "h200-141gb"}
 TABLES = ROOT / "core/cluster/efficiencies.inc"
-# A GPU whose own table lacks a kernel takes it from the first of these that has it.
+# A GPU whose own table lacks a product or an attention takes it from the first of these that has it.
 TABLE_ORDER = ("h100-80gb", "a100-80gb", "b200-180gb", "v100-32gb", "l40s-48gb", "l4-24gb")
 
 LAUNCH_SECONDS = 2e-6
@@ -197,7 +198,7 @@ def points(samples: Sequence[Sample]) -> Iterator[Point]:
                 seconds_at = functools.partial(operator.truediv, plain)
                 yield Point(key, sample, plain / sample.seconds, 1, seconds_at)
             continue
-        is_burst = sample.format != "kFloat" and not sample.family.endswith("Attention")
+        is_burst = sample.format != "kFloat"
         speed = speeds.get((sample.source, sample.preset), 1) if is_burst else 1
         if point := kernel_point(key, sample, speed):
             yield point
@@ -277,7 +278,8 @@ def source(all_points: Sequence[Point]) -> Iterator[str]:
 
 
 def all_samples() -> list[Sample]:
-    return list(kernel_samples.published(KERNELS))
+    own = (each for path, preset in CHECKED.items() for each in checked_kernels.read(path, preset))
+    return [*kernel_samples.published(KERNELS), *own]
 
 
 def run() -> None:
