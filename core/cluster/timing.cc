@@ -1,6 +1,7 @@
 #include "core/cluster/timing.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <map>
 #include <numeric>
@@ -203,7 +204,25 @@ double Timing::KernelSeconds(const Work& work) const {
 
 double Timing::Seconds(const Transfer& transfer) const {
   if (ReachesHost(transfer.kind)) return HostCopySeconds(transfer.bytes);
+  if (transfer.routed && kernels_.deep_ep) return DeepEpSeconds(transfer);
   return Seconds(transfer.kind, transfer.axes, transfer.bytes);
+}
+
+// A token goes once to each node that has any of its experts, and from there once to each such
+// device. The second hop runs beside the first.
+double Timing::DeepEpSeconds(const Transfer& transfer) const {
+  const double devices = GroupSize(mesh_, transfer.axes);
+  const double nodes = devices / DevicesInNode(mesh_, transfer.axes, cluster_.devices_per_node);
+  const auto to_each_of = [&](double groups) {
+    const double chance = 1 - std::pow(1 - 1 / groups, transfer.routed->choices);
+    return transfer.bytes * transfer.routed->token_share * chance;
+  };
+  const Link &intra = cluster_.intra_node, &inter = cluster_.inter_node;
+  const double inside =
+      nodes < devices ? (devices - nodes) * to_each_of(devices) / Bandwidth(intra) : 0;
+  const double between = nodes > 1 ? (nodes - 1) * to_each_of(nodes) / Bandwidth(inter) : 0;
+  return cluster_.scales[ByWork::kTraffic] *
+         (std::max(inside, between) + (nodes > 1 ? inter : intra).latency_seconds);
 }
 
 // The stream takes its transfers in order, each once the kernels before it have run.
@@ -213,6 +232,7 @@ double Timing::ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKin
         return each.ticket && is_on_stream(each.kind);
       });
   double now = 0, stream_end = 0, all = 0, stalled = 0;
+  double beside_another = 0;  // Micro-batch, whose kernels take as long as this one's.
   const auto stall_until = [&](double end) {
     stalled += std::max(end - now, 0.0);
     now = std::max(now, end);
@@ -228,8 +248,12 @@ double Timing::ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKin
   };
   for (const Transfer& transfer : work.transfers) {
     if (!is_on_stream(transfer.kind)) continue;
-    run_kernels(transfer.after_kernels);
     const double seconds = Seconds(transfer);
+    if (transfer.routed && kernels_.overlap_micro_batches) {
+      beside_another += seconds;
+      continue;
+    }
+    run_kernels(transfer.after_kernels);
     all += seconds;
     stream_end = std::max(now, stream_end) + seconds;
     if (transfer.ticket) {
@@ -240,7 +264,8 @@ double Timing::ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKin
   }
   run_kernels(work.kernels.size());
   stall_until(stream_end);
-  return overlaps ? ExposedSeconds(all, all - stalled) : all;
+  return (overlaps ? ExposedSeconds(all, all - stalled) : all) +
+         (beside_another > 0 ? ExposedSeconds(beside_another, KernelSeconds(work)) : 0);
 }
 
 }  // namespace meshplan

@@ -22,6 +22,8 @@ struct Kernels {
 
   Attention attention = Attention::kPyTorch;
   bool fused = false;
+  bool deep_ep = false;
+  bool overlap_micro_batches = false;
 
   bool operator==(const Kernels&) const = default;
 };
@@ -95,6 +97,7 @@ class Timing {
   std::vector<Replica> ReplicasOf(int first, int end) const;
 
   double Seconds(const Transfer& transfer) const;
+  double DeepEpSeconds(const Transfer& transfer) const;
   // Of the transfers that share one stream.
   double ShownSeconds(const Work& work, bool (*is_on_stream)(CollectiveKind)) const;
 

@@ -9,6 +9,7 @@
 #define MESHPLAN_CORE_GRAPH_PLACEMENT_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -118,6 +119,14 @@ struct UnevenDimension {
   bool operator==(const UnevenDimension&) const = default;
 };
 
+// The tokens that an all-to-all sends to their experts, or back. It has a row for each choice.
+struct RoutedTokens {
+  double choices = 1;      // That a mean token has among these devices.
+  double token_share = 1;  // The tokens, over the rows that it sends.
+
+  bool operator==(const RoutedTokens&) const = default;
+};
+
 // A change of placement among a group of devices, and the change that the gradient goes through.
 struct Collective {
   Axes axes;     // Along which the group's devices differ. They are numbered row-major.
@@ -130,6 +139,7 @@ struct Collective {
   std::vector<UnevenDimension> uneven;  // Among the dimensions of those splits.
   // It runs beside the nodes after it, until one reads its result, and in backward beside the same.
   bool overlaps = false;
+  std::optional<RoutedTokens> routed;  // Only the time model reads it.
 
   bool communicates() const { return Communicates(forward) || Communicates(backward); }
   bool operator==(const Collective&) const = default;

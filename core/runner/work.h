@@ -106,6 +106,7 @@ struct Transfer {
   size_t after_kernels = 0;  // So many of its work's came before it.
   // If set, it runs beside the later kernels, until the wait with this ticket or the work's end.
   std::optional<int64_t> ticket;
+  std::optional<RoutedTokens> routed;
 };
 
 struct TransferWait {

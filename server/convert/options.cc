@@ -168,6 +168,8 @@ absl::StatusOr<StandardLayout> ReadLayout(const v1::StandardLayout& proto) {
                    ReadChoice("layout.attention", proto.attention(), kAttentions,
                               std::optional(layout.kernels.attention)));
   layout.kernels.fused = proto.fused();
+  layout.kernels.deep_ep = proto.deep_ep();
+  layout.kernels.overlap_micro_batches = proto.overlap_micro_batches();
   layout.chunked_loss = proto.chunked_loss();
   layout.overlap = proto.overlap();
   if (!proto.reduce_dtype().empty()) {
@@ -383,6 +385,8 @@ v1::StandardLayout ToProto(const StandardLayout& layout) {
   proto.set_recompute(StandardLayout::kRecomputeNames[static_cast<int>(layout.recompute)]);
   proto.set_attention(kAttentions[static_cast<int>(layout.kernels.attention)]);
   proto.set_fused(layout.kernels.fused);
+  proto.set_deep_ep(layout.kernels.deep_ep);
+  proto.set_overlap_micro_batches(layout.kernels.overlap_micro_batches);
   proto.set_chunked_loss(layout.chunked_loss);
   proto.set_overlap(layout.overlap);
   if (layout.ep > 1) proto.set_ep(layout.ep);

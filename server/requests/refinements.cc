@@ -143,7 +143,8 @@ absl::Status Refinements::Learn(const Address& plan, const v1::Run& run) {
   const bool is_stale = record.created + kLongestAge < absl::Now();
   // Another stack's run tells as much about its kernels as about the cluster.
   if (is_stale || run.out_of_memory() || !summary.ParseFromString(record.content.summary) ||
-      !summary.target().empty() || summary.layout().fused()) {
+      !summary.target().empty() || summary.layout().fused() || summary.layout().deep_ep() ||
+      summary.layout().overlap_micro_batches()) {
     return absl::OkStatus();
   }
   worker::RunSample sample;

@@ -1,7 +1,7 @@
 """Predicted step times beside those that others measured on real GPUs.
 
-A row's `attention`, `precision`, `compile` and `fp8` say which kernels it ran. Its `source` and
-`id` only label it.
+A row's `attention`, `precision`, `compile`, `fp8` and `dispatcher` say which kernels it ran. Its
+`source` and `id` only label it.
 """
 
 import functools
@@ -107,7 +107,9 @@ def layout(row):
         "attention": "pytorch" if uses_engine(row) else row["attention"].replace("flex", "pytorch"),
         "fused": is_early_megatron,
         "chunked_loss": uses_engine(row),
-        "overlap": bool(row["parallel"].get("async_tp") or row.get("all_to_all_overlap")),
+        "overlap": bool(row["parallel"].get("async_tp")),
+        "deep_ep": row.get("dispatcher") == "DeepEP",
+        "overlap_micro_batches": bool(row.get("all_to_all_overlap")),
     }
 
 
@@ -123,7 +125,9 @@ def uses_engine(row):
 
 
 def options(row):
-    reduce_dtype = "bfloat16" if "PURE" in row["precision"] else "float32"
+    # No row says how Megatron's own FSDP sums gradients. Its guide recommends bfloat16.
+    is_megatron_fsdp = uses_engine(row) and (row["parallel"].get("fsdp") or 1) > 1
+    reduce_dtype = "bfloat16" if "PURE" in row["precision"] or is_megatron_fsdp else "float32"
     precision = {"reduce_dtype": reduce_dtype, "fp8_products": bool(row.get("fp8"))}
     return {
         "precision": layout_pb2.Precision(compute_dtype="bfloat16", **precision),

@@ -62,7 +62,9 @@ std::vector<AxisRoles::Axis> AxisRoles::AxesFor(const StandardLayout& layout, co
   // Where tokens are better gathered between nodes, the nodes get an axis of their own.
   const int spread = of_data * layout.tp * (host == kContext ? 1 : layout.cp);
   int nodes = spread % devices_per_node == 0 ? spread / devices_per_node : 1;
-  if (of_data % nodes != 0 || !IsGatheringCheaper(nodes, ChoiceCount(model))) nodes = 1;
+  if (layout.kernels.deep_ep || of_data % nodes != 0 ||
+      !IsGatheringCheaper(nodes, ChoiceCount(model)))
+    nodes = 1;
   std::vector<Axis> axes;
   for (const Axis& axis : {Axis{kData, layout.dp},
                            {kShardedData, layout.fsdp},

@@ -105,6 +105,13 @@ class Dispatcher {
                                std::max<int64_t>(tokens_ * std::min(choices, own_experts_), 1));
   }
 
+  // After a gather, only some of a token's choices are this group's.
+  RoutedTokens Routed() const {
+    const double groups = 1.0 * tokens_ / std::max<int64_t>(call_.operands[1][0].bound(), 1);
+    return {call_.operands[1][1].bound() / std::max(groups, 1.0),
+            1.0 * tokens_ / (parts_.count() * (Room() + 1))};
+  }
+
   // Part i of its rows goes to device i, and part i of the result comes from there.
   Value Exchanged(Value rows, bool has_gradient) {
     const Value parts = e_.Op("unflatten.int", {rows, 0, Shape{1, parts_.count(), -1}});
@@ -114,7 +121,8 @@ class Dispatcher {
                             .size = static_cast<int>(parts_.count()),
                             .forward = kind,
                             .backward = has_gradient ? kind : CollectiveKind::kIdentity,
-                            .target = {.dim = 1}});
+                            .target = {.dim = 1},
+                            .routed = Routed()});
     return e_.Op("flatten.using_ints", {arrived, 0, 2});
   }
 

@@ -37,6 +37,7 @@ struct Change {
   int64_t size;
   Split source, target;
   bool is_uneven, overlaps;
+  std::optional<RoutedTokens> routed;
 
   // A view with the device first, and the split dimension as (blocks, rest).
   at::Tensor Parts(const at::Tensor& whole, const Split& split) const {
@@ -103,7 +104,7 @@ struct Change {
     if (work == nullptr || !(Communicates(kind) || ReachesHost(kind))) return flight;
     if (overlaps) flight.ticket = device.NewTicket();
     const int64_t bytes = std::max(x.numel(), flight.received.numel()) * x.element_size();
-    work->transfers.push_back({kind, axes, bytes, work->kernels.size(), flight.ticket});
+    work->transfers.push_back({kind, axes, bytes, work->kernels.size(), flight.ticket, routed});
     return flight;
   }
 
@@ -156,9 +157,9 @@ Interpreter::Finish Overlapping(const Change& forward, const Change& backward,
 
 Interpreter::Finish StartCollective(const Collective& collective, const at::Tensor& input,
                                     FakeDevice& device) {
-  const auto& [axes, size, there, back, source, target, uneven, overlaps] = collective;
-  const Change forward = {there, axes, size, source, target, !uneven.empty(), overlaps};
-  const Change backward = {back, axes, size, target, source, !uneven.empty(), overlaps};
+  const auto& [axes, size, there, back, source, target, uneven, overlaps, routed] = collective;
+  const Change forward = {there, axes, size, source, target, !uneven.empty(), overlaps, routed};
+  const Change backward = {back, axes, size, target, source, !uneven.empty(), overlaps, routed};
   const bool has_gradient = input.requires_grad() && c10::GradMode::is_enabled();
   if (overlaps) return Overlapping(forward, backward, input, has_gradient, device);
   at::Tensor output = forward.Run(input, device);

@@ -73,7 +73,8 @@ class Plan:
         layout = self.proto.layout
         fields = {name: getattr(layout, name) for name in layout.DESCRIPTOR.fields_by_name}
         # These are set only where they matter.
-        fields |= {"ep": layout.ep or "", "expert_tp": layout.expert_tp or ""}
+        of_experts = ("ep", "expert_tp", "deep_ep", "overlap_micro_batches")
+        fields |= {name: fields[name] or "" for name in of_experts}
         return {name: value for name, value in fields.items() if value != ""}
 
     def settings(self) -> dict[str, Any]:
