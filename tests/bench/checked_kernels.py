@@ -64,7 +64,9 @@ def _on_rows(op: str, format: str, is_backward: bool, shape: dict) -> Iterator[S
         yield Sample("kDropout", format, (2 * size + 1) * rows * columns)
     elif op == "sum_rows":
         launches = 2 if rows >= 1024 else 1
-        yield Sample("kOuterReduction", format, size * rows * columns, depth=rows, launches=launches)
+        yield Sample(
+            "kOuterReduction", format, size * rows * columns, depth=rows, launches=launches
+        )
 
 
 def _on_images(op: str, format: str, is_backward: bool, shape: dict) -> Iterator[Sample]:

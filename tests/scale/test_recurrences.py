@@ -32,6 +32,19 @@ MODELS = {
         linear_num_heads=2,
     ),
     "mamba": functools.partial(families.causal, "mamba", state_size=4),
+    "mamba2": functools.partial(
+        families.causal, "mamba2", num_heads=6, head_dim=8, state_size=4, n_groups=2, chunk_size=32
+    ),
+    "bamba": functools.partial(
+        families.causal,
+        "bamba",
+        attn_layer_indices=[1],
+        mamba_n_heads=8,
+        mamba_d_state=4,
+        mamba_chunk_size=32,
+    ),
+    "rwkv": functools.partial(families.causal, "rwkv"),
+    "recurrent_gemma": functools.partial(families.causal, "recurrent_gemma", lru_width=24),
     "jamba": functools.partial(
         families.causal,
         "jamba",
@@ -62,6 +75,14 @@ def recurrence_by_position(factor, term):
     return torch.cat(states[1:], 1)
 
 
+def state_space_by_position(query, key, decay, value):
+    state, results = 0, []
+    for q, k, d, v in zip(*(x.unbind(1) for x in (query, key, decay, value)), strict=True):
+        state = state * d.exp()[..., None, None] + torch.einsum("bgn,bghp->bghnp", k, v)
+        results.append(torch.einsum("bgn,bghnp->bghp", q, state))
+    return torch.stack(results, 1)
+
+
 def assert_same_function(found, expected, *operands):
     operands = [x.double().requires_grad_() for x in operands]
     results = found(*operands), expected(*operands)
@@ -70,7 +91,7 @@ def assert_same_function(found, expected, *operands):
 
 
 @pytest.mark.parametrize("rows", [0, 2])
-@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 150])
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 65, 150, 300])
 def test_the_operators_equal_loops_over_positions(rows, length):
     torch.manual_seed(length)
     query, key = torch.nn.functional.normalize(torch.randn(2, rows, 3, length, 4), dim=-1)
@@ -82,6 +103,9 @@ def test_the_operators_equal_loops_over_positions(rows, length):
     assert_same_function(recurrences.gated_delta_rule, delta_rule_by_position, *operands)
     factor, term = torch.rand(2, rows, length, 3, 2)
     assert_same_function(recurrences.linear_recurrence, recurrence_by_position, factor, term)
+    decay = -torch.rand(rows, length, 2, 3) * torch.tensor([0.01, 1, 40])
+    operands = *torch.randn(2, rows, length, 2, 4), decay, torch.randn(rows, length, 2, 3, 5)
+    assert_same_function(recurrences.state_space, state_space_by_position, *operands)
 
 
 def example(name, length=200):
@@ -96,7 +120,7 @@ def test_a_graph_does_not_grow_with_the_length(name):
     assert {x.op for x in long.nodes} & {*own.RECURRENCES}
 
 
-@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5", "mamba"))
+@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5", "mamba", "mamba2"))
 def test_one_program_trains_ragged_batches_as_one_process_does(server, name):
     family = families.Family(MODELS[name], families.padded)
     plan = ragged.random_plan(family.capture(4, 150), (2,), seed=0)

@@ -78,6 +78,7 @@ RuleTable AttentionRules() {
       {"meshplan.gated_delta_rule",
        Einsum("b h _ _, b h _ _, b h _ _, b h _ _, b h _ _ -> b h _ _")},
       {"meshplan.linear_recurrence", Einsum("b _ c _, b _ c _ -> b _ c _")},
+      {"meshplan.state_space", Einsum("b _ g _, b _ g _, b _ g h, b _ g h _ -> b _ g h _")},
   };
 }
 

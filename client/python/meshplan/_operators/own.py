@@ -26,7 +26,8 @@ GATHERED_FP8 = "meshplan.gathered_fp8"
 OPAQUE_CALL = "opaque.call"  # Its arguments are the call's number, and a list of tensors.
 COUNT, MASKED_ATTENTION = "meshplan.count", "meshplan.masked_attention"
 GATED_DELTA_RULE, LINEAR_RECURRENCE = "meshplan.gated_delta_rule", "meshplan.linear_recurrence"
-RECURRENCES = GATED_DELTA_RULE, LINEAR_RECURRENCE
+STATE_SPACE = "meshplan.state_space"
+RECURRENCES = GATED_DELTA_RULE, LINEAR_RECURRENCE, STATE_SPACE
 
 
 _library = torch.library.Library(NAMESPACE, "DEF")

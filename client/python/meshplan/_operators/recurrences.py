@@ -134,3 +134,52 @@ def linear_recurrence(factor: Tensor, term: Tensor) -> Tensor:
         state = aten.stack([terms.pop().addcmul(factors.pop(), before), state], 2)
         state = state.flatten(1, 2)[:, : lengths.pop()]
     return state.contiguous()
+
+
+def _by_chunk(input: Tensor, size: int) -> Tensor:
+    """From (rows, positions, groups, …) to (rows, chunks, groups, size, …), with zeros."""
+    chunks = (input.size(1) + size - 1) // size
+    filling = [0, 0] * (input.dim() - 2) + [0, chunks * size - input.size(1)]
+    filled: Tensor = aten.unflatten(aten.constant_pad_nd(input, filling), 1, [chunks, size])
+    return filled.transpose(2, 3)
+
+
+def state_space(query: Tensor, key: Tensor, decay: Tensor, value: Tensor) -> Tensor:
+    """The layer of Mamba-2 (Dao and Gu 2024, arXiv 2405.21060), 128 positions at a time.
+
+    Each head has a matrix from keys to values, which starts as zeros. At each position:
+
+        state = state * exp(decay) + outer(key, value)
+        result = query @ state
+
+    `value` is (rows, positions, groups, heads, width), and `decay` lacks the width. The heads of a
+    group share `query` and `key`, which are (rows, positions, groups, their own width).
+    """
+    size, length, groups, heads, width = (
+        128,
+        value.size(1),
+        value.size(2),
+        value.size(3),
+        value.size(4),
+    )
+    query, key, value = _by_chunk(query, size), _by_chunk(key, size), _by_chunk(value, size)
+    decay = _by_chunk(decay, size).cumsum(3)
+    # What each chunk adds to the state, and from that the state before each.
+    states = (value * (decay[:, :, :, -1:] - decay).exp().unsqueeze(-1)).flatten(4).mT.matmul(key)
+    states = aten.unflatten(states, 3, [heads, width]).flatten(4).flatten(2, 3)
+    states = linear_recurrence(decay[:, :, :, -1].exp().flatten(2).unsqueeze(-1), states)
+    states = aten.constant_pad_nd(states, [0, 0, 0, 0, 1, -1])
+    states = aten.unflatten(states.flatten(2), 2, [groups, heads * width, key.size(-1)])
+    result: Tensor = aten.unflatten(query.matmul(states.mT), 4, [heads, width])
+    del states
+    result = result * decay.exp().unsqueeze(-1)
+
+    places = aten.arange(size, device=key.device)
+    decay = decay.mT.contiguous().unsqueeze(-1)
+    scores = (decay - decay.mT).masked_fill_(places.unsqueeze(1) < places, -float("inf")).exp_()
+    del decay, places
+    scores = scores * query.matmul(key.mT).unsqueeze(3)
+    del query, key
+    result = result + scores.matmul(value.transpose(3, 4)).transpose(3, 4)
+    del scores, value
+    return result.transpose(2, 3).flatten(1, 2)[:, :length].contiguous()

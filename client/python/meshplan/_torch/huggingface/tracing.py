@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -78,23 +78,25 @@ def patched_for_capture(
 
 @contextlib.contextmanager
 def with_recurrences(
-    model: nn.Module,
-    wrap_gated_delta_rule: Callable[[Any], Any],
-    wrap_selective_scan: Callable[[Any], Any],
+    model: nn.Module, wrappers: Mapping[str, Callable[[Any], Any]]
 ) -> Iterator[None]:
-    """Each is given a function that loops over a sequence, and returns its replacement."""
-    wrappers = {
-        "torch_chunk_gated_delta_rule": wrap_gated_delta_rule,
-        "chunk_gated_delta_rule": wrap_gated_delta_rule,  # Older layers hold it themselves.
-        "chunk_kimi_delta_attention": wrap_gated_delta_rule,
-        "mamba_selective_scan": wrap_selective_scan,
+    """A wrapper is given a function of its kind, which carries a state along a sequence, and returns
+    that function's replacement."""
+    kinds = {
+        "torch_chunk_gated_delta_rule": "gated delta rule",
+        "chunk_gated_delta_rule": "gated delta rule",  # Older layers hold it themselves.
+        "chunk_kimi_delta_attention": "gated delta rule",
+        "mamba_selective_scan": "mamba",
+        "mamba2_chunk_scan": "mamba2",
+        "rwkv_linear_attention": "rwkv",
+        "_rnn_scan": "griffin",
     }
     layers = [x for x in model.modules() if type(x).__module__.startswith("transformers.models.")]
     with contextlib.ExitStack() as stack:
         for holder in (*layers, *{sys.modules[type(x).__module__] for x in layers}):
-            for name, wrap in wrappers.items():
-                if stock := vars(holder).get(name):
-                    stack.enter_context(mock.patch.object(holder, name, wrap(stock)))
+            for name, kind in kinds.items():
+                if stock := getattr(holder, name, None):
+                    stack.enter_context(mock.patch.object(holder, name, wrappers[kind](stock)))
         yield
 
 
