@@ -71,6 +71,7 @@ class Memory {
   void Settle() { settled_peak_bytes_ = std::max(settled_peak_bytes_, live_bytes()); }
 
   // The most bytes that were live at once among those allocated since the last `StartWindow`.
+  int64_t window_live_bytes() const { return window_live_bytes_; }
   int64_t window_peak_bytes() const { return window_peak_bytes_; }
   void StartWindow();
 

@@ -21,10 +21,11 @@ constexpr Names kInPlaceViews = {"detach_", "squeeze_", "t_", "transpose_", "uns
 constexpr Names kFills = {"copy_", "fill_", "zero_"};
 // Like the pointwise ones, these have a form without the underscore.
 constexpr Names kAlsoOutOfPlace = {
-    "addmm_",     "baddbmm_",    "bernoulli_",   "cumsum_",         "feature_dropout_",
-    "index_add_", "index_copy_", "index_fill_",  "index_put_",      "masked_scatter_",
-    "normal_",    "scatter_",    "scatter_add_", "scatter_reduce_", "tril_",
-    "triu_",      "uniform_",    "renorm_",      "addmv_",          "addr_"};
+    "addmm_",     "baddbmm_",     "bernoulli_",   "cumsum_",         "feature_dropout_",
+    "index_add_", "index_copy_",  "index_fill_",  "index_put_",      "masked_scatter_",
+    "normal_",    "scatter_",     "scatter_add_", "scatter_reduce_", "tril_",
+    "triu_",      "uniform_",     "renorm_",      "addmv_",          "addr_",
+    "cauchy_",    "exponential_", "geometric_",   "log_normal_"};
 constexpr Names kReshapes = {"_unsafe_view", "flatten",   "reshape", "squeeze",
                              "unflatten",    "unsqueeze", "view"};
 constexpr Names kSwaps = {"mT", "numpy_T", "t", "transpose"};

@@ -33,7 +33,7 @@ struct NodeTrace {
   Work forward, backward;
   // The most bytes that its backward needs at once: incoming gradients, and all that it allocates.
   int64_t backward_bytes = 0;
-  int64_t body_bytes = 0;  // The most that the body of a loop allocates at once.
+  int64_t passing_bytes = 0;  // The most that its forward holds only while it runs.
   // If set, it is in the runner's calibration, and `saved` comes from it.
   const Measurement* measurement = nullptr;
 };

@@ -37,6 +37,10 @@ def pointwise(x, index):
     yield from (
         torch.empty_like(a).uniform_(),
         torch.empty_like(a).normal_(),
+        torch.empty_like(a).cauchy_(),
+        torch.empty_like(a).exponential_(),
+        torch.empty_like(a).geometric_(0.3),
+        torch.empty_like(a).log_normal_(),
         torch.empty_like(a).bernoulli_(0.3),
         torch.complex(a, a * 2).real,
         torch.complex(a, a).imag,

@@ -80,8 +80,8 @@ NodeCost NodeCostCache::Summarize(NodeId id, const Graph& graph, const Trace& tr
     for (ValueId output : graph.nodes[local].outputs)
       forward_bytes += trace.values[output].type.bytes();
     cost.temporary_bytes = std::max<double>(
-        cost.temporary_bytes,
-        std::max(forward_bytes + node.body_bytes, node.backward_bytes - parameter_gradient_bytes));
+        cost.temporary_bytes, std::max(forward_bytes + node.passing_bytes,
+                                       node.backward_bytes - parameter_gradient_bytes));
   }
   // What is saved in place of an operand is charged as that, since its other readers may share it.
   for (size_t i = 0; i < operands.size(); ++i) {

@@ -37,6 +37,14 @@ Route RouteOf(const PipelineSchedule& schedule, const Arrangement& arrangement) 
   return route;
 }
 
+// Whether its cuts and choices are about as good in other budgets as in those that it has met.
+bool SuitsBudgets(const PipelineSearch& search, absl::Span<const double> met,
+                  absl::Span<const double> other) {
+  const std::optional<PipelineSearch::Result> before = search.Fastest(met),
+                                              now = search.Fastest(other);
+  return now && (!before || now->seconds < before->seconds * (1 + kTuning.equal_time_share));
+}
+
 std::optional<bool> JoinsLayers(const std::optional<Candidate>& candidate) {
   return candidate ? std::optional(candidate->joins_layers) : std::nullopt;
 }
@@ -90,18 +98,24 @@ double ArrangementPlanner::AvoidableTrafficSeconds(const Candidate& candidate) c
 }
 
 // FSDP2 gathers one unit ahead. Where a layer's halves have very unequal weights, as with experts,
-// the heavy one's traffic has too little work beside it, unless the layer is one unit.
+// the heavy one's traffic has too little work beside it, unless the layer is one unit. Recomputed
+// as one, it also keeps one input less, which the solver does not know.
 absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate, int64_t budget,
-                                                            std::optional<bool>& joins_layers) {
+                                                            std::optional<bool>& joins_layers,
+                                                            bool is_smallest) {
   candidate.joins_layers = joins_layers.value_or(false);
   ASSIGN_OR_RETURN(candidate, Evaluate(std::move(candidate)));
-  if (std::exchange(joins_layers, candidate.joins_layers) || !overlaps_traffic()) return candidate;
-  if (AvoidableTrafficSeconds(candidate) < kTuning.much_exposed_traffic * candidate.seconds())
-    return candidate;
+  const bool is_first = !std::exchange(joins_layers, candidate.joins_layers);
+  const bool is_stuck = is_smallest && !candidate.joins_layers && !candidate.Fits(budget);
+  const bool shows_traffic =
+      is_first && overlaps_traffic() &&
+      AvoidableTrafficSeconds(candidate) >= kTuning.much_exposed_traffic * candidate.seconds();
+  if (!is_stuck && !shows_traffic) return candidate;
   Candidate joined = candidate;
   joined.joins_layers = true;
   ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
-  joins_layers = CanBeat(joined.seconds(), candidate) && (!joined.is_free || joined.Fits(budget));
+  joins_layers = (is_stuck && joined.Fits(budget)) ||
+                 (CanBeat(joined.seconds(), candidate) && (!joined.is_free || joined.Fits(budget)));
   return *joins_layers ? joined : candidate;
 }
 
@@ -138,7 +152,7 @@ absl::Status ArrangementPlanner::Fit(const Approach& approach, int64_t budget, D
                        .price = result.price,
                        .is_free = allowed >= search.free_peak_bytes(),
                        .search = std::make_shared<const Search>(search)},
-                      budget, joins_layers));
+                      budget, joins_layers, /*is_smallest=*/!result.solution));
     if (!goes_on(candidate)) return std::nullopt;
     return Trial{candidate.solution.peak_bytes, candidate.peak_bytes(), !result.solution};
   };
@@ -160,7 +174,7 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
   }
   const PipelineSchedule& schedule = evaluator_.ScheduleOf(approach);
   std::shared_ptr<const PipelineSearch> search = earlier ? earlier->pipeline_search : nullptr;
-  if (!search || !search->Fastest(allowed)) {
+  if (!search || !SuitsBudgets(*search, earlier->estimated_peaks, allowed)) {
     search = std::make_shared<const PipelineSearch>(
         space_.problem, approach.traffic_weight, InFlightByMesh(schedule, arrangement_),
         workload_.Speeds(arrangement_), RouteOf(schedule, arrangement_), allowed, pins_.cuts);

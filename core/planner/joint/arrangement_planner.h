@@ -85,9 +85,11 @@ class ArrangementPlanner {
                    const std::optional<Candidate>& earlier);
   absl::Status FitPipeline(const Approach& approach, int64_t budget, Deadline& deadline,
                            GoesOn goes_on, const std::optional<Candidate>& earlier);
-  // The first trial of a search decides `joins_layers` for all.
+  // The first trial of a search decides `joins_layers` for all, unless the solver's smallest needs
+  // it to fit.
   absl::StatusOr<Candidate> EvaluateTrial(Candidate candidate, int64_t budget,
-                                          std::optional<bool>& joins_layers);
+                                          std::optional<bool>& joins_layers,
+                                          bool is_smallest = false);
   double BoundFor(const Candidate& candidate, int64_t budget) const;
   bool overlaps_traffic() const { return workload_.options().cluster.device.overlaps_traffic(); }
 

@@ -77,15 +77,9 @@ class ArrangementSearch {
     return roomier_.best && roomier_.best->planner->arrangement() == rough.arrangement;
   }
 
-  const SearchedArrangement* InMoreMemory(const Arrangement& arrangement) const {
-    const auto found =
-        std::ranges::find(roomier_.arrangements, arrangement, &SearchedArrangement::arrangement);
-    return found == roomier_.arrangements.end() ? nullptr : &*found;
-  }
-
   // Its result in more memory, if even that does not beat the best so far.
   const SearchedArrangement* HasLost(const RoughCost& rough) const {
-    const SearchedArrangement* found = InMoreMemory(rough.arrangement);
+    const SearchedArrangement* found = roomier_.Find(rough.arrangement);
     if (found == nullptr) return nullptr;
     const bool could_win = found->shown() ? IsInReach(*found->shown(), budget_, best_seconds_)
                                           : !results_.best.has_value();
@@ -94,8 +88,8 @@ class ArrangementSearch {
 
   bool IsWanted(const RoughCost& rough) const {
     if (HasWon(rough)) return true;
-    // What was not worth a search in a little more memory is none now.
-    if (roomier_.best && results_.best && !InMoreMemory(rough.arrangement)) return false;
+    // Results in a little more memory say more than the rough costs.
+    if (roomier_.best && results_.best) return roomier_.Find(rough.arrangement) != nullptr;
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
     // These have a count of their own, since a model may turn out to run in none of them.
@@ -164,7 +158,7 @@ class ArrangementSearch {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
       const Arrangement& arrangement = ranked_[index].arrangement;
-      const SearchedArrangement* known = InMoreMemory(arrangement);
+      const SearchedArrangement* known = roomier_.Find(arrangement);
       pending_.try_emplace(
           index, pool_,
           Proposing(arrangement, weight, Until::kItFits, known ? known->shown() : std::nullopt));
@@ -188,7 +182,7 @@ class ArrangementSearch {
         const double lead = is_plainer ? -kTuning.equal_time_share : kTuning.significant_share;
         by_least_seconds.emplace(least * (1 + lead), Chance{&searched, first});
       }
-      if (first->approach.traffic_weight == 1 || InMoreMemory(searched.arrangement)) continue;
+      if (first->approach.traffic_weight == 1 || roomier_.Find(searched.arrangement)) continue;
       const double avoidable = first->planner->AvoidableTrafficSeconds(*first);
       by_least_seconds.emplace((least - avoidable) * (1 + kTuning.equal_time_share),
                                Chance{&searched});
@@ -270,6 +264,12 @@ class ArrangementSearch {
 };
 
 }  // namespace
+
+const SearchedArrangement* ArrangementResults::Find(const Arrangement& arrangement) const {
+  const auto found =
+      std::ranges::find(arrangements, arrangement, &SearchedArrangement::arrangement);
+  return found == arrangements.end() ? nullptr : &*found;
+}
 
 bool ArrangementPlanners::IsPlain(const Arrangement& arrangement) const {
   const bool is_one_mesh =

@@ -52,6 +52,8 @@ struct SearchedArrangement {
 struct ArrangementResults {
   std::vector<SearchedArrangement> arrangements;
   std::optional<Candidate> best;
+
+  const SearchedArrangement* Find(const Arrangement& arrangement) const;  // Or null.
 };
 
 // Runs the joint search in the plain arrangements that are not far behind, and then in others for

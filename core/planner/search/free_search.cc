@@ -50,8 +50,10 @@ class FreeSearch {
   // A later call has a smaller budget than the first.
   absl::StatusOr<Finding> Run(int64_t budget, const SearchObserver& observe) {
     ASSIGN_OR_RETURN(ArrangementResults results,
-                     SearchArrangements(planners_, budget, deadline_, pool_, observe, first_));
-    if (first_.arrangements.empty()) first_ = results;
+                     SearchArrangements(planners_, budget, deadline_, pool_, observe, known_));
+    for (const SearchedArrangement& searched : results.arrangements) {
+      if (!known_.Find(searched.arrangement)) known_.arrangements.push_back(searched);
+    }
     auto& [arrangements, best] = results;
     if (best && refines_) {
       const Candidate before = *best;
@@ -68,11 +70,8 @@ class FreeSearch {
           "time_limit passed before the search found a plan that fits");
     }
     ASSIGN_OR_RETURN(const std::vector<Gain> gains,
-                     Polish(workload_, planners_, budget, deadline_, results, polished_));
-    polished_ = best;
-    for (const SearchedArrangement& searched : first_.arrangements) {
-      if (searched.best && searched.best->planner == best->planner) first_.best = searched.best;
-    }
+                     Polish(workload_, planners_, budget, deadline_, results, known_.best));
+    known_.best = best;
     Finding finding{.winner = *best, .gains = gains};
     std::ranges::stable_sort(arrangements, {}, [](const SearchedArrangement& e) {
       return e.shown() ? e.shown()->seconds() : kInfinity;
@@ -224,9 +223,8 @@ class FreeSearch {
   Deadline& deadline_;
   ArrangementPlanners planners_;
   SpeculativePool pool_;
-  ArrangementResults first_;
-  std::optional<Candidate> polished_;  // The last call's winner.
-  bool refines_ = true;  // Regions that have gained nothing will not in a little less memory.
+  ArrangementResults known_;  // Each arrangement's first result, and the last call's winner.
+  bool refines_ = true;       // Regions that have gained nothing will not in a little less memory.
 };
 
 }  // namespace

@@ -46,7 +46,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   double all_seconds = 0, unbroken_seconds = 0;
   for (int index = 0; const Partition::Segment& segment : model.partition.segments) {
     if (std::ranges::binary_search(model.partition.stage_starts, index++)) unbroken_seconds = 0;
-    double seconds = 0, saved = 0;
+    double seconds = 0, saved = 0, passing = 0;
     for (NodeId id : segment.nodes) {
       const NodeTrace& node = model.trace.nodes[id];
       if (model.rules[id].first_of_experts) {
@@ -59,6 +59,9 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
         const Shape& first = model.type(operands[*model.rules[id].first_of_experts]).shape;
         saved += rows * (1 + 2.0 * first[2] / first[1]);
       }
+      // An own operator has implementations that hold less.
+      if (model.graph.nodes[id].op.starts_with("aten."))
+        passing = std::max<double>(passing, node.passing_bytes);
       forward_.Add(node.forward);
       backward_.Add(node.backward);
       seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
@@ -73,7 +76,7 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
     }
     if (segment.input) boundary_bytes_ += model.type(*segment.input).bytes() / segments_;
     saved_bytes_ += saved;
-    most_saved_bytes_ = std::max(most_saved_bytes_, saved);
+    most_saved_bytes_ = std::max({most_saved_bytes_, saved, passing});
     all_seconds += seconds;
     heaviest_share_ = std::max(heaviest_share_, unbroken_seconds += seconds);
   }

@@ -61,6 +61,10 @@ RuleTable PointwiseRules() {
       {"aten.rrelu", Pointwise},
       {"aten.to", Pointwise},
       {"aten.uniform", Pointwise},
+      {"aten.cauchy", Pointwise},
+      {"aten.exponential", Pointwise},
+      {"aten.geometric", Pointwise},
+      {"aten.log_normal", Pointwise},
       {"aten.zeros_like", Pointwise},
 
       {"aten.feature_alpha_dropout", ChannelDropout},

@@ -25,8 +25,6 @@ void AddOnce(std::vector<StorageId>& storages, StorageId storage) {
   if (std::ranges::find(storages, storage) == storages.end()) storages.push_back(storage);
 }
 
-bool TakesChunks(const Node& node) { return node.op == kForChunksOp || node.op == kTiledOp; }
-
 class Tracer {
  public:
   Tracer(const Graph& graph, DeviceType device, const Calibration* calibration)
@@ -81,7 +79,7 @@ class Tracer {
       device_.set_work(&current->forward);
       first_functions_.push_back(NextSequenceNumber());
       random_kernels = device_.random_kernels();
-      if (TakesChunks(graph_.nodes[id])) device_.memory().StartWindow();
+      device_.memory().StartWindow();
     };
     const auto after = [&](NodeId id, absl::Span<const at::Tensor> outputs) {
       for (size_t i = 0; i < outputs.size(); ++i) {
@@ -91,7 +89,8 @@ class Tracer {
       if (graph_.nodes[id].collective) return;
       const Operator& op = interpreter.op(id);
       current->args = op.args();
-      if (TakesChunks(graph_.nodes[id])) current->body_bytes = device_.memory().window_peak_bytes();
+      current->passing_bytes =
+          device_.memory().window_peak_bytes() - device_.memory().window_live_bytes();
       current->is_pointwise = op.is_pointwise();
       current->is_random = device_.random_kernels() > random_kernels;
       for (ValueId value : op.WrittenOperands()) {

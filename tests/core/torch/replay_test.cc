@@ -25,7 +25,7 @@ constexpr int64_t kWidth = 64;
 constexpr int64_t kWeightBytes = kWidth * kWidth * 4;
 
 auto IsTransfer(CollectiveKind kind, int64_t bytes) {
-  return FieldsAre(kind, Axes{1}, bytes, testing::_, std::nullopt);
+  return FieldsAre(kind, Axes{1}, bytes, testing::_, std::nullopt, std::nullopt);
 }
 
 Replay ReplayOf(const Program& program, Optimizer optimizer = OptimizerNamed("none"),
