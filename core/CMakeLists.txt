@@ -38,7 +38,7 @@ meshplan_library(core/sharding/rules USES core/sharding/attention
                          norms.cc pointwise.cc reductions.cc rules.cc spatial.cc tiled.cc views.cc)
 meshplan_library(core/model/fusion USES core/runner core/sharding/rules
                  SOURCES bags.cc concatenation.cc dataflow.cc expert_layer.cc experts.cc loss.cc
-                         norm.cc routing.cc row_moves.cc sorted_experts.cc)
+                         norm.cc padding.cc routing.cc row_moves.cc sorted_experts.cc)
 meshplan_library(core/model USES core/model/fusion
                  SOURCES backward.cc build.cc compiled_blocks.cc digit_order.cc layers.cc model.cc
                          normalize.cc partition.cc precision.cc rows.cc sized_trace.cc

@@ -68,6 +68,20 @@ BIASES = {
         F.one_hot(chosen, EXPERTS).sum(0), dim=0, output_size=chosen.size(0)
     ),
 }
+ROUNDINGS = {
+    "divided": lambda counts: (counts + 8 - 1) // 8 * 8,
+    "never empty": lambda counts: (counts.clamp_min(1) + 3).div(4, rounding_mode="floor") * 4,
+    "remainder": lambda counts: counts + -counts % 8,
+}
+PLACES = {
+    "starts": lambda counts, padded, chosen: (
+        (padded.cumsum(0) - padded)[chosen]
+        + (numbers(chosen) - (counts.cumsum(0) - counts)[chosen])
+    ),
+    "filling": lambda counts, padded, chosen: (
+        numbers(chosen) + ((padded - counts).cumsum(0) - (padded - counts))[chosen]
+    ),
+}
 SPELLINGS = {
     "ends": [*ENDS],
     "tokens": [*TOKENS],
@@ -89,6 +103,10 @@ LOOKALIKES = {
     "detached": {"rows": torch.Tensor.detach},
     "normed": {"inner": lambda x: x - x.mean(0)},
     "other biases": {"chosen": lambda x: x.flip(0)},
+}
+PADDED_LOOKALIKES = {
+    "too little padding": {"padded": lambda x: (x - 8).clamp_min(0)},
+    "other places": {"places": lambda x: x.flip(0)},
 }
 
 
@@ -126,6 +144,14 @@ class Experts(nn.Module):
             return F.silu(gate) * up
         return F.softplus(up)  # It is not 0 for the zeros of an empty place.
 
+    def padded(self, rows, chosen):
+        counts = F.one_hot(chosen, EXPERTS).sum(0)
+        padded = self.changed("padded", ROUNDINGS[self.spelling["rounding"]](counts))
+        places = self.changed("places", PLACES[self.spelling["places"]](counts, padded, chosen))
+        filled = rows.new_zeros(rows.size(0) + 8 * EXPERTS, WIDTH)
+        filled[places] = rows
+        return filled, padded.cumsum(0).int(), places
+
     def forward(self, hidden):
         own, k, x = self.spelling, self.spelling["choices"], hidden.reshape(-1, WIDTH)
         gates, experts = (self.router(x).softmax(-1) - self.load / 1000).topk(k)
@@ -144,10 +170,13 @@ class Experts(nn.Module):
 
         rows = READS[own["read"]](x, order, self.changed("tokens", tokens), k)
         chosen = self.changed("chosen", experts[order])
-        inner = self.activated(gated(self.changed("rows", rows), "input"), ends, chosen)
+        rows = gated(self.changed("rows", rows), "input")
+        if "rounding" in own:
+            rows, ends, places = self.padded(rows, chosen)
+        inner = self.activated(rows, ends, chosen)
         inner = gated(self.changed("inner", inner), "inner")
         rows = self.biased(torch._grouped_mm(inner, self.down, offs=ends), "down_bias", chosen)
-        rows = gated(rows, "output")
+        rows = gated(rows[places] if "rounding" in own else rows, "output")
         if own["combine"] in ADDITIONS:
             return ADDITIONS[own["combine"]](x, rows, tokens).view_as(hidden)
         rows = UNSORTINGS[own["combine"]](rows, order).view(-1, k, WIDTH)
@@ -176,5 +205,5 @@ def batch_of(rows, length):
 
 def build(spellings, lookalike=None, is_skewed=False):
     torch.manual_seed(0)
-    model = Model(spellings, LOOKALIKES.get(lookalike, {}))
+    model = Model(spellings, (LOOKALIKES | PADDED_LOOKALIKES).get(lookalike, {}))
     return model, (torch.randint(1 if is_skewed else 64, (8, 12)),), {}

@@ -8,7 +8,7 @@ import torch
 import meshplan
 from meshplan import _verify
 from meshplan._verify.ranks import on_gloo
-from meshplan.v1 import placement_pb2
+from meshplan.v1 import cluster_pb2, placement_pb2
 from tests import language_models
 from tests.marks import mostly_full
 from tests.scale.expert_models import CONFIGS, build
@@ -164,6 +164,28 @@ def test_the_search_deals_out_large_experts_and_beats_sharding_them(client):
     sharded = client.estimate(graph, "h100-80gb:1x8", {"fsdp": 8}, advise=False)
     assert "meshplan.later_rounds" in ops(plan.proto.program)
     assert plan.step_seconds < 0.9 * sharded.step_seconds
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_deep_ep_sends_a_token_once_to_each_place_with_its_experts(client, nodes):
+    graph = language_models.capture("qwen3-30b-a3b", 8 * nodes, 4096, 1)
+    cluster = cluster_pb2.Cluster(preset="h100-80gb", nodes=nodes, devices_per_node=8)
+    cluster.inter_node.bytes_per_second, cluster.intra_node.bytes_per_second = 1e8, 1e9
+
+    def seconds(**more):
+        layout = {"dp": 8 * nodes, "ep": 8 * nodes, **more}
+        plan = client.estimate(graph, cluster, layout, advise=False)
+        assert all(plan.layout[key] for key in more)
+        return plan.proto.step_by_kind.collective_seconds
+
+    # As seen from the first device, with 8 of 128 experts for each token.
+    torch.manual_seed(0)
+    devices = torch.rand(4096, 128).topk(8).indices // (16 // nodes)
+    others = torch.nn.functional.one_hot(devices // 8 if nodes > 1 else devices).any(1)[:, 1:]
+    rate = 0.78 * (1e8 if nodes > 1 else 1e9)
+    sent = seconds(deep_ep=True)
+    assert sent == pytest.approx(4 * others.sum().item() * 2048 * 2 / rate, rel=0.03)
+    assert seconds(deep_ep=True, overlap_micro_batches=True) < sent
 
 
 def test_a_refusal_says_that_the_routers_loss_ties_the_rows(client):

@@ -8,7 +8,7 @@ import torch
 
 import meshplan
 from tests.marks import mostly_full
-from tests.scale.own_experts import LOOKALIKES, SPELLINGS, Model, batch_of, build
+from tests.scale.own_experts import LOOKALIKES, PADDED_LOOKALIKES, SPELLINGS, Model, batch_of, build
 from tests.sizes import families, ragged
 from tests.training.harness import check_numbers
 from tests.training.programs import ops
@@ -38,6 +38,27 @@ def test_any_spelling_is_dealt_out_and_trains_as_one_process_does(client, seed):
     assert "meshplan.later_rounds" in used and "aten._grouped_mm" not in used
     assert not plan.warnings
     check_numbers(example, plan)
+
+
+PADDED = [
+    {"rounding": "divided", "places": "starts"},
+    {"rounding": "never empty", "places": "filling", "gates": "input", "gating": "none"},
+    {"rounding": "remainder", "places": "starts", "combine": "inverse", "gates": "summed"},
+]
+
+
+def test_padded_groups_are_dealt_out_too(client):
+    example = functools.partial(build, PADDED)
+    graph = meshplan.capture(*example(), evaluation=False)
+    plan = client.estimate(graph, "cpu:1x2", LAYOUTS[0], advise=False)
+    assert "aten._grouped_mm" not in ops(plan.proto.program)
+    check_numbers(example, plan)
+
+
+@pytest.mark.parametrize("lookalike", PADDED_LOOKALIKES)
+def test_other_padding_stays_as_written(client, lookalike):
+    graph = meshplan.capture(*build(PADDED[:1], lookalike), evaluation=False)
+    assert "aten._grouped_mm" in ops(client.plan(graph, "cpu:1x1").proto.program)
 
 
 def test_an_empty_place_adds_nothing_to_a_token_of_a_later_round(client):

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers as hf
 
 import meshplan
 from meshplan._capture.intercept import recurrences as interception
@@ -120,7 +121,10 @@ def test_a_graph_does_not_grow_with_the_length(name):
     assert {x.op for x in long.nodes} & {*own.RECURRENCES}
 
 
-@pytest.mark.parametrize("name", mostly_full(MODELS, "qwen3_5", "mamba", "mamba2"))
+# RecurrentGemma stores its last state on the model, which a random plan has no input for.
+@pytest.mark.parametrize(
+    "name", mostly_full(sorted(MODELS.keys() - {"recurrent_gemma"}), "qwen3_5", "mamba", "mamba2")
+)
 def test_one_program_trains_ragged_batches_as_one_process_does(server, name):
     family = families.Family(MODELS[name], families.padded)
     plan = ragged.random_plan(family.capture(4, 150), (2,), seed=0)
@@ -132,6 +136,20 @@ def test_one_program_trains_ragged_batches_as_one_process_does(server, name):
 def test_a_plan_keeps_its_promise(client, name, budget):
     build = functools.partial(example, name)
     harness.check(build, harness.make_plan(client, build, [2], budget))
+
+
+def test_mamba_2_needs_far_less_memory_than_its_stock_code(client, monkeypatch):
+    def peak():
+        config = hf.AutoConfig.for_model("bamba", num_hidden_layers=1, vocab_size=256)
+        with torch.device("meta"):
+            model, ids = hf.AutoModelForCausalLM.from_config(config), torch.ones(1, 4096).long()
+        batch = {"input_ids": ids, "labels": ids, "use_cache": False}
+        graph = meshplan.capture(model, (), batch, evaluation=False)
+        return client.estimate(graph, "h100-80gb:1x1", {}, advise=False).peak_bytes
+
+    own_bytes = peak()
+    monkeypatch.setattr(interception, "_LONGEST_UNROLLED", 4096)
+    assert 5 * own_bytes < peak()
 
 
 def test_a_stored_plan_with_the_whole_loop_needs_no_new_program(client, monkeypatch):

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "absl/algorithm/container.h"
+#include "core/sharding/rule.h"
 
 namespace meshplan {
 
@@ -17,6 +18,11 @@ bool IsReshape(const Node& node) {
                                        "aten.squeeze",      "aten.unflatten", "aten.unsqueeze",
                                        "aten.view"};
   return absl::c_linear_search(kOps, node.op);
+}
+
+bool RoundsQuotient(const Node& node) {
+  return node.op == "aten.floor_divide" ||
+         (node.op == "aten.div" && Call{node}.Has("rounding_mode"));
 }
 
 Dataflow::Dataflow(const std::vector<Node>& nodes, const std::vector<ValueId>& outputs,

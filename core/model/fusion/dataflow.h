@@ -17,6 +17,9 @@ bool IsCopy(const Node& node);
 // It only gives its operand another shape.
 bool IsReshape(const Node& node);
 
+// It divides, and rounds a positive quotient down.
+bool RoundsQuotient(const Node& node);
+
 class Dataflow {
  public:
   // The nodes have bound arguments. It refers to them and to the trace.

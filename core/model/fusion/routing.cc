@@ -52,10 +52,8 @@ std::optional<ValueId> Routing::SortedBy(ValueId order) const {
 std::optional<ValueId> Routing::Dividend(ValueId value) const {
   const Node* node = moves_.Maker(value);
   if (!node || node->Operands().size() != 1) return std::nullopt;
-  const Call call{*node};
-  const bool rounds =
-      node->op == "aten.floor_divide" || (node->op == "aten.div" && call.Has("rounding_mode"));
-  if (!rounds || call.Real("other") != static_cast<double>(choices_)) return std::nullopt;
+  if (!RoundsQuotient(*node) || Call{*node}.Real("other") != static_cast<double>(choices_))
+    return std::nullopt;
   return moves_.Elements(node->Operands().front());
 }
 
@@ -129,11 +127,16 @@ bool Routing::IsCounts(ValueId value) const {
          std::ranges::all_of(dims, [&](int64_t dim) { return dim != last && dim != -1; });
 }
 
+std::optional<ValueId> Routing::SummedUpBy(ValueId value) const {
+  const Node* sums = moves_.Maker(BeforeRounding(value), "aten.cumsum");
+  if (!sums || flow_.type(sums->outputs.front()).shape != Shape{count_}) return std::nullopt;
+  return sums->Operands().front();
+}
+
 bool Routing::IsEnds(ValueId value) const {
+  if (const std::optional<ValueId> counts = SummedUpBy(value)) return IsCounts(*counts);
   value = BeforeRounding(value);
   if (flow_.type(value).shape != Shape{count_}) return false;
-  if (const Node* sums = moves_.Maker(value, "aten.cumsum"))
-    return IsCounts(sums->Operands().front());
   const Node* search = moves_.Maker(value, "aten.searchsorted");
   return search && search->Operands().size() == 2 && Call{*search}.Bool("right") &&
          IsSortedExperts(search->Operands()[0]) && moves_.IsRange(search->Operands()[1]);

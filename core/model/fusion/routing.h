@@ -23,6 +23,10 @@ class Routing {
   bool IsInverse(ValueId value) const;  // Each choice's place in the order.
   bool IsTokens(ValueId value) const;   // The token at each place.
   bool IsEnds(ValueId value) const;     // The place after each expert's last choice.
+  bool IsCounts(ValueId value) const;   // How many choices each expert has.
+
+  // The vector, with an entry for each expert, of which a value is the cumulative sum.
+  std::optional<ValueId> SummedUpBy(ValueId value) const;
 
   // The tensor from which a value has, at each place, the row of that place's expert.
   std::optional<ValueId> TableOf(ValueId value) const;
@@ -35,7 +39,6 @@ class Routing {
   std::optional<ValueId> Dividend(ValueId value) const;
   ValueId BeforeRounding(ValueId value) const;
   bool IsSortedExperts(ValueId value) const;
-  bool IsCounts(ValueId value) const;
 
   const Dataflow& flow_;
   const RowMoves& moves_;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/model/fusion/expert_layer.h"
+#include "core/model/fusion/padding.h"
 #include "core/model/fusion/routing.h"
 #include "core/sharding/rule.h"
 
@@ -20,14 +21,14 @@ class SortedExpertsFinder {
     std::optional<ValueId> rows = FindAddition();
     if (!rows) rows = FindSum();
     const std::optional<Product> second =
-        rows ? ProductOf(Ungated(*rows, /*is_sorted=*/true)) : std::nullopt;
+        rows ? ProductOf(Unpadded(Ungated(*rows, /*is_sorted=*/true))) : std::nullopt;
     if (!second) return false;
     layer_.second = second->weight;
     layer_.second_bias = second->bias;
     layer_.gates_bias = gates_.has_value();
-    std::optional<Activation> activation =
-        Activation::Find(Ungated(second->rows, /*is_sorted=*/true), flow_, last_.no_grad,
-                         [&](ValueId value) { return ProductOf(value).has_value(); });
+    std::optional<Activation> activation = Activation::Find(
+        places_ ? moves_.Rows(second->rows) : Ungated(second->rows, /*is_sorted=*/true), flow_,
+        last_.no_grad, [&](ValueId value) { return ProductOf(value).has_value(); });
     if (!activation) return false;
     layer_.activation = *std::move(activation);
     std::optional<ValueId> sorted;
@@ -39,6 +40,7 @@ class SortedExpertsFinder {
       layer_.firsts.push_back(first.weight);
       layer_.first_bias = first.bias;
     }
+    if (sorted && places_) sorted = BeforePadding(*sorted);
     layer_.gates_input = !gates_;
     return sorted && FindInput(Ungated(*sorted, /*is_sorted=*/true)) && gates_;
   }
@@ -147,9 +149,25 @@ class SortedExpertsFinder {
     return moves_.Rows(scaled);
   }
 
+  // The rows with their filling, if the sorted ones were read from among those.
+  ValueId Unpadded(ValueId rows) {
+    const std::optional<RowMoves::Read> read = moves_.ReadOf(rows);
+    if (read) places_ = read->index;
+    return read ? moves_.Rows(read->source) : rows;
+  }
+
+  // Nothing reads what becomes of the filling, so its values do not matter.
+  std::optional<ValueId> BeforePadding(ValueId rows) const {
+    const std::optional<RowMoves::Write> write = moves_.WriteOf(rows);
+    if (!write || write->index != places_ || flow_.has_gradient({write->base}) ||
+        (write->adds && !moves_.IsFilledWith(write->base, 0)))
+      return std::nullopt;
+    return write->source;
+  }
+
   std::optional<Product> ProductOf(ValueId value) const {
     const Node* sum = moves_.Maker(value, "aten.add");
-    if (!sum) return UnbiasedProductOf(value);
+    if (!sum || places_) return UnbiasedProductOf(value);
     const std::vector<ValueId> terms = sum->Operands();
     if (terms.size() != 2 || Call{*sum}.Real("alpha") != 1) return std::nullopt;
     for (int side : {0, 1}) {
@@ -171,7 +189,8 @@ class SortedExpertsFinder {
     if (!node || node->Operands().size() != 3 || !Call{*node}.Has("offs")) return std::nullopt;
     const std::vector<ValueId> operands = node->Operands();
     if (flow_.type(operands[0]).rank() != 2 || flow_.type(operands[1]).rank() != 3 ||
-        !routing().IsEnds(operands[2]))
+        !(places_ ? ArePaddedPlaces(*places_, operands[2], routing(), flow_, moves_)
+                  : routing().IsEnds(operands[2])))
       return std::nullopt;
     return Product{operands[0], {operands[1]}};
   }
@@ -196,6 +215,7 @@ class SortedExpertsFinder {
   std::optional<Routing> routing_;
   ValueId input_ = 0;
   std::optional<ValueId> gates_, addend_;
+  std::optional<ValueId> places_;  // Of the sorted rows, if each expert's are padded.
   ExpertLayer layer_;
 };
 

@@ -8,7 +8,7 @@
 //     rows = grouped_mm(inner, second, ends)
 //     result.index_add(0, order // choices, rows)    Or the rows are unsorted, and then summed.
 //
-// The gates may scale the rows at any one of these steps.
+// The gates may scale the rows at any one of these steps. The products may run on padded rows.
 
 #ifndef MESHPLAN_CORE_MODEL_FUSION_SORTED_EXPERTS_H_
 #define MESHPLAN_CORE_MODEL_FUSION_SORTED_EXPERTS_H_

@@ -16,7 +16,7 @@ namespace {
 // As the client's `_contiguous`.
 at::Tensor MadeContiguous(const at::Tensor& x) {
   const auto is_aligned = [&](int64_t count) { return count * x.element_size() % 16 == 0; };
-  if (x.is_contiguous() || x.stride(-1) != 1 || !is_aligned(x.size(-1)) ||
+  if (!x.is_cuda() || x.is_contiguous() || x.stride(-1) != 1 || !is_aligned(x.size(-1)) ||
       !is_aligned(x.storage_offset()) ||
       !std::ranges::all_of(x.strides().slice(0, x.dim() - 1), is_aligned)) {
     return x.contiguous();
