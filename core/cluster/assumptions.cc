@@ -43,9 +43,8 @@ Assumption AssumptionFor(const Kernel& kernel) {
     case kChannelsLastPooling:
       return by_pass({1, 0.13}, {1.45, 0.2});
     case kProduct:
-      return {.like = kProduct};
     case kGroupedProduct:
-      return {.like = kGroupedProduct};
+      return {.like = kProduct};
     case kUnalignedProduct:
       return {1, 0.045, kProduct, 1.2};
     case kConvolution:  // cuDNN moves the channels last for the tensor cores, and back.

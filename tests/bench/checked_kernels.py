@@ -1,6 +1,7 @@
 """The times that the GPU check has measured, which tests/cuda/kernels.py writes, as `Sample`s.
 
-It leaves out passes of several unlike kernels, and calls that no table describes.
+It leaves out passes of several unlike kernels, and calls that no table describes. So too
+convolutions, with which the tables predict whole steps worse.
 """
 
 import csv

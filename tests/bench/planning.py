@@ -82,10 +82,17 @@ def run():
             ("in 20 GiB", 8, {"memory_budget": "20GiB"}),
         ],
     )
-    refused = cold(refusal(capture(*small), 8, memory_budget="1GiB"))
-    print(f"  {'64 devices, refused in 1 GiB':38} {refused.seconds:7.3f} {refused.megabytes:6.0f}")
-    least = refused.result.min_memory_budget
-    show("64 devices, in the smallest budget", cold(plan(capture(*small), 8, memory_budget=least)))
+    graph = capture(*small)
+    for title, options in ("64 devices", {}), ("mesh 4x4x4", {"mesh": (4, 4, 4)}):
+        refused = cold(refusal(graph, 8, memory_budget="1GiB", **options))
+        print(
+            f"  {title + ', refused in 1 GiB':38} {refused.seconds:7.3f} {refused.megabytes:6.0f}"
+        )
+        for times in (1, 2):
+            budget = times * refused.result.min_memory_budget
+            cost = cold(plan(graph, 8, memory_budget=budget, **options))
+            share = f"the refusal takes {refused.seconds / cost.seconds:.2f} of this"
+            show(f"{title}, {times} x the smallest budget", cost, share)
     beside_export(("llama3-70b", 512, 8192), [("all searched", 32, MIXED)])
     beside_export(("llama3-405b", 2048, 8192), [("all searched", 2048, MIXED)])
 
