@@ -70,7 +70,7 @@ def grids(family: str) -> list[Grid]:
     size = (Axis("bytes", 2**20, 2**29, 4),)
     if family.endswith("BatchNorm"):
         return [size, (Axis("depth", 49, 12544, 3),), (Axis("width", 32, 1024, 3),)]
-    if family.endswith(("Softmax", "LayerNorm", "Reduction")):
+    if family.endswith(("Softmax", "LayerNorm", "InnerReduction")):
         return [size, (Axis("depth", 128, 131072, 6),)]
     return [size]
 
