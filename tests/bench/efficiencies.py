@@ -32,7 +32,7 @@ from tests.examples import DATA, ROOT
 KERNELS = DATA / "gpu/kernels"
 CHECKED = {ROOT / "tests/cuda/h200/kernels.csv": "h200-141gb"}
 TABLES = ROOT / "core/cluster/efficiencies.inc"
-# A GPU whose own table lacks a product or an attention takes it from the first of these that has it.
+# A GPU whose table lacks a product or an attention takes it from the first of these that has it.
 TABLE_ORDER = ("h100-80gb", "a100-80gb", "b200-180gb", "v100-32gb", "l40s-48gb", "l4-24gb")
 
 LAUNCH_SECONDS = 2e-6

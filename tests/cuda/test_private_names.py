@@ -70,6 +70,7 @@ NAMES = {
     "inside('core_model_loading')": "WeightRenaming dot_natural_key rename_source_key",
     "inside('core_model_loading').WeightConverter": "add_tensor convert rename_source_key "
     "reverse_transform",
+    "inside('models.recurrent_gemma.modeling_recurrent_gemma').RecurrentGemmaRglru": "_rnn_scan",
     "moe.ExpertsInterface": "_global_mapping",
     "moe.use_experts_implementation(type('Experts', (torch.nn.Module,), {}))": "_apply_gate",
 }

@@ -231,6 +231,9 @@ def attention(x, index):
     gate = x(4, 4, 5, 1).sigmoid()
     yield torch.ops.meshplan.gated_delta_rule(*x(2, 4, 4, 5, 2) / 2, -gate, gate, x(4, 4, 5, 3))
     yield torch.ops.meshplan.linear_recurrence(x(4, 5, 4, 2), x(4, 5, 4, 2))
+    yield torch.ops.meshplan.state_space(
+        *x(2, 4, 5, 4, 2), -x(4, 5, 4, 4).sigmoid(), x(4, 5, 4, 4, 3)
+    )
     yield torch.ops.meshplan.masked_attention(q, few, few * 2, *runs, None, None, False, 0, 0)[0]
     groups = index(3, 1, 8), index(3, 4, 8)
     yield torch.ops.meshplan.masked_attention(q, k, v, *runs[:2], *groups, 0.3, True, 0, 0)[0]

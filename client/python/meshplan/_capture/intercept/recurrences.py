@@ -1,7 +1,7 @@
 """Traces transformers' linear attention and state spaces as one own operator each.
 
 Most stock code loops over the sequence in Python. A trace of that grows with the length, and holds
-for no other length. Mamba-2's holds every term of its matrix products, which no device has room for.
+for no other length. Mamba-2's holds every term of its matrix products, which fills a device.
 """
 
 import contextlib
@@ -54,7 +54,7 @@ def recording(model: nn.Module, lengths_vary: bool) -> contextlib.AbstractContex
 
 
 _STATEFUL = (
-    *("initial_state", "initial_states", "state", "cu_seqlens"),
+    *("initial_state", "initial_states", "state", "cu_seqlens", "seq_idx"),
     *("output_final_state", "return_last_state", "return_final_states", "return_state"),
 )
 

@@ -80,8 +80,7 @@ def patched_for_capture(
 def with_recurrences(
     model: nn.Module, wrappers: Mapping[str, Callable[[Any], Any]]
 ) -> Iterator[None]:
-    """A wrapper is given a function of its kind, which carries a state along a sequence, and returns
-    that function's replacement."""
+    """A wrapper takes a function that carries a state along a sequence, and returns another."""
     kinds = {
         "torch_chunk_gated_delta_rule": "gated delta rule",
         "chunk_gated_delta_rule": "gated delta rule",  # Older layers hold it themselves.
