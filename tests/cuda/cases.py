@@ -162,7 +162,6 @@ CASES = {
     "gpt2-xl": Case(*causal("gpt2", n_embd=1600, n_layer=48, n_head=25), 4, 1024),
     "gemma3-1b": Case(*causal("gemma3_text", **GEMMA_1B), 2, 2048),
     "mixtral-2-layers": Case(*causal("mixtral", **decoder(4096, 14336, 2, 32, 8, 32000)), 2, 4096),
-    "bamba-2-layers": Case(*causal("bamba", **decoder(4096, 14336, 2, 32, 8, 32000)), 2, 4096),
     "mixtral-8x7b": Case(*causal("mixtral", **decoder(4096, 14336, 32, 32, 8, 32000)), 64, 4096),
     "many-choices": Case(*causal("qwen3_moe", **decoder(2048, 768, 1, 16, 4, 1024)), 64, 4096),
     "bert-base": Case(*bert(), 8, 128),

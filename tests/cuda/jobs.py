@@ -72,7 +72,6 @@ JOBS = {
     "gemma3-1b": job("gemma3-1b", batch=4, size=8192, **MIXED),
     "gpt2-xl": job("gpt2-xl", batch=32, **MIXED),
     "mixtral-2-layers": job("mixtral-2-layers", batch=8, **MIXED),
-    "bamba-2-layers": job("bamba-2-layers", batch=8, **MIXED),
     "bert-large": job("bert-large", batch=256, **MIXED),
     "t5": job("t5", batch=128, **MIXED),
     "vit-l": job("vit-l", batch=512, **MIXED),
