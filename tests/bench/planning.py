@@ -50,14 +50,17 @@ def show(name, cost, remark=""):
 
 
 def beside_export(model, cases):
+    """Each plan directly follows an export, so that a slow spell of the machine falls on both."""
     graph = capture(*model)  # Also warms the exporter.
     export = functools.partial(torch.export.export, *example(*model), strict=False)
-    baseline = statistics.median(calls.seconds(export) for _ in range(RUNS))
     name, rows, tokens = model
-    print(f"{name}, {rows:,} x {tokens:,} tokens; torch.export takes {baseline:.2f} s")
+    print(f"{name}, {rows:,} x {tokens:,} tokens")
     for case, nodes, options in cases:
-        cost = cold(plan(graph, nodes, **options))
-        show(f"{8 * nodes:,} devices, {case}", cost, f"{cost.seconds / baseline:.2f} of export")
+        call = plan(graph, nodes, **options)
+        turns = [(calls.seconds(export), calls.cold(call, warm_up)) for _ in range(RUNS)]
+        share = statistics.median(cost.seconds / baseline for baseline, cost in turns)
+        cost = calls.median(cost for _, cost in turns)
+        show(f"{8 * nodes:,} devices, {case}", cost, f"{share:.3f} of export")
 
 
 def growth(cases):
