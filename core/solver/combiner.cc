@@ -30,6 +30,15 @@ Bytes Prepend(const Cost& cost, const Bytes& rest) {
           cost.resident + cost.gradient + cost.update + rest[kUpdate]};
 }
 
+// Before the stage's backward, in it, after it and in the update.
+bool HoldsNoMore(const Cost& a, const Cost& b) {
+  const auto held = [](const Cost& cost) {
+    const double before = cost.resident + cost.kept, after = cost.resident + cost.gradient;
+    return std::array{before, before + cost.working, after, after + cost.update};
+  };
+  return std::ranges::equal(held(a), held(b), std::less_equal());
+}
+
 // The least and the most that the remaining stages can add to each gauge.
 struct Remainder {
   Bytes least = {kInfinity, kInfinity, kInfinity};
@@ -102,14 +111,8 @@ Combiner::Combiner(const Problem& problem, double traffic_weight)
     : problem_(problem), traffic_weight_(traffic_weight), pools_(problem.subproblems.size()) {}
 
 void Combiner::Add(int stage, Choice choice) {
-  const auto measures = [&](const Choice& c) {
-    const Bytes bytes = Extend({}, c.cost);
-    return std::array{c.cost.seconds + traffic_weight_ * c.cost.traffic_seconds, bytes[kLater],
-                      bytes[kLater] + c.cost.working, c.cost.resident + c.cost.gradient,
-                      bytes[kUpdate]};
-  };
   const auto dominates = [&](const Choice& a, const Choice& b) {
-    return std::ranges::equal(measures(a), measures(b), std::less_equal());
+    return SecondsOf(a) <= SecondsOf(b) && HoldsNoMore(a.cost, b.cost);
   };
   auto& rivals = pools_[problem_.stages[stage]][{choice.values[kInput], choice.values[kOutput]}];
   if (std::ranges::any_of(rivals, [&](const Choice& c) { return dominates(c, choice); })) return;
@@ -165,9 +168,8 @@ Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double
         for (const Choice& choice : choices) {
           const double used = before.slack + slacks[&choice - choices.data()];
           if (used > most_slack) continue;
-          const Cost& cost = choice.cost;
-          Partial next{before.seconds + cost.seconds + traffic_weight_ * cost.traffic_seconds,
-                       Extend(before.bytes, cost),
+          Partial next{before.seconds + SecondsOf(choice),
+                       Extend(before.bytes, choice.cost),
                        0,
                        ends.second,
                        i,
@@ -196,6 +198,25 @@ Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double
   return result;
 }
 
+Solution Combiner::Levelled(Solution solution) const {
+  const auto others = [&](int stage, double working) {
+    const Choice& own = solution.choices[stage];
+    Cost limit = own.cost;
+    limit.working = working;
+    return pools_[problem_.stages[stage]].at({own.values[kInput], own.values[kOutput]}) |
+           std::views::filter([=](const Choice& other) { return HoldsNoMore(other.cost, limit); });
+  };
+  const auto working = [](const Choice& choice) { return choice.cost.working; };
+  const auto seconds = [&](const Choice& choice) { return SecondsOf(choice); };
+  double level = 0;
+  for (int stage = 0; stage < solution.choices.size(); ++stage)
+    level = std::max(level,
+                     std::ranges::min(others(stage, kInfinity) | std::views::transform(working)));
+  for (int stage = 0; stage < solution.choices.size(); ++stage)
+    solution.choices[stage] = std::ranges::min(others(stage, level), {}, seconds);
+  return {std::move(solution.choices), traffic_weight_};
+}
+
 std::vector<std::vector<int>> Combiner::Swappable(const std::vector<Choice>& choices) const {
   std::map<std::tuple<int, int, int>, std::vector<int>> swappable;
   for (int stage = 0; stage < choices.size(); ++stage) {
@@ -210,7 +231,6 @@ std::vector<std::vector<int>> Combiner::Swappable(const std::vector<Choice>& cho
 // way to a more common one, where that fits and costs next to nothing.
 std::vector<Choice> Combiner::Uniform(Solution solution, double budget) const {
   const double limit = solution.seconds * (1 + kTuning.uniformity_share);
-  const Cost time{.seconds = 1, .traffic_seconds = traffic_weight_};
   for (const std::vector<int>& stages : Swappable(solution.choices)) {
     std::map<std::pair<int, Assignment>, std::vector<int>> by_choice;
     for (int stage : stages)
@@ -221,7 +241,7 @@ std::vector<Choice> Combiner::Uniform(Solution solution, double budget) const {
     for (auto rare = alike.begin(); rare != alike.end(); ++rare) {
       for (auto common = alike.end(); --common != rare;) {
         const Choice& choice = solution.choices[common->front()];
-        const double more = choice.cost.Dot(time) - solution.choices[rare->front()].cost.Dot(time);
+        const double more = SecondsOf(choice) - SecondsOf(solution.choices[rare->front()]);
         if (solution.seconds + more * rare->size() > limit) continue;
         std::vector<Choice> choices = solution.choices;
         for (int stage : *rare) choices[stage] = choice;

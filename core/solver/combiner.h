@@ -37,10 +37,17 @@ class Combiner {
   using Slack = absl::FunctionRef<double(int stage, const Choice&)>;
   Result Fastest(double budget, int width, Slack slack, double most_slack) const;
 
+  // Limits the working memory of all stages to the most that any of them must have. Within that,
+  // each takes its fastest choice that has the same ends and holds no more otherwise.
+  Solution Levelled(Solution solution) const;
+
  private:
   // By input and output. No choice of a list is at least as good as another in every respect.
   using Pool = std::map<std::pair<int, int>, std::vector<Choice>>;
 
+  double SecondsOf(const Choice& choice) const {
+    return choice.cost.seconds + traffic_weight_ * choice.cost.traffic_seconds;
+  }
   // The stages that have one subproblem, one input and one output.
   std::vector<std::vector<int>> Swappable(const std::vector<Choice>& choices) const;
   std::vector<Choice> Uniform(Solution solution, double budget) const;

@@ -45,6 +45,8 @@ class Search {
 
   // The solution with the least peak that it can find.
   Solution Smallest();
+  // For a caller that can keep less than any variant does, so that working memory sets the peak.
+  Solution Leanest() { return combiner_.Levelled(Smallest()); }
 
   // The choices that it has met.
   const Combiner& combiner() const { return combiner_; }

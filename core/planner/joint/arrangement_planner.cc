@@ -240,7 +240,8 @@ absl::StatusOr<Candidate> ArrangementPlanner::Shrink(Candidate smallest) {
     take(other);
   }
   if (arrangement_.meshes > 1) return smallest;
-  ASSIGN_OR_RETURN(const std::vector<Candidate> with_regions, regions_.Smallest(smallest));
+  ASSIGN_OR_RETURN(const std::vector<Candidate> with_regions,
+                   regions_.Smallest({.planner = this, .solution = search.Leanest()}));
   std::ranges::for_each(with_regions, take);
   return smallest;
 }

@@ -21,7 +21,7 @@ absl::Status RegionSearch::Refine(int64_t budget, Deadline& deadline, Speculativ
   if (best && best->is_free) return absl::OkStatus();
   Search search = best && best->search ? *best->search : Search(evaluator_.problem(), 1);
   const std::optional<Candidate> given = best;
-  Candidate seed = best ? *best : Candidate{.solution = search.Smallest()};
+  Candidate seed = best ? *best : Candidate{.solution = search.Leanest()};
   std::set<std::vector<int>> seen;
   std::deque<Candidate> seeds;
   std::deque<SpeculativePool::Task<absl::StatusOr<std::optional<Candidate>>>> tasks;
