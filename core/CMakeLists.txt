@@ -26,7 +26,7 @@ meshplan_library(core/cluster USES core/runner
 meshplan_library(core/solver/primitives USES core/base LINKS hwy::hwy
                  SOURCES elimination.cc min_plus.cc peak_tree.cc prices.cc)
 meshplan_library(core/solver USES core/solver/primitives
-                 SOURCES combiner.cc pipeline.cc priced_problem.cc problem.cc search.cc)
+                 SOURCES branching.cc combiner.cc dual.cc pipeline.cc priced_problem.cc problem.cc search.cc)
 meshplan_library(core/recompute USES core/program LINKS hwy::hwy
                  SOURCES chain.cc flat.cc moves.cc nested.cc rotor.cc rotor_table.cc sequence.cc
                          simulate.cc tape.cc)

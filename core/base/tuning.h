@@ -96,6 +96,7 @@ struct SearchTuning {
 
   // Fitting a budget. Every trial costs a replay, and most settle in two or three.
   int max_trials = 6, max_pipeline_trials = 4;
+  double max_estimated_per_byte = 2.5;  // A joined layer keeps one input where the solver sees two.
   // With this share of the step in traffic that could overlap and does not, a replay with whole
   // layers as FSDP2's units is worth its time.
   double much_exposed_traffic = 0.03;
@@ -105,24 +106,31 @@ struct SearchTuning {
   double device_step_share = 0.005;
 
   // The solver.
-  int max_price_rounds = 24;  // By then the tolerance is above 1.
+  int max_price_rounds = 24;     // By then the tolerance is above 1.
+  int max_combined_rounds = 16;  // Before each of those, with only the choices that are known.
   // The share of the bound that may be left, which grows by a factor in each round. One price
   // settles in a few rounds. Several creep for dozens, which barely change the solution.
   double price_tolerance = 2e-4, price_tolerance_growth = 1.5;
   // The subgradient steps of a round see only known solutions, so they are cheap. Their length
   // falls from one that crosses orders of magnitude to the precision of a float.
   int price_steps = 400;
+  size_t max_outcomes = 32;  // Of those solutions. It takes about one for each price.
   double first_price_step = 2, last_price_step = 1e-6;
   // Times the fair price: so high that memory decides, and so low that floats still tell times
   // apart.
   double high_price = 1e4;
   size_t max_smallest_moments = 8;  // Each costs a solution of the whole problem.
   // Partial solutions that the combiner keeps at a stage, to which its time is proportional. A
-  // pipeline runs it for every mesh.
-  int combiner_width = 128, pipeline_combiner_width = 64;
-  // While a solution is this share above its bound, the combiner runs again on the choices that are
-  // within these shares of that gap.
-  double narrowed_gap = 3e-3, narrowed_gap_shares[3] = {0.03, 0.2, 0.6};
+  // pipeline runs it for every mesh, and a narrow one only tells whether anything fits.
+  int combiner_width = 128, pipeline_combiner_width = 64, narrow_combiner_width = 32;
+  // A solution that is this share above its bound is worth more work on it, or on the bound.
+  double settled_gap = 5e-3;
+  // The combiner then runs again on the choices that are within these shares of the gap.
+  double narrowed_gap_shares[3] = {0.03, 0.2, 0.6};
+  // Enough to fix the variants of a pipeline's mesh. Those that save memory are bounded best at no
+  // price, and those that overflow at a high one.
+  int max_branches = 300;
+  double branch_price_factors[3] = {0, 3, 100};
   // A plan may take this share longer for having fewer kinds of layers. Those are quicker to replay
   // and to compile, and easier to read.
   double uniformity_share = 5e-4;

@@ -7,6 +7,7 @@
 #include <ranges>
 #include <tuple>
 
+#include "absl/container/flat_hash_map.h"
 #include "core/base/tuning.h"
 
 namespace meshplan {
@@ -56,52 +57,71 @@ struct Partial {
   double slack = 0;
 };
 
-// Drops those for which a faster one needs at most `tolerance` more memory. The input is sorted by
-// output and then by time. Stops early beyond `width`.
-std::vector<Partial> Undominated(const std::vector<const Partial*>& sorted, double tolerance,
-                                 int width) {
-  std::vector<Partial> front;
+// Drops those for which a faster one needs no more memory, and sorts the rest by output and then by
+// time. It stops early beyond `width`.
+std::vector<const Partial*> Undominated(std::vector<const Partial*> partials, int width) {
+  std::ranges::stable_sort(partials, {}, [](const Partial* p) {
+    return std::tie(p->output, p->seconds, p->least_peak);
+  });
+  std::vector<const Partial*> front;
   Bytes least = {};  // Of the front's with the same output.
-  for (const Partial* partial : sorted) {
+  for (const Partial* partial : partials) {
     const auto is_within = [&](const Bytes& bytes) {
-      return std::ranges::equal(bytes, partial->bytes,
-                                [&](double a, double b) { return a <= b + tolerance; });
+      return std::ranges::equal(bytes, partial->bytes, std::less_equal());
     };
-    if (front.empty() || front.back().output != partial->output) least.fill(kInfinity);
+    if (front.empty() || front.back()->output != partial->output) least.fill(kInfinity);
     bool dominated = false;
-    for (const Partial& faster : std::views::reverse(front)) {
-      if (dominated || faster.output != partial->output || !is_within(least)) break;
-      dominated = is_within(faster.bytes);
+    for (const Partial* faster : std::views::reverse(front)) {
+      if (dominated || faster->output != partial->output || !is_within(least)) break;
+      dominated = is_within(faster->bytes);
     }
     if (dominated) continue;
-    front.push_back(*partial);
+    front.push_back(partial);
     std::ranges::transform(least, partial->bytes, least.begin(), std::ranges::min);
     if (front.size() > width) break;
   }
   return front;
 }
 
-// Returns whether no undominated partial solution had to go. `doublings` is how often the tolerance
+// Of those whose memory is the same in whole units, the one with the least slack. The fastest would
+// be the one with the most memory, and over a long chain that bias adds up.
+std::vector<const Partial*> Merged(const std::vector<Partial>& partials, double unit) {
+  absl::flat_hash_map<std::pair<int, std::array<int64_t, 3>>, size_t> places;
+  std::vector<const Partial*> merged;
+  for (const Partial& partial : partials) {
+    std::array<int64_t, 3> units;
+    std::ranges::transform(partial.bytes, units.begin(),
+                           [&](double bytes) { return bytes / unit; });
+    const auto [place, is_new] = places.try_emplace({partial.output, units}, merged.size());
+    if (is_new) merged.push_back(&partial);
+    if (partial.slack < merged[place->second]->slack) merged[place->second] = &partial;
+  }
+  return merged;
+}
+
+// Returns whether no undominated partial solution had to go. `doublings` is how often the unit
 // had to grow, which changes little from one stage to the next.
 bool Prune(std::vector<Partial>& partials, double budget, int width, int& doublings) {
-  std::vector<const Partial*> sorted;
-  sorted.reserve(partials.size());
-  for (const Partial& partial : partials) sorted.push_back(&partial);
-  std::ranges::stable_sort(
-      sorted, {}, [](const Partial* p) { return std::tie(p->output, p->seconds, p->least_peak); });
-  std::vector<Partial> front = Undominated(sorted, 0, width);
+  std::vector<const Partial*> front;
+  front.reserve(partials.size());
+  for (const Partial& partial : partials) front.push_back(&partial);
+  front = Undominated(std::move(front), width);
   const bool exact = front.size() <= width;
   if (!exact) {
-    const Partial smallest = *std::ranges::min(sorted, {}, &Partial::least_peak);
+    const Partial& smallest = *std::ranges::min_element(
+        partials, {}, [](const Partial& p) { return std::pair(p.least_peak, p.seconds); });
     const double range = std::max(budget - smallest.least_peak, 1.0);
     for (doublings = std::max(doublings - 1, 0);; ++doublings) {
-      const double tolerance = std::ldexp(range / width / 4, doublings);
-      front = Undominated(sorted, tolerance, width);
-      if (front.size() <= width || tolerance > budget) break;  // Outputs may outnumber `width`.
+      const double unit = std::ldexp(range / width / 4, doublings);
+      front = Undominated(Merged(partials, unit), width);
+      if (front.size() <= width || unit > budget) break;  // Outputs may outnumber `width`.
     }
-    front.push_back(smallest);  // It is the most likely to fit in the end.
+    front.push_back(&smallest);  // It is the most likely to fit in the end.
   }
-  partials = std::move(front);
+  std::vector<Partial> kept;
+  kept.reserve(front.size());
+  for (const Partial* partial : front) kept.push_back(*partial);
+  partials = std::move(kept);
   return exact;
 }
 
@@ -128,8 +148,36 @@ std::vector<Choice> Combiner::ChoicesOf(int stage) const {
   return all;
 }
 
+Solution Combiner::Cheapest(const Prices& prices) const {
+  struct Way {
+    double cost = 0;
+    const Choice* first = nullptr;
+  };
+  const int stages = static_cast<int>(problem_.stages.size());
+  std::vector<absl::flat_hash_map<int, Way>> to_end(stages + 1);  // By stage and input.
+  to_end[stages][0] = {};
+  for (int stage = stages - 1; stage >= 0; --stage) {
+    const Cost weights = WeightsOf(stage, stages, traffic_weight_, prices);
+    for (const auto& [ends, choices] : pools_[problem_.stages[stage]]) {
+      const auto rest = to_end[stage + 1].find(ends.second);
+      if (rest == to_end[stage + 1].end()) continue;
+      Way& best = to_end[stage].try_emplace(ends.first, kInfinity).first->second;
+      for (const Choice& choice : choices) {
+        const double cost = choice.cost.Dot(weights) + rest->second.cost;
+        if (cost < best.cost) best = {cost, &choice};
+      }
+    }
+  }
+  std::vector<Choice> choices;
+  for (int stage = 0, input = 0; stage < stages; ++stage) {
+    input = choices.emplace_back(*to_end[stage].at(input).first).values[kOutput];
+  }
+  return {std::move(choices), traffic_weight_};
+}
+
 Combiner::Result Combiner::Fastest(double budget, int width) const {
-  return Fastest(budget, width, [](int, const Choice&) { return 0.0; }, 0);
+  return Fastest(
+      budget, width, [&](int, const Choice& choice) { return SecondsOf(choice); }, kInfinity);
 }
 
 Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double most_slack) const {
@@ -166,22 +214,21 @@ Combiner::Result Combiner::Fastest(double budget, int width, Slack slack, double
         const Partial& before = partials[stage][i];
         if (before.output != ends.first) continue;
         for (const Choice& choice : choices) {
-          const double used = before.slack + slacks[&choice - choices.data()];
-          if (used > most_slack) continue;
           Partial next{before.seconds + SecondsOf(choice),
                        Extend(before.bytes, choice.cost),
                        0,
                        ends.second,
                        i,
                        &choice,
-                       used};
+                       before.slack + slacks[&choice - choices.data()]};
           for (Gauge gauge : {kLater, kOwn, kUpdate}) {
             double& bytes = next.bytes[gauge];
             next.least_peak = std::max(next.least_peak, bytes + rest->second.least[gauge]);
             // Below this level the gauge cannot matter, so it must not keep a slower one alive.
             bytes = std::max(bytes, budget - rest->second.most[gauge] - 1);
           }
-          if (next.least_peak <= budget) partials[stage + 1].push_back(next);
+          if (next.least_peak <= budget && next.slack <= most_slack)
+            partials[stage + 1].push_back(next);
         }
       }
     }

@@ -29,11 +29,15 @@ class Combiner {
 
   std::vector<Choice> ChoicesOf(int stage) const;
 
+  // The combination whose seconds and priced bytes are the least.
+  Solution Cheapest(const Prices& prices) const;
+
   // The fastest combination within `budget`. Beyond `width` partial solutions at a stage, those
-  // that are close in memory are merged.
+  // that are close in memory are merged into the fastest.
   Result Fastest(double budget, int width) const;
 
-  // The same among the combinations whose choices have at most `most_slack` in all.
+  // The same among the combinations whose choices have at most `most_slack` in all. Of those that
+  // are merged, the one with the least stays.
   using Slack = absl::FunctionRef<double(int stage, const Choice&)>;
   Result Fastest(double budget, int width, Slack slack, double most_slack) const;
 

@@ -164,7 +164,7 @@ double PipelineBound(const Problem& problem, double traffic_weight, const Soluti
       KeepMore(choices.emplace_back(solution.choices[stage]).cost, in_flight[mesh] - 1);
     const Solution own(std::move(choices), traffic_weight);
     const Problem part = WithInFlight(PartOf(problem, stages), in_flight[mesh]);
-    bound += std::min(Search(part, traffic_weight).Bound(own.peak_bytes + room[mesh++], &own),
+    bound += std::min(Search(part, traffic_weight).Bound(own.peak_bytes + room[mesh++], own),
                       own.seconds);
   }
   return bound;

@@ -1,7 +1,9 @@
 #include "core/solver/priced_problem.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -28,6 +30,16 @@ void KeepLeast(Table& least, const Table& other) {
   std::ranges::transform(least, other, least.begin(), std::ranges::min);
 }
 
+// The least cost by a stage's output, given that by its input.
+std::vector<double> Through(const std::vector<double>& by_input, const Table& matrix) {
+  std::vector<double> by_output(matrix.size() / by_input.size(), kInfinity);
+  auto cost = matrix.begin();
+  for (double so_far : by_input) {
+    for (double& least : by_output) least = std::min(least, so_far + *cost++);
+  }
+  return by_output;
+}
+
 std::shared_ptr<PricedProblem::Kind> Solved(const Subproblem& subproblem,
                                             const Elimination& elimination, const Cost& weights) {
   auto kind = std::make_shared<PricedProblem::Kind>();
@@ -44,12 +56,24 @@ std::shared_ptr<PricedProblem::Kind> Solved(const Subproblem& subproblem,
 }  // namespace
 
 PricedProblem::PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                             double traffic_weight, const Prices& prices, Kinds& known)
-    : problem_(problem), total_price_(prices.total()), best_({}, traffic_weight) {
-  SolveKinds(eliminations, traffic_weight, prices, known);
+                             double traffic_weight, Prices prices, Kinds& known)
+    : problem_(problem), prices_(std::move(prices)), best_({}, traffic_weight) {
+  SolveKinds(eliminations, traffic_weight, known);
   to_end_ = CostsToEnd(&Kind::costs);
-  bound_ = CostsToEnd(&Kind::bounds)[0][0];
+  bounds_to_end_ = CostsToEnd(&Kind::bounds);
   best_ = Solution(BestChoices(), traffic_weight);
+}
+
+double PricedProblem::Bound(double budget, const Prefix& prefix) const {
+  const double least = std::transform_reduce(prefix.bounds.begin(), prefix.bounds.end(),
+                                             bounds_to_end_[prefix.stages].begin(), kInfinity,
+                                             std::ranges::min, std::plus());
+  return prices_.total() == 0 ? least : least - prices_.total() * budget;  // It may be infinite.
+}
+
+PricedProblem::Prefix PricedProblem::Extended(const Prefix& prefix, int variant) const {
+  return {prefix.stages + 1,
+          Through(prefix.bounds, kinds_[prefix.stages]->variants[variant].bounds())};
 }
 
 const Subproblem& PricedProblem::SubproblemOf(int stage) const {
@@ -57,15 +81,13 @@ const Subproblem& PricedProblem::SubproblemOf(int stage) const {
 }
 
 void PricedProblem::SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
-                               const Prices& prices, Kinds& known) {
+                               Kinds& known) {
   const int stages = static_cast<int>(problem_.stages.size());
   for (int stage = 0; stage < stages; ++stage) {
-    Cost weights{.seconds = 1, .traffic_seconds = traffic_weight};
-    Kinds::key_type key = {problem_.stages[stage], {}};
-    for (int i = 0; const auto& [field, span] : Lifetimes(stage, stages))
-      key.second[i++] = weights.*field = prices.Of(span);
-    std::shared_ptr<Kind>& kind = known[key];
-    if (!kind) kind = Solved(SubproblemOf(stage), eliminations[key.first], weights);
+    const int index = problem_.stages[stage];
+    const Cost weights = WeightsOf(stage, stages, traffic_weight, prices_);
+    std::shared_ptr<Kind>& kind = known[{index, weights}];
+    if (!kind) kind = Solved(SubproblemOf(stage), eliminations[index], weights);
     kinds_.push_back(kind);
   }
 }
@@ -117,14 +139,8 @@ std::vector<Choice> PricedProblem::TakeBest(int stage, int input, int output) {
 bool PricedProblem::Enumerate(int stage, double slack,
                               absl::FunctionRef<bool(Choice)> visit) const {
   std::vector<double> from_start = {0.0};
-  for (int before = 0; before < stage; ++before) {
-    std::vector<double> next(to_end_[before + 1].size(), kInfinity);
-    auto cost = kinds_[before]->costs.begin();
-    for (double so_far : from_start) {
-      for (double& least : next) least = std::min(least, so_far + *cost++);
-    }
-    from_start = std::move(next);
-  }
+  for (int before = 0; before < stage; ++before)
+    from_start = Through(from_start, kinds_[before]->costs);
   const double limit = to_end_[0][0] + slack;
   const std::vector<Elimination::Result>& variants = kinds_[stage]->variants;
   for (int variant = 0; variant < variants.size(); ++variant) {

@@ -7,7 +7,6 @@
 #ifndef MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 #define MESHPLAN_CORE_SOLVER_PRICED_PROBLEM_H_
 
-#include <array>
 #include <map>
 #include <memory>
 #include <set>
@@ -31,21 +30,27 @@ class PricedProblem {
     Table costs, bounds;                  // The least of the variants'.
     std::set<std::pair<int, int>> taken;  // The inputs and outputs that `TakeBest` has had.
   };
-  // By subproblem, and by the price of each of `Lifetimes`.
-  using Kinds = std::map<std::pair<int, std::array<double, 5>>, std::shared_ptr<Kind>>;
+  using Kinds =
+      std::map<std::pair<int, Cost>, std::shared_ptr<Kind>>;  // By subproblem and weights.
+
+  // The first stages, each with a given variant.
+  struct Prefix {
+    int stages = 0;
+    std::vector<double> bounds = {0};  // Of their priced cost, by output.
+  };
 
   // It solves only what `known` lacks, and adds that.
   PricedProblem(const Problem& problem, absl::Span<const Elimination> eliminations,
-                double traffic_weight, const Prices& prices, Kinds& known);
+                double traffic_weight, Prices prices, Kinds& known);
 
+  const Problem& problem() const { return problem_; }
   const Solution& best() const { return best_; }
+  const Prices& prices() const { return prices_; }
 
-  double price() const { return total_price_; }
-
-  // No solution within `budget` takes fewer seconds.
-  double Bound(double budget) const {
-    return total_price_ == 0 ? bound_ : bound_ - total_price_ * budget;  // It may be infinite.
-  }
+  // No solution within `budget` that starts so takes fewer seconds.
+  double Bound(double budget, const Prefix& prefix) const;
+  double Bound(double budget) const { return Bound(budget, {}); }
+  Prefix Extended(const Prefix& prefix, int variant) const;
 
   // What a choice adds to the least priced cost from its input on. A solution within the budget
   // exceeds the bound by at least the sum of these.
@@ -63,17 +68,16 @@ class PricedProblem {
 
  private:
   const Subproblem& SubproblemOf(int stage) const;
-  void SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight,
-                  const Prices& prices, Kinds& known);
+  void SolveKinds(absl::Span<const Elimination> eliminations, double traffic_weight, Kinds& known);
   Choice Best(int stage, int variant, int input, int output) const;
   std::vector<std::vector<double>> CostsToEnd(Table Kind::* matrix) const;
   std::vector<Choice> BestChoices() const;
 
   const Problem& problem_;
-  double total_price_;
+  Prices prices_;
   std::vector<std::shared_ptr<Kind>> kinds_;  // By stage.
-  std::vector<std::vector<double>> to_end_;   // By stage and input: the least cost from there on.
-  double bound_ = 0;
+  // By stage and input: the least cost from there on, and its bound.
+  std::vector<std::vector<double>> to_end_, bounds_to_end_;
   Solution best_;
 };
 

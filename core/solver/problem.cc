@@ -9,12 +9,6 @@ void Cost::Add(const Cost& unit, double amount) {
   for (auto field : kFields) this->*field += unit.*field * amount;
 }
 
-double Cost::Dot(const Cost& weights) const {
-  double sum = 0;
-  for (auto field : kFields) sum += this->*field * weights.*field;
-  return sum;
-}
-
 Choice MakeChoice(const Subproblem& subproblem, int variant, Assignment values) {
   const CostGraph& graph = subproblem.graph;
   Cost cost;
@@ -31,6 +25,12 @@ std::array<std::pair<double Cost::*, Span>, 5> Lifetimes(int stage, int stages) 
            {&Cost::working, {own, own + 1}},
            {&Cost::gradient, {own + 1, end}},
            {&Cost::update, {update, end}}}};
+}
+
+Cost WeightsOf(int stage, int stages, double traffic_weight, const Prices& prices) {
+  Cost weights{.seconds = 1, .traffic_seconds = traffic_weight};
+  for (const auto& [kind, span] : Lifetimes(stage, stages)) weights.*kind = prices.Of(span);
+  return weights;
 }
 
 Solution::Solution(std::vector<Choice> all, double traffic_weight) : choices(std::move(all)) {

@@ -15,8 +15,11 @@
 
 #include "core/solver/primitives/elimination.h"
 #include "core/solver/primitives/peak_tree.h"
+#include "core/solver/primitives/prices.h"
 
 namespace meshplan {
+
+inline constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 
 // What a stage costs in time, and in memory by when it is live:
 //
@@ -36,7 +39,12 @@ struct Cost {
       &Cost::working, &Cost::gradient,        &Cost::update};
 
   void Add(const Cost& unit, double amount = 1);
-  double Dot(const Cost& weights) const;
+  double Dot(const Cost& weights) const {
+    double sum = 0;
+    for (auto field : kFields) sum += this->*field * weights.*field;
+    return sum;
+  }
+  auto operator<=>(const Cost&) const = default;
 };
 
 // A part of a cost: `unit` times the entry of a table. Many terms can share one table.
@@ -75,6 +83,9 @@ inline Moment BackwardOf(int stage, int stages) { return stages - 1 - stage; }
 
 // When each kind of a stage's memory is live.
 std::array<std::pair<double Cost::*, Span>, 5> Lifetimes(int stage, int stages);
+
+// What a unit of each of a stage's costs counts as, in seconds.
+Cost WeightsOf(int stage, int stages, double traffic_weight, const Prices& prices);
 
 // A choice for each stage.
 struct Solution {

@@ -9,11 +9,10 @@
 #include <utility>
 
 #include "core/base/tuning.h"
+#include "core/solver/branching.h"
 
 namespace meshplan {
 namespace {
-
-constexpr double kRounding = 1e-5;  // Above the relative error of sums of floats.
 
 double SolutionBits(const Problem& problem) {
   double bits = 0;
@@ -36,8 +35,8 @@ void KeepFaster(std::optional<Solution>& best, std::optional<Solution> other) {
   if (other && (!best || other->seconds < best->seconds)) best = std::move(other);
 }
 
-bool IsFarFromBound(const Search::Result& result) {
-  return !result.solution || result.solution->seconds >= result.bound * (1 + kTuning.narrowed_gap);
+bool IsFar(const std::optional<Solution>& solution, double bound) {
+  return !solution || solution->seconds >= bound * (1 + kTuning.settled_gap);
 }
 
 }  // namespace
@@ -59,7 +58,7 @@ Search::Search(const Problem& problem, double traffic_weight)
 PricedProblem Search::SolveAt(const Prices& prices, PricedProblem::Kinds* known) {
   PricedProblem::Kinds own;
   PricedProblem priced(problem_, *eliminations_, traffic_weight_, prices, known ? *known : own);
-  outcomes_.push_back({priced.best().seconds, priced.best().bytes});
+  dual_.Add(priced.best());
   for (int stage = 0; stage < problem_.stages.size(); ++stage) {
     const Assignment& values = priced.best().choices[stage].values;
     inputs_[problem_.stages[stage]].insert(values[kInput]);
@@ -112,66 +111,63 @@ void Search::AddSmallestChoices() {
   for (PricedProblem& priced : least) AddCrossings(priced);
 }
 
-// To solve the problem at each step of the prices would take too long, so the known outcomes stand
-// in for it.
-Search::DualPoint Search::MaximizeDual(double budget) const {
-  std::vector<PeakTree> excesses;
-  excesses.reserve(outcomes_.size());
-  for (const Outcome& outcome : outcomes_) {
-    excesses.emplace_back(outcome.bytes)
-        .Add({0, static_cast<Moment>(outcome.bytes.size())}, -budget);
+// The choices that have been met combine into many more solutions than have been, and at little
+// cost.
+Dual::Point Search::NextPrices(double budget, double tolerance) {
+  for (int round = 1;; ++round) {
+    Dual::Point point = dual_.Maximize(budget, FairPrice());
+    if (round == kTuning.max_combined_rounds) return point;
+    const Solution cheapest = combiner_.Cheapest(point.prices);
+    if (point.IsNear(point.BoundBy(cheapest), tolerance)) return point;
+    dual_.Add(cheapest);
   }
-  Prices prices(FairPrice(), kTuning.high_price * FairPrice());
-  const auto bound_of = [&](const Outcome& outcome) {
-    return outcome.seconds + prices.WorthOf(outcome.bytes) - prices.total() * budget;
-  };
-  DualPoint best;
-  PriceSteps steps;
-  const double decay =
-      std::pow(kTuning.last_price_step / kTuning.first_price_step, 1.0 / kTuning.price_steps);
-  double step = kTuning.first_price_step;
-  for (int taken = 0; taken < kTuning.price_steps; ++taken, step *= decay) {
-    const auto cheapest = std::ranges::min_element(outcomes_, {}, bound_of);
-    if (bound_of(*cheapest) > best.bound) best = {prices, bound_of(*cheapest)};
-    steps.Take(excesses[cheapest - outcomes_.begin()], step, prices);
-  }
-  return best;
 }
 
 // Solves the problem at the prices that maximize the dual, until the bound can rise little more.
-// Returns it at those that gave the best bound, or nothing if no blend of solutions meets the
-// budget.
+// Returns it at those that gave the best bound, or nothing if it finds that nothing fits.
 std::optional<PricedProblem> Search::BalancePrices(double budget) {
   std::optional<PricedProblem> tightest;
   double reached = -kInfinity, tolerance = kTuning.price_tolerance;
   for (int round = 1;; ++round, tolerance *= kTuning.price_tolerance_growth) {
-    const DualPoint dual = MaximizeDual(budget);
-    // A blend that fits would be no slower than the slowest of its parts.
-    const bool can_fit = dual.bound <= std::ranges::max(outcomes_, {}, &Outcome::seconds).seconds;
-    PricedProblem priced = SolveAt(dual.prices);
-    const double worth = dual.prices.total() * budget;
-    reached =
-        std::max(reached, priced.best().seconds + dual.prices.WorthOf(priced.best().bytes) - worth);
-    const bool is_last = round == kTuning.max_price_rounds ||
-                         reached >= dual.bound * (1 - tolerance) - worth * kRounding;
+    Dual::Point point = NextPrices(budget, tolerance);
+    // Until it knows a solution that fits, the highest price only moves from moment to moment.
+    if (!point.can_fit && round > 1) {
+      AddSmallestChoices();
+      const auto fitting = combiner_.Fastest(budget, kTuning.narrow_combiner_width).solution;
+      if (!fitting) return tightest;
+      dual_.Add(*fitting);
+      point = dual_.Maximize(budget, FairPrice());
+    }
+    PricedProblem priced = SolveAt(point.prices);
+    reached = std::max(reached, point.BoundBy(priced.best()));
+    const bool is_last = round == kTuning.max_price_rounds || point.IsNear(reached, tolerance);
     if (is_last) AddCrossings(priced);
-    if (can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
+    if (point.can_fit && (!tightest || priced.Bound(budget) > tightest->Bound(budget))) {
       tightest.emplace(std::move(priced));
     }
     if (is_last) return tightest;
   }
 }
 
-// Among all choices the combiner must merge much, and over a long chain those errors add up. So it
-// runs again on the few that a solution near the bound could have.
-void Search::Narrow(const PricedProblem& priced, double budget, Result& result) const {
-  const auto slack = [&](int stage, const Choice& choice) { return priced.Slack(stage, choice); };
+// The prices guide the combiner. While its result is far from their bound, it gets more choices,
+// and then only those that a solution nearer to the bound could have, so that it merges less.
+std::optional<Solution> Search::Combined(const std::optional<PricedProblem>& priced, double budget,
+                                         double bound) {
+  std::optional<Solution> best;
+  const auto combine = [&](double most_slack) {
+    const auto slack = std::bind_front(&PricedProblem::Slack, &*priced);
+    KeepFaster(best, combiner_.Fastest(budget, kTuning.combiner_width, slack, most_slack).solution);
+  };
+  if (priced) combine(kInfinity);
+  if (!IsFar(best, bound)) return best;
+  AddSmallestChoices();
+  KeepFaster(best, combiner_.Fastest(budget, kTuning.combiner_width).solution);
+  if (!best && Smallest().peak_bytes <= budget) best = Smallest();
   for (double share : kTuning.narrowed_gap_shares) {
-    if (!IsFarFromBound(result)) return;
-    const double gap = result.solution->seconds - result.bound;
-    KeepFaster(result.solution,
-               combiner_.Fastest(budget, kTuning.combiner_width, slack, share * gap).solution);
+    if (priced && best && IsFar(best, bound))
+      combine(share * (best->seconds - priced->Bound(budget)));
   }
+  return best;
 }
 
 bool Search::IsProvable() const {
@@ -206,21 +202,9 @@ Search::Result Search::Fastest(double budget) {
   } else {
     const std::optional<PricedProblem> tightest = BalancePrices(budget);
     if (tightest) result.bound = std::max(result.bound, tightest->Bound(budget));
-    result.price = tightest ? tightest->price() : kInfinity;
-    result.solution = combiner_.Fastest(budget, kTuning.combiner_width).solution;
-    if (IsFarFromBound(result) && !has_smallest_choices_) {
-      AddSmallestChoices();
-      KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
-    }
-    if (!result.solution && Smallest().peak_bytes <= budget) {
-      result.solution = Smallest();
-      KeepFaster(result.solution, combiner_.Fastest(budget, kTuning.combiner_width).solution);
-    }
-    if (IsProvable()) {
-      Prove(tightest ? *tightest : SolveAt(Prices()), budget, result);
-    } else if (tightest && result.solution) {
-      Narrow(*tightest, budget, result);
-    }
+    result.price = tightest ? tightest->prices().total() : kInfinity;
+    result.solution = Combined(tightest, budget, result.bound);
+    if (IsProvable()) Prove(tightest ? *tightest : SolveAt(Prices()), budget, result);
   }
   if (result.solution && result.bound > result.solution->seconds * (1 - kRounding)) {
     result.bound = result.solution->seconds;
@@ -228,11 +212,20 @@ Search::Result Search::Fastest(double budget) {
   return result;
 }
 
-double Search::Bound(double budget, const Solution* within) {
-  if (within != nullptr) outcomes_.push_back({within->seconds, within->bytes});
+double Search::Bound(double budget, const std::optional<Solution>& within) {
+  if (within) dual_.Add(*within);
   if (free_.peak_bytes <= budget || IsProvable()) return Fastest(budget).bound;
-  const std::optional<PricedProblem> tightest = BalancePrices(budget);
-  return std::max(free_bound_, tightest ? tightest->Bound(budget) : 0);
+  std::optional<PricedProblem> tightest = BalancePrices(budget);
+  if (!tightest) return free_bound_;
+  const double bound = std::max(free_bound_, tightest->Bound(budget));
+  if (!within || !IsFar(within, bound)) return bound;
+  std::vector<PricedProblem> priced = {*std::move(tightest)};
+  for (double factor : kTuning.branch_price_factors) {
+    Prices prices = priced.front().prices();
+    prices.Scale(factor);
+    priced.push_back(SolveAt(prices));
+  }
+  return std::max(bound, BranchedBound(priced, budget));
 }
 
 Solution Search::Smallest() {
@@ -242,7 +235,7 @@ Solution Search::Smallest() {
   for (double too_small = 0; best.peak_bytes - too_small > std::max(0.5, too_small * kRounding);) {
     const double budget = (too_small + best.peak_bytes) / 2;
     if (std::optional<Solution> found =
-            combiner_.Fastest(budget, kTuning.combiner_width / 4).solution) {
+            combiner_.Fastest(budget, kTuning.narrow_combiner_width).solution) {
       best = *std::move(found);
     } else {
       too_small = budget;

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "core/solver/combiner.h"
+#include "core/solver/dual.h"
 #include "core/solver/priced_problem.h"
 #include "core/solver/primitives/elimination.h"
 #include "core/solver/problem.h"
@@ -36,9 +37,9 @@ class Search {
 
   Result Fastest(double budget);
 
-  // Its bound alone, which takes less time. Near the least budget, the prices settle only if it is
-  // given a solution that is `within` that.
-  double Bound(double budget, const Solution* within = nullptr);
+  // Only a bound. Given a solution that is `within` the budget, it works on while that is far
+  // above.
+  double Bound(double budget, const std::optional<Solution>& within = std::nullopt);
 
   // The peak of the fastest solution of all.
   double free_peak_bytes() const { return free_.peak_bytes; }
@@ -52,25 +53,15 @@ class Search {
   const Combiner& combiner() const { return combiner_; }
 
  private:
-  // A solution without its choices.
-  struct Outcome {
-    double seconds = 0;
-    std::vector<double> bytes;  // By moment.
-  };
-  // Prices, and the bound that they would give if the known outcomes were the only ones.
-  struct DualPoint {
-    Prices prices;
-    double bound = -kInfinity;
-  };
-
-  DualPoint MaximizeDual(double budget) const;
   PricedProblem SolveAt(const Prices& prices, PricedProblem::Kinds* known = nullptr);
   void AddChoices(PricedProblem& priced, int stage, int input, int output);
   double FairPrice() const;
   void AddSmallestChoices();
+  Dual::Point NextPrices(double budget, double tolerance);
   std::optional<PricedProblem> BalancePrices(double budget);
+  std::optional<Solution> Combined(const std::optional<PricedProblem>& priced, double budget,
+                                   double bound);
   void AddCrossings(PricedProblem& priced);
-  void Narrow(const PricedProblem& priced, double budget, Result& result) const;
   bool IsProvable() const;
   void Prove(const PricedProblem& priced, double budget, Result& result);
 
@@ -79,8 +70,8 @@ class Search {
   std::shared_ptr<const std::vector<Elimination>> eliminations_;
   Combiner combiner_;
   std::vector<std::set<int>> inputs_, outputs_;  // By subproblem: those of the solutions so far.
-  std::vector<Outcome> outcomes_;                // Of the same.
-  Solution free_;                                // With no price on memory.
+  Dual dual_;
+  Solution free_;  // With no price on memory.
   double free_bound_ = 0;
   bool has_smallest_choices_ = false;
   std::optional<Solution> smallest_;

@@ -131,6 +131,7 @@ class FreeSearch {
     if (best.peak_bytes() > budget) return best;
     for (ArrangementPlanner* planner : planners) {
       std::optional<Candidate> found;
+      if (planner == best.planner) found = best;
       RETURN_IF_ERROR(planner->Refine(budget, deadline_, pool_, found));
       if (found && found->seconds() < best.seconds()) best = *std::move(found);
     }
