@@ -14,6 +14,7 @@ dependencies:
   - libhwy=1
   - libpq=18
   - libsqlite=3
+  - mimalloc=3
   - openssl=3
   - prometheus-cpp=1
   - rapidjson

@@ -67,6 +67,12 @@ target_link_libraries(meshplan-worker PRIVATE meshplan_server_worker)
 if(TARGET meshplan_torch)
   target_sources(meshplan-worker PRIVATE worker/simulate.cc)
   target_link_libraries(meshplan-worker PRIVATE meshplan_torch)
+  if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize) # A sanitizer brings its own allocator.
+    find_package(mimalloc CONFIG REQUIRED)
+    target_sources(meshplan-worker PRIVATE worker/allocator.cc)
+    set_source_files_properties(worker/allocator.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    target_link_libraries(meshplan-worker PRIVATE mimalloc)
+  endif()
 endif()
 
 find_package(ZLIB REQUIRED)
