@@ -1,6 +1,8 @@
 #include "core/model/partition.h"
 
+#include <algorithm>
 #include <iterator>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -40,6 +42,28 @@ std::vector<bool> ReadByManyLayers(const Graph& graph) {
     }
   }
   return is_read;
+}
+
+// Marks what a layer hands to another beside a value that is at least twice as large, such as a
+// router's state.
+void MarkSmallResults(const Graph& graph, const Trace& trace, const std::vector<bool>& searched,
+                      std::vector<bool>& is_marked) {
+  std::vector<std::string_view> makers(graph.value_names.size());
+  std::map<std::string_view, std::vector<ValueId>> results;  // By layer.
+  for (const Node& node : graph.nodes) {
+    const std::string_view layer = LayerIn(node.module_path);
+    if (layer.empty()) continue;
+    for (ValueId operand : node.Operands()) {
+      if (searched[operand] && !makers[operand].empty() && makers[operand] != layer)
+        results[makers[operand]].push_back(operand);
+    }
+    for (ValueId output : node.outputs) makers[output] = layer;
+  }
+  const auto bytes = [&](ValueId value) { return trace.values[value].type.bytes(); };
+  for (const auto& [layer, values] : results) {
+    const int64_t most = bytes(std::ranges::max(values, {}, bytes));
+    for (ValueId value : values) is_marked[value] = is_marked[value] || bytes(value) <= most / 2;
+  }
 }
 
 void ListParameters(const Graph& graph, const std::vector<bool>& is_parameter,
@@ -105,7 +129,8 @@ Partition PartitionGraph(const Graph& graph, const Trace& trace) {
     return value != graph.outputs.front() &&
            !parameter_storages.contains(trace.values[value].storage);
   };
-  const std::vector<bool> is_shared = ReadByManyLayers(graph);
+  std::vector<bool> is_shared = ReadByManyLayers(graph);
+  MarkSmallResults(graph, trace, partition.searched, is_shared);
   absl::flat_hash_set<ValueId> live, shared;  // Of the latter, one may be the chain's own.
   absl::flat_hash_set<ValueId> made;          // By the last segment.
   partition.carried.resize(graph.value_names.size());

@@ -21,8 +21,9 @@ std::vector<bool> SearchedValues(const Graph& graph);
 // once a segment has read a weight matrix, so that norms and activations stay with their layer.
 // A transformer layer becomes two segments, attention and MLP.
 //
-// A value that many layers read, such as an encoder's result, is *carried*. It crosses beside the
-// chain's own value, so that those layers are segments too.
+// A value that many layers read, such as an encoder's result, is *carried*, and so is a small one
+// that a layer hands on with its result. It crosses beside the chain's own value, so that those
+// layers are segments too.
 struct Partition {
   struct Segment {
     std::vector<NodeId> nodes;

@@ -1,4 +1,4 @@
-"""Layers that all read one value, as a decoder's read the encoder's result, are segments too."""
+"""Layers between which more than one value passes are segments too."""
 
 import functools
 
@@ -52,11 +52,49 @@ def conditioned(rows=4):
     return Conditioned(), (), {"x": torch.randn(rows, 20, 3), "time": torch.rand(rows, 1)}
 
 
-MODELS = {"t5": t5, "conditioned": conditioned, "one row": functools.partial(t5, 1)}
+class Relaying(nn.Module):
+    """Each layer hands the next a small state beside its result, as some routers do."""
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.down, self.gate, self.linear = (
+                nn.Linear(32, 4),
+                nn.Linear(4, 32),
+                nn.Linear(32, 32),
+            )
+
+        def forward(self, x, state):
+            state = self.down(x) + state / 2
+            return x + self.linear(x).tanh() * self.gate(state), state
+
+    def __init__(self):
+        super().__init__()
+        self.patches, self.head = nn.Linear(3, 32), nn.Linear(32, 3)
+        self.layers = nn.ModuleList(self.Layer() for _ in range(LAYERS))
+
+    def forward(self, x):
+        hidden, state = self.patches(x), 0
+        for layer in self.layers:
+            hidden, state = layer(hidden, state)
+        return (self.head(hidden) - x).square().mean()
+
+
+def relaying():
+    torch.manual_seed(0)
+    return Relaying(), (), {"x": torch.randn(4, 20, 3)}
+
+
+MODELS = {
+    "t5": t5,
+    "conditioned": conditioned,
+    "relaying": relaying,
+    "one row": functools.partial(t5, 1),
+}
 
 
 @pytest.mark.parametrize("budget", mostly_full([None, "min"], "min"))
-@pytest.mark.parametrize("name", mostly_full(MODELS, "conditioned"))
+@pytest.mark.parametrize("name", mostly_full(MODELS, "conditioned", "relaying"))
 def test_they_train_as_one_process_does(client, name, budget):
     plan = harness.make_plan(client, MODELS[name], (2, 2), budget)
     assert len(plan.proto.program.stages[0].segments) > LAYERS
