@@ -9,6 +9,14 @@ void Cost::Add(const Cost& unit, double amount) {
   for (auto field : kFields) this->*field += unit.*field * amount;
 }
 
+std::vector<Elimination> Eliminations(const Problem& problem) {
+  std::vector<Elimination> eliminations;
+  eliminations.reserve(problem.subproblems.size());
+  for (const Subproblem& subproblem : problem.subproblems)
+    eliminations.emplace_back(subproblem.graph);
+  return eliminations;
+}
+
 Choice MakeChoice(const Subproblem& subproblem, int variant, Assignment values) {
   const CostGraph& graph = subproblem.graph;
   Cost cost;

@@ -68,6 +68,9 @@ struct Problem {
   std::set<int> uncut;      // The stages at which no run of a pipeline may begin.
 };
 
+// By subproblem.
+std::vector<Elimination> Eliminations(const Problem& problem);
+
 // What one stage does.
 struct Choice {
   int variant = 0;

@@ -22,15 +22,6 @@ double SolutionBits(const Problem& problem) {
   return bits;
 }
 
-std::vector<Elimination> Eliminations(const Problem& problem) {
-  std::vector<Elimination> eliminations;
-  eliminations.reserve(problem.subproblems.size());
-  for (const Subproblem& subproblem : problem.subproblems) {
-    eliminations.emplace_back(subproblem.graph);
-  }
-  return eliminations;
-}
-
 void KeepFaster(std::optional<Solution>& best, std::optional<Solution> other) {
   if (other && (!best || other->seconds < best->seconds)) best = std::move(other);
 }

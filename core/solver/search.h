@@ -3,7 +3,7 @@
 // It puts prices on the bytes live at the moments that overflow, and moves them to where the lower
 // bound that they give is highest. The choices met on the way are then mixed against the exact
 // peak. In a small problem, all choices that the bound leaves open are mixed too, which proves the
-// result optimal.
+// result optimal. In a larger one, branching on the stages' variants can raise the bound.
 //
 // Calls build on what earlier ones found. The same calls give the same results. Between calls it
 // holds no tables, so a copy is cheap and goes on from there.

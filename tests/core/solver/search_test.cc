@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "core/solver/branching.h"
 #include "gtest/gtest.h"
 #include "tests/core/solver/brute_force.h"
 #include "tests/core/solver/integer_program.h"
@@ -98,9 +99,7 @@ TEST(Search, EqualsBruteForceAtEveryBudget) {
 TEST(Search, ThePricedBoundIsNeverAboveTheOptimum) {
   for (int seed = 0; seed < 20; ++seed) {
     const Problem problem = RandomProblem(seed, 2, 1);
-    std::vector<Elimination> eliminations;
-    eliminations.reserve(problem.subproblems.size());
-    for (const Subproblem& each : problem.subproblems) eliminations.emplace_back(each.graph);
+    const std::vector<Elimination> eliminations = Eliminations(problem);
     PricedProblem::Kinds known;
     for (const auto& [seconds, budget] : BruteForce(problem, 1)) {
       for (Moment moment = 0; moment <= problem.stages.size(); ++moment) {
@@ -129,6 +128,60 @@ TEST(Search, MixesEqualStages) {
     }
   }
   EXPECT_EQ(Search(problem, 1).Smallest().peak_bytes, 209);
+}
+
+// One fixed choice for each variant, in a chain that is too large to prove.
+Problem Variants(const std::vector<Cost>& costs, int stages) {
+  const auto one = std::make_shared<Table>(Table{1});
+  Subproblem layer{{.domains = {1, 1}, .scopes = {{kInput}}}};
+  layer.graph.domains.resize(130, 2);
+  for (const Cost& cost : costs) layer.variants.push_back({{0, one, cost}});
+  return {{layer}, std::vector<int>(stages, 0)};
+}
+
+// The fastest way to free memory is small steps, which merging must not drop.
+TEST(Search, FillsTheBudgetOfALongChainAtOnePrice) {
+  const Problem problem = Variants({{.seconds = 30, .kept = 100},
+                                    {.seconds = 31, .kept = 61},
+                                    {.seconds = 36, .kept = 30},
+                                    {.seconds = 49, .kept = 7}},
+                                   600);
+  const auto [solution, bound, price] = Search(problem, 1).Fastest(600 * 100 - 450 * 39);
+  EXPECT_EQ(solution.value().seconds, 600 * 30 + 450);
+  EXPECT_NEAR(price, 1.0 / 39, 1e-3);
+}
+
+// Prices alone would let a stage keep nine tenths of what it could.
+TEST(Search, BoundsAShortChainByWholeVariants) {
+  const Problem problem = Variants({{.seconds = 10, .kept = 100}, {.seconds = 20}}, 3);
+  const Search::Result result = Search(problem, 1).Fastest(190);
+  EXPECT_NEAR(result.bound, 41, 0.1);
+  EXPECT_EQ(result.solution.value().seconds, 50);
+  EXPECT_NEAR(Search(problem, 1).Bound(190, result.solution), 50, 1e-3);
+}
+
+TEST(BranchedBound, IsBetweenThatOfEachPriceAndTheOptimum) {
+  for (int seed = 0; seed < 20; ++seed) {
+    const Problem problem = RandomProblem(seed, 2, 1);
+    const std::vector<Elimination> eliminations = Eliminations(problem);
+    PricedProblem::Kinds known;
+    std::vector<PricedProblem> priced;
+    for (double price : {0.0, 0.25, 4.0})
+      priced.emplace_back(problem, eliminations, 1, Prices::OnlyAt(seed % 5, price), known);
+    for (const auto& [seconds, budget] : BruteForce(problem, 1)) {
+      const double bound = BranchedBound(priced, budget);
+      EXPECT_LE(bound, seconds) << seed;
+      for (const PricedProblem& each : priced) EXPECT_GE(bound, each.Bound(budget)) << seed;
+    }
+  }
+}
+
+// Early stages have room to work in, but not once something else frees what they keep.
+TEST(Search, TheLeanestWorksInNoMoreThanSomeStageMust) {
+  const Problem problem = Variants(
+      {{.seconds = 1, .kept = 10, .working = 50}, {.seconds = 2, .kept = 10, .working = 5}}, 20);
+  EXPECT_EQ(Search(problem, 1).Fastest(205).solution.value().choices.front().variant, 0);
+  for (const Choice& choice : Search(problem, 1).Leanest().choices) EXPECT_EQ(choice.variant, 1);
 }
 
 TEST(Search, FitsEveryBudgetFromTheSmallestUpInLongChains) {
