@@ -1,7 +1,6 @@
 #include "core/memory/caching_allocator.h"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 #include <vector>
 
@@ -14,7 +13,9 @@ namespace {
 constexpr int64_t kAlignmentBytes = 512, kLargestSmallBytes = 1 << 20;
 constexpr int64_t kSmallPageBytes = 2 << 20, kLargePageBytes = 20 << 20;
 
-class Pool {
+}  // namespace
+
+class CachingAllocator::Pool {
  public:
   // It has addresses for an eighth more than the device holds.
   Pool(int64_t page_bytes, int64_t device_bytes)
@@ -26,7 +27,9 @@ class Pool {
   int64_t Allocate(int64_t bytes) {
     auto best = holes_.end();
     for (auto hole = holes_.begin(); hole != holes_.end(); ++hole) {
-      if (hole->bytes >= bytes && (best == holes_.end() || hole->bytes < best->bytes)) best = hole;
+      if (hole->bytes < bytes || (best != holes_.end() && hole->bytes >= best->bytes)) continue;
+      best = hole;
+      if (best->bytes == bytes) break;
     }
     if (best == holes_.end() || FitsBetterOnTop(bytes, *best)) {
       top_ = CheckedSum(top_, bytes);
@@ -73,30 +76,32 @@ class Pool {
   int64_t top_ = 0, reserved_bytes_ = 0;
 };
 
-}  // namespace
+CachingAllocator::CachingAllocator(int64_t device_bytes) {
+  for (int stream = 0; stream < kStreams; ++stream) {
+    pools_.emplace_back(kLargePageBytes, device_bytes);
+    pools_.emplace_back(kSmallPageBytes, device_bytes);
+  }
+}
 
-Reservation Reserve(absl::Span<const MemoryEvent> events, int64_t device_bytes) {
-  std::map<std::pair<Stream, int64_t>, Pool> pools;  // By stream and page size.
-  const auto pool_of = [&](Stream stream, int64_t page_bytes) -> Pool& {
-    return pools.try_emplace({stream, page_bytes}, page_bytes, device_bytes).first->second;
-  };
-  std::vector<int64_t> addresses;  // By block.
+CachingAllocator::~CachingAllocator() = default;
+
+void CachingAllocator::Play(absl::Span<const MemoryEvent> events) {
   for (const MemoryEvent& event : events) {
     const int64_t bytes = RoundUp(event.bytes, kAlignmentBytes);
-    Pool& pool =
-        pool_of(event.stream, bytes <= kLargestSmallBytes ? kSmallPageBytes : kLargePageBytes);
+    Pool& pool = pools_[2 * static_cast<int>(event.stream) + (bytes <= kLargestSmallBytes)];
     if (event.is_free) {
-      pool.Free(addresses[event.block], bytes);
+      pool.Free(addresses_[event.block], bytes);
     } else {
-      addresses.resize(std::max<size_t>(addresses.size(), event.block + 1));
-      addresses[event.block] = pool.Allocate(bytes);
+      addresses_.resize(std::max<size_t>(addresses_.size(), event.block + 1));
+      addresses_[event.block] = pool.Allocate(bytes);
     }
   }
-  Reservation result = {.main_pool_bytes =
-                            pool_of(Stream::kCompute, kLargePageBytes).reserved_bytes()};
-  for (const auto& [key, pool] : pools) {
+}
+
+Reservation CachingAllocator::reservation() const {
+  Reservation result = {.main_pool_bytes = pools_.front().reserved_bytes()};
+  for (const Pool& pool : pools_)
     result.reserved_bytes = CheckedSum(result.reserved_bytes, pool.reserved_bytes());
-  }
   return result;
 }
 

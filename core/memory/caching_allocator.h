@@ -14,6 +14,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "core/memory/memory_event.h"
@@ -26,9 +27,22 @@ struct GpuMemory {
   int64_t blas_workspace_bytes = 0;  // cuBLAS holds so many for each thread that calls it.
 };
 
-// After these events. The device's size bears on where blocks go, but it never runs out. Throws if
-// a size overflows.
-Reservation Reserve(absl::Span<const MemoryEvent> events, int64_t device_bytes);
+class CachingAllocator {
+ public:
+  // The device's size bears on where blocks go, but it never runs out.
+  explicit CachingAllocator(int64_t device_bytes);
+  ~CachingAllocator();
+
+  // They throw if a size overflows.
+  void Play(absl::Span<const MemoryEvent> events);
+  Reservation reservation() const;
+
+ private:
+  class Pool;
+
+  std::vector<Pool> pools_;         // For each stream, that of large blocks and that of small ones.
+  std::vector<int64_t> addresses_;  // By block.
+};
 
 }  // namespace meshplan
 

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/types/span.h"
@@ -112,9 +113,9 @@ class StepPlayer {
 
 }  // namespace
 
-std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& timeline, int mesh,
-                                   const StoredParameters& stored, Optimizer optimizer,
-                                   DeviceType device) {
+void PlayJob(const Program& program, const StepTimeline& timeline, int mesh,
+             const StoredParameters& stored, Optimizer optimizer, DeviceType device,
+             CachingAllocator& allocator) {
   Memory memory;
   memory.ListEvents();
   ParameterMemory parameters(program, timeline, mesh, stored, device, memory);
@@ -131,13 +132,16 @@ std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& t
     for (int run = 0; run < (program.starts_with_gradients ? 2 : 1); ++run) {
       outputs.clear();
       StepPlayer player(timeline, parameters, memory);
-      for (const Action& action : actions) player.Act(action);
+      for (const Action& action : actions) {
+        player.Act(action);
+        allocator.Play(memory.TakeEvents());
+      }
       outputs = std::move(player).Finish();
     }
     state.Step();
     parameters.DropGradients();
   }
-  return memory.TakeEvents();
+  allocator.Play(memory.TakeEvents());
 }
 
 }  // namespace meshplan

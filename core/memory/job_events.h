@@ -4,19 +4,18 @@
 #ifndef MESHPLAN_CORE_MEMORY_JOB_EVENTS_H_
 #define MESHPLAN_CORE_MEMORY_JOB_EVENTS_H_
 
-#include <vector>
-
-#include "core/memory/memory_event.h"
+#include "core/memory/caching_allocator.h"
 #include "core/memory/parameters.h"
 #include "core/memory/pass_events.h"
 #include "core/program/program.h"
 
 namespace meshplan {
 
-// On the first device of a mesh. The timeline must have its blocks. Throws if a size overflows.
-std::vector<MemoryEvent> JobEvents(const Program& program, const StepTimeline& timeline, int mesh,
-                                   const StoredParameters& stored, Optimizer optimizer,
-                                   DeviceType device);
+// Plays those of the first device of a mesh. The timeline must have its blocks. Throws if a size
+// overflows.
+void PlayJob(const Program& program, const StepTimeline& timeline, int mesh,
+             const StoredParameters& stored, Optimizer optimizer, DeviceType device,
+             CachingAllocator& allocator);
 
 }  // namespace meshplan
 

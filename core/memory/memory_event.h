@@ -10,6 +10,7 @@ namespace meshplan {
 
 // The CUDA stream that is current at an allocation. All but the first are FSDP2's.
 enum class Stream : uint8_t { kCompute, kAllGather, kReduceScatter, kAllReduce };
+inline constexpr int kStreams = static_cast<int>(Stream::kAllReduce) + 1;
 
 using BlockId = int;  // A `Memory` numbers its blocks from 0, and never uses a number again.
 

@@ -34,8 +34,9 @@ class Runner {
   virtual absl::StatusOr<Replay> ReplayProgram(const Program& program, Optimizer optimizer) = 0;
   virtual absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) = 0;
 
-  // A replay with its reservations, which takes several times as long.
-  virtual absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) = 0;
+  // A replay with its reservations, which takes several times as long. It may use so many threads.
+  virtual absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer,
+                                                int threads) = 0;
 
  private:
   Memo<std::string, absl::StatusOr<Trace>> traces_;

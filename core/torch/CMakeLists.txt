@@ -50,8 +50,8 @@ meshplan_library(core/torch/fake USES core/memory core/torch/kernels
                  SOURCES collective.cc custom_op.cc fake_device.cc loops.cc masked_attention.cc
                          simulator.cc tracer.cc)
 meshplan_library(core/torch/replay USES core/torch/fake
-                 SOURCES checkpoint.cc deferred.cc forward.cc offload.cc recorder.cc repeats.cc
-                         replay.cc)
+                 SOURCES checkpoint.cc deferred.cc forward.cc offload.cc recorder.cc
+                         repeated_blocks.cc repeats.cc replay.cc)
 meshplan_library(core/torch USES core/torch/replay SOURCES fake_runner.cc)
 foreach(target meshplan_torch_kernels meshplan_torch_fake meshplan_torch_replay)
   target_link_libraries(${target} PRIVATE meshplan_libtorch)

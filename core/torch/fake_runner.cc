@@ -22,8 +22,9 @@ class FakeRunner : public Runner {
     return RecordOnFakeDevice(program, optimizer, device_);
   }
 
-  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) override {
-    return ReserveOnFakeDevice(program, optimizer, device_);
+  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer,
+                                        int threads) override {
+    return ReserveOnFakeDevice(program, optimizer, device_, threads);
   }
 
  private:

@@ -17,6 +17,8 @@ int main() {
   for (int64_t bytes = 0; std::cin >> block >> stream >> bytes;) {
     events.push_back({std::abs(bytes), block, static_cast<meshplan::Stream>(stream), bytes < 0});
   }
-  const meshplan::Reservation found = meshplan::Reserve(events, device_bytes);
+  meshplan::CachingAllocator allocator(device_bytes);
+  allocator.Play(events);
+  const meshplan::Reservation found = allocator.reservation();
   std::cout << found.reserved_bytes << ' ' << found.main_pool_bytes << '\n';
 }

@@ -249,9 +249,11 @@ absl::StatusOr<Candidate> ArrangementPlanner::Shrink(Candidate smallest) {
 absl::StatusOr<Rehearsal> ArrangementPlanner::Rehearse(const Candidate& candidate) const {
   Program program = Lower(model_, evaluator_.LayoutOf(candidate));
   const PlanOptions& options = workload_.options();
-  const auto run = options.cluster.device.type == DeviceType::kCpu ? &Runner::ReplayProgram
-                                                                   : &Runner::ReserveProgram;
-  ASSIGN_OR_RETURN(Replay replay, (workload_.runner().*run)(program, options.optimizer));
+  Runner& runner = workload_.runner();
+  ASSIGN_OR_RETURN(Replay replay,
+                   options.cluster.device.type == DeviceType::kCpu
+                       ? runner.ReplayProgram(program, options.optimizer)
+                       : runner.ReserveProgram(program, options.optimizer, options.threads));
   return Rehearsal{std::move(program), std::move(replay)};
 }
 

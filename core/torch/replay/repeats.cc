@@ -274,6 +274,15 @@ NodeId Repeats::Moved(NodeId origin, int from_segment, int to_segment) const {
       .origins[std::ranges::lower_bound(from, origin) - from.begin()];
 }
 
+// For each piece, how many ran before its twin.
+std::vector<int> Repeats::Turns() const {
+  std::vector<int> turns;
+  turns.reserve(pieces_.size());
+  for (int ran = 0; const Piece& piece : pieces_)
+    turns.push_back(piece.twin == turns.size() ? ran++ : turns[piece.twin]);
+  return turns;
+}
+
 // A storage is known by the piece that makes it, and by how many that one has made before. Without
 // regions, each piece is one segment.
 void Repeats::FillNodes(Recording& recording) const {
@@ -281,15 +290,13 @@ void Repeats::FillNodes(Recording& recording) const {
   const std::vector<Recording::Node> nodes = std::exchange(recording.nodes, {});
   const std::vector<int64_t> bytes = std::exchange(recording.storage_bytes, {});
   recording.nodes.resize(program_.segments.back().origins.back() + 1);
-  std::vector<int> ran, turns(pieces_.size());  // The pieces that ran, and the place of each there.
-  absl::flat_hash_map<StorageId, Name> names;   // With a turn for the piece.
+  const std::vector<int> turns = Turns();
+  std::vector<int> ran;                        // By turn.
+  absl::flat_hash_map<StorageId, Name> names;  // With a turn for the piece.
   absl::flat_hash_map<Name, StorageId> ids;
   for (int piece = 0; piece < pieces_.size(); ++piece) {
     const int twin = pieces_[piece].twin;
-    if (twin == piece) {
-      turns[piece] = static_cast<int>(ran.size());
-      ran.push_back(piece);
-    }
+    if (twin == piece) ran.push_back(piece);
     int made = 0;
     const auto rename = [&](StorageId& storage) {
       const auto [name, is_first] = names.try_emplace(storage, turns[twin], made);
@@ -312,7 +319,7 @@ void Repeats::FillNodes(Recording& recording) const {
 
 // It starts at `level` bytes, where the pieces that ran started at `run_level`.
 void Repeats::FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind level,
-                       bool is_backward) const {
+                       bool is_backward, RepeatedBlocks& blocks) const {
   const auto count = static_cast<int>(pieces_.size());
   std::vector<std::vector<PassSpan>> changes(count);  // Each span's bytes from its own start.
   for (int piece = is_backward ? count - 1 : 0; PassSpan span : std::exchange(pass.spans, {})) {
@@ -321,26 +328,31 @@ void Repeats::FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind 
     }
     span.peak -= run_level;
     span.end -= std::exchange(run_level, span.end);
-    changes[piece].push_back(span);
+    blocks.Learn(piece, is_backward, span.blocks);
+    changes[piece].push_back(std::move(span));
   }
   for (int i = 0; i < count; ++i) {
-    const Piece& piece = pieces_[is_backward ? count - 1 - i : i];
+    const int index = is_backward ? count - 1 - i : i;
+    const Piece& piece = pieces_[index];
     for (const PassSpan& change : changes[piece.twin]) {
       PassSpan& span = pass.spans.emplace_back(Moved(change, piece));
+      blocks.Renumber(index, piece.twin, absl::MakeSpan(span.blocks));
       span.peak += level;
       span.end = level += change.end;
     }
   }
 }
 
-void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) const {
+bool Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) const {
   Replay& replay = recording.replay;
   if (runs_.size() > 1) {
     if (!recording.nodes.empty()) FillNodes(recording);
     PassTimeline &forward = stages.front().forward, &backward = stages.front().backward;
     const MemoryByKind run_level = forward.spans.back().end;
-    FillPass(forward, {}, {}, /*is_backward=*/false);
-    FillPass(backward, run_level, forward.spans.back().end, /*is_backward=*/true);
+    RepeatedBlocks blocks(Turns(), reach_);
+    FillPass(forward, {}, {}, /*is_backward=*/false, blocks);
+    FillPass(backward, run_level, forward.spans.back().end, /*is_backward=*/true, blocks);
+    if (!blocks.is_whole()) return false;
   }
   for (int index = 0; index < pieces_.size(); ++index) {
     const Piece &piece = pieces_[index], &twin = pieces_[piece.twin];
@@ -354,6 +366,7 @@ void Repeats::Fill(std::vector<StageTimeline>& stages, Recording& recording) con
       for (PassSpan& span : pass->spans) span = Moved(span, piece);
     }
   }
+  return true;
 }
 
 }  // namespace meshplan

@@ -19,6 +19,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "core/memory/pass_events.h"
 #include "core/program/program.h"
+#include "core/torch/replay/repeated_blocks.h"
 
 namespace meshplan {
 
@@ -48,8 +49,9 @@ class Repeats {
   int TwinOf(int stage) const;
   std::vector<Run> RunsOf(int stage) const;
 
-  // Gives what did not run the spans, the work and the recorded nodes of its twin.
-  void Fill(std::vector<StageTimeline>& stages, Recording& recording) const;
+  // Gives what did not run the spans, the work and the recorded nodes of its twin. Returns false if
+  // it cannot tell which blocks those spans free.
+  [[nodiscard]] bool Fill(std::vector<StageTimeline>& stages, Recording& recording) const;
 
  private:
   class Finder;
@@ -75,9 +77,10 @@ class Repeats {
   // A span of the piece's twin, as the piece's own.
   PassSpan Moved(PassSpan span, const Piece& piece) const;
   NodeId Moved(NodeId origin, int from_segment, int to_segment) const;
+  std::vector<int> Turns() const;
   void FillNodes(Recording& recording) const;
-  void FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind level,
-                bool is_backward) const;
+  void FillPass(PassTimeline& pass, MemoryByKind run_level, MemoryByKind level, bool is_backward,
+                RepeatedBlocks& blocks) const;
 
   const Program& program_;
   std::vector<Piece> pieces_;

@@ -1,6 +1,7 @@
 #include "core/torch/replay/replay.h"
 
 #include <algorithm>
+#include <deque>
 #include <functional>
 #include <optional>
 #include <ranges>
@@ -12,6 +13,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "core/base/checked.h"
+#include "core/base/speculative_pool.h"
 #include "core/base/status.h"
 #include "core/memory/caching_allocator.h"
 #include "core/memory/job_events.h"
@@ -74,19 +76,35 @@ class Replayer {
     if (detail == Detail::kBlocks) device_.memory().ListEvents();
   }
 
-  absl::StatusOr<Recording> Record(Optimizer optimizer) && {
+  absl::StatusOr<Recording> Record(Optimizer optimizer, int threads) && {
     ASSIGN_OR_RETURN(const StepTimeline timeline, RunOnce());
     CountLiveBytes(program_, timeline, optimizer, device_.type(), recording_);
     if (detail_ != Detail::kBlocks) return std::move(recording_);
-    for (int mesh = 0; const StoredParameters& stored : ParametersByMesh(program_)) {
-      recording_.replay.reservations.push_back(
-          Reserve(JobEvents(program_, timeline, mesh++, stored, optimizer, device_.type()),
-                  gpu_memory_.total_bytes));
-    }
+    RETURN_IF_ERROR(Reserve(timeline, optimizer, threads));
     return std::move(recording_);
   }
 
  private:
+  // A deep pipeline has tens of millions of events, so its meshes share the threads.
+  absl::Status Reserve(const StepTimeline& timeline, Optimizer optimizer, int threads) {
+    const auto stored = ParametersByMesh(program_);
+    std::vector<Reservation>& reservations = recording_.replay.reservations;
+    reservations.resize(stored.size());
+    SpeculativePool pool(std::min<int>(threads, stored.size()));
+    std::deque<SpeculativePool::Task<absl::Status>> tasks;
+    for (int mesh = 0; mesh < stored.size(); ++mesh) {
+      tasks.emplace_back(pool, [&, mesh](const std::stop_token&) {
+        return Catch([&] {
+          CachingAllocator allocator(gpu_memory_.total_bytes);
+          PlayJob(program_, timeline, mesh, stored[mesh], optimizer, device_.type(), allocator);
+          reservations[mesh] = allocator.reservation();
+        });
+      });
+    }
+    for (auto& task : tasks) RETURN_IF_ERROR(task.Get());
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<StepTimeline> RunOnce() {
     const auto stages = static_cast<int>(program_.stages.size());
     const int micro_batches = program_.schedule.micro_batches, meshes = program_.schedule.meshes;
@@ -135,7 +153,7 @@ class Replayer {
     }
     std::tie(replay.offloaded_bytes, replay.offloaded_storages) = std::ranges::max(offloaded);
     replay.unmeasured = simulator_.TakeUnmeasured();
-    repeats_.Fill(timeline.stages, recording_);
+    if (!repeats_.Fill(timeline.stages, recording_)) return absl::AbortedError("unequal repeats");
     return timeline;
   }
 
@@ -286,11 +304,14 @@ class Replayer {
 };
 
 absl::StatusOr<Recording> Run(const Program& program, Optimizer optimizer,
-                              const ReplayDevice& device, Detail detail, bool skips_repeats) {
+                              const ReplayDevice& device, Detail detail, bool skips_repeats,
+                              int threads = 1) {
   absl::StatusOr<Recording> recording;
-  RETURN_IF_ERROR(Catch(
-      [&] { recording = Replayer(program, device, detail, skips_repeats).Record(optimizer); }));
-  return recording;
+  RETURN_IF_ERROR(Catch([&] {
+    recording = Replayer(program, device, detail, skips_repeats).Record(optimizer, threads);
+  }));
+  if (!absl::IsAborted(recording.status())) return recording;
+  return Run(program, optimizer, device, detail, /*skips_repeats=*/false, threads);
 }
 
 }  // namespace
@@ -308,11 +329,10 @@ absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer o
 }
 
 absl::StatusOr<Replay> ReserveOnFakeDevice(const Program& program, Optimizer optimizer,
-                                           const ReplayDevice& device) {
-  // Equal stages may share their blocks' numbers, but the layers of one stage may not.
-  const bool skips_repeats = program.stages.size() > 1;
+                                           const ReplayDevice& device, int threads,
+                                           bool skips_repeats) {
   ASSIGN_OR_RETURN(Recording recording,
-                   Run(program, optimizer, device, Detail::kBlocks, skips_repeats));
+                   Run(program, optimizer, device, Detail::kBlocks, skips_repeats, threads));
   return std::move(recording.replay);
 }
 

@@ -28,7 +28,8 @@ absl::StatusOr<Recording> RecordOnFakeDevice(const Program& program, Optimizer o
                                              const ReplayDevice& device, bool skips_repeats = true);
 
 absl::StatusOr<Replay> ReserveOnFakeDevice(const Program& program, Optimizer optimizer,
-                                           const ReplayDevice& device);
+                                           const ReplayDevice& device, int threads,
+                                           bool skips_repeats = true);
 
 }  // namespace meshplan
 

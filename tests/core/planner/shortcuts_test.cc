@@ -73,8 +73,9 @@ class ComparingRunner : public Runner {
   absl::StatusOr<Trace> TraceGraph(const Graph& graph) override {
     return runner_->TraceGraph(graph);
   }
-  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer) override {
-    return runner_->ReserveProgram(program, optimizer);
+  absl::StatusOr<Replay> ReserveProgram(const Program& program, Optimizer optimizer,
+                                        int threads) override {
+    return runner_->ReserveProgram(program, optimizer, threads);
   }
   absl::StatusOr<Recording> RecordProgram(const Program& program, Optimizer optimizer) override {
     const Recording whole = *RecordOnFakeDevice(program, optimizer, {cluster_.device.type},
@@ -124,6 +125,8 @@ class ComparingRunner : public Runner {
       return std::tuple(peaks, seconds, regathered, replay.offloaded_bytes);
     };
     EXPECT_TRUE(facts(quick) == facts(whole));
+    EXPECT_EQ(Reserved(program, optimizer, /*skips_repeats=*/true),
+              Reserved(program, optimizer, /*skips_repeats=*/false));
     pipelines += program.stages.size() > 1;
     with_regions += !program.regions.empty();
     return quick;
@@ -132,6 +135,17 @@ class ComparingRunner : public Runner {
   int pipelines = 0, with_regions = 0, shortened = 0;
 
  private:
+  std::vector<int64_t> Reserved(const Program& program, Optimizer optimizer,
+                                bool skips_repeats) const {
+    const ReplayDevice device{.type = cluster_.device.type, .memory = {.total_bytes = 1 << 30}};
+    const Replay replay =
+        *ReserveOnFakeDevice(program, optimizer, device, skips_repeats ? 2 : 1, skips_repeats);
+    std::vector<int64_t> bytes;
+    for (const Reservation& mesh : replay.reservations)
+      bytes.insert(bytes.end(), {mesh.reserved_bytes, mesh.main_pool_bytes});
+    return bytes;
+  }
+
   Cluster cluster_;
   std::unique_ptr<Runner> runner_;
 };
