@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "core/cluster/assumptions.h"
 #include "core/cluster/efficiency_table.h"
@@ -160,6 +161,13 @@ KernelTime TimeKernel(const Kernel& kernel, const Device& device, const Efficien
 }
 
 Kernel OnShare(Kernel kernel, double share) {
+  // A loop gets fewer chunks before they get smaller.
+  const double runs = std::exchange(kernel.runs, std::ceil(kernel.runs * share));
+  share *= runs / std::max<int64_t>(kernel.runs, 1);
+  // Tensors that 32 bits cannot index take a launch for each piece.
+  constexpr double kPieceBytes = 0x1p32;
+  const double pieces = std::max(kernel.bytes / kPieceBytes, 1.0);
+  kernel.launches = std::ceil(kernel.launches * std::max(share, 1 / pieces));
   // A weight's gradient is a sum over the batch, and other products have it in their result.
   const bool sums_batch =
       kernel.kind == Kernel::kMatmul && 1.0 * kernel.depth * kernel.depth > kernel.outputs;

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "core/planner/constraints/targets.h"
+#include "core/planner/cost/host_time.h"
 #include "core/planner/cost/useful_work.h"
 #include "core/planner/space/arrangements.h"
 #include "core/planner/space/parameter_options.h"
@@ -62,10 +63,10 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
       // An own operator has implementations that hold less.
       if (model.graph.nodes[id].op.starts_with("aten."))
         passing = std::max<double>(passing, node.passing_bytes);
-      forward_.Add(node.forward);
-      backward_.Add(node.backward);
+      PassKernels& kernels = model.rules[id].first_of_experts ? expert_kernels_ : kernels_;
+      kernels.forward.Add(node.forward);
+      kernels.backward.Add(node.backward);
       seconds += timing.Seconds(node.forward) + timing.Seconds(node.backward);
-      host_ += HostWorkOf(node.forward) + HostWorkOf(node.backward);
       for (StorageId storage : node.saved) {
         if (counted.insert(storage).second) saved += model.trace.storage_bytes[storage];
       }
@@ -83,13 +84,22 @@ RoughCostModel::RoughCostModel(const Workload& workload) : workload_(workload) {
   heaviest_share_ /= std::max(all_seconds, 1e-30);
 }
 
-RoughCostModel::PassSeconds RoughCostModel::SecondsOfPart(int64_t parts) const {
-  return by_parts_.Get(parts, [&] {
+RoughCostModel::PassSeconds RoughCostModel::SecondsOfPart(int64_t parts, int64_t dealt) const {
+  return by_parts_.Get({parts, dealt}, [&] {
     const Timing timing(workload_.options().cluster, {1}, BaseLayout(workload_.options()).kernels);
-    const auto seconds = [&](const Kernel& kernel) {
-      return timing.Seconds(OnShare(kernel, 1.0 / parts));
+    PassSeconds seconds;
+    const auto add = [&](const KernelCounts& kernels, double ways, double& pass) {
+      const auto own = [&](const Kernel& kernel) { return OnShare(kernel, ways / parts); };
+      pass += kernels.Sum([&](const Kernel& each) { return timing.Seconds(own(each)) / ways; });
+      seconds.host += kernels.Sum(
+          [&](const Kernel& each) { return HostWorkOf(own(each)).SecondsOn(timing.device()); });
     };
-    return PassSeconds{forward_.Sum(seconds), backward_.Sum(seconds)};
+    add(kernels_.forward, 1, seconds.forward);
+    add(kernels_.backward, 1, seconds.backward);
+    // With fewer experts a device has more tokens for each, so their products are more efficient.
+    add(expert_kernels_.forward, std::min(dealt, parts), seconds.forward);
+    add(expert_kernels_.backward, std::min(dealt, parts), seconds.backward);
+    return seconds;
   });
 }
 
@@ -197,7 +207,7 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
                 timing.Seconds(CollectiveKind::kAllToAll, {last_axis},
                                routed_bytes_ / routed_segments_ * room);
   }
-  const PassSeconds kernels = SecondsOfPart(parts);
+  const PassSeconds kernels = SecondsOfPart(parts, deals ? mesh.back() : 1);
   const double forward = kernels.forward + exchange, both = kernels.total() + 2 * exchange;
   // No cut lies inside a segment, so the busiest mesh has a fraction of one more than the mean.
   const double share =
@@ -251,10 +261,11 @@ void RoughCostModel::Consider(InnerAxis inner, const Holdings& in_flight, int64_
                               micro_batches > 1 && !storage.reduces_each ? busy / slots : busy);
     // The host makes the same calls for a micro-batch, however small that is.
     const ParameterHostWork groups = HostWorkOfParameters(weights_, storage, {}, mesh);
-    const HostWork host = host_ * share + (groups.forward + groups.backward) * own_segments +
+    const HostWork host = (groups.forward + groups.backward) * own_segments +
                           HostWorkOfPipelineStage() * (meshes > 1 ? interleave : 0);
-    rough.seconds = std::min(rough.seconds, std::max(busy + own_segments * cost.seconds + exposed,
-                                                     slots * host.SecondsOn(timing.device())));
+    const double queuing = slots * (share * kernels.host + host.SecondsOn(timing.device()));
+    rough.seconds =
+        std::min(rough.seconds, std::max(busy + own_segments * cost.seconds + exposed, queuing));
   }
 }
 

@@ -7,11 +7,11 @@
 
 #include <cstdint>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "core/plan/plan.h"
 #include "core/planner/constraints/workload.h"
-#include "core/planner/cost/host_time.h"
 #include "core/planner/cost/kernel_counts.h"
 
 namespace meshplan {
@@ -40,31 +40,36 @@ class RoughCostModel {
 
   struct PassSeconds {
     double forward = 0, backward = 0;
+    double host = 0;  // To queue both.
 
     double total() const { return forward + backward; }
+  };
+
+  struct PassKernels {
+    KernelCounts forward, backward;
   };
 
   struct Holdings {  // The micro-batches in flight on three meshes of a pipeline.
     double first = 1, middle = 1, last = 1;
   };
 
-  // Lowers the cost by the layouts in which the innermost axis does this.
   void MoveToHost(Cost& cost, double room, const Timing& timing) const;
+  // Lowers the cost by the layouts in which the innermost axis does this.
   void Consider(InnerAxis inner, const Holdings& in_flight, int64_t budget, RoughCost& rough) const;
 
   // Of forward and backward, for one of so many equal parts of the batch on the slowest device.
-  PassSeconds SecondsOfPart(int64_t parts) const;
+  // The experts are dealt out to `dealt` devices.
+  PassSeconds SecondsOfPart(int64_t parts, int64_t dealt = 1) const;
 
   const Workload& workload_;
   double host_share_ = 0;  // Of the parameters, what may be stored on the host.
-  KernelCounts forward_, backward_;
-  HostWork host_;                      // Of one micro-batch's kernels.
+  PassKernels kernels_, expert_kernels_;
   std::vector<ParameterUse> weights_;  // Of a mean segment: the trained ones, and the frozen.
   std::vector<ParameterUse> experts_;  // The same for routed experts.
   double segments_ = 0, routed_segments_ = 0;
   int64_t expert_count_ = 0, row_length_ = 1;
   int64_t width_ = 0;  // It divides that of each layer's tokens. 0 if the model has none.
-  mutable Memo<int64_t, PassSeconds> by_parts_;
+  mutable Memo<std::pair<int64_t, int64_t>, PassSeconds> by_parts_;
   mutable Memo<std::tuple<int, int, int>, Holdings> in_flights_;  // By the shape of a pipeline.
   double heaviest_share_ = 0;  // Of the time, for the slowest segment.
   // For the whole batch.

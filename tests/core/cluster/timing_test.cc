@@ -1,8 +1,10 @@
 #include "core/cluster/timing.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/cluster/efficiency_table.h"
+#include "core/cluster/kernel_time.h"
 #include "core/cluster/parse.h"
 #include "core/cluster/presets.h"
 #include "gtest/gtest.h"
@@ -181,6 +183,23 @@ TEST(Timing, ACollectiveHidesOnlyBehindTheKernelsBeforeItsWait) {
   EXPECT_DOUBLE_EQ(shown(1e8, 1), kOverlapLoss * brief);
   const double lasting = timing.Seconds(kAllGather, {0}, 1e10);
   EXPECT_NEAR(shown(1e10, 1), lasting - (1 - kOverlapLoss) * timing.Seconds(product), 1e-12);
+}
+
+TEST(OnShare, GivesALoopFewerChunksAndThenSmallerOnes) {
+  Kernel loop = Product(DType::kBFloat16, 4096, 32768, 1024);
+  loop.runs = 64;
+  for (int64_t parts = 1; parts <= 1024; parts *= 2) {
+    const Kernel own = OnShare(loop, 1.0 / parts);
+    EXPECT_EQ(own.runs, std::max<int64_t>(64 / parts, 1));
+    EXPECT_EQ(parts * own.runs * own.flop, loop.runs * loop.flop);
+  }
+}
+
+TEST(OnShare, KeepsOnlyTheLaunchesThatASmallerTensorNeedsToo) {
+  const Kernel in_pieces{.bytes = int64_t{64} << 32, .launches = 64};
+  EXPECT_EQ(OnShare(in_pieces, 1.0 / 8).launches, 8);
+  EXPECT_EQ(OnShare(in_pieces, 1.0 / 4096).launches, 1);
+  EXPECT_EQ(OnShare({.bytes = 1 << 20, .launches = 3}, 1.0 / 8).launches, 3);
 }
 
 TEST(Timing, KnowsWhichLinksAnAxisCrosses) {
