@@ -31,10 +31,6 @@ struct SearchTuning {
   int max_promising = 8;          // Besides the plain ones. It keeps a request to about a second.
   int max_per_mesh = 3;           // Of those, so that variations of one mesh leave room for others.
   int max_with_unequal_rows = 6;  // Besides all those.
-  // While the best plan spends this share of its time recomputing, pipelines of other depths are
-  // searched too, up to so many arrangements in all.
-  double much_recomputation = 0.1;
-  int max_with_other_depths = 16;
   // A rough time may be too high by these factors beside another. A plain arrangement gets more,
   // since it is the safest choice for a model that is no stack of layers.
   double rough_time_error = 1.05, plain_rough_time_error = 1.5;
@@ -49,6 +45,7 @@ struct SearchTuning {
   // A searched arrangement that is this much slower than the best says little about the rough
   // time that a winner may have.
   double comparable_slowdown = 1.25;
+  double much_slower = 1.3;  // Than its rough time, a winner seldom is.
   // Time seldom falls by more than this share of the share by which memory grows.
   double time_per_memory = 0.25;
   // For another stack: so many by rough time, and if none fits, so many by rough memory. Each
@@ -83,11 +80,11 @@ struct SearchTuning {
   // Overlap, which is tried on the winner for as long as it gains. More slices hide more, and each
   // adds launches and a sum of the weights' gradients.
   int slice_counts[2] = {2, 4}, prefetch_depths[2] = {2, 4};
-  int max_polished_rivals = 2;  // Of the arrangements that could overtake the winner with it.
+  int max_polished_rivals = 2;  // Of the arrangements that could take the winner's place.
 
   // The smallest budget that fits.
   int max_descents = 32;  // Each gains about 2%, so these can halve the peak.
-  // More micro-batches must bring the rough memory down to this share to be worth their time.
+  // A number of micro-batches is passed over if another needs only this share of its rough memory.
   double smaller_share = 0.95;
   // The solver's estimates of a peak can be off by this much, so solutions in these multiples of
   // its least memory are replayed too.
@@ -104,6 +101,7 @@ struct SearchTuning {
   // so each miss makes the next step down longer by a share.
   int max_device_searches = 6;
   double device_step_share = 0.005;
+  double much_unused_memory = 0.1;  // If the last leaves so much, one more searches in between.
 
   // The solver.
   int max_price_rounds = 24;     // By then the tolerance is above 1.

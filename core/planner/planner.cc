@@ -27,10 +27,10 @@ absl::StatusOr<Plan> StandardPlan(const Graph& graph, Workload& workload, int64_
                                   Deadline& deadline) {
   const PlanOptions& options = workload.options();
   StandardPlanner standard(workload);
-  const auto search = [&](int64_t limit) -> absl::StatusOr<Finding> {
+  const auto search = [&](const Budget& limit) -> absl::StatusOr<Finding> {
     ASSIGN_OR_RETURN(
         const StandardLayout layout,
-        options.layout ? *options.layout : SearchTarget(workload, standard, limit, deadline));
+        options.layout ? *options.layout : SearchTarget(workload, standard, limit.bytes, deadline));
     return standard.Find(layout);
   };
   ASSIGN_OR_RETURN(Plan plan, FitDevice(workload, budget, search));
@@ -106,7 +106,7 @@ absl::StatusOr<Plan> MakePlan(const Graph& graph, const PlanOptions& options, Ru
                                           : SearchFreely(*workload, budget, deadline, observe));
   plan.cut_short = deadline.has_cut_short();
   if (plan.cut_short) plan.warnings.emplace_back("the time limit cut the search short");
-  const int64_t needed = workload->BudgetFor(plan, plan.program.mesh);
+  const int64_t needed = std::ranges::max(workload->NeededBytes(plan, plan.program.mesh));
   plan.memory_budget += plan.peak.total() - needed;  // Its fullest device may be a larger one.
   if (needed > memory && needed <= budget) {
     plan.warnings.emplace_back(

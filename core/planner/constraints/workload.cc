@@ -157,12 +157,14 @@ int64_t Workload::ExtraBytes(const Mesh& mesh, int index) const {
   return meshplan::ExtraBytes(options_->cluster, index * DevicesOf(mesh), DevicesOf(mesh));
 }
 
-int64_t Workload::BudgetFor(const Prediction& prediction, const Mesh& mesh) const {
-  int64_t budget = prediction.stages.empty() ? prediction.peak.total() - ExtraBytes(mesh, 0) : 0;
+std::vector<int64_t> Workload::NeededBytes(const Prediction& prediction, const Mesh& mesh) const {
+  if (prediction.stages.empty()) return {prediction.peak.total() - ExtraBytes(mesh, 0)};
+  std::vector<int64_t> needed;
   for (const StageSummary& stage : prediction.stages) {
-    budget = std::max(budget, stage.peak_bytes - ExtraBytes(mesh, stage.mesh));
+    if (stage.mesh == needed.size())  // Its later stages have the same peak.
+      needed.push_back(stage.peak_bytes - ExtraBytes(mesh, stage.mesh));
   }
-  return budget;
+  return needed;
 }
 
 std::vector<double> Workload::Speeds(const Arrangement& arrangement) const {

@@ -43,8 +43,8 @@ class Workload {
 
   // By how much the budget of one mesh is above that of the cluster's smallest device.
   int64_t ExtraBytes(const Mesh& mesh, int index) const;
-  // The least budget that a prediction's meshes fit, each with its extra bytes.
-  int64_t BudgetFor(const Prediction& prediction, const Mesh& mesh) const;
+  // By mesh of a prediction: the least budget that it fits, with its extra bytes.
+  std::vector<int64_t> NeededBytes(const Prediction& prediction, const Mesh& mesh) const;
   // By mesh: how many times faster it runs the model than the slowest kind of device would with
   // equal rows.
   std::vector<double> Speeds(const Arrangement& arrangement) const;

@@ -85,9 +85,19 @@ absl::StatusOr<Candidate> ArrangementPlanner::Evaluate(Candidate candidate) {
   if (!pins_.cuts.empty()) candidate.cuts = pins_.cuts;
   candidate.extra_bytes = 0;
   ASSIGN_OR_RETURN(candidate, evaluator_.Evaluate(std::move(candidate)));
-  candidate.extra_bytes =
-      candidate.peak_bytes() - workload_.BudgetFor(*candidate.replayed, arrangement_.mesh);
+  candidate.extra_bytes = candidate.peak_bytes() - std::ranges::max(NeededBytes(candidate));
   return candidate;
+}
+
+int64_t ArrangementPlanner::ExtraBytes(const Approach& approach, int mesh) const {
+  return workload_.ExtraBytes(arrangement_.mesh, mesh) +
+         (approach.spare_bytes.empty() ? 0 : approach.spare_bytes[mesh]);
+}
+
+std::vector<int64_t> ArrangementPlanner::NeededBytes(const Candidate& candidate) const {
+  std::vector<int64_t> needed = workload_.NeededBytes(*candidate.replayed, arrangement_.mesh);
+  for (size_t mesh = 0; int64_t spare : candidate.approach.spare_bytes) needed[mesh++] -= spare;
+  return needed;
 }
 
 double ArrangementPlanner::AvoidableTrafficSeconds(const Candidate& candidate) const {
@@ -114,8 +124,8 @@ absl::StatusOr<Candidate> ArrangementPlanner::EvaluateTrial(Candidate candidate,
   Candidate joined = candidate;
   joined.joins_layers = true;
   ASSIGN_OR_RETURN(joined, Evaluate(std::move(joined)));
-  joins_layers = (is_stuck && joined.Fits(budget)) ||
-                 (CanBeat(joined.seconds(), candidate) && (!joined.is_free || joined.Fits(budget)));
+  const bool can_fit = joined.Fits(budget) || !(joined.is_free || is_smallest);
+  joins_layers = can_fit && (is_stuck || CanBeat(joined.seconds(), candidate));
   return *joins_layers ? joined : candidate;
 }
 
@@ -170,7 +180,7 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
     const double error =
         earlier ? earlier->replayed->stages[mesh].peak_bytes - earlier->estimated_peaks[mesh]
                 : space_.fixed_bytes;
-    allowed[mesh] = budget + workload_.ExtraBytes(arrangement_.mesh, mesh) - error;
+    allowed[mesh] = budget + ExtraBytes(approach, mesh) - error;
   }
   const PipelineSchedule& schedule = evaluator_.ScheduleOf(approach);
   std::shared_ptr<const PipelineSearch> search = earlier ? earlier->pipeline_search : nullptr;
@@ -192,7 +202,7 @@ absl::Status ArrangementPlanner::FitPipeline(const Approach& approach, int64_t b
                                    budget, joins_layers));
     if (!goes_on(candidate) || (round > 0 && candidate.Fits(budget))) break;
     for (size_t mesh = 0; mesh < allowed.size(); ++mesh) {
-      const double limit = budget + workload_.ExtraBytes(arrangement_.mesh, static_cast<int>(mesh));
+      const double limit = budget + ExtraBytes(approach, static_cast<int>(mesh));
       const double estimate = result->peak_bytes[mesh],
                    peak = candidate.replayed->stages[mesh].peak_bytes, room = limit - peak;
       // A large error is taken to grow with the estimate. Only the first replay gives a mesh more,
@@ -300,15 +310,10 @@ double ArrangementPlanner::BoundFor(const Candidate& candidate, int64_t budget) 
   if (candidate.bound > 0 && !candidate.joins_layers) return candidate.bound;
   // The solver's estimates miss what joining saves and what a pipeline adds, so the room that the
   // replay has left stands for the budget.
-  const Prediction& replayed = *candidate.replayed;
   const PipelineSchedule& schedule = evaluator_.ScheduleOf(candidate.approach);
   std::vector<double> room;
   room.reserve(arrangement_.meshes);
-  for (int mesh = 0; mesh < arrangement_.meshes; ++mesh) {
-    room.push_back(
-        budget + workload_.ExtraBytes(arrangement_.mesh, mesh) -
-        (replayed.stages.empty() ? replayed.peak.total() : replayed.stages[mesh].peak_bytes));
-  }
+  for (int64_t needed : NeededBytes(candidate)) room.push_back(budget - needed);
   return PipelineBound(space_.problem, candidate.approach.traffic_weight, candidate.solution,
                        candidate.cuts, RouteOf(schedule, arrangement_),
                        InFlightByMesh(schedule, arrangement_), room);

@@ -61,6 +61,8 @@ class ArrangementPlanner {
 
   // Lowers and replays it.
   absl::StatusOr<Candidate> Evaluate(Candidate candidate);
+  // By mesh: the least budget that it fits.
+  std::vector<int64_t> NeededBytes(const Candidate& candidate) const;
   // How much more of its parameters' traffic shows than would with work enough beside all of it.
   double AvoidableTrafficSeconds(const Candidate& candidate) const;
 
@@ -90,6 +92,7 @@ class ArrangementPlanner {
   absl::StatusOr<Candidate> EvaluateTrial(Candidate candidate, int64_t budget,
                                           std::optional<bool>& joins_layers,
                                           bool is_smallest = false);
+  int64_t ExtraBytes(const Approach& approach, int mesh) const;
   double BoundFor(const Candidate& candidate, int64_t budget) const;
   bool overlaps_traffic() const { return workload_.options().cluster.device.overlaps_traffic(); }
 
@@ -102,6 +105,10 @@ class ArrangementPlanner {
   Evaluator evaluator_;
   RegionSearch regions_{evaluator_};
 };
+
+inline int StagesOf(const Candidate& candidate) {
+  return candidate.planner->arrangement().shape().stages;
+}
 
 }  // namespace meshplan
 

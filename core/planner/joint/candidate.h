@@ -27,6 +27,8 @@ struct Approach {
   double traffic_weight = 1;                   // What a second of parameter traffic counts as.
   const PipelineSchedule* schedule = nullptr;  // Left out, the first that the options give.
   Overlap overlap;
+  // Empty, or by mesh of a pipeline: by how much its own budget is above the one that is given.
+  std::vector<int64_t> spare_bytes;
 };
 
 // One way to run a model in one arrangement.
@@ -50,7 +52,7 @@ struct Candidate {
   // Once it is evaluated.
   const Prediction* replayed = nullptr;
   int64_t host_excess_bytes = 0;  // By how much it offloads more than the host can hold.
-  int64_t extra_bytes = 0;  // Of its peak, what devices that are larger than others have room for.
+  int64_t extra_bytes = 0;        // Of its peak, what meshes with larger budgets have room for.
 
   int64_t peak_bytes() const { return replayed->peak.total() - extra_bytes; }
   double seconds() const { return replayed->step.total(); }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cmath>
 #include <deque>
 #include <functional>
@@ -14,24 +13,22 @@
 namespace meshplan {
 namespace {
 
-int StagesOf(const Candidate& candidate) { return candidate.planner->arrangement().shape().stages; }
-
 // How long a search tries other budgets, unless it falls behind the best.
 enum class Until { kItFits, kItFills };
 
 class ArrangementSearch {
  public:
-  ArrangementSearch(ArrangementPlanners& planners, int64_t budget, Deadline& deadline,
-                    SpeculativePool& pool, const ArrangementResults& roomier)
+  ArrangementSearch(ArrangementPlanners& planners, std::vector<RoughCost> roughs, int64_t budget,
+                    Deadline& deadline, SpeculativePool& pool, const ArrangementResults& roomier)
       : planners_(planners),
         budget_(budget),
         deadline_(deadline),
         pool_(pool),
         roomier_(roomier),
-        ranked_(planners.rough_costs().Estimate(budget)),
+        ranked_(std::move(roughs)),
         least_rough_seconds_(std::ranges::min(ranked_, {}, &RoughCost::seconds).seconds) {
     std::ranges::stable_sort(ranked_, {}, [&](const RoughCost& rough) {
-      return HasWon(rough) ? -1 : IsEarly(rough) ? 0 : rough.seconds;
+      return HasWon(rough.arrangement) ? -1 : IsEarly(rough) ? 0 : rough.seconds;
     });
   }
 
@@ -73,8 +70,8 @@ class ArrangementSearch {
            rough.seconds <= kTuning.plain_rough_time_error * least_rough_seconds_;
   }
 
-  bool HasWon(const RoughCost& rough) const {
-    return roomier_.best && roomier_.best->planner->arrangement() == rough.arrangement;
+  bool HasWon(const Arrangement& arrangement) const {
+    return roomier_.best && roomier_.best->planner->arrangement() == arrangement;
   }
 
   // Its result in more memory, if even that does not beat the best so far.
@@ -87,44 +84,28 @@ class ArrangementSearch {
   }
 
   bool IsWanted(const RoughCost& rough) const {
-    if (HasWon(rough)) return true;
-    // Results in a little more memory say more than the rough costs.
-    if (roomier_.best && results_.best) return roomier_.Find(rough.arrangement) != nullptr;
+    if (HasWon(rough.arrangement)) return true;
+    // Results in a little more memory say more than the rough costs, unless it cost much time.
+    if (roomier_.best && best_seconds_ < kTuning.comparable_slowdown * roomier_.best->seconds())
+      return roomier_.Find(rough.arrangement) != nullptr;
     if (rough.least_bytes > kTuning.rough_memory_error * budget_) return false;
     if (planners_.IsPlain(rough.arrangement)) return !results_.best || IsEarly(rough);
     // These have a count of their own, since a model may turn out to run in none of them.
     if (!rough.arrangement.row_shares.empty())
       return unequal_ < kTuning.max_with_unequal_rows && IsPromising(rough);
     if (promising_ < kTuning.max_promising && IsPromising(rough)) return true;
-    if (promising_ < kTuning.max_with_other_depths && IsOfUntriedDepth(rough)) return true;
     // The rough memory has been too low for all so far, so only a much lower one is worth a try.
     return !results_.best && promising_ > 0 && std::isfinite(rough.seconds) &&
            rough.least_bytes < kTuning.retry_memory_share * least_tried_bytes_;
-  }
-
-  // Where memory is short, the rough costs favour shallow and interleaved pipelines. So while the
-  // best plan is a pipeline that recomputes much, each depth that could beat it gets a plain
-  // pipeline searched.
-  bool IsOfUntriedDepth(const RoughCost& rough) const {
-    const auto& [arrangements, best] = results_;
-    const auto is_alike = [&](const SearchedArrangement& other) {
-      return other.arrangement.interleave == 1 && other.best &&
-             std::bit_ceil<unsigned>(other.arrangement.meshes) ==
-                 std::bit_ceil<unsigned>(rough.arrangement.meshes);
-    };
-    return best && best->planner->arrangement().meshes > 1 && rough.arrangement.interleave == 1 &&
-           rough.arrangement.meshes > 1 &&
-           best->replayed->step.recompute_seconds > kTuning.much_recomputation * best->seconds() &&
-           rough.seconds < kTuning.comparable_slowdown * best->seconds() &&
-           std::ranges::none_of(arrangements, is_alike);
   }
 
   bool IsPromising(const RoughCost& rough) const {
     if (std::isinf(rough.seconds)) return false;
     const auto& [arrangements, best] = results_;
     int alike = 0;
-    // Of those that did about as well as the best, scaled to its time.
-    double worst_rough_seconds = 0;
+    // Of those that did about as well as the best, scaled to its time. If they all did much worse
+    // than their rough times, others still need not.
+    double worst_rough_seconds = best ? best->seconds() / kTuning.much_slower : 0;
     for (const SearchedArrangement& searched : arrangements) {
       const std::optional<Candidate>& own = searched.shown();
       if (best && own && own->seconds() < kTuning.comparable_slowdown * best->seconds()) {
@@ -153,7 +134,7 @@ class ArrangementSearch {
     const double weight = planners_.options().cluster.device.overlaps_traffic() ? kOverlapLoss : 1;
     // Few others will be wanted once the winner in more memory has a result. Otherwise a thread
     // that ends before this search does needs another.
-    const int most = HasWon(ranked_[index]) ? 1 : 2 * pool_.threads() - 1;
+    const int most = HasWon(ranked_[index].arrangement) ? 1 : 2 * pool_.threads() - 1;
     for (int count = 0; index < ranked_.size() && count < most; ++index) {
       if (!IsWanted(ranked_[index]) || HasLost(ranked_[index])) continue;
       ++count;
@@ -211,7 +192,9 @@ class ArrangementSearch {
   std::function<Proposals(std::stop_token)> Proposing(
       const Arrangement& arrangement, double weight, Until until,
       const std::optional<Candidate>& earlier) const {
-    const Approach approach = earlier ? earlier->approach : Approach{.traffic_weight = weight};
+    Approach approach = earlier ? earlier->approach : Approach{.traffic_weight = weight};
+    approach.spare_bytes =
+        HasWon(arrangement) ? roomier_.best->approach.spare_bytes : std::vector<int64_t>();
     return [=, this, deadline = deadline_](std::stop_token stop) -> Proposals {
       ASSIGN_OR_RETURN(ArrangementPlanner* const planner, planners_.PlannerOf(arrangement));
       if (planner == nullptr) return std::vector<Candidate>();
@@ -286,11 +269,13 @@ absl::StatusOr<ArrangementPlanner*> ArrangementPlanners::PlannerOf(const Arrange
   return nullptr;
 }
 
-absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners, int64_t budget,
+absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners,
+                                                      std::vector<RoughCost> roughs, int64_t budget,
                                                       Deadline& deadline, SpeculativePool& pool,
                                                       const SearchObserver& observe,
                                                       const ArrangementResults& roomier) {
-  return ArrangementSearch(planners, budget, deadline, pool, roomier).Run(observe);
+  return ArrangementSearch(planners, std::move(roughs), budget, deadline, pool, roomier)
+      .Run(observe);
 }
 
 }  // namespace meshplan

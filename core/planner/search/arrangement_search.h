@@ -56,10 +56,12 @@ struct ArrangementResults {
   const SearchedArrangement* Find(const Arrangement& arrangement) const;  // Or null.
 };
 
-// Runs the joint search in the plain arrangements that are not far behind, and then in others for
-// as long as they promise more. The remaining plain ones are the last resort. Given the results for
-// a larger budget, it starts with their winner, and skips those that lose even with that memory.
-absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners, int64_t budget,
+// Runs the joint search in the plain arrangements of `roughs` that are not far behind, and then in
+// others for as long as they promise more. The remaining plain ones are the last resort. Given the
+// results for a larger budget, it starts with their winner, and skips those that lose even with
+// that memory.
+absl::StatusOr<ArrangementResults> SearchArrangements(ArrangementPlanners& planners,
+                                                      std::vector<RoughCost> roughs, int64_t budget,
                                                       Deadline& deadline, SpeculativePool& pool,
                                                       const SearchObserver& observe = {},
                                                       const ArrangementResults& roomier = {});

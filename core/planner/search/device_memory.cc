@@ -73,10 +73,25 @@ struct Attempt {
   Finding finding;
   Rehearsal rehearsal;
   Fill fullest;
-  int64_t excess_bytes = 0;  // By how much it reserves more than it should. It may be negative.
+  // By mesh: how much more it reserves than it should. That may be negative.
+  std::vector<int64_t> excesses = {0};
 
+  int64_t excess_bytes() const { return std::ranges::max(excesses); }
   int64_t peak_bytes() const { return finding.winner.peak_bytes(); }
+  double seconds() const { return finding.winner.seconds(); }
 };
+
+// What is kept of an attempt that has reserved too much.
+struct Miss {
+  int64_t peak_bytes = 0;
+  double seconds = 0;
+};
+
+// Large holes belong to large tensors, so a smaller budget can end them along with an arrangement.
+bool HasOvershot(const Attempt& attempt, const Miss& miss) {
+  return -attempt.excess_bytes() > kTuning.much_unused_memory * miss.peak_bytes &&
+         attempt.seconds() > miss.seconds * (1 + kTuning.equal_time_share);
+}
 
 void CountExcess(const PlanOptions& options, Attempt& attempt) {
   const auto& [program, replay] = attempt.rehearsal;
@@ -90,15 +105,39 @@ void CountExcess(const PlanOptions& options, Attempt& attempt) {
     fills.push_back({reservation.reserved_bytes, AllocatorRoom(own, communicators) - cudnn});
   }
   attempt.fullest = std::ranges::max(fills, {}, &Fill::excess_bytes);
-  attempt.excess_bytes = attempt.fullest.excess_bytes();
   const std::optional<int64_t> budget = options.memory_budget;
-  if (!budget) return;
-  const int64_t near = std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes),
-                most = std::ranges::max(fills, {}, &Fill::reserved_bytes).reserved_bytes;
   // A larger budget asks what would fit in another device.
-  attempt.excess_bytes = *budget > attempt.fullest.room_bytes + cudnn
-                             ? 0
-                             : std::max(attempt.excess_bytes, most + cudnn - near);
+  if (budget > attempt.fullest.room_bytes + cudnn) return;
+  attempt.excesses.clear();
+  for (Fill fill : fills) {
+    if (budget) {
+      const int64_t near =
+          std::max<int64_t>(*budget * kUsualOverhead, *budget + kLeastOverheadBytes);
+      fill.room_bytes = std::min(fill.room_bytes, near - cudnn);
+    }
+    attempt.excesses.push_back(fill.excess_bytes());
+  }
+}
+
+// What is likely to fit after so many misses. A mesh that fits keeps what it has, and half its
+// room.
+Budget Below(const Attempt& missed, int misses) {
+  const auto less = [&](int64_t peak, int64_t excess) -> int64_t {
+    return peak * (1 - kTuning.device_step_share * misses) - excess;
+  };
+  Budget below{std::max<int64_t>(less(missed.peak_bytes(), missed.excess_bytes()), 1)};
+  if (missed.excesses.size() == 1) return below;
+  const Candidate& winner = missed.finding.winner;
+  below.spare_bytes = winner.approach.spare_bytes;
+  below.spare_bytes.resize(missed.excesses.size());
+  for (size_t mesh = 0; int64_t needed : winner.planner->NeededBytes(winner)) {
+    const int64_t excess = missed.excesses[mesh];
+    const int64_t own = excess > 0
+                            ? less(needed, excess)
+                            : std::max(std::min(less(needed, excess / 2), missed.budget), needed);
+    below.spare_bytes[mesh++] += own - below.bytes;
+  }
+  return below;
 }
 
 Plan PlanOf(Attempt attempt) {
@@ -119,30 +158,35 @@ int64_t DefaultBudget(const Cluster& cluster) {
 }
 
 absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
-                               absl::FunctionRef<absl::StatusOr<Finding>(int64_t budget)> search) {
+                               absl::FunctionRef<absl::StatusOr<Finding>(const Budget&)> search) {
   const PlanOptions& options = workload.options();
-  const auto attempt = [&](int64_t limit) -> absl::StatusOr<Attempt> {
+  const auto attempt = [&](const Budget& limit) -> absl::StatusOr<Attempt> {
     ASSIGN_OR_RETURN(Finding finding, search(limit));
     ASSIGN_OR_RETURN(Rehearsal rehearsal, finding.winner.planner->Rehearse(finding.winner));
-    Attempt result{limit, std::move(finding), std::move(rehearsal)};
+    Attempt result{limit.bytes, std::move(finding), std::move(rehearsal)};
     CountExcess(options, result);
     return result;
   };
-  const auto below = [&](const Attempt& missed, int misses) -> int64_t {
-    return missed.peak_bytes() * (1 - kTuning.device_step_share * misses) - missed.excess_bytes;
-  };
-  ASSIGN_OR_RETURN(Attempt best, attempt(budget));
-  int64_t smaller = below(best, 1);
+  ASSIGN_OR_RETURN(Attempt best, attempt({budget}));
+  Budget smaller = Below(best, 1);
+  std::optional<Miss> miss;
   for (int count = 1;
-       best.excess_bytes > 0 && !options.layout && count < kTuning.max_device_searches; ++count) {
-    absl::StatusOr<Attempt> next = attempt(std::max<int64_t>(smaller, 1));
+       best.excess_bytes() > 0 && !options.layout && count < kTuning.max_device_searches; ++count) {
+    absl::StatusOr<Attempt> next = attempt(smaller);
     if (const std::optional<int64_t> least = MinMemoryBudget(next.status())) {
-      if (*least < best.peak_bytes()) next = attempt(*least);
+      if (*least < best.peak_bytes()) next = attempt({*least});
       count = kTuning.max_device_searches;
     }
     if (!next.ok()) break;
-    smaller = below(*next, count + 1);
-    if (next->excess_bytes < best.excess_bytes) best = *std::move(next);
+    smaller = Below(*next, count + 1);
+    if (next->excess_bytes() >= best.excess_bytes()) continue;
+    miss = {best.peak_bytes(), best.seconds()};
+    best = *std::move(next);
+  }
+  if (miss && HasOvershot(best, *miss)) {
+    absl::StatusOr<Attempt> next = attempt({(best.budget + miss->peak_bytes) / 2});
+    if (next.ok() && next->excess_bytes() <= 0 && CanBeat(next->seconds(), best.finding.winner))
+      best = *std::move(next);
   }
   const auto [reserved, room] = best.fullest;
   if (reserved > room &&

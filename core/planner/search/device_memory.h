@@ -34,14 +34,21 @@ struct Finding {
   std::vector<std::string> warnings;
 };
 
+// Live bytes for one search. The allocator's holes differ between the meshes of a pipeline, so in
+// the one that won the search before, each mesh may have `spare_bytes` more.
+struct Budget {
+  int64_t bytes = 0;
+  std::vector<int64_t> spare_bytes;
+};
+
 // The limit on live bytes for a request that gives none.
 int64_t DefaultBudget(const Cluster& cluster);
 
 // Calls `search` with `budget`, and then with smaller ones until the winner's reserved bytes fit,
-// and makes its plan. The errors are those of the first call. If no smaller budget helps, the plan
-// has a warning.
+// and makes its plan. If that leaves much unused, it tries once in between. The errors are those of
+// the first call. If no smaller budget helps, the plan has a warning.
 absl::StatusOr<Plan> FitDevice(const Workload& workload, int64_t budget,
-                               absl::FunctionRef<absl::StatusOr<Finding>(int64_t budget)> search);
+                               absl::FunctionRef<absl::StatusOr<Finding>(const Budget&)> search);
 
 }  // namespace meshplan
 

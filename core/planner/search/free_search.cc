@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -47,10 +48,14 @@ class FreeSearch {
         planners_(workload),
         pool_(options_.threads) {}
 
-  // A later call has a smaller budget than the first.
-  absl::StatusOr<Finding> Run(int64_t budget, const SearchObserver& observe) {
+  // It builds on the calls before it, unless the last of those had a smaller budget.
+  absl::StatusOr<Finding> Run(const Budget& limit, const SearchObserver& observe) {
+    const int64_t budget = limit.bytes;
+    if (budget > std::exchange(last_budget_, budget)) known_ = {};
+    if (known_.best) known_.best->approach.spare_bytes = limit.spare_bytes;
     ASSIGN_OR_RETURN(ArrangementResults results,
-                     SearchArrangements(planners_, budget, deadline_, pool_, observe, known_));
+                     SearchArrangements(planners_, planners_.rough_costs().Estimate(budget), budget,
+                                        deadline_, pool_, observe, known_));
     for (const SearchedArrangement& searched : results.arrangements) {
       if (!known_.Find(searched.arrangement)) known_.arrangements.push_back(searched);
     }
@@ -91,7 +96,8 @@ class FreeSearch {
 
   absl::StatusOr<std::optional<double>> Seconds(int64_t budget) {
     ASSIGN_OR_RETURN(ArrangementResults results,
-                     SearchArrangements(planners_, budget, deadline_, pool_));
+                     SearchArrangements(planners_, planners_.rough_costs().Estimate(budget), budget,
+                                        deadline_, pool_));
     std::optional<Candidate>& best = results.best;
     if (!best) return std::nullopt;
     RETURN_IF_ERROR(RefineLeaders(budget, results));
@@ -138,7 +144,7 @@ class FreeSearch {
     return best;
   }
 
-  // For each mesh without a pipeline, the fewest micro-batches that need about its least memory.
+  // For each mesh without a pipeline, the fewest micro-batches that need its least memory.
   absl::StatusOr<std::vector<ArrangementPlanner*>> LowestMemoryPlanners() {
     const std::vector<RoughCost> roughs = planners_.rough_costs().Estimate(0);
     std::vector<ArrangementPlanner*> planners;
@@ -147,7 +153,7 @@ class FreeSearch {
       const RoughCost* lowest = &plain;
       for (const RoughCost& rough : roughs) {
         if (rough.arrangement.mesh == plain.arrangement.mesh &&
-            rough.least_bytes < kTuning.smaller_share * lowest->least_bytes)
+            rough.least_bytes < lowest->least_bytes)
           lowest = &rough;
       }
       for (const RoughCost* rough : {&plain, lowest}) {
@@ -188,6 +194,22 @@ class FreeSearch {
     return found;
   }
 
+  // Without those that need clearly more than their mesh does with another number of micro-batches.
+  std::vector<RoughCost> LeanRoughCosts(int64_t budget) const {
+    std::vector<RoughCost> roughs = planners_.rough_costs().Estimate(budget);
+    std::map<std::pair<Mesh, int>, double> lowest;
+    const auto lowest_like = [&](const RoughCost& rough) -> double& {
+      return lowest.try_emplace({rough.arrangement.mesh, rough.arrangement.meshes}, kInfinity)
+          .first->second;
+    };
+    for (const RoughCost& rough : roughs)
+      lowest_like(rough) = std::min(lowest_like(rough), rough.least_bytes);
+    std::erase_if(roughs, [&](const RoughCost& rough) {
+      return kTuning.smaller_share * rough.least_bytes > lowest_like(rough);
+    });
+    return roughs;
+  }
+
   // It descends by the same steps for every budget, and stops at the first that meets it. Else it
   // ends so small that the search finds nothing for one byte less.
   absl::StatusOr<Candidate> Descend(Candidate smallest, int64_t budget) {
@@ -200,20 +222,22 @@ class FreeSearch {
       if (!other) break;
       smallest = *std::move(other);
     }
-    // Seldom can the search do with a byte less. It is not quite monotonic, so the last step asks
-    // for the peak itself. It uses up its budget, so after a success the steps down are long.
-    constexpr int kOneByte = 2;
-    for (int descent = 0, step = kOneByte; descent < kTuning.max_descents && step < 4; ++descent) {
+    // Seldom can the search even reach that peak, so it is asked for that first. It is not quite
+    // monotonic, so also last. It uses up its budget, so after a success the steps down are long.
+    constexpr int kOneByte = 2, kNoByte = 3;
+    for (int descent = 0, step = kNoByte; descent < kTuning.max_descents && step <= kNoByte;
+         ++descent) {
       const int64_t peak = smallest.peak_bytes();
       if (peak <= budget) break;
       const int64_t steps[] = {peak / 50, peak / 500, 1, 0};
       ASSIGN_OR_RETURN(ArrangementResults other,
-                       SearchArrangements(planners_, peak - steps[step], deadline_, pool_));
+                       SearchArrangements(planners_, LeanRoughCosts(peak - steps[step]),
+                                          peak - steps[step], deadline_, pool_));
       if (other.best && other.best->peak_bytes() < peak) {
         smallest = *std::move(other.best);
-        step = descent == 0 ? 0 : std::min(step, kOneByte);
+        step = descent <= 1 ? 0 : std::min(step, kOneByte);
       } else {
-        ++step;
+        step = other.best && descent == 0 ? kOneByte : step + 1;
       }
     }
     return smallest;
@@ -224,6 +248,7 @@ class FreeSearch {
   Deadline& deadline_;
   ArrangementPlanners planners_;
   SpeculativePool pool_;
+  int64_t last_budget_ = 0;
   ArrangementResults known_;  // Each arrangement's first result, and the last call's winner.
   bool refines_ = true;       // Regions that have gained nothing will not in a little less memory.
 };
@@ -233,7 +258,8 @@ class FreeSearch {
 absl::StatusOr<Plan> SearchFreely(Workload& workload, int64_t budget, Deadline& deadline,
                                   const SearchObserver& observe) {
   FreeSearch search(workload, deadline);
-  return FitDevice(workload, budget, [&](int64_t limit) { return search.Run(limit, observe); });
+  return FitDevice(workload, budget,
+                   [&](const Budget& limit) { return search.Run(limit, observe); });
 }
 
 absl::StatusOr<std::optional<double>> FreeSeconds(Workload& workload, int64_t budget,

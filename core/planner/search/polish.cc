@@ -1,7 +1,6 @@
 #include "core/planner/search/polish.h"
 
 #include <algorithm>
-#include <ranges>
 #include <string_view>
 #include <utility>
 
@@ -100,17 +99,18 @@ double HideableBySlices(const Candidate& candidate) {
 absl::StatusOr<std::vector<Gain>> PolishOne(const Workload& workload, ArrangementPlanners& planners,
                                             int64_t budget, Deadline& deadline, Candidate& best,
                                             const std::optional<Candidate>& roomier) {
+  const bool is_known = roomier && roomier->planner == best.planner;
   Polisher polisher(workload, budget, deadline, best);
   const bool overlaps = workload.options().cluster.device.overlaps_traffic();
   if (!overlaps) RETURN_IF_ERROR(polisher.JoinLayers());
   for (const PipelineSchedule& schedule : Schedules()) {
+    if (is_known && &schedule != roomier->approach.schedule) continue;
     if (schedule.is_searched && workload.options().schedule == nullptr)
       RETURN_IF_ERROR(polisher.TrySchedule(schedule, planners));
   }
   if (!overlaps) return std::vector<Gain>();
   const auto of_collectives = [&] { return HideableBySlices(best); };
   const auto of_parameters = [&] { return best.planner->AvoidableTrafficSeconds(best); };
-  const bool is_known = roomier && roomier->planner == best.planner;
   const auto values = [&](int Overlap::* setting, absl::Span<const int> all) {
     if (!is_known) return all;
     const auto found = std::ranges::find(all, roomier->approach.overlap.*setting);
@@ -143,12 +143,19 @@ absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPl
   }
   const auto least = [](const Candidate& x) { return x.seconds() - HideableBySlices(x); };
   std::ranges::stable_sort(rivals, {}, least);
-  for (Candidate& rival : std::views::take(rivals, kTuning.max_polished_rivals)) {
-    const double most_seconds = best.seconds() * (1 - kTuning.equal_time_share);
-    if (least(rival) >= most_seconds || deadline.CheckOptional()) break;
+  double fastest = best.seconds();
+  for (const Candidate& rival : rivals) fastest = std::min(fastest, rival.seconds());
+  const auto seconds_to_win = [&](const Candidate& rival) {
+    return StagesOf(rival) < StagesOf(best) ? fastest * (1 + kTuning.equal_time_share)
+                                            : best.seconds() * (1 - kTuning.equal_time_share);
+  };
+  for (int polished = 0; Candidate& rival : rivals) {
+    if (least(rival) >= seconds_to_win(rival)) continue;
+    if (polished++ == kTuning.max_polished_rivals || deadline.CheckOptional()) break;
     ASSIGN_OR_RETURN(std::vector<Gain> own,
                      PolishOne(workload, planners, budget, deadline, rival, roomier));
-    if (rival.seconds() >= most_seconds) continue;
+    if (rival.seconds() >= seconds_to_win(rival)) continue;
+    fastest = std::min(fastest, rival.seconds());
     best = std::move(rival);
     gains = std::move(own);
   }

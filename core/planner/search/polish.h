@@ -12,8 +12,9 @@
 namespace meshplan {
 
 // Tries whole layers as FSDP2's units, other schedules, and more overlap. It replaces the best
-// result by what is faster within the budget, and returns what the overlap has gained. Given the
-// polished winner in more memory, it tries only that one's overlap in the same arrangement.
+// result by what is faster within the budget, or as fast with fewer stages, and returns what the
+// overlap has gained. Given the polished winner in more memory, it tries only that one's schedule
+// and overlap in the same arrangement.
 absl::StatusOr<std::vector<Gain>> Polish(const Workload& workload, ArrangementPlanners& planners,
                                          int64_t budget, Deadline& deadline,
                                          ArrangementResults& results,
