@@ -1,9 +1,15 @@
 #include "core/base/speculative_pool.h"
 
+#include <system_error>
+
 namespace meshplan {
 
 SpeculativePool::SpeculativePool(int threads) {
-  while (this->threads() < threads) spares_.emplace_back([this] { Serve(); });
+  try {
+    while (this->threads() < threads) spares_.emplace_back([this] { Serve(); });
+  } catch (const std::system_error&) {
+    return;  // A limit on memory or processes leaves no room for more, and none is needed.
+  }
 }
 
 SpeculativePool::~SpeculativePool() {

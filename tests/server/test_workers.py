@@ -74,6 +74,15 @@ def test_a_job_past_the_memory_limit_fails_alone(start_server):
     assert server.stub.Analyze(analyze_request(device="cpu")).analysis.nodes
 
 
+def test_a_search_does_without_threads_that_have_no_room(start_server):
+    server = start_server()
+    server.stub.Analyze(analyze_request())
+    [worker] = server.workers()
+    limit = resident_bytes(worker, "VmData") + (6 << 20)  # Less than a thread's stack.
+    resource.prlimit(worker, resource.RLIMIT_DATA, (limit, limit))
+    assert server.stub.Plan(plan_request()).plan.id
+
+
 def test_a_job_survives_killed_workers(start_mocked, mock):
     server = start_mocked()
     call = mock.hold(server, plan_request())
