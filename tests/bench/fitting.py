@@ -20,6 +20,8 @@ def run():
     steps = []
     with meshplan.Client() as client:
         for name, job in JOBS.items():
+            if "layout" in job.request:  # Nothing is searched.
+                continue
             graph = job.capture()
             plan, seconds = timed(client, graph, **job.request)
             cluster = plan.proto.cluster

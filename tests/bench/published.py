@@ -189,6 +189,12 @@ def summary(pairs):
         mean, bias = statistics.mean(map(abs, errors)), statistics.mean(errors)
         worst = max(errors, key=abs)
         yield f"{source!s:12} {len(errors):5} {mean:11.1%} {bias:+7.1%} {worst:+7.1%}"
+    if misses := [
+        abs(line["peak_bytes"] / 2**30 / allocated - 1)
+        for row, line in pairs
+        if (allocated := row["measured"].get("peak_allocated_gib"))
+    ]:
+        yield f"{len(misses)} runs give their allocated peak: {statistics.mean(misses):.1%} off"
     for job, times in sweeps(pairs).items():
         first, second = (seconds / min(times) - 1 for seconds in times[:2])
         yield f"{job}: ranked first of {len(times)}, {first:+.1%} and {second:+.1%} on the best"
