@@ -51,12 +51,15 @@ def _passes(function, *operands):
         yield "backward", lambda: torch.autograd.grad(result, wanted, gradient, retain_graph=True)
 
 
-def _measure(call):
+def workspace_of(call):
     call()
     torch.cuda.reset_peak_memory_stats()
-    kept = call()
-    workspace_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del kept
+    _kept = call()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+
+def _measure(call):
+    workspace_bytes = workspace_of(call)
     device_seconds, host_seconds = _burst(call, 1, 1e-3)
     count = max(1, min(20, int(BURST_SECONDS / device_seconds)))
     bursts = [_burst(call, count, 1.5 * count * host_seconds) for _ in range(3)]

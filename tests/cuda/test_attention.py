@@ -1,7 +1,10 @@
 """Attention from a part of the sequence on each of CUDA's kernels, and with a mask's structure."""
 
+import csv
+import functools
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ from meshplan._operators.split_attention import (
     causal_blocks_backward,
 )
 from meshplan._torch import flex
+from tests.cuda import kernels
 from tests.cuda.nccl import on_ranks
 from tests.cuda.steps import null_gpu_count
 from tests.job import models
@@ -98,6 +102,29 @@ def test_so_is_one_in_two_blocks(cuda, kernel, width, value_width, start):
         torch.testing.assert_close([x.double() for x in found], expected, atol=5e-2, rtol=5e-2)
     else:
         assert any(f"{kernel}_attention_backward" in name for name in watching.kernels)
+
+
+def test_cudnn_asks_the_null_gpu_for_the_workspace_of_an_h200(null_gpu):
+    with (Path(__file__).parent / "h200/kernels.csv").open() as file:
+        measured = list(csv.DictReader(file))
+    rows = [x for x in measured if (x["op"], x["pass"]) == ("cudnn_attention", "backward")]
+    assert rows
+    for row in rows:
+        shape = dict(pair.split("=") for pair in row["shape"].split())
+        batch, seq, width = (int(shape[name]) for name in ("batch", "seq", "width"))
+        operands = [
+            torch.empty(batch, seq, int(shape[name]), width, dtype=torch.bfloat16, device="cuda")
+            .requires_grad_()
+            .transpose(1, 2)
+            for name in ("heads", "kv_heads", "kv_heads")
+        ]
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            out = F.scaled_dot_product_attention(*operands, enable_gqa=True)
+        backward = functools.partial(
+            torch.autograd.grad, out, operands, torch.empty_like(out), retain_graph=True
+        )
+        expected = pytest.approx(int(row["workspace_bytes"]), abs=2**20)  # Blocks are rounded.
+        assert kernels.workspace_of(backward) == expected, row["shape"]
 
 
 def test_flash_runs_where_cudnn_is_turned_off(cuda):

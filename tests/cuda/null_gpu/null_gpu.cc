@@ -1,7 +1,7 @@
 // A GPU whose kernels do nothing. Preloaded under a CUDA build of PyTorch, it answers for the CUDA
 // runtime, the driver, cuBLAS, cuDNN and NCCL. So PyTorch's own CUDA code runs: its choice of
 // kernels, its temporaries, its streams, its caching allocator and its process groups. There are no
-// values, no kernel times, and none of the workspaces that cuDNN would ask for.
+// values and no kernel times, and of cuDNN's workspaces only that of attention.
 //
 // A function declares only as many of its parameters as it reads, and 0 means success.
 #include <cudnn_version.h>
@@ -16,9 +16,11 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <mutex>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -88,6 +90,14 @@ int Release(Handle at) {
   if (auto entry = memory.on_device.extract(at)) memory.used_bytes -= entry.mapped();
   return 0;
 }
+
+// What a thread has described to cuDNN. Where attention's heads share keys and values, backward
+// sums their gradients over those heads. The terms, in 16 bits, are that graph's workspace.
+thread_local struct {
+  std::map<Handle, std::vector<int64_t>> shapes;
+  std::vector<int64_t> terms;                      // Of the last sum.
+  int64_t next_workspace = 0, last_workspace = 0;  // Of the graph in the making, and the last one.
+} described;
 
 // NCCL's. Its name is the same on all of its ranks.
 struct Communicator {
@@ -306,7 +316,7 @@ int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
   return Answer(blocks, 2);
 }
 
-// cuBLAS and cuDNN have one algorithm for everything, which needs no workspace.
+// cuBLAS and cuDNN have one algorithm for everything.
 int cublasCreate_v2(Handle* handle) { return NewHandle(handle); }
 int cublasLtMatmulAlgoGetHeuristic(Handle, Handle, Handle, Handle, Handle, Handle, Handle, int,
                                    Handle, int* found) {
@@ -320,11 +330,24 @@ int cudnnGetProperty(int part, int* value) {
 }
 int cudnnCreate(Handle* handle) { return NewHandle(handle); }
 int cudnnBackendCreateDescriptor(int /*type*/, Handle* handle) { return NewHandle(handle); }
-int cudnnBackendGetAttribute(Handle /*descriptor*/, int /*name*/, int type, int64_t wanted,
+int cudnnBackendSetAttribute(Handle descriptor, int name, int /*type*/, int64_t count,
+                             const int64_t* values) {
+  constexpr int kOpsOfGraph = 801, kShape = 902, kTermsOfSum = 1610, kResultOfSum = 1611;
+  auto& [shapes, terms, next_workspace, last_workspace] = described;
+  if (name == kShape) shapes[descriptor].assign(values, values + count);
+  if (name == kTermsOfSum) terms = shapes[*values];
+  if (name == kResultOfSum && terms.size() == 4 && shapes[*values].at(1) < terms[1]) {
+    next_workspace += std::reduce(terms.begin(), terms.end(), int64_t{2}, std::multiplies());
+  }
+  if (name == kOpsOfGraph) last_workspace = std::exchange(next_workspace, 0);
+  return 0;
+}
+int cudnnBackendGetAttribute(Handle /*descriptor*/, int name, int type, int64_t wanted,
                              int64_t* count, void* values) {
-  constexpr int kInt64 = 3, kDescriptor = 15, kInt32 = 23;
+  constexpr int kInt64 = 3, kDescriptor = 15, kInt32 = 23, kWorkspaceOfPlan = 402;
   const bool is_number = (type == kInt64 || type == kInt32) && wanted == 1;
   if (is_number) std::memset(values, 0, type == kInt64 ? sizeof(int64_t) : sizeof(int32_t));
+  if (name == kWorkspaceOfPlan) Answer(static_cast<int64_t*>(values), described.last_workspace);
   return count != nullptr ? Answer(count, is_number || type == kDescriptor) : 0;
 }
 int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Handle, Handle, Handle, Handle, Handle,
