@@ -35,7 +35,7 @@ def on_ranks(size, function, *args, backend="nccl", bind=None):
         job = size, folder, backend, bind, function, args
         start_processes(_main, job, size, start_method="forkserver")
         match([_read(folder / f"calls {rank}") for rank in range(size)])
-        return [torch.load(folder / str(rank), weights_only=False) for rank in range(size)]
+        return [torch.load(folder / str(rank), "cpu", weights_only=False) for rank in range(size)]
 
 
 def _main(rank, size, folder, backend, bind, function, args):

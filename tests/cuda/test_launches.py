@@ -24,7 +24,10 @@ def test_on_one_gpu(client, tmp_path, name):
     found = in_new_process(steps.train_saved, JOBS[name], path)
     # Plans count the optimizer's launches of PyTorch 2.11. In 2.16 one takes seven times as much.
     spared = 6 * found["optimizer_launches"] * (torch.__version__ >= "2.16")
-    assert 0.95 * found["launches"] <= plan.proto.launches <= 1.05 * (found["launches"] + spared)
+    # A job that accumulates runs two steps before each update.
+    in_passes = (found["launches"] - found["optimizer_launches"]) / (1 + plan.proto.accumulate)
+    launches = in_passes + found["optimizer_launches"]
+    assert 0.95 * launches <= plan.proto.launches <= 1.05 * (launches + spared)
 
 
 def launches_in_a_step(plan):

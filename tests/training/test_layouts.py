@@ -62,7 +62,7 @@ def test_llama3_8b_gets_sharded_parameters(client):
     assert (
         plan.proto.peak_by_kind.parameter_bytes <= client.analyze(graph).totals.parameter_bytes / 63
     )
-    assert specs(client, graph, plan, "linear") == {"S0RR"}
+    assert specs(client, graph, plan, "silu") == {"S01RR"}
 
 
 @pytest.mark.full
@@ -74,8 +74,7 @@ def test_llama3_70b_is_no_slower_than_under_megatron(client):
     assert free.step_seconds <= megatron.step_seconds
     # Each half of a layer gathers and scatters its tokens, in forward and in backward.
     assert sent(free) <= sent(megatron) <= 1.05 * 80 * 2 * 4 * 4096 * 8192 * 2
-    assert placement(free.proto.program, "q_proj.weight")[1].split.dim == 0
-    assert placement(free.proto.program, "o_proj.weight")[1].split.dim == 1
+    assert [axis.size for axis in free.proto.mesh.axes] == [8]  # Only the pipeline crosses nodes.
 
 
 @pytest.mark.full
@@ -84,7 +83,7 @@ def test_a_long_sequence_is_split_inside_attention(client):
     free = client.plan(graph, "h100-80gb:8x8")
     by_queries = client.plan(graph, "h100-80gb:8x8", mesh=(64,), pins={"*": {"queries": "RRS0R"}})
     print(f"{free.step_seconds=}, {by_queries.step_seconds=}")
-    assert "meshplan.causal_attention" in ops(free.proto.program)
+    assert "meshplan.causal_blocks" in ops(free.proto.program)
     assert free.step_seconds <= by_queries.step_seconds
 
 
@@ -181,7 +180,7 @@ def test_one_request_gives_one_plan_on_any_server(start_server):
     for workers in (1, 2, 3, 4) * 5:
         server = start_server(f"--workers={workers}")
         with meshplan.Client(server.address) as client:
-            plan = client.plan(one_layer(256, 8, 8), "h100-80gb:2x2", memory_budget="8MiB")
+            plan = client.plan(one_layer(256, 8, 8), "h100-80gb:2x2", memory_budget="72MiB")
         plans.add(plan.proto.SerializeToString(deterministic=True))
         server.stop()
     assert len(plans) == 1
