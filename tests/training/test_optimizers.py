@@ -40,7 +40,7 @@ PINS = {
 
 
 @pytest.mark.parametrize("pins", mostly_full(PINS, "sharded"))
-@pytest.mark.parametrize("optimizer", mostly_full(OPTIMIZERS, "muon"))
+@pytest.mark.parametrize("optimizer", mostly_full(NAMES, "muon"))
 def test_on_a_mesh(client, optimizer, pins):
     harness.check(build, plan_for(client, optimizer, (2, 2), pins=PINS[pins]), steps=2)
 
