@@ -73,7 +73,8 @@ def test_a_watcher_follows_the_queue(start_mocked, mock, store):
 
 def test_a_search_reports_its_best_plan_so_far(start_server):
     server = start_server()  # Cancelling costs it its worker.
-    request = plan_request(cluster="h100-80gb:8x8", memory_budget="4GiB", mesh=[8, 8])
+    # Progress is sampled five times a second. On three axes, seconds follow the first plan.
+    request = plan_request(cluster="h100-80gb:8x8", memory_budget="4GiB", mesh=[4, 4, 4])
     graph, last = request.graph, "x"
     del graph.nodes[:3]
     for index in range(150):  # No two are alike, so that it takes a while.
