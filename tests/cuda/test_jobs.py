@@ -76,7 +76,7 @@ def test_so_does_a_flagship(client, null_gpu, tmp_path, row):
     check(client, tmp_path, job(name, f"{nodes}x8", rows, tokens, **options), for_later_rounds=0.1)
 
 
-@pytest.mark.parametrize("seed", mostly_full(range(40), 0, 1, 2, 3))
+@pytest.mark.parametrize("seed", mostly_full(range(40), 1, 2))
 def test_so_does_a_random_one_that_is_short_of_memory(client, null_gpu, tmp_path, seed):
     draw = random.Random(seed)
     name = draw.choice(("llama-small", "llama-small", "gpt2", "bert-base"))

@@ -23,7 +23,7 @@ def run_without_a_gpu(*arguments):
     subprocess.run(command, env=env | {"CUDA_VISIBLE_DEVICES": ""}, cwd=ROOT, check=True)
 
 
-@pytest.mark.parametrize("suite", mostly_full(SUITES, QUICK, MERGING))
+@pytest.mark.parametrize("suite", mostly_full(SUITES, QUICK))
 def test_the_client_trains_as_plain_pytorch(suite):
     run_without_a_gpu(suite)
 

@@ -60,7 +60,7 @@ def follows_random_changes(number, way):
     both.train()
 
 
-@pytest.mark.parametrize("way", twins.WAYS)
+@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "searched", "pipeline"))
 @pytest.mark.parametrize("first", mostly_full(range(0, 48, 6), 0))
 def test_random_models_under_random_changes(server, way, first):
     numbers = range(first, first + 6)

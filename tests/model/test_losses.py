@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import meshplan
+from tests.marks import mostly_full
 from tests.model import twins
 from tests.model.twins import ROWS, Net, Twins, batch
 
@@ -44,7 +45,7 @@ def trains_alike(name, way):
     both.evaluate()
 
 
-@pytest.mark.parametrize("way", twins.WAYS)
+@pytest.mark.parametrize("way", mostly_full(twins.WAYS, "sharded", "pipeline"))
 def test_losses(server, way):
     twins.run_each(server, way, [functools.partial(trains_alike, name) for name in LOSSES])
 

@@ -38,7 +38,7 @@ def test_ragged_batches_equal_one_process(server, client, name, ranks):
 
 @pytest.mark.parametrize(
     "name",
-    mostly_full(["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"], "packed"),
+    mostly_full(["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"]),
 )
 def test_ragged_batches_train_in_standard_layouts(server, client, name):
     plans = [client.estimate(captured(name), "cpu:1x2", each, advise=False) for each in LAYOUTS]

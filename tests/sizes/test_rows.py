@@ -14,6 +14,7 @@ import meshplan
 from meshplan._runtime.data.packing import pack
 from meshplan._verify.ranks import on_gloo
 from tests import language_models
+from tests.marks import mostly_full
 from tests.sizes import families, ragged
 from tests.sizes.families import Family
 
@@ -42,7 +43,7 @@ def flattened_epoch(plan):
     return losses, [int((batch["labels"] >= 0).sum()) for batch in batches]
 
 
-@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("rows", mostly_full([1, 4], 4))
 def test_a_collator_that_packs_gets_the_global_batch(client, rows):
     family = families.FAMILIES["packed"]
     graph = family.capture(rows, 96 // rows)
@@ -91,10 +92,7 @@ class Groups(Preferences):
         return (0.1 * self.scores(input_ids, labels)).view(-1, 2).log_softmax(1)[:, 0].mean()
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [Preferences, *(pytest.param(x, marks=pytest.mark.full) for x in (Sliced, Joined)), Groups],
-)
+@pytest.mark.parametrize("kind", mostly_full([Preferences, Sliced, Joined, Groups], Preferences))
 def test_rows_that_belong_together_stay_in_one_micro_batch(server, client, kind):
     family = Family(kind, families.tokens)
     plan = client.estimate(family.capture(), "cpu:1x2", {"dp": 2, "micro_batch": 2}, advise=False)

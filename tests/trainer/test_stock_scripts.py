@@ -72,10 +72,9 @@ def test_bf16_is_mixed_precision(models, tmp_path, name):
     assert plan.proto.precision.compute_dtype == "bfloat16"
 
 
-@pytest.mark.parametrize("ranks", mostly_full([1, 2], 2))
-@pytest.mark.parametrize(
-    "name", mostly_full(["language_model", "lora_sft", "dpo"], "language_model")
-)
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", ["language_model", "lora_sft", "dpo"])
 def test_it_resumes_on_another_number_of_ranks(models, tmp_path, name, ranks):
     def train(ranks, output, resume=None):
         arguments = {"per_device_train_batch_size": 2 // ranks, "save_steps": 2}

@@ -13,7 +13,6 @@ from meshplan import _verify
 from meshplan._verify import runs
 from meshplan.v1 import plan_pb2
 from tests import zoo
-from tests.marks import mostly_full
 from tests.training import harness
 from tests.training.models import Gru, deep_llama, selu, stack, tiny
 
@@ -48,8 +47,9 @@ def measuring():
         yield client
 
 
-@pytest.mark.parametrize("optimizer", ["none", pytest.param("adamw", marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", mostly_full(FAMILIES, "unet"))
+@pytest.mark.full
+@pytest.mark.parametrize("optimizer", ["none", "adamw"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_one_device_keeps_five_budgets(measuring, name, optimizer):
     check_budgets(measuring, name, (1,), optimizer)
 

@@ -48,6 +48,7 @@ def test_so_they_do_in_a_pipeline(client, devices):
     harness.check_numbers(tiny, plan, steps=2)
 
 
+@pytest.mark.full
 def test_with_many_micro_batches_only_the_optimizer_stays_away(client, graph):
     options = {"precision": "bf16-mixed", "host_memory": "200GB"}
     large = language_models.capture("llama3-8b", 32, 2048, 12)
