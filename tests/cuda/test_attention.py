@@ -194,7 +194,7 @@ def test_its_kernels_step_through_the_lists_of_blocks_row_by_row(cuda, seed):
     queries, keys = (math.ceil(x.size(2) / 128) for x in operands[:2])
     strides = {"kv_num_blks": queries, "q_num_blks": keys}
     strides |= dict.fromkeys(("kv_idx", "q_idx"), queries * keys)
-    found = re.findall(r"stride_(\w+)_h = (\d+)", "".join(sources))
+    found = re.findall(r"stride_(?:full_)?(\w+)_h = (\d+)", "".join(sources))
     assert {(name, int(stride)) for name, stride in found} == {*strides.items()}
 
 
