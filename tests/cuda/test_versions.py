@@ -12,8 +12,8 @@ from tests.marks import mostly_full
 pytestmark = pytest.mark.usefixtures("cuda")  # Otherwise it is the server's, and has run them.
 
 QUICK = "tests/compatibility/test_pytorch.py"
-MERGING = "tests/job/test_merged_exports.py"  # This environment has PEFT's newest version.
-SUITES = [QUICK, MERGING, "tests/capture", "tests/compatibility", "tests/job", "tests/model"]
+# This environment has PEFT's newest version, which tests/job merges adapters with.
+SUITES = [QUICK, "tests/capture", "tests/compatibility", "tests/job", "tests/model"]
 
 
 def run_without_a_gpu(*arguments):

@@ -135,7 +135,8 @@ def test_a_job_moves_between_experts_on_two_axes_and_sharded_ones(client, tmp_pa
     check_job("twelve_experts", plans[::order], tmp_path)
 
 
-@pytest.mark.parametrize("name", mostly_full(models.CONFIGS))
+@pytest.mark.full
+@pytest.mark.parametrize("name", models.CONFIGS)
 def test_a_job_moves_between_pipelines(client, tmp_path, name):
     """In the last batch, all micro-batches but one are only padding."""
     graph = models.capture(models.build(name))

@@ -36,9 +36,9 @@ def test_ragged_batches_equal_one_process(server, client, name, ranks):
     assert_trains(server, name, [by_rows, ragged.random_plan(graph, (ranks,), seed=0)])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    "name",
-    mostly_full(["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"]),
+    "name", ["llama", "unmasked", "left", "packed", "mixtral", "gemma3", "gpt2"]
 )
 def test_ragged_batches_train_in_standard_layouts(server, client, name):
     plans = [client.estimate(captured(name), "cpu:1x2", each, advise=False) for each in LAYOUTS]
