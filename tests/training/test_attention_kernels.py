@@ -9,10 +9,11 @@ from torch.nn import functional as F
 
 import meshplan
 from meshplan._operators import split_attention
+from meshplan.v1 import cluster_pb2
 from tests import language_models
 from tests.marks import mostly_full
 from tests.training import harness
-from tests.training.models import Attention
+from tests.training.models import Attention, tiny
 
 
 def attention(key_heads=2, width=128, value_width=128, length=2048):
@@ -87,6 +88,24 @@ def test_a_checked_mask_hides_what_it_did_before(change):
     op = torch.ops.meshplan.masked_attention
     torch.testing.assert_close(checked := results(op.checked, "cudnn"), results(op.default))
     assert torch.allclose(checked[0], causal[0], atol=1e-5) == (change is None)
+
+
+def padded_decoder(tokens, length=2**14):
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
+    model, args, kwargs = tiny("llama", 1, length, num_hidden_layers=1, **sizes)
+    return model, args, kwargs | {"attention_mask": (torch.arange(length) < tokens).long()[None]}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tokens", [2**14, 11000])
+@pytest.mark.filterwarnings("ignore:the plan is for 'cuda'")
+def test_a_checked_mask_trains_as_one_process_does(client, tokens):
+    slow = {"half_flop_per_second": 1e12}  # So that the check pays for a head that a CPU can run.
+    cluster = cluster_pb2.Cluster(preset="h100-80gb", nodes=1, devices_per_node=1, device=slow)
+    build = functools.partial(padded_decoder, tokens)
+    plan = client.plan(meshplan.capture(*build()), cluster, precision="bf16-mixed")
+    assert any(x.overload == "checked" for graph in plan.proto.program.graphs for x in graph.nodes)
+    harness.check_numbers(build, plan, limit=2e-2)
 
 
 def operands(length, value_width=8):
